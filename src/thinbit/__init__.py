@@ -1,0 +1,38 @@
+"""thinbit makes a PyTorch model as fast as it can be on this hardware, inside an accuracy budget."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from thinbit.errors import ThinbitError
+
+if TYPE_CHECKING:
+    from thinbit.formats.encoding import encode
+    from thinbit.io.checkpoint import load, save
+    from thinbit.nn.fuse import fuse
+    from thinbit.nn.plan import Plan
+    from thinbit.nn.quantize import quantize
+    from thinbit.tune.autoquant import autoquant
+
+__all__ = ["Plan", "ThinbitError", "autoquant", "encode", "fuse", "load", "quantize", "save"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line answers --help and Ctrl-C without waiting for torch.
+_HOMES = {
+    "Plan": "nn.plan",
+    "autoquant": "tune.autoquant",
+    "encode": "formats.encoding",
+    "fuse": "nn.fuse",
+    "load": "io.checkpoint",
+    "quantize": "nn.quantize",
+    "save": "io.checkpoint",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'thinbit' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"thinbit.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from thinbit.cli.main import main
+
+main()

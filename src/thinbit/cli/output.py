@@ -1,0 +1,19 @@
+"""A command's results, for people and as JSON."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Output:
+    lines: list[str]
+    data: dict[str, Any]
+
+    def show(self, as_json: bool) -> None:
+        if as_json:  # JSON has no inf or NaN
+            data = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in self.data.items()}
+            print(json.dumps(data, indent=1))
+        elif self.lines:
+            print("\n".join(self.lines))

@@ -1,0 +1,84 @@
+"""Reading JSON, and writing files and folders so that a failure leaves what was there before."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from thinbit.errors import ThinbitError, first_line
+
+StrPath = str | os.PathLike[str]
+STAGING_PREFIX = ".thinbit-partial-"
+
+
+def read_json(path: Path) -> Any:
+    """Takes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. A repeated key is an error."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise ValueError(f"the key '{key}' appears twice")
+            result[key] = value
+        return result
+
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except OSError as error:
+        raise ThinbitError(f"{path}: cannot be read ({first_line(error)}). Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise ThinbitError(f"{path}: not valid JSON ({first_line(error)}). Repair or replace the file.") from error
+
+
+def write_json(path: Path, content: object) -> None:
+    """Readers see the old file or the new one, never a part. Raises OSError."""
+    path = path.resolve()
+    staged = path.with_name(STAGING_PREFIX + uuid.uuid4().hex)
+    try:
+        staged.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        _flush(staged)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder. If the block ends well, its content replaces everything in `path`. Raises OSError."""
+    path = path.resolve()
+    # A mount point cannot be renamed, and renaming the working directory would strand the user's shell.
+    by_file = path.is_dir() and (path.is_mount() or path == Path.cwd() or not os.access(path.parent, os.W_OK))
+    work = (path if by_file else path.parent) / (STAGING_PREFIX + uuid.uuid4().hex)
+    new, old = work / "new", work / "old"
+    moves: list[tuple[Path, Path]] = []
+    try:
+        new.mkdir(parents=True)
+        yield new
+        for file in new.rglob("*"):
+            if file.is_file():
+                _flush(file)
+        if by_file:
+            old.mkdir()
+            moves = [(entry, old / entry.name) for entry in path.iterdir() if entry != work]
+            moves += [(entry, path / entry.name) for entry in new.iterdir()]
+        else:
+            moves = [(path, old), (new, path)] if path.exists() else [(new, path)]
+        for source, target in moves:
+            source.rename(target)
+    except BaseException:
+        # What is on disk says which moves happened: Ctrl-C can come between a move and any record of it.
+        for source, target in reversed(moves):
+            if target.exists() and not source.exists():
+                target.rename(source)
+        shutil.rmtree(work, ignore_errors=True)  # not reached if moving back failed: `old` is then the only copy
+        raise
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,94 @@
+"""Element types as data, and the one algorithm that rounds to any of them."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Element:
+    """How one value is stored. A float is sign, exponent, mantissa, from the high bit down, with subnormals."""
+
+    bits: int
+    largest: float
+    exponent_bits: int = 0
+    """Zero for an integer."""
+    unsigned: bool = False
+    """An integer from 0 to `largest`, from which a zero point is subtracted."""
+    dtype: torch.dtype | None = None
+    """The torch type with the same bits, if there is one."""
+
+    @property
+    def mantissa_bits(self) -> int:
+        return self.bits - 1 - self.exponent_bits
+
+    @property
+    def min_exponent(self) -> int:
+        """The exponent of the smallest normal value."""
+        return 2 - (1 << (self.exponent_bits - 1))
+
+    @property
+    def max_exponent(self) -> int:
+        return math.floor(math.log2(self.largest))
+
+
+INT8 = Element(bits=8, largest=127, dtype=torch.int8)
+UINT4 = Element(bits=4, largest=15, unsigned=True)
+E4M3 = Element(bits=8, exponent_bits=4, largest=448, dtype=torch.float8_e4m3fn)
+E5M2 = Element(bits=8, exponent_bits=5, largest=57344, dtype=torch.float8_e5m2)
+E2M3 = Element(bits=6, exponent_bits=2, largest=7.5)
+E3M2 = Element(bits=6, exponent_bits=3, largest=28)
+E2M1 = Element(bits=4, exponent_bits=2, largest=6)
+
+
+def exponent_of(values: Tensor) -> Tensor:
+    """floor(log2(v)) of non-negative float32 values, exactly. Zero and subnormals give -127."""
+    return (values.view(torch.int32) >> 23) - 127
+
+
+def power_of_two(exponent: Tensor) -> Tensor:
+    """2 ** e as float32, exactly, for int32 e from -126 to 127."""
+    return ((exponent + 127) << 23).view(torch.float32)
+
+
+def to_codes(values: Tensor, element: Element) -> Tensor:
+    """Rounds float32 to the nearest element, ties to even, one code per uint8.
+
+    Values out of range saturate, inf included. Floats keep the sign of zero. NaN gives an arbitrary code.
+    """
+    if element.unsigned:
+        return values.round().clamp_(0, element.largest).to(torch.uint8)
+    if not element.exponent_bits:
+        return values.round().clamp_(-element.largest, element.largest).to(torch.int8).view(torch.uint8)
+    magnitude = values.abs().clamp_(max=element.largest)
+    exponent = exponent_of(magnitude).clamp_(element.min_exponent, element.max_exponent)
+    # `steps` holds the implicit leading one, so it adds 1 to the exponent field of a normal value, 0 to that of
+    # a subnormal, and 2 when rounding carries into the next binade.
+    steps = magnitude.mul_(power_of_two(element.mantissa_bits - exponent)).round_().to(torch.uint8)
+    field = (exponent - element.min_exponent).to(torch.uint8) << element.mantissa_bits
+    sign = values.signbit().to(torch.uint8) << (element.bits - 1)
+    return (field + steps) | sign
+
+
+def from_codes(codes: Tensor, element: Element) -> Tensor:
+    """The float32 value of each code."""
+    if element.unsigned:
+        return codes.float()
+    # torch's own fp8 conversion is slower on the CPU than a table.
+    if element.dtype is not None and (not element.exponent_bits or codes.device.type != "cpu"):
+        return codes.view(element.dtype).float()
+    return _table(element, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@functools.cache
+def _table(element: Element, device: torch.device) -> Tensor:
+    magnitudes = []
+    for code in range(1 << (element.bits - 1)):
+        field, mantissa = divmod(code, 1 << element.mantissa_bits)
+        steps = mantissa + (1 << element.mantissa_bits if field else 0)
+        value = math.ldexp(steps, max(field - 1, 0) + element.min_exponent - element.mantissa_bits)
+        magnitudes.append(value if value <= element.largest else math.nan)
+    return torch.tensor(magnitudes + [-value for value in magnitudes], dtype=torch.float32, device=device)

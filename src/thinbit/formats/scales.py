@@ -1,0 +1,71 @@
+"""Choosing a scale for each range of values, and the bits that it is stored in.
+
+Scales are stored in integer tensors, so that `model.to(dtype)` cannot round them.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from thinbit.formats.elements import E4M3, Element, exponent_of, from_codes, power_of_two, to_codes
+from thinbit.formats.packing import pack, unpack
+from thinbit.formats.schemes import Spec
+
+STORAGE = {"float32": torch.int32, "bfloat16": torch.int16, "e8m0": torch.uint8, "e4m3": torch.uint8}
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+"""A range of zeros has no scale of its own. This one keeps its codes at zero instead of 0/0."""
+SYMMETRIC_ZERO = 8
+E8M0_NAN = 255
+
+
+def choose(low: Tensor, high: Tensor, spec: Spec, element: Element) -> dict[str, Tensor]:
+    """The stored parts that scale ranges from `low` <= 0 to `high` >= 0. NaN or inf gives a scale that is not finite."""
+    peak = torch.maximum(low.abs(), high.abs())
+    if spec.format.scale == "e8m0":
+        return {"scales": _mx_exponents(peak, element, spec.rule)}
+    if spec.format.scale == "e4m3":
+        overall = _divide(peak.amax().view(1), element.largest * E4M3.largest).clamp(min=SMALLEST_SCALE)
+        codes = to_codes(_divide(peak, element.largest) / overall, E4M3).clamp(min=1)
+        return {"scales": codes, "tensor_scale": overall.view(torch.int32)}
+    if not element.unsigned:
+        return {"scales": _divide(peak, element.largest).clamp(min=SMALLEST_SCALE).view(torch.int32)}
+    if spec.zero_point:
+        scale = _divide(high, element.largest) - _divide(low, element.largest)
+    else:
+        scale = torch.maximum(_divide(high, element.largest - SYMMETRIC_ZERO), _divide(low, -SYMMETRIC_ZERO))
+    scale = scale.clamp(min=SMALLEST_SCALE).bfloat16()
+    parts = {"scales": scale.view(torch.int16)}
+    if spec.zero_point:
+        parts["zeros"] = pack(to_codes(-low / scale.float(), element), element.bits)
+    return parts
+
+
+def read(parts: Mapping[str, Tensor], spec: Spec, element: Element) -> tuple[Tensor, Tensor | None]:
+    """The float32 scale and zero point in `value = (element - zero) * scale`."""
+    stored = parts["scales"]
+    if spec.format.scale == "e8m0":
+        # Code 0 is 2 ** -127, which float32 holds as a subnormal.
+        scale = (stored.int() << 23).clamp(min=1 << 22).view(torch.float32)
+        return scale.masked_fill(stored == E8M0_NAN, torch.nan), None
+    if spec.format.scale == "e4m3":
+        return from_codes(stored, E4M3) * parts["tensor_scale"].view(torch.float32), None
+    if not element.unsigned:
+        return stored.view(torch.float32), None
+    scale = stored.view(torch.bfloat16).float()
+    if spec.zero_point:
+        return scale, unpack(parts["zeros"], element.bits, scale.shape[1]).float()
+    return scale, torch.full_like(scale, SYMMETRIC_ZERO)
+
+
+def _mx_exponents(peak: Tensor, element: Element, rule: str | None) -> Tensor:
+    """`floor` is OCP's rule, and may clip the peak. `ceil` is the smallest scale that does not."""
+    exponent = (exponent_of(peak) - element.max_exponent).clamp(min=-127)
+    if rule == "ceil":
+        exponent += peak * power_of_two(-exponent) > element.largest
+    return (exponent + 127).masked_fill(~peak.isfinite(), E8M0_NAN).to(torch.uint8)
+
+
+def _divide(values: Tensor, divisor: float) -> Tensor:
+    # On CUDA, dividing by a Python number multiplies by its reciprocal, which gives other bits than the CPU's.
+    return values / values.new_full((), divisor)

@@ -1,0 +1,176 @@
+"""Formats, and the scheme grammar `WEIGHTS[+ACTIVATIONS]`, each side `FORMAT[:OPTION...]`."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from thinbit.errors import ThinbitError, suggestion
+from thinbit.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, UINT4, Element
+
+COVERS = ("tensor", "row", "g32", "g64", "g128", "block")
+RULES = ("floor", "ceil")
+ACCUMULATIONS = ("acc32", "fast")
+BLOCK = 128
+
+ScaleType = Literal["float32", "bfloat16", "e8m0", "e4m3"]
+
+
+@dataclass(frozen=True)
+class Format:
+    """An element type, and the scales that go with it."""
+
+    name: str
+    element: Element | None
+    """None keeps the values in float, unscaled."""
+    scale: ScaleType | None = "float32"
+    cover: str = "row"
+    """What one scale covers, unless the scheme says otherwise."""
+    covers: tuple[str, ...] = COVERS
+
+
+FORMATS = {
+    entry.name: entry
+    for entry in (
+        Format("float", None, None, covers=()),
+        Format("int8", INT8),
+        Format("int4", UINT4, "bfloat16", "g128"),
+        Format("fp8", E4M3),
+        Format("fp8_e5m2", E5M2),
+        Format("mxfp8", E4M3, "e8m0", "g32", ("g32",)),
+        Format("mxfp8_e5m2", E5M2, "e8m0", "g32", ("g32",)),
+        Format("mxfp6", E2M3, "e8m0", "g32", ("g32",)),
+        Format("mxfp6_e3m2", E3M2, "e8m0", "g32", ("g32",)),
+        Format("mxfp4", E2M1, "e8m0", "g32", ("g32",)),
+        Format("nvfp4", E2M1, "e4m3", "g16", ("g16",)),
+    )
+}
+LONG_NAMES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
+ALIASES = {
+    "int8wo": "int8",
+    "int8dq": "int8+int8",
+    "int4wo-32": "int4:g32",
+    "int4wo-64": "int4:g64",
+    "int4wo-128": "int4:g128",
+    "float8wo": "fp8",
+    "float8dq-tensor": "fp8:tensor+fp8:tensor",
+    "float8dq-row": "fp8+fp8",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """One side of a scheme: how one tensor is stored."""
+
+    format: Format
+    cover: str
+    zero_point: bool = False
+    rule: str | None = None
+    """How an MX scale is chosen. None leaves it to the caller."""
+    sparse: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return self.format.element is None and not self.sparse
+
+    @property
+    def group(self) -> int | None:
+        """Columns under one scale. None means the whole row."""
+        if self.cover == "block":
+            return BLOCK
+        return int(self.cover[1:]) if self.cover.startswith("g") else None
+
+    def __str__(self) -> str:
+        unsigned = self.format.element is not None and self.format.element.unsigned
+        options = (
+            self.cover if unsigned or self.cover != self.format.cover else None,
+            "sym" if unsigned and not self.zero_point else None,
+            self.rule,
+            "2of4" if self.sparse else None,
+        )
+        return ":".join(filter(None, (self.format.name, *options)))
+
+
+FLOAT = Spec(format=FORMATS["float"], cover="row")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a layer stores its weight, and what it rounds its input to on each call."""
+
+    weights: Spec
+    activations: Spec = FLOAT
+    accumulation: str | None = None
+    """How often FP8 tensor cores add into float32. None means every 128 products."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.weights.is_float and self.activations.is_float
+
+    @property
+    def dynamic(self) -> bool:
+        return not self.activations.is_float
+
+    def __str__(self) -> str:
+        if not self.dynamic:
+            return str(self.weights)
+        return f"{self.weights}+{self.activations}" + (f":{self.accumulation}" if self.accumulation else "")
+
+
+def parse(text: str) -> Scheme:
+    """Letter case and spaces around the parts do not matter."""
+    if not isinstance(text, str):
+        raise ThinbitError(f"scheme: expected a string such as 'int8' or 'fp8+fp8', got {type(text).__name__}.")
+    name = text.strip().lower()
+    sides = ALIASES.get(name, name).split("+")
+    try:
+        if len(sides) > 2:
+            raise ThinbitError("a scheme is WEIGHTS or WEIGHTS+ACTIVATIONS.")
+        weights, accumulation = _parse_side(sides[0])
+        if accumulation:
+            raise ThinbitError(f"'{accumulation}' goes on the activation side, as in 'fp8+fp8:{accumulation}'.")
+        activations, accumulation = _parse_side(sides[1]) if len(sides) == 2 else (FLOAT, None)
+        if activations.sparse:
+            raise ThinbitError("'2of4' goes on the weight side, as in 'fp8:2of4+fp8'.")
+    except ThinbitError as error:
+        raise ThinbitError(f"scheme '{text}': {error}") from None
+    return Scheme(weights, activations, accumulation)
+
+
+def _parse_side(text: str) -> tuple[Spec, str | None]:
+    name, *options = (word.strip() for word in text.split(":"))
+    form = FORMATS.get(LONG_NAMES.get(name, name))
+    if name in ALIASES:
+        raise ThinbitError(f"'{name}' names a whole scheme. Write '{ALIASES[name]}' to add to it.")
+    if form is None:
+        hint = suggestion(name, [*FORMATS, *ALIASES])
+        raise ThinbitError(f"unknown format '{name}'.{hint} The formats are {', '.join(FORMATS)}.")
+    element = form.element
+    integer = element is not None and not element.exponent_bits
+    kinds = dict.fromkeys(form.covers, "cover") | {"2of4": "sparsity"}
+    if integer:
+        kinds["sym"] = "symmetry"
+    elif form.scale == "e8m0":
+        kinds |= dict.fromkeys(RULES, "rule")
+    elif form.scale == "float32":
+        kinds |= dict.fromkeys(ACCUMULATIONS, "accumulation")
+
+    chosen: dict[str, str] = {}
+    for option in options:
+        if option not in kinds:
+            hint = suggestion(option, kinds)
+            raise ThinbitError(f"{form.name} has no option '{option}'.{hint} It takes {', '.join(kinds)}.")
+        if chosen.setdefault(kinds[option], option) != option:
+            raise ThinbitError(f"'{chosen[kinds[option]]}' and '{option}' exclude each other. Keep one.")
+    spec = Spec(
+        format=form,
+        cover=chosen.get("cover", form.cover),
+        zero_point=element is not None and element.unsigned and "symmetry" not in chosen,
+        rule=chosen.get("rule"),
+        sparse="sparsity" in chosen,
+    )
+    return spec, chosen.get("accumulation")
+
+
+def for_activations(spec: Spec) -> Spec:
+    """`block` is 1 x 128 for activations. Their MX scales round up by default: outliers must not clip."""
+    rule = spec.rule or ("ceil" if spec.format.scale == "e8m0" else None)
+    return replace(spec, cover=f"g{BLOCK}" if spec.cover == "block" else spec.cover, rule=rule)

@@ -1,0 +1,1 @@
+"""Checkpoints, Hugging Face models, and the user's text files."""

@@ -1,0 +1,100 @@
+"""The files of a checkpoint folder: its manifest and its tensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from thinbit.errors import ThinbitError, first_line
+from thinbit.files import STAGING_PREFIX, read_json
+
+VERSION = 1
+MANIFEST = "thinbit.json"
+PLAN = "plan.json"
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+FIELD_TYPES = {"files": list, "aliases": dict, "transformers": dict | None, "source": str | None}
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / MANIFEST
+    if not path.is_file():
+        return None
+    manifest = read_json(path)
+    if not isinstance(manifest, dict) or manifest.get("format") != "thinbit":
+        raise ThinbitError(f"{path}: not a thinbit manifest. Give a folder written by thinbit.save.")
+    if manifest.get("version") != VERSION:
+        raise ThinbitError(f"{path}: has format version {manifest.get('version')}. Upgrade thinbit to read it.")
+    whole = all(isinstance(manifest.get(key), kind) for key, kind in FIELD_TYPES.items())  # type: ignore[arg-type]
+    if not whole or not all(isinstance(name, str) for name in (*manifest["files"], *manifest["aliases"].values())):
+        raise ThinbitError(f"{path}: is damaged. Save the model again.")
+    return manifest
+
+
+def check_output(folder: Path) -> None:
+    """Only a new folder, an empty one, or one that holds nothing but an earlier checkpoint may be written."""
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not existing.is_dir():
+            raise ThinbitError(f"{existing}: is a file, not a folder. Choose another output.")
+        names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
+    except OSError as error:
+        raise ThinbitError(f"{folder}: cannot be used ({first_line(error)}). Choose another output.") from error
+    try:
+        manifest = read_manifest(folder)
+    except ThinbitError:
+        manifest = None
+    ours = {MANIFEST, *manifest["files"]} if manifest else set()
+    if foreign := sorted(name for name in names - ours if not name.startswith(STAGING_PREFIX)):
+        raise ThinbitError(
+            f"{folder}: holds '{foreign[0]}', which is not part of a thinbit checkpoint. Choose a new or empty folder."
+        )
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Stores tied tensors once. Returns the name that each of the others is stored under. Raises OSError."""
+    stored: dict[str, Tensor] = {}
+    aliases: dict[str, str] = {}
+    names: dict[object, str] = {}
+    storages: set[object] = set()
+    for name, tensor in tensors.items():
+        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if tensor.numel() and names.setdefault(identity, name) != name:
+            aliases[name] = names[identity]
+            continue
+        storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        stored[name] = tensor.contiguous().clone() if storage in storages else tensor.contiguous()
+        storages.add(storage)
+    try:
+        save_file(stored, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its file private to the user
+    return aliases
+
+
+def read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
+    """From one file, or from a folder with one file or transformers' shards."""
+    files = [path / WEIGHTS if path.is_dir() else path]
+    if (path / SHARD_INDEX).is_file():
+        try:
+            files = [path / Path(name).name for name in set(read_json(path / SHARD_INDEX)["weight_map"].values())]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ThinbitError(f"{path / SHARD_INDEX}: is damaged. Save the model again.") from error
+    tensors = {}
+    for file in files:
+        if not file.is_file():
+            raise ThinbitError(f"{path}: has no {file.name}. Give a whole folder written by thinbit.save.")
+        try:
+            with safe_open(file, "pt") as opened:
+                # Copied, since a mapped tensor is not aligned for the kernels, and would change with its file.
+                tensors.update({name: opened.get_tensor(name).to(device, copy=True) for name in opened.keys()})  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise ThinbitError(
+                f"{file}: is truncated or not a safetensors file ({first_line(error)}). Copy or save it again."
+            ) from error
+    return tensors

@@ -1,0 +1,139 @@
+"""The transformers side of a checkpoint: config, tokenizer, and a model without weights.
+
+transformers takes seconds to import, so only the functions that need it import it.
+"""
+
+import contextlib
+import copy
+import fnmatch
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.errors import ThinbitError, first_line
+from thinbit.nn.layers import Quantized
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*piece*.model", "*.spm", "tekken.json")
+COMPANION_FILES = (
+    *VOCABULARY_FILES,
+    "tokenizer_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "*processor_config.json",
+)
+MAX_BUFFER_BYTES = 1 << 20
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" and _is_theirs(kind) for kind in type(model).__mro__)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in VOCABULARY_FILES)
+
+
+def write_config(model: Any, folder: Path) -> dict[str, Any]:
+    """Returns what `empty_model` needs beyond the config."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.to_json_file(folder / CONFIG)
+    if getattr(model, "generation_config", None) is not None:
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+    attention = model.config._attn_implementation
+    return {
+        "class": type(model).__name__ if _is_theirs(type(model)) else None,
+        "attention": attention if attention in ("eager", "sdpa") else None,
+    }
+
+
+def copy_tokenizer(source: str, folder: Path) -> None:
+    """Copies the tokenizer and preprocessor files of the folder or hub repository that a model came from."""
+    origin = Path(source) if Path(source).is_dir() else _snapshot(source)
+    for file in origin.iterdir() if origin else ():
+        if file.is_file() and any(fnmatch.fnmatchcase(file.name, pattern) for pattern in COMPANION_FILES):
+            shutil.copyfile(file, folder / file.name)
+
+
+def computed_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    """The buffers that a `state_dict` leaves out, as (dotted name, module, own name, tensor)."""
+    for path, module in model.named_modules():
+        for name in sorted(module._non_persistent_buffers_set):
+            if (buffer := module._buffers.get(name)) is not None and not isinstance(module, Quantized):
+                yield f"{path}.{name}".lstrip("."), module, name, buffer
+
+
+def buffers_to_keep(model: nn.Module) -> dict[str, Tensor]:
+    """`.to(dtype)` rounds buffers such as RoPE's frequencies, so computing them again would change the logits."""
+    buffers = ((name, buffer) for name, _, _, buffer in computed_buffers(model))
+    return {
+        name: buffer for name, buffer in buffers if buffer.is_floating_point() and buffer.nbytes <= MAX_BUFFER_BYTES
+    }
+
+
+def empty_model(
+    folder: Path, details: Mapping[str, Any], buffers: Mapping[str, Tensor], device: torch.device
+) -> nn.Module:
+    """The model with its parameters on the meta device, and its computed buffers on `device`."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        name = details.get("class", (config.architectures or [None])[0])
+        kind: Any = model_class(name)
+        if kind is None:
+            raise ThinbitError(f"{folder}: its model class is not in transformers. Use thinbit.load(path, model).")
+        attention = details.get("attention") if details.get("attention") in ("eager", "sdpa") else None
+        with torch.device("meta"):
+            model = kind._from_config(config, attn_implementation=attention)
+        if (folder / GENERATION_CONFIG).is_file() and model.can_generate():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    except ThinbitError:
+        raise
+    except Exception as error:
+        raise ThinbitError(
+            f"{folder}: its config cannot be used ({first_line(error)}). Save the model again."
+        ) from error
+
+    for _, module, name, buffer in computed_buffers(model):
+        module._buffers[name] = torch.zeros_like(buffer, device=device)
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()  # computes the buffers, and costs nothing for parameters on meta
+    for path, module, name, buffer in computed_buffers(model):
+        if path in buffers and buffers[path].shape == buffer.shape:
+            module._buffers[name] = buffers[path]
+    result: nn.Module = model.eval()
+    return result
+
+
+def model_class(name: object) -> type | None:
+    import transformers
+
+    kind = getattr(transformers, name, None) if isinstance(name, str) else None
+    return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else None
+
+
+def _is_theirs(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.")
+
+
+def _snapshot(repository: str) -> Path | None:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    # A model that was built from a config has a name that need not be on the hub, or reachable.
+    with contextlib.suppress(Exception):
+        config = try_to_load_from_cache(repository, CONFIG)
+        if not isinstance(config, str):
+            return None
+        if has_tokenizer(Path(config).parent):
+            return Path(config).parent
+        revision = Path(config).parent.name
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(COMPANION_FILES)))
+    return None

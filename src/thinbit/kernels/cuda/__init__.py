@@ -1,0 +1,1 @@
+"""CUDA kernels. Only `entries` is imported with thinbit: the others need Triton."""

@@ -1,0 +1,76 @@
+"""What the Triton kernels share: launching, reading codes and scales, and writing results."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thinbit.formats.schemes import Spec
+
+ELEMENT_TYPES = {"int8": tl.int8, "fp8": tl.float8e4nv, "fp8_e5m2": tl.float8e5}
+
+
+class Launcher:
+    """A kernel with its constants fixed, for tensors of one set of dtypes on one device.
+
+    Triton's own launch works out a cache key on every call, which takes longer than a small product. This
+    compiles once instead. The kernel takes pointers, then `do_not_specialize` integers, then constants.
+    """
+
+    def __init__(self, kernel: Any, **constants: object) -> None:
+        self.kernel, self.constants = kernel, constants
+        self.trailing = [constants[name] for name in kernel.arg_names if name in constants]
+        self.pointers = sum(not (p.is_constexpr or p.do_not_specialize) for p in kernel.params)
+        self.compiled: dict[tuple[bool | None, ...], Any] = {}
+
+    def __call__(self, grid: tuple[int, int], *arguments: Tensor | int | None) -> None:
+        addresses = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
+        # Triton specializes on absent pointers and on 16-byte alignment.
+        key = tuple([None if address is None else address % 16 == 0 for address in addresses[: self.pointers]])
+        compiled = self.compiled.get(key)
+        if compiled is None:
+            self.compiled[key] = self.kernel[grid](*arguments, **self.constants)
+        else:
+            compiled[*grid, 1](*addresses, *self.trailing)
+
+
+def weight_constants(spec: Spec, shape: tuple[int, int]) -> dict[str, object]:
+    return {
+        "N": shape[0],
+        "K": shape[1],
+        "ELEMENT": ELEMENT_TYPES[spec.format.name],
+        "SCALE_STRIDE": int(spec.cover == "row"),
+    }
+
+
+def block_for(size: int, smallest: int, largest: int) -> int:
+    return max(smallest, min(largest, 1 << (size - 1).bit_length()))
+
+
+def new_output(x: Tensor, outputs: int) -> Tensor:
+    return torch.empty((x.shape[0], outputs), dtype=x.dtype, device=x.device)
+
+
+@triton.jit
+def load_columns(pointers: tl.tensor, k: tl.tensor, K: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Zero past column K. The zero byte is also the value zero in every element type."""
+    if K % STEP == 0:  # noqa: SIM108
+        values = tl.load(pointers)
+    else:
+        values = tl.load(pointers, mask=k < K, other=0)
+    return values
+
+
+@triton.jit
+def load_scales(scales: tl.tensor, index: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return tl.load(scales + index * STRIDE).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Saturates float16, as `kernel.narrow` does."""
+    if pointers.dtype.element_ty == tl.float16:
+        values = tl.clamp(values, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)

@@ -1,0 +1,119 @@
+"""The list of kernels, and routes: which kernel a layer uses for which row counts."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from thinbit.kernels.cpu import int4, int8, int8_matmul
+from thinbit.kernels.cuda import entries as cuda
+from thinbit.kernels.kernel import CANONICAL, Kernel, Layout, Problem
+from thinbit.kernels.reference import DECODED, REFERENCE
+
+# Without a measurement, the first kernel that can run a problem gets it.
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        int8.KERNEL,
+        int8_matmul.DYNAMIC,
+        int8_matmul.SPLIT,
+        int4.KERNEL,
+        cuda.GEMV,
+        cuda.FEW_ROWS,
+        cuda.WIDEN,
+        cuda.SCALED_MM,
+        cuda.DYNAMIC,
+        DECODED,
+        REFERENCE,
+    )
+}
+LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (CANONICAL, *int4.LAYOUTS)}
+
+Route = tuple[tuple[int | None, str], ...]
+"""(most rows, kernel) in rising order. The last has no limit, and all share one layout."""
+
+
+def meant_for(problem: Problem) -> list[Kernel]:
+    """The kernels for this device and scheme. Some may still refuse the problem."""
+    return [k for k in KERNELS.values() if k.device in (None, problem.device.type) and k.serves(problem.scheme)]
+
+
+def able(problem: Problem) -> list[Kernel]:
+    return [kernel for kernel in meant_for(problem) if kernel.refusal(problem) is None]
+
+
+def layout_of(route: Route) -> Layout:
+    return KERNELS[route[0][1]].layout
+
+
+def kernel_at(route: Route, rows: int) -> str:
+    return next(name for limit, name in route if limit is None or rows <= limit)
+
+
+def choose_route(problem: Problem, preferred: Route = ()) -> Route:
+    """`preferred` if its kernels can run the problem here, and the default otherwise."""
+    kernels = {kernel.name: kernel for kernel in able(problem)}
+    if preferred and all(name in kernels and kernels[name].layout == layout_of(preferred) for _, name in preferred):
+        return preferred
+    return measured_route(problem, {})
+
+
+def measured_route(problem: Problem, winners: Mapping[int, str], *, exact_only: bool = False) -> Route:
+    """Each row count's winner, used from half to twice that count. The default fills the rest."""
+    kernels = [kernel for kernel in able(problem) if not (exact_only and kernel.rounding)]
+    layout = KERNELS[next(iter(winners.values()))].layout if winners else kernels[0].layout
+    defaults = [kernel for kernel in kernels if kernel.layout == layout]
+
+    def choice(rows: int) -> str:
+        near = [tuned for tuned in winners if tuned // 2 < rows <= tuned * 2]
+        if near:
+            return winners[min(near, key=lambda tuned: max(tuned / rows, rows / tuned))]
+        return next(kernel.name for kernel in defaults if kernel.default_rows is None or rows <= kernel.default_rows)
+
+    limits = {kernel.default_rows or 0 for kernel in defaults}
+    limits |= {bound for tuned in winners for bound in (tuned // 2, tuned * 2)}
+    limits |= {math.isqrt(one * other) for one in winners for other in winners}
+    route: list[tuple[int | None, str]] = []
+    for limit in (*sorted(limits - {0}), None):
+        name = choice(max(limits) + 1 if limit is None else limit)
+        if route and route[-1][1] == name:
+            route.pop()
+        route.append((limit, name))
+    return tuple(route)
+
+
+def parse_route(content: object) -> Route:
+    """From JSON: a list of [most rows, kernel]. Raises ValueError."""
+    if not isinstance(content, list) or not all(isinstance(step, list) and len(step) == 2 for step in content):
+        raise ValueError("kernels must be a list of [most rows, name]")
+    limits, names = [step[0] for step in content], [step[1] for step in content]
+    rising = all(type(limit) is int for limit in limits[:-1]) and limits[:-1] == sorted(set(limits[:-1]))
+    if not rising or any(limit is not None for limit in limits[-1:]) or not all(isinstance(n, str) for n in names):
+        raise ValueError("the row limits of kernels must rise and end with null")
+    return tuple(zip(limits, names, strict=True))
+
+
+def describe(route: Route) -> str:
+    return ", ".join(name if limit is None else f"{name} <={limit}" for limit, name in route)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with the source of any kernel or format, so that older timings are not trusted."""
+    package, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted([*package.glob("kernels/**/*.py"), *package.glob("formats/*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def why_slow(problem: Problem, route: Route) -> str | None:
+    """Why a route holds only the kernels that decode on every call, if it does."""
+    if any(KERNELS[name].device for _, name in route):
+        return None
+    for kernel in meant_for(problem):
+        if kernel.device and kernel.default_rows != 0 and (refusal := kernel.refusal(problem)):
+            return f"decodes on every call; {kernel.name}: {refusal}"
+    if any(kernel.device and kernel.default_rows != 0 for kernel in able(problem)):
+        return "decodes on every call, as the plan asks"
+    return f"decodes on every call; {problem.device.type} has no fast kernel for this scheme"

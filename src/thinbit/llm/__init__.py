@@ -1,0 +1,1 @@
+"""Language models and text encoders: generating, making batches of text, and scoring."""

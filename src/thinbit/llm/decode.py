@@ -1,0 +1,134 @@
+"""Generating from one prompt. `tune` times this same loop, so what it reports is what `generate` gets."""
+
+import contextlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, StaticCache
+from transformers.cache_utils import StaticLayer
+
+from thinbit.errors import ThinbitError
+from thinbit.measure.timing import capture_stream
+from thinbit.nn.sites import is_linear
+
+GRAPH, PLAIN = "CUDA graph", "transformers"
+
+
+@dataclass(frozen=True)
+class Generated:
+    tokens: list[int]
+    loop: str
+    """GRAPH, or PLAIN where the device or the model allows no graph."""
+
+
+def context_length(model: Any) -> int | None:
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+@torch.no_grad()
+def generate(
+    model: Any,
+    prompt: Tensor,
+    new_tokens: int,
+    *,
+    temperature: float = 0.0,
+    stop: Collection[int] = (),
+    on_token: Callable[[int], None] = lambda _: None,
+) -> Generated:
+    """Continues `prompt`, one row of ids. Temperature 0 is greedy; otherwise torch's global generator samples."""
+    context = context_length(model)
+    if context is not None and prompt.shape[1] + new_tokens > context:
+        raise ThinbitError(
+            f"the prompt's {prompt.shape[1]} tokens and {new_tokens} new ones exceed the model's context of {context}. "
+            "Shorten the prompt, or lower --max-new-tokens."
+        )
+    prompt = prompt.to(model.device)
+    if prompt.is_cuda:
+        with torch.cuda.device(prompt.device):
+            tokens = _graph_loop(model, prompt, new_tokens, temperature, stop, on_token)
+        if tokens is not None:
+            return Generated(tokens, GRAPH)
+    return Generated(plain_loop(model, prompt, new_tokens, temperature, stop, on_token)[0].tolist(), PLAIN)
+
+
+def plain_loop(
+    model: Any,
+    prompts: Tensor,
+    new_tokens: int,
+    temperature: float,
+    stop: Collection[int],
+    on_token: Callable[[int], None],
+) -> Tensor:
+    """transformers' own loop, for prompts of one length. `on_token` follows the first."""
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+    settings = GenerationConfig(max_new_tokens=new_tokens, eos_token_id=list(stop) or None, pad_token_id=0, **sampling)
+    # The model's own settings would fill in what is unset here, with penalties and stop tokens.
+    own, model.generation_config = model.generation_config, GenerationConfig()
+
+    def report(ids: Tensor, *_: object, **__: object) -> Tensor:
+        on_token(int(ids[0, -1]))
+        return ids.new_zeros(len(ids), dtype=torch.bool)
+
+    try:
+        mask = torch.ones_like(prompts)
+        ids: Tensor = model.generate(
+            prompts, generation_config=settings, attention_mask=mask, stopping_criteria=[report]
+        )
+    finally:
+        model.generation_config = own
+    return ids[:, prompts.shape[1] :]
+
+
+def _graph_loop(
+    model: Any,
+    prompt: Tensor,
+    new_tokens: int,
+    temperature: float,
+    stop: Collection[int],
+    on_token: Callable[[int], None],
+) -> list[int] | None:
+    """Replays one captured step, so that the GPU does not wait for Python. None if the model cannot be captured."""
+    # A replay would skip hooks, and anything else that Python decides during a step.
+    hooked = any(module._forward_hooks for module in model.modules() if is_linear(module))
+    if hooked or not getattr(model, "_can_compile_fullgraph", False) or not model._supports_logits_to_keep():
+        return None
+    cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + new_tokens + 1)
+    if any(type(layer) is not StaticLayer for layer in cache.layers):
+        return None
+
+    def step(ids: Tensor) -> Tensor:
+        logits: Tensor = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits[:, -1]
+        return logits
+
+    def pick(logits: Tensor) -> Tensor:
+        if not temperature:
+            return logits.argmax(-1, keepdim=True)
+        return torch.multinomial((logits.float() / temperature).softmax(-1), 1)
+
+    stream, graph = capture_stream(prompt.device), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        first = pick(step(prompt))
+        current = pick(step(first))  # also compiles the one-row kernels, which cannot happen during capture
+        graph.capture_begin()
+        try:
+            logits = step(current)
+        except Exception:
+            with contextlib.suppress(RuntimeError):
+                graph.capture_end()
+            return None
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    tokens: list[int] = []
+    while len(tokens) < new_tokens and not (tokens and tokens[-1] in stop):
+        if len(tokens) >= 2:
+            graph.replay()
+            current.copy_(pick(logits))
+        tokens.append(int(current if tokens else first))
+        on_token(tokens[-1])
+    return tokens

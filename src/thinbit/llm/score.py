@@ -1,0 +1,57 @@
+"""How good a text model is, by itself and beside the float model that it came from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from thinbit.errors import ThinbitError
+from thinbit.measure.divergence import KL, Metric, default_metric
+from thinbit.progress import bar
+
+
+@torch.no_grad()
+def score(model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, causal: bool) -> dict[str, float]:
+    """Perplexity for a language model. With a reference, also KL and top-1 agreement, or else relative error."""
+    sums = dict.fromkeys(("tokens", "targets", "loss", "reference_loss", "positions", "agreed"), 0.0)
+    metric: Metric | None = None
+    samples = []
+    with bar("Evaluating", len(batches)) as advance:
+        for batch in batches:
+            mask, ids = batch.get("attention_mask"), batch["input_ids"]
+            outputs = {"loss": model(**batch)} | ({} if reference is None else {"reference_loss": reference(**batch)})
+            sums["tokens"] += ids.numel() if mask is None else int(mask.sum())
+            if causal:
+                sums["targets"] += ids[:, 1:].numel()
+                for name, output in outputs.items():
+                    logits = output.logits[:, :-1].flatten(0, 1).float()
+                    sums[name] += float(cross_entropy(logits, ids[:, 1:].flatten(), reduction="sum"))
+            if reference is not None:
+                metric = default_metric(outputs["reference_loss"])
+                actual, expected = (metric.select(output) for output in outputs.values())
+                if isinstance(metric, KL):
+                    if actual.shape != expected.shape:
+                        raise ThinbitError(
+                            "--reference: its outputs have another shape. Give the model's own original."
+                        )
+                    agreed = actual.argmax(-1) == expected.argmax(-1)
+                    agreed = agreed[mask != 0] if mask is not None and mask.shape == agreed.shape else agreed
+                    sums["agreed"] += int(agreed.sum())
+                    sums["positions"] += agreed.numel()
+                samples.append(metric.samples(expected, actual, mask))
+            advance()
+
+    result: dict[str, float] = {"tokens": int(sums["tokens"])}
+    if causal:
+        for name, key in (("perplexity", "loss"), ("reference_perplexity", "reference_loss"))[
+            : 1 + (metric is not None)
+        ]:
+            mean = sums[key] / sums["targets"]
+            result[name] = math.exp(mean) if mean < 700 else math.inf
+    if isinstance(metric, KL):
+        result |= {"kl": metric.estimate(samples).value, "top1_agreement": sums["agreed"] / sums["positions"]}
+    elif metric is not None:
+        result["relative_error"] = metric.estimate(samples).value
+    return result

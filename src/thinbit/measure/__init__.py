@@ -1,0 +1,1 @@
+"""Timing, divergence between outputs, facts about the device, and the disk cache."""

@@ -1,0 +1,139 @@
+"""Timings on disk: one JSON file per environment and shape, updated after every measurement."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import filelock
+
+from thinbit.errors import ThinbitError, first_line
+from thinbit.files import read_json, write_json
+
+VERSION = 1
+PATTERN = "timings-*.json"
+
+
+@dataclass(frozen=True, order=True)
+class Shape:
+    """One product: `rows` x `in_features` activations against a weight of `out_features` rows."""
+
+    in_features: int
+    out_features: int
+    rows: int
+    dtype: str
+    bias: bool
+    transposed: bool = False
+    """The float weight is stored as [in, out], as in GPT-2, which changes its speed."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A candidate's time, or why it has none."""
+
+    scheme: str
+    kernel: str
+    microseconds: float | None = None
+    refusal: str | None = None
+    retry: bool = False
+    """The refusal is an error that may pass, such as a lack of memory. It is kept to be shown, not to be trusted."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    environment: dict[str, str]
+    shape: Shape
+    timings: list[Timing]
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("THINBIT_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "thinbit"
+
+
+class Cache:
+    """The timings of one environment. Several processes may share it: they take turns to measure."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = dict(environment)
+        self.folder = folder()
+        self.write_error: str | None = None
+        """Why timings could not be kept, if they could not."""
+
+    def find(self, shape: Shape, scheme: str, kernel: str) -> Timing | None:
+        trusted = (timing for timing in self._timings(shape) if not timing.retry)
+        return next((timing for timing in trusted if (timing.scheme, timing.kernel) == (scheme, kernel)), None)
+
+    def fill(self, shape: Shape, scheme: str, kernel: str, measure: Callable[[], Timing]) -> Timing:
+        """Calls `measure` and stores its result, unless another process gets there first."""
+        with self._turn():
+            if found := self.find(shape, scheme, kernel):
+                return found
+            timing = measure()
+            others = [other for other in self._timings(shape) if (other.scheme, other.kernel) != (scheme, kernel)]
+            content = asdict(Entry(self.environment, shape, [*others, timing]))
+            try:
+                write_json(self._path(shape), {"version": VERSION, "checksum": _digest(content), **content})
+            except OSError as error:
+                self.write_error = first_line(error)
+            return timing
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Held while measuring too, since two measurements at once would disturb each other."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self.folder / f"{_digest(self.environment['device'])}.lock"))
+            except OSError as error:
+                self.write_error = first_line(error)
+            yield
+
+    def _path(self, shape: Shape) -> Path:
+        return self.folder / PATTERN.replace("*", _digest([self.environment, asdict(shape)]))
+
+    def _timings(self, shape: Shape) -> list[Timing]:
+        entry = _read(self._path(shape))
+        return entry.timings if entry and (entry.environment, entry.shape) == (self.environment, shape) else []
+
+
+def entries() -> list[Entry]:
+    """Every entry that is whole."""
+    found = filter(None, map(_read, folder().glob(PATTERN)))
+    return sorted(found, key=lambda entry: (sorted(entry.environment.items()), entry.shape))
+
+
+def clear() -> int:
+    """Deletes the entries, and nothing else in their folder. Returns how many there were."""
+    paths = list(folder().glob(PATTERN))
+    for path in paths:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ThinbitError(f"{path}: cannot be deleted ({first_line(error)}). Check its permissions.") from error
+    return len(paths)
+
+
+def winner(timings: list[Timing]) -> Timing | None:
+    timed = [timing for timing in timings if timing.microseconds is not None]
+    return min(timed, key=lambda timing: timing.microseconds or math.inf, default=None)
+
+
+def _read(path: Path) -> Entry | None:
+    """None for a file that is missing or damaged, so that it gets measured again."""
+    try:
+        content = read_json(path)
+        if content.pop("version") != VERSION or content.pop("checksum") != _digest(content):
+            return None
+        return Entry(content["environment"], Shape(**content["shape"]), [Timing(**t) for t in content["timings"]])
+    except (ThinbitError, AttributeError, KeyError, TypeError):
+        return None
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]

@@ -1,0 +1,77 @@
+"""Facts about a device that decide whether an earlier timing still applies."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from thinbit.errors import ThinbitError, first_line
+
+# These cap the instructions that torch's CPU libraries use.
+ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
+
+
+def name_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return _processor() if device.type == "cpu" else device.type
+
+
+def facts(device: torch.device) -> dict[str, str]:
+    result = {
+        "device": name_of(device),
+        "torch": str(torch.__version__),
+        "float32 precision": _float32_precision(device),
+    }
+    if device.type == "cuda":
+        return result | {"cuda": str(torch.version.cuda), "triton": _version("triton")}
+    caps = [os.environ[variable] for variable in ISA_VARIABLES if variable in os.environ]
+    instructions = " ".join([torch.backends.cpu.get_cpu_capability(), *caps])
+    return result | {"threads": str(torch.get_num_threads()), "instructions": instructions}
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether the CPU has bfloat16 instructions. Without them, float32 products are several times faster."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def _float32_precision(device: torch.device) -> str:
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return str(backend.matmul.fp32_precision)
+
+
+@functools.cache
+def _processor() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").split("\n\n")[0].splitlines()
+    except OSError:
+        lines = []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    if "model name" not in fields:
+        return platform.processor() or platform.machine()
+    # Virtual machines give one name to several generations.
+    return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+
+
+@functools.cache
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "absent"
+
+
+def checked_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+        return torch.empty(0, device=device).device
+    except Exception as error:  # torch raises three different types for a device that is not there
+        raise ThinbitError(f"device '{name}': not available ({first_line(error)}). Try 'cpu' or 'cuda'.") from error

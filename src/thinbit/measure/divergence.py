@@ -1,0 +1,217 @@
+"""How far one model's outputs are from another's."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.errors import ThinbitError, first_line
+
+Samples = dict[str, Tensor]
+"""For each output, a [2, samples] tensor: each sample's error, and the weight that errors are divided by."""
+CHUNK = 1 << 21
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    upper: float
+    """The value plus two standard errors: what other inputs of the same kind should stay below."""
+
+
+class Metric(ABC):
+    name: str
+    power = 1
+    """The errors of separate layers add up in this power of the metric."""
+
+    @abstractmethod
+    def select(self, output: object) -> Any:
+        """The part of a model's output that is compared."""
+
+    @abstractmethod
+    def samples(self, reference: Any, output: Any, mask: Tensor | None) -> Samples:
+        """Compares two selections. `mask` is the batch's attention mask, and is zero where there is padding."""
+
+    @abstractmethod
+    def probe(
+        self, output: object, mask: Tensor | None, generator: torch.Generator
+    ) -> tuple[list[Tensor], list[Tensor], float]:
+        """Outputs, a random direction v for each, and the batch's weight.
+
+        For a small change d in the outputs, (v . d) ** 2 / weight is on average the error, raised to `power`.
+        """
+
+    def estimate(self, batches: Sequence[Samples]) -> Estimate:
+        """The mean over all samples, of the output where it is worst. A result that is not finite is inf."""
+        worst = Estimate(0.0, 0.0)
+        for key in {key for batch in batches for key in batch}:
+            errors, weights = torch.cat([batch[key] for batch in batches if key in batch], 1)
+            total, count = float(weights.sum()), len(errors)
+            if not errors.isfinite().all() or (total == 0 and errors.any()):
+                return Estimate(math.inf, math.inf)
+            mean = max(float(errors.sum()) / total, 0.0) if total else 0.0
+            variance = float((errors - mean * weights).square().sum()) * count / max(count - 1, 1)
+            upper = mean + (2 * math.sqrt(variance) / total if total else 0.0)
+            worst = Estimate(max(worst.value, mean ** (1 / self.power)), max(worst.upper, upper ** (1 / self.power)))
+        return worst
+
+
+class KL(Metric):
+    """Mean KL(float || quantized) in nats per token, or per sample for a classifier."""
+
+    name = "KL"
+
+    def select(self, output: object) -> Tensor:
+        logits = logits_of(output)
+        logits = next(iter(float_tensors(output).values()), None) if logits is None else logits
+        if logits is None or not logits.dim():
+            raise ThinbitError("metric 'kl': the model returns no logits. Pass another metric.")
+        return logits
+
+    def samples(self, reference: Tensor, output: Tensor, mask: Tensor | None) -> Samples:
+        weights = _token_weights(reference, mask)
+        errors = token_kl(reference, output).masked_fill(weights == 0, 0)
+        return {"logits": _by_sample(errors, weights)}
+
+    def probe(
+        self, output: object, mask: Tensor | None, generator: torch.Generator
+    ) -> tuple[list[Tensor], list[Tensor], float]:
+        logits = self.select(output)
+        weights = _token_weights(logits, mask)
+        directions = []
+        for chunk in _row_chunks(logits.detach()):
+            # This has the covariance diag(p) - p p', the curvature of KL, and less noise than a sampled label.
+            p = chunk.float().softmax(-1)
+            noise = p.sqrt() * _signs(p, generator)
+            directions.append(((noise - p * noise.sum(-1, keepdim=True)) * math.sqrt(0.5)).to(logits.dtype))
+        return [logits], [torch.cat(directions).view(logits.shape).mul_(weights[..., None])], float(weights.sum())
+
+
+class Relative(Metric):
+    """|output - reference| / |reference| in the Euclidean norm, for the output tensor where it is largest."""
+
+    name = "relative error"
+    power = 2
+
+    def select(self, output: object) -> dict[str, Tensor]:
+        tensors = float_tensors(output)
+        if not tensors:
+            raise ThinbitError(
+                f"the model returns {type(output).__name__}, with no floating-point tensor to compare. "
+                "Pass metric=function(reference, output)."
+            )
+        return tensors
+
+    def samples(self, reference: dict[str, Tensor], output: dict[str, Tensor], mask: Tensor | None) -> Samples:
+        result = {}
+        for key, expected in reference.items():
+            if key not in output or output[key].shape != expected.shape:
+                return {key: torch.tensor([[math.inf], [1.0]], dtype=torch.float64)}
+            expected, actual = torch.atleast_1d(expected), torch.atleast_1d(output[key])
+            weights = _token_weights(expected, mask)
+            difference = (actual.float() - expected.float()).masked_fill(actual == expected, 0)
+            errors = _energy(difference).masked_fill(weights == 0, 0)
+            result[key] = _by_sample(errors, _energy(expected.nan_to_num(0, 0, 0)) * weights)
+        return result
+
+    def probe(
+        self, output: object, mask: Tensor | None, generator: torch.Generator
+    ) -> tuple[list[Tensor], list[Tensor], float]:
+        tensors = [torch.atleast_1d(tensor) for tensor in self.select(output).values()]
+        count = sum(tensor.numel() for tensor in tensors)  # keeps the directions near 1, inside float16's range
+        directions = []
+        for tensor in tensors:
+            weights = _token_weights(tensor, mask)
+            energy = float((_energy(tensor.detach().nan_to_num(0, 0, 0)) * weights).sum())
+            size = math.sqrt(count / energy) if energy else 0.0
+            directions.append((_signs(tensor, generator) * size * weights[..., None]).to(tensor.dtype))
+        return tensors, directions, float(count)
+
+
+class Custom(Metric):
+    """The mean over batches of the user's own `function(reference, output)`."""
+
+    def __init__(self, function: Callable[[Any, Any], float], guide: Metric) -> None:
+        self.function, self.guide = function, guide
+        self.name = getattr(function, "__name__", "metric").strip("<>")
+
+    def select(self, output: object) -> object:
+        return output
+
+    def samples(self, reference: object, output: object, mask: Tensor | None) -> Samples:
+        try:
+            value = float(self.function(reference, output))
+        except Exception as error:
+            raise ThinbitError(
+                f"metric: {self.name}(reference, output) failed ({first_line(error)}). It must return one number."
+            ) from error
+        return {self.name: torch.tensor([[value], [1.0]], dtype=torch.float64)}
+
+    def probe(
+        self, output: object, mask: Tensor | None, generator: torch.Generator
+    ) -> tuple[list[Tensor], list[Tensor], float]:
+        return self.guide.probe(output, mask, generator)
+
+
+def default_metric(output: object) -> Metric:
+    logits = logits_of(output)
+    # A single logit is a regression: its softmax is always 1, and KL would always be 0.
+    return KL() if logits is not None and logits.dim() and logits.shape[-1] > 1 else Relative()
+
+
+def logits_of(output: object) -> Tensor | None:
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    return logits if isinstance(logits, Tensor) and logits.is_floating_point() else None
+
+
+def float_tensors(output: object, path: str = "output") -> dict[str, Tensor]:
+    """The floating-point tensors inside tuples, lists, mappings and dataclasses, by their path."""
+    if isinstance(output, Tensor):
+        return {path: output} if output.is_floating_point() and output.numel() else {}
+    children: list[tuple[object, object]] = []
+    if isinstance(output, Mapping):
+        children = list(output.items())
+    elif isinstance(output, tuple | list):
+        children = list(enumerate(output))
+    elif is_dataclass(output):
+        children = [(field.name, getattr(output, field.name)) for field in fields(output)]
+    return {found: tensor for key, child in children for found, tensor in float_tensors(child, f"{path}.{key}").items()}
+
+
+def token_kl(reference: Tensor, output: Tensor) -> Tensor:
+    """KL(reference || output) over the last dimension, in float32."""
+    pieces = []
+    for expected, actual in zip(_row_chunks(reference), _row_chunks(output), strict=True):
+        log_p, log_q = expected.float().log_softmax(-1), actual.float().log_softmax(-1)
+        p = log_p.exp()
+        pieces.append((log_p - log_q).mul_(p).masked_fill_(p == 0, 0).sum(-1))
+    return torch.cat(pieces).view(reference.shape[:-1])
+
+
+def _row_chunks(tensor: Tensor) -> Iterator[Tensor]:
+    yield from tensor.reshape(-1, tensor.shape[-1]).split(max(1, CHUNK // tensor.shape[-1]))
+
+
+def _token_weights(tensor: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None and mask.shape == tensor.shape[:-1] and tensor.dim() > 2:
+        return (mask != 0).to(tensor.device, torch.float32)
+    return torch.ones(tensor.shape[:-1], dtype=torch.float32, device=tensor.device)
+
+
+def _energy(tensor: Tensor) -> Tensor:
+    return tensor.float().square().sum(-1)
+
+
+def _by_sample(errors: Tensor, weights: Tensor) -> Tensor:
+    """Sums over all but the leading dimension: the tokens of one sequence are not independent."""
+    both = torch.stack([torch.atleast_1d(errors), torch.atleast_1d(weights)]).cpu().double()
+    return both.flatten(2).sum(2) if both.dim() > 2 else both
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    bits = torch.randint(0, 2, like.shape, generator=generator, device=generator.device, dtype=torch.int8)
+    return bits.to(like.device, torch.float32).mul_(2).sub_(1)

@@ -1,0 +1,1 @@
+"""The quantized layers, plans, and converting a model in place."""

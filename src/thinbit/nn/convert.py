@@ -1,0 +1,152 @@
+"""Turning float layers into quantized ones in place, and back if anything fails."""
+
+import contextlib
+import tempfile
+import weakref
+from collections.abc import Iterator
+from types import TracebackType
+from typing import IO, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.nn.layers import QuantEmbedding, QuantLinear, Stored
+from thinbit.nn.sites import Site, is_linear
+
+KEEP_BYTES = 16 << 20
+"""This much of the replaced weights may simply stay in memory."""
+
+
+def convert(module: nn.Module, stored: Stored, dtype: torch.dtype, *, owner: bool = True) -> None:
+    """Changes the module's class, so that its hooks, its parents and other references to it stay valid."""
+    linear = is_linear(module)
+    del module._parameters["weight"]
+    module.__class__ = QuantLinear if linear else QuantEmbedding
+    assert isinstance(module, QuantLinear | QuantEmbedding)
+    module.hold(stored, dtype, owner=owner)
+    if isinstance(module, QuantLinear):
+        module.out_features, module.in_features = module.header.shape
+
+
+def keep_calls(site: Site) -> None:
+    """Any hook turns off the fused path of nn.TransformerEncoderLayer, which would decode on every call."""
+    if site.in_encoder_layer:
+        site.owner.register_forward_pre_hook(_no_op)
+
+
+class Transaction:
+    """Converts layers. An exception inside its `with` block puts every one of them back as it was.
+
+    Holding the float weights for that would need the memory of both models. With `spill`, they wait in host
+    memory if they come from a GPU, and in a temporary file otherwise.
+    """
+
+    def __init__(self, *, spill: bool) -> None:
+        self._spill = spill
+        self._held = 0
+        self._file: IO[bytes] | None = None
+        self._undo: list[tuple[list[_Snapshot], nn.Parameter | _Spilled]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        if kind is not None:
+            self.roll_back()
+        self._undo.clear()
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # a full disk fails the last flush, of data that nobody needs
+                self._file.close()
+
+    def install(self, site: Site, stored: Stored, dtype: torch.dtype | None = None) -> None:
+        weight = site.owner._parameters["weight"]
+        assert weight is not None
+        self._undo.append(([_Snapshot(module) for module in site.modules], self._set_aside(weight)))
+        for module in site.modules:
+            convert(module, stored, dtype or weight.dtype, owner=module is site.owner)
+        keep_calls(site)
+
+    def roll_back(self) -> None:
+        while self._undo:
+            snapshots, kept = self._undo.pop()
+            weight = kept.restore() if isinstance(kept, _Spilled) else kept
+            for snapshot in snapshots:
+                snapshot.restore(weight)
+
+    def _set_aside(self, weight: nn.Parameter) -> "nn.Parameter | _Spilled":
+        if self._spill and not weight.is_meta and self._held + weight.nbytes > KEEP_BYTES:
+            try:
+                if weight.is_cpu and self._file is None:
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                return _Spilled(weight, self._file if weight.is_cpu else None)
+            except OSError:
+                self._spill = False  # no room on disk: more memory is better than a failure
+        self._held += weight.nbytes
+        return weight
+
+
+@contextlib.contextmanager
+def trial(weights: dict[Site, Stored]) -> Iterator[None]:
+    """The model is quantized inside the block, and float again after it."""
+    with Transaction(spill=False) as transaction:
+        for site, stored in weights.items():
+            transaction.install(site, stored)
+        yield
+        transaction.roll_back()
+
+
+class _Snapshot:
+    """Everything of a module that conversion changes, without its weight."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.kind = module, type(module)
+        self.attributes = dict(vars(module))
+        self.contents: dict[str, Any] = {
+            name: self.attributes[name].copy()
+            for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
+        }
+        self.contents["_parameters"]["weight"] = None
+
+    def restore(self, weight: nn.Parameter) -> None:
+        self.module.__class__ = self.kind
+        vars(self.module).clear()
+        vars(self.module).update(self.attributes)
+        for name, content in self.contents.items():  # in place, since hook handles point at these dictionaries
+            self.attributes[name].clear()
+            self.attributes[name].update(content)
+        self.module._parameters["weight"] = weight
+
+
+class _Spilled:
+    def __init__(self, weight: nn.Parameter, file: IO[bytes] | None) -> None:
+        self.original = weakref.ref(weight)
+        self.like = torch.empty_like(weight, device="meta")
+        self.device, self.requires_grad, self.grad = weight.device, weight.requires_grad, weight.grad
+        self.attributes = dict(vars(weight))
+        self.source: Tensor | IO[bytes] = weight.detach().cpu() if file is None else file
+        if file is not None:
+            self.offset = file.seek(0, 2)
+            file.write(_bytes_of(weight.detach().contiguous()))
+            file.flush()
+
+    def restore(self) -> nn.Parameter:
+        if (original := self.original()) is not None:  # someone else, such as an optimizer, still holds it
+            return original
+        if isinstance(self.source, Tensor):
+            values = self.source
+        else:
+            values = torch.empty(self.like.shape, dtype=self.like.dtype, device="cpu")
+            self.source.seek(self.offset)
+            _bytes_of(values)[:] = self.source.read(values.nbytes)
+        weight = nn.Parameter(torch.empty_like(self.like, device=self.device).copy_(values), self.requires_grad)
+        weight.grad = self.grad
+        vars(weight).update(self.attributes)
+        return weight
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data
+
+
+def _no_op(module: nn.Module, args: object) -> None:
+    pass

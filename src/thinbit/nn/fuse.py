@@ -1,0 +1,145 @@
+"""Joining layers that read the same input, q/k/v and gate/up, into one product each."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.formats.encoded import Encoded
+from thinbit.formats.schemes import BLOCK
+from thinbit.nn.convert import convert
+from thinbit.nn.layers import Quantized, Stored
+from thinbit.nn.plan import Plan
+from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
+from thinbit.nn.slices import SharedProduct, Slice
+
+SIBLINGS = {
+    ("q_proj", "k_proj", "v_proj"): "qkv_fused",
+    ("query", "key", "value"): "qkv_fused",
+    ("to_q", "to_k", "to_v"): "qkv_fused",
+    ("q_lin", "k_lin", "v_lin"): "qkv_fused",
+    ("wq", "wk", "wv"): "qkv_fused",
+    ("q", "k", "v"): "qkv_fused",
+    ("gate_proj", "up_proj"): "gate_up_fused",
+    ("wi_0", "wi_1"): "gate_up_fused",
+    ("w1", "w3"): "gate_up_fused",
+}
+CROSS_ATTENTION = re.compile(r"cross|encdec|encoder_attn|attn2", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Group:
+    parent: nn.Module
+    children: tuple[str, ...]
+    sites: list[Site]
+
+
+def fuse(model: nn.Module) -> Plan:
+    """Joins q/k/v, and gate/up, into one product each, in place, before or after quantizing.
+
+    The new layers are called `qkv_fused` and `gate_up_fused`, and the old names give their share of the result.
+    The plan's notes name any siblings that had to stay apart.
+    """
+    with fusing(unwrap(model)) as notes:
+        pass
+    plan = Plan.of(model)
+    return replace(plan, notes=(*plan.notes, *notes)) if notes else plan
+
+
+@contextmanager
+def fusing(model: nn.Module, wanted: Callable[[Site], bool] = lambda _: True) -> Iterator[list[str]]:
+    """Fuses the groups whose first site is wanted, and takes them apart again if anything raises."""
+    notes: list[str] = []
+    done: list[Group] = []
+    try:
+        groups = [group for group in _groups(model, find_sites(model)) if wanted(group.sites[0])]
+        for group in groups:
+            if obstacle := _obstacle(group.sites):
+                notes.append(f"Not fused: {', '.join(site.name for site in group.sites)} ({obstacle}).")
+                continue
+            done.append(group)
+            _install(group, _joined(group.sites))
+        if not groups and not any(isinstance(module, Slice) for module in model.modules()):
+            notes.append("Nothing fused: no module has layers named like q/k/v or gate/up that read one input.")
+        yield notes
+    except BaseException:
+        for group in done:
+            group.parent._modules.pop(SIBLINGS[group.children], None)
+            group.parent._modules.update(
+                {name: site.owner for name, site in zip(group.children, group.sites, strict=True)}
+            )
+        raise
+
+
+def sibling_sites(model: nn.Module, sites: Sequence[Site]) -> list[list[Site]]:
+    """The groups that `fuse` would join, as long as they share a scheme."""
+    return [group.sites for group in _groups(model, sites)]
+
+
+def _groups(model: nn.Module, sites: Sequence[Site]) -> Iterator[Group]:
+    by_module = {id(site.owner): site for site in sites if is_linear(site.owner) and not site.transposed}
+    for path, parent in model.named_modules():
+        # In cross-attention, q reads another input than k and v.
+        if CROSS_ATTENTION.search(path) or getattr(parent, "is_cross_attention", False) is True:
+            continue
+        for children, name in SIBLINGS.items():
+            members = [by_module[key] for child in children if (key := id(parent._modules.get(child))) in by_module]
+            one_input = len({site.shape[1] for site in members}) == 1
+            if len(set(members)) == len(children) and one_input and not hasattr(parent, name):
+                yield Group(parent, children, members)
+
+
+def _obstacle(sites: Sequence[Site]) -> str | None:
+    for site in sites:
+        if site.reason or len(site.modules) > 1:
+            return site.reason or f"{site.name} is tied to {site.names[1]}"
+        if site.owner._forward_hooks or site.owner._forward_pre_hooks or site.owner._backward_hooks:
+            return f"{site.name} has hooks"
+    if len({(site.weight.dtype, site.weight.device, _trainable(site)) for site in sites}) > 1:
+        return "their dtypes, devices or trainability differ"
+    schemes = {site.quantized.header.scheme if site.quantized else None for site in sites}
+    if len(schemes) > 1:
+        return "their schemes differ"
+    if scheme := schemes.pop():
+        spec = scheme.weights
+        ragged = spec.cover == "block" and any(site.shape[0] % BLOCK for site in sites[:-1])
+        if spec.cover == "tensor" or spec.format.scale == "e4m3" or ragged:
+            return "each has a scale of its own that covers several rows: fuse before quantizing"
+    return None
+
+
+def _joined(sites: Sequence[Site]) -> nn.Linear:
+    first, shape = sites[0], (sum(site.shape[0] for site in sites), sites[0].shape[1])
+    layer = nn.Linear(shape[1], shape[0], bias=False, device="meta").train(first.owner.training)
+    biases = [site.owner.bias for site in sites]
+    if present := [bias for bias in biases if isinstance(bias, Tensor)]:
+        filled = [
+            b if isinstance(b, Tensor) else present[0].new_zeros(s.shape[0]) for b, s in zip(biases, sites, strict=True)
+        ]
+        layer.bias = nn.Parameter(torch.cat(filled).detach(), present[0].requires_grad)
+    if first.quantized is None:
+        layer.weight = nn.Parameter(torch.cat([site.weight for site in sites]), _trainable(first))
+        return layer
+    header = first.quantized.header
+    weights = [site.owner.encoded() for site in sites if isinstance(site.owner, Quantized)]
+    parts = {name: torch.cat([weight.parts[name] for weight in weights]) for name in weights[0].parts}
+    dtype = first.weight.dtype
+    convert(layer, Stored.of(Encoded(header.scheme.weights, shape, parts), header.scheme, dtype, header.route), dtype)
+    return layer
+
+
+def _install(group: Group, layer: nn.Linear) -> None:
+    name = SIBLINGS[group.children]
+    product, start = SharedProduct(layer, name, len(group.sites)), 0
+    group.parent._modules[name] = layer
+    for index, (child, site) in enumerate(zip(group.children, group.sites, strict=True)):
+        group.parent._modules[child] = Slice(product, index, start, site.shape).train(layer.training)
+        start += site.shape[0]
+
+
+def _trainable(site: Site) -> bool:
+    weight = site.owner._parameters.get("weight")
+    return weight is not None and weight.requires_grad

@@ -1,0 +1,147 @@
+"""The operators that quantized layers call. They are opaque to torch.compile, and pick the kernel inside."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.errors import ThinbitError
+from thinbit.formats.encoded import Encoded
+from thinbit.formats.schemes import Scheme, parse
+from thinbit.kernels import registry
+from thinbit.kernels.kernel import Problem, Run
+from thinbit.kernels.registry import Route
+
+
+@dataclass(frozen=True)
+class Header:
+    """What the operators need to know about a weight, beyond its tensors. They receive it as the string `key`."""
+
+    scheme: Scheme
+    shape: tuple[int, int]
+    route: Route
+    layout: str
+
+    @property
+    def key(self) -> str:
+        return json.dumps([str(self.scheme), self.shape, self.route, self.layout])
+
+    def unpack(self, parts: Sequence[Tensor], rows: Tensor | None = None) -> Encoded:
+        return registry.LAYOUTS[self.layout].unpack(parts, self.scheme.weights, self.shape, rows)
+
+
+@functools.cache
+def header_of(key: str) -> Header:
+    scheme, (outputs, inputs), route, layout = json.loads(key)
+    return Header(parse(scheme), (outputs, inputs), registry.parse_route(route), layout)
+
+
+@functools.cache
+def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[tuple[int, int], list[tuple[float, Run]]]:
+    """The input's dtype can differ from the layer's, as under autocast, and then so can the kernels."""
+    header = header_of(key)
+    problem = Problem(header.scheme, header.shape, dtype, device)
+    route = registry.choose_route(problem, header.route)
+    runs = [(limit or float("inf"), registry.KERNELS[name].bind(problem)) for limit, name in route]
+    layout = registry.layout_of(route)
+    if layout.name != header.layout:  # an unpickled model, on a machine that lacks the kernel it was laid out for
+
+        def repacking(run: Run) -> Run:
+            return lambda x, parts, bias: run(x, layout.pack(header.unpack(parts)), bias)
+
+        runs = [(limit, repacking(run)) for limit, run in runs]
+    return header.shape, runs
+
+
+def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -> Tensor:
+    device, size = x.device, x.shape
+    (outputs, inputs), runs = _runs(key, x.dtype, device)
+    if not size or size[-1] != inputs or parts[0].device != device or not x.is_floating_point():
+        raise ThinbitError(
+            f"a quantized layer takes floats of shape (..., {inputs}) on {parts[0].device}, but got {x.dtype} of "
+            f"shape {tuple(size)} on {device}. Check the input."
+        )
+    rows = x.numel() // inputs
+    if not rows:
+        return x.new_empty((*size[:-1], outputs))
+    for limit, run in runs:  # noqa: B007
+        if rows <= limit:
+            break
+    if bias is not None and not (bias.dtype == x.dtype and bias.device == device and bias.is_contiguous()):
+        bias = bias.to(x).contiguous()
+    if x.is_cuda and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current device
+            return _linear(x, parts, bias, key)
+    if len(size) == 2:
+        return run(x.contiguous(), parts, bias)
+    return run(x.contiguous().view(rows, inputs), parts, bias).view(*size[:-1], outputs)
+
+
+def _decode(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
+    header = header_of(key)
+    if rows is None:
+        return header.unpack(parts).decode(dtype)
+    # Refuses what nn.Embedding refuses. Plain indexing would wrap a negative id around, or read a layout's padding.
+    checked = torch.arange(header.shape[0], device=rows.device).index_select(0, rows.flatten())
+    return header.unpack(parts, checked).decode(dtype).view(*rows.shape, header.shape[1])
+
+
+def _fake_linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], header_of(key).shape[0]))
+
+
+def _fake_decode(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
+    shape = header_of(key).shape
+    return parts[0].new_empty(shape if rows is None else (*rows.shape, shape[1]), dtype=dtype)
+
+
+# A plain Library costs a quarter of what torch.library.custom_op does on each call.
+_LIBRARY = torch.library.Library("thinbit", "DEF")
+_LIBRARY.define("linear(Tensor x, Tensor[] parts, Tensor? bias, str key) -> Tensor")
+_LIBRARY.define("decode(Tensor[] parts, Tensor? rows, str key, ScalarType dtype) -> Tensor")
+_LIBRARY.impl("linear", _linear, "CompositeExplicitAutograd")
+_LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
+torch.library.register_fake("thinbit::linear", _fake_linear, lib=_LIBRARY)
+torch.library.register_fake("thinbit::decode", _fake_decode, lib=_LIBRARY)
+
+_linear_op = torch.ops.thinbit.linear.default
+decode = torch.ops.thinbit.decode.default
+
+
+class _WithGradient(torch.autograd.Function):
+    """Gradients for the input and the bias. They pass straight through the rounding of activations."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, key: str, *parts: Tensor) -> Tensor:
+        ctx.key = key
+        ctx.save_for_backward(*parts)
+        y: Tensor = _linear_op(x, parts, bias, key)
+        # The result is a view of the kernel's matrix, and autograd would refuse to let callers change it in place.
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts = ctx.saved_tensors
+        grad_x = grad @ decode(parts, None, ctx.key, grad.dtype) if ctx.needs_input_grad[0] else None
+        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_bias, None, *(None for _ in parts)
+
+
+def linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -> Tensor:
+    y: Tensor
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        if x.dtype != torch.float64:
+            x = x.to(torch.get_autocast_dtype(device_type))
+        with torch.autocast(device_type, enabled=False):
+            return linear(x, parts, bias, key)
+    # Autograd is attached here, not to the operator, where it would cost as much as a small product on every call.
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        y = _WithGradient.apply(x, bias, key, *parts)
+    else:
+        y = _linear_op(x, parts, bias, key)
+    return y

@@ -1,0 +1,210 @@
+"""A plan: what each layer runs, and what was measured. It prints as a table and saves as editable JSON."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from thinbit.errors import ThinbitError, first_line, suggestion
+from thinbit.files import StrPath, read_json, write_json
+from thinbit.formats.schemes import parse
+from thinbit.kernels import registry
+from thinbit.kernels.registry import Route
+from thinbit.nn.sites import Site, find_sites, unwrap
+
+VERSION = 1
+ATTRIBUTE = "_thinbit_plan"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One weight's row in a plan. Times and errors are None unless autoquant measured them."""
+
+    name: str
+    scheme: str
+    shape: tuple[int, ...] = ()
+    kernels: Route = ()
+    bytes: int | None = None
+    microseconds: float | None = None
+    """Its time over one run of the workload."""
+    float_microseconds: float | None = None
+    error: float | None = None
+    """The estimated error at the model's output if only this layer were quantized."""
+    reason: str | None = None
+    """Why it stays in float, or why it runs on a slow kernel."""
+    tied: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What autoquant measured on the whole model."""
+
+    device: str
+    metric: str
+    budget: float | None
+    """None if it was lifted."""
+    error: float | None
+    """On inputs that took no part in the choice. None if it was not finite."""
+    seconds: float | None
+    """One run of the workload. None if time ran out before it was measured."""
+    float_seconds: float | None
+    bytes: int
+    float_bytes: int
+    kernels_timed: int
+    """Timings that this run measured, and did not find in the cache."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `quantize` and `autoquant` return. `quantize(model, plan)` applies it to another copy of the model."""
+
+    layers: tuple[Layer, ...]
+    result: Result | None = None
+    notes: tuple[str, ...] = field(default=())
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Plan":
+        """What the model runs now, after any `load` or `.to(...)`. Measurements stay while they still apply."""
+        model = unwrap(model)
+        return describe(find_sites(model), getattr(model, ATTRIBUTE, None))
+
+    def __getitem__(self, name: str) -> Layer:
+        for layer in self.layers:
+            if name == layer.name or name in layer.tied:
+                return layer
+        raise ThinbitError(f"the plan has no layer '{name}'.{suggestion(str(name), (layer.name for layer in self))}")
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __str__(self) -> str:
+        rows = [("layer", "shape", "scheme", "kernel", "us", "float us", "bytes", "error", "note")]
+        for layer in self:
+            notes = [f"tied to {', '.join(layer.tied)}" if layer.tied else None, layer.reason]
+            rows.append((
+                layer.name or "(model)",
+                "x".join(map(str, layer.shape)),
+                layer.scheme,
+                registry.describe(layer.kernels),
+                _number(layer.microseconds, ",.1f"),
+                _number(layer.float_microseconds, ",.1f"),
+                _number(layer.bytes, ","),
+                _number(layer.error, ".2g"),
+                "; ".join(filter(None, notes)),
+            ))  # fmt: skip
+        return "\n".join([*format_table(rows, right=range(4, 8)), *_summary(self.result), *self.notes])
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        layers = [{key: value for key, value in asdict(layer).items() if value not in (None, ())} for layer in self]
+        return {
+            "format": "thinbit-plan",
+            "version": VERSION,
+            "result": asdict(self.result) if self.result else None,
+            "notes": list(self.notes),
+            "layers": layers,
+        }
+
+    def save(self, path: StrPath) -> None:
+        try:
+            write_json(Path(path), self.to_dict())
+        except OSError as error:
+            raise ThinbitError(f"{path}: cannot be written ({first_line(error)}). Choose another path.") from error
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Reads what `save` wrote. After editing, a layer needs only its `name` and its `scheme`."""
+        content = read_json(Path(path))
+        if not isinstance(content, dict) or content.get("format") != "thinbit-plan":
+            raise ThinbitError(f"{path}: not a thinbit plan. Give a file written by Plan.save.")
+        if content.get("version") != VERSION:
+            raise ThinbitError(f"{path}: has plan version {content.get('version')}. Upgrade thinbit to read it.")
+        try:
+            if not isinstance(content.get("layers"), list):
+                raise ValueError("'layers' must be a list")
+            layers = tuple(map(_read_layer, content["layers"]))
+            result = Result(**content["result"]) if content.get("result") else None
+            plan = cls(layers, result, tuple(content.get("notes") or ()))
+            str(plan)  # refuses any figure that is not a number
+        except (ThinbitError, ValueError, TypeError) as error:
+            raise ThinbitError(f"{path}: {first_line(error)}. Correct the plan.".replace("?. ", "? ")) from error
+        return plan
+
+
+def describe(sites: Sequence[Site], earlier: Plan | None) -> Plan:
+    """The layers as they are, with whatever `earlier` knew about those that have not changed since."""
+    known = {layer.name: layer for layer in earlier or ()}
+    layers = []
+    for site in sites:
+        layer, old = describe_site(site), known.get(site.name)
+        if old is not None and (old.scheme, old.kernels, old.bytes) == (layer.scheme, layer.kernels, layer.bytes):
+            layer = replace(old, reason=layer.reason or old.reason, shape=layer.shape, tied=layer.tied)
+        layers.append(layer)
+    return earlier if earlier is not None and tuple(layers) == earlier.layers else Plan(tuple(layers))
+
+
+def describe_site(site: Site) -> Layer:
+    layer = Layer(name=site.name, scheme="float", shape=site.shape, bytes=site.nbytes, tied=tuple(site.names[1:]))
+    if site.quantized is None:
+        return replace(layer, reason=site.reason)
+    header, weight = site.quantized.header, site.weight
+    reason = registry.why_slow(registry.Problem(header.scheme, header.shape, weight.dtype, weight.device), header.route)
+    return replace(layer, scheme=str(header.scheme), kernels=header.route, reason=reason)
+
+
+def format_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """Aligned lines, without the columns that have only a heading."""
+    shown = [column for column in range(len(rows[0])) if len(rows) == 1 or any(row[column] for row in rows[1:])]
+    widths = {column: max(len(row[column]) for row in rows) for column in shown}
+    return [
+        "  ".join(
+            (str.rjust if column in right else str.ljust)(row[column], widths[column]) for column in shown
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _summary(result: Result | None) -> list[str]:
+    if result is None:
+        return []
+    speed = (
+        f"{result.float_seconds / result.seconds:.2f}x float's speed, "
+        if result.seconds and result.float_seconds
+        else ""
+    )
+    return [
+        f"On {result.device}: {speed}{result.bytes:,} of {result.float_bytes:,} bytes, "
+        f"{result.metric} {_number(result.error, '.3g') or 'not finite'} (budget {_number(result.budget, 'g') or 'lifted'})."
+    ]
+
+
+def _number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _read_layer(content: object) -> Layer:
+    if not isinstance(content, dict) or not isinstance(content.get("name"), str):
+        raise ValueError("each layer needs a 'name'")
+    name, known = content["name"], [entry.name for entry in fields(Layer)]
+    content = {key: value for key, value in content.items() if value is not None}
+    for key in content.keys() - set(known):
+        raise ValueError(f"layer '{name}' has an unknown field '{key}'.{suggestion(key, known)}")
+    if "scheme" not in content:
+        raise ValueError(f"layer '{name}' needs a 'scheme'")
+    try:
+        converted = {
+            "scheme": str(parse(content["scheme"])),
+            "kernels": registry.parse_route(content.get("kernels", [])),
+            "shape": tuple(map(int, content.get("shape", ()))),
+            "tied": tuple(content.get("tied", ())),
+        }
+    except (ThinbitError, ValueError) as error:
+        raise ValueError(f"layer '{name}': {error}") from error
+    return Layer(**content | converted)

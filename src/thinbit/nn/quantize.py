@@ -1,0 +1,108 @@
+"""Applying one scheme, or a plan, to a model in place."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from thinbit.errors import ThinbitError, first_line, suggestion
+from thinbit.formats.encoding import encode_weight
+from thinbit.formats.schemes import Scheme, parse
+from thinbit.kernels.registry import Route, describe
+from thinbit.nn.convert import Transaction
+from thinbit.nn.layers import Stored
+from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, describe_site
+from thinbit.nn.sites import Site, find_sites, unwrap
+from thinbit.progress import bar
+
+Choice = tuple[Scheme, Route]
+"""A scheme, and the kernels to prefer for it."""
+
+
+def quantize(model: nn.Module, scheme: str | Plan, *, skip: Iterable[str] | str = ()) -> Plan:
+    """Quantizes the model's linear layers in place, and returns what was done to each.
+
+    `scheme` is one scheme such as "int8" or "fp8+fp8", or a `Plan`. `skip` takes whole dotted names or globs, and
+    leaves those modules and everything inside them as they are. A call that fails leaves the model unchanged.
+    """
+    model = unwrap(model)
+    sites = find_sites(model, skip)
+    if isinstance(scheme, Plan):
+        wanted = _match_plan(scheme, sites)
+    else:
+        name = str(parse(scheme))
+        wanted = {site: Layer(name=site.name, scheme=name) for site in sites}
+
+    choices: dict[Site, Choice] = {}
+    for site, layer in wanted.items():
+        chosen = parse(layer.scheme)
+        if site.reason is not None:
+            continue
+        if site.quantized is None:
+            if not chosen.is_float:
+                site.check_values()
+                choices[site] = (chosen, layer.kernels)
+        elif site.quantized.header.scheme != chosen:
+            raise ThinbitError(
+                f"{site.label}: is already {site.quantized.header.scheme}, and its float weight is gone. "
+                f"To get {chosen}, start from the float model."
+            )
+    apply(choices)
+
+    earlier = getattr(model, ATTRIBUTE, None)
+    plan = Plan(tuple(_outcome(site, wanted.get(site)) for site in sites))
+    if not choices and earlier is not None:
+        return Plan.of(model)
+    if choices:
+        setattr(model, ATTRIBUTE, plan)
+    return plan
+
+
+def apply(choices: Mapping[Site, Choice]) -> None:
+    """Converts every site or none. Each float weight is let go before the next one is encoded."""
+    with Transaction(spill=True) as transaction, bar("Quantizing", len(choices)) as advance:
+        for site, (scheme, route) in choices.items():
+            try:
+                transaction.install(site, store(site, scheme, route))
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise ThinbitError(
+                    f"{site.label}: out of memory ({first_line(error)}). The model is unchanged. "
+                    "Free some memory, or quantize on the CPU."
+                ) from error
+            advance()
+
+
+def store(site: Site, scheme: Scheme, route: Route = ()) -> Stored:
+    weight = site.weight
+    return Stored.of(encode_weight(weight, scheme.weights), scheme, weight.dtype, route)
+
+
+def _outcome(site: Site, wanted: Layer | None) -> Layer:
+    layer = describe_site(site)
+    if layer.reason is not None:
+        return layer
+    if site.quantized is None:
+        return replace(layer, reason="not in the plan" if wanted is None else wanted.reason or "float was asked for")
+    if wanted is not None and wanted.kernels and wanted.kernels != layer.kernels:
+        return replace(layer, reason=f"the plan's kernels ({describe(wanted.kernels)}) cannot run it here")
+    return layer
+
+
+def _match_plan(plan: Plan, sites: list[Site]) -> dict[Site, Layer]:
+    by_name = {name: site for site in sites for name in site.names}
+    wanted: dict[Site, Layer] = {}
+    for layer in plan:
+        site = by_name.get(layer.name)
+        if site is None:
+            hint = " Call thinbit.fuse first." if layer.name.endswith("_fused") else suggestion(layer.name, by_name)
+            raise ThinbitError(f"{layer.name}: is in the plan but not in the model.{hint} Use this model's own plan.")
+        if layer.shape and layer.shape != site.shape:
+            raise ThinbitError(
+                f"{site.label}: has shape {site.shape}, but the plan is for {layer.shape}. Use this model's own plan."
+            )
+        if parse(wanted.setdefault(site, layer).scheme) != parse(layer.scheme):
+            raise ThinbitError(
+                f"{layer.name}: the plan gives this weight both {wanted[site].scheme} and {layer.scheme}. Keep one."
+            )
+    return wanted

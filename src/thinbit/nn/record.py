@@ -1,0 +1,76 @@
+"""How a quantized layer describes itself in a `state_dict`: a few bytes of JSON under the name `weight`.
+
+Taking the float weight's name makes a loader that does not know thinbit fail on the shape, where it would
+otherwise start from random weights. It also makes any saved `state_dict` enough to rebuild the layers.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from thinbit.errors import ThinbitError, first_line
+from thinbit.formats.encoded import Encoded, part_types
+from thinbit.formats.schemes import Scheme, parse
+from thinbit.kernels.registry import Route, parse_route
+
+VERSION = 1
+MAGIC = b'{"thinbit":'
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+
+
+@dataclass(frozen=True)
+class Record:
+    scheme: Scheme
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    route: Route
+
+    def to_tensor(self) -> Tensor:
+        content = {
+            "thinbit": VERSION,
+            "scheme": str(self.scheme),
+            "shape": self.shape,
+            "dtype": dtype_name(self.dtype),
+            "kernels": self.route,
+        }
+        return torch.tensor(list(json.dumps(content, separators=(",", ":")).encode()), dtype=torch.uint8, device="cpu")
+
+    def read_weight(self, tensors: Mapping[str, Tensor], prefix: str) -> Encoded:
+        """The parts stored under `prefix`, checked."""
+        parts = {}
+        for name, (shape, dtype) in part_types(self.scheme.weights, self.shape).items():
+            part = tensors.get(prefix + name)
+            if part is None:
+                raise ThinbitError(f"{prefix}{name}: this tensor is missing. Save the model again.")
+            if part.shape != shape or (part.dtype != dtype if dtype else not part.is_floating_point()):
+                raise ThinbitError(
+                    f"{prefix}{name}: is {part.dtype} {tuple(part.shape)}, but {self.scheme} stores "
+                    f"{dtype or 'floats'} {shape}. Save the model again."
+                )
+            parts[name] = part
+        return Encoded(self.scheme.weights, self.shape, parts)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_record(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.uint8 and tensor.dim() == 1 and bytes(tensor[: len(MAGIC)].tolist()) == MAGIC
+
+
+def read_record(tensor: Tensor, name: str) -> Record:
+    try:
+        content = json.loads(tensor.cpu().numpy().tobytes())
+        if content["thinbit"] != VERSION:
+            raise ThinbitError(f"{name}: has format version {content['thinbit']}. Upgrade thinbit to read it.")
+        outputs, inputs = content["shape"]
+        shape = (int(outputs), int(inputs))
+        return Record(parse(content["scheme"]), shape, DTYPES[content["dtype"]], parse_route(content["kernels"]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ThinbitError(
+            f"{name}: its description is damaged ({first_line(error)}). Save the model again."
+        ) from error

@@ -1,0 +1,200 @@
+"""Walking a model: each weight, the layers that use it, and why it cannot be quantized if it cannot."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.errors import ThinbitError, suggestion
+from thinbit.formats.encoding import FLOAT_DTYPES, unfit
+from thinbit.nn.layers import Quantized
+from thinbit.nn.slices import Slice
+
+OVERRIDABLE = {"reset_parameters", "extra_repr"}
+
+
+@dataclass(eq=False)
+class Site:
+    """One weight. Tied layers, and one layer under several names, make one site."""
+
+    names: list[str]
+    """The first is the owner's: a linear layer's, if there is one."""
+    modules: list[nn.Module]
+    shape: tuple[int, ...]
+    """(out_features, in_features) for a linear layer."""
+    reason: str | None = None
+    """Why it stays as it is."""
+    in_encoder_layer: bool = False
+    """nn.TransformerEncoderLayer has a fused path that reads its layers' weights and never calls them."""
+    transposed: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.transposed = _is_conv1d(self.owner)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def label(self) -> str:
+        return self.name or "(model)"
+
+    @property
+    def owner(self) -> nn.Module:
+        return self.modules[0]
+
+    @property
+    def quantized(self) -> Quantized | None:
+        return self.owner if isinstance(self.owner, Quantized) else None
+
+    @property
+    def weight(self) -> Tensor:
+        """[out_features, in_features], whichever way the layer stores it."""
+        weight = self.owner.weight
+        assert isinstance(weight, Tensor)
+        return weight.detach().t() if self.transposed and not self.quantized else weight.detach()
+
+    @property
+    def nbytes(self) -> int:
+        return self.quantized.nbytes if self.quantized else sum(weight.nbytes for weight in _weights(self.owner))
+
+    def check_values(self) -> None:
+        if fault := unfit(self.weight):
+            raise ThinbitError(f"{self.label}: the weight {fault}. Repair the checkpoint, or pass skip=[...].")
+
+
+def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
+    """A site for every module that has a matrix of its own, so that none is passed over in silence."""
+    check_model(model)
+    named = dict(model.named_modules(remove_duplicate=False))
+    skipped = _match(skip, named)
+    users: dict[int, list[str]] = defaultdict(list)
+    for name, module in named.items():
+        if isinstance(module, Quantized):
+            users[id(module._shared)].append(name)
+        elif weights := _weights(module):
+            users[id(weights[0])].append(name)
+    held_by = defaultdict(set)
+    for name, module in named.items():
+        for key, parameter in module._parameters.items():
+            held_by[id(parameter)].add(f"{name}.{key}".lstrip("."))
+
+    sites = []
+    for key, names in users.items():
+        names.sort(key=lambda name: not is_linear(named[name]))
+        modules = list({id(named[name]): named[name] for name in names}.values())
+        parents = [named[name.rpartition(".")[0]] for name in names if name]
+        owner = modules[0]
+        shape = owner.header.shape if isinstance(owner, Quantized) else tuple(_weights(owner)[0].shape)
+        site = Site(names, modules, shape[::-1] if _is_conv1d(owner) else shape)
+        site.in_encoder_layer = any(isinstance(parent, nn.TransformerEncoderLayer) for parent in parents)
+        others = held_by[key] - {f"{name}.weight".lstrip(".") for name in names}
+        if hit := next((name for name in names if name in skipped), None):
+            site.reason = "skipped" if hit == site.name else f"tied to {hit}, which is skipped"
+        elif site.quantized is None:
+            site.reason = _obstacle(site, named, parents, others)
+        sites.append(site)
+    return sites
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ThinbitError(f"model: expected a torch.nn.Module, got {type(model).__name__}.")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside a `torch.compile` wrapper, whose layer names are the ones that the user knows."""
+    check_model(model)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
+def model_bytes(model: nn.Module) -> int:
+    """Parameters and buffers, with tied ones counted once."""
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(
+        tensor.nbytes for tensor in tensors if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+    )
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _is_conv1d(module)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer. It is known by name, since importing transformers takes seconds."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+def _weights(module: nn.Module) -> list[nn.Parameter]:
+    """Its own matrices, the one called `weight` first."""
+    own = sorted(module._parameters.items(), key=lambda item: item[0] != "weight")
+    return [p for _, p in own if p is not None and not nn.parameter.is_lazy(p) and p.dim() >= 2]
+
+
+def _obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module], others: set[str]) -> str | None:
+    owner = site.owner
+    if not is_linear(owner):
+        if isinstance(owner, nn.Embedding):
+            return "a lookup table that no linear layer shares"
+        return f"{type(owner).__name__} is not a linear layer"
+    if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
+        return "MultiheadAttention reads this weight and never calls the layer"
+    for name in site.names:
+        if fault := _unconvertible(named[name], site.transposed):
+            return fault if named[name] is owner else f"tied to {name}: {fault}"
+    if others:
+        return f"tied to {min(others)}"
+    weight = owner._parameters["weight"]
+    assert weight is not None
+    if type(weight.data) is not Tensor:
+        return f"its weight is a {type(weight.data).__name__}"
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight has dtype {weight.dtype}"
+    return None if weight.numel() else "its weight is empty"
+
+
+def _unconvertible(module: nn.Module, transposed: bool) -> str | None:
+    """Conversion replaces a module's class, so it must do nothing that its torch base class does not."""
+    kind = type(module)
+    if _is_conv1d(module) != transposed:
+        return "the weight is used both ways round"
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    if module._parameters.get("weight") is None:
+        return "its weight is computed on each call"
+    if _is_conv1d(module):
+        return None
+    base = nn.Linear if isinstance(module, nn.Linear) else nn.Embedding
+    if not isinstance(module, base):
+        return f"{kind.__name__} is not a linear layer"
+    added = {name for parent in kind.__mro__ if parent not in base.__mro__ for name in vars(parent)}
+    if any(not name.startswith("__") or name == "__call__" for name in added - OVERRIDABLE):
+        return f"{kind.__name__} has behaviour of its own"
+    return "max_norm rewrites the weight" if isinstance(module, nn.Embedding) and module.max_norm is not None else None
+
+
+def _match(skip: Iterable[str] | str, named: dict[str, nn.Module]) -> set[str]:
+    """The modules that `skip` names, and everything inside them."""
+    patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
+    roots: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ThinbitError(f"skip: expected layer names or globs, got {type(pattern).__name__}.")
+        found = [name for name in named if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not found:
+            is_ending = any(name.endswith(f".{pattern}") for name in named)
+            hint = f" Did you mean '*.{pattern}'?" if is_ending else suggestion(pattern, named)
+            raise ThinbitError(f"skip: '{pattern}' matches no layer.{hint} Give a whole dotted name or a glob.")
+        roots.update(found)
+        for name in found:
+            if isinstance(module := named[name], Slice):  # its weight is part of the fused layer beside it
+                roots.add(f"{name.rpartition('.')[0]}.{module.product.name}".lstrip("."))
+
+    def inside(name: str) -> bool:
+        return name in roots or (bool(name) and inside(name.rpartition(".")[0]))
+
+    return set(filter(inside, named))

@@ -1,0 +1,1 @@
+"""Autoquant: capture, time, sensitivity, solve, verify."""

@@ -1,0 +1,141 @@
+"""The user's inputs: checking them, running them, and holding some back for verification."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from thinbit.errors import ThinbitError, first_line
+
+Workload = Callable[[Any], object]
+"""Runs the user's real work on the model that it is given."""
+MAX_RECORDED = 48
+
+
+@dataclass(eq=False)
+class Batch:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    function: Workload | None = None
+    """Called on the model instead of the model itself."""
+
+    @property
+    def mask(self) -> Tensor | None:
+        """Which output positions are not padding, by transformers' convention."""
+        decoding = "decoder_input_ids" in self.kwargs or "decoder_inputs_embeds" in self.kwargs
+        mask = self.kwargs.get("decoder_attention_mask" if decoding else "attention_mask")
+        return mask if isinstance(mask, Tensor) else None
+
+    def run(self, model: nn.Module) -> Any:
+        if self.function is not None:
+            return self.function(model)
+        args, kwargs = _fresh((self.args, self.kwargs))
+        return model(*args, **kwargs)
+
+
+def read_batches(inputs: object) -> list[Batch]:
+    """A batch is a tensor, a tuple of arguments or a mapping of keyword arguments."""
+    if isinstance(inputs, Tensor | Mapping):
+        inputs = [inputs]
+    if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
+        raise ThinbitError(f"inputs: expected a list of batches or a function, got {type(inputs).__name__}.")
+    batches = []
+    for index, batch in enumerate(inputs):
+        if isinstance(batch, Mapping):
+            batches.append(Batch(kwargs=dict(batch)))
+        elif isinstance(batch, Tensor | tuple | list):
+            batches.append(Batch((batch,) if isinstance(batch, Tensor) else tuple(batch)))
+        else:
+            raise ThinbitError(
+                f"inputs[{index}]: is {type(batch).__name__}. Give a tensor, a tuple of arguments or a dict of "
+                "keyword arguments."
+            )
+    if not batches:
+        raise ThinbitError("inputs: is empty. Give at least one batch, and better several.")
+    return batches
+
+
+def record_batches(model: nn.Module, workload: Workload) -> list[Batch]:
+    """An even sample of the calls that `workload` makes to the model.
+
+    Replaying them gives both models the same inputs, even where the workload feeds outputs back in. A workload
+    that never calls the model as a whole is its own one batch, judged by what it returns.
+    """
+    recorded: list[Batch] = []
+    calls, stride = 0, 1
+
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nonlocal calls, stride
+        if calls % stride == 0:
+            recorded.append(Batch(*_fresh((args, kwargs))))
+            if len(recorded) == MAX_RECORDED:
+                del recorded[1::2]
+                stride *= 2
+        calls += 1
+
+    with model.register_forward_pre_hook(record, with_kwargs=True), blaming("inputs"):
+        workload(model)
+    return recorded or [Batch(function=workload)]
+
+
+def hold_out(batches: Sequence[Batch], model: nn.Module) -> tuple[list[Batch], list[Batch]]:
+    """Every other batch to choose with, and the rest to verify on. With nothing to hold back, the second is empty."""
+    if len(batches) > 1:
+        return list(batches[::2]), list(batches[1::2])
+    (batch,) = batches
+    tensors = [leaf for leaf in tree_leaves((batch.args, batch.kwargs)) if isinstance(leaf, Tensor) and leaf.dim()]
+    sizes = {len(tensor) for tensor in tensors}
+    if len(sizes) != 1 or (size := sizes.pop()) < 2:
+        return [batch], []
+
+    def half(rows: slice) -> Batch:
+        return Batch(*tree_map_only(Tensor, lambda t: t[rows] if t.dim() else t, (batch.args, batch.kwargs)))
+
+    halves = half(slice(size // 2)), half(slice(size // 2, None))
+    try:
+        for part in halves:
+            part.run(model)
+    except Exception:  # the first dimension was not the batch
+        return [batch], []
+    return [halves[0]], [halves[1]]
+
+
+@contextmanager
+def blaming(argument: str) -> Iterator[None]:
+    """Turns a failure of the float model into a refusal that names the argument which caused it."""
+    try:
+        yield
+    except ThinbitError:
+        raise
+    except Exception as error:
+        raise ThinbitError(
+            f"{argument}: the float model fails on this ({type(error).__name__}: {first_line(error)}). "
+            "Check that it runs by itself, on the model's device and dtype."
+        ) from error
+
+
+def _fresh(tree: Any) -> Any:
+    """Copies what a call could change: a model may write to its input, and does write to a key-value cache."""
+
+    def fresh(leaf: object) -> object:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        return copy.deepcopy(leaf) if hasattr(leaf, "get_seq_length") else leaf
+
+    return tree_map(fresh, tree)
+
+
+@contextmanager
+def same_random_numbers(device: torch.device) -> Iterator[None]:
+    """Makes a model or workload that samples repeat itself, and leaves the global generators as they were."""
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices=devices, device_type="cuda" if device.type == "cpu" else device.type):
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(0)
+        yield

@@ -1,0 +1,136 @@
+"""What each layer could run: for every scheme, its fastest kernels at the layer's own row counts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from thinbit.formats.encoded import stored_bytes
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels import registry
+from thinbit.kernels.kernel import Kernel, Problem
+from thinbit.kernels.reference import REFERENCE
+from thinbit.measure.cache import Shape
+from thinbit.nn.quantize import Choice
+from thinbit.nn.sites import Site
+from thinbit.progress import bar
+from thinbit.tune.capture import Usage, dtype_of
+from thinbit.tune.stopwatch import Stopwatch
+
+DEFAULT_SCHEMES = {
+    "cpu": ("int8", "int8+int8", "int4:g32", "int4:g128"),
+    "cuda": ("int8", "fp8", "int8+int8", "fp8+fp8", "fp8:tensor+fp8:tensor"),
+}
+SMALL_SCHEMES = ("int8", "int4:g32", "int4:g128")
+"""Added under a memory cap, with or without a fast kernel."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What decides an option's error: the scheme, and the one kernel among its own that rounds further, if any."""
+
+    scheme: Scheme
+    rounding_kernel: str | None = None
+
+
+@dataclass(eq=False)
+class Option:
+    kind: Kind
+    route: registry.Route
+    microseconds: float
+    nbytes: int
+    exact_route: registry.Route = ()
+    error: float | None = None
+    """Estimated, in the power of the metric in which errors add up."""
+
+    @property
+    def choice(self) -> Choice:
+        return self.kind.scheme, self.route
+
+    @property
+    def worst_choice(self) -> Choice:
+        """For judging error: the kernel that rounds further runs at every row count, or no such kernel at any."""
+        kernel = self.kind.rounding_kernel
+        return self.kind.scheme, ((None, kernel),) if kernel else self.exact_route
+
+
+@dataclass
+class Menu:
+    float_microseconds: float
+    options: dict[Kind, Option]
+
+
+def time_options(usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwatch: Stopwatch) -> dict[Site, Menu]:
+    """Leaves out the sites whose float time is unknown."""
+    work: dict[Shape, int] = {}
+    for calls in usage.values():
+        for shape, count in calls.items():
+            size = (shape.in_features, shape.out_features)
+            work[shape] = work.get(shape, 0) + count * size[0] * size[1]
+    # The heaviest weight shapes come first, in case time runs out. Row counts of one weight shape stay together.
+    weight_work: dict[tuple[int, int], int] = {}
+    for shape, amount in work.items():
+        size = (shape.in_features, shape.out_features)
+        weight_work[size] = weight_work.get(size, 0) + amount
+    shapes = sorted(work, key=lambda shape: (-weight_work[shape.in_features, shape.out_features], shape))
+
+    floats: dict[Shape, float | None] = {}
+    times: dict[tuple[Shape, Scheme], dict[str, float]] = {}
+    with bar("Timing kernels", len(shapes) * len(schemes)) as advance:
+        for shape in shapes:
+            floats[shape] = stopwatch.float_time(shape)
+            for scheme in schemes:
+                times[shape, scheme] = _time_kernels(shape, scheme, stopwatch)
+                advance()
+    stopwatch.release()
+
+    menus = {}
+    for site, calls in usage.items():
+        if all(floats[shape] is not None for shape in calls):
+            options = [
+                option
+                for scheme in schemes
+                for option in _options(site, calls, scheme, {shape: times[shape, scheme] for shape in calls})
+            ]
+            total = sum(count * (floats[shape] or 0.0) for shape, count in calls.items())
+            menus[site] = Menu(total, {option.kind: option for option in options})
+    return menus
+
+
+def _problem(shape: Shape, scheme: Scheme, device: torch.device) -> Problem:
+    return Problem(scheme, (shape.out_features, shape.in_features), dtype_of(shape), device)
+
+
+def _time_kernels(shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:
+    times = {}
+    for kernel in registry.meant_for(_problem(shape, scheme, stopwatch.device)):
+        if kernel is REFERENCE and times:
+            continue
+        if (time := stopwatch.kernel_time(shape, scheme, kernel)) is not None:
+            times[kernel.name] = time
+    return times
+
+
+def _options(site: Site, calls: Usage, scheme: Scheme, times: Mapping[Shape, Mapping[str, float]]) -> list[Option]:
+    weight = site.weight
+    problem = Problem(scheme, (site.shape[0], site.shape[1]), weight.dtype, weight.device)
+    kernels = registry.able(problem)
+    exact = [kernel for kernel in kernels if kernel.rounding is None]
+    options = []
+    for extra in (None, *(kernel for kernel in kernels if kernel.rounding)):
+        allowed: list[Kernel] = exact if extra is None else [extra, *(k for k in exact if k.layout == extra.layout)]
+        winners: dict[int, str] = {}
+        total = 0.0
+        for shape, count in calls.items():
+            timed = {k.name: times[shape][k.name] for k in allowed if k.name in times[shape]}
+            if not timed:
+                break
+            winners[shape.rows] = min(timed, key=timed.__getitem__)
+            total += count * timed[winners[shape.rows]]
+        else:
+            if extra is None or extra.name in winners.values():
+                kind = Kind(scheme, extra.name if extra else None)
+                nbytes = stored_bytes(scheme.weights, site.shape, weight.dtype)
+                exact_route = () if extra else registry.measured_route(problem, winners, exact_only=True)
+                options.append(Option(kind, registry.measured_route(problem, winners), total, nbytes, exact_route))
+    return options

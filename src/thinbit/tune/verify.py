@@ -1,0 +1,140 @@
+"""Step 5: measuring whole plans. Predictions propose a plan; only measurement accepts one."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from thinbit.measure.divergence import Estimate
+from thinbit.measure.timing import race
+from thinbit.nn.convert import trial
+from thinbit.progress import bar
+from thinbit.tune.batches import Batch, same_random_numbers
+from thinbit.tune.search import MIN_GAIN, Assignment, Space
+from thinbit.tune.subject import Subject
+
+FIT_ROUNDS = 3
+TIGHTEN_ROUNDS = 8
+UNIFORM_TRIES = 2
+AIM = 0.9
+"""Each correction of the allowance aims this far inside the budget, so that the next round is likely the last."""
+TIME_SHARE = 0.9
+RACE_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Verified:
+    assignment: Assignment
+    error: float
+
+
+FLOAT = Verified({}, 0.0)
+
+
+@dataclass
+class Verifier:
+    subject: Subject
+    space: Space
+    budget: float
+    fit: Sequence[Batch]
+    held_out: Sequence[Batch]
+    own_workload: bool
+    """The workload's row counts, and so its kernels, differ from those of the batches."""
+    bias: float = 1.0
+    """Measured error over predicted error, as last seen."""
+
+    def mixed(self) -> Verified | None:
+        """The fastest assignment found inside the budget. None if the size cap leaves none, or time ran out."""
+        allowance = self._fit_allowance()
+        for attempt in range(TIGHTEN_ROUNDS):
+            assignment = self.space.best(allowance)
+            if assignment is None or (attempt and self.subject.clock.left() <= 0):
+                break
+            error = self._held_out_error(assignment)
+            if error.upper <= self.budget:
+                return Verified(assignment, error.value)
+            # Each failure cuts deeper, since the prediction is evidently missing something.
+            allowance = self._corrected(assignment, error) * AIM ** (2**attempt - 1)
+        return None
+
+    def uniform(self, mixed: Verified | None) -> Verified | None:
+        """The fastest single scheme that is inside the budget, unless that is the mixed plan itself."""
+        power, float_time = self.subject.metric.power, self.space.time({})
+        hopeful = [
+            assignment
+            for assignment in self.space.uniform()
+            if self.space.error(assignment) * self.bias <= 1.5 * self.budget**power
+            and (self.space.time(assignment) < float_time or self.space.spare_bytes < 0)
+        ]
+        for assignment in hopeful[:UNIFORM_TRIES]:
+            if (mixed and assignment == mixed.assignment) or self.subject.clock.left(TIME_SHARE) <= 0:
+                break
+            error = self._held_out_error(assignment)
+            if error.upper <= self.budget:
+                return Verified(assignment, error.value)
+        return None
+
+    def _fit_allowance(self) -> float:
+        """Corrects the allowance for the prediction's bias, on the batches that made the prediction."""
+        allowance = self.budget**self.subject.metric.power
+        if math.isinf(allowance):
+            return allowance
+        fastest = self.space.time(self.space.best(math.inf) or {})
+        for _ in range(FIT_ROUNDS):
+            if self.subject.clock.left(TIME_SHARE - 0.1) <= 0:
+                break
+            assignment = self.space.best(allowance) or self._least_error()
+            if not assignment:
+                break
+            error = self.subject.error({site: option.worst_choice for site, option in assignment.items()}, self.fit)
+            nothing_to_gain = self.space.time(assignment) * (1 - MIN_GAIN) <= fastest
+            if error.upper <= self.budget and (nothing_to_gain or error.upper >= AIM**2 * self.budget):
+                self._corrected(assignment, error)
+                return max(allowance, self.space.error(assignment) * (1 + 1e-6))
+            allowance = self._corrected(assignment, error)
+        return allowance
+
+    def _least_error(self) -> Assignment | None:
+        """Something to measure when the allowance admits nothing: the prediction may be too cautious."""
+        errors = sorted(option.error for options in self.space.options().values() for option in options if option.error)
+        allowance = errors[0] if errors else math.inf
+        while not (assignment := self.space.best(allowance)) and allowance < math.fsum(errors):
+            allowance *= 2
+        return assignment
+
+    def _corrected(self, assignment: Assignment, error: Estimate) -> float:
+        """The allowance that would have met the budget, if measured error grows in proportion to predicted."""
+        predicted, power = self.space.error(assignment), self.subject.metric.power
+        if not math.isfinite(error.upper):
+            return predicted / 4
+        if error.upper <= 0:
+            return max(predicted * 16, self.budget**power)
+        if predicted > 0:
+            self.bias = error.upper**power / predicted
+        return predicted * min((AIM * self.budget / error.upper) ** power, 1e4)
+
+    def _held_out_error(self, assignment: Assignment) -> Estimate:
+        if not assignment:
+            return Estimate(0.0, 0.0)
+        routed = {site: option.choice for site, option in assignment.items()}
+        worst = {site: option.worst_choice for site, option in assignment.items()}
+        variants = [routed, worst] if self.own_workload and worst != routed else [routed]
+        with bar("Verifying error"):
+            errors = [self.subject.error(choices, self.held_out) for choices in variants]
+        return Estimate(max(error.value for error in errors), max(error.upper for error in errors))
+
+
+def time_plans(subject: Subject, run: Callable[[], object], plans: dict[str, Verified]) -> dict[str, float]:
+    """Seconds for one run of the workload: float's median, and each plan's median ratio to float, round by round."""
+    setups: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {"float": contextlib.nullcontext}
+    for name, plan in plans.items():
+        setups[name] = partial(trial, subject.store_all({site: o.choice for site, o in plan.assignment.items()}))
+    with bar("Timing the whole model"), same_random_numbers(subject.device):
+        samples = race(run, setups, subject.device, allowed=min(RACE_SECONDS, subject.clock.left()))
+    base = statistics.median(samples["float"])
+    return {
+        name: base * statistics.median(time / other for time, other in zip(times, samples["float"], strict=True))
+        for name, times in samples.items()
+    }
