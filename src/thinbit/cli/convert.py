@@ -20,7 +20,7 @@ from thinbit.nn.sites import find_sites, model_bytes
 from thinbit.report import tables
 from thinbit.tune.autoquant import autoquant, open_sites
 
-SEQUENCES, LENGTH, BATCH = 32, 128, 4
+SEQUENCES, LENGTH, BATCH = 24, 128, 4
 ENCODER_TEXTS = 64
 PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}

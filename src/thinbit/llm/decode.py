@@ -29,7 +29,7 @@ def context_length(model: Any) -> int | None:
     return length if isinstance(length, int) and length > 0 else None
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def generate(
     model: Any,
     prompt: Tensor,

@@ -13,7 +13,7 @@ from torch import nn
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.measure.device import name_of
-from thinbit.measure.divergence import KL, Custom, Metric, Relative, default_metric
+from thinbit.measure.divergence import KL, Custom, Metric, Relative, default_metric, float_tensors
 from thinbit.nn.fuse import sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, Result, describe_site
 from thinbit.nn.quantize import apply
@@ -73,14 +73,16 @@ def autoquant(
     with evaluating(model), same_random_numbers(device):
         batches = record_batches(model, inputs) if callable(inputs) else read_batches(inputs)
         work = workload or (inputs if callable(inputs) else partial(_run_all, batches))
-        subject = Subject(model, device, _metric(metric, model, batches), clock)
+        subject = Subject(model, device, _metric(metric, model, batches[0]), clock)
+        fit, held_out = hold_out(batches, model)
+        called = _check_batches(subject, batches if len(batches) > 1 else fit + held_out, tunable)
         with bar("Capturing shapes"), blaming("inputs" if workload is None else "workload"):
             usage = capture(partial(work, model), tunable)
-        fit, held_out = hold_out(batches, model)
 
         stopwatch = Stopwatch(device, clock)
         menus = time_options(usage, candidates, stopwatch)
-        judged = _called(subject, fit, list(menus))
+        # The error of a layer that only the workload calls could not be priced.
+        judged = [site for site in menus if any(site in called[batch] for batch in fit)]
         space = Space({site: menus[site] for site in judged}, sibling_sites(model, tunable), spare_bytes)
         if math.isinf(budget):
             for option in (option for options in space.options().values() for option in options):
@@ -165,37 +167,36 @@ def _schemes(names: Iterable[str] | None, device: torch.device, *, shrink: bool)
     return [scheme for scheme in dict.fromkeys(map(parse, names)) if not scheme.is_float]
 
 
-def _metric(choice: object, model: nn.Module, batches: Sequence[Batch]) -> Metric:
-    """Also makes sure that the float model runs on every batch, and gives something that can be compared."""
-    if not (choice is None or callable(choice) or (isinstance(choice, str) and choice.lower() in METRICS)):
+def _metric(choice: object, model: nn.Module, batch: Batch) -> Metric:
+    if isinstance(choice, str) and choice.lower() in METRICS:
+        return METRICS[choice.lower()]()
+    if choice is not None and not callable(choice):
         raise ThinbitError(f"metric: expected 'kl', 'relative' or a function, not {choice!r}.")
-    metric: Metric | None = METRICS[choice.lower()]() if isinstance(choice, str) else None
-    with bar("Checking inputs", len(batches)) as advance:
+    with blaming("inputs[0]"):
+        default = default_metric(batch.run(model))
+    return default if choice is None else Custom(choice, default)
+
+
+def _check_batches(subject: Subject, batches: Sequence[Batch], sites: Sequence[Site]) -> dict[Batch, set[Site]]:
+    """Makes sure that the float model gives something to compare on every batch. Returns the sites that each calls."""
+    called, outputs = {}, []
+
+    def run(batch: Batch) -> None:
+        outputs.append(subject.reference(batch))
+
+    with bar("Running the float model", len(batches)) as advance:
         for index, batch in enumerate(batches):
             with blaming(f"inputs[{index}]"):
-                output = batch.run(model)
-            if metric is None:
-                metric = Custom(choice, default_metric(output)) if callable(choice) else default_metric(output)
-            selected = metric.select(output)
-            if math.isinf(metric.estimate([metric.samples(selected, selected, batch.mask)]).value):
-                raise ThinbitError(f"inputs[{index}]: the float model's own output is not finite. Check the batch.")
+                called[batch] = set(capture(partial(run, batch), sites))
+            if any(tensor.isnan().any() for tensor in float_tensors(outputs.pop()).values()):
+                raise ThinbitError(f"inputs[{index}]: the float model's own output holds NaN. Check the batch.")
             advance()
-    assert metric is not None
-    return metric
+    return called
 
 
 def _run_all(batches: Sequence[Batch], model: nn.Module) -> None:
     for batch in batches:
         batch.run(model)
-
-
-def _called(subject: Subject, batches: Sequence[Batch], sites: Sequence[Site]) -> list[Site]:
-    """The error of a layer that only the workload calls could be neither priced nor verified."""
-    called: set[Site] = set()
-    for batch in batches:
-        if rest := [site for site in sites if site not in called]:
-            called.update(capture(partial(subject.run, batch), rest))
-    return [site for site in sites if site in called]
 
 
 def _notes(stopwatch: Stopwatch, clock: Clock, *, unverified: bool) -> list[str]:

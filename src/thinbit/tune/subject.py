@@ -58,7 +58,7 @@ class Subject:
         """The error at the model's output with these layers quantized."""
         weights, samples = self.store_all(choices), []
         for batch in batches:
-            reference = self._reference(batch)
+            reference = self.reference(batch)
             with trial(weights):
                 output = self.metric.select(self.run(batch))
             samples.append(self.metric.samples(reference, output, batch.mask))
@@ -67,7 +67,7 @@ class Subject:
     def forget_encoded(self) -> None:
         self._encoded.clear()
 
-    def _reference(self, batch: Batch) -> Any:
+    def reference(self, batch: Batch) -> Any:
         if batch in self._references:
             return self._references[batch]
         reference = self.metric.select(self.run(batch))

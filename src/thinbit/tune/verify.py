@@ -81,19 +81,19 @@ class Verifier:
         allowance = self.budget**self.subject.metric.power
         if math.isinf(allowance):
             return allowance
-        fastest = self.space.time(self.space.best(math.inf) or {})
+        assignment = self.space.best(allowance) or self._least_error()
         for _ in range(FIT_ROUNDS):
-            if self.subject.clock.left(TIME_SHARE - 0.1) <= 0:
-                break
-            assignment = self.space.best(allowance) or self._least_error()
-            if not assignment:
+            if not assignment or self.subject.clock.left(TIME_SHARE - 0.1) <= 0:
                 break
             error = self.subject.error({site: option.worst_choice for site, option in assignment.items()}, self.fit)
-            nothing_to_gain = self.space.time(assignment) * (1 - MIN_GAIN) <= fastest
-            if error.upper <= self.budget and (nothing_to_gain or error.upper >= AIM**2 * self.budget):
-                self._corrected(assignment, error)
-                return max(allowance, self.space.error(assignment) * (1 + 1e-6))
             allowance = self._corrected(assignment, error)
+            if error.upper > self.budget:
+                break
+            allowance = max(allowance, self.space.error(assignment) * (1 + 1e-6))
+            looser = self.space.best(allowance)
+            if not looser or self.space.time(looser) > self.space.time(assignment) * (1 - MIN_GAIN):
+                break
+            assignment = looser
         return allowance
 
     def _least_error(self) -> Assignment | None:

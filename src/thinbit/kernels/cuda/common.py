@@ -16,13 +16,13 @@ class Launcher:
     """A kernel with its constants fixed, for tensors of one set of dtypes on one device.
 
     Triton's own launch works out a cache key on every call, which takes longer than a small product. This
-    compiles once instead. The kernel takes pointers, then `do_not_specialize` integers, then constants.
+    compiles once instead. The kernel takes pointers, then perhaps `rows` (`do_not_specialize`), then constants.
     """
 
     def __init__(self, kernel: Any, **constants: object) -> None:
         self.kernel, self.constants = kernel, constants
         self.trailing = [constants[name] for name in kernel.arg_names if name in constants]
-        self.pointers = sum(not (p.is_constexpr or p.do_not_specialize) for p in kernel.params)
+        self.pointers = sum(name not in constants and name != "rows" for name in kernel.arg_names)
         self.compiled: dict[tuple[bool | None, ...], Any] = {}
 
     def __call__(self, grid: tuple[int, int], *arguments: Tensor | int | None) -> None:

@@ -1,0 +1,57 @@
+"""Compiles each Triton kernel for an H100 without a GPU, with the constants that its `bind` chooses."""
+
+import re
+import subprocess
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from thinbit.formats.encoded import part_types
+from thinbit.formats.schemes import parse
+from thinbit.kernels import registry
+from thinbit.kernels.cuda.common import Launcher
+from thinbit.kernels.kernel import Problem
+
+POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.uint8: "*u8", torch.int32: "*i32"}
+H100_SHARED_BYTES = 227 * 1024
+
+
+def compile_instead(launcher, grid, *arguments):
+    kernel, given = launcher.kernel, dict(zip(launcher.kernel.arg_names, arguments, strict=False))
+    constants = {name: value for name, value in launcher.constants.items() if name in kernel.arg_names}
+    options = {name: value for name, value in launcher.constants.items() if name not in constants}
+    constants |= {name: None for name, value in given.items() if value is None}
+    pointers = {name: POINTERS[value.dtype] for name, value in given.items() if isinstance(value, torch.Tensor)}
+    signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
+    hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
+    compiled = triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", 90, 32), options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    assert re.search(r"STACK:(\d+)", usage)[1] == "0", f"{kernel} spills with {launcher.constants}: {usage}"
+    assert compiled.metadata.shared <= H100_SHARED_BYTES
+    print(kernel.__name__)
+
+
+def check(kernel, scheme, rows, dtype=torch.bfloat16, shape=(4096, 4096)):
+    scheme = parse(scheme)
+    parts = [torch.empty(size, dtype=kind, device="meta") for size, kind in part_types(scheme.weights, shape).values()]
+    run = registry.KERNELS[kernel].bind(Problem(scheme, shape, dtype, torch.device("meta")))
+    run(torch.empty(rows, shape[1], dtype=dtype, device="meta"), parts, torch.empty(shape[0], dtype=dtype, device="meta"))
+
+
+def main():
+    Launcher.__call__ = compile_instead
+    for scheme in ("int8", "fp8"):
+        check("triton_gemv", scheme, 1)
+        check("triton_widen", scheme, 512, torch.float16)
+        for rows in (16, 64):
+            check("triton_few_rows", scheme, rows)
+        for rows in (16, 64, 256, 4096):
+            check("triton_dynamic", f"{scheme}+{scheme}", rows)
+    check("triton_few_rows", "fp8_e5m2", 16, torch.float32, (37, 100))
+    check("triton_dynamic", "fp8:tensor+fp8_e5m2:tensor:acc32", 16, torch.float16, (37, 100))

@@ -1,0 +1,75 @@
+"""Run with TRITON_INTERPRET=1: checks the Triton kernels' indexing and arithmetic on the CPU.
+
+Triton 3.6's interpreter rounds narrow floats wrongly, so they are sent through ml_dtypes. That patches private
+names, which is why the development version of Triton is pinned.
+"""
+
+import ml_dtypes
+import numpy as np
+import torch
+import triton.language as tl
+from support import assert_is_product, quantized_linear
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from thinbit.formats.encoding import encode_activations
+from thinbit.formats.schemes import parse
+from thinbit.kernels import registry
+from thinbit.kernels.cuda import activations, common
+from thinbit.kernels.kernel import Problem
+
+NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+stock_dot, stock_patch_tensor = InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+
+
+def widen(handle):
+    narrow_type = NARROW.get(handle.dtype.scalar.name)
+    return TensorHandle(handle.data.view(narrow_type).astype(np.float32), tl.float32) if narrow_type else handle
+
+
+def cast(_builder, handle, dtype, _rounding=None):
+    values, dtype = widen(handle).data, dtype.scalar
+    storage, narrow_type = interpreter._get_np_dtype(dtype), NARROW.get(dtype.name)
+    if narrow_type is None:
+        return TensorHandle(values.astype(storage), dtype)
+    largest = float(ml_dtypes.finfo(narrow_type).max)
+    return TensorHandle(values.astype(np.float32).clip(-largest, largest).astype(narrow_type).view(storage), dtype)
+
+
+def patch_tensor(tensor, scope):
+    stock_patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
+InterpreterBuilder.create_dot = lambda builder, left, right, *rest: stock_dot(builder, widen(left), widen(right), *rest)
+interpreter._patch_lang_tensor = patch_tensor
+common.Launcher.__call__ = lambda self, grid, *arguments: self.kernel[grid](*arguments, **self.constants)
+
+
+def check_product(kernel, scheme, dtype, rows, inputs, outputs):
+    _, layer = quantized_linear(inputs, outputs, scheme, dtype, bias=rows % 2 == 1)
+    run = registry.KERNELS[kernel].bind(Problem(parse(scheme), (outputs, inputs), dtype, torch.device("cpu")))
+    x = torch.randn(rows, inputs).to(dtype)
+    y = run(x, list(layer.encoded().parts.values()), layer.bias)
+    assert_is_product(y, layer, x, precision=max(torch.finfo(dtype).eps, 1e-5))
+
+
+def check_activations(name):
+    x, spec = torch.randn(3, 200) * torch.tensor([[0.0], [1e-3], [50]]), parse(name).weights
+    codes, scales = activations.quantizer(spec, 200)(x)
+    expected = encode_activations(x, spec).parts
+    assert torch.equal(codes, expected["codes"])
+    assert torch.equal(scales.view(torch.int32), expected["scales"].expand(3, 1))
+
+
+def main():
+    torch.manual_seed(0)
+    for kernel in ("triton_gemv", "triton_few_rows", "triton_widen"):
+        check_product(kernel, "int8", torch.float16, 1, 2100, 7)
+        check_product(kernel, "fp8:tensor", torch.float32, 34, 48, 35)
+    check_product("triton_dynamic", "int8+int8", torch.float16, 3, 300, 70)
+    check_product("triton_dynamic", "fp8:tensor+fp8_e5m2:tensor", torch.float32, 1100, 32, 130)
+    for name in ("int8", "fp8", "fp8_e5m2:tensor"):
+        check_activations(name)
+    print("checked")
