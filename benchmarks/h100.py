@@ -58,7 +58,9 @@ def main(work: Path) -> None:
     command = ["tune", str(work / "float"), "--out", str(work / "tuned"), "--budget", "inf", "--json"]
     start = time.monotonic()
     result = json.loads(subprocess.check_output([sys.executable, "-m", "thinbit", *command], env=os.environ | caches))
-    print(f"{result['device']}: tuned in {time.monotonic() - start:.0f} s, from empty caches, loading and saving included")
+    print(
+        f"{result['device']}: tuned in {time.monotonic() - start:.0f} s, from empty caches, loading and saving included"
+    )
     print(f"decode: {result['float_speed']:.1f} tokens/s in bf16, {result['speed']:.1f} tuned")
     tuned = thinbit.load(work / "tuned", device=CUDA)
     plan = thinbit.Plan.of(tuned)

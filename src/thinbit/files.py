@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     work = (path if by_file else path.parent) / (STAGING_PREFIX + uuid.uuid4().hex)
     new, old = work / "new", work / "old"
     moves: list[tuple[Path, Path]] = []
+    made = [parent for parent in path.parents if not parent.exists()]
     try:
         new.mkdir(parents=True)
         yield new
@@ -75,6 +76,9 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             if target.exists() and not source.exists():
                 target.rename(source)
         shutil.rmtree(work, ignore_errors=True)  # not reached if moving back failed: `old` is then the only copy
+        with suppress(OSError):
+            for parent in made:
+                parent.rmdir()
         raise
     shutil.rmtree(work, ignore_errors=True)
 

@@ -8,8 +8,15 @@ from thinbit.formats.encoding import encode_activations
 from thinbit.formats.schemes import parse
 
 CASES = [
-    *((kernel, scheme) for kernel in ("triton_gemv", "triton_few_rows", "triton_widen") for scheme in ("int8", "fp8", "fp8_e5m2:tensor")),
-    *(("triton_dynamic", scheme) for scheme in ("int8+int8", "int8:tensor+int8:tensor", "fp8+fp8", "fp8+fp8:fast", "fp8:tensor+fp8_e5m2:acc32")),
+    *(
+        (kernel, scheme)
+        for kernel in ("triton_gemv", "triton_few_rows", "triton_widen")
+        for scheme in ("int8", "fp8", "fp8_e5m2:tensor")
+    ),
+    *(
+        ("triton_dynamic", scheme)
+        for scheme in ("int8+int8", "int8:tensor+int8:tensor", "fp8+fp8", "fp8+fp8:fast", "fp8:tensor+fp8_e5m2:acc32")
+    ),
     *(("scaled_mm", scheme) for scheme in ("fp8+fp8", "fp8+fp8:fast", "fp8:tensor+fp8:tensor")),
 ]
 

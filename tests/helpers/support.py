@@ -1,5 +1,6 @@
 """Models, oracles and a scripted stopwatch that several test files share."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -91,7 +92,7 @@ def assert_is_product(y, layer, x, *, precision):
 
 def mlp(*sizes, dtype=torch.float32):
     layers = []
-    for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+    for inputs, outputs in itertools.pairwise(sizes):
         layers += [nn.Linear(inputs, outputs, dtype=dtype), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
 
@@ -108,7 +109,18 @@ def tiny(kind, **overrides):
         "gpt2": (hf.GPT2LMHeadModel, common | ends | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}),
         "bert": (hf.BertModel, sizes | common),
         "vit": (hf.ViTForImageClassification, sizes | {"image_size": 16, "patch_size": 8, "initializer_range": 0.1}),
-        "t5": (hf.T5ForConditionalGeneration, {"vocab_size": 320, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}),
+        "t5": (
+            hf.T5ForConditionalGeneration,
+            {
+                "vocab_size": 320,
+                "d_model": 64,
+                "d_kv": 16,
+                "d_ff": 96,
+                "num_layers": 2,
+                "num_heads": 4,
+                "decoder_start_token_id": 0,
+            },
+        ),
     }[kind]
     return model(model.config_class(**settings | overrides)).eval()
 
@@ -136,7 +148,16 @@ def save_with_tokenizer(model, folder):
 def snapshot(model):
     """Everything that a failed call must leave as it was."""
     modules = [
-        (name, type(module), module.training, list(module._parameters), list(module._buffers), sorted(vars(module)), len(module._forward_hooks), len(module._forward_pre_hooks))
+        (
+            name,
+            type(module),
+            module.training,
+            list(module._parameters),
+            list(module._buffers),
+            sorted(vars(module)),
+            len(module._forward_hooks),
+            len(module._forward_pre_hooks),
+        )
         for name, module in model.named_modules()
     ]
     tensors = {
@@ -171,7 +192,12 @@ class ScriptedTimes:
         kernel = layer.header.route[0][1] if isinstance(layer, QuantLinear) else "torch"
         self.timed.append((tuple(x.shape), layer.out_features, scheme_of(layer), kernel))
         slow = kernel in ("decoded", "reference", "cpu_int8_split")
-        return layer.in_features * layer.out_features * self.relative.get(scheme_of(layer), 2.0) * (self.slowdown if slow else 1)
+        return (
+            layer.in_features
+            * layer.out_features
+            * self.relative.get(scheme_of(layer), 2.0)
+            * (self.slowdown if slow else 1)
+        )
 
     slowdown = 1.2
     """Of the portable kernels. It is mild, so that the tests mean the same on a CPU that lacks the fast ones."""

@@ -15,7 +15,13 @@ from thinbit.kernels import registry
 from thinbit.kernels.cuda.common import Launcher
 from thinbit.kernels.kernel import Problem
 
-POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.uint8: "*u8", torch.int32: "*i32"}
+POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.uint8: "*u8",
+    torch.int32: "*i32",
+}
 H100_SHARED_BYTES = 227 * 1024
 
 
@@ -41,7 +47,11 @@ def check(kernel, scheme, rows, dtype=torch.bfloat16, shape=(4096, 4096)):
     scheme = parse(scheme)
     parts = [torch.empty(size, dtype=kind, device="meta") for size, kind in part_types(scheme.weights, shape).values()]
     run = registry.KERNELS[kernel].bind(Problem(scheme, shape, dtype, torch.device("meta")))
-    run(torch.empty(rows, shape[1], dtype=dtype, device="meta"), parts, torch.empty(shape[0], dtype=dtype, device="meta"))
+    run(
+        torch.empty(rows, shape[1], dtype=dtype, device="meta"),
+        parts,
+        torch.empty(shape[0], dtype=dtype, device="meta"),
+    )
 
 
 def main():

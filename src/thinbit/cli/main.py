@@ -182,8 +182,6 @@ def run(arguments: list[str]) -> int:
     """The exit code. A refusal, a wrong argument and Ctrl-C are each one line on stderr."""
     for name, value in (("TRANSFORMERS_VERBOSITY", "critical"), ("HF_HUB_VERBOSITY", "error")):
         os.environ.setdefault(name, value)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         code = typer.main.get_command(app).main(arguments, "thinbit", standalone_mode=False)
         if code == 130:

@@ -79,7 +79,7 @@ def _encode(tensor: Tensor, spec: Spec, *, least_error: bool) -> Encoded:
         return Encoded(spec, shape, parts)
 
     def groups(chunk: slice) -> Tensor:
-        return pad_to(matrix[chunk].float().contiguous(), group).unflatten(1, (-1, group))
+        return torch.unflatten(pad_to(matrix[chunk].float().contiguous(), group), 1, (-1, group))
 
     ranges = [(values.amin(2), values.amax(2)) for values in map(groups, chunks)]
     low = -_widest(-torch.cat([low for low, _ in ranges]), spec)
@@ -106,7 +106,7 @@ def _widest(bounds: Tensor, spec: Spec) -> Tensor:
     """The largest of zero and the rows' bounds, over the rows that share a scale."""
     bounds = bounds.clamp(min=0)
     if spec.cover == "block":
-        return pad_to(bounds.t(), BLOCK).unflatten(1, (-1, BLOCK)).amax(2).t().contiguous()
+        return torch.unflatten(pad_to(bounds.t(), BLOCK), 1, (-1, BLOCK)).amax(2).t().contiguous()
     return bounds.amax(0, keepdim=True) if spec.cover == "tensor" else bounds
 
 

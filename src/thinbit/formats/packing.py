@@ -28,7 +28,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     packed = units.new_zeros((*units.shape[:-1], size))
     for code, byte, shift in _overlaps(bits):
         packed[..., byte] |= _shift_left(units[..., code], shift)
-    return packed.flatten(-2)
+    return torch.flatten(packed, -2)
 
 
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:

@@ -20,7 +20,7 @@ E8M0_NAN = 255
 
 
 def choose(low: Tensor, high: Tensor, spec: Spec, element: Element) -> dict[str, Tensor]:
-    """The stored parts that scale ranges from `low` <= 0 to `high` >= 0. NaN or inf gives a scale that is not finite."""
+    """The stored scales for ranges from `low` <= 0 to `high` >= 0. NaN or inf gives a scale that is not finite."""
     peak = torch.maximum(low.abs(), high.abs())
     if spec.format.scale == "e8m0":
         return {"scales": _mx_exponents(peak, element, spec.rule)}

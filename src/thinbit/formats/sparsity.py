@@ -21,4 +21,4 @@ def spread(kept: Tensor, positions: Tensor, columns: int) -> Tensor:
     """Puts the kept values back among zeros."""
     pairs = kept.unflatten(1, (-1, 2))
     index = unpack(positions, 2, kept.shape[1]).unflatten(1, (-1, 2)).long()
-    return pairs.new_zeros((*pairs.shape[:2], 4)).scatter_(2, index, pairs).flatten(1)[:, :columns]
+    return torch.flatten(pairs.new_zeros((*pairs.shape[:2], 4)).scatter_(2, index, pairs), 1)[:, :columns]

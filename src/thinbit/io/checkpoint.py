@@ -1,5 +1,6 @@
 """Saving and loading a model: safetensors and JSON, never pickle."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,8 @@ def load(path: StrPath, model: nn.Module | None = None, *, device: str | torch.d
             raise ThinbitError(
                 f"{name}: is on the meta device, and checkpoints do not hold it. Give it its values first."
             )
+    if huggingface.is_pretrained(inner):
+        tensors = huggingface.with_current_names(inner, tensors)
     try:
         restore(inner, tensors)
     except ThinbitError as error:
@@ -105,10 +108,10 @@ def load(path: StrPath, model: nn.Module | None = None, *, device: str | torch.d
     return model.to(target) if given and device is not None else model
 
 
-def _path(path: object) -> Path:
-    if (not isinstance(path, str | Path) and not hasattr(path, "__fspath__")) or path == "":
+def _path(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike) or path == "":
         raise ThinbitError(f"path: expected the name of a folder, got {path!r}.")
-    return Path(path).expanduser()  # type: ignore[arg-type]
+    return Path(path).expanduser()
 
 
 def _original(source: str) -> str | None:

@@ -29,7 +29,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         raise ThinbitError(f"{path}: not a thinbit manifest. Give a folder written by thinbit.save.")
     if manifest.get("version") != VERSION:
         raise ThinbitError(f"{path}: has format version {manifest.get('version')}. Upgrade thinbit to read it.")
-    whole = all(isinstance(manifest.get(key), kind) for key, kind in FIELD_TYPES.items())  # type: ignore[arg-type]
+    whole = all(isinstance(manifest.get(key), kind) for key, kind in FIELD_TYPES.items())
     if not whole or not all(isinstance(name, str) for name in (*manifest["files"], *manifest["aliases"].values())):
         raise ThinbitError(f"{path}: is damaged. Save the model again.")
     return manifest

@@ -113,6 +113,25 @@ def empty_model(
     return result
 
 
+def with_current_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers renames modules between versions, and `save_pretrained` writes their first names."""
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    if all(name.rpartition(".")[0] in modules for name in tensors):
+        return tensors
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightRenaming)]
+
+    def current(name: str) -> str:
+        renamed = name
+        for renaming in renamings:
+            renamed, _ = renaming.rename_source_key(renamed)
+        return renamed if name.rpartition(".")[0] not in modules and renamed.rpartition(".")[0] in modules else name
+
+    return {current(name): tensor for name, tensor in tensors.items()}
+
+
 def model_class(name: object) -> type | None:
     import transformers
 

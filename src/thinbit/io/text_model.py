@@ -1,5 +1,6 @@
 """Opening the command line's MODEL: a hub name or a folder, of a causal language model or a text encoder."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class TextModel:
 
 def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
     """The default device is the GPU if there is one. The default dtype is the stored one, unless the CPU lacks it."""
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     target = checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     folder = Path(name).expanduser()
     if folder.is_dir():

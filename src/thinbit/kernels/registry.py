@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from thinbit.kernels.cpu import int4, int8, int8_matmul
@@ -47,21 +47,16 @@ def layout_of(route: Route) -> Layout:
     return KERNELS[route[0][1]].layout
 
 
-def kernel_at(route: Route, rows: int) -> str:
-    return next(name for limit, name in route if limit is None or rows <= limit)
-
-
 def choose_route(problem: Problem, preferred: Route = ()) -> Route:
     """`preferred` if its kernels can run the problem here, and the default otherwise."""
     kernels = {kernel.name: kernel for kernel in able(problem)}
     if preferred and all(name in kernels and kernels[name].layout == layout_of(preferred) for _, name in preferred):
         return preferred
-    return measured_route(problem, {})
+    return measured_route(list(kernels.values()), {})
 
 
-def measured_route(problem: Problem, winners: Mapping[int, str], *, exact_only: bool = False) -> Route:
-    """Each row count's winner, used from half to twice that count. The default fills the rest."""
-    kernels = [kernel for kernel in able(problem) if not (exact_only and kernel.rounding)]
+def measured_route(kernels: Sequence[Kernel], winners: Mapping[int, str]) -> Route:
+    """Each row count's winner, used from half to twice that count. The defaults among `kernels` fill the rest."""
     layout = KERNELS[next(iter(winners.values()))].layout if winners else kernels[0].layout
     defaults = [kernel for kernel in kernels if kernel.layout == layout]
 

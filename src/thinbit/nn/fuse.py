@@ -98,11 +98,11 @@ def _obstacle(sites: Sequence[Site]) -> str | None:
             return site.reason or f"{site.name} is tied to {site.names[1]}"
         if site.owner._forward_hooks or site.owner._forward_pre_hooks or site.owner._backward_hooks:
             return f"{site.name} has hooks"
-    if len({(site.weight.dtype, site.weight.device, _trainable(site)) for site in sites}) > 1:
-        return "their dtypes, devices or trainability differ"
     schemes = {site.quantized.header.scheme if site.quantized else None for site in sites}
     if len(schemes) > 1:
         return "their schemes differ"
+    if len({(site.weight.dtype, site.weight.device, _trainable(site)) for site in sites}) > 1:
+        return "their dtypes, devices or trainability differ"
     if scheme := schemes.pop():
         spec = scheme.weights
         ragged = spec.cover == "block" and any(site.shape[0] % BLOCK for site in sites[:-1])

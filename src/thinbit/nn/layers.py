@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -66,7 +67,9 @@ class Quantized(nn.Module):
         if torch.compiler.is_compiling():
             values: Tensor = ops.decode(self._parts(), None, self._shared.key, self._like.dtype)
             return values
-        return WeightView(self._parts(), self._shared.key, self._like.dtype)
+        like = self._like
+        compute = partial(ops.decode, self._parts(), None, self._shared.key, like.dtype)
+        return WeightView(compute, self.header.shape, like.dtype, like.device)
 
     @property
     def nbytes(self) -> int:
@@ -170,7 +173,7 @@ class Quantized(nn.Module):
         self._shared.key = loaded.key
 
 
-class QuantLinear(Quantized, nn.Linear):  # type: ignore[misc]
+class QuantLinear(Quantized, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:  # nn.TransformerEncoder nests padded batches
             rows = [self.forward(sequence) for sequence in input.unbind()]
@@ -178,7 +181,7 @@ class QuantLinear(Quantized, nn.Linear):  # type: ignore[misc]
         return ops.linear(input, self._parts(), self.bias, self._shared.key)
 
 
-class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     """An embedding that is tied to a quantized layer. It decodes only the rows that it looks up."""
 
     def forward(self, input: Tensor) -> Tensor:

@@ -76,7 +76,8 @@ def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -
     if x.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton launches on the current device
             return _linear(x, parts, bias, key)
-    if len(size) == 2:
+    # A dimension of size 1 may have any stride in a contiguous tensor, which torch._int_mm misreads. `view` resets it.
+    if x.stride() == (inputs, 1):
         return run(x.contiguous(), parts, bias)
     return run(x.contiguous().view(rows, inputs), parts, bias).view(*size[:-1], outputs)
 

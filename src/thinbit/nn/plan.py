@@ -11,6 +11,7 @@ from thinbit.errors import ThinbitError, first_line, suggestion
 from thinbit.files import StrPath, read_json, write_json
 from thinbit.formats.schemes import parse
 from thinbit.kernels import registry
+from thinbit.kernels.kernel import Problem
 from thinbit.kernels.registry import Route
 from thinbit.nn.sites import Site, find_sites, unwrap
 
@@ -155,7 +156,7 @@ def describe_site(site: Site) -> Layer:
     if site.quantized is None:
         return replace(layer, reason=site.reason)
     header, weight = site.quantized.header, site.weight
-    reason = registry.why_slow(registry.Problem(header.scheme, header.shape, weight.dtype, weight.device), header.route)
+    reason = registry.why_slow(Problem(header.scheme, header.shape, weight.dtype, weight.device), header.route)
     return replace(layer, scheme=str(header.scheme), kernels=header.route, reason=reason)
 
 
@@ -181,7 +182,8 @@ def _summary(result: Result | None) -> list[str]:
     )
     return [
         f"On {result.device}: {speed}{result.bytes:,} of {result.float_bytes:,} bytes, "
-        f"{result.metric} {_number(result.error, '.3g') or 'not finite'} (budget {_number(result.budget, 'g') or 'lifted'})."
+        f"{result.metric} {_number(result.error, '.3g') or 'not finite'} "
+        f"(budget {_number(result.budget, 'g') or 'lifted'})."
     ]
 
 
@@ -199,7 +201,7 @@ def _read_layer(content: object) -> Layer:
     if "scheme" not in content:
         raise ValueError(f"layer '{name}' needs a 'scheme'")
     try:
-        converted = {
+        converted: dict[str, Any] = {
             "scheme": str(parse(content["scheme"])),
             "kernels": registry.parse_route(content.get("kernels", [])),
             "shape": tuple(map(int, content.get("shape", ()))),

@@ -52,10 +52,9 @@ def quantize(model: nn.Module, scheme: str | Plan, *, skip: Iterable[str] | str 
 
     earlier = getattr(model, ATTRIBUTE, None)
     plan = Plan(tuple(_outcome(site, wanted.get(site)) for site in sites))
-    if not choices and earlier is not None:
+    if not choices and earlier is not None and any(site.quantized for site in sites):
         return Plan.of(model)
-    if choices:
-        setattr(model, ATTRIBUTE, plan)
+    setattr(model, ATTRIBUTE, plan)
     return plan
 
 

@@ -77,6 +77,8 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
             users[id(module._shared)].append(name)
         elif weights := _weights(module):
             users[id(weights[0])].append(name)
+        elif is_linear(module):  # its weight is computed, or does not exist yet
+            users[id(module)].append(name)
     held_by = defaultdict(set)
     for name, module in named.items():
         for key, parameter in module._parameters.items():
@@ -88,7 +90,9 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
         modules = list({id(named[name]): named[name] for name in names}.values())
         parents = [named[name.rpartition(".")[0]] for name in names if name]
         owner = modules[0]
-        shape = owner.header.shape if isinstance(owner, Quantized) else tuple(_weights(owner)[0].shape)
+        shape = (
+            owner.header.shape if isinstance(owner, Quantized) else tuple(next((w.shape for w in _weights(owner)), ()))
+        )
         site = Site(names, modules, shape[::-1] if _is_conv1d(owner) else shape)
         site.in_encoder_layer = any(isinstance(parent, nn.TransformerEncoderLayer) for parent in parents)
         others = held_by[key] - {f"{name}.weight".lstrip(".") for name in names}
@@ -164,8 +168,10 @@ def _unconvertible(module: nn.Module, transposed: bool) -> str | None:
         return "the weight is used both ways round"
     if "forward" in vars(module):
         return "its forward has been replaced"
-    if module._parameters.get("weight") is None:
+    if (weight := module._parameters.get("weight")) is None:
         return "its weight is computed on each call"
+    if nn.parameter.is_lazy(weight):
+        return "its weight has not been initialized"
     if _is_conv1d(module):
         return None
     base = nn.Linear if isinstance(module, nn.Linear) else nn.Embedding

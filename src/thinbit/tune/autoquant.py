@@ -93,7 +93,7 @@ def autoquant(
         verifier = Verifier(subject, space, budget, fit, held_out or fit, own_workload=workload is not None)
         mixed = verifier.mixed()
         found = {"mixed": mixed, "uniform": verifier.uniform(mixed)}
-        plans = {name: plan for name, plan in found.items() if plan and plan.assignment}
+        plans = {name: plan for name, plan in found.items() if plan and space.worthwhile(plan.assignment)}
         if spare_bytes < 0 and not plans:
             raise ThinbitError(_why_too_large(space, float_bytes, budget, stopwatch.ran_out))
         seconds = time_plans(subject, partial(work, model), plans)
@@ -178,7 +178,7 @@ def _metric(choice: object, model: nn.Module, batch: Batch) -> Metric:
 
 
 def _check_batches(subject: Subject, batches: Sequence[Batch], sites: Sequence[Site]) -> dict[Batch, set[Site]]:
-    """Makes sure that the float model gives something to compare on every batch. Returns the sites that each calls."""
+    """Makes sure that every batch gives something to compare. Returns the sites that each batch calls."""
     called, outputs = {}, []
 
     def run(batch: Batch) -> None:
@@ -202,9 +202,7 @@ def _run_all(batches: Sequence[Batch], model: nn.Module) -> None:
 def _notes(stopwatch: Stopwatch, clock: Clock, *, unverified: bool) -> list[str]:
     notes = [f"The kernel {name} failed and was left out ({failure})." for name, failure in stopwatch.failures.items()]
     if unverified:
-        notes.append(
-            "The error was verified on the input that chose the plan. Give two or more batches to hold one out."
-        )
+        notes.append("The input that chose the plan also verified it. Give two or more batches to hold one out.")
     if stopwatch.ran_out or clock.left(sensitivity.TIME_SHARE) <= 0:
         notes.append("The time limit cut the search short. Timings are cached, so another run gets further.")
     if stopwatch.cache.write_error:

@@ -1,6 +1,6 @@
 """What each layer could run: for every scheme, its fastest kernels at the layer's own row counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -90,7 +90,9 @@ def time_options(usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwat
             options = [
                 option
                 for scheme in schemes
-                for option in _options(site, calls, scheme, {shape: times[shape, scheme] for shape in calls})
+                for option in _options(
+                    site, calls, scheme, {shape: times[shape, scheme] for shape in calls}, stopwatch.failures
+                )
             ]
             total = sum(count * (floats[shape] or 0.0) for shape, count in calls.items())
             menus[site] = Menu(total, {option.kind: option for option in options})
@@ -102,7 +104,7 @@ def _problem(shape: Shape, scheme: Scheme, device: torch.device) -> Problem:
 
 
 def _time_kernels(shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:
-    times = {}
+    times: dict[str, float] = {}
     for kernel in registry.meant_for(_problem(shape, scheme, stopwatch.device)):
         if kernel is REFERENCE and times:
             continue
@@ -111,10 +113,12 @@ def _time_kernels(shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[st
     return times
 
 
-def _options(site: Site, calls: Usage, scheme: Scheme, times: Mapping[Shape, Mapping[str, float]]) -> list[Option]:
+def _options(
+    site: Site, calls: Usage, scheme: Scheme, times: Mapping[Shape, Mapping[str, float]], failed: Container[str]
+) -> list[Option]:
     weight = site.weight
     problem = Problem(scheme, (site.shape[0], site.shape[1]), weight.dtype, weight.device)
-    kernels = registry.able(problem)
+    kernels = [kernel for kernel in registry.able(problem) if kernel is REFERENCE or kernel.name not in failed]
     exact = [kernel for kernel in kernels if kernel.rounding is None]
     options = []
     for extra in (None, *(kernel for kernel in kernels if kernel.rounding)):
@@ -131,6 +135,6 @@ def _options(site: Site, calls: Usage, scheme: Scheme, times: Mapping[Shape, Map
             if extra is None or extra.name in winners.values():
                 kind = Kind(scheme, extra.name if extra else None)
                 nbytes = stored_bytes(scheme.weights, site.shape, weight.dtype)
-                exact_route = () if extra else registry.measured_route(problem, winners, exact_only=True)
-                options.append(Option(kind, registry.measured_route(problem, winners), total, nbytes, exact_route))
+                exact_route = () if extra else registry.measured_route(exact, winners)
+                options.append(Option(kind, registry.measured_route(kernels, winners), total, nbytes, exact_route))
     return options

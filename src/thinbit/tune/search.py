@@ -48,6 +48,10 @@ class Space:
         plans = [{site: m.options[kind] for site, m in self.menus.items() if kind in m.options} for kind in kinds]
         return sorted((plan for plan in plans if self.saved_bytes(plan) + self.spare_bytes >= 0), key=self.time)
 
+    def worthwhile(self, assignment: Assignment) -> bool:
+        """Whether it is needed for the cap, or promises a gain. Without a promise, a measured gain is only noise."""
+        return bool(assignment) and (self.spare_bytes < 0 or self.time(assignment) < self.time({}) * (1 - MIN_GAIN))
+
     def most_saved_bytes(self) -> int:
         return sum(max(map(self.saved_bytes, [{}, *filter(_priced, each)])) for each in self.candidates)
 

@@ -103,7 +103,7 @@ class _Bench:
         layer = self._layer(shape, self.weight.t().contiguous().t() if shape.transposed else self.weight)
         return self._time(layer, self._random(shape.rows, shape.in_features))
 
-    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float | str:
+    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float:
         spec = problem.scheme.weights
         if spec not in self._encoded:
             self._encoded[spec] = encode_weight(self.weight, spec)
@@ -119,7 +119,7 @@ class _Bench:
         expected = reference(x, CANONICAL.pack(tail), layer.bias[last] if shape.bias else None).float()
         allowed = TOLERANCE * (expected.abs() + max(float(expected.abs().mean()), 1.0))
         if not ((layer(x)[:, last].float() - expected).abs() <= allowed).all():
-            return "its result differs from the reference kernel's"
+            raise ArithmeticError("its result differs from the reference kernel's")
         return self._time(layer, x)
 
     def _layer(self, shape: Shape, weight: Tensor) -> nn.Linear:

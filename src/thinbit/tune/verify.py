@@ -21,7 +21,8 @@ UNIFORM_TRIES = 2
 AIM = 0.9
 """Each correction of the allowance aims this far inside the budget, so that the next round is likely the last."""
 TIME_SHARE = 0.9
-RACE_SECONDS = 15.0
+RACE_SECONDS = 10.0
+"""For each plan that races against float."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,12 @@ class Verifier:
 
     def uniform(self, mixed: Verified | None) -> Verified | None:
         """The fastest single scheme that is inside the budget, unless that is the mixed plan itself."""
-        power, float_time = self.subject.metric.power, self.space.time({})
+        power = self.subject.metric.power
         hopeful = [
             assignment
             for assignment in self.space.uniform()
             if self.space.error(assignment) * self.bias <= 1.5 * self.budget**power
-            and (self.space.time(assignment) < float_time or self.space.spare_bytes < 0)
+            and self.space.worthwhile(assignment)
         ]
         for assignment in hopeful[:UNIFORM_TRIES]:
             if (mixed and assignment == mixed.assignment) or self.subject.clock.left(TIME_SHARE) <= 0:
@@ -132,7 +133,7 @@ def time_plans(subject: Subject, run: Callable[[], object], plans: dict[str, Ver
     for name, plan in plans.items():
         setups[name] = partial(trial, subject.store_all({site: o.choice for site, o in plan.assignment.items()}))
     with bar("Timing the whole model"), same_random_numbers(subject.device):
-        samples = race(run, setups, subject.device, allowed=min(RACE_SECONDS, subject.clock.left()))
+        samples = race(run, setups, subject.device, allowed=min(RACE_SECONDS * len(plans), subject.clock.left()))
     base = statistics.median(samples["float"])
     return {
         name: base * statistics.median(time / other for time, other in zip(times, samples["float"], strict=True))

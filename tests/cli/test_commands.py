@@ -1,0 +1,160 @@
+import json
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import save_with_tokenizer, tiny
+
+from thinbit.cli.main import run
+from thinbit.measure import cache
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return {kind: save_with_tokenizer(tiny(kind), folder / kind) for kind in ("llama", "gpt2", "bert", "t5")}
+
+
+@pytest.fixture
+def thinbit(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+    def call(*arguments):
+        code, (out, err) = run(list(arguments)), capsys.readouterr()
+        assert code == 0, err
+        return json.loads(out) if "--json" in arguments else out
+
+    return call
+
+
+def command(*arguments, **options):
+    return subprocess.Popen(
+        [sys.executable, "-m", "thinbit", *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_tune_ends_with_a_comparison_and_a_command_that_works(thinbit, models, scripted, kind):
+    report = thinbit("tune", models[kind], "--out", "my model", "--scheme", "int8")
+    assert all(word in report for word in ("float (float32)", "tuned", "tokens/s", "size", "KL"))
+    program, *arguments = shlex.split(report.splitlines()[-1].removeprefix("Run it: "))
+    assert program == "thinbit" and len(thinbit(*arguments, "--max-new-tokens", "4", "--json")["tokens"]) == 4
+
+    again = thinbit("tune", models[kind], "--out", "my model", "--scheme", "int8", "--json")
+    assert (
+        again["kernels_timed"] == 0 and again["bytes"] < again["float_bytes"] and 0 < again["error"] <= again["budget"]
+    )
+    scores = thinbit("eval", "my model", "--tokens", "512", "--json")
+    assert scores["reference"] == models[kind] and 0 < scores["kl"] <= 0.02 and scores["top1_agreement"] > 0.8
+
+
+def test_tune_an_encoder_on_its_sample_or_the_users_text(thinbit, models, scripted, tmp_path):
+    (tmp_path / "t.jsonl").write_text("".join(f'{{"text": "Sentence {n} here."}}\r\n' for n in range(9)), "utf-8-sig")
+    for options in ([], ["--text", "t.jsonl"]):
+        result = thinbit("tune", models["bert"], "--out", "out", "--json", *options)
+        assert (result["metric"], result["unit"]) == ("relative error", "texts/s")
+        assert 0 < thinbit("eval", "out", "--json", *options)["relative_error"] <= 0.02
+
+
+def test_quantize_with_a_scheme_then_with_its_plan(thinbit, models, tmp_path):
+    thinbit("quantize", models["llama"], "--scheme", "MXFP4", "--skip", "lm_head", "--out", "a")
+    thinbit("quantize", models["llama"], "--plan", "a/plan.json", "--out", "b")
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+    sampled = [
+        thinbit(
+            "generate", "a", "--prompt", "Hi", "--temperature", "1", "--max-new-tokens", "8", "--seed", seed, "--json"
+        )
+        for seed in "112"
+    ]
+    assert (
+        sampled[0]["tokens"] == sampled[1]["tokens"] != sampled[2]["tokens"]
+        and "no fast kernel" in sampled[0]["notes"][0]
+    )
+
+
+def test_cache_shows_times_the_winner_and_refusals(thinbit, scripted):
+    import torch
+
+    from thinbit import autoquant
+
+    assert "No timings" in thinbit("cache")
+    autoquant(torch.nn.Linear(40, 8), torch.randn(4, 40))
+    lines = thinbit("cache").splitlines()
+    assert "4 x 40 -> 8, float32, bias" in lines and any(
+        "cpu_int8 " in line and "multiple of 16" in line for line in lines
+    )
+    assert [line.split()[:3] for line in lines if "winner" in line] == [["int4:g128", "cpu_int4", "80.0"]]
+    assert thinbit("cache", "--json")["entries"][0]["winner"]["scheme"] == "int4:g128"
+    assert thinbit("cache", "--clear", "--json")["deleted"] == 1 and cache.entries() == []
+
+
+@pytest.mark.parametrize("name", ["tune", "quantize", "eval", "generate", "cache"])
+def test_help_has_an_example(thinbit, name):
+    assert f"Example: thinbit {name}" in thinbit(name, "--help") and name in thinbit()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tune ./nothing --out out", "no such folder"),
+        ("tune taken --out out", "has no config.json"),
+        ("tune {t5} --out out", "neither a causal"),
+        ("tune cut --out out", "cannot be loaded"),
+        ("tune {llama} --out taken", "holds 'mine.txt'"),
+        ("tune {llama} --out out --text taken/mine.txt", "holds no text"),
+        ("tune {llama} --out out --text short.txt", "only 2 tokens"),
+        ("tune {llama} --out out --text none.txt", "cannot be read"),
+        ("tune {llama} --out out --budget -1", "--budget"),
+        ("tune {llama} --out out --max-size lots", "not a size"),
+        ("tune {llama} --out out --skip lm_haed", "Did you mean 'lm_head'"),
+        ("tune {llama} --out out --device gpu", "device 'gpu'"),
+        ("tune {llama}", "--out"),
+        ("tuen", "No such command"),
+        ("quantize {llama} --out out", "--scheme"),
+        ("quantize {llama} --out out --scheme itn8", "Did you mean 'int8'"),
+        ("quantize {llama} --out out --plan short.txt", "not valid JSON"),
+        ("generate {bert} --prompt Hi", "cannot generate"),
+        ("generate {gpt2} --prompt Hi --max-new-tokens 999", "context of 256"),
+        ("generate {gpt2} --prompt ''", "is empty"),
+        ("eval {bert}", "--reference"),
+        ("eval {llama} --reference {gpt2}", "another architecture"),
+    ],
+)
+def test_a_mistake_is_one_line_and_writes_nothing(thinbit, models, capsys, tmp_path, arguments, message):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken/mine.txt").touch()
+    (tmp_path / "short.txt").write_text("Hi")
+    save_with_tokenizer(tiny("gpt2"), tmp_path / "cut")
+    (tmp_path / "cut/model.safetensors").write_bytes((tmp_path / "cut/model.safetensors").read_bytes()[:5000])
+    before, _ = sorted(tmp_path.rglob("*")), capsys.readouterr()
+    code, (out, err) = run(shlex.split(arguments.format(**models))), capsys.readouterr()
+    assert code in (1, 2) and out == "" and err.count("\n") == 1 and message in err
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_missing_hub_model_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    process = command("tune", "nobody/nothing", "--out", "out", cwd=tmp_path)
+    out, err = process.communicate(timeout=120)
+    assert process.returncode == 1 and out == "" and err.count("\n") == 1 and "nobody/nothing" in err
+
+
+def test_ctrl_c_is_one_line_and_keeps_the_timings(models, tmp_path):
+    def take_signals():  # test runners may start their workers with Ctrl-C ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    process = command("tune", models["llama"], "--out", "out", "--device", "cpu", cwd=tmp_path, preexec_fn=take_signals)
+    while not cache.entries() and process.poll() is None:
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(timeout=120)
+    assert process.returncode == 130 and err.count("\n") == 1 and "interrupted" in err
+    assert cache.entries() and list(tmp_path.iterdir()) == []

@@ -1,0 +1,53 @@
+import math
+
+import pytest
+import torch
+import transformers
+from support import batch_for, save_with_tokenizer, tiny
+
+import thinbit
+from thinbit.llm import corpus, decode
+from thinbit.llm.score import score
+
+
+def test_greedy_decoding_takes_the_likeliest_token_whatever_the_models_settings():
+    model, ids = tiny("llama", initializer_range=0.3), batch_for("llama", 1)["input_ids"]
+    model.generation_config.repetition_penalty, model.generation_config.do_sample = 5.0, True
+    streamed, expected = [], ids
+    for _ in range(12):
+        expected = torch.cat([expected, model(expected).logits[:, -1:].argmax(-1)], 1)
+    tokens = decode.generate(model, ids, 12, on_token=streamed.append).tokens
+    assert tokens == streamed == expected[0, 12:].tolist() and model.generation_config.repetition_penalty == 5.0
+    assert decode.generate(model, ids, 12, stop={tokens[4]}).tokens == tokens[: tokens.index(tokens[4]) + 1]
+
+
+def test_windows_are_spread_over_the_text_and_do_not_overlap(tmp_path):
+    model = tiny("gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_with_tokenizer(model, tmp_path))
+    rows = corpus.windows(model, tokenizer, ["".join(letter * 100 for letter in "abcdefgh")], 4, 100)
+    assert [set(tokenizer.decode(row)) for row in rows] == [{"a"}, {"c"}, {"e"}, {"g"}]
+
+
+def test_perplexity_matches_transformers_loss():
+    model, batch = tiny("gpt2"), batch_for("gpt2")
+    expected = math.exp(model(**batch, labels=batch["input_ids"]).loss.item())
+    scores = score(model, model, [batch], causal=True)
+    assert scores["perplexity"] == pytest.approx(expected, rel=1e-4) and (scores["kl"], scores["top1_agreement"]) == (
+        0,
+        1,
+    )
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8+int8"])
+def test_smollm2_in_float16_has_finite_logits(scheme):
+    """Real weights: its activations reach tens of thousands, close to the end of float16."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    thinbit.quantize(model, scheme)
+    with torch.no_grad():
+        logits = model(**tokenizer("The capital of France is", return_tensors="pt")).logits
+    assert logits.isfinite().all() and tokenizer.convert_tokens_to_ids("ĠParis") in logits[0, -1].topk(3).indices
