@@ -48,7 +48,7 @@ def test_unaligned_input_graph_replay_and_non_finite_rows(kernel, scheme):
     x = torch.randn(4, 256, device="cuda", dtype=torch.bfloat16)
     expected = layer(x)
     shifted = torch.empty(x.numel() + 1, device="cuda", dtype=x.dtype)[1:].view_as(x).copy_(x)
-    torch.testing.assert_close(layer(shifted), expected)
+    assert_is_product(layer(shifted), layer, x, precision=precision(scheme, x.dtype))
 
     graph, static = torch.cuda.CUDAGraph(), torch.zeros_like(x)
     with torch.cuda.graph(graph):

@@ -1,7 +1,8 @@
 """Generating from one prompt. `tune` times this same loop, so what it reports is what `generate` gets."""
 
 import contextlib
-from collections.abc import Callable, Collection
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,15 +114,17 @@ def _graph_loop(
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         first = pick(step(prompt))
-        current = pick(step(first))  # also compiles the one-row kernels, which cannot happen during capture
+        try:
+            with _waiting_refused():
+                logits = step(first)  # also compiles the one-row kernels, which cannot happen during capture
+        except RuntimeError:
+            return None
+        current = pick(logits)
         graph.capture_begin()
         try:
             logits = step(current)
-        except Exception:
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
-            return None
-        graph.capture_end()
+        finally:
+            graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
 
     tokens: list[int] = []
@@ -132,3 +135,15 @@ def _graph_loop(
         tokens.append(int(current if tokens else first))
         on_token(tokens[-1])
     return tokens
+
+
+@contextlib.contextmanager
+def _waiting_refused() -> Iterator[None]:
+    """Raises where the host would wait for the GPU. Finding that out by a failed capture breaks torch's generator."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -95,6 +95,12 @@ class Quantized(nn.Module):
         parameters: dict[str, Any] = self._parameters
         return [parameters[name] for name in self._shared.names]
 
+    def _chosen_route(self) -> Route:
+        """Empty if the route is only this device's default, so that another device gets its own."""
+        header, like = self.header, self._like
+        default = registry.choose_route(Problem(header.scheme, header.shape, like.dtype, like.device))
+        return () if header.route == default else header.route
+
     def _freeze(self) -> None:
         """Lets `model.requires_grad_(True)` pass over the integer Parameters instead of raising."""
         for part in self._parts():
@@ -102,7 +108,8 @@ class Quantized(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target, header = fn(self._like), self.header
-        route = registry.choose_route(Problem(header.scheme, header.shape, target.dtype, target.device), header.route)
+        problem = Problem(header.scheme, header.shape, target.dtype, target.device)
+        route = registry.choose_route(problem, self._chosen_route())
         if registry.layout_of(route).name == header.layout:
             self._shared.key = ops.Header(header.scheme, header.shape, route, header.layout).key
         else:
@@ -122,7 +129,8 @@ class Quantized(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         header = self.header
-        destination[prefix + "weight"] = Record(header.scheme, header.shape, self._like.dtype, header.route).to_tensor()
+        record = Record(header.scheme, header.shape, self._like.dtype, self._chosen_route())
+        destination[prefix + "weight"] = record.to_tensor()
         for name in self._shared.names:
             del destination[prefix + name]
         if self._owner:

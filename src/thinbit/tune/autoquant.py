@@ -154,7 +154,7 @@ def open_sites(model: nn.Module, sites: Sequence[Site]) -> tuple[list[Site], tor
     devices = {site.weight.device for site in tunable}
     if len(devices) > 1:
         raise ThinbitError(
-            f"model: has layers on {' and '.join(sorted(map(str, devices)))}. Tune it on one device, or pass skip=[...]."
+            f"model: has layers on {' and '.join(sorted(map(str, devices)))}. Tune on one device, or pass skip=[...]."
         )
     return tunable, devices.pop() if devices else next(model.parameters(), torch.empty(0)).device
 

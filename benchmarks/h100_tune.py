@@ -1,6 +1,6 @@
 """`thinbit tune` on Llama-3.1-8B's architecture with random weights, then its linear layers beside cuBLAS bf16.
 
-Usage: python benchmarks/h100.py WORK_FOLDER   (needs 25 GB there, and keeps nothing in your own caches)
+Usage: python benchmarks/h100_tune.py WORK_FOLDER   (needs 25 GB there, and keeps nothing in your own caches)
 """
 
 import json
