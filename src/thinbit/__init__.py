@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from thinbit.errors import ThinbitError
 
 if TYPE_CHECKING:
-    from thinbit.formats.encoding import encode
     from thinbit.io.checkpoint import load, save
+    from thinbit.kernels.casts.dispatch import encode
     from thinbit.nn.fuse import fuse
     from thinbit.nn.plan import Plan
     from thinbit.nn.quantize import quantize
@@ -20,7 +20,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Plan": "nn.plan",
     "autoquant": "tune.autoquant",
-    "encode": "formats.encoding",
+    "encode": "kernels.casts.dispatch",
     "fuse": "nn.fuse",
     "load": "io.checkpoint",
     "quantize": "nn.quantize",

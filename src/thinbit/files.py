@@ -35,11 +35,15 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, content: object) -> None:
+    write_bytes(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, never a part. Raises OSError."""
     path = path.resolve()
     staged = path.with_name(STAGING_PREFIX + uuid.uuid4().hex)
     try:
-        staged.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        staged.write_bytes(content)
         _flush(staged)
         staged.replace(path)
     finally:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from hopper_cases import precision
 from support import DTYPES, SCHEMES, assert_is_product, quantize_with, quantized_linear, relative
 from torch import nn
 
@@ -19,11 +20,6 @@ CASES = [
     ),
     *(("scaled_mm", scheme) for scheme in ("fp8+fp8", "fp8+fp8:fast", "fp8:tensor+fp8:tensor")),
 ]
-
-
-def precision(scheme, dtype):
-    """Hopper's FP8 accumulator keeps about 14 bits of its largest term."""
-    return max(torch.finfo(dtype).eps, 1e-5, (2**-8 if "fast" in scheme else 2**-10) if "+fp8" in scheme else 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -94,7 +90,11 @@ def test_every_scheme_runs_at_its_usual_error(dtype):
         assert torch.equal(layer(torch.zeros_like(x)), plain.bias.expand(9, -1)), scheme
 
 
-@pytest.mark.parametrize(("kernel", "scheme"), [case for case in CASES if case[0] != "scaled_mm"][::2])
+@pytest.mark.parametrize(
+    ("kernel", "scheme"),
+    [case for case in CASES if case[0] != "scaled_mm"][::2]
+    + [(None, scheme) for scheme in ("int8", "fp8", "int4", "nvfp4", "int8+int8", "fp8+fp8", "int4+fp8")],
+)
 @pytest.mark.parametrize(("weight", "value", "inputs"), [(0.01, 5, 128), (65504, 1, 1), (1e-5, 100, 128)])
 def test_float16_neither_overflows_nor_flushes(kernel, scheme, weight, value, inputs):
     layer = nn.Linear(128, 8, bias=False, dtype=torch.float16, device="cuda").requires_grad_(False)
@@ -106,10 +106,11 @@ def test_float16_neither_overflows_nor_flushes(kernel, scheme, weight, value, in
     torch.testing.assert_close(layer(x), expected, rtol=0.01, atol=0)
 
 
-def test_weight_with_more_than_2_to_the_31_elements():
+@pytest.mark.parametrize(("kernel", "scheme"), [("triton_few_rows", "int8"), (None, "int8"), (None, "int8+int8")])
+def test_weight_with_more_than_2_to_the_31_elements(kernel, scheme):
     layer = nn.Linear(16384, 140_000, bias=False, dtype=torch.bfloat16, device="cuda").requires_grad_(False)
     x = torch.randn(20, 16384, device="cuda", dtype=torch.bfloat16)
     expected = layer(x)[:, -500:]
-    thinbit.quantize(layer, "int8")
+    quantize_with(layer, scheme, kernel)
     for rows in (x[:1], x, x.repeat(5, 1)):
         assert relative(layer(rows)[:20, -500:], expected[: len(rows)]) < 0.02

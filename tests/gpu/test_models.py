@@ -98,10 +98,11 @@ def test_autoquant_times_every_gpu_kernel_and_holds_its_budget():
     assert torch.equal(torch.cuda.get_rng_state(), state)
     assert plan.result.bytes <= 5_000_000 and 0 < relative(model(batches[6]), plain(batches[6])) <= 0.03
     timings = [timing for entry in cache.entries() for timing in entry.timings]
-    assert [timing for timing in timings if timing.microseconds is None] == []
-    assert {"triton_gemv", "triton_few_rows", "triton_widen", "triton_dynamic", "scaled_mm"} <= {
-        t.kernel for t in timings
-    }
+    assert [timing for timing in timings if timing.retry] == []
+    expected = {"triton_gemv", "triton_few_rows", "triton_widen", "triton_dynamic", "scaled_mm"}
+    if torch.cuda.get_device_capability() == (9, 0):
+        expected |= {"hopper_weight_only", "hopper_weight_only_3", "hopper_8bit", "hopper_8bit_2"}
+    assert expected <= {timing.kernel for timing in timings if timing.microseconds}
 
 
 def test_command_line_from_tune_to_generate(tmp_path, capsys):

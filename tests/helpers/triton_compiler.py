@@ -1,4 +1,4 @@
-"""Compiles each Triton kernel for an H100 without a GPU, with the constants that its `bind` chooses."""
+"""Compiles each Triton kernel without a GPU, with the constants that its `bind` chooses."""
 
 import re
 import subprocess
@@ -22,10 +22,10 @@ POINTERS = {
     torch.uint8: "*u8",
     torch.int32: "*i32",
 }
-H100_SHARED_BYTES = 227 * 1024
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
-def compile_instead(launcher, grid, *arguments):
+def compile_instead(capability, launcher, grid, *arguments):
     kernel, given = launcher.kernel, dict(zip(launcher.kernel.arg_names, arguments, strict=False))
     constants = {name: value for name, value in launcher.constants.items() if name in kernel.arg_names}
     options = {name: value for name, value in launcher.constants.items() if name not in constants}
@@ -33,13 +33,16 @@ def compile_instead(launcher, grid, *arguments):
     pointers = {name: POINTERS[value.dtype] for name, value in given.items() if isinstance(value, torch.Tensor)}
     signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
     hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
-    compiled = triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", 90, 32), options)
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
+    )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    assert re.search(r"STACK:(\d+)", usage)[1] == "0", f"{kernel} spills with {launcher.constants}: {usage}"
-    assert compiled.metadata.shared <= H100_SHARED_BYTES
+    spills = re.search(r"STACK:(\d+)", usage)[1] != "0"
+    assert capability < 90 or not spills, f"{kernel} spills with {launcher.constants}: {usage}"
+    assert compiled.metadata.shared <= SHARED_BYTES[capability], (kernel, launcher.constants, compiled.metadata.shared)
     print(kernel.__name__)
 
 
@@ -54,14 +57,16 @@ def check(kernel, scheme, rows, dtype=torch.bfloat16, shape=(4096, 4096)):
     )
 
 
-def main():
-    Launcher.__call__ = compile_instead
-    for scheme in ("int8", "fp8"):
+def main(capability):
+    Launcher.__call__ = lambda *arguments: compile_instead(capability, *arguments)
+    for scheme in ("int8", "fp8") if capability >= 89 else ("int8",):
         check("triton_gemv", scheme, 1)
         check("triton_widen", scheme, 512, torch.float16)
         for rows in (16, 64):
             check("triton_few_rows", scheme, rows)
         for rows in (16, 64, 256, 4096):
             check("triton_dynamic", f"{scheme}+{scheme}", rows)
+    if capability < 89:
+        return
     check("triton_few_rows", "fp8_e5m2", 16, torch.float32, (37, 100))
     check("triton_dynamic", "fp8:tensor+fp8_e5m2:tensor:acc32", 16, torch.float16, (37, 100))

@@ -10,7 +10,7 @@ from torch import nn
 from thinbit.formats.encoding import encode
 from thinbit.formats.schemes import parse
 from thinbit.kernels import registry
-from thinbit.kernels.cpu import int4
+from thinbit.kernels.cpu import int4, int8_columns
 from thinbit.kernels.kernel import Problem
 
 FAST = ["int8", "int8:tensor", "int8+int8", "int8+int8:tensor", "int4:g32", "int4:g64:sym", "int4:g128"]
@@ -85,6 +85,17 @@ def test_int4_layouts_invert_exactly(layout, name):
     weight = encode(torch.randn(70, 101) * torch.logspace(-37, 37, 70)[:, None], name)
     back = layout.unpack(layout.pack(weight), weight.spec, weight.shape)
     assert all(torch.equal(back.parts[key], part) for key, part in weight.parts.items())
+
+
+@pytest.mark.parametrize("name", ["int8", "int8:tensor"])
+@pytest.mark.parametrize("outputs", [1, 70, 385])
+def test_column_layout_inverts_exactly(name, outputs):
+    weight, layout, rows = encode(torch.randn(outputs, 33), name), int8_columns.LAYOUT, torch.tensor([outputs - 1, 0])
+    back = layout.unpack(layout.pack(weight), weight.spec, weight.shape)
+    assert all(torch.equal(back.parts[key], part) for key, part in weight.parts.items())
+    assert torch.equal(
+        layout.unpack(layout.pack(weight), weight.spec, weight.shape, rows).decode(), weight.decode()[rows]
+    )
 
 
 @pytest.mark.parametrize("capability", ["avx2", "default"])

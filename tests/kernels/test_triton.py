@@ -13,6 +13,7 @@ def test_kernels_are_right_in_the_interpreter():
     assert python(code, env=os.environ | {"TRITON_INTERPRET": "1"}).split() == ["checked"]
 
 
-def test_kernels_compile_for_the_h100_without_spills():
-    compiled = set(python("from triton_compiler import main; main()").split())
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_kernels_compile_and_do_not_spill_on_the_h100(capability):
+    compiled = set(python(f"from triton_compiler import main; main({capability})").split())
     assert compiled == {"gemv", "few_rows", "widen", "quantize_rows", "dynamic_product"}

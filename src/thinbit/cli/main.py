@@ -15,6 +15,11 @@ import thinbit
 from thinbit.errors import ThinbitError, first_line
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+bench = typer.Typer(
+    help="Time single layers and casts.\n\nExample: thinbit bench linear --rows 1", rich_markup_mode=None
+)
+app.add_typer(bench, name="bench")
+MAX_SIDE = 1 << 24
 SIZE_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -31,6 +36,16 @@ def _size(text: str) -> int:
     return int(float(match[1]) * SIZE_UNITS[match[2]])
 
 
+def _shapes(texts: list[str] | None) -> list[tuple[int, int]]:
+    shapes = []
+    for text in texts or ():
+        match = re.fullmatch(r"([0-9]{1,9}) *[x,] *([0-9]{1,9})", text.strip().lower())
+        if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups()):
+            raise ThinbitError(f"--shape: '{text}' is not two sizes from 1 to {MAX_SIDE}, such as 4096x6144.")
+        shapes.append((int(match[1]), int(match[2])))
+    return shapes
+
+
 def _not_negative(value: float | None) -> float | None:
     if value is not None and (math.isnan(value) or value < 0):
         raise typer.BadParameter("must be zero or more.")
@@ -45,6 +60,8 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... The def
 Precision = Annotated[
     Dtype | None, typer.Option("--dtype", help="The default is the stored one, if the device has it.")
 ]
+Floats = Annotated[Dtype, typer.Option("--dtype", help="Of the floats.")]
+Results = Annotated[Path, typer.Option(metavar="DIR", help="Gets the results as JSON, CSV and a plot.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 
@@ -173,6 +190,50 @@ def cache(
     (timings.clear() if clear else timings.show()).show(json)
 
 
+@bench.command("linear")
+def bench_linear(
+    preset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="llama-3.1-8b (the default), qwen2.5-7b or accumulation.")
+    ] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="INxOUT", help="Such as 4096x6144. Repeatable.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, max=MAX_SIDE, help="Rows of the input. Repeatable.")] = None,
+    scheme: Annotated[list[str] | None, typer.Option(help="Repeatable. The default is the fast ones.")] = None,
+    out: Results = Path("bench"),
+    device: Device = None,
+    dtype: Floats = Dtype.bfloat16,
+    json: Json = False,
+) -> None:
+    """Time and error of a linear layer in each scheme, beside the float layer.
+
+    Example: thinbit bench linear --shape 4096x14336 --rows 1 --rows 128 --scheme int8 --scheme int4
+    """
+    shapes = _shapes(shape)
+    from thinbit.cli import bench
+
+    bench.linear(preset, shapes, rows or [], scheme or [], out, device, dtype.value).show(json)
+
+
+@bench.command("cast")
+def bench_cast(
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="ROWSxCOLUMNS", help="The default is 4096x11008. Repeatable.")
+    ] = None,
+    format: Annotated[list[str] | None, typer.Option(help="Such as mxfp4. Repeatable.")] = None,
+    out: Results = Path("bench"),
+    device: Device = None,
+    dtype: Floats = Dtype.bfloat16,
+    json: Json = False,
+) -> None:
+    """Bandwidth of encoding and decoding each format, beside a plain copy.
+
+    Example: thinbit bench cast --format mxfp4
+    """
+    shapes = _shapes(shape)
+    from thinbit.cli import bench
+
+    bench.cast(shapes, format or [], out, device, dtype.value).show(json)
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # cleans up as Ctrl-C does
     sys.exit(run(sys.argv[1:]))
@@ -197,7 +258,8 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if hasattr(error, "format_message"):  # typer's usage errors, whose base class is not public in every version
             return _fail(f"{error.format_message()} See --help.", 2)
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        # torch's CPU allocator raises a plain RuntimeError.
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "CPUAllocator" in str(error):
             return _fail("out of memory. Free some, or try a smaller --dtype or another --device.", 1)
         raise
     return code or 0

@@ -119,7 +119,3 @@ def part_types(spec: Spec, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int,
     if spec.sparse:
         types["positions"] = ((rows, packed_width(width, 2)), torch.uint8)
     return types
-
-
-def stored_bytes(spec: Spec, shape: tuple[int, ...], float_dtype: torch.dtype) -> int:
-    return sum(math.prod(size) * (dtype or float_dtype).itemsize for size, dtype in part_types(spec, shape).values())

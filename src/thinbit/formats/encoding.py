@@ -17,11 +17,7 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def encode(tensor: Tensor, format: str) -> Encoded:
-    """Stores `tensor` in a format such as "mxfp4" or "int4:g64", with scales along its last dimension.
-
-    Values round to nearest, ties to even, and float64 is first rounded to float32. NaN and inf are refused.
-    An MX format with no rule named follows OCP's `floor`.
-    """
+    """What `thinbit.encode` computes, in plain torch."""
     scheme = parse(format)
     if scheme.dynamic:
         raise ThinbitError(f"format '{format}': encode stores one tensor, so it takes one side, '{scheme.weights}'.")

@@ -25,7 +25,7 @@ def choose(low: Tensor, high: Tensor, spec: Spec, element: Element) -> dict[str,
     if spec.format.scale == "e8m0":
         return {"scales": _mx_exponents(peak, element, spec.rule)}
     if spec.format.scale == "e4m3":
-        overall = _divide(peak.amax().view(1), element.largest * E4M3.largest).clamp(min=SMALLEST_SCALE)
+        overall = tensor_scale(peak.amax(), element)
         codes = to_codes(_divide(peak, element.largest) / overall, E4M3).clamp(min=1)
         return {"scales": codes, "tensor_scale": overall.view(torch.int32)}
     if not element.unsigned:
@@ -39,6 +39,11 @@ def choose(low: Tensor, high: Tensor, spec: Spec, element: Element) -> dict[str,
     if spec.zero_point:
         parts["zeros"] = pack(to_codes(-low / scale.float(), element), element.bits)
     return parts
+
+
+def tensor_scale(peak: Tensor, element: Element) -> Tensor:
+    """nvfp4's second scale, which brings the largest group's into e4m3's range."""
+    return _divide(peak.view(1), element.largest * E4M3.largest).clamp(min=SMALLEST_SCALE)
 
 
 def read(parts: Mapping[str, Tensor], spec: Spec, element: Element) -> tuple[Tensor, Tensor | None]:

@@ -11,6 +11,7 @@ from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme, Spec
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
+FP8 = ("fp8", "fp8_e5m2")
 
 
 @dataclass(frozen=True)

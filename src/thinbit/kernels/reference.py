@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 from thinbit.formats.encoded import row_chunks
 from thinbit.formats.encoding import encode_activations
+from thinbit.kernels.casts.dispatch import decode
 from thinbit.kernels.kernel import CANONICAL, Kernel, Problem, Run, narrow
 
 
@@ -31,7 +32,7 @@ def _bind_decoded(problem: Problem) -> Run:
     """What a float layer would compute with the decoded weight. With many rows, the decoding costs little."""
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        return linear(x, CANONICAL.unpack(parts, problem.scheme.weights, problem.shape).decode(x.dtype), bias)
+        return linear(x, decode(CANONICAL.unpack(parts, problem.scheme.weights, problem.shape), x.dtype), bias)
 
     return run
 

@@ -6,9 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from thinbit.kernels.cpu import int4, int8, int8_matmul
+import torch
+
+from thinbit.formats.encoded import Encoded, part_types
+from thinbit.kernels.cpu import int4, int8, int8_columns, int8_matmul
 from thinbit.kernels.cuda import entries as cuda
-from thinbit.kernels.kernel import CANONICAL, Kernel, Layout, Problem
+from thinbit.kernels.hopper import entries as hopper
+from thinbit.kernels.kernel import Kernel, Layout, Problem
 from thinbit.kernels.reference import DECODED, REFERENCE
 
 # Without a measurement, the first kernel that can run a problem gets it.
@@ -17,18 +21,21 @@ KERNELS = {
     for kernel in (
         int8.KERNEL,
         int8_matmul.DYNAMIC,
-        int8_matmul.SPLIT,
+        int8_columns.SUMS,
+        int8_columns.WIDENED,
         int4.KERNEL,
+        *hopper.KERNELS,
         cuda.GEMV,
         cuda.FEW_ROWS,
         cuda.WIDEN,
         cuda.SCALED_MM,
         cuda.DYNAMIC,
+        int8_matmul.SPLIT,
         DECODED,
         REFERENCE,
     )
 }
-LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (CANONICAL, *int4.LAYOUTS)}
+LAYOUTS: dict[str, Layout] = {each.name: each for each in (*int4.LAYOUTS, *(k.layout for k in KERNELS.values()))}
 
 Route = tuple[tuple[int | None, str], ...]
 """(most rows, kernel) in rising order. The last has no limit, and all share one layout."""
@@ -45,6 +52,15 @@ def able(problem: Problem) -> list[Kernel]:
 
 def layout_of(route: Route) -> Layout:
     return KERNELS[route[0][1]].layout
+
+
+@functools.cache
+def bytes_in_memory(problem: Problem, layout: str) -> int:
+    """Padding and the like make a layout somewhat larger than the stored form."""
+    spec = problem.scheme.weights
+    types = part_types(spec, problem.shape).items()
+    parts = {name: torch.empty(size, dtype=dtype or problem.dtype, device="meta") for name, (size, dtype) in types}
+    return sum(part.nbytes for part in LAYOUTS[layout].pack(Encoded(spec, problem.shape, parts)))
 
 
 def choose_route(problem: Problem, preferred: Route = ()) -> Route:
@@ -97,15 +113,18 @@ def describe(route: Route) -> str:
 def source_digest() -> str:
     """Changes with the source of any kernel or format, so that older timings are not trusted."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted([*package.glob("kernels/**/*.py"), *package.glob("formats/*.py")]):
+    patterns = ("kernels/**/*.py", "kernels/*/*.cu*", "kernels/*/*.json", "formats/*.py")
+    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
 
 def why_slow(problem: Problem, route: Route) -> str | None:
-    """Why a route holds only the kernels that decode on every call, if it does."""
+    """Why a route lacks the device's first choice of kernel, or holds only those that decode on every call."""
     if any(KERNELS[name].device for _, name in route):
-        return None
+        first = meant_for(problem)[0]
+        refusal = first.refusal(problem)
+        return refusal and f"not on {first.name}: {refusal}"
     for kernel in meant_for(problem):
         if kernel.device and kernel.default_rows != 0 and (refusal := kernel.refusal(problem)):
             return f"decodes on every call; {kernel.name}: {refusal}"

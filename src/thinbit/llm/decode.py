@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +13,19 @@ from transformers import GenerationConfig, StaticCache
 from transformers.cache_utils import StaticLayer
 
 from thinbit.errors import ThinbitError
+from thinbit.llm import llama
+from thinbit.llm.step import next_logits
 from thinbit.measure.timing import capture_stream
 from thinbit.nn.sites import is_linear
 
-GRAPH, PLAIN = "CUDA graph", "transformers"
+GRAPH, LLAMA, PLAIN = "CUDA graph", "Llama", "transformers"
 
 
 @dataclass(frozen=True)
 class Generated:
     tokens: list[int]
     loop: str
-    """GRAPH, or PLAIN where the device or the model allows no graph."""
+    """GRAPH on a GPU and LLAMA on a CPU, or PLAIN where the model allows neither."""
 
 
 def context_length(model: Any) -> int | None:
@@ -53,6 +56,8 @@ def generate(
             tokens = _graph_loop(model, prompt, new_tokens, temperature, stop, on_token)
         if tokens is not None:
             return Generated(tokens, GRAPH)
+    elif llama.supports(model, prompt.shape[1] + new_tokens):
+        return Generated(_llama_loop(model, prompt, new_tokens, temperature, stop, on_token), LLAMA)
     return Generated(plain_loop(model, prompt, new_tokens, temperature, stop, on_token)[0].tolist(), PLAIN)
 
 
@@ -84,6 +89,30 @@ def plain_loop(
     return ids[:, prompts.shape[1] :]
 
 
+def _pick(logits: Tensor, temperature: float) -> Tensor:
+    if not temperature:
+        return logits.argmax(-1, keepdim=True)
+    return torch.multinomial((logits.float() / temperature).softmax(-1), 1)
+
+
+def _llama_loop(
+    model: Any,
+    prompt: Tensor,
+    new_tokens: int,
+    temperature: float,
+    stop: Collection[int],
+    on_token: Callable[[int], None],
+) -> list[int]:
+    step = llama.Stepper(model, prompt, prompt.shape[1] + new_tokens)
+    token, tokens = _pick(step.logits, temperature), []
+    while True:
+        tokens.append(int(token))
+        on_token(tokens[-1])
+        if len(tokens) == new_tokens or tokens[-1] in stop:
+            return tokens
+        token = _pick(step(token), temperature)
+
+
 def _graph_loop(
     model: Any,
     prompt: Tensor,
@@ -101,15 +130,7 @@ def _graph_loop(
     if any(type(layer) is not StaticLayer for layer in cache.layers):
         return None
 
-    def step(ids: Tensor) -> Tensor:
-        logits: Tensor = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits[:, -1]
-        return logits
-
-    def pick(logits: Tensor) -> Tensor:
-        if not temperature:
-            return logits.argmax(-1, keepdim=True)
-        return torch.multinomial((logits.float() / temperature).softmax(-1), 1)
-
+    step, pick = partial(next_logits, model, cache=cache), partial(_pick, temperature=temperature)
     stream, graph = capture_stream(prompt.device), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

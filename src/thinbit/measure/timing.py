@@ -5,7 +5,8 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -17,6 +18,7 @@ Call = Callable[[], object]
 COLD_BYTES = {"cuda": 200_000_000, "cpu": 96_000_000}
 """Weights to rotate through: several times the H100's L2, or a CPU's share of its L3."""
 MAX_COPIES = 256
+IDLE_BYTES = 2 << 30
 HOST_SECONDS = 0.15
 SAMPLE_SECONDS = 0.005
 
@@ -26,12 +28,31 @@ def copies_for_cold_cache(nbytes: int, device: torch.device) -> int:
     return min(MAX_COPIES, math.ceil(COLD_BYTES.get(device.type, COLD_BYTES["cpu"]) / max(nbytes, 1)))
 
 
-def microseconds(calls: Sequence[Call], device: torch.device) -> float:
-    """The median time of one of `calls`, which run in turn. On CUDA it is the GPU's time, without the host's."""
+def microseconds(calls: Sequence[Call], device: torch.device, *, seconds_each: float = 0.01, replays: int = 7) -> float:
+    """The median time of one of `calls`, which run in turn.
+
+    On CUDA it is the GPU's time, without the host's, over `replays` of a graph that lasts at most `seconds_each`.
+    """
     if device.type != "cuda":
         return _host_microseconds(calls, device)
     with torch.cuda.device(device):
-        return _graph_microseconds(calls, device)
+        return _graph_microseconds(calls, device, seconds_each, replays)
+
+
+def in_turns(
+    calls: Mapping[str, Sequence[Call]], device: torch.device, *, rounds: int = 3, by_clock: Container[str] = ()
+) -> dict[str, float]:
+    """`microseconds` of each entry, as the median of rounds. Each round starts at another, since a GPU heats up.
+
+    Entries that wait for the GPU cannot be captured in a graph. `by_clock` names those.
+    """
+    names, samples = list(calls), defaultdict(list)
+    for turn in range(rounds):
+        first = turn * len(names) // rounds
+        for name in names[first:] + names[:first]:
+            timer = _host_microseconds if name in by_clock else functools.partial(microseconds, replays=3)
+            samples[name].append(timer(calls[name], device))
+    return {name: statistics.median(samples[name]) for name in names}
 
 
 def seconds(call: Call, device: torch.device) -> float:
@@ -90,13 +111,16 @@ def _host_microseconds(calls: Sequence[Call], device: torch.device) -> float:
     return statistics.median(samples) * 1e6
 
 
-def _graph_microseconds(calls: Sequence[Call], device: torch.device) -> float:
+def _graph_microseconds(calls: Sequence[Call], device: torch.device, seconds_each: float, replays: int) -> float:
     stream, graph = capture_stream(device), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         calls[0]()
         # Long products need no repeats to hide the graph's launch, nor a cold cache.
-        count = max(2, min(max(len(calls), 16), int(0.01 / seconds(calls[0], device))))
+        count = max(2, min(max(len(calls), 16), int(seconds_each / seconds(calls[0], device))))
+        # Each earlier graph left its memory behind, and during a capture the allocator cannot take that back.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > IDLE_BYTES:
+            torch.cuda.empty_cache()
         graph.capture_begin()
         try:
             for call in itertools.islice(itertools.cycle(calls), count):
@@ -104,7 +128,7 @@ def _graph_microseconds(calls: Sequence[Call], device: torch.device) -> float:
         finally:
             graph.capture_end()
     samples = []
-    for _ in range(8):
+    for _ in range(1 + replays):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         graph.replay()

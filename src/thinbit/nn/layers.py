@@ -189,6 +189,17 @@ class QuantLinear(Quantized, nn.Linear):  # type: ignore[override]
         return ops.linear(input, self._parts(), self.bias, self._shared.key)
 
 
+def for_one_row(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """The layer as a bare function of a contiguous [1, in] matrix, without autograd. A hooked layer stays itself."""
+    hooks = nn.modules.module
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or hooks._global_forward_hooks
+    if hooked or hooks._global_forward_pre_hooks or "forward" in vars(layer):
+        return layer
+    if type(layer) is QuantLinear:
+        return ops.bound([part.data for part in layer._parts()], layer.bias, layer._shared.key, dtype)
+    return partial(nn.functional.linear, weight=layer.weight, bias=layer.bias) if type(layer) is nn.Linear else layer
+
+
 class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     """An embedding that is tied to a quantized layer. It decodes only the rows that it looks up."""
 
@@ -203,6 +214,8 @@ def _lay_out(
     shape = (weight.shape[0], weight.shape[1])
     route = registry.choose_route(Problem(scheme, shape, dtype, device), preferred)
     layout = registry.layout_of(route)
+    if device.type == "cuda":  # where rearranging is far quicker
+        weight = Encoded(weight.spec, weight.shape, {name: part.to(device) for name, part in weight.parts.items()})
     return ops.Header(scheme, shape, route, layout.name), [part.contiguous() for part in layout.pack(weight)]
 
 

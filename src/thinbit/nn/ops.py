@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,13 @@ def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -
     return run(x.contiguous().view(rows, inputs), parts, bias).view(*size[:-1], outputs)
 
 
+def bound(parts: Sequence[Tensor], bias: Tensor | None, key: str, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """The one-row kernel with nothing around it. The caller vouches for its input: contiguous, [1, in], of `dtype`."""
+    run = _runs(key, dtype, parts[0].device)[1][0][1]
+    bias = None if bias is None else bias.to(dtype).contiguous()
+    return lambda x: run(x, parts, bias)
+
+
 def _decode(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
     header = header_of(key)
     if rows is None:
@@ -143,6 +150,20 @@ def linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) ->
     # Autograd is attached here, not to the operator, where it would cost as much as a small product on every call.
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = _WithGradient.apply(x, bias, key, *parts)
-    else:
+    elif torch.compiler.is_compiling() or _is_traced(x):
         y = _linear_op(x, parts, bias, key)
+    else:  # the dispatcher's trip from Python to C++ and back takes as long as a small product
+        y = _linear(x, parts, bias, key)
     return y
+
+
+def _is_traced(x: Tensor) -> bool:
+    """Whether something records or transforms operators, and so has to see ours whole."""
+    state = torch._C
+    return (
+        type(x) is not Tensor
+        or x.is_meta
+        or state._len_torch_dispatch_stack() > 0
+        or state._is_tracing()
+        or state._are_functorch_transforms_active()
+    )

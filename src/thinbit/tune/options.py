@@ -1,11 +1,11 @@
 """What each layer could run: for every scheme, its fastest kernels at the layer's own row counts."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from thinbit.formats.encoded import stored_bytes
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels import registry
 from thinbit.kernels.kernel import Kernel, Problem
@@ -19,7 +19,7 @@ from thinbit.tune.stopwatch import Stopwatch
 
 DEFAULT_SCHEMES = {
     "cpu": ("int8", "int8+int8", "int4:g32", "int4:g128"),
-    "cuda": ("int8", "fp8", "int8+int8", "fp8+fp8", "fp8:tensor+fp8:tensor"),
+    "cuda": ("int8", "fp8", "mxfp6", "int4:g32", "int4:g128", "int8+int8", "fp8+fp8", "fp8+fp8:fast"),
 }
 SMALL_SCHEMES = ("int8", "int4:g32", "int4:g128")
 """Added under a memory cap, with or without a fast kernel."""
@@ -119,22 +119,35 @@ def _options(
     weight = site.weight
     problem = Problem(scheme, (site.shape[0], site.shape[1]), weight.dtype, weight.device)
     kernels = [kernel for kernel in registry.able(problem) if kernel is REFERENCE or kernel.name not in failed]
-    exact = [kernel for kernel in kernels if kernel.rounding is None]
-    options = []
-    for extra in (None, *(kernel for kernel in kernels if kernel.rounding)):
-        allowed: list[Kernel] = exact if extra is None else [extra, *(k for k in exact if k.layout == extra.layout)]
-        winners: dict[int, str] = {}
-        total = 0.0
-        for shape, count in calls.items():
-            timed = {k.name: times[shape][k.name] for k in allowed if k.name in times[shape]}
-            if not timed:
-                break
-            winners[shape.rows] = min(timed, key=timed.__getitem__)
-            total += count * timed[winners[shape.rows]]
-        else:
-            if extra is None or extra.name in winners.values():
-                kind = Kind(scheme, extra.name if extra else None)
-                nbytes = stored_bytes(scheme.weights, site.shape, weight.dtype)
+    options: dict[Kind, Option] = {}
+    for layout in dict.fromkeys(kernel.layout for kernel in kernels):  # a weight lives in one layout
+        able = [kernel for kernel in kernels if kernel.layout == layout]
+        if all(kernel.default_rows is not None for kernel in able):
+            continue
+        exact = [kernel for kernel in able if kernel.rounding is None]
+        for extra in (None, *(kernel for kernel in able if kernel.rounding)):
+            winners, total = _fastest(exact if extra is None else [extra, *exact], calls, times)
+            kind = Kind(scheme, extra.name if extra else None)
+            if (extra is None or extra.name in winners.values()) and total < _time_of(options.get(kind)):
+                nbytes = registry.bytes_in_memory(problem, layout.name)
                 exact_route = () if extra else registry.measured_route(exact, winners)
-                options.append(Option(kind, registry.measured_route(kernels, winners), total, nbytes, exact_route))
-    return options
+                options[kind] = Option(kind, registry.measured_route(able, winners), total, nbytes, exact_route)
+    return list(options.values())
+
+
+def _fastest(
+    kernels: Sequence[Kernel], calls: Usage, times: Mapping[Shape, Mapping[str, float]]
+) -> tuple[dict[int, str], float]:
+    """Each row count's winner, and their time over all calls. It is infinite if a row count has none."""
+    winners, total = {}, 0.0
+    for shape, count in calls.items():
+        timed = {kernel.name: times[shape][kernel.name] for kernel in kernels if kernel.name in times[shape]}
+        if not timed:
+            return {}, math.inf
+        winners[shape.rows] = min(timed, key=timed.__getitem__)
+        total += count * timed[winners[shape.rows]]
+    return winners, total
+
+
+def _time_of(option: Option | None) -> float:
+    return math.inf if option is None else option.microseconds

@@ -10,9 +10,8 @@ from collections.abc import Callable
 import torch
 
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.kernel import Kernel, Problem, Run, is_plain
+from thinbit.kernels.kernel import FP8, Kernel, Problem, Run, is_plain
 
-FP8 = ("fp8", "fp8_e5m2")
 MAX_INT8_FEATURES = (2**31 - 1) // (127 * 127)
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks of single layers and casts, as `thinbit bench` runs them."""

@@ -1,0 +1,72 @@
+"""From a problem to a function of x: the cast of the activations, then the product in the tiling for its rows."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from thinbit.formats.schemes import Scheme, for_activations
+from thinbit.kernels.casts import run as casts
+from thinbit.kernels.casts.sources import Cast
+from thinbit.kernels.hopper.product import Product
+from thinbit.kernels.hopper.recipes import recipe_for, widening_source
+from thinbit.kernels.hopper.tilings import ROWS, ranked
+from thinbit.kernels.hopper.units import COLUMNS as UNIT_COLUMNS
+from thinbit.kernels.hopper.units import ROWS as UNIT_ROWS
+from thinbit.kernels.kernel import Problem, Run
+from thinbit.kernels.nvrtc.launch import aligned, load
+
+
+def bind(problem: Problem, rank: int = 0) -> Run:
+    """`rank` counts down the likeliest tilings."""
+    prepare, product = input_cast(problem), products(problem, rank)
+
+    def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        return product(x.shape[0])(*prepare(x), parts, bias)
+
+    return run
+
+
+def bind_rounded(problem: Problem) -> Run:
+    """For pairs of formats that no tensor core multiplies: x is rounded to its format and widened again."""
+    spec = for_activations(problem.scheme.activations)
+    weight_only = bind(replace(problem, scheme=Scheme(problem.scheme.weights)))
+    return lambda x, parts, bias: weight_only(casts.dequantize(casts.quantize(x, spec), x.dtype), parts, bias)
+
+
+def bind_widened(problem: Problem) -> Run:
+    """With thousands of rows, decoding the weight once for cuBLAS costs less than decoding it for every block of x."""
+    function, (outputs, inputs) = load(widening_source(problem.scheme, problem.dtype), problem.device), problem.shape
+
+    def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        units, (down, across, _) = aligned(parts[0]), parts[0].shape
+        weight = x.new_empty((down * UNIT_ROWS, across * UNIT_COLUMNS))
+        function(down * across, units.data_ptr(), parts[1].data_ptr(), weight.data_ptr(), outputs, across)
+        return linear(x, weight[:outputs, :inputs], bias)
+
+    return run
+
+
+def products(problem: Problem, rank: int = 0) -> Callable[[int], Product]:
+    """The product for a count of rows. Each is compiled when it is first needed."""
+    recipe = recipe_for(problem.scheme, problem.dtype)
+
+    @functools.cache
+    def at_step(step: int) -> Product:
+        return Product(problem, recipe, ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1])
+
+    return lambda rows: at_step(bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1))
+
+
+def input_cast(problem: Problem) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
+    """From x to what `Product` takes, and its scales."""
+    scheme, inputs = problem.scheme, problem.shape[1]
+    if scheme.dynamic:
+        cast = Cast(for_activations(scheme.activations), inputs, problem.dtype)
+        return casts.product_input(cast, problem.device, interleaved=scheme.weights.format.name == "int4")
+    if inputs % 8:
+        return lambda x: (pad(x, (0, -inputs % 8)), None)
+    return lambda x: (aligned(x), None)

@@ -1,0 +1,78 @@
+"""What the H100 products support. Their launcher is imported when a layer first runs one."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from thinbit.formats.schemes import BLOCK, Scheme, for_activations
+from thinbit.kernels.casts.sources import Cast
+from thinbit.kernels.hopper.units import TILED
+from thinbit.kernels.kernel import CANONICAL, FP8, Kernel, Layout, Problem, Run, is_plain
+from thinbit.kernels.nvrtc.tools import missing_tool
+
+
+def _tiles(scheme: Scheme) -> bool:
+    return scheme.weights.format.element is not None and not scheme.weights.sparse
+
+
+def _weight_only(scheme: Scheme) -> bool:
+    return _tiles(scheme) and not scheme.dynamic
+
+
+def _eight_bit(scheme: Scheme) -> bool:
+    weights, activations = scheme.weights, scheme.activations
+    names = {weights.format.name, activations.format.name}
+    groups = (None,) if weights.sparse else (None, BLOCK)
+    return (names == {"int8"} or names <= set(FP8)) and weights.group == activations.group and weights.group in groups
+
+
+def _int4_fp8(scheme: Scheme) -> bool:
+    int4 = scheme.weights.format.name == "int4" and not scheme.weights.sparse
+    return int4 and is_plain(scheme.activations, *FP8) and scheme.accumulation != "acc32"
+
+
+def _rounded(scheme: Scheme) -> bool:
+    return _tiles(scheme) and scheme.dynamic and not _eight_bit(scheme) and not _int4_fp8(scheme)
+
+
+def _refusal(problem: Problem) -> str | None:
+    scheme, inputs = problem.scheme, problem.shape[1]
+    if missing := missing_tool():
+        return missing
+    if torch.cuda.get_device_capability(problem.device) != (9, 0):
+        return "needs compute capability 9.0, as in an H100 or H200"
+    if problem.dtype not in (torch.bfloat16, torch.float16):
+        return "needs bfloat16 or float16"
+    if not scheme.dynamic:
+        return None
+    # The copy engine needs every row of codes, and of 2:4 positions, to start on 16 bytes.
+    multiple = 1 if _rounded(scheme) else 128 if scheme.weights.sparse else 16
+    if inputs % multiple:
+        return f"in_features must be a multiple of {multiple}"
+    return Cast(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
+
+
+def _lazy(function: str, *arguments: int) -> Callable[[Problem], Run]:
+    return lambda problem: getattr(importlib.import_module(f"{__package__}.bind"), function)(problem, *arguments)
+
+
+_kernel = partial(Kernel, device="cuda", refusal=_refusal)
+
+
+def _with_runners_up(name: str, serves: Callable[[Scheme], bool], layout: Layout) -> Iterator[Kernel]:
+    """`NAME_2` and `NAME_3` take the second and third likeliest tilings, so that autoquant can measure those too."""
+    yield _kernel(name=name, serves=serves, layout=layout, bind=_lazy("bind"))
+    for rank in (1, 2):
+        bind = _lazy("bind", rank)
+        yield _kernel(name=f"{name}_{rank + 1}", serves=serves, layout=layout, bind=bind, default_rows=0)
+
+
+KERNELS = (
+    *_with_runners_up("hopper_weight_only", _weight_only, TILED),
+    *_with_runners_up("hopper_8bit", _eight_bit, CANONICAL),
+    *_with_runners_up("hopper_int4_fp8", _int4_fp8, TILED),
+    _kernel(name="hopper_rounded", serves=_rounded, layout=TILED, bind=_lazy("bind_rounded")),
+    _kernel(name="hopper_widen", serves=_weight_only, layout=TILED, bind=_lazy("bind_widened")),
+)

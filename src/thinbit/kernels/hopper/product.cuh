@@ -1,0 +1,104 @@
+// The frame of every product: one warp copies operands into the ring, and the warpgroups multiply them.
+//
+// A kernel supplies a struct with the type `Sum`, and the functions `copy_weights`, `multiply` and `row_scale`.
+#pragma once
+#include "hopper/results.cuh"
+
+constexpr int STAGE_BYTES = X_BOXES * X_BOX_BYTES + GROUPS * TILES * TILE_BYTES + (X_GROUP_SCALES ? BLOCK_M * 4 : 0);
+
+// `copy_weights` for the tiled layout.
+DEVICE void copy_unit(const Arguments& args, u8* to, int n, int k, Barrier& landed, u64 policy) {
+    const int tile = min(n, args.outputs - 1) / 64;  // a tile past the end repeats the last, and is never stored
+    copy_bytes(to, args.units + (u64(tile) * ceil_div(args.inputs, 128) + k) * TILE_BYTES, TILE_BYTES, landed, policy);
+}
+
+DEVICE void copy_inputs(const Arguments& args, const Job& job, int k, int stage) {
+    Barrier& landed = rest().full[stage];
+    const int top = place_in_crew() * (BLOCK_M / CREW), crew = ((1 << CREW) - 1) << part_of_k() * CREW;
+    UNROLLED for (int box = 0; box < X_BOXES; ++box) {
+        u8* to = shared().x[stage] + box * X_BOX_BYTES;
+        const int column = k * STAGE_K + box * 128 / X_ITEM_BYTES;
+        if constexpr (CREW > 1) copy_box_to_many(to + top * 128, args.x, column, job.m + top, landed, crew);
+        else copy_box(to, args.x, column, job.m, landed, cache_policy(false));
+    }
+    if constexpr (X_GROUP_SCALES) {  // stored as [group][row], with the rows padded to a multiple of 256
+        const float* from = args.x_scales + u64(k) * (ceil_div(args.rows, 256) * 256) + job.m;
+        copy_bytes(rest().x_scales[stage], from, BLOCK_M * 4, landed, cache_policy(false));
+    }
+}
+
+template <class Product> DEVICE void copy_operands(const Arguments& args, const Jobs& jobs) {
+    const u64 policy = cache_policy(jobs.down == 1);
+    const auto copy_weights = [&](const Job& job, int k, int stage) {
+        rest().full[stage].arrive_expecting(STAGE_BYTES);
+        UNROLLED for (int tile = 0; tile < GROUPS * TILES; ++tile)
+            Product::copy_weights(args, shared().w(stage, tile), job.n + tile * 64, k, rest().full[stage], policy);
+    };
+    // Weights do not depend on the kernel before this one, so the ring fills with them while that still runs.
+    const Job first = jobs[blockIdx.x / CLUSTER];
+    int early = min(STAGES, first.end - first.begin);
+    for (int stage = 0; stage < early; ++stage) copy_weights(first, first.begin + stage, stage);
+    prefetch(args.x);
+    wait_for_earlier_kernels();
+    if constexpr (!EAGER) let_next_kernel_start();
+
+    Place<1> ring;
+    for (int index = blockIdx.x / CLUSTER; index < jobs.count(); index += gridDim.x / CLUSTER) {
+        const Job job = jobs[index];
+        for (int k = job.begin; k < job.end; ++k, ring.advance()) {
+            if (early > 0) --early;
+            else ring.wait_until_empty(), copy_weights(job, k, ring.stage);
+            copy_inputs(args, job, k, ring.stage);
+        }
+    }
+    // The rest of the crew arrives on our barriers until it is done, so this block must outlive that.
+    if constexpr (CREW > 1)
+        for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.wait_until_empty();
+}
+
+template <class Product> DEVICE void compute(const Arguments& args, const Jobs& jobs, const Thread& thread) {
+    Ring ring{thread.team};
+    wait_for_earlier_kernels();
+    if constexpr (!EAGER) let_next_kernel_start();
+    for (int index = blockIdx.x / CLUSTER; index < jobs.count(); index += gridDim.x / CLUSTER) {
+        Job job = jobs[index];
+        job.begin += thread.team;
+        const Finish<Product> finish(args, job, thread);
+        typename Product::Sum sums[TILES][SUMS] = {};
+        Product::multiply(args, job, thread, ring, sums);
+        store_results(args, job, thread, [&](int tile, int j) { return finish(sums, tile, j, thread); });
+        if constexpr (SPLIT > 1) break;  // a split product is launched with a cluster for every job
+    }
+    if constexpr (BOXES > 0) wait_until_boxes_are_read<0>();
+}
+
+template <class Product> DEVICE void run_product(const Arguments& args) {
+    if constexpr (EAGER) let_next_kernel_start();
+    const Jobs jobs(args);
+    const Thread thread;
+    if (thread.warp == WARPS * TEAMS && elected()) {
+        UNROLLED for (int stage = 0; stage < STAGES; ++stage) rest().full[stage].init(1), rest().empty[stage].init(WARPS * CREW);
+        if constexpr (SPLIT > 1) {
+            rest().delivered.init(1);
+            rest().delivered.arrive_expecting(chunks_owned_by(part_of_k()) * PARTS * 512);
+        }
+        publish_barriers();
+    }
+    __syncthreads();
+    if constexpr (CLUSTER > 1) cluster_arrive_relaxed(), cluster_wait();
+
+    if (thread.warpgroup == GROUPS * TEAMS) {
+        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (thread.warp == WARPS * TEAMS && elected()) copy_operands<Product>(args, jobs);
+        __syncwarp();
+        if constexpr (INBOX_IN_RING) cluster_arrive(), cluster_wait();
+    } else {
+        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        compute<Product>(args, jobs, thread);
+    }
+}
+
+#define PRODUCT_KERNEL(name, Product)                                                                                  \
+    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) name(const __grid_constant__ Arguments args) {     \
+        run_product<Product>(args);                                                                                    \
+    }

@@ -1,0 +1,187 @@
+"""What each product is made of for a scheme, and its source for a tiling."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from thinbit.formats.schemes import BLOCK, Scheme
+from thinbit.kernels.hopper.instructions import Instruction
+from thinbit.kernels.hopper.units import unit_of
+from thinbit.kernels.nvrtc.source import Source
+
+PTX_TYPES = {"int8": "s8", "fp8": "e4m3", "fp8_e5m2": "e5m2"}
+SM_SHARED_BYTES = 228 * 1024
+"""Each block on an SM also costs 1024 of them."""
+BOX_BYTES = 64 * 64 * 2
+MAX_STAGES = 16
+
+
+class Tiling(NamedTuple):
+    """How a product is cut into blocks. ring.cuh explains the first six fields."""
+
+    block_m: int
+    groups: int
+    tiles: int
+    split: int = 1
+    crew: int = 1
+    teams: int = 1
+    resident: int = 1
+    """How many blocks fit on an SM. Room for a second lets the next product fetch its weights while this one runs."""
+    eager: int = 0
+    """1 lets the next kernel start as soon as this one has, and 0 once the one before this has ended."""
+
+    @property
+    def block_n(self) -> int:
+        return 64 * self.groups * self.tiles
+
+    def stores_boxes(self, outputs: int) -> bool:
+        """Whether the copy engine stores the results. It needs rows that start on 16 bytes."""
+        return outputs % 8 == 0 and self.split == 1 and self.block_m >= 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    kernel: str
+    constants: Mapping[str, int]
+    instruction: Instruction
+    tile_bytes: int
+    """Of 64 weight rows in one stage."""
+    stage_k: int = 128
+    x_item_bytes: int = 1
+    x_scales: str | None = None
+    """None, "row" or "group"."""
+    promotes: bool = False
+    """It holds a partial sum beside each total, so an instruction covers at most 128 rows of x."""
+    crowded: bool = False
+    """Its scales take so many registers that two large tiles a warpgroup would spill."""
+
+    def fitted(self, tiling: Tiling, inputs: int) -> Tiling:
+        """The nearest tiling that suits this recipe and row length. Every part of K needs a stage."""
+        if tiling.split * tiling.teams > -(-inputs // self.stage_k):
+            tiling = tiling._replace(split=1, teams=1)
+        return tiling._replace(tiles=1) if self.crowded and tiling.block_m >= 128 else tiling
+
+    def source(self, tiling: Tiling, outputs: int) -> Source | None:
+        """None if the tiling does not fit in shared memory."""
+        block_m, groups, tiles, split, crew, teams, resident, eager = tiling
+        stage = block_m * self.stage_k * self.x_item_bytes + groups * tiles * self.tile_bytes
+        inbox = -(-groups * tiles * block_m // 2 // split) * split * teams * 512 if split > 1 else 0
+        inbox_in_ring = split > 1 and block_m >= 32
+
+        def rest(stages: int) -> tuple[int, int]:
+            copies = {None: 0, "row": groups * teams, "group": stages}[self.x_scales]
+            return copies, copies * block_m * 4 + 16 * stages + 48 + (0 if inbox_in_ring else inbox)
+
+        def total(stages: int, boxes: int) -> int:
+            return stages * stage + groups * boxes * BOX_BYTES + rest(stages)[1]
+
+        room = SM_SHARED_BYTES // resident - 1024
+        per_job = tiles * block_m // 64 if tiling.stores_boxes(outputs) else 0
+        sizes = [
+            (stages, boxes)
+            for stages in range(2 * teams, MAX_STAGES + 1, teams)
+            for boxes in ([count for count in (1, 2, 4) if per_job % count == 0] if per_job else [0])
+            if total(stages, boxes) <= room and (not inbox_in_ring or inbox <= stages * stage)
+        ]
+        if not sizes:
+            return None
+        stages, boxes = max(sizes, key=lambda size: (min(size[0], 4), size[1], size[0]))
+        mma_rows = min(block_m, 128) if self.promotes else block_m
+        moves_registers = resident == 1 and groups == 2 and tiles * block_m >= 256
+        constants = {
+            **self.constants,
+            "BLOCK_M": block_m,
+            "GROUPS": groups,
+            "TILES": tiles,
+            "SPLIT": split,
+            "CREW": crew,
+            "TEAMS": teams,
+            "RESIDENT": resident,
+            "EAGER": bool(eager),
+            "STAGES": stages,
+            "STAGE_K": self.stage_k,
+            "TILE_BYTES": self.tile_bytes,
+            "X_ITEM_BYTES": self.x_item_bytes,
+            "X_ROW_SCALES": self.x_scales == "row",
+            "X_GROUP_SCALES": self.x_scales == "group",
+            "X_SCALE_COPIES": rest(stages)[0],
+            "REST_BYTES": rest(stages)[1],
+            "BOXES": boxes,
+            "MMA_ROWS": mma_rows,
+            "INBOX_IN_RING": inbox_in_ring,
+            "MOVES_REGISTERS": moves_registers,
+        }
+        return Source.of(
+            f"hopper/{self.kernel}.cu",
+            constants,
+            threads=128 * groups * teams + (128 if moves_registers else 32),
+            shared_bytes=total(stages, boxes),
+            cluster=split * crew,
+            generated=self.instruction.function(mma_rows),
+        )
+
+
+def recipe_for(scheme: Scheme, dtype: torch.dtype) -> Recipe:
+    if not scheme.dynamic:
+        name = "f16" if dtype == torch.float16 else "bf16"
+        return _tiled("weight_only", scheme, dtype, Instruction(w_type=name, x_type=name, w_in_registers=True))
+    x_type = PTX_TYPES[scheme.activations.format.name]
+    if scheme.weights.format.name == "int4":
+        return _tiled("int4_fp8", scheme, dtype, Instruction(w_type="e4m3", x_type=x_type, w_in_registers=True))
+    weights, grouped = scheme.weights, scheme.activations.group is not None
+    integer = weights.format.name == "int8"
+    steps = promote_steps(scheme)
+    return Recipe(
+        kernel="eight_bit",
+        constants={
+            "FLOAT16": dtype == torch.float16,
+            "INTEGER": integer,
+            "SPARSE": weights.sparse,
+            "PROMOTE_STEPS": steps,
+            "W_SCALE_ROWS": BLOCK if weights.cover == "block" else 1,
+        },
+        instruction=Instruction(
+            w_type=PTX_TYPES[weights.format.name], x_type=x_type, w_in_registers=False, sparse=weights.sparse
+        ),
+        tile_bytes=64 * (128 + 32 * weights.sparse),
+        stage_k=256 if weights.sparse else 128,
+        x_scales="group" if grouped else "row",
+        promotes=steps > 0,
+        crowded=grouped,
+    )
+
+
+def widening_source(scheme: Scheme, dtype: torch.dtype) -> Source:
+    recipe = recipe_for(scheme, dtype)
+    return Source.of("hopper/widen_units.cu", {**recipe.constants, "TILE_BYTES": recipe.tile_bytes}, threads=128)
+
+
+def promote_steps(scheme: Scheme) -> int:
+    """How many instructions of 32 products an 8-bit sum takes before it is added into float32. 0 is all of them."""
+    if scheme.accumulation == "acc32":
+        return 1
+    unbroken = scheme.accumulation == "fast" or scheme.weights.format.name == "int8"
+    return 0 if unbroken and scheme.activations.group is None else 4
+
+
+def _tiled(kernel: str, scheme: Scheme, dtype: torch.dtype, instruction: Instruction) -> Recipe:
+    unit, as_stored = unit_of(scheme.weights), dtype == torch.bfloat16 and not scheme.dynamic
+    return Recipe(
+        kernel=kernel,
+        constants={
+            "FLOAT16": dtype == torch.float16,
+            "BITS": unit.element.bits,
+            "EXPONENT_BITS": unit.element.exponent_bits,
+            "GROUP": unit.group,
+            "SCALE_BYTES": unit.scale_bytes,
+            "ZERO_POINT": unit.zero_point,
+        },
+        instruction=instruction,
+        tile_bytes=sum(unit.sections),
+        x_item_bytes=1 if scheme.dynamic else 2,
+        x_scales="row" if scheme.dynamic else None,
+        promotes=scheme.dynamic,
+        crowded=unit.scales > 1 and (unit.scale_bytes == 4 or (unit.scale_bytes == 2 and not as_stored)),
+    )

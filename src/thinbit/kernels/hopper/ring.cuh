@@ -1,0 +1,115 @@
+// How a product's block is tiled, and the ring of shared memory through which its operands stream.
+//
+// A block computes BLOCK_M rows of x against BLOCK_N rows of w. The weight is the tensor core's left operand, so
+// BLOCK_M can be as small as 8. Each of GROUPS warpgroups takes TILES tiles of 64 weight rows, and one more warp
+// issues the copies. A cluster is SPLIT parts of K, each a CREW of blocks that share x. Where one warpgroup decodes
+// too slowly for memory, a block has TEAMS sets of them, which take its stages in turn.
+#pragma once
+#include "hopper/ptx.cuh"
+
+constexpr int BLOCK_N = GROUPS * TILES * 64;
+constexpr int WARPS = GROUPS * 4;  // of one team
+constexpr int CLUSTER = SPLIT * CREW, PARTS = SPLIT * TEAMS;
+constexpr int SUMS = BLOCK_M / 2;  // of one thread for one tile
+constexpr int X_BOX_BYTES = BLOCK_M * 128;
+constexpr int X_BOXES = STAGE_K * X_ITEM_BYTES / 128;
+
+struct Arguments {
+    TensorMap x, y, codes, positions;
+    const u8* units;
+    const float* w_scales;
+    const float* x_scales;
+    const u16* bias;
+    u16* out;
+    int rows, outputs, inputs;
+    int w_scale_stride;  // 0 if one scale covers the tensor
+};
+
+// Where a thread's sums lie: weight rows `row` and `row + 8` of each tile, and of every 8 rows of x the two from `column`.
+struct Thread {
+    int warp, warpgroup, team, group, lane, row, column;
+
+    __device__ Thread()
+        : warp(__shfl_sync(~0u, threadIdx.x / 32, 0)), warpgroup(__shfl_sync(~0u, threadIdx.x / 128, 0)),
+          team(TEAMS > 1 ? u32(warpgroup) / GROUPS : 0), group(warpgroup - team * GROUPS),
+          lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4), column(lane % 4 * 2) {}
+};
+
+DEVICE int place_in_crew() { return blockIdx.x % CREW; }
+DEVICE int part_of_k() { return blockIdx.x / CREW % SPLIT; }
+
+// One block's part of the product: where it starts in x and in w, and its range of K in stages.
+struct Job {
+    int m, n, begin, end;
+};
+
+// Consecutive jobs walk down a band of x before they move along w, so that the blocks at work share both through L2.
+struct Jobs {
+    static constexpr int BAND = 2048 / BLOCK_M;
+    int down, across, stages;
+
+    __device__ explicit Jobs(const Arguments& args)
+        : down(ceil_div(args.rows, BLOCK_M)), across(ceil_div(args.outputs, BLOCK_N * CREW)),
+          stages(ceil_div(args.inputs, STAGE_K)) {}
+
+    __device__ int count() const { return down * across; }
+
+    __device__ Job operator[](int index) const {
+        int m = 0, n = index;
+        if (down > 1) {
+            const int band = index / (BAND * across), top = band * BAND, place = index - top * across;
+            const int height = min(BAND, down - top);
+            m = top + place % height;
+            n = band % 2 ? across - 1 - place / height : place / height;
+        }
+        const int part = part_of_k();
+        return {m * BLOCK_M, (n * CREW + place_in_crew()) * BLOCK_N, stages * part / SPLIT, stages * (part + 1) / SPLIT};
+    }
+};
+
+constexpr int CHUNKS = WARPS * TILES * BLOCK_M / 8;  // of 16 weight rows by 8 rows of x: one float4 a lane
+using Inbox = float4[ceil_div(CHUNKS, SPLIT)][PARTS][32];
+
+struct Shared {
+    u8 x[STAGES][X_BOXES * X_BOX_BYTES];
+    u8 boxes[GROUPS * BOXES * 8192 + STAGES * GROUPS * TILES * TILE_BYTES];  // results on their way out, then weights
+    u8 rest[REST_BYTES];
+
+    __device__ u8* result_box(int group, int index) { return boxes + (group * BOXES + index) * 8192; }
+    __device__ u8* w(int stage, int tile) { return result_box(GROUPS, 0) + (stage * GROUPS * TILES + tile) * TILE_BYTES; }
+};
+
+struct Rest {
+    alignas(16) float x_scales[X_SCALE_COPIES ? X_SCALE_COPIES : 1][X_SCALE_COPIES ? BLOCK_M : 4];
+    Barrier full[STAGES], empty[STAGES], delivered;
+    float4 inbox[SPLIT > 1 && !INBOX_IN_RING ? sizeof(Inbox) / 16 : 1];
+};
+static_assert(sizeof(Rest) <= REST_BYTES && sizeof(Shared) == SHARED_BYTES);
+static_assert(!INBOX_IN_RING || sizeof(Inbox) <= SHARED_BYTES - REST_BYTES);
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
+DEVICE Rest& rest() { return *reinterpret_cast<Rest*>(shared().rest); }
+
+// A place in the ring. The copying warp and each computing warp keep their own.
+template <int STEP> struct Place {
+    static_assert(STAGES % STEP == 0);
+    int stage = 0;
+    u32 parity = 0;
+
+    __device__ void advance() {
+        if ((stage += STEP) >= STAGES) stage -= STAGES, parity ^= 1;
+    }
+    __device__ int previous() const { return stage - STEP + (stage < STEP ? STAGES : 0); }
+    __device__ void wait_until_full() const { rest().full[stage].wait(parity); }
+    __device__ void wait_until_empty() const { rest().empty[stage].wait(parity ^ 1); }
+
+    // Every warp of a team releases the stage. It tells each block of the crew, since all of them write to it.
+    DEVICE void release(int stage, int lane) {
+        if constexpr (CREW > 1) {
+            if (lane < CREW) rest().empty[stage].arrive_in(part_of_k() * CREW + lane);
+        } else if (lane == 0) {
+            rest().empty[stage].arrive();
+        }
+    }
+};
+using Ring = Place<TEAMS>;

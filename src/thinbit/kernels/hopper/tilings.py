@@ -1,0 +1,49 @@
+"""Which tiling a product gets. tilings.json holds the ones that benchmarks/tune_tilings.py measured on an H100."""
+
+import functools
+import json
+import math
+from pathlib import Path
+
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels.hopper.recipes import Recipe, Tiling, promote_steps
+
+TABLE = Path(__file__).with_name("tilings.json")
+"""{family: {"KxN": a tiling for each of ROWS, as its fields joined by commas, with spaces between tilings}}"""
+ROWS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
+"""A call takes the tiling of the first count that is not below its own, or else of the last."""
+
+
+def family_of(scheme: Scheme) -> str:
+    """The scheme that was measured for this one: the two move as many bytes, and decode them alike."""
+    element = scheme.weights.format.element
+    assert element is not None
+    if not scheme.dynamic:
+        return "int4" if element.unsigned else {8: "fp8", 6: "mxfp6", 4: "mxfp4"}[element.bits]
+    if element.unsigned:
+        return "int4+fp8"
+    return "fp8:2of4+fp8" if scheme.weights.sparse else "fp8+fp8" if promote_steps(scheme) else "fp8+fp8:fast"
+
+
+def ranked(scheme: Scheme, recipe: Recipe, shape: tuple[int, int], step: int) -> list[Tiling]:
+    """The tilings for ROWS[step] that can run this weight, from the measured shape most like it to the least."""
+    outputs, inputs = shape
+
+    def distance(measured: tuple[int, int]) -> float:
+        # A tiling made for fewer outputs could need a second wave of blocks. One made for more only idles a few SMs.
+        wider = math.log2(measured[1] / outputs)
+        return max(wider, -4 * wider) + abs(math.log2(measured[0] / inputs)) / 4
+
+    shapes = measured_tilings()[family_of(scheme)]
+    tilings = [recipe.fitted(shapes[measured][step], inputs) for measured in sorted(shapes, key=distance)]
+    return [tiling for tiling in dict.fromkeys(tilings) if recipe.source(tiling, outputs)]
+
+
+@functools.cache
+def measured_tilings() -> dict[str, dict[tuple[int, int], list[Tiling]]]:
+    result: dict[str, dict[tuple[int, int], list[Tiling]]] = {}
+    for family, shapes in json.loads(TABLE.read_bytes()).items():
+        for name, text in shapes.items():
+            inputs, outputs = map(int, name.split("x"))
+            result.setdefault(family, {})[inputs, outputs] = [Tiling(*map(int, t.split(","))) for t in text.split()]
+    return result

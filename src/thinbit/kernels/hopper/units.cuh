@@ -1,0 +1,28 @@
+// Reading a unit of the tiled layout: 64 rows by 128 columns of a weight. units.py says where each bit lies.
+#pragma once
+
+constexpr int WORDS = 2 * BITS;  // a thread's 64 codes
+constexpr int CODE_BYTES = 128 * WORDS * 4;
+constexpr int SCALES = GROUP ? 128 / GROUP : 1;  // of one row
+constexpr int SCALE_WORDS = (2 * SCALES * SCALE_BYTES + 3) / 4;
+
+// A thread's share of a unit.
+struct Unit {
+    u32 words[WORDS];
+    Vector<u32, SCALE_WORDS ? SCALE_WORDS : 1> scales;  // its first row's, then its second's
+    u32 zeros;                                          // a byte a group: the first row's in the low nibble
+
+    __device__ void load(const u8* unit) {
+        const int thread = threadIdx.x % 128, pair = thread / 4;
+        UNROLLED for (int i = 0; i < WORDS / 4; ++i) {
+            const uint4 loaded = reinterpret_cast<const uint4*>(unit)[i * 128 + thread];
+            words[4 * i] = loaded.x, words[4 * i + 1] = loaded.y, words[4 * i + 2] = loaded.z, words[4 * i + 3] = loaded.w;
+        }
+        if constexpr (GROUP > 0) scales = reinterpret_cast<const decltype(scales)*>(unit + CODE_BYTES)[pair];
+        using Zeros = typename Choice<SCALES == 1, u8, typename Choice<SCALES == 2, u16, u32>::Type>::Type;
+        zeros = ZERO_POINT ? reinterpret_cast<const Zeros*>(unit + CODE_BYTES + 128 * SCALE_WORDS)[pair] : 0x88888888;
+        __syncwarp();  // one lane releases the stage for all
+    }
+
+    __device__ u32 zero(int row, int group) const { return zeros >> (8 * group + 4 * row) & 15; }
+};

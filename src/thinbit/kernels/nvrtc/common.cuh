@@ -1,0 +1,71 @@
+// What every kernel shares. No CUDA header is included, so NVRTC needs no toolkit beside it.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE static __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+
+template <bool CONDITION, class Yes, class No> struct Choice { using Type = Yes; };
+template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
+
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector {
+    T at[COUNT];
+};
+
+DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+DEVICE float power_of_two(int exponent) { return as_float((127 + exponent) << 23); }
+
+// Each nibble of `selector` picks one of the bytes of `low` (0 to 3) and `high` (4 to 7). Adding 8 spreads its sign.
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+    u32 result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+    return result;
+}
+
+// (value & mask) | bits, in one instruction. The compiler would take two for two constants.
+DEVICE u32 mask_or(u32 value, u32 mask, u32 bits) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+    return result;
+}
+
+// `set` where the mask has a one, and `clear` elsewhere.
+DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(result) : "r"(mask), "r"(set), "r"(clear));
+    return result;
+}
+
+// Two bfloat16 or float16 values in a word. float16 saturates, as `kernel.narrow` does.
+template <bool FLOAT16> DEVICE u32 narrow_pair(float low, float high) {
+    u32 pair;
+    if constexpr (FLOAT16) asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <bool FLOAT16> DEVICE float widen(u32 pair, int half) {
+    if constexpr (!FLOAT16) return as_float(half ? pair & 0xFFFF0000 : pair << 16);
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair >> 16 * half)));
+    return value;
+}
+
+DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Products fetch their weights before they wait, so a kernel that may write a weight must not call this.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

@@ -1,0 +1,45 @@
+"""A benchmark's rows as JSON, CSV and a plot."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from thinbit.files import write_bytes, write_json
+
+Bars = Mapping[str, Mapping[str, float]]
+"""{group: {series: height}}. A height of 1 is level with the baseline."""
+
+
+def write(stem: Path, facts: Mapping[str, str], rows: Sequence[Mapping[str, Any]], bars: Bars, label: str) -> None:
+    """Writes `stem` with .json, .csv and .png. Raises OSError."""
+    table = io.StringIO()
+    writer = csv.DictWriter(table, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_json(stem.with_suffix(".json"), {**facts, "results": rows})
+    write_bytes(stem.with_suffix(".csv"), table.getvalue().encode())
+    write_bytes(stem.with_suffix(".png"), plot(bars, label, facts["device"]))
+
+
+def plot(bars: Bars, label: str, title: str) -> bytes:
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+
+    series = list(dict.fromkeys(name for group in bars.values() for name in group))
+    width, colors = 0.8 / len(series), colormaps["tab10" if len(series) <= 10 else "tab20"]
+    figure = Figure(figsize=(min(40, max(8, 3 + len(bars) * max(1.2, len(series) / 7))), 4), layout="constrained")
+    axes = figure.subplots()
+    for index, name in enumerate(series):
+        places = [place - 0.4 + (index + 0.5) * width for place in range(len(bars))]
+        heights = [group.get(name, 0) for group in bars.values()]
+        axes.bar(places, heights, width, label=name, color=colors(index % colors.N))
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(bars)), list(bars))
+    axes.set(ylabel=label, title=title)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()

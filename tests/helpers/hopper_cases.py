@@ -1,0 +1,43 @@
+"""The schemes that the H100 kernels run, and a small run of them all for compute-sanitizer."""
+
+import torch
+from support import quantized_linear
+
+import thinbit
+
+KERNEL_OF = {
+    scheme: kernel
+    for kernel, schemes in {
+        "hopper_weight_only": "int8 int8:tensor int8:g32 fp8 fp8_e5m2 fp8:block fp8:g64 int4:g128 int4:g32 "
+        "int4:g64:sym int4:row mxfp8 mxfp8_e5m2 mxfp6 mxfp6_e3m2 mxfp4 nvfp4",
+        "hopper_8bit": "int8+int8 int8:tensor+int8:tensor int8:g128+int8:g128 fp8+fp8 fp8+fp8:fast fp8+fp8:acc32 "
+        "fp8:tensor+fp8:tensor fp8_e5m2+fp8 fp8+fp8_e5m2 fp8:block+fp8:block fp8:block+fp8:block:acc32 "
+        "fp8:2of4+fp8 fp8:2of4+fp8:fast int8:2of4+int8",
+        "hopper_int4_fp8": "int4:g128+fp8 int4:g32:sym+fp8 int4:g64+fp8:tensor",
+        "hopper_rounded": "mxfp4+fp8 nvfp4+fp8 mxfp8+mxfp8 mxfp4+mxfp4 nvfp4+nvfp4 int4:g128+int8",
+    }.items()
+    for scheme in schemes.split()
+}
+CAST_FORMATS = [
+    *("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "mxfp8:ceil", "mxfp6:ceil", "mxfp4:ceil", "nvfp4"),
+    *("fp8", "fp8_e5m2", "fp8:tensor", "fp8:g128", "int8", "int8:tensor", "int8:g32"),
+]
+
+
+def precision(scheme, dtype):
+    """Hopper's FP8 accumulator keeps about 14 bits of its largest term."""
+    return max(torch.finfo(dtype).eps, 1e-5, (2**-8 if "fast" in scheme else 2**-10) if "+fp8" in scheme else 0)
+
+
+def run_small(schemes):
+    for scheme in schemes:
+        for outputs in (200, 37):
+            _, layer = quantized_linear(1152, outputs, scheme, torch.bfloat16, device="cuda")
+            for rows in (3, 70, 300):
+                print(scheme, outputs, rows, flush=True)
+                layer(torch.randn(rows, 1152, device="cuda", dtype=torch.bfloat16))
+    _, layer = quantized_linear(200, 37, "int4:g32", torch.bfloat16, kernel="hopper_widen", device="cuda")
+    layer(torch.randn(3, 200, device="cuda", dtype=torch.bfloat16))
+    for name in ("mxfp6", "mxfp4", "nvfp4", "int8"):
+        thinbit.encode(torch.randn(7, 96, device="cuda"), name).decode()
+    torch.cuda.synchronize()

@@ -1,0 +1,99 @@
+"""What can be checked of the CUDA C++ kernels without a GPU."""
+
+import re
+
+import pytest
+import torch
+from hopper_cases import CAST_FORMATS, KERNEL_OF
+from hypothesis import given
+from hypothesis import strategies as st
+
+from thinbit.formats.schemes import Scheme, for_activations, parse
+from thinbit.kernels import registry
+from thinbit.kernels.casts.sources import DTYPES, Cast
+from thinbit.kernels.hopper.recipes import recipe_for, widening_source
+from thinbit.kernels.hopper.tilings import ROWS, measured_tilings, ranked
+from thinbit.kernels.kernel import Problem
+
+pytest.importorskip("cuda.bindings")
+from thinbit.kernels.nvrtc import compiler
+
+NATIVE = [scheme for scheme, kernel in KERNEL_OF.items() if kernel != "hopper_rounded"]
+
+
+def assert_compiles(source, architecture="sm_90a"):
+    report = compiler.build(source.text, architecture)[1]
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report, source.text + report
+    assert not re.search("serialized|warning|ignored", report), source.text + report
+
+
+@pytest.mark.parametrize("family", measured_tilings())
+def test_every_shipped_tiling_compiles_without_spills(family):
+    recipe = recipe_for(parse(family), torch.bfloat16)
+    for tiling in {tiling for tilings in measured_tilings()[family].values() for tiling in tilings}:
+        assert_compiles(recipe.source(tiling, 4096))
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_every_scheme_compiles_without_spills(name):
+    scheme = parse(name)
+    for dtype, step in ((torch.bfloat16, 0), (torch.float16, 4), (torch.float16, len(ROWS) - 1)):
+        recipe = recipe_for(scheme, dtype)
+        assert_compiles(recipe.source(ranked(scheme, recipe, (4096, 4096), step)[0], 4096))
+    if scheme.dynamic:
+        cast = Cast(for_activations(scheme.activations), 14336, torch.bfloat16)
+        by_row = cast.quantize_rows(feeds_product=True, interleaved="int4" in name)
+        assert_compiles(cast.quantize_groups(feeds_product=True) if cast.spec.group else by_row)
+    else:
+        assert_compiles(widening_source(scheme, torch.bfloat16))
+
+
+@pytest.mark.parametrize("name", CAST_FORMATS)
+def test_casts_compile_for_every_gpu_that_they_claim(name):
+    for dtype, capability in zip(DTYPES, [(9, 0), (8, 9), (8, 0)], strict=True):
+        cast = Cast(parse(name).weights, 11008, dtype)
+        architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*max(capability, cast.oldest_gpu))
+        assert_compiles(cast.quantize_groups() if cast.spec.group else cast.quantize_rows(), architecture)
+        assert_compiles(cast.dequantize(), architecture)
+
+
+@given(
+    name=st.sampled_from(NATIVE), outputs=st.integers(1, 300_000), inputs=st.integers(1, 2000) | st.integers(1, 65536)
+)
+def test_any_shape_gets_tilings_that_leave_no_block_without_work(name, outputs, inputs):
+    recipe = recipe_for(parse(name), torch.float16)
+    for step in range(len(ROWS)):
+        tilings = ranked(parse(name), recipe, (outputs, inputs), step)
+        assert tilings and all((t.split * t.teams - 1) * recipe.stage_k < inputs for t in tilings)
+
+
+def test_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("THINBIT_CACHE_DIR", str(tmp_path))
+    text = widening_source(Scheme(parse("int8").weights), torch.float16).text
+    binary = compiler.cubin(text, "sm_90a")
+    (file,) = (tmp_path / "kernels").iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert compiler.cubin(text, "sm_90a") == binary and binary.startswith(b"\x7fELF")
+    monkeypatch.setattr(compiler, "build", None)
+    assert compiler.cubin(text, "sm_90a") == binary
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "scheme", "inputs", "kernel", "why"),
+    [
+        *(((9, 0), torch.bfloat16, scheme, 256, kernel, None) for scheme, kernel in KERNEL_OF.items()),
+        ((9, 0), torch.float32, "int8", 256, "triton_gemv", "needs bfloat16 or float16"),
+        ((9, 0), torch.float16, "int8+int8", 40, "triton_dynamic", "multiple of 16"),
+        ((9, 0), torch.float16, "fp8:2of4+fp8", 64, "reference", "multiple of 128"),
+        ((8, 9), torch.bfloat16, "fp8", 256, "triton_gemv", "compute capability 9.0"),
+        ((8, 0), torch.bfloat16, "mxfp4", 256, "decoded", "decodes on every call"),
+    ],
+)
+def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, scheme, inputs, kernel, why):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
+    monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.cuda.entries._missing_tool", lambda: None)
+    problem = Problem(parse(scheme), (64, inputs), dtype, torch.device("cuda", 0))
+    route = registry.choose_route(problem)
+    reason = registry.why_slow(problem, route)
+    assert route[0][1] == kernel and (why in reason if why else reason is None)
