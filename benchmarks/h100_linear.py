@@ -30,7 +30,6 @@ from thinbit.formats.schemes import parse
 from thinbit.kernels.hopper.bind import input_cast, products
 from thinbit.kernels.kernel import Problem
 from thinbit.measure.timing import copies_for_cold_cache, in_turns
-from thinbit.nn.plan import Layer as LayerPlan
 from thinbit.nn.plan import format_table
 
 CUDA, E4M3 = torch.device("cuda", 0), torch.float8_e4m3fn
@@ -40,16 +39,14 @@ Layer = Callable[[Tensor], list[Callable[[], object]]]
 
 
 @functools.lru_cache(1)
-def quantized(scheme: str, w: Tensor, kernel: str | None) -> torch.nn.Module:
-    layer, route = float_layer(w), ((None, kernel),) if kernel else ()
-    thinbit.quantize(layer, thinbit.Plan((LayerPlan(name="", scheme=scheme, kernels=route),)))
+def quantized(scheme: str, w: Tensor) -> torch.nn.Module:
+    layer = float_layer(w)
+    thinbit.quantize(layer, scheme)
     return layer
 
 
-def ours(scheme: str, w: Tensor, kernel: str | None = None) -> Layer:
-    layer = copy.deepcopy(quantized(scheme, w, kernel))
-    if kernel:
-        return lambda x: [partial(layer, x)] if len(x) > 128 else []
+def ours(scheme: str, w: Tensor) -> Layer:
+    layer = copy.deepcopy(quantized(scheme, w))
     return lambda x: [partial(layer, x)]
 
 
@@ -119,7 +116,8 @@ def torchao(name: str, w: Tensor) -> Layer:
     }[name]
     layer = float_layer(w.clone())
     q.quantize_(layer, config())
-    return lambda x: [partial(compiled_linear, x, layer.weight)]
+    most_rows = 16 if name == "int8wo" else 1 << 30  # its time grows with the rows, to seconds at 8192
+    return lambda x: [partial(compiled_linear, x, layer.weight)] if len(x) <= most_rows else []
 
 
 @triton.jit
@@ -152,7 +150,6 @@ BACKENDS: dict[str, Callable[[Tensor], Layer]] = {
     **{f"only read {bits} bits": partial(read_only, bits) for bits in (8, 4)},
     **{f"thinbit {scheme}": partial(ours, scheme) for scheme in (*SCHEMES["cuda"], *MORE_SCHEMES)},
     **{f"thinbit {s} alone": partial(ours_alone, s) for s in ("fp8+fp8", "fp8+fp8:fast", "int8+int8")},
-    **{f"thinbit {s} widen": partial(ours, s, kernel="hopper_widen") for s in HUMMING},
     "_scaled_mm row alone": partial(scaled_mm, by_row=True, fast=False),
     "_scaled_mm row fast alone": partial(scaled_mm, by_row=True, fast=True),
     "_scaled_mm tensor fast alone": partial(scaled_mm, by_row=False, fast=True),
@@ -179,6 +176,7 @@ def compile_backend(name: str, shape: tuple[int, int]) -> str | None:
     except Exception as error:
         print(f"{name}, {shape}: left out: {error!r:.300}", flush=True)
         return name
+    torch.cuda.empty_cache()
     return None
 
 

@@ -33,14 +33,17 @@ CONFIG = LlamaConfig(
 CUDA = torch.device("cuda")
 
 
-def write_model(folder: Path) -> nn.Module:
+def float_model() -> nn.Module:
     with CUDA:
-        model = LlamaForCausalLM._from_config(CONFIG, dtype=torch.bfloat16).eval()
-    model.save_pretrained(folder)
+        return LlamaForCausalLM._from_config(CONFIG, dtype=torch.bfloat16).eval()
+
+
+def write_model(folder: Path) -> None:
+    float_model().save_pretrained(folder)
+    torch.cuda.empty_cache()
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return model
 
 
 def all_linears(model: nn.Module, rows: int) -> float:
@@ -53,7 +56,7 @@ def all_linears(model: nn.Module, rows: int) -> float:
 
 @torch.no_grad()
 def main(work: Path) -> None:
-    model = write_model(work / "float")
+    write_model(work / "float")
     caches = {"THINBIT_CACHE_DIR": str(work / "timings"), "TRITON_CACHE_DIR": str(work / "triton")}
     command = ["tune", str(work / "float"), "--out", str(work / "tuned"), "--budget", "inf", "--json"]
     start = time.monotonic()
@@ -62,7 +65,7 @@ def main(work: Path) -> None:
         f"{result['device']}: tuned in {time.monotonic() - start:.0f} s, from empty caches, loading and saving included"
     )
     print(f"decode: {result['float_speed']:.1f} tokens/s in bf16, {result['speed']:.1f} tuned")
-    tuned = thinbit.load(work / "tuned", device=CUDA)
+    model, tuned = float_model(), thinbit.load(work / "tuned", device=CUDA)
     plan = thinbit.Plan.of(tuned)
     print("schemes:", {layer.scheme for layer in plan if layer.kernels}, *plan.notes)
     for rows in (1, 16):

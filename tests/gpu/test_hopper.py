@@ -37,7 +37,7 @@ def test_default_kernel_matches_float64_on_ragged_shapes(scheme, dtype):
     ragged = 384 if whole_groups else 101 if "+" not in scheme else 224 if "+mx" in scheme else 208
     for inputs, outputs, counts in ((2176, 328, (1, 16, 24, 100, 200, 2100)), (ragged, 37, (3, 50, 300))):
         _, layer = quantized_linear(inputs, outputs, scheme, dtype, bias=inputs > 999, device="cuda")
-        assert layer.header.route == ((None, KERNEL_OF[scheme]),)
+        assert layer.header.route[0][1] == KERNEL_OF[scheme]
         for rows in counts:
             x = torch.randn(rows, inputs, device="cuda", dtype=dtype)
             y = poisoned(layer, x, outputs)

@@ -33,8 +33,7 @@ def run_small(schemes):
     for scheme in schemes:
         for outputs in (200, 37):
             _, layer = quantized_linear(1152, outputs, scheme, torch.bfloat16, device="cuda")
-            for rows in (3, 70, 300):
-                print(scheme, outputs, rows, flush=True)
+            for rows in (3, 70, 300, 2100):
                 layer(torch.randn(rows, 1152, device="cuda", dtype=torch.bfloat16))
     _, layer = quantized_linear(200, 37, "int4:g32", torch.bfloat16, kernel="hopper_widen", device="cuda")
     layer(torch.randn(3, 200, device="cuda", dtype=torch.bfloat16))

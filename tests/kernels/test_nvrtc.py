@@ -96,4 +96,5 @@ def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, sc
     problem = Problem(parse(scheme), (64, inputs), dtype, torch.device("cuda", 0))
     route = registry.choose_route(problem)
     reason = registry.why_slow(problem, route)
+    assert route[-1][1] == "hopper_widen" or scheme not in ("mxfp6", "nvfp4")
     assert route[0][1] == kernel and (why in reason if why else reason is None)

@@ -74,6 +74,8 @@ class Kernel:
     layout: Layout = CANONICAL
     default_rows: int | None = None
     """Unless measurement says otherwise, it is used up to this many rows. None is no limit, and 0 is never."""
+    default_rows_of: Callable[[Scheme], int | None] | None = None
+    """Sets `default_rows`, where that depends on the scheme."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
     rounding: str | None = None

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -43,7 +44,8 @@ Route = tuple[tuple[int | None, str], ...]
 
 def meant_for(problem: Problem) -> list[Kernel]:
     """The kernels for this device and scheme. Some may still refuse the problem."""
-    return [k for k in KERNELS.values() if k.device in (None, problem.device.type) and k.serves(problem.scheme)]
+    kernels = [k for k in KERNELS.values() if k.device in (None, problem.device.type) and k.serves(problem.scheme)]
+    return [replace(k, default_rows=k.default_rows_of(problem.scheme)) if k.default_rows_of else k for k in kernels]
 
 
 def able(problem: Problem) -> list[Kernel]:

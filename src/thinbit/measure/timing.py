@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -40,16 +41,15 @@ def microseconds(calls: Sequence[Call], device: torch.device, *, seconds_each: f
 
 
 def in_turns(
-    calls: Mapping[str, Sequence[Call]], device: torch.device, *, rounds: int = 3, by_clock: Container[str] = ()
+    calls: Mapping[str, Sequence[Call]], device: torch.device, *, rounds: int = 5, by_clock: Container[str] = ()
 ) -> dict[str, float]:
-    """`microseconds` of each entry, as the median of rounds. Each round starts at another, since a GPU heats up.
+    """`microseconds` of each entry, as the median of rounds. Each is shuffled: a GPU slows after heavy work.
 
     Entries that wait for the GPU cannot be captured in a graph. `by_clock` names those.
     """
-    names, samples = list(calls), defaultdict(list)
-    for turn in range(rounds):
-        first = turn * len(names) // rounds
-        for name in names[first:] + names[:first]:
+    names, samples, order = list(calls), defaultdict(list), random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(names, len(names)):
             timer = _host_microseconds if name in by_clock else functools.partial(microseconds, replays=3)
             samples[name].append(timer(calls[name], device))
     return {name: statistics.median(samples[name]) for name in names}

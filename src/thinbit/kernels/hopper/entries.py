@@ -21,6 +21,13 @@ def _weight_only(scheme: Scheme) -> bool:
     return _tiles(scheme) and not scheme.dynamic
 
 
+def _fused_rows(scheme: Scheme) -> int | None:
+    """With many rows, the formats that take the most instructions to decode are faster through `hopper_widen`."""
+    weights = scheme.weights
+    light = weights.group is None or weights.format.name in ("int4", "mxfp4")
+    return None if light else 4096
+
+
 def _eight_bit(scheme: Scheme) -> bool:
     weights, activations = scheme.weights, scheme.activations
     names = {weights.format.name, activations.format.name}
@@ -61,16 +68,18 @@ def _lazy(function: str, *arguments: int) -> Callable[[Problem], Run]:
 _kernel = partial(Kernel, device="cuda", refusal=_refusal)
 
 
-def _with_runners_up(name: str, serves: Callable[[Scheme], bool], layout: Layout) -> Iterator[Kernel]:
+def _with_runners_up(
+    name: str, serves: Callable[[Scheme], bool], layout: Layout, limit: Callable[[Scheme], int | None] | None = None
+) -> Iterator[Kernel]:
     """`NAME_2` and `NAME_3` take the second and third likeliest tilings, so that autoquant can measure those too."""
-    yield _kernel(name=name, serves=serves, layout=layout, bind=_lazy("bind"))
+    yield _kernel(name=name, serves=serves, layout=layout, bind=_lazy("bind"), default_rows_of=limit)
     for rank in (1, 2):
         bind = _lazy("bind", rank)
         yield _kernel(name=f"{name}_{rank + 1}", serves=serves, layout=layout, bind=bind, default_rows=0)
 
 
 KERNELS = (
-    *_with_runners_up("hopper_weight_only", _weight_only, TILED),
+    *_with_runners_up("hopper_weight_only", _weight_only, TILED, _fused_rows),
     *_with_runners_up("hopper_8bit", _eight_bit, CANONICAL),
     *_with_runners_up("hopper_int4_fp8", _int4_fp8, TILED),
     _kernel(name="hopper_rounded", serves=_rounded, layout=TILED, bind=_lazy("bind_rounded")),

@@ -4,7 +4,10 @@
 #pragma once
 #include "hopper/results.cuh"
 
-constexpr int STAGE_BYTES = X_BOXES * X_BOX_BYTES + GROUPS * TILES * TILE_BYTES + (X_GROUP_SCALES ? BLOCK_M * 4 : 0);
+// If x has fewer rows than a block, only those are copied. The rest hold anything, and their sums are never stored.
+DEVICE int stage_bytes(const Arguments& args) {
+    return X_BOXES * min(args.rows, BLOCK_M) * 128 + GROUPS * TILES * TILE_BYTES + (X_GROUP_SCALES ? BLOCK_M * 4 : 0);
+}
 
 // `copy_weights` for the tiled layout.
 DEVICE void copy_unit(const Arguments& args, u8* to, int n, int k, Barrier& landed, u64 policy) {
@@ -12,14 +15,15 @@ DEVICE void copy_unit(const Arguments& args, u8* to, int n, int k, Barrier& land
     copy_bytes(to, args.units + (u64(tile) * ceil_div(args.inputs, 128) + k) * TILE_BYTES, TILE_BYTES, landed, policy);
 }
 
+// The blocks of a crew take turns to fetch a box for all.
 DEVICE void copy_inputs(const Arguments& args, const Job& job, int k, int stage) {
     Barrier& landed = rest().full[stage];
-    const int top = place_in_crew() * (BLOCK_M / CREW), crew = ((1 << CREW) - 1) << part_of_k() * CREW;
+    const int crew = ((1 << CREW) - 1) << part_of_k() * CREW;
     UNROLLED for (int box = 0; box < X_BOXES; ++box) {
         u8* to = shared().x[stage] + box * X_BOX_BYTES;
         const int column = k * STAGE_K + box * 128 / X_ITEM_BYTES;
-        if constexpr (CREW > 1) copy_box_to_many(to + top * 128, args.x, column, job.m + top, landed, crew);
-        else copy_box(to, args.x, column, job.m, landed, cache_policy(false));
+        if constexpr (CREW == 1) copy_box(to, args.x, column, job.m, landed, cache_policy(false));
+        else if (u32(k * X_BOXES + box) % CREW == place_in_crew()) copy_box_to_many(to, args.x, column, job.m, landed, crew);
     }
     if constexpr (X_GROUP_SCALES) {  // stored as [group][row], with the rows padded to a multiple of 256
         const float* from = args.x_scales + u64(k) * (ceil_div(args.rows, 256) * 256) + job.m;
@@ -30,7 +34,7 @@ DEVICE void copy_inputs(const Arguments& args, const Job& job, int k, int stage)
 template <class Product> DEVICE void copy_operands(const Arguments& args, const Jobs& jobs) {
     const u64 policy = cache_policy(jobs.down == 1);
     const auto copy_weights = [&](const Job& job, int k, int stage) {
-        rest().full[stage].arrive_expecting(STAGE_BYTES);
+        rest().full[stage].arrive_expecting(stage_bytes(args));
         UNROLLED for (int tile = 0; tile < GROUPS * TILES; ++tile)
             Product::copy_weights(args, shared().w(stage, tile), job.n + tile * 64, k, rest().full[stage], policy);
     };

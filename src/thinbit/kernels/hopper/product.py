@@ -34,7 +34,7 @@ class Product:
         clusters = min(-(-rows // tiling.block_m) * self.across, self.most_clusters)
         self.function(
             clusters * tiling.split * tiling.crew,
-            tensor_map(x.data_ptr(), rows, columns, x.element_size(), tiling.block_m // tiling.crew),
+            tensor_map(x.data_ptr(), rows, columns, x.element_size(), min(rows, tiling.block_m)),
             tensor_map(y.data_ptr(), rows, outputs, 2, 64) if self.boxed else NO_MAP,
             NO_MAP if self.tiled else tensor_map(codes.data_ptr(), outputs, codes.shape[1], 1, 64),
             NO_MAP if positions is None else tensor_map(positions.data_ptr(), outputs, positions.shape[1], 1, 64, 32),

@@ -46,11 +46,14 @@ struct Job {
 // Consecutive jobs walk down a band of x before they move along w, so that the blocks at work share both through L2.
 struct Jobs {
     static constexpr int BAND = 2048 / BLOCK_M;
-    int down, across, stages;
+    int down, across, stages, last_m;
 
     __device__ explicit Jobs(const Arguments& args)
         : down(ceil_div(args.rows, BLOCK_M)), across(ceil_div(args.outputs, BLOCK_N * CREW)),
-          stages(ceil_div(args.inputs, STAGE_K)) {}
+          stages(ceil_div(args.inputs, STAGE_K)), last_m(max(args.rows - BLOCK_M, 0)) {
+        // The copy engine is slow to fill rows past the end with zeros, so the last block overlaps the one before it.
+        if constexpr (X_GROUP_SCALES) last_m = ceil_div(last_m, 4) * 4;  // their copy must start on 16 bytes
+    }
 
     __device__ int count() const { return down * across; }
 
@@ -63,7 +66,7 @@ struct Jobs {
             n = band % 2 ? across - 1 - place / height : place / height;
         }
         const int part = part_of_k();
-        return {m * BLOCK_M, (n * CREW + place_in_crew()) * BLOCK_N, stages * part / SPLIT, stages * (part + 1) / SPLIT};
+        return {min(m * BLOCK_M, last_m), (n * CREW + place_in_crew()) * BLOCK_N, stages * part / SPLIT, stages * (part + 1) / SPLIT};
     }
 };
 
