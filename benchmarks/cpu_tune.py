@@ -3,6 +3,7 @@
 Usage: python benchmarks/cpu_tune.py MODEL UNSEEN_TEXT
 """
 
+import itertools
 import json
 import os
 import resource
@@ -17,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import thinbit
+from thinbit.llm import decode
 
 WINDOWS, WINDOW = 8, 512
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 64, 5
@@ -28,7 +30,12 @@ def tune(name: str, work: Path) -> None:
         start = time.monotonic()
         result = json.loads(subprocess.check_output(command, env=os.environ | {"THINBIT_CACHE_DIR": str(work)}))
         peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
-        schemes = sorted({layer["scheme"] for layer in result["plan"]["layers"]})
+        schemes = sorted(
+            {
+                (layer["scheme"], *(name for _, name in layer.get("kernels", [])[:1]))
+                for layer in result["plan"]["layers"]
+            }
+        )
         print(
             f"{run} run on {result['device']}: {time.monotonic() - start:.0f} s, {peak:.2f} GB at most, "
             f"{result['kernels_timed']} kernels timed, {schemes}, held-out KL {result['error']:.4f}",
@@ -36,9 +43,17 @@ def tune(name: str, work: Path) -> None:
         )
 
 
-def tokens_per_second(model: AutoModelForCausalLM, prompt: torch.Tensor) -> float:
+LOOPS = {
+    "thinbit generate": lambda model, prompt: decode.generate(model, prompt, NEW_TOKENS),
+    "transformers' generate": lambda model, prompt: model.generate(
+        prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0
+    ),
+}
+
+
+def tokens_per_second(loop: str, model: AutoModelForCausalLM, prompt: torch.Tensor) -> float:
     start = time.perf_counter()
-    model.generate(prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0)
+    LOOPS[loop](model, prompt)
     return NEW_TOKENS / (time.perf_counter() - start)
 
 
@@ -59,13 +74,14 @@ def compare(name: str, tuned: Path, text: str) -> None:
     }
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     windows = ids.unfold(0, WINDOW, len(ids) // WINDOWS)[:WINDOWS]
+    prompt, cases = windows[:1, :PROMPT_TOKENS], list(itertools.product(LOOPS, models))
     rounds = [
-        {label: tokens_per_second(model, windows[:1, :PROMPT_TOKENS]) for label, model in models.items()}
+        {(loop, label): tokens_per_second(loop, models[label], prompt) for loop, label in cases}
         for _ in range(ROUNDS + 1)
     ][1:]
-    for label, model in models.items():
-        speed, gain = median(r[label] for r in rounds), median(r["tuned"] / r[label] for r in rounds)
-        print(f"{label} ({model.dtype}): {speed:.1f} tokens/s; tuned is {gain:.2f}x", flush=True)
+    for loop, label in cases:
+        speed, gain = median(r[loop, label] for r in rounds), median(r[loop, "tuned"] / r[loop, label] for r in rounds)
+        print(f"{loop}, {label} ({models[label].dtype}): {speed:.1f} tokens/s; tuned is {gain:.2f}x", flush=True)
     print(f"KL against float32 on unseen text: {mean_kl(models['float32'], models['tuned'], windows):.4f}")
 
 

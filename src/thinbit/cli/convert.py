@@ -25,7 +25,7 @@ ENCODER_TEXTS = 64
 PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}
 OWN_TEXT_SHARE = 0.8
-"""Of the budget. A model is surer of its own text than of other people's, where quantizing costs it more."""
+"""Of the budget. The rest is a margin for other people's text, on which nothing was verified."""
 
 
 def tune(
