@@ -1,7 +1,10 @@
 """The one exception that thinbit raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+QUOTED_CHARACTERS = 240
 
 
 class ThinbitError(Exception):
@@ -19,4 +22,24 @@ def first_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     lines = str(error).strip().splitlines()
-    return lines[0].rstrip(".") if lines else type(error).__name__
+    line = lines[0].rstrip(".") if lines else type(error).__name__
+    return line if len(line) <= QUOTED_CHARACTERS else f"{line[:QUOTED_CHARACTERS]}..."
+
+
+@contextmanager
+def refusing(fault: str, advice: str) -> Iterator[None]:
+    """Turns a failure of the user's own code, such as a model or a chat template, into a refusal."""
+    try:
+        yield
+    except (ThinbitError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise ThinbitError(f"{fault} ({type(error).__name__}: {first_line(error)}). {advice}") from error
+
+
+def check_version(place: object, found: object, known: int) -> None:
+    """Refuses something stored in another version of its format."""
+    if found != known:
+        newer = isinstance(found, int) and found > known
+        advice = "Upgrade thinbit to read it." if newer else f"It must be the number {known}."
+        raise ThinbitError(f"{place}: has format version {found!r}. {advice}")

@@ -3,8 +3,9 @@
 import json
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,28 @@ from thinbit.errors import ThinbitError, first_line
 
 StrPath = str | os.PathLike[str]
 STAGING_PREFIX = ".thinbit-partial-"
+
+
+def as_path(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike) or path == "":
+        raise ThinbitError(f"path: expected the name of a file or folder, got {path!r}.")
+    try:
+        expanded = Path(path).expanduser()
+        expanded.resolve()
+    except (RuntimeError, OSError, ValueError) as error:  # an unknown ~user, a loop of links, a NUL
+        raise ThinbitError(f"{path}: is not a usable path ({first_line(error)}). Give another.") from error
+    return expanded
+
+
+def check_writable(folder: Path) -> None:
+    """Finds out before any long work."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise ThinbitError(f"{nearest}: is a file, not a folder. Choose another output.")
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise ThinbitError(f"{folder}: cannot be written to ({first_line(error)}). Choose another output.") from error
 
 
 def read_json(path: Path) -> Any:
@@ -34,20 +57,31 @@ def read_json(path: Path) -> Any:
         raise ThinbitError(f"{path}: not valid JSON ({first_line(error)}). Repair or replace the file.") from error
 
 
+def json_bytes(content: object) -> bytes:
+    return (json.dumps(content, indent=1, allow_nan=False) + "\n").encode()
+
+
 def write_json(path: Path, content: object) -> None:
-    write_bytes(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+    write_bytes(path, json_bytes(content))
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, never a part. Raises OSError."""
-    path = path.resolve()
-    staged = path.with_name(STAGING_PREFIX + uuid.uuid4().hex)
+    write_together({path: content})
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """No file is replaced until all are written. Raises OSError."""
+    staged = {path: path.resolve().with_name(STAGING_PREFIX + uuid.uuid4().hex) for path in contents}
     try:
-        staged.write_bytes(content)
-        _flush(staged)
-        staged.replace(path)
+        for path, file in staged.items():
+            file.write_bytes(contents[path])
+            _flush(file)
+        for path, file in staged.items():
+            file.replace(path.resolve())
     finally:
-        staged.unlink(missing_ok=True)
+        for file in staged.values():
+            file.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -62,6 +96,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     made = [parent for parent in path.parents if not parent.exists()]
     try:
         new.mkdir(parents=True)
+        if path.is_dir():
+            shutil.copymode(path, new)
         yield new
         for file in new.rglob("*"):
             if file.is_file():

@@ -52,7 +52,7 @@ def test_cast_reports_both_directions(bench, tmp_path):
         ("linear --preset qwen2.5-7b --shape 8x8", "either"),
         ("linear --scheme int9", "unknown format"),
         ("linear --shape 16000000x16000000", "out of memory"),
-        ("linear --out file/below", "another --out"),
+        ("linear --out file/below", "is a file"),
         ("cast --format fp8+fp8", "one tensor"),
     ],
 )

@@ -4,9 +4,11 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from support import save_with_tokenizer, tiny
+import torch
+from support import python, save_with_tokenizer, tiny
 
 from thinbit.cli.main import run
 from thinbit.measure import cache
@@ -15,7 +17,14 @@ from thinbit.measure import cache
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return {kind: save_with_tokenizer(tiny(kind), folder / kind) for kind in ("llama", "gpt2", "bert", "t5")}
+    made = {kind: tiny(kind) for kind in ("llama", "gpt2", "bert", "t5")}
+    made |= {name: tiny("llama") for name in ("nan", "shallow", "template")}
+    made |= {"narrow": tiny("bert", hidden_size=32), "few_ids": tiny("llama", vocab_size=20)}
+    made["nan"].model.norm.weight.data[3] = torch.nan
+    made["shallow"].config.num_hidden_layers = 1
+    paths = {name: save_with_tokenizer(model, folder / name) for name, model in made.items()}
+    (folder / "template/chat_template.jinja").write_text("{{ raise_exception('needs a system turn') }}")
+    return paths
 
 
 @pytest.fixture
@@ -81,8 +90,6 @@ def test_quantize_with_a_scheme_then_with_its_plan(thinbit, models, tmp_path):
 
 
 def test_cache_shows_times_the_winner_and_refusals(thinbit, scripted):
-    import torch
-
     from thinbit import autoquant
 
     assert "No timings" in thinbit("cache")
@@ -125,6 +132,16 @@ def test_help_has_an_example(thinbit, name):
         ("generate {gpt2} --prompt Hi --max-new-tokens 999", "context of 256"),
         ("generate {gpt2} --prompt ''", "is empty"),
         ("eval {bert}", "--reference"),
+        ("eval {bert} --reference {narrow}", "another shape"),
+        ("generate {template} --prompt Hi", "--raw"),
+        ("generate {few_ids} --prompt Hi", "tokenizer is its own"),
+        ("tune {few_ids} --out out", "tokenizer is its own"),
+        ("generate {llama} --prompt caf\udce9", "UTF-8"),
+        ("quantize {nan} --scheme int8 --out out", "model.norm.weight holds NaN"),
+        ("quantize {shallow} --scheme int8 --out out", "leaves out the tensor model.layers.1"),
+        ("quantize {llama} --scheme int8 --out ~nobody-at-all/out", "not a usable path"),
+        ("quantize {llama} --scheme int8 --out out --device meta", "holds no values"),
+        ("tune {llama} --out out --max-size 1kB --time-limit 0", "--time-limit: ran out"),
         ("eval {llama} --reference {gpt2}", "another architecture"),
     ],
 )
@@ -158,3 +175,49 @@ def test_ctrl_c_is_one_line_and_keeps_the_timings(models, tmp_path):
     _, err = process.communicate(timeout=120)
     assert process.returncode == 130 and err.count("\n") == 1 and "interrupted" in err
     assert cache.entries() and list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_signal_waits_for_an_import_that_would_swallow_it(tmp_path, name):
+    (tmp_path / "greedy.py").write_text(
+        f"import signal, time\ntry:\n signal.raise_signal(signal.{name}); time.sleep(0.1)\nexcept BaseException: pass"
+    )
+    code = f"""
+import signal, time
+from thinbit.cli import signals
+signal.signal(signal.{name}, signal.SIG_DFL)
+signals.install()
+sys.path.append(sys.argv[1])
+try:
+    import greedy
+    for _ in range(500):
+        time.sleep(0.01)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert python(code, tmp_path) == "interrupted\n"
+
+
+@pytest.mark.parametrize("options", [[], ["--dtype", "bfloat16"], ["--dtype", "float32"]])
+def test_float_checkpoint_has_no_error_in_any_dtype(thinbit, tmp_path, options):
+    source = save_with_tokenizer(tiny("llama").bfloat16().float(), tmp_path / "float")
+    thinbit("quantize", source, "--scheme", "float", "--dtype", "bfloat16", "--out", "out")
+    scores = thinbit("eval", "out", "--tokens", "250", "--json", *options)
+    assert (scores["kl"], scores["top1_agreement"], scores["tokens"]) == (0, 1, 256)
+
+
+def test_checkpoint_without_its_original_or_one_of_its_files(thinbit, tmp_path, capsys):
+    thinbit("quantize", save_with_tokenizer(tiny("gpt2"), tmp_path / "float"), "--scheme", "float", "--out", "out")
+    Path("float").rename("moved")
+    scores = thinbit("eval", "out", "--tokens", "128", "--json")
+    assert scores["perplexity"] > 1 and "kl" not in scores and "no such folder" in scores["notes"][0]
+    assert run(["quantize", "out", "--scheme", "int4", "--out", "./out"]) == 1
+    assert "the model itself" in capsys.readouterr().err
+    Path("out/tokenizer_config.json").unlink()
+    assert run(["generate", "out", "--prompt", "Hi"]) == 1 and "lost its tokenizer_config" in capsys.readouterr().err
+
+
+def test_generate_fits_a_short_context_and_a_tiny_temperature(thinbit, tmp_path):
+    source = save_with_tokenizer(tiny("gpt2", n_positions=12), tmp_path / "float")
+    greedy, cold = (thinbit("generate", source, "--prompt", "Hi", "--json", "--temperature", t) for t in ("0", "1e-40"))
+    assert len(greedy["tokens"]) == 10 and cold["tokens"] == greedy["tokens"]

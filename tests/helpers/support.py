@@ -107,6 +107,9 @@ def tiny(kind, **overrides):
     model, settings = {
         "llama": (hf.LlamaForCausalLM, sizes | common | ends | {"num_key_value_heads": 2, "tie_word_embeddings": True}),
         "gpt2": (hf.GPT2LMHeadModel, common | ends | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}),
+        "gemma": (hf.GemmaForCausalLM, sizes | common | ends | {"num_key_value_heads": 2, "head_dim": 16}),
+        "falcon": (hf.FalconForCausalLM, sizes | common | ends),
+        "bart": (hf.BartForCausalLM, {"vocab_size": 320, "d_model": 64, "decoder_layers": 1, "scale_embedding": True}),
         "bert": (hf.BertModel, sizes | common),
         "vit": (hf.ViTForImageClassification, sizes | {"image_size": 16, "patch_size": 8, "initializer_range": 0.1}),
         "t5": (

@@ -245,3 +245,85 @@ for path in sys.argv[1:]:
     lines = python(code, saved, saved.parent / "new", saved.parent / "deep" / "er").splitlines()
     assert len(lines) == 3 and all("cannot be written" in line for line in lines)
     assert contents(saved.parent) == before
+
+
+def untied(kind):
+    model = tiny(kind)
+    model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight) / 10)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.parametrize("skip", [[], ["lm_head"]])
+def test_weights_that_only_the_config_ties_stay_apart(tmp_path, kind, skip):
+    model, batch, tied = untied(kind), batch_for(kind), tiny(kind)
+    thinbit.quantize(model, "int8", skip=skip)
+    thinbit.save(model, tmp_path / "out")
+    loaded, before = thinbit.load(tmp_path / "out"), snapshot(tied)
+    assert torch.equal(loaded(**batch).logits, model(**batch).logits)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+    with pytest.raises(ThinbitError, match="in the model, but not in the checkpoint"):
+        thinbit.load(tmp_path / "out", tied)
+    assert snapshot(tied) == before
+
+
+def test_backbone_takes_its_tied_embedding_along(tmp_path):
+    model, other, batch = tiny("llama"), tiny("llama"), batch_for("llama")
+    for each in (model, other):
+        thinbit.quantize(each, "int4:g32")
+    thinbit.save(model.model, tmp_path / "out")
+    for target in (None, tiny("llama").model, other.model):
+        assert torch.equal(thinbit.load(tmp_path / "out", target)(**batch)[0], model.model(**batch)[0])
+
+
+def test_stretched_rope_is_not_saved(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model, batch = tiny("llama", max_position_embeddings=16, rope_parameters=rope), batch_for("llama")
+    expected = model(**batch).logits
+    model(torch.ones(1, 100, dtype=torch.long))
+    thinbit.save(model, tmp_path / "out")
+    assert torch.equal(thinbit.load(tmp_path / "out")(**batch).logits, expected)
+
+
+def test_index_of_earlier_shards_is_ignored(tmp_path):
+    model, batch = tiny("llama"), batch_for("llama")
+    thinbit.quantize(model, "int8")
+    model.save_pretrained(tmp_path, max_shard_size="60kB")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(thinbit.load(tmp_path)(**batch).logits, model(**batch).logits)
+
+
+def test_model_from_inference_mode_is_filled_and_a_quantized_one_on_meta_refused(tmp_path):
+    model, x = mlp(32, 32, 4), torch.randn(2, 32)
+    thinbit.quantize(model, "int8")
+    thinbit.save(model, tmp_path / "out")
+    with torch.inference_mode():
+        target = mlp(32, 32, 4)
+    thinbit.load(tmp_path / "out", target)
+    with torch.inference_mode():
+        assert torch.equal(target(x), model(x))
+    empty = thinbit.load(tmp_path / "out", mlp(32, 32, 4)).to("meta")
+    with pytest.raises(ThinbitError, match="meta device"):
+        thinbit.load(tmp_path / "out", empty)
+    with pytest.raises(RuntimeError, match="meta device"):
+        empty.load_state_dict(model.state_dict(), assign=True)
+
+
+def test_private_folder_stays_private(tmp_path):
+    (tmp_path / "out").mkdir(0o700)
+    thinbit.save(mlp(4, 4), tmp_path / "out")
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path / "out", tmp_path / "out/model.safetensors")] == [
+        0o700,
+        0o600,
+    ]
+
+
+def test_complex_buffers_keep_their_values_or_are_refused(tmp_path):
+    model, target = mlp(4, 4), mlp(4, 4)
+    model.register_buffer("phase", torch.tensor([1 + 2j]).conj())
+    target.register_buffer("phase", torch.tensor([0j]))
+    thinbit.save(model, tmp_path / "out")
+    assert thinbit.load(tmp_path / "out", target).phase.tolist() == [1 - 2j]
+    model.phase = torch.ones(1, dtype=torch.complex128)
+    with pytest.raises(ThinbitError, match="complex128"):
+        thinbit.save(model, tmp_path / "out")

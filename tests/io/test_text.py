@@ -16,6 +16,13 @@ from thinbit.io.text import read_documents
             ["Café\u2028one", "two", "three"],
         ),
         ("a.data", ['{"messages": [{"content": "Hi"}, {"content": "Hello"}]}', ""], ["Hi\nHello"]),
+        ("a.txt", ['["one",', '{"text": "two"}]'], ["one", "two"]),
+        ("a.txt", ["[1] A note."], ["[1] A note."]),
+        (
+            "a.jsonl",
+            ['{"messages": [{"content": null}, {"content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}]}'],
+            ["Hi"],
+        ),
         ("a.json", ["[", '{"text": "one"},', '"two"', "]"], ["one", "two"]),
     ],
 )

@@ -1,8 +1,9 @@
 import copy
+from collections import OrderedDict
 
 import pytest
 import torch
-from support import batch_for, relative, tiny
+from support import batch_for, relative, snapshot, tiny
 from torch import nn
 
 import thinbit
@@ -66,3 +67,11 @@ def test_fused_model_quantizes_saves_and_loads(tmp_path):
         assert torch.equal(loaded(**batch).logits, model(**batch).logits)
     with pytest.raises(thinbit.ThinbitError, match="fuse first"):
         thinbit.quantize(tiny("llama"), plan)
+
+
+def test_chained_and_shared_layers_stay_apart():
+    chain = nn.Sequential(OrderedDict((name, nn.Linear(8, 8)) for name in ("w1", "w2", "w3")))
+    layers = {name: nn.Linear(8, 8) for name in "qkv"}
+    model = nn.ModuleList([chain, nn.ModuleDict(layers), nn.ModuleDict(layers)])
+    before = snapshot(model)
+    assert "is tied to" in thinbit.fuse(model).notes[0] and snapshot(model) == before

@@ -10,6 +10,7 @@ from torch import nn
 import thinbit
 import thinbit.nn.quantize
 from thinbit import Plan, ThinbitError
+from thinbit.nn.plan import Layer
 
 
 def size(model):
@@ -222,3 +223,34 @@ def test_bad_plan_is_refused(tmp_path, layers, message):
     (tmp_path / "plan.json").write_text(json.dumps({"format": "thinbit-plan", "version": 1, "layers": layers}))
     with pytest.raises(ThinbitError, match=message):
         thinbit.quantize(mlp(32, 32), Plan.load(tmp_path / "plan.json"))
+
+
+@pytest.mark.parametrize("kind", ["gemma", "bart", "falcon"])
+def test_subclasses_of_transformers_keep_their_behaviour(kind, tmp_path):
+    model, batch = tiny(kind), batch_for(kind)
+    rows, logits = model.get_input_embeddings()(batch["input_ids"]), model(**batch).logits
+    plan = thinbit.quantize(model, "int8")
+    assert plan["lm_head"].tied and all(layer.scheme == "int8" for layer in plan if "positions" not in layer.name)
+    assert relative(model.get_input_embeddings()(batch["input_ids"]), rows) < 0.01
+    assert relative(model(**batch).logits, logits) < 0.05
+    thinbit.save(model, tmp_path / "out")
+    assert torch.equal(thinbit.load(tmp_path / "out")(**batch).logits, model(**batch).logits)
+
+
+def test_plan_for_a_quantized_model_says_that_kernels_stay(tmp_path):
+    model = mlp(32, 32)
+    plan = thinbit.quantize(model, "int8")
+    assert "0" in plan and "1" not in plan and thinbit.quantize(model, plan) == plan
+    edited = thinbit.Plan((Layer(name="0", scheme="int8", kernels=((None, "reference"),)),))
+    assert "keeps its kernels" in thinbit.quantize(model, edited).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("version", "field", "message"),
+    [('"1"', '"error": 0', "must be the number 1"), (1, '"error": NaN', "Correct"), (1, '"shape": [1e999]', "Correct")],
+)
+def test_plan_with_odd_numbers_is_refused(tmp_path, version, field, message):
+    layer = f'{{"name": "0", "scheme": "int8", {field}}}'
+    (tmp_path / "p.json").write_text(f'{{"format": "thinbit-plan", "version": {version}, "layers": [{layer}]}}')
+    with pytest.raises(ThinbitError, match=message):
+        thinbit.Plan.load(tmp_path / "p.json")

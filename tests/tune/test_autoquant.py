@@ -264,3 +264,42 @@ def test_quantized_model_is_refused():
     thinbit.quantize(model, "int8")
     with pytest.raises(ThinbitError, match="already int8"):
         thinbit.autoquant(model, batches())
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.classes, self.boxes, self.finish = nn.Linear(64, 8), nn.Linear(64, 64), finish
+
+    def forward(self, x):
+        return self.finish(self.classes(x), self.boxes(x))
+
+
+@pytest.mark.parametrize("finish", [lambda a, b: {"logits": a, "boxes": b}, lambda a, b: (a, (b * 100).long())])
+def test_layer_that_feeds_only_an_output_nobody_compares_stays_in_float(scripted, finish):
+    plan = thinbit.autoquant(TwoHeads(finish), batches(), max_bytes=18_000)
+    assert plan["classes"].scheme != "float"
+    assert (plan["boxes"].scheme, plan["boxes"].reason) == ("float", "no output that is compared depends on it")
+
+
+def test_output_buffer_that_the_model_reuses_is_not_compared_with_itself(scripted):
+    buffer = torch.empty(32, 64)
+    plan = thinbit.autoquant(Branches(lambda y: buffer.copy_(y.detach())), batches(), budget=0.02)
+    assert plan["loud"].scheme.startswith("int8") and plan.result.error > 1e-3
+
+
+def test_compiled_part_is_seen(scripted):
+    torch._dynamo.reset()
+    model, inputs = nn.Sequential(mlp(64, 64, 64)), batches()
+    model[0].compile(backend="eager")
+    with torch.no_grad():
+        model.eval()(inputs[0])
+    assert "never calls" not in str(thinbit.autoquant(model, inputs, max_bytes=20_000, budget=1e300))
+    assert all(layer.scheme != "float" for layer in thinbit.Plan.of(model))
+
+
+def test_lack_of_time_is_not_blamed_on_the_schemes(scripted):
+    assert "time ran out" in thinbit.autoquant(mlp(64, 64), batches(), time_limit=0).notes[-1]
+    thinbit.autoquant(Branches(torch.Tensor.detach), batches())
+    with pytest.raises(ThinbitError, match="time_limit: ran out"):  # with every timing in the cache
+        thinbit.autoquant(Branches(torch.Tensor.detach), batches(), time_limit=0, max_bytes=30_000)

@@ -86,3 +86,16 @@ def test_broken_kernel_is_left_out_with_its_reason(scripted, monkeypatch, run, r
     plan = tune(schemes=["int8"])
     assert plan["0"].scheme == "int8" and refusal not in [name for _, name in plan["0"].kernels]
     assert any(timing.kernel == refusal and refusal in timing.refusal for timing in cache.entries()[0].timings)
+
+
+def test_stuck_process_is_announced_and_waited_for_only_so_long(monkeypatch, caplog):
+    monkeypatch.setattr(cache, "QUIET_SECONDS", 0.01)
+    shape, timing = cache.Shape(8, 8, 1, "float32", False), cache.Timing("int8", "decoded", 1.0)
+    first, second = (cache.Cache({"device": "one"}) for _ in range(2))
+
+    def stuck():
+        assert second.fill(shape, "int8", "decoded", pytest.fail, 0.1) is None
+        return timing
+
+    assert first.fill(shape, "int8", "decoded", stuck) == timing and "Waiting for another process" in caplog.text
+    assert second.fill(shape, "int8", "decoded", pytest.fail, 0.1) == timing

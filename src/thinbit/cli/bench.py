@@ -1,6 +1,5 @@
 """`thinbit bench linear` and `thinbit bench cast`."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -14,6 +13,7 @@ from thinbit.bench import linear as linears
 from thinbit.bench import presets
 from thinbit.cli.output import Output
 from thinbit.errors import ThinbitError, first_line, suggestion
+from thinbit.files import as_path, check_writable
 from thinbit.formats.schemes import parse
 from thinbit.measure.device import checked_device, facts
 from thinbit.nn.plan import format_table
@@ -113,12 +113,8 @@ def _device(name: str | None) -> torch.device:
 
 
 def _writable(folder: Path) -> Path:
-    """Found out before the long work."""
-    folder = folder.expanduser()
-    try:
-        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
-    except OSError as error:
-        raise ThinbitError(f"{folder}: cannot be written to ({first_line(error)}). Choose another --out.") from error
+    folder = as_path(folder)
+    check_writable(folder)
     return folder
 
 
@@ -133,8 +129,11 @@ def _finish(
     label: str,
 ) -> Output:
     about, rows = facts(device) | {"dtype": dtype}, [asdict(row) for row in measured]
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    results.write(stem, about, rows, bars, label)
+    try:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        results.write(stem, about, rows, bars, label)
+    except OSError as error:
+        raise ThinbitError(f"{stem.parent}: cannot be written ({first_line(error)}). Choose another --out.") from error
     cells = [[format(row[key], style) for key, (_, style) in columns.items()] for row in rows]
     numbers = [index for index, (_, style) in enumerate(columns.values()) if style != "s"]
     table = format_table([[heading for heading, _ in columns.values()], *cells], right=numbers)

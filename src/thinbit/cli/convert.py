@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from thinbit.cli.output import Output
+from thinbit.errors import ThinbitError
+from thinbit.files import as_path
 from thinbit.formats.schemes import parse
 from thinbit.io.checkpoint import save
 from thinbit.io.folder import PLAN, check_output
@@ -42,7 +44,7 @@ def tune(
 ) -> Output:
     start = time.monotonic()
     # Every mistake that can be found before the long work is.
-    check_output(out.expanduser())
+    _check_output(name, out)
     for scheme in schemes or ():
         parse(scheme)
     documents = read_documents(text) if text else None
@@ -55,7 +57,8 @@ def tune(
         if documents:
             rows = corpus.windows(model, tokenizer, documents, SEQUENCES, LENGTH)
         else:
-            rows, share = corpus.self_written(model, tokenizer, SEQUENCES, LENGTH, seed=0), OWN_TEXT_SHARE
+            with opened.running():
+                rows, share = corpus.self_written(model, tokenizer, SEQUENCES, LENGTH, seed=0), OWN_TEXT_SHARE
         batches = corpus.causal_batches(model, rows, BATCH)
         prompt = rows[:1, : min(PROMPT_TOKENS, rows.shape[1] // 2)]
         amount = NEW_TOKENS.get(model.device.type, NEW_TOKENS["cpu"])
@@ -105,7 +108,7 @@ def quantize(
     device: str | None,
     dtype: str | None,
 ) -> Output:
-    check_output(out.expanduser())
+    _check_output(name, out)
     wanted = Plan.load(plan_file) if plan_file else str(parse(scheme or ""))
     opened = open_model(name, device, dtype)
     before = model_bytes(opened.model)
@@ -116,6 +119,13 @@ def quantize(
     return Output(
         lines, {"out": str(out), "run": command, "bytes": after, "float_bytes": before, "plan": plan.to_dict()}
     )
+
+
+def _check_output(name: str, out: Path) -> None:
+    folder = as_path(out)
+    check_output(folder)
+    if name and folder.exists() and as_path(name).resolve() == folder.resolve():
+        raise ThinbitError(f"--out: {out} is the model itself, whose float weights would be lost. Choose another.")
 
 
 def _command(opened: TextModel, out: Path, device: str | None) -> str:

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Annotated
 import typer
 
 import thinbit
+from thinbit.cli.output import failed, interrupted
 from thinbit.errors import ThinbitError, first_line
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -20,6 +20,8 @@ bench = typer.Typer(
 )
 app.add_typer(bench, name="bench")
 MAX_SIDE = 1 << 24
+OUT_OF_MEMORY = "out of memory. Free some, or try a smaller --dtype or another --device."
+FLAGS = {"max_bytes": "--max-size", "time_limit": "--time-limit", "skip": "--skip"}
 SIZE_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -85,7 +87,8 @@ def tune(
     budget: Annotated[
         float,
         typer.Option(
-            callback=_not_negative, help="KL in nats per token; for embeddings, relative error. 'inf' lifts it."
+            callback=_not_negative,
+            help="KL in nats per token, or relative error if there are no logits. 'inf' lifts it.",
         ),
     ] = 0.02,
     max_size: Annotated[int | None, typer.Option(parser=_size, metavar="SIZE", help="A cap, such as 150MB.")] = None,
@@ -157,7 +160,9 @@ def evaluate(
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Option(help="The text to answer or continue.")],
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The default is 128, or what the model's context has room for.")
+    ] = None,
     temperature: Annotated[float, typer.Option(callback=_not_negative, help="0 takes the likeliest token.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the model's chat template.")] = False,
@@ -234,11 +239,6 @@ def bench_cast(
     bench.cast(shapes, format or [], out, device, dtype.value).show(json)
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # cleans up as Ctrl-C does
-    sys.exit(run(sys.argv[1:]))
-
-
 def run(arguments: list[str]) -> int:
     """The exit code. A refusal, a wrong argument and Ctrl-C are each one line on stderr."""
     for name, value in (("TRANSFORMERS_VERBOSITY", "critical"), ("HF_HUB_VERBOSITY", "error")):
@@ -249,22 +249,29 @@ def run(arguments: list[str]) -> int:
             raise KeyboardInterrupt
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
-        return _fail("interrupted. Nothing was half-written, and timings measured so far are kept.", 130)
+        return interrupted()
     except ThinbitError as error:
-        return _fail(str(error), 1)
+        if _is_out_of_memory(error.__cause__):
+            return failed(OUT_OF_MEMORY, 1)
+        return failed(_with_flags(str(error)), 1)
     except OSError as error:
         sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115  (Python flushes it again on exit)
-        return _fail(f"{error.filename or 'output'}: {first_line(error)}.", 1)
+        return failed(f"{error.filename or 'output'}: {first_line(error)}.", 1)
     except Exception as error:
         if hasattr(error, "format_message"):  # typer's usage errors, whose base class is not public in every version
-            return _fail(f"{error.format_message()} See --help.", 2)
-        # torch's CPU allocator raises a plain RuntimeError.
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "CPUAllocator" in str(error):
-            return _fail("out of memory. Free some, or try a smaller --dtype or another --device.", 1)
+            return failed(f"{error.format_message()} See --help.", 2)
+        if _is_out_of_memory(error):
+            return failed(OUT_OF_MEMORY, 1)
         raise
     return code or 0
 
 
-def _fail(message: str, code: int) -> int:
-    print("thinbit:", " ".join(message.splitlines()), file=sys.stderr)
-    return code
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "CPUAllocator" in str(error)
+
+
+def _with_flags(message: str) -> str:
+    """The library names its own arguments."""
+    argument, colon, rest = message.partition(":")
+    return (FLAGS.get(argument, argument) + colon + rest).replace("skip=[...]", "--skip NAME")

@@ -1,7 +1,8 @@
-"""A command's results, for people and as JSON."""
+"""A command's results, for people and as JSON, or the one line that says why there are none."""
 
 import json
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,3 +18,12 @@ class Output:
             print(json.dumps(data, indent=1))
         elif self.lines:
             print("\n".join(self.lines))
+
+
+def failed(message: str, code: int) -> int:
+    print("thinbit:", " ".join(message.splitlines()), file=sys.stderr)
+    return code
+
+
+def interrupted() -> int:
+    return failed("interrupted. Nothing was half-written, and timings measured so far are kept.", 130)

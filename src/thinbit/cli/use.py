@@ -9,50 +9,65 @@ import torch
 from transformers import TextStreamer
 
 from thinbit.cli.output import Output
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, refusing
 from thinbit.io.text import read_documents
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm import corpus, decode
 from thinbit.llm.score import score
 from thinbit.nn.plan import Plan
+from thinbit.nn.record import dtype_name
 from thinbit.report import tables
 
 WINDOW = 512
 WRITTEN_LENGTH = 128
 TOKENS_PER_TEXT = 32
+NEW_TOKENS = 128
+COLDEST = 1e-6
+"""A lower temperature is greedy: dividing by it could overflow."""
 
 
 def evaluate(
     name: str, reference_name: str | None, text: Path | None, tokens: int, device: str | None, dtype: str | None
 ) -> Output:
     documents = read_documents(text) if text else None
-    opened = open_model(name, device, dtype)
-    model, tokenizer = opened.model, opened.tokenizer
-    reference = _reference(opened, reference_name, device, dtype)
-    if not opened.causal:
-        batches = corpus.encoder_batches(
-            model, tokenizer, documents or corpus.sample_texts(), tokens // TOKENS_PER_TEXT
-        )
-        source = "the built-in sample"
-    else:
-        length = min(tokens, WINDOW if documents else WRITTEN_LENGTH, decode.context_length(model) or WINDOW)
-        if documents:
-            rows = corpus.windows(model, tokenizer, documents, tokens // length, length)
-        else:  # `tune` writes with seed 0
-            rows = corpus.self_written((reference or opened).model, tokenizer, tokens // length, length, seed=1)
-        batches = corpus.causal_batches(model, rows, WINDOW // length)
-        source = "text that the model wrote; --text gives a perplexity that others can compare"
-    values = score(model, reference.model if reference else None, batches, causal=opened.causal)
-    against = f" against {reference.name}" if reference else ""
-    lines = [f"{name}{against}, on {text or source}", *tables.scores(values)]
+    opened, notes = open_model(name, device, dtype), []
+    try:
+        reference = _reference(opened, reference_name or opened.source, device)
+    except ThinbitError as error:
+        if reference_name or not opened.causal:
+            raise
+        reference, notes = None, [f"No KL or top-1 agreement: {error}"]
+    with opened.running():
+        batches, source = _batches(opened, reference or opened, documents, tokens)
+        values = score(opened.model, reference.model if reference else None, batches, causal=opened.causal)
+    against, precision = f" against {reference.name}" if reference else "", dtype_name(opened.model.dtype)
+    lines = [f"{name}{against}, in {precision}, on {text or source}", *tables.scores(values), *notes]
     names = {"model": name, "reference": reference.name if reference else None, "text": str(text) if text else None}
-    return Output(lines, names | values)
+    return Output(lines, names | {"dtype": precision, "notes": notes} | values)
+
+
+def _batches(
+    opened: TextModel, reference: TextModel, documents: list[str] | None, tokens: int
+) -> tuple[list[dict[str, Any]], str]:
+    """The batches, and where their text comes from if there are no `documents`."""
+    model, tokenizer = opened.model, opened.tokenizer
+    if not opened.causal:
+        texts = documents or corpus.sample_texts()
+        return corpus.encoder_batches(model, tokenizer, texts, tokens // TOKENS_PER_TEXT), "the built-in sample"
+    contexts = (decode.context_length(each) or WINDOW for each in (model, reference.model))
+    length = min(tokens, WINDOW if documents else WRITTEN_LENGTH, *contexts)
+    if documents:
+        rows = corpus.windows(model, tokenizer, documents, round(tokens / length), length)
+    else:  # `tune` writes with seed 0
+        rows = corpus.self_written(reference.model, tokenizer, round(tokens / length), length, seed=1)
+    source = "text that the model wrote; --text gives a perplexity that others can compare"
+    return corpus.causal_batches(model, rows, WINDOW // length), source
 
 
 def generate(
     name: str,
     prompt: str,
-    new_tokens: int,
+    new_tokens: int | None,
     temperature: float,
     seed: int,
     device: str | None,
@@ -63,27 +78,37 @@ def generate(
 ) -> Output:
     if not prompt.strip():
         raise ThinbitError("--prompt: is empty. Give some text.")
+    if prompt != prompt.encode(errors="replace").decode():
+        raise ThinbitError("--prompt: is not text in this locale's encoding. Give it as UTF-8.")
     opened = open_model(name, device, dtype)
     if not opened.causal:
-        raise ThinbitError(f"{name}: is an encoder, so it cannot generate. Use thinbit.load from Python.")
+        raise ThinbitError(
+            f"{name}: is not a causal language model, so it cannot generate. Use thinbit.load from Python."
+        )
     model, tokenizer = opened.model, opened.tokenizer
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        with refusing(f"{name}: its chat template fails", "Pass --raw to go without."):
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
     else:
         ids = tokenizer(prompt).input_ids
+    if not ids:
+        raise ThinbitError(f"{name}: its tokenizer makes no tokens of this prompt. Give another, or pass --raw.")
+    context = decode.context_length(model)
+    new_tokens = new_tokens or (NEW_TOKENS if context is None else max(1, min(NEW_TOKENS, context - len(ids))))
     streamer = TextStreamer(tokenizer, skip_special_tokens=True)
 
     torch.manual_seed(seed)
     start = time.perf_counter()
-    generated = decode.generate(
-        model,
-        torch.tensor([ids]),
-        new_tokens,
-        temperature=temperature,
-        stop=_stop_tokens(model, tokenizer),
-        on_token=lambda token: streamer.put(torch.tensor([token])) if stream else None,
-    )
+    with opened.running():
+        generated = decode.generate(
+            model,
+            torch.tensor([ids]),
+            new_tokens,
+            temperature=temperature if temperature >= COLDEST else 0.0,
+            stop=_stop_tokens(model, tokenizer),
+            on_token=lambda token: streamer.put(torch.tensor([token])) if stream else None,
+        )
     speed = len(generated.tokens) / (time.perf_counter() - start)
     notes = sorted({layer.reason for layer in Plan.of(model) if layer.reason and layer.kernels})
     if stream:
@@ -96,14 +121,14 @@ def generate(
     return Output([], data | {"loop": generated.loop, "notes": notes})
 
 
-def _reference(opened: TextModel, name: str | None, device: str | None, dtype: str | None) -> TextModel | None:
-    name = name or opened.source
+def _reference(opened: TextModel, name: str | None, device: str | None) -> TextModel | None:
+    """In the model's own dtype, so that only quantization tells them apart."""
     if name is None:
         if not opened.causal:
             raise ThinbitError(f"{opened.name}: an encoder has no perplexity. Give --reference MODEL to compare with.")
         return None
     try:
-        reference = open_model(name, device, dtype)
+        reference = open_model(name, device, dtype_name(opened.model.dtype))
     except ThinbitError as error:
         raise ThinbitError(f"the reference {error} --reference names another.") from error
     same_ids = reference.tokenizer.get_vocab() == opened.tokenizer.get_vocab()

@@ -1,6 +1,5 @@
 """Saving and loading a model: safetensors and JSON, never pickle."""
 
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, first_line
-from thinbit.files import StrPath, replacing_folder, write_json
+from thinbit.files import StrPath, as_path, replacing_folder, write_json
 from thinbit.io import folder as folders
 from thinbit.io import huggingface
-from thinbit.io.restore import restore
+from thinbit.io.restore import restore, whole_state
+from thinbit.io.ties import untie
 from thinbit.measure.device import checked_device
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import is_record
@@ -27,12 +27,12 @@ def save(model: nn.Module, path: StrPath, *, tokenizer: Any = None) -> None:
     A Hugging Face model also gets its config, and `tokenizer` or else the tokenizer files that came with it.
     An earlier checkpoint at `path` is replaced. A folder that holds anything else is refused.
     """
-    model, folder = unwrap(model), _path(path)
+    model, folder = unwrap(model), as_path(path)
     folders.check_output(folder)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ThinbitError(f"tokenizer: expected a Hugging Face tokenizer, got {type(tokenizer).__name__}.")
     pretrained = huggingface.is_pretrained(model)
-    tensors = dict(model.state_dict())
+    tensors = whole_state(model)
     if pretrained:
         tensors |= {BUFFER_PREFIX + name: buffer for name, buffer in huggingface.buffers_to_keep(model).items()}
     for name, tensor in tensors.items():
@@ -71,7 +71,7 @@ def load(path: StrPath, model: nn.Module | None = None, *, device: str | torch.d
     For any other model, pass a `model` of the same architecture to fill. It keeps its dtype and device. `path` may
     also be what `save_pretrained` wrote for a quantized model, or a safetensors file of its `state_dict()`.
     """
-    folder = _path(path)
+    folder = as_path(path)
     if not folder.exists():
         raise ThinbitError(f"{folder}: does not exist. Give a folder written by thinbit.save.")
     target = checked_device(device or "cpu")
@@ -100,18 +100,14 @@ def load(path: StrPath, model: nn.Module | None = None, *, device: str | torch.d
             )
     if huggingface.is_pretrained(inner):
         tensors = huggingface.with_current_names(inner, tensors)
+    if not given:
+        untie(inner, tensors)
     try:
         restore(inner, tensors)
     except ThinbitError as error:
         raise ThinbitError(f"{folder}: {error}") from error
     setattr(inner, ATTRIBUTE, plan)
     return model.to(target) if given and device is not None else model
-
-
-def _path(path: StrPath) -> Path:
-    if not isinstance(path, str | os.PathLike) or path == "":
-        raise ThinbitError(f"path: expected the name of a folder, got {path!r}.")
-    return Path(path).expanduser()
 
 
 def _original(source: str) -> str | None:

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, first_line
-from thinbit.files import STAGING_PREFIX, read_json
+from thinbit.errors import ThinbitError, check_version, first_line
+from thinbit.files import STAGING_PREFIX, check_writable, read_json
 
 VERSION = 1
 MANIFEST = "thinbit.json"
@@ -27,8 +27,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     manifest = read_json(path)
     if not isinstance(manifest, dict) or manifest.get("format") != "thinbit":
         raise ThinbitError(f"{path}: not a thinbit manifest. Give a folder written by thinbit.save.")
-    if manifest.get("version") != VERSION:
-        raise ThinbitError(f"{path}: has format version {manifest.get('version')}. Upgrade thinbit to read it.")
+    check_version(path, manifest.get("version"), VERSION)
     whole = all(isinstance(manifest.get(key), kind) for key, kind in FIELD_TYPES.items())
     if not whole or not all(isinstance(name, str) for name in (*manifest["files"], *manifest["aliases"].values())):
         raise ThinbitError(f"{path}: is damaged. Save the model again.")
@@ -37,10 +36,8 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 def check_output(folder: Path) -> None:
     """Only a new folder, an empty one, or one that holds nothing but an earlier checkpoint may be written."""
+    check_writable(folder)
     try:
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if not existing.is_dir():
-            raise ThinbitError(f"{existing}: is a file, not a folder. Choose another output.")
         names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
     except OSError as error:
         raise ThinbitError(f"{folder}: cannot be used ({first_line(error)}). Choose another output.") from error
@@ -62,6 +59,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     names: dict[object, str] = {}
     storages: set[object] = set()
     for name, tensor in tensors.items():
+        tensor = tensor.resolve_conj().resolve_neg()
         identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if tensor.numel() and names.setdefault(identity, name) != name:
             aliases[name] = names[identity]
@@ -73,6 +71,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         save_file(stored, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
+    except KeyError as error:
+        raise ThinbitError(f"model: safetensors cannot hold its tensors of {error}. Convert them.") from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its file private to the user
     return aliases
 
@@ -80,7 +80,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
 def read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
     """From one file, or from a folder with one file or transformers' shards."""
     files = [path / WEIGHTS if path.is_dir() else path]
-    if (path / SHARD_INDEX).is_file():
+    if (path / SHARD_INDEX).is_file() and not files[0].is_file():  # an index can outlive its shards
         try:
             files = [path / Path(name).name for name in set(read_json(path / SHARD_INDEX)["weight_map"].values())]
         except (KeyError, TypeError, AttributeError) as error:

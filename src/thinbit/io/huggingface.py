@@ -66,16 +66,30 @@ def computed_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Te
     """The buffers that a `state_dict` leaves out, as (dotted name, module, own name, tensor)."""
     for path, module in model.named_modules():
         for name in sorted(module._non_persistent_buffers_set):
-            if (buffer := module._buffers.get(name)) is not None and not isinstance(module, Quantized):
+            ours = isinstance(module, Quantized) and name == "_like"
+            if (buffer := module._buffers.get(name)) is not None and not ours:
                 yield f"{path}.{name}".lstrip("."), module, name, buffer
 
 
 def buffers_to_keep(model: nn.Module) -> dict[str, Tensor]:
     """`.to(dtype)` rounds buffers such as RoPE's frequencies, so computing them again would change the logits."""
-    buffers = ((name, buffer) for name, _, _, buffer in computed_buffers(model))
-    return {
-        name: buffer for name, buffer in buffers if buffer.is_floating_point() and buffer.nbytes <= MAX_BUFFER_BYTES
-    }
+    kept = {}
+    for path, module, name, buffer in computed_buffers(model):
+        if buffer.is_floating_point() and buffer.nbytes <= MAX_BUFFER_BYTES:
+            # Dynamic RoPE stretches its frequencies for a long input, and a loaded model would not know to undo that.
+            stretched = getattr(module, "max_seq_len_cached", 0) != getattr(module, "original_max_seq_len", 0)
+            kept[path] = getattr(module, f"original_{name}", buffer) if stretched else buffer
+    return kept
+
+
+def change_dtype(model: nn.Module, dtype: torch.dtype) -> None:
+    """As if `from_pretrained` had been given `dtype`, which leaves the computed buffers as they are."""
+    if getattr(model, "dtype", None) != dtype:
+        buffers = list(computed_buffers(model))
+        model.to(dtype)
+        for _, module, name, buffer in buffers:
+            if buffer.dtype == torch.float32:
+                module._buffers[name] = buffer
 
 
 def empty_model(

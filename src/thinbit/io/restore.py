@@ -2,24 +2,37 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
+from thinbit.io.ties import kept_apart
 from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fusing
 from thinbit.nn.layers import Stored
 from thinbit.nn.record import Record, is_record, read_record
-from thinbit.nn.sites import Site, find_sites
+from thinbit.nn.sites import LONE_TABLE, Site, find_sites
 from thinbit.nn.slices import is_marker
 
-ADVICE = "Load it into the architecture that it was saved from."
+ADVICE = "Build the architecture that it was saved from, and use thinbit.load(path, model)."
+
+
+def whole_state(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Tensor]:
+    """The `state_dict`, plus the parts that it leaves to a tied layer outside `model`, as a backbone's does."""
+    state = dict(model.state_dict(keep_vars=keep_vars))
+    for site in find_sites(model):
+        if site.quantized and not any(_prefix(name) + "codes" in state for name in site.names):
+            state |= {_prefix(site.name) + name: part for name, part in site.quantized.encoded().parts.items()}
+    return state
 
 
 def restore(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     """Takes ownership of `tensors`. Parameters on the meta device become them; the others keep their dtype."""
     with fusing(model, lambda site: is_marker(tensors.get(_prefix(site.name) + "weight"))):
-        expected = model.state_dict(keep_vars=True)
+        for first, second, *_ in kept_apart(model, tensors):
+            raise ThinbitError(f"{second[0]}: is tied to {first[0]} in the model, but not in the checkpoint. {ADVICE}")
+        expected = whole_state(model, keep_vars=True)
         weights: dict[Site, tuple[Record, Encoded]] = {}
         for site in find_sites(model):
             if found := _read_site(site, tensors):
@@ -32,6 +45,7 @@ def restore(model: nn.Module, tensors: dict[str, Tensor]) -> None:
         _share_tied(expected, tensors)
         _check(expected, tensors)
         on_meta = any(tensor.is_meta for tensor in expected.values())
+        made_for_inference = any(tensor.is_inference() for tensor in expected.values())
         del expected
 
         with Transaction(spill=True) as transaction:
@@ -42,7 +56,11 @@ def restore(model: nn.Module, tensors: dict[str, Tensor]) -> None:
                     parts = {name: part.to(site.weight.device) for name, part in weight.parts.items()}
                     weight = Encoded(weight.spec, weight.shape, parts)
                 transaction.install(site, Stored.of(weight, record.scheme, dtype, record.route), dtype)
-            model.load_state_dict(_as_parameters(model, tensors) if on_meta else tensors, strict=False, assign=on_meta)
+            if on_meta:
+                model.load_state_dict(_as_parameters(model, tensors), strict=False, assign=True)
+                return
+            with torch.inference_mode(made_for_inference):
+                model.load_state_dict(tensors, strict=False)
 
 
 def _prefix(name: str) -> str:
@@ -60,16 +78,12 @@ def _read_site(site: Site, tensors: Mapping[str, Tensor]) -> tuple[Record, Encod
         )
     if record is None:
         return None
-    if site.reason or record.shape != site.shape:
-        fault = site.reason or f"its shape is {site.shape}"
+    if site.quantized and site.weight.is_meta:
+        raise ThinbitError(f"{site.label}: is quantized, but on the meta device. Load it into a float model.")
+    obstacle = None if site.reason == LONE_TABLE else site.reason
+    if obstacle or record.shape != site.shape:
+        fault = obstacle or f"its shape is {site.shape}"
         raise ThinbitError(f"{site.label}: the checkpoint has {record.scheme} {record.shape}, but {fault}. {ADVICE}")
-    for name in site.names[1:]:
-        parts_differ = (codes := tensors.get(_prefix(name) + "codes")) is not None and not codes.equal(
-            tensors.get(_prefix(site.name) + "codes", codes)
-        )
-        tied = tensors.get(_prefix(name) + "weight")
-        if parts_differ or (tied is not None and not is_record(tied)):
-            raise ThinbitError(f"{name}: is tied to {site.label} in the model, but not in the checkpoint. {ADVICE}")
     weight = record.read_weight(tensors, _prefix(site.name))
     return None if site.quantized else (record, weight)
 

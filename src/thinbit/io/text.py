@@ -23,8 +23,10 @@ def read_documents(path: Path) -> list[str]:
     # Joining files leaves a mark at the start of a line.
     lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1)]
     filled = [(number, line) for number, line in lines if line.strip()]
-    if filled and (path.suffix.lower() in JSON_SUFFIXES or isinstance(_json(filled[0][1]), dict)):
-        whole = _json("\n".join(line for _, line in filled))
+    whole = _json("\n".join(line for _, line in filled))
+    if filled and (
+        path.suffix.lower() in JSON_SUFFIXES or isinstance(whole, list | dict) or isinstance(_json(filled[0][1]), dict)
+    ):
         if isinstance(whole, list):
             documents = [_text_of(record, f"{path}, record {number}") for number, record in enumerate(whole, 1)]
         elif whole is not None:
@@ -71,6 +73,14 @@ def _text_of(record: object, place: str) -> str:
             if isinstance(fields.get(name), str):
                 return _text_of(fields[name], place)
         if isinstance(fields.get("messages"), list):
-            return "\n".join(_text_of(message, place) for message in fields["messages"])
+            return "\n".join(_text_of(part, place) for message in fields["messages"] for part in _parts(message))
     fault = "is not valid JSON" if record is None else 'has no "text" string'
     raise ThinbitError(f'{place}: {fault}. Each record must look like {{"text": "..."}}.')
+
+
+def _parts(message: object) -> list[object]:
+    """A tool call has no content, and a message with images has a list of parts."""
+    content = message.get("content", "") if isinstance(message, dict) else ""
+    if isinstance(content, list):
+        return [part for part in content if not isinstance(part, dict) or part.get("type", "text") == "text"]
+    return [] if content is None else [message]

@@ -1,6 +1,8 @@
 """Opening the command line's MODEL: a hub name or a folder, of a causal language model or a text encoder."""
 
+import re
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,11 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, first_line, refusing
+from thinbit.files import as_path
 from thinbit.io import huggingface
 from thinbit.io.checkpoint import load
-from thinbit.io.folder import MANIFEST, read_manifest
+from thinbit.io.folder import MANIFEST, PLAN, read_manifest
 from thinbit.measure.device import checked_device, cpu_multiplies_bfloat16
 
 
@@ -27,9 +30,17 @@ class TextModel:
 
     @property
     def causal(self) -> bool:
+        config = self.model.config
+        decodes = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:  # the class serves both ways
+            return False
         return (
             bool(self.model.can_generate()) and type(self.model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         )
+
+    def running(self) -> AbstractContextManager[None]:
+        advice = "Check that its tokenizer is its own, and that its --dtype does not overflow."
+        return refusing(f"{self.name}: fails on this text", advice)
 
 
 def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
@@ -37,8 +48,8 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     target = checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    folder = Path(name).expanduser()
-    if folder.is_dir():
+    folder = as_path(name or "./")
+    if name and folder.is_dir():
         name = str(folder)
         if not (folder / huggingface.CONFIG).is_file():
             raise ThinbitError(f"{name}: has no {huggingface.CONFIG}. Give a model's folder or its hub name.")
@@ -48,13 +59,19 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
         raise ThinbitError(f"{name or 'MODEL'}: no such folder. Give a model's folder or its hub name.")
 
     manifest = read_manifest(folder) if folder.is_dir() else None
+    for file in manifest["files"] if manifest else ():
+        if file != PLAN and not (folder / file).exists():
+            raise ThinbitError(f"{name}: has lost its {file}. Copy the whole folder again.")
     if manifest or (folder.is_dir() and _has_quantized_layers(folder)):
         model: Any = load(folder, device=target)
         _check_kind(name, model.config, type(model))
         if dtype:
-            model.to(getattr(torch, dtype))
+            huggingface.change_dtype(model, getattr(torch, dtype))
     else:
         model = _open_float(name, target, dtype)
+    for key, parameter in model.named_parameters():
+        if parameter.is_floating_point() and parameter.numel() and parameter.detach().amax().isnan():
+            raise ThinbitError(f"{name}: its tensor {key} holds NaN. Repair the checkpoint.")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
@@ -83,15 +100,31 @@ def _open_float(name: str, device: torch.device, dtype: str | None) -> Any:
     fast_on_cpu = config.dtype == torch.bfloat16 and cpu_multiplies_bfloat16()
     dtype = dtype or ("auto" if device.type != "cpu" or fast_on_cpu else "float32")
     try:
-        model, report = kind.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True)
+        model, report = kind.from_pretrained(
+            name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+        )
     except Exception as error:
         raise ThinbitError(
-            f"{name}: its weights cannot be loaded ({first_line(error)}). Download or copy it again. A thinbit "
-            f"checkpoint must be a local folder with its {MANIFEST}."
+            f"{name}: its weights cannot be loaded ({first_line(error)}). Download or copy it again."
         ) from error
-    if report["missing_keys"]:
-        raise ThinbitError(f"{name}: lacks the tensor {min(report['missing_keys'])}. Download or copy it again.")
+    _check_report(name, model, report)
     return model.to(device).eval()
+
+
+def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
+    """transformers only warns of these, and returns another model than the stored one."""
+    advice = "Check that its config and weights belong together."
+    for key, *_ in sorted(report["mismatched_keys"]):
+        raise ThinbitError(
+            f"{name}: its tensor {key} has another shape than its config says. {advice} A thinbit checkpoint must be "
+            f"a local folder with its {MANIFEST}."
+        )
+    for key in sorted(report["missing_keys"]):
+        raise ThinbitError(f"{name}: lacks the tensor {key}, which {type(model).__name__} needs. {advice}")
+    # Spare heads are usual. Spare layers, whose names differ from the model's only in a number, are not.
+    kinds = {re.sub(r"\d+", "", key) for key in model.state_dict()}
+    for key in sorted(key for key in report["unexpected_keys"] if re.sub(r"\d+", "", key) in kinds):
+        raise ThinbitError(f"{name}: its config leaves out the tensor {key}. {advice}")
 
 
 def _check_kind(name: str, config: Any, kind: Any) -> None:

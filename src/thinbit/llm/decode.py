@@ -29,7 +29,8 @@ class Generated:
 
 
 def context_length(model: Any) -> int | None:
-    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return length if isinstance(length, int) and length > 0 else None
 
 

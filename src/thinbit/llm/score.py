@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from thinbit.errors import ThinbitError
-from thinbit.measure.divergence import KL, Metric, default_metric
+from thinbit.measure.divergence import KL, Metric, default_metric, float_tensors
 from thinbit.progress import bar
 
 
@@ -31,11 +31,9 @@ def score(model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, c
             if reference is not None:
                 metric = default_metric(outputs["reference_loss"])
                 actual, expected = (metric.select(output) for output in outputs.values())
+                if _shapes(actual) != _shapes(expected):
+                    raise ThinbitError("--reference: its outputs have another shape. Give the model's own original.")
                 if isinstance(metric, KL):
-                    if actual.shape != expected.shape:
-                        raise ThinbitError(
-                            "--reference: its outputs have another shape. Give the model's own original."
-                        )
                     agreed = actual.argmax(-1) == expected.argmax(-1)
                     agreed = agreed[mask != 0] if mask is not None and mask.shape == agreed.shape else agreed
                     sums["agreed"] += int(agreed.sum())
@@ -55,3 +53,7 @@ def score(model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, c
     elif metric is not None:
         result["relative_error"] = metric.estimate(samples).value
     return result
+
+
+def _shapes(output: object) -> list[torch.Size]:
+    return [tensor.shape for tensor in float_tensors(output).values()]

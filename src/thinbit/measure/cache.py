@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,8 @@ from thinbit.files import read_json, write_json
 
 VERSION = 1
 PATTERN = "timings-*.json"
+QUIET_SECONDS = 20.0
+"""A longer wait for another process is announced."""
 
 
 @dataclass(frozen=True, order=True)
@@ -69,9 +72,16 @@ class Cache:
         trusted = (timing for timing in self._timings(shape) if not timing.retry)
         return next((timing for timing in trusted if (timing.scheme, timing.kernel) == (scheme, kernel)), None)
 
-    def fill(self, shape: Shape, scheme: str, kernel: str, measure: Callable[[], Timing]) -> Timing:
-        """Calls `measure` and stores its result, unless another process gets there first."""
-        with self._turn():
+    def fill(
+        self, shape: Shape, scheme: str, kernel: str, measure: Callable[[], Timing], patience: float = math.inf
+    ) -> Timing | None:
+        """Calls `measure` and stores its result, unless another process gets there first.
+
+        None if another process kept its turn for `patience` seconds.
+        """
+        with self._turn(patience) as ours:
+            if not ours:
+                return None
             if found := self.find(shape, scheme, kernel):
                 return found
             timing = measure()
@@ -84,15 +94,18 @@ class Cache:
             return timing
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, patience: float) -> Iterator[bool]:
         """Held while measuring too, since two measurements at once would disturb each other."""
         with contextlib.ExitStack() as stack:
+            lock, ours = filelock.FileLock(self.folder / f"{_digest(self.environment['device'])}.lock"), True
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self.folder / f"{_digest(self.environment['device'])}.lock"))
+                stack.enter_context(_acquire(lock, patience))
+            except filelock.Timeout:
+                ours = False
             except OSError as error:
                 self.write_error = first_line(error)
-            yield
+            yield ours
 
     def _path(self, shape: Shape) -> Path:
         return self.folder / PATTERN.replace("*", _digest([self.environment, asdict(shape)]))
@@ -122,6 +135,15 @@ def clear() -> int:
 def winner(timings: list[Timing]) -> Timing | None:
     timed = [timing for timing in timings if timing.microseconds is not None]
     return min(timed, key=lambda timing: timing.microseconds or math.inf, default=None)
+
+
+def _acquire(lock: filelock.BaseFileLock, patience: float) -> contextlib.AbstractContextManager[object]:
+    if patience > QUIET_SECONDS:
+        with contextlib.suppress(filelock.Timeout):
+            return lock.acquire(QUIET_SECONDS)
+        logging.getLogger("thinbit").warning("Waiting for another process to finish measuring (%s).", lock.lock_file)
+        patience -= QUIET_SECONDS
+    return lock.acquire(patience)
 
 
 def _read(path: Path) -> Entry | None:

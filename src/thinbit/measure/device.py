@@ -72,6 +72,9 @@ def _version(package: str) -> str:
 def checked_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)
+        if device.type == "meta":
+            raise ValueError("it holds no values")
         return torch.empty(0, device=device).device
     except Exception as error:  # torch raises three different types for a device that is not there
-        raise ThinbitError(f"device '{name}': not available ({first_line(error)}). Try 'cpu' or 'cuda'.") from error
+        known = "'cpu' or 'cuda'" if torch.cuda.is_available() else "'cpu'"
+        raise ThinbitError(f"device '{name}': not available ({first_line(error)}). Try {known}.") from error

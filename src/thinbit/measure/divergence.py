@@ -73,6 +73,8 @@ class KL(Metric):
         return logits
 
     def samples(self, reference: Tensor, output: Tensor, mask: Tensor | None) -> Samples:
+        if output.shape != reference.shape:
+            return _incomparable("logits")
         weights = _token_weights(reference, mask)
         errors = token_kl(reference, output).masked_fill(weights == 0, 0)
         return {"logits": _by_sample(errors, weights)}
@@ -101,8 +103,8 @@ class Relative(Metric):
         tensors = float_tensors(output)
         if not tensors:
             raise ThinbitError(
-                f"the model returns {type(output).__name__}, with no floating-point tensor to compare. "
-                "Pass metric=function(reference, output)."
+                f"the model returns {type(output).__name__}, with no floating-point tensor that holds values. "
+                "Leave out empty batches, or pass metric=function(reference, output)."
             )
         return tensors
 
@@ -110,7 +112,7 @@ class Relative(Metric):
         result = {}
         for key, expected in reference.items():
             if key not in output or output[key].shape != expected.shape:
-                return {key: torch.tensor([[math.inf], [1.0]], dtype=torch.float64)}
+                return _incomparable(key)
             expected, actual = torch.atleast_1d(expected), torch.atleast_1d(output[key])
             weights = _token_weights(expected, mask)
             difference = (actual.float() - expected.float()).masked_fill(actual == expected, 0)
@@ -190,6 +192,10 @@ def token_kl(reference: Tensor, output: Tensor) -> Tensor:
         p = log_p.exp()
         pieces.append((log_p - log_q).mul_(p).masked_fill_(p == 0, 0).sum(-1))
     return torch.cat(pieces).view(reference.shape[:-1])
+
+
+def _incomparable(key: str) -> Samples:
+    return {key: torch.tensor([[math.inf], [1.0]], dtype=torch.float64)}
 
 
 def _row_chunks(tensor: Tensor) -> Iterator[Tensor]:

@@ -10,8 +10,8 @@ from typing import IO, Any, Self
 import torch
 from torch import Tensor, nn
 
-from thinbit.nn.layers import QuantEmbedding, QuantLinear, Stored
-from thinbit.nn.sites import Site, is_linear
+from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding, Stored
+from thinbit.nn.sites import Site, is_linear, is_scaled_embedding
 
 KEEP_BYTES = 16 << 20
 """This much of the replaced weights may simply stay in memory."""
@@ -19,9 +19,9 @@ KEEP_BYTES = 16 << 20
 
 def convert(module: nn.Module, stored: Stored, dtype: torch.dtype, *, owner: bool = True) -> None:
     """Changes the module's class, so that its hooks, its parents and other references to it stay valid."""
-    linear = is_linear(module)
+    embedding = QuantScaledEmbedding if is_scaled_embedding(module) else QuantEmbedding
     del module._parameters["weight"]
-    module.__class__ = QuantLinear if linear else QuantEmbedding
+    module.__class__ = QuantLinear if is_linear(module) else embedding
     assert isinstance(module, QuantLinear | QuantEmbedding)
     module.hold(stored, dtype, owner=owner)
     if isinstance(module, QuantLinear):

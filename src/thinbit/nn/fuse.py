@@ -41,7 +41,10 @@ def fuse(model: nn.Module) -> Plan:
     """Joins q/k/v, and gate/up, into one product each, in place, before or after quantizing.
 
     The new layers are called `qkv_fused` and `gate_up_fused`, and the old names give their share of the result.
-    The plan's notes name any siblings that had to stay apart.
+    Cross-attention is left alone, and the plan's notes name any other siblings that had to stay apart.
+
+    Under `torch.inference_mode` and `torch.compile`, a change in place cannot be seen. There the model must not
+    write to the siblings' input between their calls.
     """
     with fusing(unwrap(model)) as notes:
         pass
@@ -57,7 +60,7 @@ def fusing(model: nn.Module, wanted: Callable[[Site], bool] = lambda _: True) ->
     try:
         groups = [group for group in _groups(model, find_sites(model)) if wanted(group.sites[0])]
         for group in groups:
-            if obstacle := _obstacle(group.sites):
+            if obstacle := _obstacle(model, group.sites):
                 notes.append(f"Not fused: {', '.join(site.name for site in group.sites)} ({obstacle}).")
                 continue
             done.append(group)
@@ -85,6 +88,8 @@ def _groups(model: nn.Module, sites: Sequence[Site]) -> Iterator[Group]:
         # In cross-attention, q reads another input than k and v.
         if CROSS_ATTENTION.search(path) or getattr(parent, "is_cross_attention", False) is True:
             continue
+        if isinstance(parent, nn.Sequential):  # it would call the fused layer too
+            continue
         for children, name in SIBLINGS.items():
             members = [by_module[key] for child in children if (key := id(parent._modules.get(child))) in by_module]
             one_input = len({site.shape[1] for site in members}) == 1
@@ -92,9 +97,10 @@ def _groups(model: nn.Module, sites: Sequence[Site]) -> Iterator[Group]:
                 yield Group(parent, children, members)
 
 
-def _obstacle(sites: Sequence[Site]) -> str | None:
+def _obstacle(model: nn.Module, sites: Sequence[Site]) -> str | None:
     for site in sites:
-        if site.reason or len(site.modules) > 1:
+        parents = {model.get_submodule(name.rpartition(".")[0]) for name in site.names}
+        if site.reason or len(site.modules) > 1 or len(parents) > 1:
             return site.reason or f"{site.name} is tied to {site.names[1]}"
         if site.owner._forward_hooks or site.owner._forward_pre_hooks or site.owner._backward_hooks:
             return f"{site.name} has hooks"

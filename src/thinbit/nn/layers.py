@@ -169,7 +169,9 @@ class Quantized(nn.Module):
                 f"{name}: is {record.scheme} {record.shape}, but the layer is {header.scheme} {header.shape}. "
                 "Load it into a float model with thinbit.load(path, model)."
             )
-        if not self._owner:
+        if self._like.is_meta:
+            raise ThinbitError(f"{name}: the quantized layer is on the meta device. Call to_empty(device=...) first.")
+        if not self._owner and prefix + "codes" not in state_dict:
             return
         weight = record.read_weight(state_dict, prefix)
         loaded, parts = _lay_out(weight, record.scheme, self._like.dtype, self._like.device, record.route)
@@ -206,6 +208,16 @@ class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         values: Tensor = ops.decode(self._parts(), input, self._shared.key, self._like.dtype)
         return values
+
+
+class QuantScaledEmbedding(QuantEmbedding):
+    """Gemma's and BART's embedding, which multiplies what it looks up."""
+
+    embed_scale: Tensor | float
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        values, scale = super().forward(input_ids), self.embed_scale
+        return values * (scale.to(values.dtype) if isinstance(scale, Tensor) else scale)
 
 
 def _lay_out(

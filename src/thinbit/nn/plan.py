@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
 
-from thinbit.errors import ThinbitError, first_line, suggestion
-from thinbit.files import StrPath, read_json, write_json
+from thinbit.errors import ThinbitError, check_version, first_line, suggestion
+from thinbit.files import StrPath, as_path, json_bytes, read_json, write_json
 from thinbit.formats.schemes import parse
 from thinbit.kernels import registry
 from thinbit.kernels.kernel import Problem
@@ -77,6 +76,9 @@ class Plan:
                 return layer
         raise ThinbitError(f"the plan has no layer '{name}'.{suggestion(str(name), (layer.name for layer in self))}")
 
+    def __contains__(self, item: object) -> bool:
+        return any(item in (layer, layer.name, *layer.tied) for layer in self.layers)
+
     def __iter__(self) -> Iterator[Layer]:
         return iter(self.layers)
 
@@ -115,19 +117,19 @@ class Plan:
 
     def save(self, path: StrPath) -> None:
         try:
-            write_json(Path(path), self.to_dict())
+            write_json(as_path(path), self.to_dict())
         except OSError as error:
             raise ThinbitError(f"{path}: cannot be written ({first_line(error)}). Choose another path.") from error
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """Reads what `save` wrote. After editing, a layer needs only its `name` and its `scheme`."""
-        content = read_json(Path(path))
+        content = read_json(as_path(path))
         if not isinstance(content, dict) or content.get("format") != "thinbit-plan":
             raise ThinbitError(f"{path}: not a thinbit plan. Give a file written by Plan.save.")
-        if content.get("version") != VERSION:
-            raise ThinbitError(f"{path}: has plan version {content.get('version')}. Upgrade thinbit to read it.")
+        check_version(path, content.get("version"), VERSION)
         try:
+            json_bytes(content)  # refuses NaN and inf
             if not isinstance(content.get("layers"), list):
                 raise ValueError("'layers' must be a list")
             layers = tuple(map(_read_layer, content["layers"]))

@@ -35,6 +35,7 @@ def quantize(model: nn.Module, scheme: str | Plan, *, skip: Iterable[str] | str 
         wanted = {site: Layer(name=site.name, scheme=name) for site in sites}
 
     choices: dict[Site, Choice] = {}
+    notes = []
     for site, layer in wanted.items():
         chosen = parse(layer.scheme)
         if site.reason is not None:
@@ -48,14 +49,17 @@ def quantize(model: nn.Module, scheme: str | Plan, *, skip: Iterable[str] | str 
                 f"{site.label}: is already {site.quantized.header.scheme}, and its float weight is gone. "
                 f"To get {chosen}, start from the float model."
             )
+        elif layer.kernels and layer.kernels != site.quantized.header.route:
+            notes.append(f"{site.label} was already quantized, so it keeps its kernels.")
     apply(choices)
 
     earlier = getattr(model, ATTRIBUTE, None)
-    plan = Plan(tuple(_outcome(site, wanted.get(site)) for site in sites))
     if not choices and earlier is not None and any(site.quantized for site in sites):
-        return Plan.of(model)
-    setattr(model, ATTRIBUTE, plan)
-    return plan
+        plan = Plan.of(model)
+    else:
+        plan = Plan(tuple(_outcome(site, wanted.get(site)) for site in sites))
+        setattr(model, ATTRIBUTE, plan)
+    return replace(plan, notes=(*plan.notes, *notes))
 
 
 def apply(choices: Mapping[Site, Choice]) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, check_version, first_line
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.kernels.registry import Route, parse_route
@@ -65,12 +65,11 @@ def is_record(tensor: Tensor) -> bool:
 def read_record(tensor: Tensor, name: str) -> Record:
     try:
         content = json.loads(tensor.cpu().numpy().tobytes())
-        if content["thinbit"] != VERSION:
-            raise ThinbitError(f"{name}: has format version {content['thinbit']}. Upgrade thinbit to read it.")
+        check_version(name, content["thinbit"], VERSION)
         outputs, inputs = content["shape"]
         shape = (int(outputs), int(inputs))
         return Record(parse(content["scheme"]), shape, DTYPES[content["dtype"]], parse_route(content["kernels"]))
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise ThinbitError(
             f"{name}: its description is damaged ({first_line(error)}). Save the model again."
         ) from error

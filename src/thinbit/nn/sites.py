@@ -14,6 +14,7 @@ from thinbit.nn.layers import Quantized
 from thinbit.nn.slices import Slice
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
+LONE_TABLE = "a lookup table that no linear layer shares"
 
 
 @dataclass(eq=False)
@@ -128,9 +129,20 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or _is_conv1d(module)
 
 
+def is_scaled_embedding(module: nn.Module) -> bool:
+    """T5Gemma2's has the same name, but also replaces one token's row with a parameter of its own."""
+    named_so = _name_in_transformers(module).endswith("ScaledWordEmbedding")
+    return named_so and hasattr(module, "embed_scale") and module._parameters.keys() <= {"weight"}
+
+
 def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer. It is known by name, since importing transformers takes seconds."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    """GPT-2's linear layer."""
+    return _name_in_transformers(module) == "Conv1D"
+
+
+def _name_in_transformers(module: nn.Module) -> str:
+    """Its classes are known by name, since importing it takes seconds."""
+    return type(module).__name__ if type(module).__module__.startswith("transformers.") else ""
 
 
 def _weights(module: nn.Module) -> list[nn.Parameter]:
@@ -141,9 +153,7 @@ def _weights(module: nn.Module) -> list[nn.Parameter]:
 
 def _obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module], others: set[str]) -> str | None:
     owner = site.owner
-    if not is_linear(owner):
-        if isinstance(owner, nn.Embedding):
-            return "a lookup table that no linear layer shares"
+    if not is_linear(owner) and not isinstance(owner, nn.Embedding):
         return f"{type(owner).__name__} is not a linear layer"
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "MultiheadAttention reads this weight and never calls the layer"
@@ -158,7 +168,9 @@ def _obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module],
         return f"its weight is a {type(weight.data).__name__}"
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight has dtype {weight.dtype}"
-    return None if weight.numel() else "its weight is empty"
+    if not weight.numel():
+        return "its weight is empty"
+    return None if is_linear(owner) else LONE_TABLE
 
 
 def _unconvertible(module: nn.Module, transposed: bool) -> str | None:
@@ -172,13 +184,14 @@ def _unconvertible(module: nn.Module, transposed: bool) -> str | None:
         return "its weight is computed on each call"
     if nn.parameter.is_lazy(weight):
         return "its weight has not been initialized"
-    if _is_conv1d(module):
+    if _name_in_transformers(module) in ("Conv1D", "FalconLinear"):
         return None
     base = nn.Linear if isinstance(module, nn.Linear) else nn.Embedding
     if not isinstance(module, base):
         return f"{kind.__name__} is not a linear layer"
     added = {name for parent in kind.__mro__ if parent not in base.__mro__ for name in vars(parent)}
-    if any(not name.startswith("__") or name == "__call__" for name in added - OVERRIDABLE):
+    known = OVERRIDABLE | {"forward"} if is_scaled_embedding(module) else OVERRIDABLE
+    if any(not name.startswith("__") or name == "__call__" for name in added - known):
         return f"{kind.__name__} has behaviour of its own"
     return "max_norm rewrites the weight" if isinstance(module, nn.Embedding) and module.max_norm is not None else None
 

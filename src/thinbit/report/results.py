@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinbit.files import write_bytes, write_json
+from thinbit.files import json_bytes, write_together
 
 Bars = Mapping[str, Mapping[str, float]]
 """{group: {series: height}}. A height of 1 is level with the baseline."""
@@ -18,9 +18,12 @@ def write(stem: Path, facts: Mapping[str, str], rows: Sequence[Mapping[str, Any]
     writer = csv.DictWriter(table, list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    write_json(stem.with_suffix(".json"), {**facts, "results": rows})
-    write_bytes(stem.with_suffix(".csv"), table.getvalue().encode())
-    write_bytes(stem.with_suffix(".png"), plot(bars, label, facts["device"]))
+    contents = {
+        ".json": json_bytes({**facts, "results": rows}),
+        ".csv": table.getvalue().encode(),
+        ".png": plot(bars, label, facts["device"]),
+    }
+    write_together({stem.with_suffix(suffix): content for suffix, content in contents.items()})
 
 
 def plot(bars: Bars, label: str, title: str) -> bytes:

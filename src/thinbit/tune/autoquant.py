@@ -1,7 +1,7 @@
 """The five steps in order, and the plan that reports them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -22,13 +22,15 @@ from thinbit.progress import bar
 from thinbit.tune import sensitivity
 from thinbit.tune.batches import Batch, Workload, blaming, hold_out, read_batches, record_batches, same_random_numbers
 from thinbit.tune.capture import capture
-from thinbit.tune.options import DEFAULT_SCHEMES, SMALL_SCHEMES, Menu, time_options
+from thinbit.tune.options import DEFAULT_SCHEMES, SMALL_SCHEMES, Menu, Option, time_options
 from thinbit.tune.search import MIN_GAIN, Space
 from thinbit.tune.stopwatch import Stopwatch
-from thinbit.tune.subject import Clock, Subject, evaluating
+from thinbit.tune.subject import Clock, Subject, evaluating, uncompiled
 from thinbit.tune.verify import FLOAT, Verified, Verifier, time_plans
 
 METRICS: dict[str, type[Metric]] = {"kl": KL, "relative": Relative}
+HUGE_BUDGET = 1e30
+"""Its square still fits a float."""
 
 
 def autoquant(
@@ -70,7 +72,7 @@ def autoquant(
     spare_bytes = math.inf if max_bytes is None else max_bytes - float_bytes
     candidates = _schemes(schemes, device, shrink=spare_bytes < 0)
 
-    with evaluating(model), same_random_numbers(device):
+    with evaluating(model), same_random_numbers(device), uncompiled():
         batches = record_batches(model, inputs) if callable(inputs) else read_batches(inputs)
         work = workload or (inputs if callable(inputs) else partial(_run_all, batches))
         subject = Subject(model, device, _metric(metric, model, batches[0]), clock)
@@ -83,25 +85,32 @@ def autoquant(
         menus = time_options(usage, candidates, stopwatch)
         # The error of a layer that only the workload calls could not be priced.
         judged = [site for site in menus if any(site in called[batch] for batch in fit)]
-        space = Space({site: menus[site] for site in judged}, sibling_sites(model, tunable), spare_bytes)
+        siblings = sibling_sites(model, tunable)
+        offered = Space({site: menus[site] for site in judged}, siblings, spare_bytes).options()
+        unseen: set[Site] = set()
         if math.isinf(budget):
-            for option in (option for options in space.options().values() for option in options):
+            for option in (option for options in offered.values() for option in options):
                 option.error = 0.0
         else:
-            sensitivity.price(subject, space.options(), fit)
+            unseen = sensitivity.price(subject, {site: offered.get(site, []) for site in judged}, fit)
+        space = Space({site: menus[site] for site in judged if site not in unseen}, siblings, spare_bytes)
+        cut_short = stopwatch.ran_out or clock.left(sensitivity.TIME_SHARE) <= 0
 
-        verifier = Verifier(subject, space, budget, fit, held_out or fit, own_workload=workload is not None)
+        limit = budget if math.isinf(budget) else min(budget, HUGE_BUDGET)
+        verifier = Verifier(subject, space, limit, fit, held_out or fit, own_workload=workload is not None)
         mixed = verifier.mixed()
         found = {"mixed": mixed, "uniform": verifier.uniform(mixed)}
         plans = {name: plan for name, plan in found.items() if plan and space.worthwhile(plan.assignment)}
         if spare_bytes < 0 and not plans:
-            raise ThinbitError(_why_too_large(space, float_bytes, budget, stopwatch.ran_out))
+            raise ThinbitError(_why_too_large(space, float_bytes, cut_short or clock.left() <= 0))
+    with evaluating(model):
         seconds = time_plans(subject, partial(work, model), plans)
 
     winner = min(plans, key=seconds.__getitem__, default="float")
-    notes = _notes(stopwatch, clock, unverified=not held_out)
+    notes = _notes(stopwatch, cut_short=cut_short, unverified=not held_out)
     if spare_bytes >= 0 and seconds[winner] > seconds["float"] * (1 - MIN_GAIN):
-        notes.append(_why_float(space, plans.get(winner), seconds["float"] / seconds[winner], device))
+        speed = seconds["float"] / seconds[winner]
+        notes.append(_why_float(space, plans.get(winner), speed, device, cut_short=cut_short))
         winner = "float"
     chosen = plans.get(winner, FLOAT)
     if winner == "uniform" and "mixed" in plans:
@@ -109,10 +118,9 @@ def autoquant(
     elif winner != "float" and seconds[winner] > seconds["float"]:
         notes.append("This plan is slower than float, which does not fit in max_bytes.")
 
-    reasons = {
-        site: _why_layer_is_float(site, usage, menus, space, lost=bool(plans) and not chosen.assignment)
-        for site in sites
-    }
+    lost = bool(plans) and not chosen.assignment
+    reasons = {site: _why_layer_is_float(site, usage, menus, judged, offered.get(site), lost=lost) for site in sites}
+    reasons |= dict.fromkeys(unseen & offered.keys(), "no output that is compared depends on it")
     subject.forget_encoded()
     apply({site: option.choice for site, option in chosen.assignment.items()})
     result = Result(
@@ -199,36 +207,48 @@ def _run_all(batches: Sequence[Batch], model: nn.Module) -> None:
         batch.run(model)
 
 
-def _notes(stopwatch: Stopwatch, clock: Clock, *, unverified: bool) -> list[str]:
+def _notes(stopwatch: Stopwatch, *, cut_short: bool, unverified: bool) -> list[str]:
     notes = [f"The kernel {name} failed and was left out ({failure})." for name, failure in stopwatch.failures.items()]
     if unverified:
         notes.append("The input that chose the plan also verified it. Give two or more batches to hold one out.")
-    if stopwatch.ran_out or clock.left(sensitivity.TIME_SHARE) <= 0:
+    if cut_short:
         notes.append("The time limit cut the search short. Timings are cached, so another run gets further.")
     if stopwatch.cache.write_error:
         notes.append(f"Timings could not be kept in {stopwatch.cache.folder} ({stopwatch.cache.write_error}).")
     return notes
 
 
-def _why_too_large(space: Space, float_bytes: int, budget: float, ran_out: bool) -> str:
+def _why_too_large(space: Space, float_bytes: int, ran_out: bool) -> str:
     cap, smallest = int(float_bytes + space.spare_bytes), float_bytes - space.most_saved_bytes()
     if ran_out:
         return f"time_limit: ran out before a plan of at most {cap:,} bytes was found. Raise it, or run again."
     if smallest > cap:
-        return f"max_bytes: {cap:,} is less than the smallest plan, {smallest:,} bytes. Raise it."
-    return f"max_bytes: no plan of at most {cap:,} bytes stays inside the budget of {budget:g}. Raise one of them."
+        return (
+            f"max_bytes: {cap:,} is less than the smallest plan, {smallest:,} bytes. Raise it, or give inputs that "
+            "reach more layers."
+        )
+    return f"max_bytes: no plan of at most {cap:,} bytes stays inside the budget. Raise one of them."
 
 
-def _why_float(space: Space, best: Verified | None, speed: float, device: torch.device) -> str:
+def _why_float(space: Space, best: Verified | None, speed: float, device: torch.device, *, cut_short: bool) -> str:
+    if best is None and cut_short:
+        return "Kept float: time ran out before a faster plan was found."
     if best is None:
-        cause = "no faster plan stays inside the budget" if space.options() else "no scheme is faster than float here"
-        return f"Kept float: {cause}."
+        if space.options():
+            return "Kept float: no faster plan stays inside the budget."
+        return "Kept float: no scheme is faster than float here, on the layers whose error can be measured."
     hint = " If the GPU waits for the host, pass a workload that replays a CUDA graph." if device.type == "cuda" else ""
     return f"Kept float: the best plan inside the budget is not faster as a whole ({speed:.2f}x float's speed).{hint}"
 
 
 def _why_layer_is_float(
-    site: Site, usage: Mapping[Site, object], menus: Mapping[Site, Menu], space: Space, *, lost: bool
+    site: Site,
+    usage: Container[Site],
+    menus: Mapping[Site, Menu],
+    judged: Container[Site],
+    options: Sequence[Option] | None,
+    *,
+    lost: bool,
 ) -> str:
     if site.reason:
         return site.reason
@@ -236,9 +256,8 @@ def _why_layer_is_float(
         return "the workload never calls it"
     if site not in menus or not menus[site].options:
         return "no scheme was timed for it"
-    if site not in space.menus:
+    if site not in judged:
         return "the inputs never call it, so its error is unknown"
-    options = space.options().get(site)
     if not options:
         return "no scheme is faster than float"
     if all(option.error is None for option in options):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, refusing
 
 Workload = Callable[[Any], object]
 """Runs the user's real work on the model that it is given."""
@@ -105,18 +105,10 @@ def hold_out(batches: Sequence[Batch], model: nn.Module) -> tuple[list[Batch], l
     return [halves[0]], [halves[1]]
 
 
-@contextmanager
-def blaming(argument: str) -> Iterator[None]:
+def blaming(argument: str) -> AbstractContextManager[None]:
     """Turns a failure of the float model into a refusal that names the argument which caused it."""
-    try:
-        yield
-    except ThinbitError:
-        raise
-    except Exception as error:
-        raise ThinbitError(
-            f"{argument}: the float model fails on this ({type(error).__name__}: {first_line(error)}). "
-            "Check that it runs by itself, on the model's device and dtype."
-        ) from error
+    advice = "Check that it runs by itself, on the model's device and dtype."
+    return refusing(f"{argument}: the float model fails on this", advice)
 
 
 def _fresh(tree: Any) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
+from thinbit.measure.divergence import Custom
 from thinbit.nn import ops
 from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
@@ -26,14 +27,20 @@ PROBE_BATCHES = 2
 
 
 def price(subject: Subject, options: Mapping[Site, Sequence[Option]], batches: Sequence[Batch]) -> set[Site]:
-    """Sets the `error` of every option that can be priced in time. Returns the sites that the batches call."""
+    """Sets the `error` of every option that can be priced in time.
+
+    Returns the sites that no compared output depends on. They seem free, but may feed one that is not compared.
+    """
     called: set[Site] = set()
     try:
         priced = _by_gradient(subject, options, batches, called)
     except (RuntimeError, ThinbitError):  # an operator has no backward, the output has no tensor, or memory ran out
         priced = set()
-    _by_probing(subject, {site: options[site] for site in options if site in called - priced}, batches)
-    return called
+    probed = {site: options[site] for site in options if site in called - priced}
+    _by_probing(subject, probed, batches)
+    if isinstance(subject.metric, Custom):  # it sees the whole output, and may well be zero
+        return set()
+    return {site for site in probed if all(option.error == 0 for option in probed[site])}
 
 
 def _by_gradient(

@@ -74,11 +74,13 @@ class Stopwatch:
 
         key = (shape, scheme, kernel)
         if key not in self._known:
-            found = self.cache.find(*key)
-            if found is None and self.clock.left(TIME_SHARE) <= 0:
+            found, left = self.cache.find(*key), self.clock.left(TIME_SHARE)
+            if found is None and left > 0:
+                found = self.cache.fill(*key, fresh, left)
+            if found is None:
                 self.ran_out = True
                 return Timing(scheme, kernel, refusal="out of time")
-            self._known[key] = found or self.cache.fill(*key, fresh)
+            self._known[key] = found
         return self._known[key]
 
 

@@ -1,13 +1,15 @@
 """The model being tuned, with what every step needs: its inputs, its metric, its encoded weights and the clock."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight
@@ -70,7 +72,8 @@ class Subject:
     def reference(self, batch: Batch) -> Any:
         if batch in self._references:
             return self._references[batch]
-        reference = self.metric.select(self.run(batch))
+        # Copied, since a model may return a buffer that its next call overwrites.
+        reference = tree_map_only(Tensor, Tensor.clone, self.metric.select(self.run(batch)))
         size = sum(tensor.nbytes for tensor in float_tensors(reference).values())
         if self._reference_bytes + size <= KEEP_BYTES:
             self._references[batch] = reference
@@ -90,6 +93,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Compiled code does not call hooks that were added after it first ran. Dynamo takes seconds to import."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        yield
 
 
 @contextmanager
