@@ -19,9 +19,6 @@ from thinbit.kernels.kernel import Problem
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 FAMILIES = list(measured_tilings())
-ONE_LANE_RELEASES = pytest.mark.xfail(
-    strict=True, reason="racecheck wants every lane to release a stage, not one a warp"
-)
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100"
 )
@@ -38,7 +35,7 @@ def poisoned(call, x, outputs):
 def test_default_kernel_matches_float64_on_ragged_shapes(scheme, dtype):
     whole_groups = any(word in scheme for word in ("2of4", "block+", "+int8:g128"))
     ragged = 384 if whole_groups else 101 if "+" not in scheme else 224 if "+mx" in scheme else 208
-    for inputs, outputs, counts in ((2176, 328, (1, 16, 24, 100, 200, 2100)), (ragged, 37, (3, 50, 300))):
+    for inputs, outputs, counts in ((2176, 328, (1, 16, 24, 70, 100, 150, 200, 2100)), (ragged, 37, (3, 50, 300))):
         _, layer = quantized_linear(inputs, outputs, scheme, dtype, bias=inputs > 999, device="cuda")
         assert layer.header.route[0][1] == KERNEL_OF[scheme]
         for rows in counts:
@@ -150,7 +147,7 @@ def test_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
-@pytest.mark.parametrize("tool", ["memcheck", pytest.param("racecheck", marks=ONE_LANE_RELEASES), "synccheck"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_clean_under_compute_sanitizer(tool):
     schemes = ["int4:g128", "mxfp6", "fp8+fp8", "fp8:block+fp8:block", "fp8:2of4+fp8", "int4:g128+fp8"]
     code = f"import hopper_cases; hopper_cases.run_small({schemes})"

@@ -106,9 +106,10 @@ def test_autoquant_times_every_gpu_kernel_and_holds_its_budget():
 
 
 def test_command_line_from_tune_to_generate(tmp_path, capsys):
-    source, out = save_with_tokenizer(tiny("llama").bfloat16(), tmp_path / "float"), str(tmp_path / "out")
-    assert run(["tune", source, "--out", out, "--max-size", "120kB", "--scheme", "int8", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["bytes"] <= 120_000
+    model = tiny("llama", hidden_size=128, intermediate_size=128).bfloat16()  # no padding in the tiled layout
+    source, out = save_with_tokenizer(model, tmp_path / "float"), str(tmp_path / "out")
+    assert run(["tune", source, "--out", out, "--max-size", "300kB", "--scheme", "int8", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["bytes"] <= 300_000
     assert run(["generate", out, "--prompt", "Hello", "--max-new-tokens", "5", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["loop"] == decode.GRAPH
     assert run(["eval", out, "--tokens", "256", "--json"]) == 0

@@ -34,6 +34,19 @@ def test_every_shipped_tiling_compiles_without_spills(family):
         assert_compiles(recipe.source(tiling, 4096))
 
 
+@pytest.mark.parametrize("name", ["fp8", "mxfp6", "nvfp4", "int4:g32"])
+def test_shortened_tilings_compile_without_spills(name):
+    recipe = recipe_for(parse(name), torch.bfloat16)
+    tilings = {
+        ranked(parse(name), recipe, (outputs, 4096), ROWS.index(256))[0].shortened(rows)
+        for outputs in (4096, 28672)
+        for rows in (150, 190, 220)
+    }
+    assert {tiling.block_m for tiling in tilings} - {64, 128, 256}
+    for tiling in tilings:
+        assert_compiles(recipe.source(tiling, 4096))
+
+
 @pytest.mark.parametrize("name", NATIVE)
 def test_every_scheme_compiles_without_spills(name):
     scheme = parse(name)

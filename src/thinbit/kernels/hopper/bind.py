@@ -12,7 +12,7 @@ from thinbit.formats.schemes import Scheme, for_activations
 from thinbit.kernels.casts import run as casts
 from thinbit.kernels.casts.sources import Cast
 from thinbit.kernels.hopper.product import Product
-from thinbit.kernels.hopper.recipes import recipe_for, widening_source
+from thinbit.kernels.hopper.recipes import Tiling, recipe_for, widening_source
 from thinbit.kernels.hopper.tilings import ROWS, ranked
 from thinbit.kernels.hopper.units import COLUMNS as UNIT_COLUMNS
 from thinbit.kernels.hopper.units import ROWS as UNIT_ROWS
@@ -55,10 +55,17 @@ def products(problem: Problem, rank: int = 0) -> Callable[[int], Product]:
     recipe = recipe_for(problem.scheme, problem.dtype)
 
     @functools.cache
-    def at_step(step: int) -> Product:
-        return Product(problem, recipe, ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1])
+    def tiled(tiling: Tiling) -> Product:
+        return Product(problem, recipe, tiling)
 
-    return lambda rows: at_step(bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1))
+    @functools.lru_cache(1024)
+    def for_rows(rows: int) -> Product:
+        step = bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1)
+        tiling = ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1]
+        short = tiling if problem.scheme.dynamic else tiling.shortened(rows)
+        return tiled(short if recipe.source(short, problem.shape[0]) else tiling)
+
+    return for_rows
 
 
 def input_cast(problem: Problem) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:

@@ -81,7 +81,7 @@ template <class Product> DEVICE void run_product(const Arguments& args) {
     const Jobs jobs(args);
     const Thread thread;
     if (thread.warp == WARPS * TEAMS && elected()) {
-        UNROLLED for (int stage = 0; stage < STAGES; ++stage) rest().full[stage].init(1), rest().empty[stage].init(WARPS * CREW);
+        UNROLLED for (int stage = 0; stage < STAGES; ++stage) rest().full[stage].init(1), rest().empty[stage].init(WARPS * (31 + CREW));
         if constexpr (SPLIT > 1) {
             rest().delivered.init(1);
             rest().delivered.arrive_expecting(chunks_owned_by(part_of_k()) * PARTS * 512);

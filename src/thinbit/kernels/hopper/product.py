@@ -35,7 +35,7 @@ class Product:
         self.function(
             clusters * tiling.split * tiling.crew,
             tensor_map(x.data_ptr(), rows, columns, x.element_size(), min(rows, tiling.block_m)),
-            tensor_map(y.data_ptr(), rows, outputs, 2, 64) if self.boxed else NO_MAP,
+            tensor_map(y.data_ptr(), rows, outputs, 2, tiling.box_rows) if self.boxed else NO_MAP,
             NO_MAP if self.tiled else tensor_map(codes.data_ptr(), outputs, codes.shape[1], 1, 64),
             NO_MAP if positions is None else tensor_map(positions.data_ptr(), outputs, positions.shape[1], 1, 64, 32),
             codes.data_ptr(),

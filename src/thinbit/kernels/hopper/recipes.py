@@ -14,7 +14,6 @@ from thinbit.kernels.nvrtc.source import Source
 PTX_TYPES = {"int8": "s8", "fp8": "e4m3", "fp8_e5m2": "e5m2"}
 SM_SHARED_BYTES = 228 * 1024
 """Each block on an SM also costs 1024 of them."""
-BOX_BYTES = 64 * 64 * 2
 MAX_STAGES = 16
 
 
@@ -35,6 +34,15 @@ class Tiling(NamedTuple):
     @property
     def block_n(self) -> int:
         return 64 * self.groups * self.tiles
+
+    @property
+    def box_rows(self) -> int:
+        return self.block_m if self.block_m % 64 else 64
+
+    def shortened(self, rows: int) -> "Tiling":
+        """As many blocks, each only as tall as its share of `rows`: the tensor cores' time goes by height."""
+        share = -(-rows // -(-rows // self.block_m))
+        return self._replace(block_m=max(64, -(-share // 16) * 16)) if self.block_m > 64 else self
 
     def stores_boxes(self, outputs: int) -> bool:
         """Whether the copy engine stores the results. It needs rows that start on 16 bytes."""
@@ -75,10 +83,10 @@ class Recipe:
             return copies, copies * block_m * 4 + 16 * stages + 48 + (0 if inbox_in_ring else inbox)
 
         def total(stages: int, boxes: int) -> int:
-            return stages * stage + groups * boxes * BOX_BYTES + rest(stages)[1]
+            return stages * stage + groups * boxes * tiling.box_rows * 128 + rest(stages)[1]
 
         room = SM_SHARED_BYTES // resident - 1024
-        per_job = tiles * block_m // 64 if tiling.stores_boxes(outputs) else 0
+        per_job = tiles * block_m // tiling.box_rows if tiling.stores_boxes(outputs) else 0
         sizes = [
             (stages, boxes)
             for stages in range(2 * teams, MAX_STAGES + 1, teams)
@@ -89,7 +97,7 @@ class Recipe:
             return None
         stages, boxes = max(sizes, key=lambda size: (min(size[0], 4), size[1], size[0]))
         mma_rows = min(block_m, 128) if self.promotes else block_m
-        moves_registers = resident == 1 and groups == 2 and tiles * block_m >= 256
+        moves_registers = resident == 1 and groups == 2 and tiles * block_m > 128
         constants = {
             **self.constants,
             "BLOCK_M": block_m,
@@ -109,6 +117,7 @@ class Recipe:
             "X_SCALE_COPIES": rest(stages)[0],
             "REST_BYTES": rest(stages)[1],
             "BOXES": boxes,
+            "BOX_ROWS": tiling.box_rows,
             "MMA_ROWS": mma_rows,
             "INBOX_IN_RING": inbox_in_ring,
             "MOVES_REGISTERS": moves_registers,

@@ -66,20 +66,20 @@ template <class Values> DEVICE void store_split(const Arguments& args, const Job
     }
 }
 
-// Boxes of 64 x 64 are transposed into shared memory. The copy engine stores them while the next job starts.
+// Boxes of BOX_ROWS x 64 are transposed into shared memory. The copy engine stores them while the next job starts.
 template <class Values>
 DEVICE void store_boxes(const Arguments& args, const Job& job, const Thread& thread, Values values) {
     constexpr int HELD = BOXES ? BOXES : 1;
-    static_assert(!BOXES || TILES * BLOCK_M / 64 % HELD == 0);
+    static_assert(!BOXES || TILES * BLOCK_M / BOX_ROWS % HELD == 0);
     const bool leader = threadIdx.x % 128 == 0;
     const int line = thread.lane / 16 * 8 + thread.lane % 8;
     const int offset = line * 128 + ((thread.warp % 4 * 2 + thread.lane / 8 % 2) ^ thread.lane % 8) * 16;
-    UNROLLED for (int box = 0; box < TILES * BLOCK_M / 64; ++box) {
-        const int tile = box % TILES, top = box / TILES * 64;
+    UNROLLED for (int box = 0; box < TILES * BLOCK_M / BOX_ROWS; ++box) {
+        const int tile = box % TILES, top = box / TILES * BOX_ROWS;
         u8* buffer = shared().result_box(thread.group, box % HELD);
         if (leader) wait_until_boxes_are_read<HELD - 1>();
         warpgroup_sync(thread.group);
-        UNROLLED for (int m = 0; m < 64; m += 16) {
+        UNROLLED for (int m = 0; m < BOX_ROWS; m += 16) {
             const float4 a = values(tile, (top + m) / 8), b = values(tile, (top + m) / 8 + 1);
             store_transposed(buffer + m * 128 + offset, narrow_pair<FLOAT16>(a.x, a.y), narrow_pair<FLOAT16>(a.z, a.w),
                              narrow_pair<FLOAT16>(b.x, b.y), narrow_pair<FLOAT16>(b.z, b.w));

@@ -75,10 +75,10 @@ using Inbox = float4[ceil_div(CHUNKS, SPLIT)][PARTS][32];
 
 struct Shared {
     u8 x[STAGES][X_BOXES * X_BOX_BYTES];
-    u8 boxes[GROUPS * BOXES * 8192 + STAGES * GROUPS * TILES * TILE_BYTES];  // results on their way out, then weights
+    u8 boxes[GROUPS * BOXES * BOX_ROWS * 128 + STAGES * GROUPS * TILES * TILE_BYTES];  // results on their way out, then weights
     u8 rest[REST_BYTES];
 
-    __device__ u8* result_box(int group, int index) { return boxes + (group * BOXES + index) * 8192; }
+    __device__ u8* result_box(int group, int index) { return boxes + (group * BOXES + index) * BOX_ROWS * 128; }
     __device__ u8* w(int stage, int tile) { return result_box(GROUPS, 0) + (stage * GROUPS * TILES + tile) * TILE_BYTES; }
 };
 
@@ -106,13 +106,11 @@ template <int STEP> struct Place {
     __device__ void wait_until_full() const { rest().full[stage].wait(parity); }
     __device__ void wait_until_empty() const { rest().empty[stage].wait(parity ^ 1); }
 
-    // Every warp of a team releases the stage. It tells each block of the crew, since all of them write to it.
-    DEVICE void release(int stage, int lane) {
-        if constexpr (CREW > 1) {
-            if (lane < CREW) rest().empty[stage].arrive_in(part_of_k() * CREW + lane);
-        } else if (lane == 0) {
-            rest().empty[stage].arrive();
-        }
+    // Every lane of a team releases the stage. Each warp tells the other blocks of the crew, since all of them write to it.
+    DEVICE void release(int stage, int lane, bool due = true) {
+        rest().empty[stage].arrive(due);
+        if constexpr (CREW > 1)
+            rest().empty[stage].arrive_in(part_of_k() * CREW + lane % CREW, due && lane < CREW && lane != place_in_crew());
     }
 };
 using Ring = Place<TEAMS>;

@@ -21,7 +21,7 @@ struct Unit {
         if constexpr (GROUP > 0) scales = reinterpret_cast<const decltype(scales)*>(unit + CODE_BYTES)[pair];
         using Zeros = typename Choice<SCALES == 1, u8, typename Choice<SCALES == 2, u16, u32>::Type>::Type;
         zeros = ZERO_POINT ? reinterpret_cast<const Zeros*>(unit + CODE_BYTES + 128 * SCALE_WORDS)[pair] : 0x88888888;
-        __syncwarp();  // one lane releases the stage for all
+        __syncwarp();  // one lane tells the rest of the crew that the warp is done
     }
 
     __device__ u32 zero(int row, int group) const { return zeros >> (8 * group + 4 * row) & 15; }

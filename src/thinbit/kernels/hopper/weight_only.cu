@@ -40,7 +40,7 @@ struct WeightOnly {
                 }
                 mma_commit();
                 mma_wait<1>();
-                if (first == 0 && k > job.begin) Ring::release(ring.previous(), thread.lane);
+                if (first == 0) Ring::release(ring.previous(), thread.lane, k > job.begin);
             }
         }
         mma_wait<0>();
