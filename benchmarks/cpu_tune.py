@@ -18,7 +18,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import thinbit
-from thinbit.llm import decode
 
 WINDOWS, WINDOW = 8, 512
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 64, 5
@@ -44,7 +43,7 @@ def tune(name: str, work: Path) -> None:
 
 
 LOOPS = {
-    "thinbit generate": lambda model, prompt: decode.generate(model, prompt, NEW_TOKENS),
+    "thinbit generate": lambda model, prompt: thinbit.Generator(model).generate(prompt, NEW_TOKENS, stop_tokens=()),
     "transformers' generate": lambda model, prompt: model.generate(
         prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0
     ),

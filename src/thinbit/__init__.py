@@ -8,16 +8,18 @@ from thinbit.errors import ThinbitError
 if TYPE_CHECKING:
     from thinbit.io.checkpoint import load, save
     from thinbit.kernels.casts.dispatch import encode
+    from thinbit.llm.generator import Generator
     from thinbit.nn.fuse import fuse
     from thinbit.nn.plan import Plan
     from thinbit.nn.quantize import quantize
     from thinbit.tune.autoquant import autoquant
 
-__all__ = ["Plan", "ThinbitError", "autoquant", "encode", "fuse", "load", "quantize", "save"]
+__all__ = ["Generator", "Plan", "ThinbitError", "autoquant", "encode", "fuse", "load", "quantize", "save"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers --help and Ctrl-C without waiting for torch.
 _HOMES = {
+    "Generator": "llm.generator",
     "Plan": "nn.plan",
     "autoquant": "tune.autoquant",
     "encode": "kernels.casts.dispatch",

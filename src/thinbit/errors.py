@@ -37,6 +37,11 @@ def refusing(fault: str, advice: str) -> Iterator[None]:
         raise ThinbitError(f"{fault} ({type(error).__name__}: {first_line(error)}). {advice}") from error
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "CPUAllocator" in str(error)
+
+
 def check_version(place: object, found: object, known: int) -> None:
     """Refuses something stored in another version of its format."""
     if found != known:

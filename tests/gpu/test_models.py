@@ -8,7 +8,6 @@ from support import batch_for, mlp, relative, save_with_tokenizer, snapshot, tin
 
 import thinbit
 from thinbit.cli.main import run
-from thinbit.llm import decode
 from thinbit.measure import cache
 
 
@@ -77,17 +76,18 @@ def test_graph_loop_gives_the_tokens_of_transformers(kind):
     thinbit.quantize(model, "int8")
     expected = model.generate(prompt, max_new_tokens=20, min_new_tokens=0, do_sample=False, eos_token_id=319)[0, 12:]
     assert len(set(expected.tolist())) > 5
-    generated = decode.generate(model, prompt, 20, stop={319})
-    assert (generated.tokens, generated.loop) == (expected.tolist(), decode.GRAPH)
-    assert decode.generate(model, prompt, 1).tokens == expected[:1].tolist()
+    generator = thinbit.Generator(model)
+    assert torch.equal(generator.generate(prompt, 20, stop_tokens=319)[0, 12:], expected)
+    assert generator.loop == {"llama": "Llama", "gpt2": "CUDA graph"}[kind]
+    assert torch.equal(generator.generate(prompt, 1)[0, 12:], expected[:1])
 
 
 def test_model_that_cannot_be_captured_says_so_and_still_samples():
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model, prompt = tiny("llama", rope_parameters=rope).cuda(), batch_for("llama", 1)["input_ids"]
-    generated = decode.generate(model, prompt, 8, temperature=1.0)
-    assert (len(generated.tokens), generated.loop) == (8, decode.PLAIN)
-    assert decode.generate(tiny("llama").cuda(), prompt, 8, temperature=1.0).loop == decode.GRAPH
+    for rope, loop in (("dynamic", "transformers"), ("linear", "CUDA graph")):
+        model = tiny("gemma", rope_parameters={"rope_type": rope, "factor": 2.0, "rope_theta": 1e4}).cuda()
+        with pytest.warns(UserWarning, match="through transformers"):
+            generator = thinbit.Generator(model)
+        assert len(generator.generate([3, 4], 8, temperature=1.0, stop_tokens=())) == 10 and generator.loop == loop
 
 
 def test_autoquant_times_every_gpu_kernel_and_holds_its_budget():
@@ -111,7 +111,7 @@ def test_command_line_from_tune_to_generate(tmp_path, capsys):
     assert run(["tune", source, "--out", out, "--max-size", "300kB", "--scheme", "int8", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["bytes"] <= 300_000
     assert run(["generate", out, "--prompt", "Hello", "--max-new-tokens", "5", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["loop"] == decode.GRAPH
+    assert json.loads(capsys.readouterr().out)["loop"] == "fused"
     assert run(["eval", out, "--tokens", "256", "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
     assert 0 < scores["kl"] < 0.02 and math.isfinite(scores["perplexity"])

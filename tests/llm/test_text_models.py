@@ -6,19 +6,8 @@ import transformers
 from support import batch_for, save_with_tokenizer, tiny
 
 import thinbit
-from thinbit.llm import corpus, decode
+from thinbit.llm import corpus
 from thinbit.llm.score import score
-
-
-def test_greedy_decoding_takes_the_likeliest_token_whatever_the_models_settings():
-    model, ids = tiny("llama", initializer_range=0.3), batch_for("llama", 1)["input_ids"]
-    model.generation_config.repetition_penalty, model.generation_config.do_sample = 5.0, True
-    streamed, expected = [], ids
-    for _ in range(12):
-        expected = torch.cat([expected, model(expected).logits[:, -1:].argmax(-1)], 1)
-    tokens = decode.generate(model, ids, 12, on_token=streamed.append).tokens
-    assert tokens == streamed == expected[0, 12:].tolist() and model.generation_config.repetition_penalty == 5.0
-    assert decode.generate(model, ids, 12, stop={tokens[4]}).tokens == tokens[: tokens.index(tokens[4]) + 1]
 
 
 def test_windows_are_spread_over_the_text_and_do_not_overlap(tmp_path):

@@ -6,6 +6,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from thinbit.cli.output import Output
 from thinbit.errors import ThinbitError
 from thinbit.files import as_path
@@ -14,7 +16,9 @@ from thinbit.io.checkpoint import save
 from thinbit.io.folder import PLAN, check_output
 from thinbit.io.text import read_documents
 from thinbit.io.text_model import TextModel, open_model
-from thinbit.llm import corpus, decode
+from thinbit.llm import corpus
+from thinbit.llm.generator import Generator, told_by_notes
+from thinbit.llm.prompts import context_length
 from thinbit.nn import quantize as quantizing
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import dtype_name
@@ -62,8 +66,9 @@ def tune(
         batches = corpus.causal_batches(model, rows, BATCH)
         prompt = rows[:1, : min(PROMPT_TOKENS, rows.shape[1] // 2)]
         amount = NEW_TOKENS.get(model.device.type, NEW_TOKENS["cpu"])
-        amount, unit = min(amount, (decode.context_length(model) or 1 << 30) - prompt.shape[1]), "tokens"
-        workload = partial(decode.generate, prompt=prompt, new_tokens=amount)
+        amount, unit = min(amount, (context_length(model) or 1 << 30) - prompt.shape[1]), "tokens"
+        with told_by_notes():
+            workload = partial(_decode, Generator(model), prompt, amount)
     else:
         batches = corpus.encoder_batches(model, tokenizer, documents or corpus.sample_texts(), ENCODER_TEXTS)
         amount, unit = sum(len(batch["input_ids"]) for batch in batches), "texts"
@@ -119,6 +124,11 @@ def quantize(
     return Output(
         lines, {"out": str(out), "run": command, "bytes": after, "float_bytes": before, "plan": plan.to_dict()}
     )
+
+
+def _decode(generator: Generator, prompt: Tensor, new_tokens: int, _: object) -> None:
+    with told_by_notes():
+        generator.generate(prompt, new_tokens, stop_tokens=())
 
 
 def _check_output(name: str, out: Path) -> None:

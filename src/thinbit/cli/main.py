@@ -12,7 +12,7 @@ import typer
 
 import thinbit
 from thinbit.cli.output import failed, interrupted
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, first_line, is_out_of_memory
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 bench = typer.Typer(
@@ -251,7 +251,7 @@ def run(arguments: list[str]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return interrupted()
     except ThinbitError as error:
-        if _is_out_of_memory(error.__cause__):
+        if is_out_of_memory(error.__cause__):
             return failed(OUT_OF_MEMORY, 1)
         return failed(_with_flags(str(error)), 1)
     except OSError as error:
@@ -260,15 +260,10 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if hasattr(error, "format_message"):  # typer's usage errors, whose base class is not public in every version
             return failed(f"{error.format_message()} See --help.", 2)
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             return failed(OUT_OF_MEMORY, 1)
         raise
     return code or 0
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "CPUAllocator" in str(error)
 
 
 def _with_flags(message: str) -> str:

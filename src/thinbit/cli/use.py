@@ -5,14 +5,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TextStreamer
 
 from thinbit.cli.output import Output
 from thinbit.errors import ThinbitError, refusing
 from thinbit.io.text import read_documents
 from thinbit.io.text_model import TextModel, open_model
-from thinbit.llm import corpus, decode
+from thinbit.llm import corpus
+from thinbit.llm.generator import Generator, OnStep, told_by_notes
+from thinbit.llm.prompts import context_length
 from thinbit.llm.score import score
 from thinbit.nn.plan import Plan
 from thinbit.nn.record import dtype_name
@@ -21,9 +22,6 @@ from thinbit.report import tables
 WINDOW = 512
 WRITTEN_LENGTH = 128
 TOKENS_PER_TEXT = 32
-NEW_TOKENS = 128
-COLDEST = 1e-6
-"""A lower temperature is greedy: dividing by it could overflow."""
 
 
 def evaluate(
@@ -54,7 +52,7 @@ def _batches(
     if not opened.causal:
         texts = documents or corpus.sample_texts()
         return corpus.encoder_batches(model, tokenizer, texts, tokens // TOKENS_PER_TEXT), "the built-in sample"
-    contexts = (decode.context_length(each) or WINDOW for each in (model, reference.model))
+    contexts = (context_length(each) or WINDOW for each in (model, reference.model))
     length = min(tokens, WINDOW if documents else WRITTEN_LENGTH, *contexts)
     if documents:
         rows = corpus.windows(model, tokenizer, documents, round(tokens / length), length)
@@ -94,31 +92,23 @@ def generate(
         ids = tokenizer(prompt).input_ids
     if not ids:
         raise ThinbitError(f"{name}: its tokenizer makes no tokens of this prompt. Give another, or pass --raw.")
-    context = decode.context_length(model)
-    new_tokens = new_tokens or (NEW_TOKENS if context is None else max(1, min(NEW_TOKENS, context - len(ids))))
-    streamer = TextStreamer(tokenizer, skip_special_tokens=True)
+    printer = TextStreamer(tokenizer, skip_special_tokens=True)
+    streamer = OnStep(printer.put) if stream else None
 
-    torch.manual_seed(seed)
     start = time.perf_counter()
-    with opened.running():
-        generated = decode.generate(
-            model,
-            torch.tensor([ids]),
-            new_tokens,
-            temperature=temperature if temperature >= COLDEST else 0.0,
-            stop=_stop_tokens(model, tokenizer),
-            on_token=lambda token: streamer.put(torch.tensor([token])) if stream else None,
-        )
-    speed = len(generated.tokens) / (time.perf_counter() - start)
+    with opened.running(), told_by_notes():
+        generator = Generator(model, tokenizer)
+        tokens = generator.generate(ids, new_tokens, temperature=temperature, seed=seed, streamer=streamer)[len(ids) :]
+    speed = len(tokens) / (time.perf_counter() - start)
     notes = sorted({layer.reason for layer in Plan.of(model) if layer.reason and layer.kernels})
     if stream:
-        streamer.end()
-        print(f"[{len(generated.tokens)} tokens, {speed:.1f} tokens/s, {generated.loop} loop]", file=sys.stderr)
+        printer.end()
+        print(f"[{len(tokens)} tokens, {speed:.1f} tokens/s, {generator.loop} loop]", file=sys.stderr)
         for note in notes:
             print(f"[slow: a layer {note}]", file=sys.stderr)
-    text = tokenizer.decode(generated.tokens, skip_special_tokens=True)
-    data = {"text": text, "tokens": generated.tokens, "prompt_tokens": len(ids), "tokens_per_second": speed}
-    return Output([], data | {"loop": generated.loop, "notes": notes})
+    text = tokenizer.decode(tokens, skip_special_tokens=True)
+    data = {"text": text, "tokens": tokens, "prompt_tokens": len(ids), "tokens_per_second": speed}
+    return Output([], data | {"loop": generator.loop, "notes": notes})
 
 
 def _reference(opened: TextModel, name: str | None, device: str | None) -> TextModel | None:
@@ -137,10 +127,3 @@ def _reference(opened: TextModel, name: str | None, device: str | None) -> TextM
             f"--reference: {name} has another architecture or vocabulary. Give the model's own original."
         )
     return reference
-
-
-def _stop_tokens(model: Any, tokenizer: Any) -> set[int]:
-    ends = model.generation_config.eos_token_id
-    return {
-        token for token in (*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id) if token is not None
-    }

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from thinbit.errors import ThinbitError
-from thinbit.llm.decode import context_length, plain_loop
+from thinbit.llm.generator import Generator, OnStep, told_by_notes
+from thinbit.llm.prompts import context_length
 from thinbit.progress import bar
 
 MIN_TOKENS = 32
@@ -42,19 +43,18 @@ def windows(model: Any, tokenizer: Any, documents: Sequence[str], count: int, le
     return torch.cat([torch.tensor(start, dtype=torch.long).expand(len(rows), -1), rows], 1)
 
 
-@torch.no_grad()
 def self_written(model: Any, tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
     """The model continues the first words of the built-in passages, sampling from its whole distribution."""
     length, texts = min(length, context_length(model) or length), sample_texts()
     openings = [tokenizer(texts[(seed * count + row) % len(texts)], add_special_tokens=False) for row in range(count)]
     width = min(OPENING_TOKENS, *(len(opening.input_ids) for opening in openings))
-    prompts = torch.tensor([_start_ids(tokenizer) + opening.input_ids[:width] for opening in openings]).to(model.device)
+    prompts = torch.tensor([_start_ids(tokenizer) + opening.input_ids[:width] for opening in openings])
     new_tokens = length - prompts.shape[1]
-    devices = [model.device] if prompts.is_cuda else []
-    with bar("Writing calibration text", new_tokens) as advance, torch.random.fork_rng(devices=devices):
-        torch.manual_seed(seed)
-        written = plain_loop(model, prompts, new_tokens, 1.0, (), lambda _: advance())
-    return torch.cat([prompts, written], 1).cpu()
+    with bar("Writing calibration text", new_tokens) as advance, told_by_notes():
+        written: Tensor = Generator(model).generate(
+            prompts, new_tokens, temperature=1.0, seed=seed, stop_tokens=(), streamer=OnStep(lambda _: advance())
+        )
+    return written
 
 
 def causal_batches(model: Any, rows: Tensor, size: int) -> list[dict[str, Any]]:

@@ -1,84 +1,151 @@
-"""One decoding step of the Llama family in few operations.
+"""The parts of a Llama-family model that a decoding loop needs, and why a model cannot be taken apart like that."""
 
-On a CPU, a small model spends as long in transformers' bookkeeping as it does reading 8-bit weights. This step calls
-the model's own linear layers, so it runs any plan, and does the rest with a third of the operations.
-"""
-
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
-from transformers import DynamicCache
+from torch import Tensor, nn
 
-from thinbit.llm.step import next_logits
-from thinbit.nn.layers import for_one_row
-from thinbit.nn.sites import is_linear
+from thinbit.nn.layers import QuantEmbedding, Quantized, QuantLinear
+from thinbit.nn.slices import Slice
 
-CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM")
-FIXED_ROPE = ("default", "linear", "llama3", "yarn")
+CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+# `dynamic` changes its frequencies only past the context, where no loop goes.
+FIXED_ROPE = ("default", "linear", "dynamic", "llama3", "yarn")
+KNOWN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, QuantLinear, QuantEmbedding, Slice)
 
 
-def supports(model: Any, length: int) -> bool:
-    """Whether `Stepper` computes what the model's own forward does, for up to `length` tokens."""
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    attention_norm: Tensor
+    qkv: tuple[nn.Linear, ...]
+    """Three layers, or the one that `fuse` made of them."""
+    head_norms: tuple[Tensor, ...]
+    """Qwen3's, of the queries and of the keys. Empty elsewhere."""
+    window: int | None
+    """How many tokens a token attends to, itself included."""
+    out: nn.Linear
+    mlp_norm: Tensor
+    gate_up: tuple[nn.Linear, ...]
+    down: nn.Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llama:
+    """It refers to the model's own layers and tensors, and copies none."""
+
+    embedding: nn.Module
+    blocks: tuple[Block, ...]
+    norm: Tensor
+    head: nn.Linear
+    rotary: nn.Module
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float
+
+    def rotations(self, length: int) -> tuple[Tensor, Tensor]:
+        """RoPE's cosines and sines in float32, each [length, head_size]."""
+        like = self.norm.new_empty(0, dtype=torch.float32)
+        cos, sin = self.rotary(like, torch.arange(length, device=like.device)[None])
+        return cos[0], sin[0]
+
+    def linears(self) -> Iterator[nn.Linear]:
+        for block in self.blocks:
+            yield from (*block.qkv, block.out, *block.gate_up, block.down)
+        yield self.head
+
+    def identity(self) -> tuple[object, ...]:
+        """Everything about the model that a captured graph depends on. A weight's values are not among it."""
+        layers: list[nn.Module] = [self.embedding, *self.linears()]
+        tensors = [self.norm, *(t for b in self.blocks for t in (b.attention_norm, b.mlp_norm, *b.head_norms))]
+        tensors += [tensor for layer in layers for tensor in layer._parameters.values() if tensor is not None]
+        return (
+            self.epsilon,
+            *(block.window for block in self.blocks),
+            *(layer._shared.key if isinstance(layer, Quantized) else None for layer in layers),
+            *((tensor.data_ptr(), tensor.shape) for tensor in tensors),
+        )
+
+
+def obstacle(model: Any) -> str | None:
+    """Why a loop over `describe(model)` could differ from the model's own forward."""
     kind, config = type(model), model.config
-    if kind.__name__ not in CLASSES or not kind.__module__.startswith("transformers.") or model.training:
-        return False
-    window = getattr(config, "sliding_window", None)
-    if (
-        config.hidden_act != "silu"
-        or config.rope_parameters["rope_type"] not in FIXED_ROPE
-        or (window or length) < length
-    ):
-        return False
-    bypassed = (module for module in model.modules() if not is_linear(module))
-    return not any(
-        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) for module in bypassed
+    if kind.__name__ not in CLASSES or not kind.__module__.startswith("transformers."):
+        return f"{kind.__name__} is not one of {', '.join(CLASSES)}"
+    if config.hidden_act not in ("silu", "swish"):
+        return f"its activation is {config.hidden_act}, not silu"
+    if (rope := config.rope_parameters["rope_type"]) not in FIXED_ROPE:
+        return f"its RoPE scaling is {rope}"
+    if getattr(config, "is_causal", True) is False:
+        return "its attention is not causal"
+    if model.training and config.attention_dropout:
+        return "it is in training mode, with dropout"
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "a global module hook is registered"
+    norm = model.model.norm.weight
+    dtype, device = norm.dtype, norm.device
+    for name, module in model.named_modules():
+        if reason := _changed(module, kind.__module__) or _stored_apart(module, dtype, device):
+            return f"{name or 'the model'} {reason}"
+    return None
+
+
+def describe(model: Any) -> Llama:
+    body, config = model.model, model.config
+    # Mistral's config sets the window of every layer, and each of Qwen's layers has its own.
+    window = config.sliding_window if type(model).__name__ == "MistralForCausalLM" else None
+    return Llama(
+        embedding=body.embed_tokens,
+        blocks=tuple(_block(layer, window) for layer in body.layers[: config.num_hidden_layers]),
+        norm=body.norm.weight,
+        head=model.lm_head,
+        rotary=body.rotary_emb,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=body.layers[0].self_attn.head_dim,
+        epsilon=body.norm.variance_epsilon,
     )
 
 
-class Stepper:
-    """Holds the keys and values of one sequence of up to `length` tokens."""
+def _block(layer: Any, window: int | None) -> Block:
+    attention, mlp = layer.self_attn._modules, layer.mlp._modules
+    return Block(
+        attention_norm=layer.input_layernorm.weight,
+        qkv=_products(attention["q_proj"], attention["k_proj"], attention["v_proj"]),
+        head_norms=tuple(attention[name].weight for name in ("q_norm", "k_norm") if name in attention),
+        window=vars(layer.self_attn).get("sliding_window", window),
+        out=attention["o_proj"],
+        mlp_norm=layer.post_attention_layernorm.weight,
+        gate_up=_products(mlp["gate_proj"], mlp["up_proj"]),
+        down=mlp["down_proj"],
+    )
 
-    def __init__(self, model: Any, prompt: Tensor, length: int) -> None:
-        cache: Any = DynamicCache()
-        self.logits = next_logits(model, prompt, cache)
-        """For the token after the prompt."""
-        self.model, self.position = model, prompt.shape[1]
-        self.layers: list[tuple[Any, ...]] = []
-        for layer, seen in zip(model.model.layers, cache.layers, strict=True):
-            _, heads, _, size = seen.keys.shape
-            keys, values = seen.keys.new_empty(2, 1, heads, length, size)
-            keys[:, :, : self.position], values[:, :, : self.position] = seen.keys, seen.values
-            attention, mlp = layer.self_attn, layer.mlp
-            projections = (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj)
-            linears = [
-                for_one_row(each, keys.dtype) for each in (*projections, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-            ]
-            norms = (layer.input_layernorm.weight, layer.post_attention_layernorm.weight)
-            self.layers.append((*norms, *linears, keys, values))
-        self.heads, self.size = heads, size
-        self.cos, self.sin = model.model.rotary_emb(keys, torch.arange(length, device=keys.device)[None])
-        self.identity = torch.eye(size, dtype=keys.dtype, device=keys.device)
-        self.quarter_turn = torch.cat((-self.identity[:, size // 2 :], self.identity[:, : size // 2]), 1)
 
-    def __call__(self, token: Tensor) -> Tensor:
-        """The logits after one more token."""
-        body, at = self.model.model, self.position
-        self.position += 1
-        # A matrix, so that rotating a layer's queries or keys is one operation.
-        rotation = self.identity * self.cos[0, at] + self.quarter_turn * self.sin[0, at]
-        x = body.embed_tokens(token.view(1))
-        width, epsilon, by_head = (x.shape[1],), body.norm.variance_epsilon, (1, self.heads, -1, self.size)
-        for first_norm, second_norm, query, key, value, out, gate, up, down, keys, values in self.layers:
-            normed = rms_norm(x, width, first_norm, epsilon)
-            # The heads that share their keys attend as the rows of one head.
-            queries = query(normed).view(by_head) @ rotation
-            keys.narrow(2, at, 1).copy_(key(normed).view(by_head) @ rotation)
-            values.narrow(2, at, 1).copy_(value(normed).view(by_head))
-            mixed = scaled_dot_product_attention(queries, keys.narrow(2, 0, at + 1), values.narrow(2, 0, at + 1))
-            x = x + out(mixed.reshape(1, -1))
-            normed = rms_norm(x, width, second_norm, epsilon)
-            x = x + down(silu(gate(normed)) * up(normed))
-        logits: Tensor = self.model.lm_head(rms_norm(x, width, body.norm.weight, epsilon))
-        return logits
+def _products(*siblings: Any) -> tuple[Any, ...]:
+    return (siblings[0].product.layer,) if isinstance(siblings[0], Slice) else siblings
+
+
+def _changed(module: nn.Module, home: str) -> str | None:
+    kind, state = type(module), vars(module)
+    if kind not in KNOWN_MODULES and kind.__module__ != home and kind.__name__ != "SiLUActivation":
+        return f"is a {kind.__module__}.{kind.__name__}"
+    if "forward" in state:
+        return "has its forward replaced"
+    # transformers leaves hooks behind once it was asked for hidden states. They change nothing.
+    for hook in (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()):
+        if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+            return "has a hook"
+    return None
+
+
+def _stored_apart(module: nn.Module, dtype: torch.dtype, device: torch.device) -> str | None:
+    for tensor in module._parameters.values():
+        if tensor is None:
+            continue
+        if type(tensor) is not nn.Parameter:
+            return f"holds a {type(tensor).__name__}"
+        if tensor.device != device or (tensor.dtype != dtype and tensor.is_floating_point()):
+            return f"holds {tensor.dtype} on {tensor.device}, and the last norm {dtype} on {device}"
+    return None

@@ -1,0 +1,291 @@
+"""`Generator`: checks a request, picks the fastest loop that can run the model, and collects its tokens."""
+
+import contextlib
+import math
+import numbers
+import secrets
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.errors import ThinbitError, is_out_of_memory, refusing
+from thinbit.llm import kernel_loop, llama, torch_loop, transformers_loop
+from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_prompts
+from thinbit.llm.request import Request
+from thinbit.llm.sampling import NOT_FINITE, Sampling
+from thinbit.nn.sites import unwrap
+
+NEW_TOKENS = 128
+KERNELS, LLAMA, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transformers"
+
+
+class SlowLoopWarning(UserWarning):
+    pass
+
+
+class Streamer(Protocol):
+    """As in transformers. `put` gets the prompt, and then each step's token for every row."""
+
+    def put(self, value: Tensor) -> None: ...
+
+    def end(self) -> None: ...
+
+
+@dataclass
+class OnStep:
+    """A streamer that calls a function with each step's tokens."""
+
+    call: Callable[[Tensor], object]
+
+    def put(self, value: Tensor) -> None:
+        if value.dim() == 1:
+            self.call(value)
+
+    def end(self) -> None:
+        pass
+
+
+def told_by_notes() -> contextlib.AbstractContextManager[object]:
+    """For a caller that shows `notes` itself."""
+    return warnings.catch_warnings(action="ignore", category=SlowLoopWarning)
+
+
+class Generator:
+    """Generates from a causal language model of transformers, float or quantized, without copying its weights.
+
+    It reads the model anew at every call, so the model may be quantized or moved in between.
+
+    Args:
+        model: Llama, Mistral, Qwen2 and Qwen3 models get thinbit's own loop. Any other goes through transformers,
+            with a warning.
+        tokenizer: Needed for `chat`. Its end token becomes one of the default stop tokens.
+        kv_cache: "float" is the model's dtype. "fp8" takes about half of 16 bits' memory, and rounds keys and values.
+
+    Attributes:
+        loop: What runs the model: "fused", "Llama", "CUDA graph" or "transformers".
+        notes: Why the loop, or a part of it, is not the fastest one.
+    """
+
+    def __init__(self, model: nn.Module, tokenizer: Any = None, *, kv_cache: str = "float") -> None:
+        self._model = cast(Any, unwrap(model))
+        self._tokenizer, self._fp8_cache = tokenizer, kv_cache == "fp8"
+        if kv_cache not in ("float", "fp8"):
+            raise ThinbitError(f"kv_cache: got {kv_cache!r}. Give 'float' or 'fp8'.")
+        if not hasattr(self._model, "can_generate") or not self._model.can_generate():
+            raise ThinbitError(f"model: {type(self._model).__name__} cannot generate. Use AutoModelForCausalLM.")
+        if self._model.config.is_encoder_decoder:
+            raise ThinbitError("model: is an encoder-decoder, which continues no prompt. Call its own generate.")
+        self.loop = TRANSFORMERS
+        self.notes: tuple[str, ...] = ()
+        self._kernels, self._lock, self._running = kernel_loop.KernelLoop(), threading.RLock(), False
+        self._choose_loop()
+
+    def generate(
+        self,
+        ids: Ids,
+        max_new_tokens: int | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_tokens: int | Iterable[int] | None = None,
+        streamer: Streamer | None = None,
+    ) -> Any:
+        """Returns the prompts with their new tokens, in the form in which they were given.
+
+        Args:
+            ids: One prompt, as a list or a 1-D tensor; a list of prompts of any lengths; or a 2-D tensor. In a 2-D
+                result, the rows that stopped early are filled with the model's padding token.
+            max_new_tokens: The default is 128, or what the model's context has room for.
+            attention_mask: 0 where a tensor of ids holds padding, on either side.
+            temperature: 0 takes the likeliest token. The model's own sampling settings and penalties are not used.
+            top_k: Samples among this many of the likeliest tokens.
+            top_p: Samples among the likeliest tokens that together reach this probability.
+            seed: The same seed gives the same tokens. None takes a new one; torch's global generator is never used.
+            stop_tokens: A row ends with the first of these. The default is the model's end tokens; () never stops.
+            streamer: Such as transformers' `TextStreamer` or `TextIteratorStreamer`.
+        """
+        with _ending(streamer):
+            prompts = read_prompts(ids, attention_mask, self._model.get_input_embeddings().num_embeddings)
+            count, sampling = self._new_tokens(prompts, max_new_tokens), _sampling(temperature, top_k, top_p, seed)
+            stop = self._stop_tokens(stop_tokens)
+            padding = self._model.generation_config.pad_token_id
+            padding = padding if padding is not None and padding >= 0 else next(iter(stop), 0)
+            rows = _Rows([[] for _ in prompts], count, set(stop), padding, streamer)
+            if streamer is not None:
+                width = max(map(len, prompts))
+                streamer.put(torch.tensor([[padding] * (width - len(prompt)) + prompt for prompt in prompts]))
+            if count:
+                self._run(Request(prompts=prompts, new_tokens=count, sampling=sampling, emit=rows.extend))
+            return extended(ids, rows.tokens, padding)
+
+    def chat(
+        self, messages: str | Sequence[Mapping[str, str]], max_new_tokens: int | None = None, **options: Any
+    ) -> str:
+        """The model's answer, through its chat template. A string is one message from the user.
+
+        `options` are those of `generate`.
+        """
+        if self._tokenizer is None:
+            raise ThinbitError("chat: needs a tokenizer. Build the Generator as Generator(model, tokenizer).")
+        if not self._tokenizer.chat_template:
+            raise ThinbitError("chat: the tokenizer has no chat template. Tokenize the text, and call generate.")
+        chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        with refusing("messages: the chat template fails", "Give a string, or dicts with 'role' and 'content'."):
+            ids = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        if ids and isinstance(ids[0], list):
+            raise ThinbitError(
+                "messages: holds several conversations. Apply the template, and give generate the batch."
+            )
+        tokens = self.generate(ids, max_new_tokens, **options)[len(ids) :]
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _run(self, request: Request) -> None:
+        with self._lock:
+            if self._running:
+                raise ThinbitError("generate: was called from inside its own streamer. Use a second Generator.")
+            self._running = True
+            try:
+                self._decode(request)
+                return
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._kernels.release()
+            finally:
+                self._running = False
+        # Raised out here, since the other error's traceback holds on to the memory.
+        raise ThinbitError(
+            f"out of memory on {self._model.device} for {len(request.prompts)} prompt(s) of up to {request.length} "
+            "tokens, new ones included. Lower max_new_tokens or the batch, or pass kv_cache='fp8' to the Generator."
+        )
+
+    def _decode(self, request: Request) -> None:
+        parts = self._choose_loop()
+        with _plain_torch(self._model.device):
+            if parts is None:
+                if transformers_loop.replay(self._model, request):
+                    self.loop = GRAPH
+                else:
+                    transformers_loop.run(self._model, request)
+            elif self.loop == KERNELS:
+                self.notes = self._kernels.run(parts, request, fp8_cache=self._fp8_cache)
+            else:
+                torch_loop.run(parts, request, fp8_cache=self._fp8_cache)
+
+    def _choose_loop(self) -> llama.Llama | None:
+        parts, note = None, None
+        if self._model.device.type == "meta":
+            raise ThinbitError("model: is on the meta device, and has no weights. Load them first.")
+        if reason := llama.obstacle(self._model):
+            if self._fp8_cache:
+                raise ThinbitError(f"kv_cache: fp8 needs thinbit's own loop, but {reason}. Leave it at 'float'.")
+            self.loop, note = TRANSFORMERS, f"Generating through transformers, which is slower: {reason}."
+        else:
+            parts = llama.describe(self._model)
+            reason = kernel_loop.refusal(parts, fp8_cache=self._fp8_cache)
+            self.loop = LLAMA if reason else KERNELS
+            if reason and parts.norm.is_cuda:
+                note = f"Generating with torch's operators, which is slower: the fused loop {reason}."
+        if self.loop != KERNELS:
+            self._kernels.release()
+        told, self.notes = self.notes, (note,) if note else ()
+        if note and note not in told:
+            warnings.warn(note, SlowLoopWarning, stacklevel=3)
+        return parts
+
+    def _new_tokens(self, prompts: list[list[int]], count: int | None) -> int:
+        longest, context = max(map(len, prompts)), context_length(self._model)
+        if count is None:
+            count = NEW_TOKENS if context is None else max(1, min(NEW_TOKENS, context - longest))
+        if not is_integer(count) or count < 0:
+            raise ThinbitError(f"max_new_tokens: got {count!r}. Give a whole number, zero or more.")
+        if context is not None and longest + count > context:
+            raise ThinbitError(
+                f"the prompt's {longest} tokens and {count} new ones exceed the model's context of {context}. "
+                "Shorten the prompt, or lower max_new_tokens."
+            )
+        return int(count)
+
+    def _stop_tokens(self, given: Any) -> list[int]:
+        own = (self._model.generation_config.eos_token_id, getattr(self._tokenizer, "eos_token_id", None))
+        tokens = []
+        for each in own if given is None else (given.tolist() if isinstance(given, Tensor) else given,):
+            tokens += list(each) if isinstance(each, Iterable) else [] if each is None else [each]
+        if not all(map(is_integer, tokens)):
+            raise ThinbitError(f"stop_tokens: got {given!r}. Give token ids.")
+        return list(map(int, tokens))
+
+
+@dataclass
+class _Rows:
+    """The new tokens so far. A loop goes on with a row that has stopped, and those tokens are dropped here."""
+
+    tokens: list[list[int]]
+    count: int
+    stop: set[int]
+    padding: int
+    streamer: Streamer | None
+
+    def extend(self, step: list[int]) -> bool:
+        shown = [token if self._is_open(row) else self.padding for row, token in zip(self.tokens, step, strict=True)]
+        if NOT_FINITE in shown:
+            raise ThinbitError(
+                "model: its logits hold NaN or infinity. Check its weights, or use bfloat16 if float16 overflows."
+            )
+        for row, token in zip(self.tokens, step, strict=True):
+            if self._is_open(row):
+                row.append(token)
+        if self.streamer is not None:
+            self.streamer.put(torch.tensor(shown))
+        return any(map(self._is_open, self.tokens))
+
+    def _is_open(self, row: list[int]) -> bool:
+        return not row or (len(row) < self.count and row[-1] not in self.stop)
+
+
+def _sampling(temperature: float, top_k: int | None, top_p: float, seed: int | None) -> Sampling:
+    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
+        raise ThinbitError(f"temperature: got {temperature!r}. Give a finite number, zero or more.")
+    if top_k is not None and (not is_integer(top_k) or top_k < 0):
+        raise ThinbitError(f"top_k: got {top_k!r}. Give a whole number above 0, or None.")
+    if not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1:
+        raise ThinbitError(f"top_p: got {top_p!r}. Give a number above 0 and at most 1.")
+    if seed is not None and (not is_integer(seed) or not 0 <= seed < 2**64):
+        raise ThinbitError(f"seed: got {seed!r}. Give a whole number from 0 to 2**64 - 1, or None.")
+    if temperature == 0 and ((top_k or 1) > 1 or top_p < 1):
+        raise ThinbitError("temperature: is 0, so top_k and top_p would have no effect. Give one above 0, such as 1.")
+    seed = secrets.randbits(64) if seed is None else int(seed)
+    return Sampling(temperature=float(temperature), top_k=int(top_k or 0), top_p=float(top_p), seed=seed)
+
+
+@contextlib.contextmanager
+def _ending(streamer: Streamer | None) -> Iterator[None]:
+    """Also after an error, or a thread that reads the streamer would wait for ever."""
+    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        raise ThinbitError("streamer: needs the methods put and end, as transformers' TextStreamer has them.")
+    try:
+        yield
+    finally:
+        if streamer is not None:
+            streamer.end()
+
+
+@contextlib.contextmanager
+def _plain_torch(device: torch.device) -> Iterator[None]:
+    """Without gradients or autocast. What a GPU's loop keeps between calls must not be inference tensors."""
+    on_gpu = device.type == "cuda"
+    with (
+        torch.inference_mode(not on_gpu),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device(device) if on_gpu else contextlib.nullcontext(),
+    ):
+        yield

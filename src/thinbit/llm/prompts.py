@@ -1,0 +1,73 @@
+"""The forms in which a user may give token ids, and giving the result back in the same form."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.errors import ThinbitError
+
+Ids = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
+FORMS = "Give a tensor of token ids, a list of them, or a list of such prompts."
+
+
+def context_length(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def read_prompts(ids: Ids, mask: Tensor | None, vocabulary: int) -> list[list[int]]:
+    """Each prompt's ids, without padding."""
+    if not isinstance(ids, Tensor | list | tuple) or (isinstance(ids, Tensor) and ids.dim() not in (1, 2)):
+        got = f"a tensor of shape {tuple(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
+        raise ThinbitError(f"ids: got {got}. {FORMS}")
+    prompts = [row.tolist() if isinstance(row, Tensor) else row for row in _rows(ids)]
+    if mask is not None:
+        if not (isinstance(ids, Tensor) and isinstance(mask, Tensor) and mask.shape == ids.shape):
+            raise ThinbitError("attention_mask: it and the ids must be tensors of one shape. Lists need no padding.")
+        prompts = [row[kept.to(row.device) != 0].tolist() for row, kept in zip(_rows(ids), _rows(mask), strict=True)]
+    if not prompts:
+        raise ThinbitError("ids: the batch is empty. Give at least one prompt.")
+    for index, prompt in enumerate(prompts):
+        name = "the prompt" if len(prompts) == 1 else f"prompt {index}"
+        if not isinstance(prompt, list | tuple) or not all(map(is_integer, prompt)):
+            raise ThinbitError(f"ids: {name} is not a list of integers. {FORMS}")
+        if not prompt:
+            raise ThinbitError(f"ids: {name} is empty. Give at least one token, such as the model's start token.")
+        if outside := [token for token in prompt if not 0 <= token < vocabulary]:
+            raise ThinbitError(
+                f"ids: {name} holds the token id {outside[0]}, which is out of range: the model's go from 0 to "
+                f"{vocabulary - 1}. Check that the tokenizer is its own."
+            )
+    return [list(map(int, prompt)) for prompt in prompts]
+
+
+def extended(ids: Ids, new: Sequence[list[int]], padding: int) -> Any:
+    """The prompts as they were given, each with its new tokens. Only a matrix needs `padding`."""
+    if isinstance(ids, Tensor) and ids.dim() == 2:
+        width = max(map(len, new))
+        return _longer(ids, [tokens + [padding] * (width - len(tokens)) for tokens in new])
+    rows = [
+        _longer(row, tokens) if isinstance(row, Tensor) else [*row, *tokens]
+        for row, tokens in zip(_rows(ids), new, strict=True)
+    ]
+    return rows[0] if _is_one_prompt(ids) else rows
+
+
+def is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
+def _longer(ids: Tensor, more: Sequence[object]) -> Tensor:
+    return torch.cat((ids.long(), torch.tensor(more, dtype=torch.long, device=ids.device)), -1)
+
+
+def _is_one_prompt(ids: Ids) -> bool:
+    return ids.dim() == 1 if isinstance(ids, Tensor) else not ids or not isinstance(ids[0], Tensor | list | tuple)
+
+
+def _rows(ids: Ids) -> list[Any]:
+    return [ids] if _is_one_prompt(ids) else list(ids)
