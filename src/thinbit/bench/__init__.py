@@ -1,1 +1,1 @@
-"""Benchmarks of single layers and casts, as `thinbit bench` runs them."""
+"""Benchmarks of layers, casts and decoding, as `thinbit bench` runs them."""

@@ -26,3 +26,15 @@ LINEAR = {
 }
 CAST_SHAPE = (4096, 11008)
 CAST_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "nvfp4", "fp8", "int8")
+DECODE_SCHEMES = (
+    "int8wo",
+    "int8dq",
+    "int4wo-64",
+    "float8wo",
+    "float8dq-tensor",
+    "float8dq-row",
+    "mxfp8",
+    "mxfp6",
+    "mxfp4",
+    "nvfp4",
+)

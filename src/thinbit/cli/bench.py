@@ -11,11 +11,11 @@ import torch
 from thinbit.bench import cast as casts
 from thinbit.bench import linear as linears
 from thinbit.bench import presets
+from thinbit.cli.bench_results import bench_device, table, writable, write, written
 from thinbit.cli.output import Output
-from thinbit.errors import ThinbitError, first_line, suggestion
-from thinbit.files import as_path, check_writable
+from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.schemes import parse
-from thinbit.measure.device import checked_device, facts
+from thinbit.measure.device import facts
 from thinbit.nn.plan import format_table
 from thinbit.progress import bar
 from thinbit.report import results
@@ -61,12 +61,15 @@ def linear(
     if name not in presets.LINEAR:
         hint = suggestion(name, presets.LINEAR)
         raise ThinbitError(f"--preset: '{preset}' is unknown.{hint} The presets are {', '.join(presets.LINEAR)}.")
-    chosen, device = presets.Preset(dict.fromkeys(shapes, ())) if shapes else presets.LINEAR[name], _device(device_name)
+    chosen, device = (
+        presets.Preset(dict.fromkeys(shapes, ())) if shapes else presets.LINEAR[name],
+        bench_device(device_name),
+    )
     schemes = list(
         dict.fromkeys(str(parse(text)) for text in schemes or chosen.schemes or presets.SCHEMES[device.type])
     )
     cases = {shape: sorted({*(rows or own or presets.ROWS[device.type])}) for shape, own in chosen.cases.items()}
-    out = _writable(out)
+    out = writable(out)
 
     measured: list[linears.Row] = []
     with bar("Timing layers", sum(map(len, cases.values()))) as advance:
@@ -92,7 +95,7 @@ def cast(shapes: list[tuple[int, int]], formats: list[str], out: Path, device_na
     formats = list(dict.fromkeys(str(parse(text)) for text in formats or presets.CAST_FORMATS))
     if both := [text for text in formats if parse(text).dynamic]:
         raise ThinbitError(f"--format: a cast stores one tensor, so '{both[0]}' has a side too many.")
-    shapes, device, out = list(dict.fromkeys(shapes)) or [presets.CAST_SHAPE], _device(device_name), _writable(out)
+    shapes, device, out = list(dict.fromkeys(shapes)) or [presets.CAST_SHAPE], bench_device(device_name), writable(out)
     measured: list[casts.Row] = []
     with bar("Timing casts", len(shapes) * len(formats)) as advance:
         for shape in shapes:
@@ -103,19 +106,6 @@ def cast(shapes: list[tuple[int, int]], formats: list[str], out: Path, device_na
     for row in measured:
         bars[row.format + f"\n{row.rows}x{row.columns}" * (len(shapes) > 1)][row.direction] = row.share_of_copy
     return _finish(out / "cast", device, dtype, measured, CAST_COLUMNS, [], bars, "share of a copy's bandwidth")
-
-
-def _device(name: str | None) -> torch.device:
-    device = checked_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type not in presets.ROWS:
-        raise ThinbitError(f"--device: bench runs on cpu or cuda, not on {device.type}.")
-    return device
-
-
-def _writable(folder: Path) -> Path:
-    folder = as_path(folder)
-    check_writable(folder)
-    return folder
 
 
 def _finish(
@@ -129,13 +119,5 @@ def _finish(
     label: str,
 ) -> Output:
     about, rows = facts(device) | {"dtype": dtype}, [asdict(row) for row in measured]
-    try:
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        results.write(stem, about, rows, bars, label)
-    except OSError as error:
-        raise ThinbitError(f"{stem.parent}: cannot be written ({first_line(error)}). Choose another --out.") from error
-    cells = [[format(row[key], style) for key, (_, style) in columns.items()] for row in rows]
-    numbers = [index for index, (_, style) in enumerate(columns.values()) if style != "s"]
-    table = format_table([[heading for heading, _ in columns.values()], *cells], right=numbers)
-    ending = f"{about['device']}. Written: {stem}.json, .csv and .png"
-    return Output([*table, *summary, "", ending], about | {"results": rows})
+    write(stem, about, rows, bars, label)
+    return Output([*table(rows, columns), *summary, "", written(stem, about)], about | {"results": rows})

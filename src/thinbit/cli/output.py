@@ -6,11 +6,15 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from thinbit.errors import ThinbitError
+
 
 @dataclass(frozen=True)
 class Output:
     lines: list[str]
     data: dict[str, Any]
+    failure: str | None = None
+    """Why some results are missing. The others are still shown."""
 
     def show(self, as_json: bool) -> None:
         if as_json:  # JSON has no inf or NaN
@@ -18,6 +22,9 @@ class Output:
             print(json.dumps(data, indent=1))
         elif self.lines:
             print("\n".join(self.lines))
+        if self.failure:
+            sys.stdout.flush()
+            raise ThinbitError(self.failure)
 
 
 def failed(message: str, code: int) -> int:

@@ -9,24 +9,27 @@ from typing import Any
 from thinbit.files import json_bytes, write_together
 
 Bars = Mapping[str, Mapping[str, float]]
-"""{group: {series: height}}. A height of 1 is level with the baseline."""
+"""{group: {series: height}}."""
 
 
-def write(stem: Path, facts: Mapping[str, str], rows: Sequence[Mapping[str, Any]], bars: Bars, label: str) -> None:
-    """Writes `stem` with .json, .csv and .png. Raises OSError."""
+def write(
+    stem: Path, facts: Mapping[str, Any], rows: Sequence[Mapping[str, Any]], bars: Bars, label: str, baseline: float
+) -> None:
+    """Writes `stem` with .json, .csv and .png. A tuple holds sentences, which share a cell. Raises OSError."""
     table = io.StringIO()
     writer = csv.DictWriter(table, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    for row in rows:
+        writer.writerow({key: " ".join(value) if isinstance(value, tuple) else value for key, value in row.items()})
     contents = {
         ".json": json_bytes({**facts, "results": rows}),
         ".csv": table.getvalue().encode(),
-        ".png": plot(bars, label, facts["device"]),
+        ".png": plot(bars, label, facts["device"], baseline),
     }
     write_together({stem.with_suffix(suffix): content for suffix, content in contents.items()})
 
 
-def plot(bars: Bars, label: str, title: str) -> bytes:
+def plot(bars: Bars, label: str, title: str, baseline: float) -> bytes:
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 
@@ -38,7 +41,7 @@ def plot(bars: Bars, label: str, title: str) -> bytes:
         places = [place - 0.4 + (index + 0.5) * width for place in range(len(bars))]
         heights = [group.get(name, 0) for group in bars.values()]
         axes.bar(places, heights, width, label=name, color=colors(index % colors.N))
-    axes.axhline(1, color="black", linewidth=0.8)
+    axes.axhline(baseline, color="black", linewidth=0.8)
     axes.set_xticks(range(len(bars)), list(bars))
     axes.set(ylabel=label, title=title)
     axes.spines[["top", "right"]].set_visible(False)

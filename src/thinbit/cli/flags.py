@@ -1,0 +1,25 @@
+"""The library names its own arguments. On the command line, a message must name the flags."""
+
+import re
+
+FLAGS = {
+    "max_bytes": "--max-size",
+    "time_limit": "--time-limit",
+    "skip": "--skip",
+    "kv_cache": "--kv-cache",
+    "max_new_tokens": "--new-tokens",
+    "temperature": "--temperature",
+    "top_k": "--top-k",
+    "top_p": "--top-p",
+    "ids": "MODEL",
+}
+OWN_FLAGS = {"generate": {"max_new_tokens": "--max-new-tokens", "ids": "--prompt"}}
+FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
+# Inside a sentence, only a name with an underscore is surely an argument, and only if it is no part of a path.
+NAME = re.compile(r"^\w+(?=:)|(?<= )\w+_\w+(?=[.,]?(?: |$))")
+
+
+def with_flags(message: str, command: str) -> str:
+    flags = FLAGS | OWN_FLAGS.get(command, {})
+    message = message.replace(FP8_ADVICE, ", or pass --kv-cache fp8" if command in ("generate", "bench") else "")
+    return NAME.sub(lambda name: flags.get(name[0], name[0]), message).replace("skip=[...]", "--skip NAME")
