@@ -1,4 +1,3 @@
-import json
 import shlex
 import signal
 import subprocess
@@ -25,19 +24,6 @@ def models(tmp_path_factory):
     paths = {name: save_with_tokenizer(model, folder / name) for name, model in made.items()}
     (folder / "template/chat_template.jinja").write_text("{{ raise_exception('needs a system turn') }}")
     return paths
-
-
-@pytest.fixture
-def thinbit(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-
-    def call(*arguments):
-        code, (out, err) = run(list(arguments)), capsys.readouterr()
-        assert code == 0, err
-        return json.loads(out) if "--json" in arguments else out
-
-    return call
 
 
 def command(*arguments, **options):
@@ -103,9 +89,9 @@ def test_cache_shows_times_the_winner_and_refusals(thinbit, scripted):
     assert thinbit("cache", "--clear", "--json")["deleted"] == 1 and cache.entries() == []
 
 
-@pytest.mark.parametrize("name", ["tune", "quantize", "eval", "generate", "cache"])
+@pytest.mark.parametrize("name", ["tune", "quantize", "eval", "generate", "cache", "bench decode"])
 def test_help_has_an_example(thinbit, name):
-    assert f"Example: thinbit {name}" in thinbit(name, "--help") and name in thinbit()
+    assert f"Example: thinbit {name}" in thinbit(*name.split(), "--help") and name.split()[0] in thinbit()
 
 
 @pytest.mark.parametrize(
@@ -145,16 +131,13 @@ def test_help_has_an_example(thinbit, name):
         ("eval {llama} --reference {gpt2}", "another architecture"),
     ],
 )
-def test_a_mistake_is_one_line_and_writes_nothing(thinbit, models, capsys, tmp_path, arguments, message):
+def test_a_mistake_is_one_line_and_writes_nothing(refusal, models, tmp_path, arguments, message):
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/mine.txt").touch()
     (tmp_path / "short.txt").write_text("Hi")
     save_with_tokenizer(tiny("gpt2"), tmp_path / "cut")
     (tmp_path / "cut/model.safetensors").write_bytes((tmp_path / "cut/model.safetensors").read_bytes()[:5000])
-    before, _ = sorted(tmp_path.rglob("*")), capsys.readouterr()
-    code, (out, err) = run(shlex.split(arguments.format(**models))), capsys.readouterr()
-    assert code in (1, 2) and out == "" and err.count("\n") == 1 and message in err
-    assert sorted(tmp_path.rglob("*")) == before
+    assert message in refusal(*shlex.split(arguments.format(**models)))
 
 
 def test_missing_hub_model_is_one_line(tmp_path, monkeypatch):

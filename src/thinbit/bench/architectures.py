@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,8 @@ def _read(path: Path) -> Any:
     try:
         config, known = _config(content), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
         causal = known and not config.is_encoder_decoder and known in (config.architectures or [known])
-        model = instantiate(config, torch.float32, torch.device("meta")) if causal else None
+        with warnings.catch_warnings(action="ignore"):  # torch warns of empty tensors, which are refused below
+            model = instantiate(config, torch.float32, torch.device("meta")) if causal else None
     except Exception as error:
         reason = " ".join(str(error).split())  # transformers gives the cause on a later line
         raise ThinbitError(f"{path}: describes no model that can be built ({reason[:300]}). Correct it.") from error

@@ -3,12 +3,13 @@
 import shlex
 import time
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
-
+from thinbit.bench.decode import Workload
+from thinbit.cli.decoding import Decoding
 from thinbit.cli.output import Output
+from thinbit.cli.workload import Wanted, fitted
 from thinbit.errors import ThinbitError
 from thinbit.files import as_path
 from thinbit.formats.schemes import parse
@@ -17,8 +18,6 @@ from thinbit.io.folder import PLAN, check_output
 from thinbit.io.text import read_documents
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm import corpus
-from thinbit.llm.generator import Generator, told_by_notes
-from thinbit.llm.prompts import context_length
 from thinbit.nn import quantize as quantizing
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import dtype_name
@@ -43,6 +42,7 @@ def tune(
     text: Path | None,
     schemes: list[str] | None,
     skip: list[str],
+    wanted: Wanted,
     device: str | None,
     dtype: str | None,
 ) -> Output:
@@ -56,19 +56,21 @@ def tune(
     model, tokenizer = opened.model, opened.tokenizer
     open_sites(model, find_sites(model, skip))
 
-    workload, share = None, 1.0
+    decoding, share = None, 1.0
     if opened.causal:
+        default = Workload(prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS.get(model.device.type, NEW_TOKENS["cpu"]))
+        workload = fitted(wanted, default, model, model.device)
         if documents:
             rows = corpus.windows(model, tokenizer, documents, SEQUENCES, LENGTH)
         else:
             with opened.running():
                 rows, share = corpus.self_written(model, tokenizer, SEQUENCES, LENGTH, seed=0), OWN_TEXT_SHARE
         batches = corpus.causal_batches(model, rows, BATCH)
-        prompt = rows[:1, : min(PROMPT_TOKENS, rows.shape[1] // 2)]
-        amount = NEW_TOKENS.get(model.device.type, NEW_TOKENS["cpu"])
-        amount, unit = min(amount, (context_length(model) or 1 << 30) - prompt.shape[1]), "tokens"
-        with told_by_notes():
-            workload = partial(_decode, Generator(model), prompt, amount)
+        amount, unit = workload.batch * workload.new_tokens, "tokens"
+        with opened.running():
+            decoding = Decoding(model, workload, rows)
+    elif flags := wanted.flags():
+        raise ThinbitError(f"{flags[0]}: {name} is an encoder, which generates nothing. It is timed on --text.")
     else:
         batches = corpus.encoder_batches(model, tokenizer, documents or corpus.sample_texts(), ENCODER_TEXTS)
         amount, unit = sum(len(batch["input_ids"]) for batch in batches), "texts"
@@ -77,7 +79,7 @@ def tune(
         model,
         batches,
         budget=budget * share,
-        workload=workload,
+        workload=decoding,
         max_bytes=max_size,
         time_limit=None if time_limit is None else max(0.0, time_limit - (time.monotonic() - start)),
         schemes=schemes,
@@ -88,6 +90,10 @@ def tune(
     speeds = {"speed": amount / plan.result.seconds, "float_speed": amount / plan.result.float_seconds}
     plan = replace(plan, result=result)
     setattr(model, ATTRIBUTE, plan)
+    timed: dict[str, Any] = {"workload": None, "loop": None, "float_loop": None, "notes": []}
+    about = [f"Timed on {amount} texts."]
+    if decoding:
+        timed, about = decoding.report()
     save(model, out, tokenizer=tokenizer)
 
     elapsed, command = time.monotonic() - start, _command(opened, out, device)
@@ -95,13 +101,14 @@ def tune(
         *tables.plan_summary(plan),
         "",
         f"{result.device}; {result.kernels_timed} kernels timed; {elapsed:.0f} s. Each layer is in {out / PLAN}.",
+        *about,
         "",
         *tables.float_beside_tuned(result, dtype_name(model.dtype), amount, unit),
         "",
         f"Run it: {command}",
     ]
     data = {"out": str(out), "run": command, "unit": f"{unit}/s", **speeds, "elapsed": elapsed}
-    return Output(lines, data | asdict(result) | {"plan": plan.to_dict()})
+    return Output(lines, data | timed | asdict(result) | {"plan": plan.to_dict()})
 
 
 def quantize(
@@ -124,11 +131,6 @@ def quantize(
     return Output(
         lines, {"out": str(out), "run": command, "bytes": after, "float_bytes": before, "plan": plan.to_dict()}
     )
-
-
-def _decode(generator: Generator, prompt: Tensor, new_tokens: int, _: object) -> None:
-    with told_by_notes():
-        generator.generate(prompt, new_tokens, stop_tokens=())
 
 
 def _check_output(name: str, out: Path) -> None:

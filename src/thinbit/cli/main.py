@@ -10,7 +10,21 @@ import typer
 import thinbit
 from thinbit.cli import bench_commands
 from thinbit.cli.flags import with_flags
-from thinbit.cli.options import Device, Json, Model, Out, Precision, Skip, Text, not_negative, size
+from thinbit.cli.options import (
+    MAX_SIDE,
+    Batch,
+    Cache,
+    Device,
+    Json,
+    KvCache,
+    Model,
+    Out,
+    Precision,
+    Skip,
+    Text,
+    not_negative,
+    size,
+)
 from thinbit.cli.output import failed, interrupted
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory
 
@@ -50,6 +64,11 @@ def tune(
     text: Text = None,
     scheme: Annotated[list[str] | None, typer.Option(help="Choose only among these schemes. Repeatable.")] = None,
     skip: Skip = None,
+    batch: Batch = None,
+    prompt_tokens: Annotated[int | None, typer.Option(min=1, max=MAX_SIDE, help="The default is 16.")] = None,
+    new_tokens: Annotated[
+        int | None, typer.Option(min=1, max=MAX_SIDE, help="The default is 32 on a CPU and 128 on a GPU.")
+    ] = None,
     device: Device = None,
     dtype: Precision = None,
     json: Json = False,
@@ -57,12 +76,15 @@ def tune(
     """Measure, quantize, verify and save the fastest model inside the budget.
 
     Without --text, a language model is calibrated on text that it writes itself, and an encoder on a built-in sample.
+    --batch, --prompt-tokens and --new-tokens describe the generation that a language model should be fast at.
 
     Example: thinbit tune HuggingFaceTB/SmolLM2-135M-Instruct --out smol
     """
     from thinbit.cli import convert
+    from thinbit.cli.workload import Wanted
 
-    convert.tune(model, out, budget, max_size, time_limit, text, scheme, skip or [], device, dtype).show(json)
+    wanted = Wanted(batch, prompt_tokens, new_tokens)
+    convert.tune(model, out, budget, max_size, time_limit, text, scheme, skip or [], wanted, device, dtype).show(json)
 
 
 @app.command()
@@ -103,20 +125,27 @@ def evaluate(
 
     Example: thinbit eval smol --text wiki.txt
     """
-    from thinbit.cli import use
+    from thinbit.cli.evaluate import evaluate
 
-    use.evaluate(model, reference, text, tokens, device, dtype).show(json)
+    evaluate(model, reference, text, tokens, device, dtype).show(json)
 
 
 @app.command()
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Option(help="The text to answer or continue.")],
+    prompt: Annotated[list[str], typer.Option(help="The text to answer or continue. Repeat it for a batch.")],
+    system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, help="The default is 128, or what the model's context has room for.")
     ] = None,
     temperature: Annotated[float, typer.Option(callback=not_negative, help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that reach this probability.")] = 1.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
+    stop_token: Annotated[
+        list[int] | None, typer.Option(min=0, metavar="ID", help="Ends an answer, as the model's own do. Repeatable.")
+    ] = None,
+    kv_cache: Cache = KvCache.float,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the model's chat template.")] = False,
     device: Device = None,
     dtype: Precision = None,
@@ -126,9 +155,20 @@ def generate(
 
     Example: thinbit generate smol --prompt "Why is the sky blue?"
     """
-    from thinbit.cli import use
+    from thinbit.cli.generate import Settings, generate
 
-    use.generate(model, prompt, max_new_tokens, temperature, seed, device, dtype, raw=raw, stream=not json).show(json)
+    settings = Settings(
+        system=system,
+        raw=raw,
+        new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop_tokens=stop_token or [],
+        kv_cache=kv_cache.value,
+    )
+    generate(model, prompt, settings, device, dtype, stream=not json).show(json)
 
 
 @app.command()

@@ -19,6 +19,11 @@ class Wanted(NamedTuple):
     new_tokens: int | None
     kv_cache: str = "float"
 
+    def flags(self) -> list[str]:
+        """The sizes that the user gave."""
+        given = {"--batch": self.batch, "--prompt-tokens": self.prompt_tokens, "--new-tokens": self.new_tokens}
+        return [flag for flag, value in given.items() if value]
+
 
 def fitted(wanted: Wanted, default: Workload, model: Any, device: torch.device) -> Workload:
     """Defaults shrink to fit the context. What the user gave is kept, or refused."""
@@ -27,8 +32,7 @@ def fitted(wanted: Wanted, default: Workload, model: Any, device: torch.device) 
     prompt = wanted.prompt_tokens or max(1, min(default.prompt_tokens, room))
     new = wanted.new_tokens or max(1, min(default.new_tokens, context - prompt))
     if prompt + new > context:
-        given = {"--prompt-tokens": wanted.prompt_tokens, "--new-tokens": wanted.new_tokens}
-        flags = " or ".join(flag for flag, value in given.items() if value)
+        flags = " or ".join(flag for flag in wanted.flags() if flag != "--batch")
         advice = f"Lower {flags}." if flags else "Check its config."
         raise ThinbitError(f"{prompt} prompt and {new} new tokens exceed the model's context of {context}. {advice}")
     batch = wanted.batch or default.batch

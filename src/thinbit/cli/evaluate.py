@@ -1,21 +1,15 @@
-"""`thinbit eval` and `thinbit generate`: the commands that run a model."""
+"""`thinbit eval`."""
 
-import sys
-import time
 from pathlib import Path
 from typing import Any
 
-from transformers import TextStreamer
-
 from thinbit.cli.output import Output
-from thinbit.errors import ThinbitError, refusing
+from thinbit.errors import ThinbitError
 from thinbit.io.text import read_documents
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm import corpus
-from thinbit.llm.generator import Generator, OnStep, told_by_notes
 from thinbit.llm.prompts import context_length
 from thinbit.llm.score import score
-from thinbit.nn.plan import Plan
 from thinbit.nn.record import dtype_name
 from thinbit.report import tables
 
@@ -60,55 +54,6 @@ def _batches(
         rows = corpus.self_written(reference.model, tokenizer, round(tokens / length), length, seed=1)
     source = "text that the model wrote; --text gives a perplexity that others can compare"
     return corpus.causal_batches(model, rows, WINDOW // length), source
-
-
-def generate(
-    name: str,
-    prompt: str,
-    new_tokens: int | None,
-    temperature: float,
-    seed: int,
-    device: str | None,
-    dtype: str | None,
-    *,
-    raw: bool,
-    stream: bool,
-) -> Output:
-    if not prompt.strip():
-        raise ThinbitError("--prompt: is empty. Give some text.")
-    if prompt != prompt.encode(errors="replace").decode():
-        raise ThinbitError("--prompt: is not text in this locale's encoding. Give it as UTF-8.")
-    opened = open_model(name, device, dtype)
-    if not opened.causal:
-        raise ThinbitError(
-            f"{name}: is not a causal language model, so it cannot generate. Use thinbit.load from Python."
-        )
-    model, tokenizer = opened.model, opened.tokenizer
-    if tokenizer.chat_template and not raw:
-        chat = [{"role": "user", "content": prompt}]
-        with refusing(f"{name}: its chat template fails", "Pass --raw to go without."):
-            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-    else:
-        ids = tokenizer(prompt).input_ids
-    if not ids:
-        raise ThinbitError(f"{name}: its tokenizer makes no tokens of this prompt. Give another, or pass --raw.")
-    printer = TextStreamer(tokenizer, skip_special_tokens=True)
-    streamer = OnStep(printer.put) if stream else None
-
-    start = time.perf_counter()
-    with opened.running(), told_by_notes():
-        generator = Generator(model, tokenizer)
-        tokens = generator.generate(ids, new_tokens, temperature=temperature, seed=seed, streamer=streamer)[len(ids) :]
-    speed = len(tokens) / (time.perf_counter() - start)
-    notes = sorted({layer.reason for layer in Plan.of(model) if layer.reason and layer.kernels})
-    if stream:
-        printer.end()
-        print(f"[{len(tokens)} tokens, {speed:.1f} tokens/s, {generator.loop} loop]", file=sys.stderr)
-        for note in notes:
-            print(f"[slow: a layer {note}]", file=sys.stderr)
-    text = tokenizer.decode(tokens, skip_special_tokens=True)
-    data = {"text": text, "tokens": tokens, "prompt_tokens": len(ids), "tokens_per_second": speed}
-    return Output([], data | {"loop": generator.loop, "notes": notes})
 
 
 def _reference(opened: TextModel, name: str | None, device: str | None) -> TextModel | None:
