@@ -8,17 +8,20 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
-from thinbit.llm import kernel_loop, llama, torch_loop, transformers_loop
+from thinbit.llm import fused_support, llama, torch_loop, transformers_loop
 from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_prompts
 from thinbit.llm.request import Request
 from thinbit.llm.sampling import NOT_FINITE, Sampling
 from thinbit.nn.sites import unwrap
+
+if TYPE_CHECKING:
+    from thinbit.llm.kernel_loop import KernelLoop
 
 NEW_TOKENS = 128
 KERNELS, LLAMA, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transformers"
@@ -82,7 +85,8 @@ class Generator:
             raise ThinbitError("model: is an encoder-decoder, which continues no prompt. Call its own generate.")
         self.loop = TRANSFORMERS
         self.notes: tuple[str, ...] = ()
-        self._kernels, self._lock, self._running = kernel_loop.KernelLoop(), threading.RLock(), False
+        self._kernels: KernelLoop | None = None
+        self._lock, self._running = threading.RLock(), False
         self._choose_loop()
 
     def generate(
@@ -158,7 +162,7 @@ class Generator:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._kernels.release()
+                self._kernels = None
             finally:
                 self._running = False
         # Raised out here, since the other error's traceback holds on to the memory.
@@ -176,6 +180,9 @@ class Generator:
                 else:
                     transformers_loop.run(self._model, request)
             elif self.loop == KERNELS:
+                from thinbit.llm.kernel_loop import KernelLoop  # it imports CUDA's libraries
+
+                self._kernels = self._kernels or KernelLoop()
                 self.notes = self._kernels.run(parts, request, fp8_cache=self._fp8_cache)
             else:
                 torch_loop.run(parts, request, fp8_cache=self._fp8_cache)
@@ -190,12 +197,12 @@ class Generator:
             self.loop, note = TRANSFORMERS, f"Generating through transformers, which is slower: {reason}."
         else:
             parts = llama.describe(self._model)
-            reason = kernel_loop.refusal(parts, fp8_cache=self._fp8_cache)
+            reason = fused_support.refusal(parts, fp8_cache=self._fp8_cache)
             self.loop = LLAMA if reason else KERNELS
             if reason and parts.norm.is_cuda:
                 note = f"Generating with torch's operators, which is slower: the fused loop {reason}."
         if self.loop != KERNELS:
-            self._kernels.release()
+            self._kernels = None
         told, self.notes = self.notes, (note,) if note else ()
         if note and note not in told:
             warnings.warn(note, SlowLoopWarning, stacklevel=3)

@@ -10,7 +10,7 @@ from thinbit.formats import scales as scale_formats
 from thinbit.formats.encoded import Encoded, matrix_shape, part_types
 from thinbit.formats.schemes import Spec
 from thinbit.kernels.casts.sources import DEPTH, THREADS, Cast
-from thinbit.kernels.nvrtc.launch import Function, aligned, load
+from thinbit.kernels.nvrtc.launch import Function, address, aligned, load
 
 PADDED_ROWS = 256
 
@@ -24,7 +24,7 @@ def quantize(x: Tensor, spec: Spec) -> Encoded:
     if spec.group is None:
         peak = _peak(x) if spec.cover == "tensor" else None
         scales = x.new_empty((rows, 1), dtype=torch.int32)
-        function(rows, x.data_ptr(), parts["codes"].data_ptr(), scales.data_ptr(), _address(peak), 0)
+        function(rows, x.data_ptr(), parts["codes"].data_ptr(), scales.data_ptr(), address(peak), 0)
         parts["scales"] = scales if peak is None else scales[:1].clone()
         return Encoded(spec, shape, parts)
     if "tensor_scale" in parts:
@@ -56,7 +56,7 @@ def product_input(
         rows, x = x.shape[0], aligned(x)
         peak = _peak(x) if rows > 1 and spec.cover == "tensor" else None
         codes, scales = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(rows, dtype=torch.float32)
-        function(rows, x.data_ptr(), codes.data_ptr(), scales.data_ptr(), _address(peak), 0)
+        function(rows, x.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(peak), 0)
         return codes, scales
 
     def by_group(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,14 +80,10 @@ def _dequantizer(cast: Cast, device: torch.device) -> Function:
 
 def _run_flat(function: Function, direction: str, floats: Tensor, parts: dict[str, Tensor]) -> None:
     eights = floats.numel() // 8
-    addresses = (_address(parts.get(name)) for name in ("codes", "scales", "tensor_scale"))
+    addresses = (address(parts.get(name)) for name in ("codes", "scales", "tensor_scale"))
     function(-(-eights // (THREADS * DEPTH[direction])), floats.data_ptr(), *addresses, eights)
 
 
 def _peak(x: Tensor) -> Tensor:
     peak: Tensor = torch.linalg.vector_norm(x, torch.inf, dtype=torch.float32)
     return peak
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

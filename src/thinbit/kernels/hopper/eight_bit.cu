@@ -1,7 +1,8 @@
 // y = decode(x) @ decode(w).T where both are fp8 or both int8, and w may be 2:4 sparse. Bound by reading w up to
-// 128 rows, and by the tensor cores past that. Both operands are read in the canonical layout.
+// 128 rows, and by the tensor cores past that. Both operands are read in the canonical layout. The decoding loop
+// also runs 16-bit floats through it, which have no scales.
 //
-// A stage holds 128 codes of each weight row, which is four instructions. FP8 tensor cores keep about 14 bits of a
+// A stage holds 128 bytes of each weight row, which is four instructions. FP8 tensor cores keep about 14 bits of a
 // sum, so after PROMOTE_STEPS of them it is added into float32; 0 means never. One warpgroup adds while the other
 // multiplies.
 #include "hopper/product.cuh"
@@ -11,13 +12,13 @@ struct EightBit {
     using Sum = Choice<PROMOTE_STEPS == 0, Partial, float>::Type;
     static constexpr int X_STEP_BYTES = SPARSE ? 64 : 32;
 
-    DEVICE void copy_weights(const Arguments& args, u8* to, int n, int k, Barrier& landed, u64 policy) {
-        copy_box(to, args.codes, k * 128, n, landed, policy);
-        if constexpr (SPARSE) copy_box(to + 8192, args.positions, k * 32, n, landed, cache_policy(false));
+    DEVICE void copy_weights(const Arguments&, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy) {
+        copy_box(to, strip.weight.codes, k * 128, strip.first, landed, policy);
+        if constexpr (SPARSE) copy_box(to + 8192, strip.weight.positions, k * 32, strip.first, landed, cache_policy(false));
     }
 
-    DEVICE float row_scale(const Arguments& args, int n) {
-        return X_GROUP_SCALES ? 1.0f : args.w_scales[n * args.w_scale_stride];
+    DEVICE float row_scale(const Weight& weight, int n) {
+        return X_GROUP_SCALES || X_ITEM_BYTES == 2 ? 1.0f : weight.scales[n * weight.scale_stride];
     }
 
     // A tile's operands in one stage.
@@ -60,8 +61,9 @@ struct EightBit {
         _Pragma("unroll 1") for (int k = job.begin; k < job.end; k += TEAMS, ring.advance()) {
             float w_scales[TILES][2];
             UNROLLED for (int i = 0; i < (X_GROUP_SCALES ? 2 * TILES : 0); ++i) {
-                const int n = min(job.n + (thread.group * TILES + i / 2) * 64 + thread.row + i % 2 * 8, args.outputs - 1);
-                w_scales[i / 2][i % 2] = args.w_scales[n / W_SCALE_ROWS * ceil_div(args.inputs, 128) + k];
+                const Strip strip = strip_of(args, job, thread, i / 2);
+                const int n = strip.row(thread.row + i % 2 * 8);
+                w_scales[i / 2][i % 2] = strip.weight.scales[n / W_SCALE_ROWS * ceil_div(args.inputs, 128) + k];
             }
             ring.wait_until_full();
             UNROLLED for (int i = 0; i < TILES; ++i) {

@@ -27,7 +27,8 @@ class Instruction:
             parameters, w = "u64 w, u64 x, u32 positions", f"%{count + 2}"
             inputs += ['"l"(w)', *(['"r"(positions)'] if self.sparse else [])]
         operands = [_registers(0, count), w, f"%{count + 1}", *([f"%{count + 3}, 0"] if self.sparse else []), "p"]
-        operands += [] if integer else ["1, 1, 0" if wide else "1, 1"]  # no negation, and no transposition
+        operands += [] if integer else ["1, 1"]  # no negation
+        operands += ["0"] * (2 - self.w_in_registers) if wide else []  # no transposition
         text = f"{{ .reg .pred p; setp.ne.b32 p, %{count}, 0; {name}.{types} {', '.join(operands)}; }}"
         return (
             f"DEVICE void mma({'int' if integer else 'float'} (&sums)[{count}], {parameters}, bool accumulate) {{\n"

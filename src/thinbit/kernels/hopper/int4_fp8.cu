@@ -9,11 +9,11 @@
 struct Int4Fp8 {
     using Sum = float;
 
-    DEVICE void copy_weights(const Arguments& args, u8* to, int n, int k, Barrier& landed, u64 policy) {
-        copy_unit(args, to, n, k, landed, policy);
+    DEVICE void copy_weights(const Arguments& args, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy) {
+        copy_unit(args, to, strip, k, landed, policy);
     }
 
-    DEVICE float row_scale(const Arguments&, int) { return 512.0f; }
+    DEVICE float row_scale(const Weight&, int) { return 512.0f; }
 
     // Four codes, one a byte, as sign and magnitude. Bit 7 keeps each byte's subtraction from borrowing.
     DEVICE u32 centred(u32 word, u32 zero) {

@@ -2,7 +2,7 @@
 //
 // A kernel supplies a struct with the type `Sum`, and the functions `copy_weights`, `multiply` and `row_scale`.
 #pragma once
-#include "hopper/results.cuh"
+#include "hopper/fused.cuh"
 
 // If x has fewer rows than a block, only those are copied. The rest hold anything, and their sums are never stored.
 DEVICE int stage_bytes(const Arguments& args) {
@@ -10,9 +10,9 @@ DEVICE int stage_bytes(const Arguments& args) {
 }
 
 // `copy_weights` for the tiled layout.
-DEVICE void copy_unit(const Arguments& args, u8* to, int n, int k, Barrier& landed, u64 policy) {
-    const int tile = min(n, args.outputs - 1) / 64;  // a tile past the end repeats the last, and is never stored
-    copy_bytes(to, args.units + (u64(tile) * ceil_div(args.inputs, 128) + k) * TILE_BYTES, TILE_BYTES, landed, policy);
+DEVICE void copy_unit(const Arguments& args, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy) {
+    const int tile = strip.row(0) / 64;  // a tile past the end repeats the last, and is never stored
+    copy_bytes(to, strip.weight.units + (u64(tile) * ceil_div(args.inputs, 128) + k) * TILE_BYTES, TILE_BYTES, landed, policy);
 }
 
 // The blocks of a crew take turns to fetch a box for all.
@@ -36,7 +36,8 @@ template <class Product> DEVICE void copy_operands(const Arguments& args, const 
     const auto copy_weights = [&](const Job& job, int k, int stage) {
         rest().full[stage].arrive_expecting(stage_bytes(args));
         UNROLLED for (int tile = 0; tile < GROUPS * TILES; ++tile)
-            Product::copy_weights(args, shared().w(stage, tile), job.n + tile * 64, k, rest().full[stage], policy);
+            Product::copy_weights(args, shared().w(stage, tile), strip_at(args, job.n + tile * 64), k, rest().full[stage], policy);
+        if (MEETS && args.eager >= 2 && k == max(job.begin, job.end - 1 - (args.eager - 2) * STAGES / 2)) let_next_kernel_start();
     };
     // Weights do not depend on the kernel before this one, so the ring fills with them while that still runs.
     const Job first = jobs[blockIdx.x / CLUSTER];
@@ -44,7 +45,7 @@ template <class Product> DEVICE void copy_operands(const Arguments& args, const 
     for (int stage = 0; stage < early; ++stage) copy_weights(first, first.begin + stage, stage);
     prefetch(args.x);
     wait_for_earlier_kernels();
-    if constexpr (!EAGER) let_next_kernel_start();
+    if (args.eager == 0) let_next_kernel_start();
 
     Place<1> ring;
     for (int index = blockIdx.x / CLUSTER; index < jobs.count(); index += gridDim.x / CLUSTER) {
@@ -63,28 +64,29 @@ template <class Product> DEVICE void copy_operands(const Arguments& args, const 
 template <class Product> DEVICE void compute(const Arguments& args, const Jobs& jobs, const Thread& thread) {
     Ring ring{thread.team};
     wait_for_earlier_kernels();
-    if constexpr (!EAGER) let_next_kernel_start();
     for (int index = blockIdx.x / CLUSTER; index < jobs.count(); index += gridDim.x / CLUSTER) {
         Job job = jobs[index];
         job.begin += thread.team;
         const Finish<Product> finish(args, job, thread);
+        const typename Choice<FUSED, FusedEnding, PlainEnding>::Type ending(args, job, thread);
         typename Product::Sum sums[TILES][SUMS] = {};
         Product::multiply(args, job, thread, ring, sums);
-        store_results(args, job, thread, [&](int tile, int j) { return finish(sums, tile, j, thread); });
-        if constexpr (SPLIT > 1) break;  // a split product is launched with a cluster for every job
+        if constexpr (X_ROW_SCALES) wait_for_floats(), warpgroup_sync(thread.warpgroup);
+        ending.store(args, job, thread, [&](int tile, int j) { return finish(sums, tile, j, thread); });
+        if constexpr (MEETS) break;
     }
     if constexpr (BOXES > 0) wait_until_boxes_are_read<0>();
 }
 
 template <class Product> DEVICE void run_product(const Arguments& args) {
-    if constexpr (EAGER) let_next_kernel_start();
+    if (args.eager == 1) let_next_kernel_start();
     const Jobs jobs(args);
     const Thread thread;
     if (thread.warp == WARPS * TEAMS && elected()) {
         UNROLLED for (int stage = 0; stage < STAGES; ++stage) rest().full[stage].init(1), rest().empty[stage].init(WARPS * (31 + CREW));
         if constexpr (SPLIT > 1) {
             rest().delivered.init(1);
-            rest().delivered.arrive_expecting(chunks_owned_by(part_of_k()) * PARTS * 512);
+            rest().delivered.arrive_expecting(chunks_owned_by(part_of_k()) * FACTORS * PARTS * 512);
         }
         publish_barriers();
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -29,7 +29,8 @@ class Tiling(NamedTuple):
     resident: int = 1
     """How many blocks fit on an SM. Room for a second lets the next product fetch its weights while this one runs."""
     eager: int = 0
-    """1 lets the next kernel start as soon as this one has, and 0 once the one before this has ended."""
+    """When the next kernel may start. 0: once the one before this has ended. 1: at once. 2: once this one has asked
+    for the last of its weights. 3: half a ring before that. The last two need a block to have one job."""
 
     @property
     def block_n(self) -> int:
@@ -47,6 +48,13 @@ class Tiling(NamedTuple):
     def stores_boxes(self, outputs: int) -> bool:
         """Whether the copy engine stores the results. It needs rows that start on 16 bytes."""
         return outputs % 8 == 0 and self.split == 1 and self.block_m >= 64
+
+
+class Fusion(NamedTuple):
+    """What a product does besides multiplying. fused.cuh explains it."""
+
+    ending: Literal["normed", "gated", "residual"]
+    weights: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,16 +79,18 @@ class Recipe:
             tiling = tiling._replace(split=1, teams=1)
         return tiling._replace(tiles=1) if self.crowded and tiling.block_m >= 128 else tiling
 
-    def source(self, tiling: Tiling, outputs: int) -> Source | None:
+    def source(self, tiling: Tiling, outputs: int, fusion: Fusion | None = None) -> Source | None:
         """None if the tiling does not fit in shared memory."""
-        block_m, groups, tiles, split, crew, teams, resident, eager = tiling
+        block_m, groups, tiles, split, crew, teams, resident, _ = tiling
+        ending, weights = fusion or (None, 1)
+        normed, factors, meets = ending in ("normed", "gated"), 1 + (ending == "gated"), split > 1 or bool(fusion)
         stage = block_m * self.stage_k * self.x_item_bytes + groups * tiles * self.tile_bytes
-        inbox = -(-groups * tiles * block_m // 2 // split) * split * teams * 512 if split > 1 else 0
-        inbox_in_ring = split > 1 and block_m >= 32
+        inbox = -(-groups * tiles * block_m // (2 * factors * split)) * factors * split * teams * 512 * meets
+        inbox_in_ring = meets and block_m >= 32
 
         def rest(stages: int) -> tuple[int, int]:
             copies = {None: 0, "row": groups * teams, "group": stages}[self.x_scales]
-            return copies, copies * block_m * 4 + 16 * stages + 48 + (0 if inbox_in_ring else inbox)
+            return copies, (copies + normed) * block_m * 4 + 16 * stages + 48 + (0 if inbox_in_ring else inbox)
 
         def total(stages: int, boxes: int) -> int:
             return stages * stage + groups * boxes * tiling.box_rows * 128 + rest(stages)[1]
@@ -89,7 +99,7 @@ class Recipe:
         per_job = tiles * block_m // tiling.box_rows if tiling.stores_boxes(outputs) else 0
         sizes = [
             (stages, boxes)
-            for stages in range(2 * teams, MAX_STAGES + 1, teams)
+            for stages in range(2 * teams, MAX_STAGES * (2 if fusion else 1) + 1, teams)
             for boxes in ([count for count in (1, 2, 4) if per_job % count == 0] if per_job else [0])
             if total(stages, boxes) <= room and (not inbox_in_ring or inbox <= stages * stage)
         ]
@@ -107,7 +117,11 @@ class Recipe:
             "CREW": crew,
             "TEAMS": teams,
             "RESIDENT": resident,
-            "EAGER": bool(eager),
+            "FUSED": fusion is not None,
+            "NORMED": normed,
+            "GATED": ending == "gated",
+            "RESIDUAL": ending == "residual",
+            "WEIGHTS": weights,
             "STAGES": stages,
             "STAGE_K": self.stage_k,
             "TILE_BYTES": self.tile_bytes,
@@ -133,8 +147,18 @@ class Recipe:
 
 
 def recipe_for(scheme: Scheme, dtype: torch.dtype) -> Recipe:
+    name = "f16" if dtype == torch.float16 else "bf16"
+    if scheme.weights.format.element is None:
+        constants = {"INTEGER": False, "SPARSE": False, "PROMOTE_STEPS": 0, "W_SCALE_ROWS": 1}
+        return Recipe(
+            kernel="eight_bit",
+            constants={"FLOAT16": dtype == torch.float16, **constants},
+            instruction=Instruction(w_type=name, x_type=name, w_in_registers=False),
+            tile_bytes=64 * 128,
+            stage_k=64,
+            x_item_bytes=2,
+        )
     if not scheme.dynamic:
-        name = "f16" if dtype == torch.float16 else "bf16"
         return _tiled("weight_only", scheme, dtype, Instruction(w_type=name, x_type=name, w_in_registers=True))
     x_type = PTX_TYPES[scheme.activations.format.name]
     if scheme.weights.format.name == "int4":

@@ -8,10 +8,11 @@ template <class Product> struct Finish {
 
     __device__ Finish(const Arguments& args, const Job& job, const Thread& thread) {
         UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+            const Strip strip = strip_of(args, job, thread, tile);
             UNROLLED for (int half = 0; half < 2; ++half) {
-                const int n = min(job.n + (thread.group * TILES + tile) * 64 + thread.row + 8 * half, args.outputs - 1);
-                scale[tile][half] = Product::row_scale(args, n);
-                bias[tile][half] = args.bias && job.begin == 0 ? widen<FLOAT16>(args.bias[n], 0) : 0.0f;
+                const int n = strip.row(thread.row + 8 * half);
+                scale[tile][half] = Product::row_scale(strip.weight, n);
+                bias[tile][half] = strip.weight.bias && job.begin == 0 ? widen<FLOAT16>(strip.weight.bias[n], 0) : 0.0f;
             }
         }
         if constexpr (X_ROW_SCALES) {
@@ -27,44 +28,61 @@ template <class Product> struct Finish {
         UNROLLED for (int i = 0; i < 4; ++i) values[i] = float(sums[tile][4 * j + i]) * scale[tile][i / 2];
         float2 by = {1.0f, 1.0f};
         if constexpr (X_ROW_SCALES) by = reinterpret_cast<float2&>(rest().x_scales[thread.warpgroup][8 * j + thread.column]);
+        if constexpr (NORMED) by.x *= rest().norms[8 * j + thread.column], by.y *= rest().norms[8 * j + thread.column + 1];
         return {values[0] * by.x + bias[tile][0], values[1] * by.y + bias[tile][0],
                 values[2] * by.x + bias[tile][1], values[3] * by.y + bias[tile][1]};
     }
 };
 
-DEVICE void store_chunk(const Arguments& args, int m, int n, float4 values) {
+// `column` is that of the thread's first output, and `count` how many exist from there on.
+DEVICE void store_chunk(const Arguments& args, u16* out, int m, int column, int count, float4 values) {
     const u32 pairs[2] = {narrow_pair<FLOAT16>(values.x, values.z), narrow_pair<FLOAT16>(values.y, values.w)};
     UNROLLED for (int i = 0; i < 2; ++i) {
-        u16* to = args.out + u64(m + i) * args.outputs + n;
-        if (m + i < args.rows && n < args.outputs) to[0] = pairs[i];
-        if (m + i < args.rows && n + 8 < args.outputs) to[8] = pairs[i] >> 16;
+        u16* to = out + u64(m + i) * args.stride + column;
+        if (m + i < args.rows && count > 0) to[0] = pairs[i];
+        if (m + i < args.rows && count > 8) to[8] = pairs[i] >> 16;
     }
 }
 
 DEVICE int chunks_owned_by(int rank) { return (CHUNKS - rank + SPLIT - 1) / SPLIT; }
+DEVICE Inbox& inbox() { return *reinterpret_cast<Inbox*>(INBOX_IN_RING ? static_cast<void*>(shared_memory) : rest().inbox); }
 
-// The blocks that share K deal out the chunks. Each adds the parts of its own in rank order, so bits repeat.
-template <class Values> DEVICE void store_split(const Arguments& args, const Job& job, const Thread& thread, Values values) {
-    Inbox& inbox = *reinterpret_cast<Inbox*>(INBOX_IN_RING ? static_cast<void*>(shared_memory) : rest().inbox);
-    const int rank = part_of_k();
+// The blocks that share K deal out the chunks, and each waits for the parts of its own.
+template <class Values> DEVICE void deal_chunks(const Thread& thread, Values values) {
     if constexpr (INBOX_IN_RING) cluster_arrive(), cluster_wait();
     UNROLLED for (int i = 0; i < TILES * BLOCK_M / 8; ++i) {
-        const u32 chunk = i * WARPS + thread.warp - thread.team * WARPS;
-        float4* to = &inbox[chunk / SPLIT][rank * TEAMS + thread.team][thread.lane];
-        send(chunk % SPLIT * CREW + place_in_crew(), to, values(i % TILES, i / TILES), rest().delivered);
+        const u32 tile = thread.group * TILES + i % TILES;
+        const u32 chunk = i / TILES * CHUNKS_ACROSS + tile / FACTORS * 4 + thread.warp % 4;
+        float4* to = &inbox()[chunk / SPLIT][tile % FACTORS][part_of_k() * TEAMS + thread.team][thread.lane];
+        if constexpr (CLUSTER > 1) send(chunk % SPLIT * CREW + place_in_crew(), to, values(i % TILES, i / TILES), rest().delivered);
+        else *to = values(i % TILES, i / TILES);
     }
-    rest().delivered.wait(0);
-    _Pragma("unroll 2") for (int slot = thread.warp; slot < chunks_owned_by(rank); slot += WARPS * TEAMS) {
-        float4 total = inbox[slot][0][thread.lane];
+    if constexpr (CLUSTER > 1) rest().delivered.wait(0);
+    else computing_threads_sync();
+}
+
+// A thread's share of the chunk in one slot of this block's inbox.
+struct Chunk {
+    int slot, lane, m, column, count;
+
+    __device__ Chunk(const Arguments& args, const Job& job, const Thread& thread, int slot) : slot(slot), lane(thread.lane) {
+        const u32 chunk = slot * SPLIT + part_of_k(), across = chunk % CHUNKS_ACROSS, offset = across % 4 * 16 + lane / 4;
+        const Strip strip = strip_at(args, job.n + across / 4 * FACTORS * 64);
+        m = job.m + chunk / CHUNKS_ACROSS * 8 + thread.column, column = strip.column + offset, count = strip.count - offset;
+    }
+
+    // The parts are added in rank order, so bits repeat.
+    __device__ float4 total(int factor = 0) const {
+        float4 total = inbox()[slot][factor][0][lane];
         UNROLLED for (int part = 1; part < PARTS; ++part) {
-            const float4 more = inbox[slot][part][thread.lane];
+            const float4 more = inbox()[slot][factor][part][lane];
             total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
         }
-        const u32 chunk = slot * SPLIT + rank, warp = chunk % WARPS, i = chunk / WARPS;
-        const int n = (warp / 4 * TILES + i % TILES) * 64 + warp % 4 * 16 + thread.lane / 4;
-        store_chunk(args, job.m + i / TILES * 8 + thread.column, job.n + n, total);
+        return total;
     }
-}
+
+    __device__ void store(const Arguments& args, u16* out, float4 values) const { store_chunk(args, out, m, column, count, values); }
+};
 
 // Boxes of BOX_ROWS x 64 are transposed into shared memory. The copy engine stores them while the next job starts.
 template <class Values>
@@ -90,17 +108,25 @@ DEVICE void store_boxes(const Arguments& args, const Job& job, const Thread& thr
     }
 }
 
-template <class Values> DEVICE void store_results(const Arguments& args, const Job& job, const Thread& thread, Values values) {
-    if constexpr (X_ROW_SCALES) wait_for_floats(), warpgroup_sync(thread.warpgroup);
-    if constexpr (SPLIT > 1) {
-        store_split(args, job, thread, values);
-    } else if constexpr (BOXES > 0) {
-        store_boxes(args, job, thread, values);
-    } else {
-        UNROLLED for (int i = 0; i < TILES * BLOCK_M / 8; ++i) {
-            const int n = job.n + (thread.group * TILES + i % TILES) * 64 + thread.row;
-            store_chunk(args, job.m + i / TILES * 8 + thread.column, n, values(i % TILES, i / TILES));
+// Stores y as it is. fused.cuh has the other ending.
+struct PlainEnding {
+    __device__ PlainEnding(const Arguments&, const Job&, const Thread&) {}
+
+    template <class Values> __device__ void store(const Arguments& args, const Job& job, const Thread& thread, Values values) const {
+        if constexpr (SPLIT > 1) {
+            deal_chunks(thread, values);
+            _Pragma("unroll 2") for (int slot = thread.warp; slot < chunks_owned_by(part_of_k()); slot += WARPS * TEAMS) {
+                const Chunk chunk(args, job, thread, slot);
+                chunk.store(args, args.out, chunk.total());
+            }
+        } else if constexpr (BOXES > 0) {
+            store_boxes(args, job, thread, values);
+        } else {
+            UNROLLED for (int i = 0; i < TILES * BLOCK_M / 8; ++i) {
+                const int n = job.n + (thread.group * TILES + i % TILES) * 64 + thread.row;
+                store_chunk(args, args.out, job.m + i / TILES * 8 + thread.column, n, args.outputs - n, values(i % TILES, i / TILES));
+            }
+            if constexpr (X_ROW_SCALES) warpgroup_sync(thread.group);  // before the next job's scales replace these
         }
-        if constexpr (X_ROW_SCALES) warpgroup_sync(thread.group);  // before the next job's scales replace these
     }
-}
+};

@@ -5,7 +5,7 @@
 // issues the copies. A cluster is SPLIT parts of K, each a CREW of blocks that share x. Where one warpgroup decodes
 // too slowly for memory, a block has TEAMS sets of them, which take its stages in turn.
 #pragma once
-#include "hopper/ptx.cuh"
+#include "hopper/arguments.cuh"
 
 constexpr int BLOCK_N = GROUPS * TILES * 64;
 constexpr int WARPS = GROUPS * 4;  // of one team
@@ -13,17 +13,6 @@ constexpr int CLUSTER = SPLIT * CREW, PARTS = SPLIT * TEAMS;
 constexpr int SUMS = BLOCK_M / 2;  // of one thread for one tile
 constexpr int X_BOX_BYTES = BLOCK_M * 128;
 constexpr int X_BOXES = STAGE_K * X_ITEM_BYTES / 128;
-
-struct Arguments {
-    TensorMap x, y, codes, positions;
-    const u8* units;
-    const float* w_scales;
-    const float* x_scales;
-    const u16* bias;
-    u16* out;
-    int rows, outputs, inputs;
-    int w_scale_stride;  // 0 if one scale covers the tensor
-};
 
 // Where a thread's sums lie: weight rows `row` and `row + 8` of each tile, and of every 8 rows of x the two from `column`.
 struct Thread {
@@ -35,6 +24,7 @@ struct Thread {
           lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4), column(lane % 4 * 2) {}
 };
 
+DEVICE void computing_threads_sync() { asm volatile("bar.sync 15, %0;" ::"n"(WARPS * TEAMS * 32) : "memory"); }
 DEVICE int place_in_crew() { return blockIdx.x % CREW; }
 DEVICE int part_of_k() { return blockIdx.x / CREW % SPLIT; }
 
@@ -42,6 +32,10 @@ DEVICE int part_of_k() { return blockIdx.x / CREW % SPLIT; }
 struct Job {
     int m, n, begin, end;
 };
+
+DEVICE Strip strip_of(const Arguments& args, const Job& job, const Thread& thread, int tile) {
+    return strip_at(args, job.n + (thread.group * TILES + tile) * 64);
+}
 
 // Consecutive jobs walk down a band of x before they move along w, so that the blocks at work share both through L2.
 struct Jobs {
@@ -70,8 +64,11 @@ struct Jobs {
     }
 };
 
-constexpr int CHUNKS = WARPS * TILES * BLOCK_M / 8;  // of 16 weight rows by 8 rows of x: one float4 a lane
-using Inbox = float4[ceil_div(CHUNKS, SPLIT)][PARTS][32];
+// A chunk is 16 outputs by 8 rows of x: one float4 a lane, or two where a gate and an up row make one output.
+constexpr int FACTORS = GATED ? 2 : 1;
+constexpr int CHUNKS_ACROSS = WARPS * TILES / FACTORS, CHUNKS = CHUNKS_ACROSS * BLOCK_M / 8;
+constexpr bool MEETS = SPLIT > 1 || FUSED;  // the sums go through an inbox, and a block has one job
+using Inbox = float4[ceil_div(CHUNKS, SPLIT)][FACTORS][PARTS][32];
 
 struct Shared {
     u8 x[STAGES][X_BOXES * X_BOX_BYTES];
@@ -84,8 +81,9 @@ struct Shared {
 
 struct Rest {
     alignas(16) float x_scales[X_SCALE_COPIES ? X_SCALE_COPIES : 1][X_SCALE_COPIES ? BLOCK_M : 4];
+    float norms[NORMED ? BLOCK_M : 2];
     Barrier full[STAGES], empty[STAGES], delivered;
-    float4 inbox[SPLIT > 1 && !INBOX_IN_RING ? sizeof(Inbox) / 16 : 1];
+    float4 inbox[MEETS && !INBOX_IN_RING ? sizeof(Inbox) / 16 : 1];
 };
 static_assert(sizeof(Rest) <= REST_BYTES && sizeof(Shared) == SHARED_BYTES);
 static_assert(!INBOX_IN_RING || sizeof(Inbox) <= SHARED_BYTES - REST_BYTES);

@@ -9,17 +9,17 @@ struct WeightOnly {
     using Sum = float;
     static constexpr int STEPS = 4 / TILES;  // of a batch
 
-    DEVICE void copy_weights(const Arguments& args, u8* to, int n, int k, Barrier& landed, u64 policy) {
-        copy_unit(args, to, n, k, landed, policy);
+    DEVICE void copy_weights(const Arguments& args, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy) {
+        copy_unit(args, to, strip, k, landed, policy);
     }
 
-    DEVICE float row_scale(const Arguments& args, int n) { return scale_of_sums(args.w_scales[n]); }
+    DEVICE float row_scale(const Weight& weight, int n) { return scale_of_sums(weight.scales[n]); }
 
     DEVICE void multiply(const Arguments& args, const Job& job, const Thread& thread, Ring& ring, Sum (&sums)[TILES][SUMS]) {
         u32 row_scales[TILES][2];
         UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
-            const int n = job.n + (thread.group * TILES + i / 2) * 64 + thread.row + i % 2 * 8;
-            row_scales[i / 2][i % 2] = as_bits(args.w_scales[min(n, args.outputs - 1)]);
+            const Strip strip = strip_of(args, job, thread, i / 2);
+            row_scales[i / 2][i % 2] = as_bits(strip.weight.scales[strip.row(thread.row + i % 2 * 8)]);
         }
         UNROLLED for (int tile = 0; tile < TILES; ++tile) pin(sums[tile]);
         _Pragma("unroll 1") for (int k = job.begin; k < job.end; k += TEAMS, ring.advance()) {

@@ -57,6 +57,14 @@ template <bool FLOAT16> DEVICE float widen(u32 pair, int half) {
     return value;
 }
 
+// Over the lanes of a warp that are a multiple of STEP apart. All of them get the sum.
+template <int STEP = 1> DEVICE float sum_across_lanes(float value) {
+    UNROLLED for (int step = STEP; step < 32; step *= 2) value += __shfl_xor_sync(~0u, value, step);
+    return value;
+}
+
+DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
+
 DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

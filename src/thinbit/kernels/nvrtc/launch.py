@@ -46,7 +46,7 @@ class Function:
             size.x, size.y, size.z = source.cluster, 1, 1
         self.config = functools.lru_cache(256)(self._config)
 
-    def __call__(self, blocks: int, *fields: bytes | int) -> None:
+    def __call__(self, blocks: int, *fields: bytes | float) -> None:
         argument = ctypes.c_char_p(self.pack(*fields))
         config = self.config(blocks, torch._C._cuda_getCurrentRawStream(self.index))
         _call(driver.cuLaunchKernelEx, config, self.function, ctypes.addressof(argument), 0)
@@ -82,6 +82,10 @@ def load(source: Source, device: torch.device, arguments: struct.Struct = WORDS)
     return Function(source, device, arguments)
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """Contiguous, and starting on 16 bytes."""
     tensor = tensor.contiguous()
@@ -89,7 +93,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 @functools.lru_cache(8192)
-def tensor_map(address: int, rows: int, columns: int, item_bytes: int, box_rows: int, box_bytes: int = 128) -> bytes:
+def tensor_map(pointer: int, rows: int, columns: int, item_bytes: int, box_rows: int, box_bytes: int = 128) -> bytes:
     """Describes a dense matrix to the tensor copy engine. Boxes of 128 bytes a row are swizzled in shared memory."""
     types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
     buffer = ctypes.create_string_buffer(MAP_BYTES + 64)
@@ -99,7 +103,7 @@ def tensor_map(address: int, rows: int, columns: int, item_bytes: int, box_rows:
         ctypes.c_void_p(start),
         int(types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if item_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16),
         2,
-        ctypes.c_void_p(address),
+        ctypes.c_void_p(pointer),
         struct.pack("2Q", columns, rows),
         struct.pack("Q", columns * item_bytes),
         struct.pack("2I", box_bytes // item_bytes, box_rows),

@@ -1,0 +1,48 @@
+// hidden += y, if y is given, and x = rms_norm(hidden) * gains. Bound by memory: a block holds its row in registers.
+
+using Eight = Vector<u32, 4>;
+
+struct Arguments {
+    Eight* hidden;
+    const Eight* y;
+    const Eight* gains;
+    Eight* x;
+    float epsilon;
+};
+
+constexpr int EIGHTS = COLUMNS / 8, DEPTH = ceil_div(EIGHTS, THREADS);
+
+extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const Arguments args) {
+    __shared__ float squares[THREADS / 32];
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    const u64 start = u64(blockIdx.x) * EIGHTS;
+    Eight hidden[DEPTH] = {}, y[DEPTH] = {}, gains[DEPTH] = {};
+    UNROLLED for (int i = 0; i < DEPTH; ++i) {
+        const int index = i * THREADS + threadIdx.x;
+        if (index < EIGHTS) hidden[i] = args.hidden[start + index], gains[i] = args.gains[index];
+        if (index < EIGHTS && args.y) y[i] = args.y[start + index];
+    }
+    float square = 0;
+    UNROLLED for (int i = 0; i < 4 * DEPTH; ++i) {
+        u32& pair = hidden[i / 4].at[i % 4];
+        const u32 more = y[i / 4].at[i % 4];
+        const float low = widen<FLOAT16>(pair, 0) + widen<FLOAT16>(more, 0), high = widen<FLOAT16>(pair, 1) + widen<FLOAT16>(more, 1);
+        pair = narrow_pair<FLOAT16>(low, high);
+        square += low * low + high * high;
+    }
+    square = sum_across_lanes(square);
+    if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = square;
+    __syncthreads();
+    square = 0;
+    UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) square += squares[warp];
+    const float factor = rsqrtf(square * (1.0f / COLUMNS) + args.epsilon);
+    UNROLLED for (int i = 0; i < DEPTH; ++i) {
+        const auto normed = [&](int j, int half) { return widen<FLOAT16>(hidden[i].at[j], half) * factor * widen<FLOAT16>(gains[i].at[j], half); };
+        Eight x;
+        UNROLLED for (int j = 0; j < 4; ++j) x.at[j] = narrow_pair<FLOAT16>(normed(j, 0), normed(j, 1));
+        const int index = i * THREADS + threadIdx.x;
+        if (index < EIGHTS) args.x[start + index] = x;
+        if (index < EIGHTS && args.y) args.hidden[start + index] = hidden[i];
+    }
+}

@@ -1,0 +1,205 @@
+// Attention for one new token a row, with its RoPE and its write to the cache. Bound by latency, and with thousands
+// of tokens by reading the cache once.
+//
+// A block takes up to 8 query heads that share their keys, and a share of those keys; each warp takes 16 at a time.
+// Scores are q @ k.T and the result is transposed, v.T @ p.T, so that the first product's output is already the
+// second's operand. The last block of a head to finish merges the shares, in a fixed order.
+#include "decoding/heads.cuh"
+
+constexpr int WARPS = THREADS / 32, TURN_KEYS = WARPS * 16;
+constexpr int QUERIES = GROUP < 8 ? GROUP : 8, BUNDLES = ceil_div(GROUP, 8);
+constexpr int PAIRS = HEAD_SIZE / 2, STEPS = HEAD_SIZE / 16;
+constexpr bool HALF = FLOAT16 && !FP8;  // weights times fp8's scales are too small for float16
+constexpr float NO_SCORE = -1e30f;
+
+// For each query, the weighted sum of some values in pairs, and then the largest score and the sum of the weights.
+using Partial = float2[QUERIES][PAIRS + 1];
+
+struct Arguments {
+    Layer layer;
+    const u32* qkv;
+    const int* positions;
+    u32* out;
+    Partial* shares;
+    u32* finished;  // for each row and bundle; zero between launches
+    int splits;
+};
+
+// A lane's values of one key or value that LANES lanes share. They take turns in pieces of up to 16 bytes.
+template <int LANES> struct Slice {
+    static constexpr int BYTES = HEAD_SIZE * ITEM_BYTES / LANES, PIECE = BYTES % 16 == 0 ? 16 : BYTES % 8 == 0 ? 8 : 4;
+    using Piece = Vector<u32, PIECE / 4>;
+    Piece pieces[BYTES / PIECE];
+
+    __device__ void load(const u8* head, int token, int lane) {
+        const Piece* from = reinterpret_cast<const Piece*>(head + u64(token) * (HEAD_SIZE * ITEM_BYTES)) + lane;
+        UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) pieces[i] = from[i * LANES];
+    }
+    __device__ u32 word_of(int value) const {
+        const int word = value * ITEM_BYTES / 4;
+        return pieces[word / (PIECE / 4)].at[word % (PIECE / 4)];
+    }
+    DEVICE int place_of(int value, int lane) {
+        constexpr int COUNT = PIECE / ITEM_BYTES;
+        return (value / COUNT * LANES + lane) * COUNT + value % COUNT;
+    }
+};
+
+// Value i of `low` and value j of `high`, as the tensor core takes them. e4m3's bits are moved to bfloat16's places.
+template <class Slice> DEVICE u32 operand(const Slice& low, int i, const Slice& high, int j) {
+    if constexpr (!FP8) return i != j ? low.word_of(i) : permute(low.word_of(i), high.word_of(j), i % 2 ? 0x7632 : 0x5410);
+    u32 pair = permute(low.word_of(i), high.word_of(j), 0xC480 + i % 4 * 0x11 + j % 4 * 0x1100) << 4 & 0x87F087F0;
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7B807B80), "r"(0x80008000));  // times 2^120
+    return pair;
+}
+
+DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MMA(type)                                                                                                      \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+    if constexpr (HALF) MMA("f16");
+    else MMA("bf16");
+}
+
+// One warp's walk over its keys. Lane 4g + t scores keys 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16 for query g.
+struct Walk {
+    const u8 *keys, *values;
+    const float *key_scales, *value_scales;
+    int end, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    Slice<4> k[2];
+    Slice<8> v[4];
+    float k_scale[4], v_scale[4], sums[STEPS][4] = {}, peak = NO_SCORE, total = 0;
+
+    __device__ int own_key(int first, int i) const { return first + i / 2 * 8 + 2 * t + i % 2; }
+
+    // Keys past the end repeat the last, since what lies there may be NaN.
+    __device__ void load(int first) {
+        if (first >= end) return;
+        UNROLLED for (int i = 0; i < 2; ++i) k[i].load(keys, min(first + 8 * i + g, end - 1), t);
+        UNROLLED for (int i = 0; i < (FP8 ? 4 : 0); ++i) k_scale[i] = key_scales[min(own_key(first, i), end - 1)];
+        UNROLLED for (int i = 0; i < 4; ++i) v[i].load(values, min(own_key(first, i), end - 1), g);
+        UNROLLED for (int i = 0; i < (FP8 ? 4 : 0); ++i) v_scale[i] = value_scales[min(own_key(first, i), end - 1)];
+    }
+
+    __device__ void take(int first, const u32* query) {
+        float scores[2][4] = {}, weights[4];
+        UNROLLED for (int e = 0; e < HEAD_SIZE / 4; e += 4) {
+            const uint2 q = *reinterpret_cast<const uint2*>(query + Slice<4>::place_of(e, t) / 2);
+            UNROLLED for (int i = 0; i < 2; ++i)
+                mma(scores[i], q.x, 0, q.y, 0, operand(k[i], e, k[i], e + 1), operand(k[i], e + 2, k[i], e + 3));
+        }
+        const float before = peak;
+        UNROLLED for (int i = 0; i < 4; ++i) {
+            weights[i] = own_key(first, i) < end ? scores[i / 2][i % 2] * (FP8 ? k_scale[i] * SCALING : SCALING) : NO_SCORE;
+            peak = fmaxf(peak, weights[i]);
+        }
+        UNROLLED for (int step = 1; step < 4; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, step));
+        const float fade = exp2f(before - peak), fades[2] = {__shfl_sync(~0u, fade, 8 * t), __shfl_sync(~0u, fade, 8 * t + 4)};
+        total *= fade;
+        UNROLLED for (int i = 0; i < 4; ++i) {
+            total += weights[i] = exp2f(weights[i] - peak);
+            if constexpr (FP8) weights[i] *= v_scale[i];
+        }
+        const u32 low = narrow_pair<HALF>(weights[0], weights[1]), high = narrow_pair<HALF>(weights[2], weights[3]);
+        UNROLLED for (int step = 0; step < STEPS; ++step) {
+            const int e = 2 * step;
+            UNROLLED for (int i = 0; i < 4; ++i) sums[step][i] *= fades[i % 2];
+            mma(sums[step], operand(v[0], e, v[1], e), operand(v[0], e + 1, v[1], e + 1), operand(v[2], e, v[3], e),
+                operand(v[2], e + 1, v[3], e + 1), low, high);
+        }
+        load(first + TURN_KEYS);
+    }
+
+    __device__ void store(Partial& to) {
+        UNROLLED for (int step = 1; step < 4; step *= 2) total += __shfl_xor_sync(~0u, total, step);
+        if (t == 0 && g < QUERIES) to[g][PAIRS] = {peak, total};
+        UNROLLED for (int i = 0; i < 2 * STEPS; ++i) {
+            const int step = i / 2, query = 2 * t + i % 2;
+            if (query < QUERIES) to[query][Slice<8>::place_of(2 * step, g) / 2] = {sums[step][i % 2], sums[step][i % 2 + 2]};
+        }
+    }
+};
+
+struct Merged { float2 pair, peak_and_total; };
+
+template <int MOST> DEVICE Merged merge(const Partial* parts, int count, int query, int pair) {
+    float2 pairs[MOST], tails[MOST];
+    float peak = NO_SCORE;
+    UNROLLED for (int i = 0; i < MOST; ++i) {
+        const float2* from = parts[min(i, count - 1)][query];
+        pairs[i] = from[pair], tails[i] = from[PAIRS];
+    }
+    UNROLLED for (int i = 0; i < MOST; ++i) peak = fmaxf(peak, tails[i].x);
+    Merged all{{0, 0}, {peak, 0}};
+    UNROLLED for (int i = 0; i < MOST; ++i) {
+        const float fade = i < count ? exp2f(tails[i].x - peak) : 0;
+        all.pair.x += pairs[i].x * fade, all.pair.y += pairs[i].y * fade, all.peak_and_total.y += tails[i].y * fade;
+    }
+    return all;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const Arguments args) {
+    __shared__ __align__(16) u32 queries[QUERIES][PAIRS + 4];
+    __shared__ Partial partials[WARPS + 1];  // the last is the new token's
+    __shared__ bool is_last;
+    let_next_kernel_start();
+    const Layer& layer = args.layer;
+    const int units = layer.batch * KV_HEADS * BUNDLES, unit = blockIdx.x % units, split = blockIdx.x / units;
+    const int row = unit / (KV_HEADS * BUNDLES), kv_head = unit / BUNDLES % KV_HEADS, bundle = unit % BUNDLES;
+    const int warp = threadIdx.x / 32, own_queries = min(QUERIES, GROUP - 8 * bundle), first_query = kv_head * GROUP + 8 * bundle;
+
+    // The position and the cache were written by earlier steps, so they are read while the kernel before still runs.
+    const int position = args.positions[row], seen = min(position, layer.window - 1);
+    const int splits = max(min(ceil_div(seen, 2 * TURN_KEYS), args.splits), 1);
+    if (split >= splits) return;
+    const int share = ceil_div(ceil_div(seen, splits), 16) * 16, begin = position - seen + split * share;
+    const u64 keys = layer.start(0, row, kv_head), values = layer.start(1, row, kv_head);
+    constexpr int BYTES = HEAD_SIZE * ITEM_BYTES;
+    Walk walk{layer.cache + keys * BYTES, layer.cache + values * BYTES, layer.scales + keys, layer.scales + values, min(position, begin + share)};
+    walk.load(begin + 16 * warp);
+    for (int byte = threadIdx.x * 64; byte < min(walk.end - begin - TURN_KEYS, TURN_KEYS) * BYTES; byte += THREADS * 64) {
+        const u64 offset = u64(begin + TURN_KEYS) * BYTES + byte;
+        asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(walk.keys + offset), "l"(walk.values + offset));
+    }
+    const Turn turn_query(layer, position, false), turn_key(layer, position, true);
+    wait_for_earlier_kernels();
+
+    if (warp < QUERIES) {
+        const auto head = [&](int index) { return Head::at(args.qkv + (row * QKV_HEADS + index) * PAIRS); };
+        const Head query = turn_query(head(first_query + min(warp, own_queries - 1)));
+        const Head key = turn_key(head(HEADS + kv_head)), value = head(HEADS + KV_HEADS + kv_head);
+        query.store<HALF>(queries[warp]);
+        float2* own = partials[WARPS][warp];
+        const float score = query.dot(key) * SCALING;
+        if (threadIdx.x % 32 == 0) own[PAIRS] = {score, 1};
+        UNROLLED for (int half = 0; half < 2; ++half)
+            if (lane_holds()) own[pair_index(half)] = {value.values[2 * half], value.values[2 * half + 1]};
+        if (warp == 0 && split == 0 && bundle == 0) key.store_in_cache(layer, keys + position), value.store_in_cache(layer, values + position);
+    }
+    __syncthreads();
+    _Pragma("unroll 1") for (int first = begin + 16 * warp; first < walk.end; first += TURN_KEYS) walk.take(first, queries[min(walk.g, QUERIES - 1)]);
+    walk.store(partials[warp]);
+    __syncthreads();
+
+    const auto finish = [&](int item, const Merged& all) {
+        const float factor = __fdividef(1, all.peak_and_total.y);
+        args.out[(row * HEADS + first_query) * PAIRS + item] = narrow_pair<FLOAT16>(all.pair.x * factor, all.pair.y * factor);
+    };
+    Partial* shares = args.shares + unit * args.splits;
+    for (int item = threadIdx.x; item < own_queries * PAIRS; item += THREADS) {
+        const Merged all = merge<WARPS + 1>(partials, WARPS + (split == 0), item / PAIRS, item % PAIRS);
+        if (splits == 1) finish(item, all);
+        else shares[split][item / PAIRS][item % PAIRS] = all.pair;
+        if (splits > 1 && item % PAIRS == 0) shares[split][item / PAIRS][PAIRS] = all.peak_and_total;
+    }
+    if (splits == 1) return;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        u32 before;
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(args.finished + unit), "r"(splits - 1) : "memory");
+        is_last = before == splits - 1;
+    }
+    __syncthreads();
+    for (int item = threadIdx.x; is_last && item < own_queries * PAIRS; item += THREADS)
+        finish(item, merge<MOST_SPLITS>(shares, splits, item / PAIRS, item % PAIRS));
+}

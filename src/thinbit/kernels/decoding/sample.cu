@@ -1,0 +1,143 @@
+// Each row's next token, by the rules of llm/sampling.py. A block takes a row, and is bound by its passes over it.
+//
+// Nothing is sorted. A logit has 16 bits, so two histograms find where top-k or top-p cuts. Probabilities are summed
+// as integers, in units of 2^-31, so the order of the additions changes nothing.
+
+struct Settings {
+    u64 seed;
+    float temperature;  // 0 is greedy
+    float top_p;
+    u32 top_k;  // 0 keeps every token
+};
+
+struct Arguments {
+    const Vector<u32, 4>* logits;  // rows are padded to whole eights with -inf
+    const Settings* settings;
+    long long* tokens;
+    int* positions;
+    int* history;  // [position % HISTORY][row], in the host's memory
+    u64 eights;
+};
+
+static_assert(THREADS == 1024);
+__shared__ u32 bins[1024];
+__shared__ u64 of_warps[32];
+
+// 0 for the largest 16-bit float, and 65535 for the smallest.
+DEVICE u32 rank_of(u32 bits) { return bits & 0x8000 ? bits : bits ^ 0x7FFF; }
+DEVICE float logit_of(u32 rank) { return widen<FLOAT16>(rank_of(rank), 0); }
+
+// Calls visit(token, rank) for the logits of one thread.
+template <class Visit> DEVICE void for_logits(const Arguments& args, int thread, Visit visit) {
+    constexpr int DEPTH = 4;
+    const int eights = args.eights;
+    for (int first = thread; first < eights; first += DEPTH * THREADS) {
+        Vector<u32, 4> loaded[DEPTH];
+        UNROLLED for (int i = 0; i < DEPTH; ++i) loaded[i] = args.logits[u64(blockIdx.x) * eights + min(first + i * THREADS, eights - 1)];
+        UNROLLED for (int i = 0; i < DEPTH; ++i) {
+            if (first + i * THREADS >= eights) break;
+            UNROLLED for (int j = 0; j < 8; ++j) visit((first + i * THREADS) * 8 + j, rank_of(loaded[i].at[j / 2] >> j % 2 * 16 & 0xFFFF));
+        }
+    }
+}
+
+template <class Combine> DEVICE u64 across_block(u64 value, Combine combine) {
+    const auto across_warp = [&](u64 own) {
+        UNROLLED for (int step = 1; step < 32; step *= 2) own = combine(own, __shfl_xor_sync(~0u, own, step));
+        return own;
+    };
+    value = across_warp(value);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    return across_warp(of_warps[threadIdx.x % 32]);
+}
+
+// The lane at which the running sum of `own` reaches `target`. What the lanes before it hold is taken off that.
+DEVICE int crossing_lane(u32 own, u32& target) {
+    u32 sum = own;
+    UNROLLED for (int step = 1; step < 32; step *= 2) {
+        const u32 before = __shfl_up_sync(~0u, sum, step);
+        if (threadIdx.x % 32 >= step) sum += before;
+    }
+    const int lane = min(__popc(__ballot_sync(~0u, sum < target)), 31);
+    target -= __shfl_sync(~0u, sum - own, lane);
+    return lane;
+}
+
+// The same for the bins. A `target` of 0 becomes that `share` of their total.
+DEVICE int crossing_bin(u32& target, float share) {
+    __syncthreads();
+    const u32 of_warp = __reduce_add_sync(~0u, bins[threadIdx.x]);
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = of_warp;
+    __syncthreads();
+    const u32 own = of_warps[threadIdx.x % 32], total = __reduce_add_sync(~0u, own);
+    if (target == 0) target = max(min(__float2uint_ru(share * total), total), 1u);
+    const int warp = crossing_lane(own, target), bin = warp * 32 + crossing_lane(bins[warp * 32 + threadIdx.x % 32], target);
+    __syncthreads();
+    return bin;
+}
+
+// The rank at which the sum of weight(rank), from the top, reaches `target`.
+template <class Weight> DEVICE u32 cut(const Arguments& args, Weight weight, u32 target, float share) {
+    bins[threadIdx.x] = 0;
+    __syncthreads();
+    for_logits(args, threadIdx.x, [&](int, u32 rank) { if (const u32 own = weight(rank)) atomicAdd(bins + rank / 64, own); });
+    const u32 coarse = crossing_bin(target, share);
+    bins[threadIdx.x] = 0;
+    __syncthreads();
+    for_logits(args, threadIdx.x, [&](int, u32 rank) { if (rank / 64 == coarse) atomicAdd(bins + rank % 64, weight(rank)); });
+    return coarse * 64 + min(crossing_bin(target, 0), 63);
+}
+
+// SplitMix64's output function.
+DEVICE u64 mixed(u64 bits) {
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+    return bits ^ bits >> 31;
+}
+
+DEVICE int drawn(const Arguments& args, const Settings& settings, float peak, int position) {
+    u32 lowest = 65535;
+    if (settings.top_k) lowest = cut(args, [](u32) { return 1u; }, settings.top_k, 0);
+    const float coldness = __fdividef(1.44269504f, settings.temperature);
+    const auto chance = [&](u32 rank) { return rank <= lowest ? exp2f(__fmul_rn(logit_of(rank) - peak, coldness)) : 0; };
+    float sum = 0;
+    for_logits(args, threadIdx.x, [&](int, u32 rank) { sum += chance(rank); });
+    sum = as_float(across_block(as_bits(sum), [](u64 a, u64 b) { return u64(as_bits(as_float(a) + as_float(b))); }));
+    const float unit = __fdividef(2147483648.0f, sum);
+    const auto weight = [&](u32 rank) { return __float2uint_rn(__fmul_rn(chance(rank), unit)); };
+    if (settings.top_p < 1) lowest = cut(args, weight, 0, settings.top_p);
+
+    u32 own = 0, target = 0;
+    for_logits(args, threadIdx.x, [&](int, u32 rank) { own += weight(rank); });
+    bins[threadIdx.x] = own;
+    const u64 random = mixed(mixed(settings.seed) + (u64(blockIdx.x) << 32 | position) * 0x9E3779B97F4A7C15);
+    const int thread = crossing_bin(target, ((random >> 40) + 1) * 0x1p-24f);
+    int token = 0;
+    if (threadIdx.x == 0) {
+        u32 reached = 0;
+        for_logits(args, thread, [&](int index, u32 rank) {
+            if (reached < target) token = index;
+            reached += weight(rank);
+        });
+    }
+    return token;
+}
+
+// It never lets the next kernel start early: attention reads the positions before it waits.
+extern "C" __global__ void __launch_bounds__(THREADS) sample(const Arguments args) {
+    wait_for_earlier_kernels();
+    const Settings settings = *args.settings;
+    const int position = args.positions[blockIdx.x] + 1;
+    u32 top = ~0u, place = 0;
+    for_logits(args, threadIdx.x, [&](int token, u32 rank) { if (rank < top) top = rank, place = token; });
+    const u64 best = across_block(u64(top) << 32 | place, [](u64 a, u64 b) { return min(a, b); });
+    const float peak = logit_of(best >> 32);
+    const bool finite = fabsf(peak) < as_float(0x7F800000);
+    const int token = finite && settings.temperature > 0 ? drawn(args, settings, peak, position) : u32(best);
+    if (threadIdx.x == 0) {
+        args.tokens[blockIdx.x] = finite ? token : 0, args.positions[blockIdx.x] = position;
+        args.history[position % HISTORY * gridDim.x + blockIdx.x] = finite ? token : -1;
+    }
+}

@@ -1,0 +1,133 @@
+import copy
+import gc
+
+import pytest
+import torch
+from families import FAMILIES, build, own_logits, random_prompts
+
+import thinbit
+from thinbit import Generator, ThinbitError
+from thinbit.llm.generator import OnStep
+
+pytest.importorskip("cuda.bindings")
+from thinbit.llm import kernel_loop
+
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def worst_error(model, prompts, monkeypatch, *, steps=10, kv_cache="float", notes=()):
+    """The largest relative error of a step's logits, against transformers in float32 on each row alone."""
+    generator, seen = Generator(model, kv_cache=kv_cache), []
+    sequences = generator.generate(prompts, steps)
+    assert generator.loop == "fused" and (not ON_HOPPER or len(generator.notes) == len(notes)), generator.notes
+    assert all(any(word in note for note in generator.notes) for word in notes)
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel_loop, "AHEAD", 0)
+        record = OnStep(lambda _: seen.append(generator._kernels._space.sampler.logits.float()))
+        assert generator.generate(prompts, steps, streamer=record) == sequences
+    logits, reference = torch.stack(seen, 1), copy.deepcopy(model).float()
+    assert logits.argmax(-1).tolist() == [ids[-steps:] for ids in sequences]
+    expected = torch.stack([own_logits(reference, ids[:-1], steps) for ids in sequences])
+    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 0.01), (torch.bfloat16, 0.06)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_step_of_every_row_gives_transformers_logits(family, dtype, limit, monkeypatch):
+    monkeypatch.setattr(kernel_loop, "CHUNK_TOKENS", 256)
+    model = build(family).to("cuda", dtype)
+    for lengths in ((32,), (1, 40, 17), (700, 30, 100, 200, 256)):
+        assert worst_error(model, random_prompts(*lengths), monkeypatch) < limit
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "scheme", ["int8", "fp8", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int4:g64", "int8+int8", "fp8+fp8", "float8dq-tensor"]
+)
+def test_every_scheme_gives_transformers_logits(scheme, fused, monkeypatch):
+    model = build("smollm2" if fused else "qwen2").to("cuda", torch.bfloat16)
+    if fused:
+        thinbit.fuse(model)
+    thinbit.quantize(model, scheme)
+    # Where activations are rounded, a last bit sends a value to another code.
+    limit = 0.3 if "+fp8" in scheme or "dq" in scheme else 0.12 if "+" in scheme else 0.06
+    assert worst_error(model, random_prompts(*range(3, 23 if fused else 5)), monkeypatch) < limit
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs an H100")
+def test_a_mixed_plan_says_what_it_could_not_fuse(monkeypatch):
+    from thinbit.nn.plan import Layer
+
+    model, at = build("llama3").to("cuda", torch.bfloat16), "model.layers."
+    layers = (
+        Layer(name=at + "0.self_attn.q_proj", scheme="int4"),
+        Layer(name=at + "0.mlp.down_proj", scheme="int8", kernels=((None, "triton_few_rows"),)),
+        Layer(name=at + "1.self_attn.o_proj", scheme="mxfp6"),
+        Layer(name=at + "1.mlp.up_proj", scheme="fp8"),
+        Layer(name="lm_head", scheme="int8", kernels=((None, "decoded"),)),
+    )
+    thinbit.quantize(model, thinbit.Plan(layers))
+    assert worst_error(model, random_prompts(9, 4), monkeypatch, notes=("differ", "triton_few_rows", "decoded")) < 0.06
+
+
+def test_more_than_32_rows_run_and_say_so(monkeypatch):
+    model = build("qwen3").to("cuda", torch.float16)
+    assert worst_error(model, random_prompts(*range(1, 36)), monkeypatch, notes=("32 rows",) * ON_HOPPER) < 0.01
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3"])
+def test_fp8_cache(family, monkeypatch):
+    monkeypatch.setattr(kernel_loop, "CHUNK_TOKENS", 256)
+    model = build(family).to("cuda", torch.float16)
+    assert 0.01 < worst_error(model, random_prompts(600, 20), monkeypatch, kv_cache="fp8") < 0.25
+
+
+@pytest.mark.parametrize("kv_cache", ["float", "fp8"])
+def test_float32_takes_the_torch_loop_and_says_so(kv_cache):
+    model, prompts = build("qwen2"), random_prompts(5, 30, 12)
+    expected = Generator(model, kv_cache=kv_cache).generate(prompts, 8)
+    with pytest.warns(UserWarning, match="needs bfloat16 or float16"):
+        assert Generator(model.cuda(), kv_cache=kv_cache).generate(prompts, 8) == expected
+
+
+def test_it_follows_the_model_and_keeps_no_weights():
+    model, (prompt,) = build("llama2", intermediate_size=1 << 14).to("cuda", torch.bfloat16), random_prompts(9)
+    generator = Generator(model)
+    with torch.inference_mode():
+        before = generator.generate(prompt, 30)
+    gc.collect()
+    memory = torch.cuda.memory_allocated()
+    thinbit.quantize(model, "int4")
+    assert torch.cuda.memory_allocated() < memory - 15e6
+    with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
+        assert generator.generate(prompt, 30) == Generator(model).generate(prompt, 30) != before
+
+
+def test_sampling_stopping_and_seeds():
+    model, prompts = build("llama3").to("cuda", torch.bfloat16), random_prompts(6) * 2
+    generator, state = Generator(model), torch.cuda.get_rng_state()
+    runs = [generator.generate(prompts, 40, temperature=1.5, top_k=50, top_p=0.9, seed=seed) for seed in (1, 1, 2)]
+    assert runs[0] == runs[1] != runs[2] and runs[0][0] != runs[0][1]
+    stop = runs[0][0][20]
+    stopped = generator.generate(prompts, 40, temperature=1.5, top_k=50, top_p=0.9, seed=1, stop_tokens=stop)
+    assert stopped == [row[: row.index(stop, 6) + 1] if stop in row[6:] else row for row in runs[0]]
+    assert generator.generate(prompts, 1) == [row[:7] for row in generator.generate(prompts, 2)]
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_the_generator_still_works_after_each_error():
+    model = build("llama2", max_position_embeddings=2**31).to("cuda", torch.bfloat16)
+    generator = Generator(model)
+    expected = generator.generate([1, 2], 9)
+    for ids, count, message in (([], 1, "empty"), ([320], 1, "range"), ([1], 2**31, "context"), ([1], 2**30, "memory")):
+        with pytest.raises(ThinbitError, match=message):
+            generator.generate(ids, count)
+        assert generator.generate([1, 2], 9) == expected
+    with pytest.raises(ZeroDivisionError):
+        generator.generate([1, 2], 9, streamer=OnStep(lambda _: 1 / 0))
+    gains = model.model.norm.weight.data
+    kept, gains[0] = gains[0].clone(), torch.nan
+    with pytest.raises(ThinbitError, match="NaN"):
+        generator.generate([1, 2], 9)
+    gains[0] = kept
+    assert generator.generate([1, 2], 9) == expected
