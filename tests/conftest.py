@@ -9,6 +9,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Where there is a driver, NVRTC keeps its own cache, and gives no report of spills for what it finds there.
+os.environ["CUDA_CACHE_DISABLE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -1,16 +1,18 @@
 import pytest
 import torch
-from hopper_cases import KERNEL_OF, precision
+from hopper_cases import NATIVE, precision
 from sampling_cases import SETTINGS, assert_follows, transformers_probabilities
 from support import quantized_linear, relative
 from torch import nn
 from torch.nn.functional import rms_norm, silu
 
+import thinbit
 from thinbit.formats.encoding import encode_activations
 from thinbit.kernels.decoding.sources import Heads
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.decoding import run
+from thinbit.kernels.hopper import fused
 from thinbit.kernels.hopper.fused import HalfNormed
 from thinbit.llm import fused_layers
 
@@ -18,7 +20,8 @@ BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 ON_HOPPER = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100"
 )
-FUSED = ["float", *(scheme for scheme, kernel in KERNEL_OF.items() if kernel != "hopper_rounded")]
+FUSED = ["float", *NATIVE]
+WEIGHT_ONLY = [scheme for scheme in NATIVE if "+" not in scheme]
 
 
 def linear(inputs, outputs, scheme, dtype):
@@ -42,11 +45,12 @@ def assert_close(actual, expected, rounding):
 
 
 @ON_HOPPER
+@pytest.mark.parametrize("one_row", [True, False])
 @pytest.mark.parametrize("scheme", FUSED)
-def test_fused_products_match_float64_on_ragged_shapes(scheme):
+def test_fused_products_match_float64_on_ragged_shapes(scheme, one_row):
     width, inner = (1152, 384) if "+" in scheme else (1096, 200)
-    rows = (1, 5, 13, 32)[FUSED.index(scheme) % 4]
-    for dtype, count in ((torch.bfloat16, rows), (torch.float16, 33 - rows)):
+    count = 1 if one_row else (2, 8, 13, 17, 32)[FUSED.index(scheme) % 5]
+    for dtype in (torch.bfloat16, torch.float16)[: 1 + (FUSED.index(scheme) % 2 == one_row)]:
         rounding, x = precision(scheme, dtype), torch.randn(count, inner, device="cuda", dtype=dtype)
         out, gains = linear(inner, width, scheme, dtype), torch.randn(width, device="cuda", dtype=dtype)
         qkv, gate_up = ([linear(width, n, scheme, dtype) for n in sizes] for sizes in ((200, 37, 64), (136, 136)))
@@ -70,6 +74,44 @@ def test_fused_products_match_float64_on_ragged_shapes(scheme):
             y = fused_layers.gate(layers, normed)
             assert_close(y, silu(gate) * up, 3 * rounding)
             assert torch.equal(y, fused_layers.gate(layers, normed))
+
+
+@ON_HOPPER
+@pytest.mark.parametrize("family", ["float", "fp8", "mxfp6", "mxfp4", "int4", "fp8+fp8", "int4+fp8"])
+def test_tilings_of_llama_8b(family):
+    """At its real shapes, where the ring goes round many times."""
+    qkv, out = linear(4096, 6144, family, torch.bfloat16), linear(4096, 4096, family, torch.bfloat16)
+    gate_up, down = linear(4096, 28672, family, torch.bfloat16), linear(14336, 4096, family, torch.bfloat16)
+    rounding, gains = precision(family, torch.bfloat16), torch.ones(4096, **BF16)
+    for rows in (1, 7, 16, 30):
+        x = torch.randn(rows, 4096, **BF16)
+        assert_close(fused_layers.project([qkv], HalfNormed(x)), exact(qkv, x), rounding)
+        (gate, up), inner = exact(gate_up, x).chunk(2, 1), fused_layers.gate([gate_up], HalfNormed(x))
+        assert_close(inner, silu(gate) * up, 3 * rounding)
+        for layer, operand in ((out, x), (down, inner)):
+            hidden = torch.zeros_like(x)
+            fused_layers.add(layer, operand, hidden, gains, 0.0, then=[qkv])
+            assert_close(hidden, exact(layer, operand), rounding)
+
+
+@ON_HOPPER
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("scheme", WEIGHT_ONLY)
+def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_scales(scheme, dtype):
+    layer = nn.Linear(296, 200, bias=False, device="cuda", dtype=dtype).requires_grad_(False)
+    reach = 2 if dtype == torch.float16 else 9
+    by_row, by_column = torch.logspace(-reach, reach, 200, device="cuda"), torch.logspace(-2, 0, 296, device="cuda")
+    layer.weight.copy_(torch.randn(200, 296, device="cuda") * by_row[:, None] * by_column)
+    thinbit.quantize(layer, scheme)
+    expected, picked = layer.encoded().decode(), torch.empty(200, 296, device="cuda", dtype=dtype)
+    fused.pick_rows(layer.header.scheme, layer._parts(), torch.arange(200, device="cuda").flip(0), picked)
+    results = [picked.flip(0).float()]
+    for size in (1.0, 2.0 ** (-3 * reach), 2.0 ** (2 * reach)):
+        rows = torch.eye(296, device="cuda", dtype=dtype)[:, None] * size
+        results.append(torch.cat([fused_layers.project([layer], HalfNormed(x)) for x in rows]).T.float() / size)
+    floor = expected.abs().amax(1, keepdim=True) * 2**-20 + (2**-18 if dtype == torch.float16 else 0)
+    for result in results:
+        assert ((result - expected).abs() <= 2 * torch.finfo(dtype).eps * expected.abs() + floor).all()
 
 
 @ON_HOPPER

@@ -4,6 +4,7 @@ import gc
 import pytest
 import torch
 from families import FAMILIES, build, own_logits, random_prompts
+from support import relative
 
 import thinbit
 from thinbit import Generator, ThinbitError
@@ -12,22 +13,33 @@ from thinbit.llm.generator import OnStep
 pytest.importorskip("cuda.bindings")
 from thinbit.llm import kernel_loop
 
+STEPS = 10
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
-def worst_error(model, prompts, monkeypatch, *, steps=10, kv_cache="float", notes=()):
-    """The largest relative error of a step's logits, against transformers in float32 on each row alone."""
+def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):
+    """The generated sequences, and their logits as [row, step, vocabulary]."""
     generator, seen = Generator(model, kv_cache=kv_cache), []
-    sequences = generator.generate(prompts, steps)
+    sequences = generator.generate(prompts, STEPS)
     assert generator.loop == "fused" and (not ON_HOPPER or len(generator.notes) == len(notes)), generator.notes
     assert all(any(word in note for note in generator.notes) for word in notes)
     with monkeypatch.context() as patch:
         patch.setattr(kernel_loop, "AHEAD", 0)
         record = OnStep(lambda _: seen.append(generator._kernels._space.sampler.logits.float()))
-        assert generator.generate(prompts, steps, streamer=record) == sequences
-    logits, reference = torch.stack(seen, 1), copy.deepcopy(model).float()
-    assert logits.argmax(-1).tolist() == [ids[-steps:] for ids in sequences]
-    expected = torch.stack([own_logits(reference, ids[:-1], steps) for ids in sequences])
+        assert generator.generate(prompts, STEPS, streamer=record) == sequences
+    logits = torch.stack(seen, 1)
+    assert logits.argmax(-1).tolist() == [ids[-STEPS:] for ids in sequences]
+    return sequences, logits
+
+
+def in_transformers(model, sequences):
+    return torch.stack([own_logits(model, ids[:-1], STEPS) for ids in sequences])
+
+
+def worst_error(model, prompts, monkeypatch, **options):
+    """The largest relative error of a step's logits, against transformers in float32 on each row alone."""
+    sequences, logits = stepped(model, prompts, monkeypatch, **options)
+    expected = in_transformers(copy.deepcopy(model).float(), sequences)
     return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
@@ -40,18 +52,29 @@ def test_every_step_of_every_row_gives_transformers_logits(family, dtype, limit,
         assert worst_error(model, random_prompts(*lengths), monkeypatch) < limit
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize(
-    "scheme", ["int8", "fp8", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int4:g64", "int8+int8", "fp8+fp8", "float8dq-tensor"]
-)
-def test_every_scheme_gives_transformers_logits(scheme, fused, monkeypatch):
+def quantized(scheme, fused):
+    torch.manual_seed(0)
     model = build("smollm2" if fused else "qwen2").to("cuda", torch.bfloat16)
     if fused:
         thinbit.fuse(model)
     thinbit.quantize(model, scheme)
-    # Where activations are rounded, a last bit sends a value to another code.
-    limit = 0.3 if "+fp8" in scheme or "dq" in scheme else 0.12 if "+" in scheme else 0.06
-    assert worst_error(model, random_prompts(*range(3, 23 if fused else 5)), monkeypatch) < limit
+    return model
+
+
+@pytest.mark.parametrize(("fused", "lengths"), [(False, (11,)), (True, range(3, 23))])
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int4:g64"])
+def test_every_weight_only_scheme_gives_transformers_logits(scheme, fused, lengths, monkeypatch):
+    assert worst_error(quantized(scheme, fused), random_prompts(*lengths), monkeypatch) < 0.06
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("scheme", ["int8+int8", "fp8+fp8", "fp8:tensor+fp8:tensor"])
+def test_rounded_activations_cost_no_more_than_in_transformers(scheme, fused, monkeypatch):
+    """A last bit can send a value to another code, so both are judged against the same weights without rounding."""
+    model, unrounded = quantized(scheme, fused), quantized(scheme.split("+")[0], fused)
+    sequences, logits = stepped(model, random_prompts(*range(3, 19)), monkeypatch)
+    expected = in_transformers(unrounded.float(), sequences)
+    assert relative(logits, expected) < 1.15 * relative(in_transformers(model, sequences), expected) < 0.3
 
 
 @pytest.mark.skipif(not ON_HOPPER, reason="needs an H100")

@@ -148,10 +148,10 @@ def test_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_clean_under_compute_sanitizer(tool):
-    schemes = ["int4:g128", "mxfp6", "fp8+fp8", "fp8:block+fp8:block", "fp8:2of4+fp8", "int4:g128+fp8"]
-    code = f"import hopper_cases; hopper_cases.run_small({schemes})"
-    ours = "regex=^(weight_only|eight_bit|int4_fp8|widen_units|quantize_rows|quantize_groups|dequantize)$"
+@pytest.mark.parametrize("case", ["run_small", "run_decoding"])
+def test_clean_under_compute_sanitizer(tool, case):
+    code, kernels = f"import hopper_cases; hopper_cases.{case}()", Path(thinbit.__file__).parent.glob("kernels/*/*.cu")
+    ours = f"regex=^({'|'.join(path.stem for path in kernels)})$"
     # cuda.bindings probes the driver for functions that it may lack, which would count as errors.
     options = f"--tool {tool} --kernel-name {ours} --report-api-errors no --error-exitcode 1 --print-limit 4"
     paths = os.pathsep.join([str(Path(hopper_cases.__file__).parent), *sys.path])

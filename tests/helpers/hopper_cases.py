@@ -1,5 +1,7 @@
 """The schemes that the H100 kernels run, and a small run of them all for compute-sanitizer."""
 
+import re
+
 import torch
 from support import quantized_linear
 
@@ -18,6 +20,7 @@ KERNEL_OF = {
     }.items()
     for scheme in schemes.split()
 }
+NATIVE = [scheme for scheme, kernel in KERNEL_OF.items() if kernel != "hopper_rounded"]
 CAST_FORMATS = [
     *("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "mxfp8:ceil", "mxfp6:ceil", "mxfp4:ceil", "nvfp4"),
     *("fp8", "fp8_e5m2", "fp8:tensor", "fp8:g128", "int8", "int8:tensor", "int8:g32"),
@@ -29,8 +32,34 @@ def precision(scheme, dtype):
     return max(torch.finfo(dtype).eps, 1e-5, (2**-8 if "fast" in scheme else 2**-10) if "+fp8" in scheme else 0)
 
 
-def run_small(schemes):
-    for scheme in schemes:
+def assert_compiles(source, architecture="sm_90a"):
+    from thinbit.kernels.nvrtc import compiler
+
+    report = compiler.build(source.text, architecture)[1]
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report, source.text + report
+    assert not re.search("serialized|warning|ignored", report), source.text + report
+
+
+def run_decoding():
+    """Without graphs, which cannot be captured while every tensor has an allocation of its own."""
+    from families import build, random_prompts
+
+    from thinbit.llm import kernel_loop
+
+    kernel_loop.run_and_capture = lambda call, _: call()
+    for scheme, lengths, kv_cache in (
+        ("int4", (300,), "float"),
+        ("fp8+fp8", (3, 40), "fp8"),
+        ("float", [2] * 17, "float"),
+    ):
+        model = build("smollm2", num_hidden_layers=1, intermediate_size=1152).to("cuda", torch.bfloat16)
+        thinbit.quantize(model, scheme)
+        generator = thinbit.Generator(model, kv_cache=kv_cache)
+        generator.generate(random_prompts(*lengths), 2, temperature=1.0, top_k=9, top_p=0.9)
+
+
+def run_small():
+    for scheme in ("int4:g128", "mxfp6", "fp8+fp8", "fp8:block+fp8:block", "fp8:2of4+fp8", "int4:g128+fp8"):
         for outputs in (200, 37):
             _, layer = quantized_linear(1152, outputs, scheme, torch.bfloat16, device="cuda")
             for rows in (3, 70, 300, 2100):

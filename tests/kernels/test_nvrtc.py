@@ -1,10 +1,8 @@
 """What can be checked of the CUDA C++ kernels without a GPU."""
 
-import re
-
 import pytest
 import torch
-from hopper_cases import CAST_FORMATS, KERNEL_OF
+from hopper_cases import CAST_FORMATS, KERNEL_OF, NATIVE, assert_compiles
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,14 +15,6 @@ from thinbit.kernels.kernel import Problem
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.nvrtc import compiler
-
-NATIVE = [scheme for scheme, kernel in KERNEL_OF.items() if kernel != "hopper_rounded"]
-
-
-def assert_compiles(source, architecture="sm_90a"):
-    report = compiler.build(source.text, architecture)[1]
-    assert " 0 bytes stack frame, 0 bytes spill stores" in report, source.text + report
-    assert not re.search("serialized|warning|ignored", report), source.text + report
 
 
 @pytest.mark.parametrize("family", measured_tilings())
@@ -59,6 +49,7 @@ def test_every_scheme_compiles_without_spills(name):
         assert_compiles(cast.quantize_groups(feeds_product=True) if cast.spec.group else by_row)
     else:
         assert_compiles(widening_source(scheme, torch.bfloat16))
+        assert_compiles(widening_source(scheme, torch.float16, "pick_rows"))
 
 
 @pytest.mark.parametrize("name", CAST_FORMATS)
@@ -68,6 +59,7 @@ def test_casts_compile_for_every_gpu_that_they_claim(name):
         architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*max(capability, cast.oldest_gpu))
         assert_compiles(cast.quantize_groups() if cast.spec.group else cast.quantize_rows(), architecture)
         assert_compiles(cast.dequantize(), architecture)
+    assert_compiles(cast.find_peak(), architecture)
 
 
 @given(

@@ -10,8 +10,10 @@ from thinbit.kernels.decoding.run import add_norm, swiglu
 from thinbit.kernels.hopper import fused
 from thinbit.kernels.hopper.fused import HalfNormed, Weight
 from thinbit.kernels.hopper.fused_tilings import ROWS
+from thinbit.kernels.hopper.units import TILED
+from thinbit.kernels.nvrtc.launch import aligned
 from thinbit.llm.llama import Llama
-from thinbit.nn.layers import QuantLinear
+from thinbit.nn.layers import QuantEmbedding, QuantLinear
 
 FUSING_KERNELS = ("hopper_weight_only", "hopper_widen", "hopper_8bit", "hopper_int4_fp8")
 """The routes whose layout and arithmetic the fused products share."""
@@ -28,6 +30,17 @@ def notes(llama: Llama, rows: int) -> tuple[str, ...]:
         for reason in dict.fromkeys(reasons)
         if reason
     )
+
+
+def embed(llama: Llama, ids: Tensor) -> Tensor:
+    table, like = llama.embedding, llama.norm
+    on_hopper = torch.cuda.get_device_capability(like.device) == (9, 0)
+    if not (on_hopper and isinstance(table, QuantEmbedding) and table.header.layout == TILED.name):
+        values: Tensor = table(ids)
+        return values.contiguous()
+    out = like.new_empty((len(ids), len(like)))
+    fused.pick_rows(table.header.scheme, [aligned(part) for part in table._parts()], ids.long(), out)
+    return out
 
 
 def project(layers: Layers, x: HalfNormed, out: Tensor | None = None) -> Tensor:

@@ -15,6 +15,7 @@ def heads_of(llama: Llama, *, fp8_cache: bool) -> Heads:
         normed=bool(llama.blocks[0].head_norms),
         dtype=llama.norm.dtype,
         fp8_cache=fp8_cache,
+        depth=2 if torch.cuda.get_device_capability(llama.norm.device) in ((8, 0), (9, 0), (10, 0)) else 1,
     )
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from thinbit.llm.kernel_loop import KernelLoop
 
 NEW_TOKENS = 128
+FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
 KERNELS, LLAMA, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transformers"
 
 
@@ -166,9 +167,10 @@ class Generator:
             finally:
                 self._running = False
         # Raised out here, since the other error's traceback holds on to the memory.
+        smaller = "" if self._fp8_cache or self.loop not in (KERNELS, LLAMA) else FP8_ADVICE
         raise ThinbitError(
             f"out of memory on {self._model.device} for {len(request.prompts)} prompt(s) of up to {request.length} "
-            "tokens, new ones included. Lower max_new_tokens or the batch, or pass kv_cache='fp8' to the Generator."
+            f"tokens, new ones included. Lower max_new_tokens or the batch{smaller}."
         )
 
     def _decode(self, request: Request) -> None:

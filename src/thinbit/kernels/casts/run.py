@@ -20,16 +20,17 @@ def quantize(x: Tensor, spec: Spec) -> Encoded:
     shape, x = tuple(x.shape), aligned(x.detach())
     rows, columns = matrix_shape(shape)
     parts = {name: x.new_empty(size, dtype=dtype) for name, (size, dtype) in part_types(spec, shape).items()}
-    function = _quantizer(Cast(spec, columns, x.dtype), x.device)
+    cast = Cast(spec, columns, x.dtype)
+    function = _quantizer(cast, x.device)
     if spec.group is None:
-        peak = _peak(x) if spec.cover == "tensor" else None
+        peak = _peak(cast, x) if spec.cover == "tensor" else None
         scales = x.new_empty((rows, 1), dtype=torch.int32)
         function(rows, x.data_ptr(), parts["codes"].data_ptr(), scales.data_ptr(), address(peak), 0)
         parts["scales"] = scales if peak is None else scales[:1].clone()
         return Encoded(spec, shape, parts)
     if "tensor_scale" in parts:
         assert spec.format.element is not None
-        parts["tensor_scale"] = scale_formats.tensor_scale(_peak(x), spec.format.element).view(torch.int32)
+        parts["tensor_scale"] = scale_formats.tensor_scale(_peak(cast, x), spec.format.element).view(torch.int32)
     _run_flat(function, "quantize", x, parts)
     return Encoded(spec, shape, parts)
 
@@ -54,7 +55,7 @@ def product_input(
 
     def by_row(x: Tensor) -> tuple[Tensor, Tensor]:
         rows, x = x.shape[0], aligned(x)
-        peak = _peak(x) if rows > 1 and spec.cover == "tensor" else None
+        peak = _peak(cast, x) if rows > 1 and spec.cover == "tensor" else None
         codes, scales = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(rows, dtype=torch.float32)
         function(rows, x.data_ptr(), codes.data_ptr(), scales.data_ptr(), address(peak), 0)
         return codes, scales
@@ -78,12 +79,19 @@ def _dequantizer(cast: Cast, device: torch.device) -> Function:
     return load(cast.dequantize(), device)
 
 
+@functools.cache
+def _peak_finder(cast: Cast, device: torch.device) -> Function:
+    return load(cast.find_peak(), device)
+
+
 def _run_flat(function: Function, direction: str, floats: Tensor, parts: dict[str, Tensor]) -> None:
     eights = floats.numel() // 8
     addresses = (address(parts.get(name)) for name in ("codes", "scales", "tensor_scale"))
     function(-(-eights // (THREADS * DEPTH[direction])), floats.data_ptr(), *addresses, eights)
 
 
-def _peak(x: Tensor) -> Tensor:
-    peak: Tensor = torch.linalg.vector_norm(x, torch.inf, dtype=torch.float32)
+def _peak(cast: Cast, x: Tensor) -> Tensor:
+    peak, eights = x.new_zeros((), dtype=torch.float32), x.numel() // 8
+    blocks = -(-eights // (THREADS * DEPTH["find_peak"]))
+    _peak_finder(cast, x.device)(blocks, x.data_ptr(), peak.data_ptr(), eights, 0, 0)
     return peak

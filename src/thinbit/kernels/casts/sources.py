@@ -11,7 +11,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_ROW = 1 << 16
 """A block holds its row in registers."""
 THREADS = 256
-DEPTH = {"quantize": 2, "dequantize": 1}
+DEPTH = {"quantize": 2, "dequantize": 1, "find_peak": 8}
 """How many loads a thread has in flight."""
 
 
@@ -56,6 +56,9 @@ class Cast:
             "DEPTH": DEPTH["quantize"],
         }
         return self._source("quantize_groups", THREADS, own)
+
+    def find_peak(self) -> Source:
+        return self._source("find_peak", THREADS, {"DEPTH": DEPTH["find_peak"]})
 
     def dequantize(self) -> Source:
         cover = self.spec.cover

@@ -25,15 +25,20 @@ struct Arguments {
     int splits;
 };
 
-// A lane's values of one key or value that LANES lanes share. They take turns in pieces of up to 16 bytes.
+// A lane's values of one key or value that LANES lanes share. They take turns in pieces of up to 16 bytes. On its
+// way from the cache, each piece waits in a slot of shared memory that only this lane uses.
 template <int LANES> struct Slice {
     static constexpr int BYTES = HEAD_SIZE * ITEM_BYTES / LANES, PIECE = BYTES % 16 == 0 ? 16 : BYTES % 8 == 0 ? 8 : 4;
     using Piece = Vector<u32, PIECE / 4>;
+    using Slots = Piece[BYTES / PIECE][32];
     Piece pieces[BYTES / PIECE];
 
-    __device__ void load(const u8* head, int token, int lane) {
+    DEVICE void fetch(Slots& slots, const u8* head, int token, int lane) {
         const Piece* from = reinterpret_cast<const Piece*>(head + u64(token) * (HEAD_SIZE * ITEM_BYTES)) + lane;
-        UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) pieces[i] = from[i * LANES];
+        UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) copy_piece<true>(&slots[i][threadIdx.x % 32], from + i * LANES);
+    }
+    __device__ Slice(const Slots& slots) {
+        UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) pieces[i] = slots[i][threadIdx.x % 32];
     }
     __device__ u32 word_of(int value) const {
         const int word = value * ITEM_BYTES / 4;
@@ -53,44 +58,58 @@ template <class Slice> DEVICE u32 operand(const Slice& low, int i, const Slice& 
     return pair;
 }
 
-DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define MMA(type)                                                                                                      \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-    if constexpr (HALF) MMA("f16");
-    else MMA("bf16");
-}
+// The 16 keys and values that a warp takes at a time.
+struct Batch {
+    Slice<4>::Slots keys[2];
+    Slice<8>::Slots values[4];
+    float scales[FP8 ? 8 : 1][FP8 ? 32 : 4];  // of a lane's four keys, and of their values
+};
+
+// What a warp has in shared memory. Its partial result takes the place of its batches.
+union Room {
+    Batch batches[DEPTH];
+    Partial partial;
+};
+struct Shared {
+    Room rooms[WARPS];
+    Partial of_new_token;
+    alignas(16) u32 queries[QUERIES][PAIRS + 4];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+extern __shared__ __align__(16) u8 shared_memory[];
 
 // One warp's walk over its keys. Lane 4g + t scores keys 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16 for query g.
 struct Walk {
     const u8 *keys, *values;
     const float *key_scales, *value_scales;
-    int end, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    Slice<4> k[2];
-    Slice<8> v[4];
-    float k_scale[4], v_scale[4], sums[STEPS][4] = {}, peak = NO_SCORE, total = 0;
+    int end, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+    float sums[STEPS][4] = {}, peak = NO_SCORE, total = 0;
 
     __device__ int own_key(int first, int i) const { return first + i / 2 * 8 + 2 * t + i % 2; }
 
     // Keys past the end repeat the last, since what lies there may be NaN.
-    __device__ void load(int first) {
-        if (first >= end) return;
-        UNROLLED for (int i = 0; i < 2; ++i) k[i].load(keys, min(first + 8 * i + g, end - 1), t);
-        UNROLLED for (int i = 0; i < (FP8 ? 4 : 0); ++i) k_scale[i] = key_scales[min(own_key(first, i), end - 1)];
-        UNROLLED for (int i = 0; i < 4; ++i) v[i].load(values, min(own_key(first, i), end - 1), g);
-        UNROLLED for (int i = 0; i < (FP8 ? 4 : 0); ++i) v_scale[i] = value_scales[min(own_key(first, i), end - 1)];
+    __device__ void fetch(Batch& to, int first) const {
+        if (first < end) {
+            UNROLLED for (int i = 0; i < 2; ++i) Slice<4>::fetch(to.keys[i], keys, min(first + 8 * i + g, end - 1), t);
+            UNROLLED for (int i = 0; i < 4; ++i) Slice<8>::fetch(to.values[i], values, min(own_key(first, i), end - 1), g);
+            UNROLLED for (int i = 0; i < (FP8 ? 8 : 0); ++i)
+                copy_piece(&to.scales[i][lane], (i < 4 ? key_scales : value_scales) + min(own_key(first, i % 4), end - 1));
+        }
+        asm volatile("cp.async.commit_group;" ::: "memory");
     }
 
-    __device__ void take(int first, const u32* query) {
+    __device__ void take(Batch& batch, int first, const u32* query) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+        const Slice<4> k[2] = {batch.keys[0], batch.keys[1]};
         float scores[2][4] = {}, weights[4];
         UNROLLED for (int e = 0; e < HEAD_SIZE / 4; e += 4) {
             const uint2 q = *reinterpret_cast<const uint2*>(query + Slice<4>::place_of(e, t) / 2);
             UNROLLED for (int i = 0; i < 2; ++i)
-                mma(scores[i], q.x, 0, q.y, 0, operand(k[i], e, k[i], e + 1), operand(k[i], e + 2, k[i], e + 3));
+                warp_mma<HALF>(scores[i], q.x, 0, q.y, 0, operand(k[i], e, k[i], e + 1), operand(k[i], e + 2, k[i], e + 3));
         }
         const float before = peak;
         UNROLLED for (int i = 0; i < 4; ++i) {
-            weights[i] = own_key(first, i) < end ? scores[i / 2][i % 2] * (FP8 ? k_scale[i] * SCALING : SCALING) : NO_SCORE;
+            weights[i] = own_key(first, i) < end ? scores[i / 2][i % 2] * (FP8 ? batch.scales[i][lane] * SCALING : SCALING) : NO_SCORE;
             peak = fmaxf(peak, weights[i]);
         }
         UNROLLED for (int step = 1; step < 4; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, step));
@@ -98,16 +117,17 @@ struct Walk {
         total *= fade;
         UNROLLED for (int i = 0; i < 4; ++i) {
             total += weights[i] = exp2f(weights[i] - peak);
-            if constexpr (FP8) weights[i] *= v_scale[i];
+            if constexpr (FP8) weights[i] *= batch.scales[4 + i][lane];
         }
+        const Slice<8> v[4] = {batch.values[0], batch.values[1], batch.values[2], batch.values[3]};
         const u32 low = narrow_pair<HALF>(weights[0], weights[1]), high = narrow_pair<HALF>(weights[2], weights[3]);
         UNROLLED for (int step = 0; step < STEPS; ++step) {
             const int e = 2 * step;
             UNROLLED for (int i = 0; i < 4; ++i) sums[step][i] *= fades[i % 2];
-            mma(sums[step], operand(v[0], e, v[1], e), operand(v[0], e + 1, v[1], e + 1), operand(v[2], e, v[3], e),
+            warp_mma<HALF>(sums[step], operand(v[0], e, v[1], e), operand(v[0], e + 1, v[1], e + 1), operand(v[2], e, v[3], e),
                 operand(v[2], e + 1, v[3], e + 1), low, high);
         }
-        load(first + TURN_KEYS);
+        fetch(batch, first + DEPTH * TURN_KEYS);
     }
 
     __device__ void store(Partial& to) {
@@ -122,26 +142,25 @@ struct Walk {
 
 struct Merged { float2 pair, peak_and_total; };
 
-template <int MOST> DEVICE Merged merge(const Partial* parts, int count, int query, int pair) {
+template <int MOST, class Parts> DEVICE Merged merge(Parts parts, int count, int query, int pair) {
     float2 pairs[MOST], tails[MOST];
     float peak = NO_SCORE;
     UNROLLED for (int i = 0; i < MOST; ++i) {
-        const float2* from = parts[min(i, count - 1)][query];
-        pairs[i] = from[pair], tails[i] = from[PAIRS];
+        pairs[i] = {0, 0}, tails[i] = {NO_SCORE, 0};
+        if (i < count) pairs[i] = parts(i)[query][pair], tails[i] = parts(i)[query][PAIRS];
     }
     UNROLLED for (int i = 0; i < MOST; ++i) peak = fmaxf(peak, tails[i].x);
     Merged all{{0, 0}, {peak, 0}};
     UNROLLED for (int i = 0; i < MOST; ++i) {
-        const float fade = i < count ? exp2f(tails[i].x - peak) : 0;
+        const float fade = exp2f(tails[i].x - peak);
         all.pair.x += pairs[i].x * fade, all.pair.y += pairs[i].y * fade, all.peak_and_total.y += tails[i].y * fade;
     }
     return all;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const Arguments args) {
-    __shared__ __align__(16) u32 queries[QUERIES][PAIRS + 4];
-    __shared__ Partial partials[WARPS + 1];  // the last is the new token's
-    __shared__ bool is_last;
+// The bounds hold it to 96 registers, so that a block fits beside those of a product.
+extern "C" __global__ void __launch_bounds__(320, 2) attend(const Arguments args) {
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
     let_next_kernel_start();
     const Layer& layer = args.layer;
     const int units = layer.batch * KV_HEADS * BUNDLES, unit = blockIdx.x % units, split = blockIdx.x / units;
@@ -156,20 +175,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const Arguments 
     const u64 keys = layer.start(0, row, kv_head), values = layer.start(1, row, kv_head);
     constexpr int BYTES = HEAD_SIZE * ITEM_BYTES;
     Walk walk{layer.cache + keys * BYTES, layer.cache + values * BYTES, layer.scales + keys, layer.scales + values, min(position, begin + share)};
-    walk.load(begin + 16 * warp);
-    for (int byte = threadIdx.x * 64; byte < min(walk.end - begin - TURN_KEYS, TURN_KEYS) * BYTES; byte += THREADS * 64) {
-        const u64 offset = u64(begin + TURN_KEYS) * BYTES + byte;
-        asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(walk.keys + offset), "l"(walk.values + offset));
-    }
     const Turn turn_query(layer, position, false), turn_key(layer, position, true);
+    Room& room = shared.rooms[warp];
+    UNROLLED for (int i = 0; i < DEPTH; ++i) walk.fetch(room.batches[i], begin + i * TURN_KEYS + 16 * warp);
     wait_for_earlier_kernels();
 
     if (warp < QUERIES) {
         const auto head = [&](int index) { return Head::at(args.qkv + (row * QKV_HEADS + index) * PAIRS); };
         const Head query = turn_query(head(first_query + min(warp, own_queries - 1)));
         const Head key = turn_key(head(HEADS + kv_head)), value = head(HEADS + KV_HEADS + kv_head);
-        query.store<HALF>(queries[warp]);
-        float2* own = partials[WARPS][warp];
+        query.store<HALF>(shared.queries[warp]);
+        float2* own = shared.of_new_token[warp];
         const float score = query.dot(key) * SCALING;
         if (threadIdx.x % 32 == 0) own[PAIRS] = {score, 1};
         UNROLLED for (int half = 0; half < 2; ++half)
@@ -177,8 +193,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const Arguments 
         if (warp == 0 && split == 0 && bundle == 0) key.store_in_cache(layer, keys + position), value.store_in_cache(layer, values + position);
     }
     __syncthreads();
-    _Pragma("unroll 1") for (int first = begin + 16 * warp; first < walk.end; first += TURN_KEYS) walk.take(first, queries[min(walk.g, QUERIES - 1)]);
-    walk.store(partials[warp]);
+    _Pragma("unroll 1") for (int first = begin + 16 * warp, turn = 0; first < walk.end; first += TURN_KEYS, ++turn)
+        walk.take(room.batches[turn % DEPTH], first, shared.queries[min(walk.g, QUERIES - 1)]);
+    __syncwarp();
+    walk.store(room.partial);
     __syncthreads();
 
     const auto finish = [&](int item, const Merged& all) {
@@ -186,20 +204,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const Arguments 
         args.out[(row * HEADS + first_query) * PAIRS + item] = narrow_pair<FLOAT16>(all.pair.x * factor, all.pair.y * factor);
     };
     Partial* shares = args.shares + unit * args.splits;
-    for (int item = threadIdx.x; item < own_queries * PAIRS; item += THREADS) {
-        const Merged all = merge<WARPS + 1>(partials, WARPS + (split == 0), item / PAIRS, item % PAIRS);
+    const auto of_warp = [&](int i) -> const Partial& { return i < WARPS ? shared.rooms[i].partial : shared.of_new_token; };
+    const auto of_block = [&](int i) -> const Partial& { return shares[i]; };
+    _Pragma("unroll 1") for (int item = threadIdx.x; item < own_queries * PAIRS; item += THREADS) {
+        const Merged all = merge<WARPS + 1>(of_warp, WARPS + (split == 0), item / PAIRS, item % PAIRS);
         if (splits == 1) finish(item, all);
         else shares[split][item / PAIRS][item % PAIRS] = all.pair;
         if (splits > 1 && item % PAIRS == 0) shares[split][item / PAIRS][PAIRS] = all.peak_and_total;
     }
     if (splits == 1) return;
     __syncthreads();
-    if (threadIdx.x == 0) {
-        u32 before;
+    u32 before = ~0u;
+    if (threadIdx.x == 0)
         asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(args.finished + unit), "r"(splits - 1) : "memory");
-        is_last = before == splits - 1;
-    }
-    __syncthreads();
-    for (int item = threadIdx.x; is_last && item < own_queries * PAIRS; item += THREADS)
-        finish(item, merge<MOST_SPLITS>(shares, splits, item / PAIRS, item % PAIRS));
+    if (!__syncthreads_or(before == splits - 1)) return;
+    _Pragma("unroll 1") for (int item = threadIdx.x; item < own_queries * PAIRS; item += THREADS)
+        finish(item, merge<MOST_SPLITS>(of_block, splits, item / PAIRS, item % PAIRS));
 }

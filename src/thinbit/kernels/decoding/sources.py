@@ -24,6 +24,8 @@ class Heads:
     normed: bool
     dtype: torch.dtype
     fp8_cache: bool
+    depth: int = 2
+    """How many batches of keys a warp of attention has on their way. Cards with 100 KB an SM have room for one."""
 
     @property
     def bundles(self) -> int:
@@ -46,8 +48,17 @@ class Heads:
             "HEAD_NORMS": self.normed,
             "SCALING": math.log2(math.e) / math.sqrt(self.size),
             "MOST_SPLITS": MOST_SPLITS,
+            "DEPTH": self.depth,
         }
-        return Source.of(f"decoding/{name}.cu", constants, threads=THREADS, beside_products=name == "attend")
+        shared_bytes = self._attention_bytes() if name == "attend" else 0
+        return Source.of(f"decoding/{name}.cu", constants, threads=THREADS, shared_bytes=shared_bytes)
+
+    def _attention_bytes(self) -> int:
+        """`Shared` in attend.cu."""
+        queries = min(8, self.count // self.kv_count)
+        batch = 32 * self.size + 1024 if self.fp8_cache else 64 * self.size + 16
+        partial = -(-queries * (4 * self.size + 8) // 16) * 16
+        return THREADS // 32 * max(self.depth * batch, partial) + partial + queries * (2 * self.size + 16) + 16
 
 
 def add_norm(columns: int, dtype: torch.dtype) -> Source:

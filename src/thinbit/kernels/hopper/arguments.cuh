@@ -14,6 +14,7 @@ struct Weight {
 struct Arguments {
     TensorMap x, y;
     Weight weights[WEIGHTS];
+    const uint4* row;  // x, for ONE_ROW
     const float* x_scales;
     u16* out;
     float* squares;  // this and the next two are explained in fused.cuh
@@ -22,7 +23,7 @@ struct Arguments {
     int rows, inputs;
     int outputs;  // rows of all the weights, counted as `strip_at` does
     int stride;   // of `out`
-    int eager;    // as in recipes.py
+    short eager, flight;  // as in recipes.py
     float epsilon;
 };
 

@@ -37,15 +37,18 @@ struct FusedEnding {
     u16 hidden[TURNS][4], gains[TURNS][2];  // fetched before the sums are computed
 
     __device__ FusedEnding(const Arguments& args, const Job& job, const Thread& thread) {
+        UNROLLED for (int i = 0; i < (RESIDUAL ? 2 * TURNS : 0); ++i) {
+            const Chunk chunk(args, job, thread, i / 2 * WARPS * TEAMS + thread.warp);
+            gains[i / 2][i % 2] = args.gains && chunk.count > i % 2 * 8 ? args.gains[chunk.column + i % 2 * 8] : 0;
+        }
+    }
+
+    __device__ void start(const Arguments& args, const Job& job, const Thread& thread) {
         if constexpr (NORMED) find_norms(args, thread);
-        UNROLLED for (int turn = 0; turn < (RESIDUAL ? TURNS : 0); ++turn) {
-            const Chunk chunk(args, job, thread, turn * WARPS * TEAMS + thread.warp);
-            UNROLLED for (int i = 0; i < 4; ++i) {
-                const int m = chunk.m + i % 2, n = chunk.column + i / 2 * 8;
-                const bool exists = chunk.slot < chunks_owned_by(part_of_k()) && chunk.count > i / 2 * 8;
-                hidden[turn][i] = exists && m < args.rows ? args.out[m * args.stride + n] : 0;
-                if (i % 2 == 0) gains[turn][i / 2] = exists && args.gains ? args.gains[n] : 0;
-            }
+        UNROLLED for (int i = 0; i < (RESIDUAL ? 4 * TURNS : 0); ++i) {
+            const Chunk chunk(args, job, thread, i / 4 * WARPS * TEAMS + thread.warp);
+            const int m = chunk.m + i % 2, offset = i / 2 % 2 * 8;
+            hidden[i / 4][i % 4] = m < args.rows && chunk.count > offset ? args.out[m * args.stride + chunk.column + offset] : 0;
         }
     }
 

@@ -12,7 +12,7 @@ from thinbit.formats.schemes import Scheme
 from thinbit.kernels.hopper.bind import input_cast
 from thinbit.kernels.hopper.fused_tilings import fused_tiling
 from thinbit.kernels.hopper.product import NO_MAP, arguments, weight_fields
-from thinbit.kernels.hopper.recipes import Fusion, Tiling, recipe_for
+from thinbit.kernels.hopper.recipes import Fusion, Tiling, recipe_for, widening_source
 from thinbit.kernels.kernel import Problem
 from thinbit.kernels.nvrtc.launch import address, load, tensor_map
 
@@ -60,6 +60,12 @@ def add_and_half_norm(
     return HalfNormed(amplified, squares, epsilon)
 
 
+def pick_rows(scheme: Scheme, parts: Sequence[Tensor], rows: Tensor, out: Tensor) -> None:
+    """Of a weight in the tiled layout. The caller vouches for `rows`, which are int64."""
+    function = load(widening_source(Scheme(scheme.weights), out.dtype, "pick_rows"), out.device)
+    function(len(rows) * parts[0].shape[1], *map(address, (parts[0], parts[1], rows, out)), out.shape[1])
+
+
 def _launch(
     scheme: Scheme,
     fusion: Fusion,
@@ -71,15 +77,15 @@ def _launch(
 ) -> None:
     (rows, inputs), outputs = x.x.shape, sum(-(-weight.outputs // 64) * 64 for weight in weights)
     problem = Problem(scheme, (outputs, inputs), out.dtype, out.device)
-    kernel = _kernel(problem, fusion, fused_tiling(problem, fusion, rows))
+    kernel = _kernel(problem, *fused_tiling(problem, fusion, rows))
     operand, x_scales = kernel.cast(x.x)
     kernel.function(
         -(-outputs // kernel.tiling.block_n) * kernel.tiling.split,
         tensor_map(operand.data_ptr(), rows, operand.shape[1], operand.element_size(), rows),
         NO_MAP,
         *(field for weight in weights for field in weight_fields(kernel.recipe, *weight)),
-        *map(address, (x_scales, out, x.squares, gains, amplified)),
-        *(rows, inputs, outputs, out.stride(0), kernel.tiling.eager, x.epsilon),
+        *map(address, (operand, x_scales, out, x.squares, gains, amplified)),
+        *(rows, inputs, outputs, out.stride(0), kernel.tiling.eager, kernel.tiling.flight, x.epsilon),
     )
 
 

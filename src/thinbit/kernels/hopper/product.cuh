@@ -1,6 +1,7 @@
 // The frame of every product: one warp copies operands into the ring, and the warpgroups multiply them.
 //
-// A kernel supplies a struct with the type `Sum`, and the functions `copy_weights`, `multiply` and `row_scale`.
+// A kernel supplies a struct with the type `Sum`, and the functions `copy_weights`, `multiply` and `row_scale`. With
+// ONE_ROW, `stream_weights` and `fetch_row` take the place of the first.
 #pragma once
 #include "hopper/fused.cuh"
 
@@ -10,9 +11,9 @@ DEVICE int stage_bytes(const Arguments& args) {
 }
 
 // `copy_weights` for the tiled layout.
-DEVICE void copy_unit(const Arguments& args, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy) {
+DEVICE void copy_unit(const Arguments& args, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy, int count = 1) {
     const int tile = strip.row(0) / 64;  // a tile past the end repeats the last, and is never stored
-    copy_bytes(to, strip.weight.units + (u64(tile) * ceil_div(args.inputs, 128) + k) * TILE_BYTES, TILE_BYTES, landed, policy);
+    copy_bytes(to, strip.weight.units + (u64(tile) * ceil_div(args.inputs, 128) + k) * TILE_BYTES, count * TILE_BYTES, landed, policy);
 }
 
 // The blocks of a crew take turns to fetch a box for all.
@@ -37,12 +38,12 @@ template <class Product> DEVICE void copy_operands(const Arguments& args, const 
         rest().full[stage].arrive_expecting(stage_bytes(args));
         UNROLLED for (int tile = 0; tile < GROUPS * TILES; ++tile)
             Product::copy_weights(args, shared().w(stage, tile), strip_at(args, job.n + tile * 64), k, rest().full[stage], policy);
-        if (MEETS && args.eager >= 2 && k == max(job.begin, job.end - 1 - (args.eager - 2) * STAGES / 2)) let_next_kernel_start();
+        if (FUSED && args.eager == 2 && k + 1 == job.end) let_next_kernel_start();
     };
     // Weights do not depend on the kernel before this one, so the ring fills with them while that still runs.
     const Job first = jobs[blockIdx.x / CLUSTER];
     int early = min(STAGES, first.end - first.begin);
-    for (int stage = 0; stage < early; ++stage) copy_weights(first, first.begin + stage, stage);
+    _Pragma("unroll 1") for (int stage = 0; stage < early; ++stage) copy_weights(first, first.begin + stage, stage);
     prefetch(args.x);
     wait_for_earlier_kernels();
     if (args.eager == 0) let_next_kernel_start();
@@ -62,16 +63,18 @@ template <class Product> DEVICE void copy_operands(const Arguments& args, const 
 }
 
 template <class Product> DEVICE void compute(const Arguments& args, const Jobs& jobs, const Thread& thread) {
-    Ring ring{thread.team};
-    wait_for_earlier_kernels();
+    Ring ring{thread.team / DEPTH};
     for (int index = blockIdx.x / CLUSTER; index < jobs.count(); index += gridDim.x / CLUSTER) {
         Job job = jobs[index];
         job.begin += thread.team;
-        const Finish<Product> finish(args, job, thread);
-        const typename Choice<FUSED, FusedEnding, PlainEnding>::Type ending(args, job, thread);
+        Finish<Product> finish(args, job, thread);
+        typename Choice<FUSED, FusedEnding, PlainEnding>::Type ending(args, job, thread);
+        wait_for_earlier_kernels();
+        if constexpr (ONE_ROW) Product::fetch_row(args, job, thread);
+        finish.start(args, job, thread), ending.start(args, job, thread);
         typename Product::Sum sums[TILES][SUMS] = {};
         Product::multiply(args, job, thread, ring, sums);
-        if constexpr (X_ROW_SCALES) wait_for_floats(), warpgroup_sync(thread.warpgroup);
+        if constexpr (X_ROW_SCALES) wait_for_own_copies(), warpgroup_sync(thread.warpgroup);
         ending.store(args, job, thread, [&](int tile, int j) { return finish(sums, tile, j, thread); });
         if constexpr (MEETS) break;
     }
@@ -83,11 +86,12 @@ template <class Product> DEVICE void run_product(const Arguments& args) {
     const Jobs jobs(args);
     const Thread thread;
     if (thread.warp == WARPS * TEAMS && elected()) {
-        UNROLLED for (int stage = 0; stage < STAGES; ++stage) rest().full[stage].init(1), rest().empty[stage].init(WARPS * (31 + CREW));
+        UNROLLED for (int stage = 0; stage < STAGES; ++stage) rest().full[stage].init(1), rest().empty[stage].init(WARPS * DEPTH * (31 + CREW));
         if constexpr (SPLIT > 1) {
             rest().delivered.init(1);
             rest().delivered.arrive_expecting(chunks_owned_by(part_of_k()) * FACTORS * PARTS * 512);
         }
+        if constexpr (ONE_ROW) rest().zeros = {};
         publish_barriers();
     }
     __syncthreads();
@@ -95,7 +99,10 @@ template <class Product> DEVICE void run_product(const Arguments& args) {
 
     if (thread.warpgroup == GROUPS * TEAMS) {
         if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (thread.warp == WARPS * TEAMS && elected()) copy_operands<Product>(args, jobs);
+        if (thread.warp == WARPS * TEAMS && elected()) {
+            if constexpr (ONE_ROW) Product::stream_weights(args, jobs[blockIdx.x / CLUSTER]);
+            else copy_operands<Product>(args, jobs);
+        }
         __syncwarp();
         if constexpr (INBOX_IN_RING) cluster_arrive(), cluster_wait();
     } else {

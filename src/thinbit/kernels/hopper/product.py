@@ -16,10 +16,12 @@ NO_MAP = bytes(MAP_BYTES)
 @functools.cache
 def arguments(weights: int) -> struct.Struct:
     """`Arguments` in arguments.cuh."""
-    return struct.Struct(f"{MAP_BYTES}s" * 2 + f"{MAP_BYTES}s{MAP_BYTES}s3Q2i32x" * weights + "5Q5if")
+    return struct.Struct(f"{MAP_BYTES}s" * 2 + f"{MAP_BYTES}s{MAP_BYTES}s3Q2i32x" * weights + "6Q4i2hf56x")
 
 
-def weight_fields(recipe: Recipe, outputs: int, parts: Sequence[Tensor], bias: Tensor | None) -> tuple[bytes | int, ...]:
+def weight_fields(
+    recipe: Recipe, outputs: int, parts: Sequence[Tensor], bias: Tensor | None
+) -> tuple[bytes | int, ...]:
     """`Weight` in arguments.cuh. A float weight is its only part."""
     codes, positions, scales = parts[0], parts[-1], parts[len(parts) > 1]
     tiled, sparse, start = recipe.instruction.w_in_registers, recipe.instruction.sparse, codes.data_ptr()
@@ -56,7 +58,7 @@ class Product:
             tensor_map(x.data_ptr(), rows, columns, x.element_size(), min(rows, tiling.block_m)),
             tensor_map(y.data_ptr(), rows, outputs, 2, tiling.box_rows) if self.boxed else NO_MAP,
             *weight_fields(self.recipe, outputs, parts, bias),
-            *(address(x_scales), y.data_ptr(), 0, 0, 0),
-            *(rows, self.inputs, outputs, outputs, tiling.eager, 0.0),
+            *(0, address(x_scales), y.data_ptr(), 0, 0, 0),
+            *(rows, self.inputs, outputs, outputs, tiling.eager, 0, 0.0),
         )
         return y

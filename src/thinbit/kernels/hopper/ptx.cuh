@@ -53,13 +53,6 @@ DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-DEVICE u64 cache_policy(bool read_once) {
-    u64 policy;
-    if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
 DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& landed, u64 policy) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
@@ -89,11 +82,6 @@ template <int PENDING> DEVICE void wait_until_boxes_are_read() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-DEVICE void copy_float(float* to, const float* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-DEVICE void wait_for_floats() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 DEVICE void send(int rank, float4* to, float4 values, Barrier& landed) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
                      "r"(address_in(rank, to)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w),
@@ -104,6 +92,12 @@ DEVICE void send(int rank, float4* to, float4 values, Barrier& landed) {
 DEVICE void store_transposed(void* to, u32 a, u32 b, u32 c, u32 d) {
     asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
                  "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+// Four 8 x 8 fragments. Lane 8i + r gives the address of row r of the i-th.
+DEVICE void load_fragments(u32 (&to)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
 }
 
 // An operand of `mma` in shared memory: rows of 128 swizzled bytes, so 1024 bytes from one 8 rows to the next.

@@ -14,7 +14,7 @@ from thinbit.kernels.nvrtc.source import Source
 PTX_TYPES = {"int8": "s8", "fp8": "e4m3", "fp8_e5m2": "e5m2"}
 SM_SHARED_BYTES = 228 * 1024
 """Each block on an SM also costs 1024 of them."""
-MAX_STAGES = 16
+MAX_STAGES, MAX_FUSED_STAGES = 16, 32
 
 
 class Tiling(NamedTuple):
@@ -26,11 +26,14 @@ class Tiling(NamedTuple):
     split: int = 1
     crew: int = 1
     teams: int = 1
-    resident: int = 1
-    """How many blocks fit on an SM. Room for a second lets the next product fetch its weights while this one runs."""
+    resident: float = 1
+    """How many blocks fit on an SM. Room for a second lets the next product fetch its weights while this one runs.
+    1.5 leaves that room without letting two of this kernel's blocks share an SM."""
     eager: int = 0
-    """When the next kernel may start. 0: once the one before this has ended. 1: at once. 2: once this one has asked
-    for the last of its weights. 3: half a ring before that. The last two need a block to have one job."""
+    """When the next kernel may start. 0: once the one before this has ended. 1: at once. 2, for a fused product: once
+    this one has asked for the last of its weights. one_row.cu takes 1 or 2."""
+    flight: int = 0
+    """For one_row.cu: the KB of weights that a block has on their way."""
 
     @property
     def block_n(self) -> int:
@@ -55,6 +58,8 @@ class Fusion(NamedTuple):
 
     ending: Literal["normed", "gated", "residual"]
     weights: int = 1
+    row_length: int = 0
+    """Above 0, the product is one_row.cu, for an x this long."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,25 +86,30 @@ class Recipe:
 
     def source(self, tiling: Tiling, outputs: int, fusion: Fusion | None = None) -> Source | None:
         """None if the tiling does not fit in shared memory."""
-        block_m, groups, tiles, split, crew, teams, resident, _ = tiling
-        ending, weights = fusion or (None, 1)
+        block_m, groups, tiles, split, crew, teams = tiling[:6]
+        ending, weights, row_length = fusion or (None, 1, 0)
         normed, factors, meets = ending in ("normed", "gated"), 1 + (ending == "gated"), split > 1 or bool(fusion)
-        stage = block_m * self.stage_k * self.x_item_bytes + groups * tiles * self.tile_bytes
         inbox = -(-groups * tiles * block_m // (2 * factors * split)) * factors * split * teams * 512 * meets
-        inbox_in_ring = meets and block_m >= 32
+        inbox_in_ring, units = meets and block_m >= 32, -(-row_length // (128 * split))
+        if row_length:
+            stage, enough = groups * tiles * teams * self.tile_bytes, -(-units // teams)
+            counts = range(min(2, enough), min(enough, MAX_FUSED_STAGES) + 1)
+        else:
+            stage = block_m * self.stage_k * self.x_item_bytes + groups * tiles * self.tile_bytes
+            counts = range(2 * teams, (MAX_FUSED_STAGES if fusion else MAX_STAGES) + 1, teams)
 
         def rest(stages: int) -> tuple[int, int]:
             copies = {None: 0, "row": groups * teams, "group": stages}[self.x_scales]
-            return copies, (copies + normed) * block_m * 4 + 16 * stages + 48 + (0 if inbox_in_ring else inbox)
+            return copies, (copies + normed) * block_m * 4 + 16 * stages + 64 + (0 if inbox_in_ring else inbox)
 
         def total(stages: int, boxes: int) -> int:
-            return stages * stage + groups * boxes * tiling.box_rows * 128 + rest(stages)[1]
+            return units * 256 + stages * stage + groups * boxes * tiling.box_rows * 128 + rest(stages)[1]
 
-        room = SM_SHARED_BYTES // resident - 1024
+        room, resident = SM_SHARED_BYTES // tiling.resident - 1024, int(tiling.resident)
         per_job = tiles * block_m // tiling.box_rows if tiling.stores_boxes(outputs) else 0
         sizes = [
             (stages, boxes)
-            for stages in range(2 * teams, MAX_STAGES * (2 if fusion else 1) + 1, teams)
+            for stages in counts
             for boxes in ([count for count in (1, 2, 4) if per_job % count == 0] if per_job else [0])
             if total(stages, boxes) <= room and (not inbox_in_ring or inbox <= stages * stage)
         ]
@@ -117,6 +127,8 @@ class Recipe:
             "CREW": crew,
             "TEAMS": teams,
             "RESIDENT": resident,
+            "ONE_ROW": row_length > 0,
+            "ROW_BYTES": units * 256,
             "FUSED": fusion is not None,
             "NORMED": normed,
             "GATED": ending == "gated",
@@ -137,7 +149,7 @@ class Recipe:
             "MOVES_REGISTERS": moves_registers,
         }
         return Source.of(
-            f"hopper/{self.kernel}.cu",
+            f"hopper/{'one_row' if row_length else self.kernel}.cu",
             constants,
             threads=128 * groups * teams + (128 if moves_registers else 32),
             shared_bytes=total(stages, boxes),
@@ -186,9 +198,10 @@ def recipe_for(scheme: Scheme, dtype: torch.dtype) -> Recipe:
     )
 
 
-def widening_source(scheme: Scheme, dtype: torch.dtype) -> Source:
+def widening_source(scheme: Scheme, dtype: torch.dtype, kernel: str = "widen_units") -> Source:
+    """Or of `pick_rows`."""
     recipe = recipe_for(scheme, dtype)
-    return Source.of("hopper/widen_units.cu", {**recipe.constants, "TILE_BYTES": recipe.tile_bytes}, threads=128)
+    return Source.of(f"hopper/{kernel}.cu", {**recipe.constants, "TILE_BYTES": recipe.tile_bytes}, threads=128)
 
 
 def promote_steps(scheme: Scheme) -> int:

@@ -7,17 +7,22 @@ template <class Product> struct Finish {
     float scale[TILES][2], bias[TILES][2];
 
     __device__ Finish(const Arguments& args, const Job& job, const Thread& thread) {
-        UNROLLED for (int tile = 0; tile < TILES; ++tile) {
-            const Strip strip = strip_of(args, job, thread, tile);
-            UNROLLED for (int half = 0; half < 2; ++half) {
-                const int n = strip.row(thread.row + 8 * half);
-                scale[tile][half] = Product::row_scale(strip.weight, n);
-                bias[tile][half] = strip.weight.bias && job.begin == 0 ? widen<FLOAT16>(strip.weight.bias[n], 0) : 0.0f;
-            }
+        UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
+            const Strip strip = strip_of(args, job, thread, i / 2);
+            scale[i / 2][i % 2] = Product::row_scale(strip.weight, strip.row(thread.row + i % 2 * 8));
+        }
+    }
+
+    // Once the kernel before has ended. It may have made the bias.
+    __device__ void start(const Arguments& args, const Job& job, const Thread& thread) {
+        UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
+            const Strip strip = strip_of(args, job, thread, i / 2);
+            const u16* biases = job.begin == 0 ? strip.weight.bias : nullptr;
+            bias[i / 2][i % 2] = biases ? widen<FLOAT16>(biases[strip.row(thread.row + i % 2 * 8)], 0) : 0.0f;
         }
         if constexpr (X_ROW_SCALES) {
             for (int m = threadIdx.x % 128; m < BLOCK_M; m += 128)
-                copy_float(&rest().x_scales[thread.warpgroup][m], args.x_scales + min(job.m + m, args.rows - 1));
+                copy_piece(&rest().x_scales[thread.warpgroup][m], args.x_scales + min(job.m + m, args.rows - 1));
         }
     }
 
@@ -111,6 +116,7 @@ DEVICE void store_boxes(const Arguments& args, const Job& job, const Thread& thr
 // Stores y as it is. fused.cuh has the other ending.
 struct PlainEnding {
     __device__ PlainEnding(const Arguments&, const Job&, const Thread&) {}
+    __device__ void start(const Arguments&, const Job&, const Thread&) {}
 
     template <class Values> __device__ void store(const Arguments& args, const Job& job, const Thread& thread, Values values) const {
         if constexpr (SPLIT > 1) {

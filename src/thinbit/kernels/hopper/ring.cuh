@@ -4,6 +4,8 @@
 // BLOCK_M can be as small as 8. Each of GROUPS warpgroups takes TILES tiles of 64 weight rows, and one more warp
 // issues the copies. A cluster is SPLIT parts of K, each a CREW of blocks that share x. Where one warpgroup decodes
 // too slowly for memory, a block has TEAMS sets of them, which take its stages in turn.
+//
+// With ONE_ROW, x stays in shared memory, and a stage holds a unit for every team: small copies cost too much time.
 #pragma once
 #include "hopper/arguments.cuh"
 
@@ -11,6 +13,7 @@ constexpr int BLOCK_N = GROUPS * TILES * 64;
 constexpr int WARPS = GROUPS * 4;  // of one team
 constexpr int CLUSTER = SPLIT * CREW, PARTS = SPLIT * TEAMS;
 constexpr int SUMS = BLOCK_M / 2;  // of one thread for one tile
+constexpr int DEPTH = ONE_ROW ? TEAMS : 1;  // how often a stage holds STAGE_K columns
 constexpr int X_BOX_BYTES = BLOCK_M * 128;
 constexpr int X_BOXES = STAGE_K * X_ITEM_BYTES / 128;
 
@@ -43,7 +46,7 @@ struct Jobs {
     int down, across, stages, last_m;
 
     __device__ explicit Jobs(const Arguments& args)
-        : down(ceil_div(args.rows, BLOCK_M)), across(ceil_div(args.outputs, BLOCK_N * CREW)),
+        : down(FUSED ? 1 : ceil_div(args.rows, BLOCK_M)), across(ceil_div(args.outputs, BLOCK_N * CREW)),
           stages(ceil_div(args.inputs, STAGE_K)), last_m(max(args.rows - BLOCK_M, 0)) {
         // The copy engine is slow to fill rows past the end with zeros, so the last block overlaps the one before it.
         if constexpr (X_GROUP_SCALES) last_m = ceil_div(last_m, 4) * 4;  // their copy must start on 16 bytes
@@ -71,16 +74,17 @@ constexpr bool MEETS = SPLIT > 1 || FUSED;  // the sums go through an inbox, and
 using Inbox = float4[ceil_div(CHUNKS, SPLIT)][FACTORS][PARTS][32];
 
 struct Shared {
-    u8 x[STAGES][X_BOXES * X_BOX_BYTES];
-    u8 boxes[GROUPS * BOXES * BOX_ROWS * 128 + STAGES * GROUPS * TILES * TILE_BYTES];  // results on their way out, then weights
+    u8 x[ONE_ROW ? 1 : STAGES][ONE_ROW ? ROW_BYTES : X_BOXES * X_BOX_BYTES];
+    u8 boxes[GROUPS * BOXES * BOX_ROWS * 128 + STAGES * GROUPS * TILES * DEPTH * TILE_BYTES];  // results on their way out, then weights
     u8 rest[REST_BYTES];
 
     __device__ u8* result_box(int group, int index) { return boxes + (group * BOXES + index) * BOX_ROWS * 128; }
-    __device__ u8* w(int stage, int tile) { return result_box(GROUPS, 0) + (stage * GROUPS * TILES + tile) * TILE_BYTES; }
+    __device__ u8* w(int stage, int tile) { return result_box(GROUPS, 0) + (stage * GROUPS * TILES + tile) * DEPTH * TILE_BYTES; }
 };
 
 struct Rest {
     alignas(16) float x_scales[X_SCALE_COPIES ? X_SCALE_COPIES : 1][X_SCALE_COPIES ? BLOCK_M : 4];
+    uint4 zeros;
     float norms[NORMED ? BLOCK_M : 2];
     Barrier full[STAGES], empty[STAGES], delivered;
     float4 inbox[MEETS && !INBOX_IN_RING ? sizeof(Inbox) / 16 : 1];
@@ -111,4 +115,4 @@ template <int STEP> struct Place {
             rest().empty[stage].arrive_in(part_of_k() * CREW + lane % CREW, due && lane < CREW && lane != place_in_crew());
     }
 };
-using Ring = Place<TEAMS>;
+using Ring = Place<TEAMS / DEPTH>;

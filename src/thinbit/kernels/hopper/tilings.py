@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 from thinbit.formats.schemes import Scheme
@@ -27,16 +28,20 @@ def family_of(scheme: Scheme) -> str:
 
 def ranked(scheme: Scheme, recipe: Recipe, shape: tuple[int, int], step: int) -> list[Tiling]:
     """The tilings for ROWS[step] that can run this weight, from the measured shape most like it to the least."""
-    outputs, inputs = shape
+    (outputs, inputs), shapes = shape, measured_tilings()[family_of(scheme)]
+    tilings = [recipe.fitted(shapes[measured][step], inputs) for measured in most_alike(shapes, outputs, inputs)]
+    return [tiling for tiling in dict.fromkeys(tilings) if recipe.source(tiling, outputs)]
+
+
+def most_alike(shapes: Iterable[tuple[int, int]], outputs: int, inputs: int) -> list[tuple[int, int]]:
+    """Sorts measured shapes, each (inputs, outputs), by how well their tilings should suit this one."""
 
     def distance(measured: tuple[int, int]) -> float:
         # A tiling made for fewer outputs could need a second wave of blocks. One made for more only idles a few SMs.
         wider = math.log2(measured[1] / outputs)
         return max(wider, -4 * wider) + abs(math.log2(measured[0] / inputs)) / 4
 
-    shapes = measured_tilings()[family_of(scheme)]
-    tilings = [recipe.fitted(shapes[measured][step], inputs) for measured in sorted(shapes, key=distance)]
-    return [tiling for tiling in dict.fromkeys(tilings) if recipe.source(tiling, outputs)]
+    return sorted(shapes, key=distance)
 
 
 @functools.cache

@@ -63,6 +63,35 @@ template <int STEP = 1> DEVICE float sum_across_lanes(float value) {
     return value;
 }
 
+// sums += a @ b in one warp, for a of 16 x 16 and b of 16 x 8.
+template <bool FLOAT16> DEVICE void warp_mma(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MMA(types)                                                                                                     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+    if constexpr (FLOAT16) MMA("f16.f16");
+    else MMA("bf16.bf16");
+#undef MMA
+}
+
+DEVICE u64 cache_policy(bool read_once) {
+    u64 policy;
+    if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+// One thread's copy into shared memory. Unlike a load, it needs no room in L1 while it is on its way.
+template <bool READ_ONCE = false, class Piece> DEVICE void copy_piece(Piece* to, const Piece* from, bool exists = true) {
+    const u32 address = __cvta_generic_to_shared(to), bytes = exists ? sizeof(Piece) : 0;  // the rest becomes zero
+    if constexpr (sizeof(Piece) < 16)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(sizeof(Piece)) : "memory");
+    else if constexpr (READ_ONCE)
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "l"(cache_policy(true)) : "memory");
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+}
+DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
 
 DEVICE void wait_for_earlier_kernels() {
