@@ -149,7 +149,7 @@ def test_attention_matches_float64_at_any_length(count, kv_count, size, normed, 
         parts[index] = part * angles.cos()[:, None] + turned * angles.sin()[:, None]
 
     for positions in ([0, 1, 16], [255, 257, 777], [5002, 129, 4096]):
-        attention = run.Attention(heads, 3, angles.cos(), angles.sin())
+        attention = run.Attention(heads, 3, angles[:, : size // 2].cos(), angles[:, : size // 2].sin())
         cache = torch.full((2, 3, kv_count, length, size), torch.nan, **like)
         cache = cache.to(torch.float8_e4m3fn) if fp8 else cache
         scales = torch.full((2, 3, kv_count, length, 1), torch.nan, device="cuda") if fp8 else None

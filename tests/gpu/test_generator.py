@@ -8,7 +8,7 @@ from support import relative
 
 import thinbit
 from thinbit import Generator, ThinbitError
-from thinbit.llm.generator import OnStep
+from thinbit.llm.rows import OnStep
 
 pytest.importorskip("cuda.bindings")
 from thinbit.llm import kernel_loop
@@ -126,6 +126,24 @@ def test_it_follows_the_model_and_keeps_no_weights():
         assert generator.generate(prompt, 30) == Generator(model).generate(prompt, 30) != before
 
 
+def test_padding_of_a_short_prompt_reads_nothing_stale():
+    model = quantized("fp8:tensor+fp8:tensor", False)
+    expected = Generator(model).generate([1, 2, 3], 4)
+    poison = [torch.full((1 << size,), torch.nan, device="cuda") for size in range(10, 19) for _ in range(8)]
+    del poison
+    assert Generator(model).generate([1, 2, 3], 4) == expected
+
+
+def test_graphs_share_their_memory():
+    generator = Generator(build("qwen3", intermediate_size=1 << 16).to("cuda", torch.bfloat16))
+    reserved = []
+    for length in range(240, 0, -32):
+        generator.generate([1] * length, 2)
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] < reserved[0] + 50e6
+
+
 def test_sampling_stopping_and_seeds():
     model, prompts = build("llama3").to("cuda", torch.bfloat16), random_prompts(6) * 2
     generator, state = Generator(model), torch.cuda.get_rng_state()
@@ -139,7 +157,7 @@ def test_sampling_stopping_and_seeds():
 
 
 def test_the_generator_still_works_after_each_error():
-    model = build("llama2", max_position_embeddings=2**31).to("cuda", torch.bfloat16)
+    model = build("qwen3", max_position_embeddings=2**31).to("cuda", torch.bfloat16)
     generator = Generator(model)
     expected = generator.generate([1, 2], 9)
     for ids, count, message in (([], 1, "empty"), ([320], 1, "range"), ([1], 2**31, "context"), ([1], 2**30, "memory")):

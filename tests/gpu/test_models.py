@@ -9,6 +9,7 @@ from support import batch_for, mlp, relative, save_with_tokenizer, snapshot, tin
 import thinbit
 from thinbit.cli.main import run
 from thinbit.measure import cache
+from thinbit.nn import quantize
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4:g32", "fp8+fp8"])
@@ -57,7 +58,7 @@ def test_autocast_and_input_gradient(scheme):
 
 def test_failure_brings_large_weights_back_from_the_host(monkeypatch):
     model = mlp(2048, 2048, 2048, 2048, 8).cuda()
-    before, store = snapshot(model), thinbit.nn.quantize.store
+    before, store = snapshot(model), quantize.store
 
     def failing(site, *arguments):
         if site.name == "6":

@@ -46,7 +46,7 @@ def run_decoding():
 
     from thinbit.llm import kernel_loop
 
-    kernel_loop.run_and_capture = lambda call, _: call()
+    kernel_loop.run_and_capture = lambda call, *_: call()
     for scheme, lengths, kv_cache in (
         ("int4", (300,), "float"),
         ("fp8+fp8", (3, 40), "fp8"),

@@ -73,7 +73,7 @@ def test_the_other_kernels_compile_and_fit_every_gpu_that_they_claim(architectur
     assert heads.source("attend").shared_bytes <= (99 if depth == 1 else 163) << 10
     for source in (heads.source("attend"), heads.source("rotate"), sources.swiglu(dtype), sources.sample(dtype)):
         assert_compiles(source, architecture)
-    assert_compiles(sources.add_norm(size * 256, dtype), architecture)
+    assert_compiles(sources.add_norm(size * 128, dtype), architecture)
 
 
 @given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=8))

@@ -1,3 +1,5 @@
+import copy
+import math
 import threading
 
 import pytest
@@ -80,7 +82,10 @@ def test_rows_stop_and_stream_as_in_transformers(kind):
 def test_a_seed_repeats_and_nothing_global_changes(kind):
     model, prompts = model_of(kind), random_prompts(4) * 2
     generator, before, state = Generator(model), snapshot(model), torch.get_rng_state()
-    runs = [generator.generate(prompts, 20, temperature=2.0, top_p=0.99, seed=seed) for seed in (1, 1, 2, None, None)]
+    runs = [
+        generator.generate(prompts, 20, temperature=2.0, top_p=0.99, seed=seed)
+        for seed in (1, 1, 1 + 2**32, None, None)
+    ]
     assert runs[0] == runs[1] and len({str(run) for run in runs}) == 4 and runs[0][0] != runs[0][1]
     assert generator.generate(prompts, 5, temperature=3.0, top_k=1) == generator.generate(prompts, 5)
     assert snapshot(model) == before and torch.equal(torch.get_rng_state(), state)
@@ -91,11 +96,16 @@ def test_a_seed_repeats_and_nothing_global_changes(kind):
     [
         (lambda model: model.model.layers[1].mlp.register_forward_hook(lambda *a: -a[2]), "layers.1.mlp has a hook"),
         (lambda model: setattr(model.model.norm, "forward", torch.tanh), "model.norm has its forward replaced"),
-        (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()), "act_fn is a torch.nn"),
+        (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()), "layers.0 is not as"),
+        (lambda model: setattr(model.model.layers[0], "mlp", torch.nn.Linear(128, 128)), "modules are not those"),
+        (lambda model: setattr(model.model.layers[1].self_attn, "scaling", 0.01), "layers.1 is not as"),
+        (lambda model: setattr(model.model.layers[1].input_layernorm, "variance_epsilon", 9.0), "layers.1 is not as"),
+        (lambda model: setattr(model.model.layers[0].self_attn, "v_proj", torch.nn.Linear(128, 128)), "is not as"),
     ],
 )
 def test_a_changed_model_goes_through_transformers_and_says_why(change, reason):
     model, (prompt,) = build("qwen3"), random_prompts(6)
+    thinbit.fuse(model)
     generator = Generator(model)
     model(torch.tensor([prompt]), output_hidden_states=True)
     before = generator.generate(prompt, 8)
@@ -104,6 +114,46 @@ def test_a_changed_model_goes_through_transformers_and_says_why(change, reason):
     with pytest.warns(UserWarning, match=reason):
         assert generator.generate(prompt, 8) == likeliest(model, prompt, 8) != before
     assert generator.loop == "transformers" and reason in generator.notes[0]
+
+
+def test_a_patched_class_goes_through_transformers(monkeypatch):
+    model = build("llama2")
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
+    with pytest.warns(UserWarning, match="mlp has its forward replaced"):
+        assert Generator(model).generate([1, 2], 6) == likeliest(model, [1, 2], 6)
+
+
+@pytest.mark.parametrize(("rope", "loop"), [("linear", "Llama"), ("yarn", "Llama"), ("dynamic", "transformers")])
+def test_stretched_rope_reaches_past_the_configs_length(rope, loop):
+    settings = {"rope_type": rope, "factor": 4.0, "rope_theta": 1e4}
+    model, ids = build("llama2", max_position_embeddings=16, rope_parameters=settings), torch.randint(320, (1, 30))
+    generator, expected = Generator(model), copy.deepcopy(model).generate(ids, max_new_tokens=9)
+    assert torch.equal(generator.generate(input_ids=ids, max_new_tokens=9), expected)
+    assert generator.loop == loop
+    with pytest.raises(ThinbitError, match="context of 64"):
+        generator.generate(ids, 35)
+
+
+def test_a_model_that_cannot_skip_padding_runs_its_rows_alone():
+    model, prompts = tiny("bart", init_std=0.3), random_prompts(2, 9)
+    expected = [likeliest(model, prompt, 6) for prompt in prompts]
+    assert Generator(model).generate(prompts, 6, stop_tokens=()) == expected
+    stopped = Generator(model).generate(prompts, 6, stop_tokens=expected[0][2])
+    assert stopped[0] == expected[0][:3] and len(stopped[1]) > 9
+
+
+def test_the_models_settings_stay_in_place_during_a_call():
+    model, seen = model_of("gpt2"), []
+    model.generation_config.update(eos_token_id=7, num_beams=3, min_new_tokens=2, suppress_tokens=list(range(300)))
+    streamer = Recorder(lambda: seen.append(model.generation_config.eos_token_id))
+    assert Generator(model).generate([1, 2], 3, stop_tokens=(), streamer=streamer) == likeliest(model, [1, 2], 3)
+    assert seen == [7] * 3
+
+
+def test_a_copy_generates_too():
+    generator = Generator(build("llama2"))
+    assert copy.deepcopy(generator).generate([1, 2], 5) == generator.generate([1, 2], 5)
+    assert len({*generator.generate([1], 200, temperature=math.inf, seed=0)}) > 100
 
 
 def test_other_architectures_and_features_are_named():
@@ -144,8 +194,10 @@ def test_it_follows_the_model_through_quantizing():
         ({"ids": [[1], 2]}, "not a list of integers"),
         ({"ids": "Hello"}, "got str"),
         ({"ids": torch.ones(1, 1, 1, dtype=torch.long)}, "shape"),
-        ({"ids": [1] * 4097, "max_new_tokens": None}, "exceed the model's context of 4096"),
-        ({"max_new_tokens": 4095}, "exceed the model's context"),
+        ({"ids": [1] * 16385, "max_new_tokens": None}, "exceed the model's context of 16384"),
+        ({"input_ids": [1]}, "once"),
+        ({"stop_tokens": [320]}, "from 0 to 319"),
+        ({"max_new_tokens": 16383}, "exceed the model's context"),
         ({"max_new_tokens": 1.5}, "max_new_tokens"),
         ({"attention_mask": torch.ones(2)}, "attention_mask"),
         ({"temperature": float("nan")}, "temperature"),
@@ -203,7 +255,8 @@ def test_chat_applies_the_template_and_streams_text(tmp_path):
     tokenizer = hf.AutoTokenizer.from_pretrained(save_with_tokenizer(model, tmp_path))
     for generator, message in ((Generator(model), "needs a tokenizer"), (Generator(model, tokenizer), "no chat")):
         with pytest.raises(ThinbitError, match=message):
-            generator.chat("Hi")
+            generator.chat("Hi", streamer=(recorder := Recorder()))
+        assert recorder.ended == 1
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}answer="
     prompt = tokenizer("user=Hi;answer=").input_ids
     expected = tokenizer.decode(likeliest(model, prompt, 9)[len(prompt) :])

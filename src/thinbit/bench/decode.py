@@ -22,8 +22,9 @@ from thinbit.bench import architectures
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.llm import llama
-from thinbit.llm.generator import Generator, OnStep, told_by_notes
+from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
+from thinbit.llm.rows import OnStep
 from thinbit.measure.device import synchronize
 from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fuse, fusing, sibling_sites

@@ -66,7 +66,8 @@ def decode(
     device_name: str | None,
     dtype: str,
 ) -> Output:
-    schemes = list(dict.fromkeys(schemes)) or ["bf16" if dtype == "bfloat16" else "float", *presets.DECODE_SCHEMES]
+    names = schemes or ["bf16", *presets.DECODE_SCHEMES]
+    schemes = [*dict.fromkeys("float" if name.lower() == "bf16" and dtype != "bfloat16" else name for name in names)]
     for scheme in schemes:
         decoding.scheme_of(scheme)
     device, stem = bench_device(device_name), writable(out) / "decode"

@@ -11,7 +11,8 @@ from transformers import TextStreamer
 from thinbit.cli.output import Output
 from thinbit.errors import ThinbitError, refusing
 from thinbit.io.text_model import TextModel, open_model
-from thinbit.llm.generator import Generator, OnStep, told_by_notes
+from thinbit.llm.generator import Generator, told_by_notes
+from thinbit.llm.rows import OnStep
 from thinbit.nn.plan import Plan
 from thinbit.progress import bar
 

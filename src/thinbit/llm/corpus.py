@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from thinbit.errors import ThinbitError
-from thinbit.llm.generator import Generator, OnStep, told_by_notes
+from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.prompts import context_length
+from thinbit.llm.rows import OnStep
 from thinbit.progress import bar
 
 MIN_TOKENS = 32

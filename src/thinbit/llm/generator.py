@@ -1,14 +1,10 @@
 """`Generator`: checks a request, picks the fastest loop that can run the model, and collects its tokens."""
 
 import contextlib
-import math
-import numbers
-import secrets
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +13,8 @@ from thinbit.errors import ThinbitError, is_out_of_memory, refusing
 from thinbit.llm import fused_support, llama, torch_loop, transformers_loop
 from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_prompts
 from thinbit.llm.request import Request
-from thinbit.llm.sampling import NOT_FINITE, Sampling
+from thinbit.llm.rows import Rows, Streamer, ending
+from thinbit.llm.sampling import checked_sampling
 from thinbit.nn.sites import unwrap
 
 if TYPE_CHECKING:
@@ -30,28 +27,6 @@ KERNELS, LLAMA, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transform
 
 class SlowLoopWarning(UserWarning):
     pass
-
-
-class Streamer(Protocol):
-    """As in transformers. `put` gets the prompt, and then each step's token for every row."""
-
-    def put(self, value: Tensor) -> None: ...
-
-    def end(self) -> None: ...
-
-
-@dataclass
-class OnStep:
-    """A streamer that calls a function with each step's tokens."""
-
-    call: Callable[[Tensor], object]
-
-    def put(self, value: Tensor) -> None:
-        if value.dim() == 1:
-            self.call(value)
-
-    def end(self) -> None:
-        pass
 
 
 def told_by_notes() -> contextlib.AbstractContextManager[object]:
@@ -92,9 +67,10 @@ class Generator:
 
     def generate(
         self,
-        ids: Ids,
+        ids: Ids | None = None,
         max_new_tokens: int | None = None,
         *,
+        input_ids: Ids | None = None,
         attention_mask: Tensor | None = None,
         temperature: float = 0.0,
         top_k: int | None = None,
@@ -109,6 +85,7 @@ class Generator:
             ids: One prompt, as a list or a 1-D tensor; a list of prompts of any lengths; or a 2-D tensor. In a 2-D
                 result, the rows that stopped early are filled with the model's padding token.
             max_new_tokens: The default is 128, or what the model's context has room for.
+            input_ids: Another name for `ids`, so that `**tokenizer(...)` works.
             attention_mask: 0 where a tensor of ids holds padding, on either side.
             temperature: 0 takes the likeliest token. The model's own sampling settings and penalties are not used.
             top_k: Samples among this many of the likeliest tokens.
@@ -117,18 +94,25 @@ class Generator:
             stop_tokens: A row ends with the first of these. The default is the model's end tokens; () never stops.
             streamer: Such as transformers' `TextStreamer` or `TextIteratorStreamer`.
         """
-        with _ending(streamer):
-            prompts = read_prompts(ids, attention_mask, self._model.get_input_embeddings().num_embeddings)
-            count, sampling = self._new_tokens(prompts, max_new_tokens), _sampling(temperature, top_k, top_p, seed)
-            stop = self._stop_tokens(stop_tokens)
-            padding = self._model.generation_config.pad_token_id
-            padding = padding if padding is not None and padding >= 0 else next(iter(stop), 0)
-            rows = _Rows([[] for _ in prompts], count, set(stop), padding, streamer)
+        with ending(streamer):
+            if (ids is None) == (input_ids is None):
+                raise ThinbitError("ids: give the prompts once, as ids or as input_ids.")
+            ids, vocabulary = (
+                cast(Ids, input_ids if ids is None else ids),
+                self._model.get_input_embeddings().num_embeddings,
+            )
+            prompts = read_prompts(ids, attention_mask, vocabulary)
+            count, sampling = (
+                self._new_tokens(prompts, max_new_tokens),
+                checked_sampling(temperature, top_k, top_p, seed),
+            )
+            stop, padding = set(self._stop_tokens(stop_tokens, vocabulary)), self._padding(vocabulary)
+            rows = Rows([[] for _ in prompts], count, stop, padding, streamer)
             if streamer is not None:
                 width = max(map(len, prompts))
                 streamer.put(torch.tensor([[padding] * (width - len(prompt)) + prompt for prompt in prompts]))
             if count:
-                self._run(Request(prompts=prompts, new_tokens=count, sampling=sampling, emit=rows.extend))
+                self._run(Request(prompts=prompts, new_tokens=count, sampling=sampling, stop=stop, emit=rows.extend))
             return extended(ids, rows.tokens, padding)
 
     def chat(
@@ -138,6 +122,21 @@ class Generator:
 
         `options` are those of `generate`.
         """
+        try:
+            ids = self._chat_ids(messages)
+        except ThinbitError:
+            with ending(options.get("streamer")):
+                raise
+        tokens = self.generate(ids, max_new_tokens, **options)[len(ids) :]
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kernels": None, "_lock": None, "_running": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def _chat_ids(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
         if self._tokenizer is None:
             raise ThinbitError("chat: needs a tokenizer. Build the Generator as Generator(model, tokenizer).")
         if not self._tokenizer.chat_template:
@@ -149,8 +148,7 @@ class Generator:
             raise ThinbitError(
                 "messages: holds several conversations. Apply the template, and give generate the batch."
             )
-        tokens = self.generate(ids, max_new_tokens, **options)[len(ids) :]
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return list(ids)
 
     def _run(self, request: Request) -> None:
         with self._lock:
@@ -174,7 +172,7 @@ class Generator:
         )
 
     def _decode(self, request: Request) -> None:
-        parts = self._choose_loop()
+        parts = self._choose_loop(request.length)
         with _plain_torch(self._model.device):
             if parts is None:
                 if transformers_loop.replay(self._model, request):
@@ -189,14 +187,16 @@ class Generator:
             else:
                 torch_loop.run(parts, request, fp8_cache=self._fp8_cache)
 
-    def _choose_loop(self) -> llama.Llama | None:
+    def _choose_loop(self, length: int = 0) -> llama.Llama | None:
         parts, note = None, None
         if self._model.device.type == "meta":
             raise ThinbitError("model: is on the meta device, and has no weights. Load them first.")
-        if reason := llama.obstacle(self._model):
+        if reason := llama.obstacle(self._model, length):
             if self._fp8_cache:
                 raise ThinbitError(f"kv_cache: fp8 needs thinbit's own loop, but {reason}. Leave it at 'float'.")
             self.loop, note = TRANSFORMERS, f"Generating through transformers, which is slower: {reason}."
+            if self._model.training:
+                note += " It is in training mode, so any dropout is on: call model.eval()."
         else:
             parts = llama.describe(self._model)
             reason = fused_support.refusal(parts, fp8_cache=self._fp8_cache)
@@ -223,68 +223,20 @@ class Generator:
             )
         return int(count)
 
-    def _stop_tokens(self, given: Any) -> list[int]:
+    def _stop_tokens(self, given: Any, vocabulary: int) -> list[int]:
         own = (self._model.generation_config.eos_token_id, getattr(self._tokenizer, "eos_token_id", None))
         tokens = []
         for each in own if given is None else (given.tolist() if isinstance(given, Tensor) else given,):
             tokens += list(each) if isinstance(each, Iterable) else [] if each is None else [each]
-        if not all(map(is_integer, tokens)):
-            raise ThinbitError(f"stop_tokens: got {given!r}. Give token ids.")
-        return list(map(int, tokens))
+        valid = [int(token) for token in tokens if is_integer(token) and 0 <= token < vocabulary]
+        if given is not None and len(valid) < len(tokens):
+            raise ThinbitError(f"stop_tokens: got {given!r}. Give token ids from 0 to {vocabulary - 1}.")
+        return valid
 
-
-@dataclass
-class _Rows:
-    """The new tokens so far. A loop goes on with a row that has stopped, and those tokens are dropped here."""
-
-    tokens: list[list[int]]
-    count: int
-    stop: set[int]
-    padding: int
-    streamer: Streamer | None
-
-    def extend(self, step: list[int]) -> bool:
-        shown = [token if self._is_open(row) else self.padding for row, token in zip(self.tokens, step, strict=True)]
-        if NOT_FINITE in shown:
-            raise ThinbitError(
-                "model: its logits hold NaN or infinity. Check its weights, or use bfloat16 if float16 overflows."
-            )
-        for row, token in zip(self.tokens, step, strict=True):
-            if self._is_open(row):
-                row.append(token)
-        if self.streamer is not None:
-            self.streamer.put(torch.tensor(shown))
-        return any(map(self._is_open, self.tokens))
-
-    def _is_open(self, row: list[int]) -> bool:
-        return not row or (len(row) < self.count and row[-1] not in self.stop)
-
-
-def _sampling(temperature: float, top_k: int | None, top_p: float, seed: int | None) -> Sampling:
-    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
-        raise ThinbitError(f"temperature: got {temperature!r}. Give a finite number, zero or more.")
-    if top_k is not None and (not is_integer(top_k) or top_k < 0):
-        raise ThinbitError(f"top_k: got {top_k!r}. Give a whole number above 0, or None.")
-    if not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1:
-        raise ThinbitError(f"top_p: got {top_p!r}. Give a number above 0 and at most 1.")
-    if seed is not None and (not is_integer(seed) or not 0 <= seed < 2**64):
-        raise ThinbitError(f"seed: got {seed!r}. Give a whole number from 0 to 2**64 - 1, or None.")
-    if temperature == 0 and ((top_k or 1) > 1 or top_p < 1):
-        raise ThinbitError("temperature: is 0, so top_k and top_p would have no effect. Give one above 0, such as 1.")
-    seed = secrets.randbits(64) if seed is None else int(seed)
-    return Sampling(temperature=float(temperature), top_k=int(top_k or 0), top_p=float(top_p), seed=seed)
-
-
-@contextlib.contextmanager
-def _ending(streamer: Streamer | None) -> Iterator[None]:
-    """Also after an error, or a thread that reads the streamer would wait for ever."""
-    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
-        raise ThinbitError("streamer: needs the methods put and end, as transformers' TextStreamer has them.")
-    try:
-        yield
-    finally:
-        if streamer is not None:
-            streamer.end()
+    def _padding(self, vocabulary: int) -> int:
+        own = (self._model.generation_config.pad_token_id, getattr(self._tokenizer, "pad_token_id", None))
+        tokens = [token for token in own if token is not None and 0 <= token < vocabulary]
+        return int([*tokens, *self._stop_tokens(None, vocabulary), 0][0])
 
 
 @contextlib.contextmanager

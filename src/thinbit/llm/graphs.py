@@ -7,20 +7,26 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from thinbit.measure.timing import capture_stream
+from thinbit.measure.timing import capture_stream, make_room_for_capture
 
 _CAPTURING = threading.Lock()
 
 
-def run_and_capture(call: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
-    """`call` takes effect once. That run also compiles its kernels, which Triton cannot do during a capture."""
+def run_and_capture(
+    call: Callable[[], object], device: torch.device, beside: torch.cuda.CUDAGraph | None = None
+) -> torch.cuda.CUDAGraph:
+    """`call` takes effect once. That run also compiles its kernels, which Triton cannot do during a capture.
+
+    The graph shares the memory of its temporaries with `beside`, so the two must not run at once.
+    """
     with _CAPTURING:
         stream, current, graph = capture_stream(device), torch.cuda.current_stream(device), torch.cuda.CUDAGraph()
         stream.wait_stream(current)
         try:
             with torch.cuda.stream(stream):
                 call()
-                graph.capture_begin(capture_error_mode="thread_local")
+                make_room_for_capture()
+                graph.capture_begin(pool=beside.pool() if beside else None, capture_error_mode="thread_local")
                 try:
                     call()
                 finally:

@@ -112,7 +112,7 @@ class KernelLoop:
         if graph:
             graph.replay()
         else:
-            graph = run_and_capture(call, device)
+            graph = run_and_capture(call, device, next(iter(self._graphs.values()), None))
         self._graphs = dict([*self._graphs.items(), (key, graph)][-MOST_GRAPHS:])
         return graph
 

@@ -1,6 +1,6 @@
 """The parts of a Llama-family model that a decoding loop needs, and why a model cannot be taken apart like that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from thinbit.nn.layers import QuantEmbedding, Quantized, QuantLinear
 from thinbit.nn.slices import Slice
 
 CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-# `dynamic` changes its frequencies only past the context, where no loop goes.
 FIXED_ROPE = ("default", "linear", "dynamic", "llama3", "yarn")
 KNOWN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, QuantLinear, QuantEmbedding, Slice)
 
@@ -69,8 +68,8 @@ class Llama:
         )
 
 
-def obstacle(model: Any) -> str | None:
-    """Why a loop over `describe(model)` could differ from the model's own forward."""
+def obstacle(model: Any, length: int = 0) -> str | None:
+    """Why a loop over `describe(model)` could differ from the model's own forward, within `length` tokens."""
     kind, config = type(model), model.config
     if kind.__name__ not in CLASSES or not kind.__module__.startswith("transformers."):
         return f"{kind.__name__} is not one of {', '.join(CLASSES)}"
@@ -78,14 +77,20 @@ def obstacle(model: Any) -> str | None:
         return f"its activation is {config.hidden_act}, not silu"
     if (rope := config.rope_parameters["rope_type"]) not in FIXED_ROPE:
         return f"its RoPE scaling is {rope}"
+    if rope == "dynamic" and length > config.max_position_embeddings:
+        return f"past {config.max_position_embeddings} tokens, its RoPE changes with every token"
     if getattr(config, "is_causal", True) is False:
         return "its attention is not causal"
     if model.training and config.attention_dropout:
         return "it is in training mode, with dropout"
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "a global module hook is registered"
-    norm = model.model.norm.weight
-    dtype, device = norm.dtype, norm.device
+    try:
+        if name := _rearranged(model):
+            return f"{name} is not as its config describes it"
+    except (AttributeError, KeyError, TypeError):
+        return "its modules are not those that its config describes"
+    dtype, device = model.model.norm.weight.dtype, model.model.norm.weight.device
     for name, module in model.named_modules():
         if reason := _changed(module, kind.__module__) or _stored_apart(module, dtype, device):
             return f"{name or 'the model'} {reason}"
@@ -127,11 +132,37 @@ def _products(*siblings: Any) -> tuple[Any, ...]:
     return (siblings[0].product.layer,) if isinstance(siblings[0], Slice) else siblings
 
 
+def _rearranged(model: Any) -> str | None:
+    """The first module that `describe` would misread."""
+    body = model.model
+    for index, layer in enumerate(body.layers):
+        attention, mlp = layer.self_attn._modules, layer.mlp._modules
+        norms = [layer.input_layernorm, layer.post_attention_layernorm]
+        norms += [attention[name] for name in ("q_norm", "k_norm") if name in attention]
+        groups = ([attention[f"{name}_proj"] for name in "qkv"], [mlp["gate_proj"], mlp["up_proj"]])
+        if not (
+            layer.self_attn.scaling == layer.self_attn.head_dim**-0.5
+            and all(norm.variance_epsilon == body.norm.variance_epsilon for norm in norms)
+            and all(map(_are_siblings, groups))
+            and all(isinstance(each, nn.Linear) for each in (attention["o_proj"], mlp["down_proj"]))
+            and type(mlp["act_fn"]).__name__.startswith("SiLU")
+        ):
+            return f"model.layers.{index}"
+    return None if isinstance(model.lm_head, nn.Linear) else "lm_head"
+
+
+def _are_siblings(layers: Sequence[Any]) -> bool:
+    if not isinstance(layers[0], Slice):
+        return all(isinstance(layer, nn.Linear) for layer in layers)
+    shared = layers[0].product
+    return all(isinstance(each, Slice) and each.product is shared and each.index == i for i, each in enumerate(layers))
+
+
 def _changed(module: nn.Module, home: str) -> str | None:
     kind, state = type(module), vars(module)
     if kind not in KNOWN_MODULES and kind.__module__ != home and kind.__name__ != "SiLUActivation":
         return f"is a {kind.__module__}.{kind.__name__}"
-    if "forward" in state:
+    if "forward" in state or getattr(kind.forward, "__module__", None) not in (kind.__module__, nn.Module.__module__):
         return "has its forward replaced"
     # transformers leaves hooks behind once it was asked for hidden states. They change nothing.
     for hook in (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()):

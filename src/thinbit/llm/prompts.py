@@ -16,7 +16,13 @@ FORMS = "Give a tensor of token ids, a list of them, or a list of such prompts."
 def context_length(model: Any) -> int | None:
     config = model.config.get_text_config()
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return length if isinstance(length, int) and length > 0 else None
+    if not isinstance(length, int) or length <= 0:
+        return None
+    # Configs often give the length that the model had before its RoPE was stretched.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        return max(length, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length)))
+    return length
 
 
 def read_prompts(ids: Ids, mask: Tensor | None, vocabulary: int) -> list[list[int]]:

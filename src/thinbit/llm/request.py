@@ -1,6 +1,6 @@
 """What every decoding loop is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from thinbit.llm.sampling import Sampling
@@ -12,6 +12,8 @@ class Request:
     new_tokens: int
     """At least one."""
     sampling: Sampling
+    stop: Collection[int] = ()
+    """A loop need not look at them: `emit` does."""
     emit: Callable[[list[int]], bool]
     """Takes each step's token for every prompt, and says whether to go on."""
 

@@ -1,12 +1,18 @@
 """From logits to the next token, in plain torch. kernels/decoding/sample.cu follows the same rules."""
 
 import math
+import numbers
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from thinbit.errors import ThinbitError
+from thinbit.llm.prompts import is_integer
+
+HOTTEST = 1e30
 COLDEST = 1e-6
 """A lower temperature is greedy: dividing by it could overflow."""
 NOT_FINITE = -1
@@ -28,9 +34,24 @@ class Sampling:
         return self.temperature < COLDEST
 
 
+def checked_sampling(temperature: float, top_k: int | None, top_p: float, seed: int | None) -> Sampling:
+    if not isinstance(temperature, numbers.Real) or not temperature >= 0:
+        raise ThinbitError(f"temperature: got {temperature!r}. Give a number, zero or more.")
+    if top_k is not None and (not is_integer(top_k) or top_k < 0):
+        raise ThinbitError(f"top_k: got {top_k!r}. Give a whole number above 0, or None.")
+    if not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1:
+        raise ThinbitError(f"top_p: got {top_p!r}. Give a number above 0 and at most 1.")
+    if seed is not None and (not is_integer(seed) or not 0 <= seed < 2**64):
+        raise ThinbitError(f"seed: got {seed!r}. Give a whole number from 0 to 2**64 - 1, or None.")
+    if temperature == 0 and ((top_k or 1) > 1 or top_p < 1):
+        raise ThinbitError("temperature: is 0, so top_k and top_p would have no effect. Give one above 0, such as 1.")
+    seed = secrets.randbits(64) if seed is None else int(seed)
+    return Sampling(temperature=min(float(temperature), HOTTEST), top_k=int(top_k or 0), top_p=float(top_p), seed=seed)
+
+
 def picker(sampling: Sampling, device: torch.device) -> Callable[[Tensor], Tensor]:
     """A function from [rows, vocabulary] logits to [rows] tokens. It has random numbers of its own."""
-    random = torch.Generator(device).manual_seed(sampling.seed)
+    random = torch.Generator(device).manual_seed(sampling.seed ^ sampling.seed >> 32)  # a CPU uses 32 bits
 
     def pick(logits: Tensor) -> Tensor:
         peaks, tokens = logits.max(-1)

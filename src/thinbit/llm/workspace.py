@@ -33,14 +33,15 @@ class Workspace:
 
     def __init__(self, llama: Llama, heads: Heads, batch: int, length: int) -> None:
         self.cache = Cache(llama, batch, length, fp8=heads.fp8_cache)
-        self.cos, self.sin = llama.norm.new_empty((2, length, llama.head_size), dtype=torch.float32)
+        self.cos, self.sin = llama.norm.new_zeros((2, length, llama.head_size // 2), dtype=torch.float32)
         self.attention = Attention(heads, batch, self.cos, self.sin)
         self.sampler = Sampler(batch, llama.head.out_features, llama.norm)
         self.last = llama.norm.new_empty((batch, len(llama.norm)))
         """The normed hidden state of each prompt's last token."""
 
     def set_rotations(self, llama: Llama, length: int) -> None:
-        self.cos[:length], self.sin[:length] = llama.rotations(length)
+        """A short prompt's padding may read past `length`, and must not find NaN there."""
+        self.cos[:length], self.sin[:length] = (table[:, : llama.head_size // 2] for table in llama.rotations(length))
 
     def step(self, llama: Llama) -> None:
         """From each row's token to its next. No kernel after the embedding starts before the last step has ended."""

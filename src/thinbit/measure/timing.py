@@ -118,9 +118,7 @@ def _graph_microseconds(calls: Sequence[Call], device: torch.device, seconds_eac
         calls[0]()
         # Long products need no repeats to hide the graph's launch, nor a cold cache.
         count = max(2, min(max(len(calls), 16), int(seconds_each / seconds(calls[0], device))))
-        # Each earlier graph left its memory behind, and during a capture the allocator cannot take that back.
-        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > IDLE_BYTES:
-            torch.cuda.empty_cache()
+        make_room_for_capture()
         graph.capture_begin()
         try:
             for call in itertools.islice(itertools.cycle(calls), count):
@@ -136,6 +134,13 @@ def _graph_microseconds(calls: Sequence[Call], device: torch.device, seconds_eac
         end.synchronize()
         samples.append(start.elapsed_time(end))
     return float(statistics.median(samples[1:])) * 1e3 / count
+
+
+def make_room_for_capture() -> None:
+    """Each earlier graph left its memory behind, and during a capture the allocator cannot take that back."""
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if idle > min(IDLE_BYTES, torch.cuda.mem_get_info()[0]):
+        torch.cuda.empty_cache()
 
 
 @functools.cache

@@ -178,6 +178,11 @@ extern "C" __global__ void __launch_bounds__(320, 2) attend(const Arguments args
     const Turn turn_query(layer, position, false), turn_key(layer, position, true);
     Room& room = shared.rooms[warp];
     UNROLLED for (int i = 0; i < DEPTH; ++i) walk.fetch(room.batches[i], begin + i * TURN_KEYS + 16 * warp);
+    const int beyond = begin + DEPTH * TURN_KEYS;  // the keys that have no room yet can wait in L2
+    for (int byte = threadIdx.x * 64; byte < min(walk.end - beyond, TURN_KEYS / 2) * BYTES; byte += THREADS * 64) {
+        const u64 offset = u64(beyond) * BYTES + byte;
+        asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(walk.keys + offset), "l"(walk.values + offset));
+    }
     wait_for_earlier_kernels();
 
     if (warp < QUERIES) {

@@ -10,7 +10,7 @@ struct Layer {
     float* scales;  // of an fp8 cache: one for each head of each token
     const u32* query_gains;
     const u32* key_gains;
-    const float2* cos;  // [position][HEAD_SIZE]
+    const float2* cos;  // [position][HEAD_SIZE / 2]
     const float2* sin;
     int batch, length;
     float epsilon;
@@ -70,7 +70,7 @@ struct Turn {
     float epsilon;
 
     __device__ Turn(const Layer& layer, int position, bool of_key) : epsilon(layer.epsilon) {
-        const u64 index = u64(position) * (HEAD_SIZE / 2) + pair_index(0);
+        const u64 index = u64(position) * QUARTER + pair_index(0);
         cos = layer.cos[index], sin = layer.sin[index];
         if constexpr (HEAD_NORMS) gains = Head::at(of_key ? layer.key_gains : layer.query_gains);
     }

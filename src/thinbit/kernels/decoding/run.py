@@ -28,7 +28,7 @@ class Layer(NamedTuple):
 
 
 class Attention:
-    """For one batch size. `cos` and `sin` are float32, [position, head size]."""
+    """For one batch size. `cos` and `sin` are float32, [position, head size / 2]."""
 
     def __init__(self, heads: Heads, batch: int, cos: Tensor, sin: Tensor) -> None:
         self.heads, self.cos, self.sin, self.units = heads, cos, sin, batch * heads.bundles
@@ -68,7 +68,7 @@ class Sampler:
 
     def start(self, positions: Sequence[int], *, temperature: float, top_k: int, top_p: float, seed: int) -> None:
         """`positions` are those of the tokens that the first logits follow."""
-        settings = SETTINGS.pack(seed, min(temperature, 1e30), top_p, top_k if top_k < self.logits.shape[1] else 0)
+        settings = SETTINGS.pack(seed, temperature, top_p, top_k if top_k < self.logits.shape[1] else 0)
         self._settings.copy_(torch.frombuffer(bytearray(settings), dtype=torch.uint8))
         self.positions.copy_(torch.tensor(positions, dtype=torch.int32, device="cpu"))
 

@@ -87,14 +87,12 @@ template <class Product> DEVICE void run_product(const Arguments& args) {
     const Thread thread;
     if (thread.warp == WARPS * TEAMS && elected()) {
         UNROLLED for (int stage = 0; stage < STAGES; ++stage) rest().full[stage].init(1), rest().empty[stage].init(WARPS * DEPTH * (31 + CREW));
-        if constexpr (SPLIT > 1) {
-            rest().delivered.init(1);
-            rest().delivered.arrive_expecting(chunks_owned_by(part_of_k()) * FACTORS * PARTS * 512);
-        }
+        if constexpr (SPLIT > 1) rest().delivered.init(1);
         if constexpr (ONE_ROW) rest().zeros = {};
         publish_barriers();
     }
     __syncthreads();
+    if (SPLIT > 1 && threadIdx.x == 0) rest().delivered.arrive_expecting(chunks_owned_by(part_of_k()) * FACTORS * PARTS * 512);
     if constexpr (CLUSTER > 1) cluster_arrive_relaxed(), cluster_wait();
 
     if (thread.warpgroup == GROUPS * TEAMS) {
@@ -104,7 +102,7 @@ template <class Product> DEVICE void run_product(const Arguments& args) {
             else copy_operands<Product>(args, jobs);
         }
         __syncwarp();
-        if constexpr (INBOX_IN_RING) cluster_arrive(), cluster_wait();
+        if constexpr (INBOX_IN_RING && CLUSTER > 1) cluster_arrive(), cluster_wait();
     } else {
         if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         compute<Product>(args, jobs, thread);

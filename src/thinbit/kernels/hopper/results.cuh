@@ -54,7 +54,8 @@ DEVICE Inbox& inbox() { return *reinterpret_cast<Inbox*>(INBOX_IN_RING ? static_
 
 // The blocks that share K deal out the chunks, and each waits for the parts of its own.
 template <class Values> DEVICE void deal_chunks(const Thread& thread, Values values) {
-    if constexpr (INBOX_IN_RING) cluster_arrive(), cluster_wait();
+    if constexpr (INBOX_IN_RING && CLUSTER > 1) cluster_arrive(), cluster_wait();
+    else if constexpr (INBOX_IN_RING) computing_threads_sync();
     UNROLLED for (int i = 0; i < TILES * BLOCK_M / 8; ++i) {
         const u32 tile = thread.group * TILES + i % TILES;
         const u32 chunk = i / TILES * CHUNKS_ACROSS + tile / FACTORS * 4 + thread.warp % 4;
