@@ -25,7 +25,9 @@ from thinbit.nn.sites import find_sites, model_bytes
 from thinbit.report import tables
 from thinbit.tune.autoquant import autoquant, open_sites
 
-SEQUENCES, LENGTH, BATCH = 24, 128, 4
+SEQUENCES, LENGTH = 24, 128
+BATCH = {"cpu": 2, "cuda": 4}
+"""Sequences at once. The backward pass through one batch is the peak of memory."""
 ENCODER_TEXTS = 64
 PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}
@@ -65,7 +67,7 @@ def tune(
         else:
             with opened.running():
                 rows, share = corpus.self_written(model, tokenizer, SEQUENCES, LENGTH, seed=0), OWN_TEXT_SHARE
-        batches = corpus.causal_batches(model, rows, BATCH)
+        batches = corpus.causal_batches(model, rows, BATCH.get(model.device.type, BATCH["cpu"]))
         amount, unit = workload.batch * workload.new_tokens, "tokens"
         with opened.running():
             decoding = Decoding(model, workload, rows)
