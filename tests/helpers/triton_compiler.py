@@ -21,6 +21,7 @@ POINTERS = {
     torch.float32: "*fp32",
     torch.uint8: "*u8",
     torch.int32: "*i32",
+    torch.int64: "*i64",
 }
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
@@ -70,3 +71,35 @@ def main(capability):
         return
     check("triton_few_rows", "fp8_e5m2", 16, torch.float32, (37, 100))
     check("triton_dynamic", "fp8:tensor+fp8_e5m2:tensor:acc32", 16, torch.float16, (37, 100))
+
+
+def training(capability):
+    """Every kernel of a step of llama-500m, in each kind of recipe."""
+    from thinbit.kernels.training import casts, rows
+    from thinbit.kernels.training.operands import Guess, allocate, rounding_of
+    from thinbit.train.recipes import RECIPES
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def cast(source, inputs, name, keep=False, seed=None):
+        result = allocate(source, inputs, rounding_of(name), True, True, keep)
+        casts.cast(source, inputs, rounding_of(name), result, seed, Guess())
+        return result
+
+    Launcher.__call__ = lambda *arguments: compile_instead(capability, *arguments)
+    hidden, narrow, gains = empty(512, 1280, dtype=torch.float32), empty(512, 1280), empty(1280, dtype=torch.float32)
+    for recipe in (RECIPES[name] for name in ("fp8", "fp8:row", "mxfp4")):
+        seed, gate_up = None if recipe.is_fp8 else empty(1, dtype=torch.int64), empty(512, 7168)
+        kept = cast("swiglu", [gate_up], recipe.values, recipe.is_fp8).kept
+        cast(
+            "swiglu_gradient", [empty(512, 3584), *(kept if recipe.is_fp8 else [gate_up])], recipe.gradients, seed=seed
+        )
+        if capability >= 90:
+            cast("gained", [narrow, gains], recipe.values)
+            cast("plain", [hidden], recipe.gradients)
+    rows.normalize(hidden, narrow, hidden, narrow, gains, 1e-5)
+    rows.norm_gradient(narrow, narrow, gains, gains, hidden, hidden)
+    for backward in (False, True):
+        rows.rotate(empty(512, 1792), [narrow, empty(512, 256), empty(512, 256)], *[hidden[:, :64]] * 2, backward)
+    rows.cross_entropy(empty(512, 32000), empty(512, dtype=torch.int64), gains, -100, 1024.0)

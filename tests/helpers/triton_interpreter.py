@@ -32,7 +32,7 @@ def cast(_builder, handle, dtype, _rounding=None):
     storage, narrow_type = interpreter._get_np_dtype(dtype), NARROW.get(dtype.name)
     if narrow_type is None:
         return TensorHandle(values.astype(storage), dtype)
-    largest = float(ml_dtypes.finfo(narrow_type).max)
+    largest = float(ml_dtypes.finfo(narrow_type).max) if dtype.is_fp8() else np.inf  # only fp8 saturates
     return TensorHandle(values.astype(np.float32).clip(-largest, largest).astype(narrow_type).view(storage), dtype)
 
 
@@ -72,4 +72,23 @@ def main():
     check_product("triton_dynamic", "fp8:tensor+fp8_e5m2:tensor", torch.float32, 1100, 32, 130)
     for name in ("int8", "fp8", "fp8_e5m2:tensor"):
         check_activations(name)
+    print("checked")
+
+
+def training():
+    import training_cases as cases
+
+    torch.manual_seed(0)
+    np.seterr(all="ignore")
+    for name in cases.FORMATS:
+        cases.check_cast("plain", name, 70, 133, torch.bfloat16, "cpu")
+        cases.check_cast("gained", name, 7, 40, torch.float16, "cpu", across=False)
+        cases.check_cast("swiglu", name, 70, 160, torch.bfloat16, "cpu", down=name != "fp8")
+        cases.check_cast("swiglu_gradient", name, 70, 160, torch.float32, "cpu")
+        cases.check_extremes(name, "cpu")
+    cases.check_cast("plain", "mxfp4:ceil", 70, 133, torch.float32, "cpu", stochastic=True)
+    cases.check_cast("swiglu_gradient", "mxfp8:ceil", 33, 32, torch.float32, "cpu", stochastic=True)
+    for name in cases.FORMATS[:2]:
+        cases.check_guesses(name, "cpu")
+    cases.check_rows(3, 200, torch.bfloat16, "cpu")
     print("checked")

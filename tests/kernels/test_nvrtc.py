@@ -97,7 +97,7 @@ def test_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
 def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, scheme, inputs, kernel, why):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
     monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
-    monkeypatch.setattr("thinbit.kernels.cuda.entries._missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.cuda.entries.missing_tool", lambda: None)
     problem = Problem(parse(scheme), (64, inputs), dtype, torch.device("cuda", 0))
     route = registry.choose_route(problem)
     reason = registry.why_slow(problem, route)

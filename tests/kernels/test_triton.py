@@ -17,3 +17,15 @@ def test_kernels_are_right_in_the_interpreter():
 def test_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import main; main({capability})").split())
     assert compiled == {"gemv", "few_rows", "widen", "quantize_rows", "dynamic_product"}
+
+
+def test_training_kernels_match_their_plain_twins_in_the_interpreter():
+    code = "from triton_interpreter import training; training()"
+    assert python(code, env=os.environ | {"TRITON_INTERPRET": "1"}).split() == ["checked"]
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_training_kernels_compile_and_do_not_spill_on_the_h100(capability):
+    compiled = set(python(f"from triton_compiler import training; training({capability})").split())
+    casts = {"round_by_tensor", "find_peaks", "round_by_row", "round_mx"}
+    assert compiled == casts | {"add_and_normalize", "norm_backward", "rotate_heads", "softmax_loss"}

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from thinbit.nn.layers import QuantEmbedding, Quantized, QuantLinear
 from thinbit.nn.slices import Slice
+from thinbit.nn.stock import FAMILIES, alteration, is_converted
 
-CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+CLASSES = tuple(f"{family}ForCausalLM" for family in FAMILIES)
 FIXED_ROPE = ("default", "linear", "dynamic", "llama3", "yarn")
 KNOWN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, QuantLinear, QuantEmbedding, Slice)
 
@@ -159,16 +160,12 @@ def _are_siblings(layers: Sequence[Any]) -> bool:
 
 
 def _changed(module: nn.Module, home: str) -> str | None:
-    kind, state = type(module), vars(module)
+    kind = type(module)
+    if is_converted(module):
+        return "is converted for training"
     if kind not in KNOWN_MODULES and kind.__module__ != home and kind.__name__ != "SiLUActivation":
         return f"is a {kind.__module__}.{kind.__name__}"
-    if "forward" in state or getattr(kind.forward, "__module__", None) not in (kind.__module__, nn.Module.__module__):
-        return "has its forward replaced"
-    # transformers leaves hooks behind once it was asked for hidden states. They change nothing.
-    for hook in (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()):
-        if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
-            return "has a hook"
-    return None
+    return alteration(module)
 
 
 def _stored_apart(module: nn.Module, dtype: torch.dtype, device: torch.device) -> str | None:

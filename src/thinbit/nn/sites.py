@@ -12,9 +12,11 @@ from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.encoding import FLOAT_DTYPES, unfit
 from thinbit.nn.layers import Quantized
 from thinbit.nn.slices import Slice
+from thinbit.nn.stock import is_converted, stock_class
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
 LONE_TABLE = "a lookup table that no linear layer shares"
+IN_TRAINING = "converted for training, which thinbit.train.convert(model, 'bf16') undoes"
 
 
 @dataclass(eq=False)
@@ -170,12 +172,14 @@ def _obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module],
         return f"its weight has dtype {weight.dtype}"
     if not weight.numel():
         return "its weight is empty"
+    if any(map(is_converted, site.modules)):
+        return IN_TRAINING
     return None if is_linear(owner) else LONE_TABLE
 
 
 def _unconvertible(module: nn.Module, transposed: bool) -> str | None:
     """Conversion replaces a module's class, so it must do nothing that its torch base class does not."""
-    kind = type(module)
+    kind = stock_class(module)
     if _is_conv1d(module) != transposed:
         return "the weight is used both ways round"
     if "forward" in vars(module):

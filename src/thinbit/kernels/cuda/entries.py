@@ -24,7 +24,7 @@ def _lazy(module: str) -> Callable[[Problem], Run]:
 
 
 @functools.cache
-def _missing_tool() -> str | None:
+def missing_tool() -> str | None:
     if torch.version.hip or importlib.util.find_spec("triton") is None:
         return "needs an NVIDIA GPU and Triton"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
@@ -33,7 +33,7 @@ def _missing_tool() -> str | None:
 
 
 def _refusal(problem: Problem) -> str | None:
-    if missing := _missing_tool():
+    if missing := missing_tool():
         return missing
     if problem.dtype == torch.float64:
         return "does not compute in float64"

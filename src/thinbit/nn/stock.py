@@ -1,0 +1,31 @@
+"""Whether a module still does what its class says, so that other code may compute its result without calling it."""
+
+from torch import nn
+
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+"""The models of transformers whose blocks differ only in biases, windows and head norms."""
+STOCK_CLASS = "_thinbit_stock_class"
+"""On the classes that `train.convert` gives to modules: the class that they had before."""
+
+
+def stock_class(module: nn.Module) -> type[nn.Module]:
+    kind: type[nn.Module] = getattr(type(module), STOCK_CLASS, type(module))
+    return kind
+
+
+def is_converted(module: nn.Module) -> bool:
+    return hasattr(type(module), STOCK_CLASS)
+
+
+def alteration(module: nn.Module) -> str | None:
+    """As the rest of a sentence about it."""
+    kind = stock_class(module)
+    home = getattr(kind.forward, "__module__", None)
+    if "forward" in module.__dict__ or home not in (kind.__module__, nn.Module.__module__):
+        return "has its forward replaced"
+    # transformers leaves hooks behind once it was asked for hidden states. They change nothing.
+    for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks):
+        for hook in hooks.values():
+            if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+                return "has a hook"
+    return None

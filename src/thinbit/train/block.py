@@ -1,0 +1,147 @@
+"""The forward of a Llama-family block in which norms and SwiGLU end in the casts, and siblings share one product."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.kernels.training.operands import GROUP
+from thinbit.nn.stock import FAMILIES, alteration, stock_class
+from thinbit.train.classes import warn
+from thinbit.train.functions import AfterAttention, BeforeAttention, SplitHeads
+from thinbit.train.linear import call_of, is_whole, recipe_of
+
+CLASSES = tuple(f"{family}DecoderLayer" for family in FAMILIES)
+LINEARS = (*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down")))
+OTHERS = {"self_attn": "Attention", "mlp": "MLP", "input_layernorm": "RMSNorm", "post_attention_layernorm": "RMSNorm"}
+MAX_WIDTH = 32768
+"""A norm holds its row in registers."""
+
+
+def is_block(module: nn.Module) -> bool:
+    return type(module).__name__ in CLASSES and type(module).__module__.startswith("transformers.")
+
+
+def linears(block: nn.Module) -> list[Any]:
+    return [_part(block, name) for name in LINEARS]
+
+
+def obstacle(block: Any, base: type[nn.Module]) -> str | None:
+    """Why the fused forward, which calls none of the block's parts, could differ from its own."""
+    family = base.__name__.removesuffix("DecoderLayer")
+    for name in (*OTHERS, *LINEARS, "mlp.act_fn"):
+        part = _part(block, name)
+        if part is None:
+            return f"it has no {name}"
+        kind = stock_class(part)
+        if name in OTHERS:
+            known = kind.__module__ == base.__module__ and kind.__name__ == family + OTHERS[name]
+        else:
+            known = kind is nn.Linear if name in LINEARS else kind.__name__ in ("SiLU", "SiLUActivation")
+        if fault := alteration(part) if known else f"is a {kind.__module__}.{kind.__name__}":
+            return f"its {name} {fault}"
+    q, k, v, _, gate, up, down = linears(block)
+    if not (q.bias is None) == (k.bias is None) == (v.bias is None):
+        return "only some of q, k and v have a bias"
+    if not (gate.bias is None and up.bias is None and down.bias is None):
+        return "its MLP has biases"
+    if down.weight.shape[1] % GROUP or down.weight.shape[0] > MAX_WIDTH:
+        return f"its intermediate size is no multiple of {GROUP}, or its hidden size is over {MAX_WIDTH}"
+    return None
+
+
+def fused_block(base: Any) -> Callable[..., Tensor]:
+    home, is_mistral = sys.modules[base.__module__], base.__name__.startswith("Mistral")
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if fault := obstacle(self, base) or _obstacle_in_call(self, args, kwargs):
+            warn(f"a block runs unfused, and so slower, because {fault}.")
+            result: Tensor = base.forward(self, *args, **kwargs)
+            return result
+        return run(self, *args, **kwargs)
+
+    def run(
+        self: Any,
+        hidden_states: Tensor,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Any = None,
+        past_key_values: Any = None,
+        cache: Any = None,  # its name in later versions of transformers
+        **kwargs: Any,
+    ) -> Tensor:
+        attention, mlp, norm = self.self_attn, self.mlp, self.post_attention_layernorm
+        call, cache = call_of(mlp.down_proj, hidden_states), past_key_values if cache is None else cache
+        q, k, v, hidden = _heads(self, hidden_states, position_embeddings)
+        if cache is not None:
+            k, v = cache.update(k, v, attention.layer_idx)
+        if is_mistral or hasattr(attention, "sliding_window"):
+            kwargs["sliding_window"] = (attention.config if is_mistral else attention).sliding_window
+        name, dropout = (
+            attention.config._attn_implementation,
+            attention.attention_dropout if attention.training else 0.0,
+        )
+        attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(name, home.eager_attention_forward)
+        attended, _ = attend(attention, q, k, v, attention_mask, dropout=dropout, scaling=attention.scaling, **kwargs)
+        result: Tensor = AfterAttention.apply(
+            hidden,
+            attended.reshape(hidden.shape[0], -1),
+            attention.o_proj.weight,
+            attention.o_proj.bias,
+            norm.weight,
+            mlp.gate_proj.weight,
+            mlp.up_proj.weight,
+            mlp.down_proj.weight,
+            norm.variance_epsilon,
+            call,
+        )
+        return result.view(hidden_states.shape)
+
+    return forward
+
+
+def _heads(block: Any, hidden_states: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+    """Queries, keys and values as attention takes them, and the hidden state as a matrix."""
+    attention, norm, (batch, length, width) = block.self_attn, block.input_layernorm, hidden_states.shape
+    q, k, v, size = attention.q_proj, attention.k_proj, attention.v_proj, attention.head_dim
+    joined, hidden = BeforeAttention.apply(
+        hidden_states.reshape(-1, width),
+        norm.weight,
+        q.weight,
+        k.weight,
+        v.weight,
+        None if q.bias is None else torch.cat((q.bias, k.bias, v.bias)),
+        norm.variance_epsilon,
+        call_of(q, hidden_states),
+    )
+    widths = [q.weight.shape[0], k.weight.shape[0], v.weight.shape[0]]
+    if hasattr(attention, "q_norm"):
+        queries, keys, values = (part.unflatten(1, (-1, size)) for part in joined.split(widths, 1))
+        normed = (attention.q_norm(queries).to(joined.dtype), attention.k_norm(keys).to(joined.dtype))
+        joined = torch.cat((*normed, values), 1).flatten(1)
+    parts = SplitHeads.apply(joined, angles[0].reshape(-1, size), angles[1].reshape(-1, size), *widths[:2])
+    return *[part.view(batch, length, -1, size).transpose(1, 2) for part in parts], hidden
+
+
+def _obstacle_in_call(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    layers, angles = linears(block), kwargs.get("position_embeddings")
+    recipe = recipe_of(layers[0])
+    if recipe is None or any(recipe_of(layer) is not recipe for layer in layers):
+        return "its linear layers were not converted together"
+    if not all(is_whole(layer.weight) for layer in layers):
+        return "its weights are split among devices"
+    if kwargs.get("output_attentions", block.self_attn.config.output_attentions):
+        return "attention weights are asked for"
+    if len(args) != 1 or angles is None or args[0].dim() != 3 or not args[0].numel():
+        return "it is not called the way that transformers calls it"
+    if any(each.requires_grad or each.shape[1:] != (args[0].shape[1], block.self_attn.head_dim) for each in angles):
+        return "its RoPE angles are learned, or not one row for each position"
+    return None
+
+
+def _part(module: Any, name: str) -> Any:
+    for step in name.split("."):
+        module = None if module is None else module._modules.get(step)
+    return module

@@ -1,0 +1,171 @@
+"""Deciding which layers and blocks of a model train in low precision, and converting them in place."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from thinbit.errors import ThinbitError
+from thinbit.kernels.training.backend import why_emulated
+from thinbit.nn.convert import keep_calls
+from thinbit.nn.plan import Layer, Plan, describe_site
+from thinbit.nn.sites import IN_TRAINING, Site, find_sites, is_linear, unwrap
+from thinbit.nn.slices import Slice
+from thinbit.nn.stock import alteration, stock_class
+from thinbit.train import block, loss, memo
+from thinbit.train.classes import adapt, revert
+from thinbit.train.linear import RECIPE, is_whole, rounded_linear
+from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named
+
+
+def convert(
+    model: nn.Module,
+    recipe: str,
+    *,
+    skip: Iterable[str] | str = (),
+    min_features: int | None = None,
+    stochastic_rounding: bool = False,
+    fuse_loss: bool = True,
+) -> Plan:
+    """Makes the model's linear layers round the operands of their forward and both backward products, in place.
+
+    The parameters and the `state_dict` stay as they are. A later call replaces an earlier one.
+
+    Args:
+        recipe: "fp8", "fp8:row", "mxfp8", "mxfp6" or "mxfp4". "bf16" undoes a conversion.
+        skip: Whole dotted names or globs of modules to leave as they are.
+        min_features: A product with fewer inputs or outputs stays in float. The default is 512, or 0 for MX.
+        stochastic_rounding: Rounds the gradients of an MX recipe up or down at random, so that they have no bias.
+        fuse_loss: In training, a Llama-family model that gets `labels` returns its loss without any logits.
+    """
+    model, chosen = unwrap(model), _checked(recipe, min_features, stochastic_rounding)
+    sites = find_sites(model, skip)
+    _check_model(model, sites)
+    if min_features is None:
+        min_features = FP8_MIN_FEATURES if chosen and chosen.is_fp8 else 0
+    reasons = _reasons_to_stay(model, sites, chosen)
+    open_layers = {module for site in sites if reasons[site] is None for module in site.modules}
+    blocks = {each: _why_unfused(each, open_layers, min_features) for each in model.modules() if block.is_block(each)}
+    fused = {layer for each, fault in blocks.items() if fault is None for layer in block.linears(each)}
+    for site in sites:
+        if reasons[site] is None and min(site.shape) < min_features and fused.isdisjoint(site.modules):
+            reasons[site] = f"too small to gain: under {min_features} features on one side"
+
+    _undo(model)
+    if chosen is None:
+        return Plan(tuple(replace(describe_site(site), reason=reasons[site]) for site in sites))
+    converted = [site for site in sites if reasons[site] is None]
+    memo.watch_optimizers()
+    for site in converted:
+        for layer in site.modules:
+            adapt(layer, rounded_linear)
+            setattr(layer, RECIPE, chosen)
+        if not site.owner._forward_pre_hooks:
+            keep_calls(site)
+    for each, fault in blocks.items():
+        if fault is None:
+            adapt(each, block.fused_block)
+    notes = [*_block_notes(blocks, converted), *_fuse_losses(model, fuse_loss), *_recipe_notes(chosen, converted)]
+    return Plan(tuple(_row(site, chosen, reasons[site]) for site in sites), notes=tuple(notes))
+
+
+def _checked(name: str, min_features: object, stochastic: bool) -> Recipe | None:
+    recipe = recipe_named(name)
+    if min_features is not None and (type(min_features) is not int or min_features < 0):
+        raise ThinbitError(f"min_features: must be a whole number that is zero or more, not {min_features!r}.")
+    if stochastic and (recipe is None or recipe.is_fp8):
+        raise ThinbitError(f"stochastic_rounding: only the MX recipes have it, not '{name}'. Leave it out.")
+    return recipe and replace(recipe, stochastic=bool(stochastic))
+
+
+def _check_model(model: nn.Module, sites: list[Site]) -> None:
+    for site in sites:
+        if site.quantized and site.reason is None:
+            raise ThinbitError(
+                f"{site.label}: is quantized, so it has no float weight to train. Start from the float model, or pass "
+                "skip=[...]."
+            )
+    for name, module in model.named_modules():
+        if isinstance(module, Slice):
+            raise ThinbitError(
+                f"{name}: is part of a layer that thinbit.fuse made. Convert the model as it was before."
+            )
+        if hasattr(module, "reshard") or not all(map(is_whole, module.parameters(recurse=False))):
+            raise ThinbitError(f"{name or 'model'}: is already sharded. Convert the model first, and then shard it.")
+
+
+def _reasons_to_stay(model: nn.Module, sites: list[Site], recipe: Recipe | None) -> dict[Site, str | None]:
+    """All but a layer's size."""
+    heads = {each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings")}  # type: ignore[operator]
+
+    def reason(site: Site) -> str | None:
+        if site.reason not in (None, IN_TRAINING):
+            return site.reason
+        if not heads.isdisjoint(site.modules) or not all(map(is_linear, site.modules)):
+            return "the output head, where rounding costs the most accuracy"
+        return None if recipe else "bf16 was asked for"
+
+    return {site: reason(site) for site in sites}
+
+
+def _why_unfused(module: nn.Module, open_layers: set[nn.Module], min_features: int) -> str | None:
+    if fault := block.obstacle(module, stock_class(module)):
+        return fault
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    layers = block.linears(module)
+    if not open_layers.issuperset(layers):
+        return "some of its linear layers stay in float"
+    # Keys and values, which may be narrow, are one product with the queries.
+    narrowest = min(size for layer in (layers[0], *layers[3:]) for size in layer.weight.shape)
+    return "some of its products are too small to gain" if narrowest < min_features else None
+
+
+def _undo(model: nn.Module) -> None:
+    for module in model.modules():
+        revert(module)
+        if vars(module).pop(RECIPE, None):
+            memo.forget(module.get_parameter("weight"))
+
+
+def _fuse_losses(model: nn.Module, wanted: bool) -> list[str]:
+    notes = []
+    for each in filter(loss.is_language_model, model.modules() if wanted else ()):
+        if fault := loss.obstacle(each) or ("forward" in vars(each) and f"it {alteration(each)}"):
+            notes.append(f"The loss is not fused with the head, because {fault}.")
+        else:
+            adapt(each, loss.fused_loss)
+            notes.append("The head is fused with the loss: in training, a call with labels returns no logits.")
+    return notes
+
+
+def _block_notes(blocks: Mapping[nn.Module, str | None], converted: list[Site]) -> list[str]:
+    faults = Counter(blocks.values())
+    fused, notes = faults.pop(None, 0), []
+    if fused:
+        notes.append(
+            f"Fused {fused} of {len(blocks)} blocks: q/k/v, gate/up, and the norms and SwiGLU with their casts."
+        )
+    notes += [f"Not fused in {count} of {len(blocks)} blocks: {fault}." for fault, count in faults.items()]
+    if converted and not blocks:
+        notes.append("Only Llama, Mistral, Qwen2 and Qwen3 blocks are fused. Here each cast is a pass of its own.")
+    return notes
+
+
+def _recipe_notes(recipe: Recipe, converted: list[Site]) -> list[str]:
+    if not converted:
+        return ["No layer was converted."]
+    rounding = ", at random" if recipe.stochastic else ""
+    notes = [f"Gradients are rounded to {recipe.gradients}{rounding}. Layers in float follow your autocast."]
+    if not recipe.is_fp8:
+        notes.append("MX is emulated exactly: operands are rounded, then multiplied in bfloat16. It saves no time.")
+    for device in sorted({site.weight.device for site in converted if not site.weight.is_meta}, key=str):
+        if fault := why_emulated(device):
+            notes.append(f"On {device} the recipe is emulated in plain torch, which is slower than float ({fault}).")
+    return notes
+
+
+def _row(site: Site, recipe: Recipe, reason: str | None) -> Layer:
+    scheme = "float" if reason else f"{recipe.values}+{recipe.values}"
+    return replace(describe_site(site), scheme=scheme, reason=reason)

@@ -1,0 +1,55 @@
+"""The forward of a linear layer whose three products are rounded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.errors import ThinbitError
+from thinbit.train.functions import Call, Linear
+from thinbit.train.recipes import Recipe
+
+RECIPE = "_thinbit_recipe"
+
+
+def recipe_of(layer: nn.Module) -> Recipe | None:
+    recipe: Recipe | None = layer.__dict__.get(RECIPE)
+    return recipe
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """What nn.Linear would return."""
+    autocast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+
+
+def call_of(layer: nn.Module, x: Tensor) -> Call:
+    return Call(getattr(layer, RECIPE), result_dtype(x), torch.is_grad_enabled(), layer.training)
+
+
+def rounded_linear(base: type[nn.Module]) -> Callable[..., Tensor]:
+    transposed = not issubclass(base, nn.Linear)  # GPT-2's Conv1D
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weight = self.weight.t() if transposed else self.weight
+        outputs, inputs = weight.shape
+        if input.shape[-1:] != (inputs,) or input.device != weight.device or not input.is_floating_point():
+            raise ThinbitError(
+                f"a converted layer takes floats of shape (..., {inputs}) on {weight.device}, but got {input.dtype} of "
+                f"shape {tuple(input.shape)} on {input.device}. Check the input."
+            )
+        if not is_whole(weight):
+            raise ThinbitError(
+                f"a converted layer's weight is a {type(weight).__name__}, which it cannot round. Skip this layer; for "
+                "many GPUs, use DDP or thinbit.train.shard."
+            )
+        y: Tensor = Linear.apply(input.reshape(-1, inputs), weight, self.bias, call_of(self, input))
+        return y.view(*input.shape[:-1], outputs)
+
+    return forward
+
+
+def is_whole(weight: Tensor) -> bool:
+    """False for a DTensor, as under tensor parallelism. FSDP gives a layer its whole weight while it runs."""
+    return not hasattr(weight, "device_mesh")

@@ -1,0 +1,92 @@
+"""What the operators remember about a weight between calls: its rounded copies, and the peaks of its products.
+
+It hangs on the weight's storage, which is all that a compiled graph or a checkpoint's replay keeps the same.
+"""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from thinbit.kernels.training.operands import Cast, Guess, Operand
+
+
+@dataclass
+class Memo:
+    steps: int = 0
+    """How often an optimizer has changed the weight. Fused ones do so without telling its version counter."""
+    parameter: Callable[[], Tensor | None] = lambda: None
+    """A weak reference to the weight as that optimizer knows it."""
+    stamp: object = None
+    rounded: Cast | None = None
+    went_backward: bool = False
+    guesses: dict[object, Guess] = field(default_factory=lambda: defaultdict(Guess))
+
+
+_MEMOS = WeakIdKeyDictionary()
+
+
+def guess_for(weight: Tensor, role: str) -> Guess:
+    """A stream has its own, so that a guess is complete before any kernel reads it. A graph could outlive one."""
+    if _capturing(weight):
+        return Guess()
+    stream = torch.cuda.current_stream(weight.device).cuda_stream if weight.is_cuda else None
+    return _memo(weight).guesses[role, stream]
+
+
+def rounded(
+    weights: Sequence[Tensor], format: str, cast: Callable[[bool, bool], Cast], *, down: bool, reuse: bool
+) -> Operand:
+    """One operand of the stacked weights. `cast(across, down)` makes them.
+
+    They are kept only for weights that an optimizer is known to step: code that updates `.data` leaves no trace.
+    """
+    memos = [_memo(weight) for weight in weights]
+    first = memos[0]
+    if not reuse or not all(memo.steps for memo in memos) or _capturing(weights[0]):
+        first.stamp = first.rounded = None
+        result = cast(not down, down)
+    else:
+        states = [(m.steps, w._version, w.data_ptr(), w.shape, w.stride()) for m, w in zip(memos, weights, strict=True)]
+        # Gradients that were dropped without an optimizer's step may have been applied by hand.
+        dropped = first.went_backward and not down and getattr(first.parameter(), "grad", None) is None
+        if first.rounded is None or first.stamp != (format, states) or dropped:
+            first.stamp, first.rounded = (format, states), cast(True, True)
+        result, first.went_backward = first.rounded, down
+    return result.down if down else result.across
+
+
+def forget(weight: Tensor) -> None:
+    if _is_plain(weight):
+        _MEMOS.pop(weight.untyped_storage(), None)
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for weight in (each for group in optimizer.param_groups for each in group["params"] if _is_plain(each)):
+        if memo := _MEMOS.get(weight.untyped_storage(), {}).get(weight.storage_offset()):
+            memo.steps = 0 if _capturing(weight) else memo.steps + 1  # a graph's replays would not come here
+            memo.parameter, memo.stamp, memo.rounded = weakref.ref(weight), None, None
+
+
+def _memo(weight: Tensor) -> Memo:
+    memo: Memo = _MEMOS.setdefault(weight.untyped_storage(), defaultdict(Memo))[weight.storage_offset()]
+    return memo
+
+
+def _is_plain(weight: Tensor) -> bool:
+    return type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
+
+
+def _capturing(weight: Tensor) -> bool:
+    return weight.is_cuda and torch.cuda.is_current_stream_capturing()

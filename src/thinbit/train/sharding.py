@@ -1,0 +1,86 @@
+"""FSDP2, with the weights of FP8 layers gathered in 8 bits.
+
+A rank rounds its own rows, each with its own scale, so no peak has to be agreed on first. The gathered weight is
+widened again, and its layer rounds it as usual, which changes it no further: see `kernels/training/operands.py`.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.errors import ThinbitError
+from thinbit.kernels.training.operands import Guess
+from thinbit.nn.sites import check_model
+from thinbit.train.classes import warn
+from thinbit.train.linear import is_whole, recipe_of
+from thinbit.train.ops import round_matrix
+
+
+def shard(model: nn.Module, **options: Any) -> None:
+    """Applies `fully_shard(..., **options)` to each block and then to the model, in place. Convert the model first.
+
+    The blocks are the members of the outermost `nn.ModuleList`s.
+    """
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    check_model(model)
+    if not torch.distributed.is_initialized():
+        raise ThinbitError("shard: there is no process group. Start with torchrun, and call init_process_group first.")
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        raise ThinbitError("model: is already sharded. Pass it as it was before fully_shard.")
+    for module in (*dict.fromkeys(_blocks(model)), model):
+        fully_shard(module, **options)
+
+    faults = {layer: _obstacle(layer, options) for layer in model.modules() if (r := recipe_of(layer)) and r.is_fp8}
+    for fault in filter(None, dict.fromkeys(faults.values())):
+        warn(f"some FP8 layers are gathered in float, because {fault}.")
+    # Loading, or leaving the meta device, gives a parameter a new local tensor, so they are marked before every call.
+    layers = [layer for layer, fault in faults.items() if fault is None and _ranks(layer.weight) > 1]
+    model.register_forward_pre_hook(torch.compiler.disable(lambda *_: _mark(layers)), prepend=True)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if not is_block:
+            yield from _blocks(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
+
+
+def _ranks(weight: Any) -> int:
+    return 1 if is_whole(weight) else int(weight.device_mesh.size(-1))
+
+
+def _obstacle(layer: Any, options: dict[str, Any]) -> str | None:
+    if type(options.get("reshard_after_forward")) is int:
+        return "reshard_after_forward is a number"
+    if type(options.get("offload_policy")).__name__ == "CPUOffloadPolicy":
+        return "they are offloaded"
+    weight, ranks = layer.weight, _ranks(layer.weight)
+    if ranks > 1 and (not weight.placements[-1].is_shard(0) or len(weight) % ranks):
+        return "their rows are not split evenly among the ranks"
+    return None
+
+
+def _mark(layers: Sequence[Any]) -> None:
+    for weight in (layer.weight for layer in layers if not is_whole(layer.weight)):
+        vars(weight._local_tensor).update(fsdp_pre_all_gather=_narrow, fsdp_post_all_gather=_widen)
+
+
+@torch.no_grad()
+def _narrow(mesh: object, size: object, stride: object, layer: Any, policy: object) -> tuple[list[Tensor], None]:
+    local = layer.weight._local_tensor
+    codes, scales = round_matrix("plain", [local], "fp8", Guess(), True, False).across
+    return [codes.view(torch.uint8)[: len(local), : local.shape[1]].contiguous(), scales[: len(local)]], None
+
+
+@torch.no_grad()
+def _widen(gathered: Sequence[Tensor], _: None, dtype: torch.dtype, *, out: Tensor | None = None) -> Any:
+    """bfloat16 holds each code times its scale exactly."""
+    codes, scales = gathered
+    weight = codes.new_empty(codes.shape, dtype=dtype) if out is None else out.data
+    torch.mul(codes.view(torch.float8_e4m3fn).bfloat16(), scales.bfloat16()[:, None], out=weight)
+    return (weight, (weight,)) if out is None else None

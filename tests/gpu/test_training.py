@@ -1,0 +1,87 @@
+import copy
+
+import pytest
+import torch
+import training_cases as cases
+from families import build
+from torch import nn
+from training_reference import RECIPES, assert_near, emulate, gradients, products
+
+import thinbit
+from thinbit.kernels.training.backend import why_emulated
+
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available() or why_emulated(torch.device("cuda", 0)) is not None, reason="needs FP8 tensor cores"
+)
+
+
+@pytest.mark.parametrize("name", cases.FORMATS)
+@pytest.mark.parametrize("source", cases.SOURCES)
+def test_casts_match_their_twins(source, name):
+    for rows in (1, 70, 4100):
+        cases.check_cast(source, name, rows, 1184 if "swiglu" in source else 1181, torch.bfloat16, "cuda")
+    cases.check_cast(source, name, 130, 256, torch.float32, "cuda", stochastic="mx" in name, across=source != "plain")
+
+
+@pytest.mark.parametrize("name", cases.FORMATS)
+def test_casts_at_the_ends_of_the_range_and_after_wrong_guesses(name):
+    cases.check_extremes(name, "cuda")
+    if "tensor" in name:
+        cases.check_guesses(name, "cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_row_kernels_match_their_twins(dtype):
+    for rows, width in ((3, 200), (2500, 1280)):
+        cases.check_rows(rows, width, dtype, "cuda")
+
+
+def test_cast_of_more_than_2_to_the_31_values():
+    from thinbit.kernels.training import casts
+
+    x = torch.randn(2**21 + 64, 1024, device="cuda", dtype=torch.bfloat16)
+    x[-1, -1] = 9
+    whole, end = (cases.cast_with(casts, "plain", [each], "fp8:tensor") for each in (x, x[-64:]))
+    assert torch.equal(whole.across.values[-64:].float(), end.across.values.float())
+    assert torch.equal(whole.down.values[:, -64:].float(), end.down.values.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_three_products_match_the_reference_and_pass_on_infinity(recipe, dtype):
+    for tokens, inputs, outputs in ((7, 100, 37), (1031, 1280, 512)):
+        layer, grad = nn.Linear(inputs, outputs, device="cuda"), torch.randn(tokens, outputs, device="cuda").to(dtype)
+        x = torch.randn(inputs, tokens, device="cuda").t().requires_grad_()
+        thinbit.train.convert(layer, recipe, min_features=0)
+        with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+            y = layer(x)
+        found = (y, *torch.autograd.grad(y, (x, layer.weight), grad, retain_graph=True))
+        expected = products(recipe, x, layer.weight, grad)
+        for ours, theirs in zip(found, (expected[0] + layer.bias, *expected[1:]), strict=True):
+            torch.testing.assert_close(ours.double(), theirs, rtol=0.01, atol=0.005 * float(theirs.abs().max()))
+        grad[3, 5] = torch.inf
+        assert not any(each.isfinite().all() for each in torch.autograd.grad(y, (x, layer.weight), grad))
+
+
+@pytest.mark.parametrize("family", ["smollm2", "qwen2", "qwen3"])
+@pytest.mark.parametrize("recipe", ["fp8", "fp8:row", "mxfp8"])
+def test_step_is_nearer_to_the_reference_than_to_float(recipe, family):
+    """The tensor cores' 14-bit sums move some values to the next element, so the two cannot agree closely."""
+    model, ids = build(family, num_hidden_layers=1).cuda().train(), torch.randint(320, (3, 45), device="cuda")
+    in_float, expected = gradients(copy.deepcopy(model), ids), gradients(emulate(copy.deepcopy(model), recipe), ids)
+    thinbit.train.convert(model, recipe, min_features=0)
+    found = gradients(model, ids)
+    for name in expected.keys() - {"loss"}:
+        assert (found[name] - expected[name]).norm() < 0.7 * (found[name] - in_float[name]).norm(), name
+
+
+@pytest.mark.parametrize("mode", ["checkpointed", "compiled"])
+def test_checkpointing_and_compiling_keep_the_step(mode):
+    model, ids = build("smollm2", use_cache=False).cuda().train(), torch.randint(320, (3, 45), device="cuda")
+    thinbit.train.convert(model, "fp8", min_features=0)
+    expected = gradients(model, ids, torch.bfloat16)
+    if mode == "checkpointed":
+        model.gradient_checkpointing_enable()
+    for block in model.model.layers if mode == "compiled" else ():
+        block.compile(fullgraph=True)
+    assert_near(gradients(model, ids, torch.bfloat16), expected, 0.05)

@@ -1,0 +1,117 @@
+"""The Triton training kernels beside their plain twins, for the interpreter and for a GPU."""
+
+import torch
+
+from thinbit.kernels.training import plain
+from thinbit.kernels.training.operands import Guess, allocate, rounding_of
+
+FORMATS = ("fp8:tensor", "fp8_e5m2:tensor", "fp8", "mxfp8:ceil", "mxfp6:ceil", "mxfp4:ceil")
+SOURCES = ("plain", "gained", "swiglu", "swiglu_gradient")
+
+
+def poisoned(tensor):
+    if tensor.element_size() == 1:
+        tensor.view(torch.uint8).fill_(0xFF)
+    else:
+        tensor.fill_(torch.nan)
+    return tensor
+
+
+def cast_with(module, source, inputs, name, seed=None, guess=None, across=True, down=True):
+    result = allocate(source, inputs, rounding_of(name), across, down, source == "swiglu" and "mx" not in name)
+    for tensor in result.flat():
+        poisoned(tensor)
+    module.cast(source, inputs, rounding_of(name), result, seed, guess or Guess())
+    return result
+
+
+def cast_inputs(source, name, rows, width, dtype, device):
+    def random(columns):
+        return (torch.randn(rows, columns) * torch.logspace(-2, 1, rows)[:, None]).to(device, dtype)
+
+    if source == "swiglu_gradient":
+        gate_up = random(2 * width)
+        return [random(width), *([gate_up] if "mx" in name else cast_with(plain, "swiglu", [gate_up], name).kept)]
+    gains = [torch.randn(width, device=device)] if source == "gained" else []
+    return [random(2 * width if source == "swiglu" else width), *gains]
+
+
+def assert_same_cast(found, expected, exact):
+    """The sigmoids differ in their last bits, which now and then moves a value to the next element."""
+    for ours, theirs in zip(found.flat(), expected.flat(), strict=True):
+        ours, theirs = ours.float(), theirs.float()
+        differ = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+        assert not ours[differ].isnan().any()
+        assert differ.sum() <= (0 if exact else differ.numel() / 1000)
+
+
+def check_cast(source, name, rows, width, dtype, device, stochastic=False, **wanted):
+    from thinbit.kernels.training import casts
+
+    inputs = cast_inputs(source, name, rows, width, dtype, device)
+    seed = torch.tensor([2**31 - 5], device=device) if stochastic else None
+    found, expected = (cast_with(module, source, inputs, name, seed, **wanted) for module in (casts, plain))
+    assert_same_cast(found, expected, "swiglu" not in source)
+
+
+def check_guesses(name, device):
+    """Right, too small, too large, and after values that are not finite."""
+    from thinbit.kernels.training import casts
+
+    guess, x = Guess(), torch.randn(70, 80, device=device)
+    for factor in (1, 1, 1e4, 1e-30, torch.inf, 0, 1):
+        found, expected = cast_with(casts, "plain", [x * factor], name, guess=guess), None
+        if factor == torch.inf:
+            assert found.across.scales.isnan().all() and found.down.scales.isnan().all()
+        else:
+            expected = cast_with(plain, "plain", [x * factor], name)
+            assert_same_cast(found, expected, True)
+
+
+def check_extremes(name, device):
+    from thinbit.kernels.training import casts
+
+    x = torch.randn(64, 64) * torch.tensor([0, 1e-38, 1e-30, 1e37]).repeat(16)[:, None]
+    x[5, 7], x[40, 50] = torch.nan, -torch.inf
+    found, expected = (cast_with(module, "plain", [x.to(device)], name) for module in (casts, plain))
+    for ours, theirs in zip(found[:2], expected[:2], strict=True):
+        ours, theirs = (plain.widen(o) * (o.scales[:, None] if len(o.scales) else 1) for o in (ours, theirs))
+        assert theirs.isnan().any()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+def check_rows(rows, width, dtype, device):
+    from thinbit.kernels.training import rows as kernels
+
+    def random(*shape, dtype=dtype):
+        return torch.randn(shape, device=device).to(dtype)
+
+    def compare(call, *like):
+        results = []
+        for module in (kernels, plain):
+            outputs = [poisoned(torch.empty_like(each)) for each in like]
+            returned = call(module, *outputs)
+            results.append([*outputs, *([] if returned is None else [returned])])
+        for found, expected in zip(*results, strict=True):
+            tolerance = max(torch.finfo(found.dtype).eps, 1e-4)
+            floor = 1e-5 * float(expected.nan_to_num().abs().max())
+            torch.testing.assert_close(found, expected, rtol=tolerance, atol=floor, equal_nan=True)
+
+    hidden, branch, gains = random(rows, width, dtype=torch.float32), random(rows, width), random(width)
+    by_row, grad = hidden[:, 0].abs(), random(rows, width)
+    compare(lambda module, total: module.add(hidden, branch, total), hidden)
+    compare(lambda module, *to: module.normalize(hidden, branch, *to, 1e-2), hidden, branch, by_row)
+    compare(lambda module, *to: module.normalize(branch, None, None, *to, 1e-5), branch, by_row)
+    compare(lambda module, to: module.norm_gradient(grad, branch, by_row, gains, hidden, to), hidden)
+
+    cos, sin = random(2, rows, 48, dtype=torch.float32)
+    joined, parts = random(2 * rows, 12 * 48), [random(2 * rows, heads * 48) for heads in (6, 3, 3)]
+    compare(lambda module, *to: module.rotate(joined, to, cos, sin, False), *parts)
+    compare(lambda module, to: module.rotate(to, parts, cos, sin, True), joined)
+
+    logits, targets = random(5, 9001) * 4, torch.tensor([0, 9000, -100, 9001, 77], device=device)
+    compare(
+        lambda module, to, losses: module.cross_entropy(to.copy_(logits), targets, losses, -100, 8.0),
+        logits,
+        targets.float(),
+    )
