@@ -49,6 +49,16 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 4096,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
     },
+    "llama-500m": {
+        "model_type": "llama",
+        "hidden_size": 1280,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 20,
+        "num_key_value_heads": 4,
+        "vocab_size": 32000,
+        "tie_word_embeddings": True,
+    },
 }
 WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*.pt", "*.pth", "*.gguf")
 MAX_MODULES = 4096

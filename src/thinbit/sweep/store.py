@@ -1,0 +1,89 @@
+"""tune_results.json: written after every trial, and read to resume."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from thinbit.errors import ThinbitError, check_version, first_line
+from thinbit.files import StrPath, as_path, check_writable, json_bytes, read_json, write_together
+from thinbit.sweep.records import Status, Trial
+from thinbit.sweep.results import Results, with_tuples
+
+FORMAT, VERSION = "thinbit-train-tune", 1
+RESULTS, PLOT = "tune_results.json", "tune_results.png"
+CHECKED = ("key", "trials", "other_trials", "retries", "products")
+"""What a later run trusts."""
+MEMORY_DRIFT = 1.02
+START_OVER = "Choose another output, or pass fresh=True to replace it."
+
+
+class Store:
+    """Without a folder, it keeps nothing."""
+
+    def __init__(self, out: StrPath | None, *, fresh: bool) -> None:
+        self.folder = None if out is None else as_path(out)
+        self.earlier: dict[str, Any] | None = None
+        self.trials: list[Trial] = []
+        if self.folder is not None:
+            check_writable(self.folder)
+            for path in (self.folder / RESULTS, self.folder / PLOT):
+                if path.is_dir():
+                    raise ThinbitError(f"{path}: is a folder. Choose another output.")
+            if not fresh and (self.folder / RESULTS).exists():
+                self.earlier = _read(self.folder / RESULTS)
+
+    def resume(self, results: Results) -> list[Trial]:
+        """The stored trials that still hold. An error or a hang may have passed, and memory may have come free."""
+        if self.earlier is None:
+            return []
+        then, now = self.earlier["key"], results.survey["key"]
+        if changed := [name for name in now | then if then.get(name) != now.get(name)]:
+            raise ThinbitError(f"{self.folder}/{RESULTS}: its trials differ in {', '.join(changed)}. {START_OVER}")
+        stored = {name: [Trial(**with_tuples(row)) for row in self.earlier[name]] for name in CHECKED[1:4]}
+        room = results.survey["available_bytes"] / MEMORY_DRIFT
+        self.trials = [
+            results.rated(trial)
+            for trial in stored["trials"] + stored["other_trials"]
+            if trial.ok or (trial.status == Status.OUT_OF_MEMORY and (trial.available_bytes or 0) >= room)
+        ]
+        results.retries, results.products = list(map(results.rated, stored["retries"])), self.earlier["products"]
+        return self.trials
+
+    def save(self, results: Results, plot: bytes | None = None) -> None:
+        """Stored trials that this run has not reached, or that lie outside its grid, are kept."""
+        if self.folder is None:
+            return
+        done = {trial.point for trial in results.trials}
+        content = document(results, [trial for trial in self.trials if trial.point not in done])
+        files = {self.folder / RESULTS: json_bytes(content)} | ({self.folder / PLOT: plot} if plot else {})
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_together(files)
+        except OSError as error:
+            raise ThinbitError(f"{self.folder}: cannot be written ({first_line(error)}). Choose another.") from error
+
+
+def document(results: Results, others: list[Trial]) -> dict[str, Any]:
+    content = {"format": FORMAT, "version": VERSION, **results.to_dict(), "other_trials": list(map(asdict, others))}
+    plain: dict[str, Any] = json.loads(json_bytes(content))
+    return plain | {"checksum": _checksum(plain)}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = read_json(path)
+    except ThinbitError as error:
+        raise ThinbitError(f"{path}: cannot be read ({first_line(error.__cause__ or error)}). {START_OVER}") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ThinbitError(f"{path}: was not written by train-tune. {START_OVER}")
+    check_version(path, content.get("version"), VERSION)
+    if content.get("checksum") != _checksum(content):
+        raise ThinbitError(f"{path}: is damaged, or its trials were edited. {START_OVER}")
+    return content
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps([content.get(name) for name in CHECKED], sort_keys=True).encode()).hexdigest()[:20]

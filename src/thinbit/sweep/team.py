@@ -1,0 +1,128 @@
+"""Under torchrun, rank 0 leads the sweep and the other ranks run its orders.
+
+They talk through torchrun's key-value store and never through a collective, which would hang when a rank fails. Only
+the children of one trial form a process group, and it ends with them.
+"""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
+
+from thinbit.errors import ThinbitError, first_line
+
+POLL_SECONDS = 0.02
+PATIENCE = 300.0
+"""How long a rank may take to answer, beyond the time that its order allows."""
+
+
+class LeaderError(ThinbitError):
+    """Rank 0 ended the sweep with an error, which it reports itself."""
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def local_place() -> tuple[int, int]:
+    """The same, among the processes of this machine."""
+    if place()[1] == 1:
+        return 0, 1
+    return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+class Team:
+    def __init__(self) -> None:
+        self.rank, self.size = place()
+        with _talking():
+            store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=PATIENCE)))
+            # The store outlives a call, and a restart of the ranks.
+            prefix = f"thinbit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            self.prefix = f"{prefix}/{store.add(f'{prefix}/calls/{self.rank}', 1)}"
+        self.store, self.turn = store, 0
+
+    @property
+    def group(self) -> str:
+        """Where the children of the current order meet."""
+        return self._key("group")
+
+    def give(self, order: dict[str, Any]) -> None:
+        self.turn += 1
+        self._put("order", order)
+
+    def take(self) -> Any:
+        self.turn += 1
+        return self._get("order", math.inf)
+
+    def answer(self, content: object) -> None:
+        self._put(f"answer/{self.rank}", content)
+
+    def answers(self, seconds: float = PATIENCE) -> list[Any]:
+        """From rank 1 on."""
+        return [self._get(f"answer/{rank}", seconds) for rank in range(1, self.size)]
+
+    def raise_alarm(self) -> None:
+        self._put("alarm", True)
+
+    def alarmed(self) -> bool:
+        return self._has("alarm")
+
+    def _key(self, name: str) -> str:
+        return f"{self.prefix}/{self.turn}/{name}"
+
+    def _put(self, name: str, content: object) -> None:
+        with _talking():
+            self.store.set(self._key(name), json.dumps(content))
+
+    def _has(self, name: str) -> bool:
+        with _talking():
+            return bool(self.store.check([self._key(name)]))
+
+    def _get(self, name: str, seconds: float) -> Any:
+        """Polls, since Ctrl-C cannot interrupt the store's own wait."""
+        deadline = time.monotonic() + seconds
+        while not self._has(name):
+            if time.monotonic() > deadline:
+                raise ThinbitError("torchrun: a rank has stopped answering. Start all ranks again to resume.")
+            time.sleep(POLL_SECONDS)
+        with _talking():
+            return json.loads(self.store.get(self._key(name)))
+
+
+@contextmanager
+def process_group(group: str | None, device: torch.device) -> Iterator[None]:
+    """Joins a child to those of the other ranks."""
+    if group is None:
+        yield
+        return
+    rank, size = place()
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = PrefixStore(group, TCPStore(address, port, timeout=timedelta(seconds=PATIENCE)))
+    if device.type == "cuda":
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+    else:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    yield
+    # A child that left early would break the last collective of a slower one.
+    store.set(f"done/{rank}", "")
+    store.wait([f"done/{other}" for other in range(size)])
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise ThinbitError(f"torchrun: its store cannot be reached ({first_line(error)}). Start again.") from error

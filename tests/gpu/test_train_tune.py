@@ -1,0 +1,26 @@
+import pytest
+import torch
+from sweeps import blocks, squares, write_config
+
+import thinbit.train
+
+
+def test_a_compiled_sweep_with_its_retry_and_its_products(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+    config = write_config(tmp_path, vocab_size=512, **sizes)
+    sweep = thinbit.train.tune(config, micro_batches=[4, 8], contexts=256, out=tmp_path)
+    results = sweep.to_dict()
+    assert all(trial.ok and 0 < trial.mfu_without_attention < trial.mfu < 2 for trial in sweep.trials), sweep
+    assert [(trial.compiled, trial.fused) for trial in sweep.trials] == [(True, False)] * 2 + [(False, True)] * 2
+    assert results["arithmetic"]["256"]["attention_flops"] == pytest.approx(12 * 2 * 512 * 256, rel=1e-3)
+    assert results["retries"][0]["status"] == "ok" and results["products"]["unfinished"] is None, sweep
+    backends = {"cuBLAS bf16", "Triton bf16"}
+    if torch.cuda.get_device_capability() >= (9, 0):
+        backends |= {"fp8 by tensor", "fp8 by row"}
+    assert all(backends <= row["microseconds"].keys() for row in results["products"]["rows"]), sweep
+
+
+def test_running_out_of_gpu_memory_is_a_row():
+    options = {"contexts": 4096, "precisions": "bf16", "compile": False, "products": False}
+    sweep = thinbit.train.tune(blocks, squares, micro_batches=[1, 1 << 14], max_memory=1e9, **options)
+    assert [trial.status for trial in sweep.trials] == ["ok", "out of memory", "out of memory"]

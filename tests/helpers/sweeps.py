@@ -1,0 +1,137 @@
+"""Small subjects for the training tuner, which its children can import, and ways to run it cheaply."""
+
+import json
+import os
+import time
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from thinbit.sweep.children import Launcher, Outcome
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 32,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 128,
+}
+
+
+def write_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(LLAMA | changes))
+    return str(folder / "config.json")
+
+
+def blocks():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8)) for _ in range(2)))
+
+
+def squares(model, micro_batch, context, device):
+    return model(torch.randn(micro_batch, context, 8, device=device)).float().square().mean()
+
+
+def is_gone(pid, seconds=30):
+    """A process whose parent is gone may stay a zombie, where nothing reaps."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        try:
+            if Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z":
+                return True
+        except OSError:
+            return True
+        time.sleep(0.02)
+    return False
+
+
+class SharedLauncher(Launcher):
+    """Serves many sweeps, since its imports take longer than their trials."""
+
+    def __init__(self):
+        super().__init__(["thinbit.sweep.survey", "torch._dynamo", "transformers.models.llama.modeling_llama"])
+
+    def close(self):
+        pass
+
+
+@contextmanager
+def shared_launcher():
+    launcher = SharedLauncher()
+    try:
+        yield launcher
+    finally:
+        Launcher.close(launcher)
+
+
+class ScriptedDevice:
+    """Stands in for the children. An 80 GB device, on which a step takes 0.1 s and 1 s for 100,000 tokens."""
+
+    def __init__(self, monkeypatch):
+        self.tried, self.rehearsed, self.tasks = [], [], []
+        self.clock, self.room, self.key = 0.0, 80e9, {"device": "scripted", "model": "a"}
+        self.before = lambda point: None
+        self.slowdown = lambda point: 1.0
+        self.launcher = self
+        monkeypatch.setattr("thinbit.sweep.api.running", lambda *_: nullcontext(self))
+        for module in ("api", "search"):
+            monkeypatch.setattr(f"thinbit.sweep.{module}.time", self)
+        monkeypatch.setattr("thinbit.sweep.search.rehearsal_slots", lambda: 8)
+        monkeypatch.setattr("thinbit.sweep.api.plot", lambda results: b"plot")
+
+    def monotonic(self):
+        return self.clock
+
+    def ready(self, seconds):
+        return True
+
+    def notes(self):
+        return []
+
+    def dismiss(self, **ending):
+        pass
+
+    def need(self, point):
+        per_token = {"bf16": 1.2e6, "fp8": 0.7e6}[point.precision] / (8 if point.checkpointing else 1)
+        return int(8e9 + per_token * point.tokens)
+
+    def alone(self, task, seconds, **arguments):
+        self.tasks.append(task.partition(":")[2])
+        if self.tasks[-1] == "time_products":
+            return Outcome("ok", {"rows": []})
+        layers = [{"name": "head", "inputs": 8, "outputs": 8, "rows": 1, "calls": 1}]
+        counts = {"weight_flops": 3e9, "attention_flops": 1e9, "layers": layers, "fused_layers": layers}
+        model = {"name": "scripted", "parameters": 5e8, "frozen_parameters": 0, "stacks": {"": 2}, "from_config": True}
+        model |= {"has_loss_function": False, "own_step": True, "own_optimizer": False}
+        found = {"key": dict(self.key), "model": model, "available_bytes": self.room}
+        found |= {"peak": {"tflops": 1000, "source": "rated"}}
+        return Outcome("ok", found | {"arithmetic": dict.fromkeys(map(str, arguments["contexts"]), counts)})
+
+    def rehearse(self, needs, room, seconds):
+        self.rehearsed.append([point for point, _ in needs])
+
+    def trial(self, point, seconds):
+        self.before(point)
+        self.tried.append(point)
+        self.clock += min(seconds, 10)
+        if seconds < 10:
+            return Outcome("timed out")
+        if self.need(point) > self.room:
+            return Outcome("out of memory")
+        step = 0.1 + point.tokens / 1e5 * (1.3 if point.checkpointing else 1) / (1.5 if point.precision == "fp8" else 1)
+        steps = [step * self.slowdown(point) * wobble for wobble in (0.999, 1, 1.001)]
+        values = {"steps": steps, "peak_bytes": self.need(point), "fixed_bytes": int(8e9), "warmup_seconds": 1.0}
+        return Outcome("ok", values | {"compiled": point.precision == "bf16" or point.max_autotune})
+
+
+def hang_with_a_child(folder):
+    """Writes the pids of this process's parent, itself and a child of its own, and never returns."""
+    if not (child := os.fork()):
+        time.sleep(600)
+        os._exit(0)
+    (folder / "partial").write_text(f"{os.getppid()} {os.getpid()} {child}")
+    (folder / "partial").rename(folder / "pids")
+    time.sleep(600)

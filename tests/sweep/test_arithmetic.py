@@ -1,0 +1,114 @@
+"""FLOPs, peaks, digests, and the lines that apply a winner."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from support import tiny
+from sweeps import LLAMA, blocks, squares
+from torch.utils.flop_counter import FlopCounterMode
+
+from thinbit.bench.architectures import find_config, instantiate
+from thinbit.sweep import identity, peaks, products, survey
+from thinbit.sweep.prepare import code, has_loss_function, prepare, stacks
+from thinbit.sweep.records import Point, Trial
+from thinbit.sweep.subject import Subject
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_flops_are_those_of_a_whole_counted_step(kind):
+    model, tokens = tiny(kind).train(), torch.randint(320, (2, 48))
+    counts = survey.count(Subject(), model, 2, 48, CPU)
+    assert counts["attention_flops"] == pytest.approx(12 * 2 * 64 * 48, rel=1e-3)
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    assert (counts["weight_flops"] + counts["attention_flops"]) * 96 == pytest.approx(
+        counter.get_total_flops(), rel=1e-4
+    )
+
+
+def test_only_the_chosen_experts_count():
+    config = transformers.MixtralConfig(**LLAMA | {"model_type": "mixtral"}, num_local_experts=8, num_experts_per_tok=2)
+    counts = survey.count(Subject(), Subject(config=config).build(CPU), 1, 16, CPU)
+    assert counts["weight_flops"] == 6 * (2 * (96 * 32 + 8 * 32 + 2 * 3 * 32 * 96) + 128 * 32)
+
+
+def test_layers_that_read_one_input_are_one_fused_product():
+    counts = survey.count(Subject(), tiny("llama").train(), 1, 8, CPU)
+    shapes = {(layer["inputs"], layer["outputs"]): layer["calls"] for layer in counts["fused_layers"]}
+    assert shapes == {(64, 128): 2, (64, 64): 2, (64, 192): 2, (96, 64): 2, (64, 320): 1}
+
+
+def test_operands_lie_as_a_linear_layers_do():
+    x, weight, gradient = torch.empty(5, 3), torch.empty(7, 3), torch.empty(5, 7)
+    for product, (a, b) in zip(products.PRODUCTS, [(x, weight.T), (gradient, weight), (gradient.T, x)], strict=True):
+        made = products.operands(product, *a.shape, b.shape[1], device=CPU)
+        assert [(t.shape, t.stride()) for t in made] == [(t.shape, t.stride()) for t in (a, b)]
+
+
+def test_the_built_in_llama_has_501m_parameters():
+    model = instantiate(find_config("llama-500m"), torch.float32, torch.device("meta"))
+    block = 1280 * (2 * 1280 + 2 * 256 + 3 * 3584 + 2)
+    assert sum(p.numel() for p in model.parameters()) == 26 * block + 32001 * 1280 and list(stacks(model)) == [
+        "model.layers"
+    ]
+
+
+def test_cards_with_similar_names_get_their_own_peaks():
+    names = ["H100 80GB HBM3", "H100 PCIe", "A100-SXM4-80GB", "A10", "L40S", "L4", "A10G", "A100-SXM4-40GB MIG 1g.5gb"]
+    assert [peaks.rated(f"NVIDIA {name}") for name in names] == [989, 756, 312, 125, 362, 121, None, None]
+
+
+def test_a_steps_digest_follows_its_code_and_constants_and_not_its_place():
+    def digest(source):
+        exec(source, scope := {})
+        return identity.digests(Subject(step=scope["step"]), blocks())["step"]
+
+    source = "WIDTH = 8\ndef helper(): return WIDTH\ndef step(*_): return helper() + 1"
+    assert digest(source) == digest("\n\n" + source)
+    assert len({digest(source), digest(source.replace("8", "9")), digest(source.replace("+ 1", "+ 2"))}) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "point"),
+    [
+        ("llama", Point("bf16", 8, 2, checkpointing=True, max_autotune=True)),
+        ("llama", Point("mxfp8", 8, 2, checkpointing=True)),
+        ("blocks", Point("mxfp4", 8, 2)),
+        ("linear", Point("bf16", 8, 2)),
+    ],
+)
+def test_the_printed_lines_train_as_the_trial_did(kind, point, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda call, dynamic, mode=None: compiled.append((dynamic, mode)) or call)
+    model = {"llama": lambda: tiny("llama"), "blocks": blocks, "linear": lambda: torch.nn.Linear(8, 8)}[kind]().train()
+    subject, users = Subject(step=None if kind == "llama" else squares), copy.deepcopy(model)
+    about = {"stacks": stacks(model), "has_loss_function": has_loss_function(model), "own_optimizer": False}
+
+    trial = Trial(**point._asdict(), status="ok", **prepare(model, point, compile=True, shard=False))
+    optimizer, in_trial = subject.make_optimizer(model), compiled.copy()
+    torch.manual_seed(1)
+    subject.loss(model, 2, 8, CPU).backward()
+    optimizer.step()
+
+    compiled.clear()
+    exec(code(trial, about | {"own_step": kind != "llama"}, "cpu", 1), scope := {"model": users, "step": squares})
+    torch.manual_seed(1)
+    scope["train_step"](torch.randint(320, (2, 8)) if kind == "llama" else CPU)
+    assert compiled == in_trial and bool(compiled) != trial.fused
+    torch.testing.assert_close(users.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_checkpointing_saves_fewer_activations():
+    def saved(checkpointing):
+        model, sizes = tiny("llama").train(), []
+        prepare(model, Point("bf16", 64, 2, checkpointing), compile=False, shard=False)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda t: t):
+            Subject().loss(model, 2, 64, CPU)
+        return sum(sizes)
+
+    assert saved(True) < saved(False) / 2
