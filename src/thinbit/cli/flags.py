@@ -13,7 +13,21 @@ FLAGS = {
     "top_p": "--top-p",
     "ids": "MODEL",
 }
-OWN_FLAGS = {"generate": {"max_new_tokens": "--max-new-tokens", "ids": "--prompt"}}
+OWN_FLAGS = {
+    "generate": {"max_new_tokens": "--max-new-tokens", "ids": "--prompt"},
+    "train-tune": {
+        "micro_batches": "--micro-batch",
+        "contexts": "--context",
+        "precisions": "--precision",
+        "tokens": "--tokens",
+        "price": "--price",
+        "trial_timeout": "--trial-timeout",
+        "max_memory": "--max-memory",
+        "peak_tflops": "--peak-tflops",
+        "device": "--device",
+        "repo": "--push-to-hub",
+    },
+}
 FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
 # Inside a sentence, only a name with an underscore is surely an argument, and only if it is no part of a path.
 NAME = re.compile(r"^\w+(?=:)|(?<= )\w+_\w+(?=[.,]?(?: |$))")
@@ -22,4 +36,5 @@ NAME = re.compile(r"^\w+(?=:)|(?<= )\w+_\w+(?=[.,]?(?: |$))")
 def with_flags(message: str, command: str) -> str:
     flags = FLAGS | OWN_FLAGS.get(command, {})
     message = message.replace(FP8_ADVICE, ", or pass --kv-cache fp8" if command in ("generate", "bench") else "")
+    message = message.replace("fresh=True", "--fresh")
     return NAME.sub(lambda name: flags.get(name[0], name[0]), message).replace("skip=[...]", "--skip NAME")

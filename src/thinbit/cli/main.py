@@ -26,6 +26,7 @@ from thinbit.cli.options import (
     size,
 )
 from thinbit.cli.output import failed, interrupted
+from thinbit.cli.train_tune import train_tune
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -169,6 +170,9 @@ def generate(
         kv_cache=kv_cache.value,
     )
     generate(model, prompt, settings, device, dtype, stream=not json).show(json)
+
+
+app.command()(train_tune)
 
 
 @app.command()
