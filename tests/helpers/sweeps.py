@@ -73,6 +73,7 @@ class ScriptedDevice:
     def __init__(self, monkeypatch):
         self.tried, self.rehearsed, self.tasks = [], [], []
         self.clock, self.room, self.key = 0.0, 80e9, {"device": "scripted", "model": "a"}
+        self.peak = {"tflops": 1000, "source": "rated"}
         self.before = lambda point: None
         self.slowdown = lambda point: 1.0
         self.launcher = self
@@ -107,7 +108,7 @@ class ScriptedDevice:
         model = {"name": "scripted", "parameters": 5e8, "frozen_parameters": 0, "stacks": {"": 2}, "from_config": True}
         model |= {"has_loss_function": False, "own_step": True, "own_optimizer": False}
         found = {"key": dict(self.key), "model": model, "available_bytes": self.room}
-        found |= {"peak": {"tflops": 1000, "source": "rated"}}
+        found |= {"peak": self.peak}
         return Outcome("ok", found | {"arithmetic": dict.fromkeys(map(str, arguments["contexts"]), counts)})
 
     def rehearse(self, needs, room, seconds):

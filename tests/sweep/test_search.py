@@ -74,6 +74,15 @@ def test_it_resumes_after_an_interrupt_and_keeps_trials_outside_a_narrower_grid(
     assert json.loads((tmp_path / "tune_results.json").read_text())["best"]["micro_batch"] == 48
 
 
+def test_a_resumed_row_keeps_the_peak_that_was_measured_with_it(device, tmp_path):
+    device.peak = {"tflops": 500, "source": "measured"}
+    first = tune(out=tmp_path, micro_batches=8).best
+    device.peak = {"tflops": 400, "source": "measured"}
+    assert tune(out=tmp_path, micro_batches=8).best.mfu == first.mfu
+    device.peak = {"tflops": 250, "source": "given"}
+    assert tune(out=tmp_path, micro_batches=8).best.mfu == pytest.approx(2 * first.mfu)
+
+
 def test_an_out_of_memory_is_tried_again_only_with_more_memory(device, tmp_path):
     options = {"micro_batches": 64, "contexts": 1024, "precisions": "bf16", "out": tmp_path}
     assert tune(**options).best.checkpointing and tune(**options).best.checkpointing and len(device.tried) == 2

@@ -108,13 +108,13 @@ Child(launcher, file, "operator:call", {}).wait(300)
     assert all(map(is_gone, (tmp_path / "pids").read_text().split()))
 
 
-def test_an_import_that_starts_cuda_is_left_to_the_children(tmp_path, monkeypatch):
-    (tmp_path / "eager.py").write_text(
-        "import ctypes, types\nctypes.CDLL = lambda name: types.SimpleNamespace(cuDeviceGetCount=lambda count: 0)"
-    )
+@pytest.mark.parametrize(("count_answer", "init_answer", "kept"), [(3, 0, 3), (0, 3, 1), (3, 3, 0)])
+def test_an_import_that_starts_cuda_is_left_to_the_children(tmp_path, monkeypatch, count_answer, init_answer, kept):
+    driver = f"types.SimpleNamespace(cuDeviceGetCount=lambda _: {count_answer}, cuInit=lambda _: {init_answer})"
+    (tmp_path / "eager.py").write_text(f"import ctypes, types\nctypes.CDLL = lambda *_: {driver}")
     monkeypatch.syspath_prepend(tmp_path)
     launcher = Launcher(["csv", "eager", "wave"])
-    assert launcher.ready(300) and launcher.loaded == 1 and "Importing eager starts CUDA" in launcher.notes()[0]
+    assert launcher.ready(300) and launcher.loaded == kept and bool(launcher.notes()) == (kept < 3)
     launcher.close()
 
 

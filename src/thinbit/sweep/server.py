@@ -20,6 +20,7 @@ from thinbit.sweep import worker
 
 NUMBER = struct.Struct("q")
 POLL_SECONDS = 0.01
+DRIVER, NOT_INITIALIZED = "libcuda.so.1", 3
 FILES = 5
 """What comes with a request: the socket for the child's pid and exit code, and the four files of `worker.work`."""
 
@@ -32,6 +33,8 @@ def main(descriptor: str, *preloads: str) -> None:
                 loaded()
         if _cuda_has_started():
             os.execv(sys.executable, [*command(int(descriptor)), *preloads[:index]])
+    if preloads and _forks_lack_cuda():
+        os.execv(sys.executable, command(int(descriptor)))
     gc.freeze()
     channel = socket.socket(fileno=int(descriptor))
     channel.sendall(NUMBER.pack(len(preloads)))
@@ -107,9 +110,20 @@ def _tell(line: socket.socket, number: int) -> None:
 def _cuda_has_started() -> bool:
     """After that, no forked child could use CUDA. Until it has started, the driver answers with an error."""
     try:
-        return bool(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+        driver = ctypes.CDLL(DRIVER, os.RTLD_NOLOAD)
     except OSError:
         return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+
+
+def _forks_lack_cuda() -> bool:
+    """The direct test, which takes too long to run after every import."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == NOT_INITIALIZED
+    try:
+        os._exit(NOT_INITIALIZED if ctypes.CDLL(DRIVER).cuInit(0) == NOT_INITIALIZED else 0)
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from thinbit.sweep.results import Results, with_tuples
 
 FORMAT, VERSION = "thinbit-train-tune", 1
 RESULTS, PLOT = "tune_results.json", "tune_results.png"
-CHECKED = ("key", "trials", "other_trials", "retries", "products")
+ROWS = ("trials", "other_trials", "retries")
+CHECKED = ("key", "peak", "products", *ROWS)
 """What a later run trusts."""
 MEMORY_DRIFT = 1.02
 START_OVER = "Choose another output, or pass fresh=True to replace it."
@@ -42,7 +43,9 @@ class Store:
         then, now = self.earlier["key"], results.survey["key"]
         if changed := [name for name in now | then if then.get(name) != now.get(name)]:
             raise ThinbitError(f"{self.folder}/{RESULTS}: its trials differ in {', '.join(changed)}. {START_OVER}")
-        stored = {name: [Trial(**with_tuples(row)) for row in self.earlier[name]] for name in CHECKED[1:4]}
+        if self.earlier["peak"]["source"] == results.survey["peak"]["source"] == "measured":
+            results.survey["peak"] = self.earlier["peak"]  # so that a stored row keeps its MFU
+        stored = {name: [Trial(**with_tuples(row)) for row in self.earlier[name]] for name in ROWS}
         room = results.survey["available_bytes"] / MEMORY_DRIFT
         self.trials = [
             results.rated(trial)
