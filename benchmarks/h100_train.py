@@ -78,6 +78,7 @@ def measure(case: str, micro_batch: int) -> dict:
     return {
         "case": case,
         "tokens_per_second": micro_batch * CONTEXT / median(times[WARM_STEPS:]),
+        "step_milliseconds": median(times[WARM_STEPS:]) * 1e3,
         "first_step_seconds": times[0],
         "peak_gb": torch.cuda.max_memory_allocated() / 1e9,
         "milliseconds": dict(kinds),
@@ -96,7 +97,8 @@ def main(results: Path, micro_batch: str, cases: list[str]) -> None:
         print(
             f"{case:20}{row['tokens_per_second']:9,.0f} tok/s, "
             f"{row['tokens_per_second'] / rows[0]['tokens_per_second']:.2f}x {rows[0]['case']}, "
-            f"{row['peak_gb']:.1f} GB, first step {row['first_step_seconds']:.0f} s;",
+            f"{row['step_milliseconds']:.0f} ms, {row['peak_gb']:.1f} GB, "
+            f"first step {row['first_step_seconds']:.0f} s; kernels:",
             ", ".join(f"{kind} {time:.0f} ms" for kind, time in sorted(row["milliseconds"].items())),
             flush=True,
         )

@@ -11,9 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from thinbit.bench.architectures import find_config, instantiate
 from thinbit.sweep import identity, peaks, products, survey
-from thinbit.sweep.prepare import code, has_loss_function, prepare, stacks
+from thinbit.sweep.prepare import code, has_loss_function, prepare
 from thinbit.sweep.records import Point, Trial
 from thinbit.sweep.subject import Subject
+from thinbit.train.sharding import stacks
 
 CPU = torch.device("cpu")
 

@@ -129,6 +129,13 @@ def test_copies_and_pickles_stay_converted():
         assert other.weight is not layer.weight and torch.equal(other(x), layer(x))
 
 
+def test_a_second_derivative_is_an_error():
+    x = torch.randn(3, 40, requires_grad=True)
+    (grad,) = torch.autograd.grad(converted(40, 50, "mxfp8")(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        grad.sum().backward()
+
+
 def test_wrong_input_is_refused():
     with pytest.raises(thinbit.ThinbitError, match=r"\(\.\.\., 40\)"):
         converted(40, 50, "fp8")(torch.randn(2, 20))
@@ -157,11 +164,12 @@ class TestRoundedWeights:
         assert casts.count((50, 40)) == 1
 
     @pytest.mark.parametrize(
-        "change", ["in place", "load", "assign", "recipe", "by hand", "data around eval", "data alone"]
+        "change", ["in place", "load", "assign", "recipe", "by hand", "around eval", "around no_grad", "data alone"]
     )
     def test_are_never_stale(self, change):
         layer, x, new = converted(40, 50, "fp8", bias=False), torch.randn(3, 40), torch.randn(50, 40)
-        layer(x).sum().backward()
+        for _ in range(1 if change == "by hand" else 4):
+            layer(x).sum().backward()
         if change != "data alone":
             torch.optim.SGD(layer.parameters(), 0.1).step()
         layer(x)
@@ -174,11 +182,10 @@ class TestRoundedWeights:
         elif change == "recipe":
             thinbit.train.convert(layer, "mxfp4")
         elif change == "by hand":
-            layer(x.requires_grad_()).sum().backward()
             layer.weight.data.copy_(new)
-            layer.zero_grad()
         else:
-            layer.train(change == "data alone")(x)
+            with torch.set_grad_enabled(change != "around no_grad"):
+                layer.train(change != "around eval")(x)
             layer.train().weight.data.copy_(new)
         expected = products("mxfp4" if change == "recipe" else "fp8", x, layer.weight, None)
         torch.testing.assert_close(layer(x), expected.float())
@@ -188,6 +195,8 @@ class TestRoundedWeights:
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_calls_of_scaled_mm_give_the_same_products(monkeypatch, recipe, dtype):
     """A CPU has the operator too, so the GPU's way of calling it can be checked here."""
+    if recipe == "fp8:row" and dtype == torch.bfloat16 and torch.__version__ < "2.13":
+        pytest.skip("row scales on a CPU need a later torch")
     layer, x, grad = converted(40, 50, recipe), torch.randn(7, 40), torch.randn(7, 50)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         expected = step(layer, x, grad)

@@ -7,6 +7,7 @@ import transformers as hf
 from families import FAMILIES, build
 from support import mlp, relative
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 from training_reference import RECIPES, assert_near, emulate, gradients
 
@@ -252,3 +253,29 @@ class TestPlan:
             prepare(model := build("smollm2"))
             with pytest.raises(ThinbitError, match=message):
                 thinbit.train.convert(model, "fp8")
+
+    def test_an_untied_head_of_any_model_stays(self):
+        plan = thinbit.train.convert(nn.Sequential(nn.Embedding(99, 32), nn.Linear(32, 32), nn.Linear(32, 99)), "mxfp4")
+        assert plan["1"].reason is None and "head" in plan["2"].reason
+
+
+def test_undoing_reaches_forwards_that_a_wrapper_has_kept():
+    model, ids = build("smollm2").train(), tokens()
+    expected = model(ids, labels=ids).logits
+    thinbit.train.convert(model, "mxfp4")
+    for module in (model, model.model.layers[0], model.model.layers[1].mlp.up_proj):
+        module.forward = module.forward  # as accelerate does
+    prune.identity(model.model.layers[1].mlp.down_proj, "weight")
+    thinbit.train.convert(model, "bf16")
+    assert torch.equal(model(ids, labels=ids).logits, expected)
+
+
+@torch.no_grad()
+def test_torchs_encoder_evaluates_a_padded_batch():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = model(x, src_key_padding_mask=padding)
+    thinbit.train.convert(model, "mxfp8")
+    assert 1e-3 < relative(model(x, src_key_padding_mask=padding), expected) < 0.05
+    thinbit.train.convert(model, "bf16")
+    assert not model.layers[0].linear1._forward_pre_hooks

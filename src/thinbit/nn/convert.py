@@ -34,6 +34,11 @@ def keep_calls(site: Site) -> None:
         site.owner.register_forward_pre_hook(_no_op)
 
 
+def release_calls(module: nn.Module) -> None:
+    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _no_op]:
+        del module._forward_pre_hooks[key]
+
+
 class Transaction:
     """Converts layers. An exception inside its `with` block puts every one of them back as it was.
 

@@ -150,14 +150,14 @@ def linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) ->
     # Autograd is attached here, not to the operator, where it would cost as much as a small product on every call.
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = _WithGradient.apply(x, bias, key, *parts)
-    elif torch.compiler.is_compiling() or _is_traced(x):
+    elif torch.compiler.is_compiling() or is_traced(x):
         y = _linear_op(x, parts, bias, key)
     else:  # the dispatcher's trip from Python to C++ and back takes as long as a small product
         y = _linear(x, parts, bias, key)
     return y
 
 
-def _is_traced(x: Tensor) -> bool:
+def is_traced(x: Tensor) -> bool:
     """Whether something records or transforms operators, and so has to see ours whole."""
     state = torch._C
     return (

@@ -13,22 +13,10 @@ from thinbit.io.huggingface import is_pretrained
 from thinbit.sweep.records import Point, Trial
 from thinbit.sweep.subject import LEARNING_RATE
 from thinbit.train.recipes import PLAIN
+from thinbit.train.sharding import stacks
 
 # A CUDA graph for each block would overwrite the outputs that the next block has saved for the backward pass.
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
-
-
-def stacks(model: nn.Module) -> dict[str, Any]:
-    """The outermost lists of repeated blocks, by name."""
-    found: dict[str, Any] = {}
-    for name, module in model.named_modules():
-        if any(not outer or name.startswith(f"{outer}.") for outer in found):
-            continue
-        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module):
-            repeated = isinstance(module, nn.ModuleList) or len({type(block) for block in module}) == 1
-            if repeated and all(_is_block(block) for block in module):
-                found[name] = module
-    return found
 
 
 def has_loss_function(model: nn.Module) -> bool:
@@ -105,11 +93,6 @@ def code(trial: Trial, model: dict[str, Any], device_type: str, world_size: int)
         "    return loss",
     ]
     return "\n".join(lines)
-
-
-def _is_block(module: nn.Module) -> bool:
-    has_parts = next(module.children(), None) is not None and next(module.parameters(), None) is not None
-    return has_parts and type(module).forward is not nn.Module.forward
 
 
 def _expression(name: str) -> str:

@@ -12,10 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import thinbit.train
 from thinbit.measure.device import facts
 from thinbit.sweep import identity, memory, peaks
-from thinbit.sweep.prepare import has_loss_function, stacks
+from thinbit.sweep.prepare import has_loss_function
 from thinbit.sweep.subject import Subject
 from thinbit.sweep.trial import Findings, enter
 from thinbit.train.recipes import PLAIN
+from thinbit.train.sharding import stacks
 
 aten = torch.ops.aten
 FUSED_ATTENTION = (

@@ -13,9 +13,10 @@ from thinbit.errors import ThinbitError
 from thinbit.measure.device import checked_device
 from thinbit.measure.timing import seconds
 from thinbit.sweep import memory, team
-from thinbit.sweep.prepare import prepare, stacks
+from thinbit.sweep.prepare import prepare
 from thinbit.sweep.records import Point
 from thinbit.sweep.subject import Subject
+from thinbit.train.sharding import stacks
 
 TIMED_SECONDS = {"cuda": 1.5, "cpu": 0.5}
 MIN_STEPS, MAX_STEPS = 3, 20

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.kernels.training.operands import GROUP
-from thinbit.nn.stock import FAMILIES, alteration, stock_class
+from thinbit.nn.stock import FAMILIES, alteration, is_converted, stock_class
 from thinbit.train.classes import warn
 from thinbit.train.functions import AfterAttention, BeforeAttention, SplitHeads
 from thinbit.train.linear import call_of, is_whole, recipe_of
@@ -56,11 +56,12 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
     home, is_mistral = sys.modules[base.__module__], base.__name__.startswith("Mistral")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if fault := obstacle(self, base) or _obstacle_in_call(self, args, kwargs):
+        if is_converted(self):
+            if not (fault := obstacle(self, base) or _obstacle_in_call(self, args, kwargs)):
+                return run(self, *args, **kwargs)
             warn(f"a block runs unfused, and so slower, because {fault}.")
-            result: Tensor = base.forward(self, *args, **kwargs)
-            return result
-        return run(self, *args, **kwargs)
+        result: Tensor = base.forward(self, *args, **kwargs)
+        return result
 
     def run(
         self: Any,
@@ -95,9 +96,10 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
             mlp.up_proj.weight,
             mlp.down_proj.weight,
             norm.variance_epsilon,
+            tuple(hidden_states.shape),
             call,
         )
-        return result.view(hidden_states.shape)
+        return result
 
     return forward
 

@@ -15,7 +15,7 @@ from torch import nn
 from thinbit.nn.stock import STOCK_CLASS, stock_class
 
 Forward = Callable[[Any], Callable[..., Any]]
-"""Makes the new forward for a class."""
+"""Makes the new forward for a class. It must check `is_converted`: a wrapper may still call it after `revert`."""
 
 
 def adapt(module: nn.Module, forward: Forward) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training.backend import why_emulated
-from thinbit.nn.convert import keep_calls
+from thinbit.nn.convert import keep_calls, release_calls
 from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import IN_TRAINING, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
@@ -61,8 +61,7 @@ def convert(
         for layer in site.modules:
             adapt(layer, rounded_linear)
             setattr(layer, RECIPE, chosen)
-        if not site.owner._forward_pre_hooks:
-            keep_calls(site)
+        keep_calls(site)
     for each, fault in blocks.items():
         if fault is None:
             adapt(each, block.fused_block)
@@ -98,6 +97,9 @@ def _check_model(model: nn.Module, sites: list[Site]) -> None:
 def _reasons_to_stay(model: nn.Module, sites: list[Site], recipe: Recipe | None) -> dict[Site, str | None]:
     """All but a layer's size."""
     heads = {each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings")}  # type: ignore[operator]
+    last = next((site for site in reversed(sites) if is_linear(site.owner)), None)
+    if last and any(site.shape == last.shape and isinstance(site.owner, nn.Embedding) for site in sites):
+        heads.add(last.owner)
 
     def reason(site: Site) -> str | None:
         if site.reason not in (None, IN_TRAINING):
@@ -126,13 +128,16 @@ def _undo(model: nn.Module) -> None:
     for module in model.modules():
         revert(module)
         if vars(module).pop(RECIPE, None):
-            memo.forget(module.get_parameter("weight"))
+            memo.forget(module._parameters.get("weight"))
+            release_calls(module)
 
 
 def _fuse_losses(model: nn.Module, wanted: bool) -> list[str]:
     notes = []
-    for each in filter(loss.is_language_model, model.modules() if wanted else ()):
-        if fault := loss.obstacle(each) or ("forward" in vars(each) and f"it {alteration(each)}"):
+    for each in (each for each in model.modules() if wanted and hasattr(each, "lm_head")):
+        if not loss.is_language_model(each):
+            notes.append(f"The loss is not fused with the head, because {type(each).__name__} is not a known class.")
+        elif fault := loss.obstacle(each) or ("forward" in vars(each) and f"it {alteration(each)}"):
             notes.append(f"The loss is not fused with the head, because {fault}.")
         else:
             adapt(each, loss.fused_loss)

@@ -1,4 +1,4 @@
-"""The gradients of a linear layer, and of a Llama block before and after its attention. All tensors are matrices."""
+"""The gradients of a linear layer, and of a Llama block before and after its attention. Inputs are matrices."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,16 +19,20 @@ class Call(NamedTuple):
     """Of the products' results."""
     learning: bool
     """Whether a backward pass can follow."""
-    reuse: bool
-    """Whether the rounded weights may be kept for the next call."""
+    training: bool
+
+    @property
+    def reuse(self) -> bool:
+        """Whether the rounded weights may be kept. For evaluation, users swap in other weights through `.data`."""
+        return self.learning and self.training
 
     def forward(
         self, source: str, inputs: list[Tensor], weights: list[Tensor], bias: Tensor | None, trained: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """The product, and what `backward` needs: the input's operand for the weights' gradient, then its `Kept`."""
         format, keep = self.recipe.values, source == "swiglu" and self.recipe.is_fp8 and self.learning
-        x = ops.cast(source, inputs, format, True, trained and self.learning, keep, False, weights[0], "input")
-        return ops.project(x[:2], inputs[0].shape[0], weights, bias, format, False, self.reuse, self.dtype), x[2:]
+        x = ops.cast(inputs, source, format, True, trained and self.learning, keep, False, weights[0], "input")
+        return ops.project(x[:2], inputs[0].shape[0], weights, False, self.dtype, bias, format, self.reuse), x[2:]
 
     def backward(
         self, source: str, inputs: list[Tensor], weights: list[Tensor], x: Sequence[Tensor], wanted: Sequence[bool]
@@ -36,11 +40,11 @@ class Call(NamedTuple):
         """The gradients of the input and of each weight, where `wanted`."""
         recipe, trained = self.recipe, any(wanted[1:])
         grad = ops.cast(
-            source, inputs, recipe.gradients, wanted[0], trained, False, recipe.stochastic, weights[0], "gradient"
+            inputs, source, recipe.gradients, wanted[0], trained, False, recipe.stochastic, weights[0], "gradient"
         )
         grad_x, rows, heights = None, inputs[0].shape[0], [weight.shape[0] for weight in weights]
         if wanted[0]:
-            grad_x = ops.project(grad[:2], rows, weights, None, recipe.values, True, self.reuse, self.dtype)
+            grad_x = ops.project(grad[:2], rows, weights, True, self.dtype, None, recipe.values, self.reuse)
         if not trained:
             return grad_x, *[None for _ in weights]
         stacked = ops.weight_gradient(grad[2:4], list(x), [sum(heights), weights[0].shape[1]], weights[0].dtype)
@@ -112,6 +116,7 @@ class AfterAttention(Function):
         up: Tensor,
         down: Tensor,
         epsilon: float,
+        shape: tuple[int, ...],
         call: Call,
     ) -> Tensor:
         wanted = ctx.needs_input_grad
@@ -124,14 +129,16 @@ class AfterAttention(Function):
         operands = (*for_out[:2], *for_gate[:2], *for_down[:2], *kept)
         ctx.save_for_backward(unit, inverse_rms, gains, out, gate, up, down, *operands)
         result: Tensor = ops.add(hidden, branch)
-        return result
+        return result.view(shape).detach()  # FSDP would lose its hook on a view that is changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         unit, inverse_rms, gains, out, gate, up, down, *x = ctx.saved_tensors
         wanted, backward = ctx.needs_input_grad, ctx.call.backward
+        grad = grad.reshape(unit.shape)
         grad_x, grad_down = backward("plain", [grad], [down], x[4:6], [True, wanted[7]])
         grad_x, *grad_gate_up = backward("swiglu_gradient", [grad_x, *x[6:]], [gate, up], x[2:4], [True, *wanted[5:7]])
         grad, grad_gains = ops.norm_gradient(grad_x, unit, inverse_rms, gains, grad)
         grad_x, grad_out = backward("plain", [grad], [out], x[:2], wanted[1:3])
-        return grad, grad_x, grad_out, _bias_gradient(grad, wanted[3]), grad_gains, *grad_gate_up, grad_down, None, None
+        grad_bias = _bias_gradient(grad, wanted[3])
+        return grad, grad_x, grad_out, grad_bias, grad_gains, *grad_gate_up, grad_down, None, None, None

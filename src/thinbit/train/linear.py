@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
+from thinbit.nn.stock import is_converted
 from thinbit.train.functions import Call, Linear
 from thinbit.train.recipes import Recipe
 
@@ -28,10 +29,16 @@ def call_of(layer: nn.Module, x: Tensor) -> Call:
     return Call(getattr(layer, RECIPE), result_dtype(x), torch.is_grad_enabled(), layer.training)
 
 
-def rounded_linear(base: type[nn.Module]) -> Callable[..., Tensor]:
+def rounded_linear(base: Any) -> Callable[..., Any]:
     transposed = not issubclass(base, nn.Linear)  # GPT-2's Conv1D
 
-    def forward(self: Any, input: Tensor) -> Tensor:
+    def forward(self: Any, input: Tensor) -> Any:
+        if not is_converted(self):
+            return base.forward(self, input)
+        if input.is_nested:  # as nn.TransformerEncoder makes of a padded batch
+            rows = input.unbind()
+            parts = forward(self, torch.cat(rows)).split([len(each) for each in rows])
+            return torch.nested.as_nested_tensor(list(parts), layout=input.layout)
         weight = self.weight.t() if transposed else self.weight
         outputs, inputs = weight.shape
         if input.shape[-1:] != (inputs,) or input.device != weight.device or not input.is_floating_point():

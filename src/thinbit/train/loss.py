@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training.backend import kernels
 from thinbit.kernels.training.products import float_product
-from thinbit.nn.stock import FAMILIES, alteration
+from thinbit.nn.stock import FAMILIES, alteration, is_converted
 from thinbit.train.classes import warn
 from thinbit.train.linear import is_whole, result_dtype
 from thinbit.train.ops import operator
@@ -45,7 +45,7 @@ def fused_loss(base: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
         labels, kept = given.pop("labels", None), given.pop("logits_to_keep", 0)
-        wants_loss = labels is not None and self.training and torch.is_grad_enabled()
+        wants_loss = is_converted(self) and labels is not None and self.training and torch.is_grad_enabled()
         if not wants_loss or isinstance(kept, Tensor) or kept:
             return base.forward(self, *args, **kwargs)
         if fault := obstacle(self) or (None if is_whole(self.lm_head.weight) else "its head is sharded apart"):
@@ -93,7 +93,12 @@ class _SummedLoss(torch.autograd.Function):
         return grad_hidden * factor, grad_weight * factor if ctx.needs_input_grad[1] else None, None, None
 
 
-@operator("thinbit::train_head_loss")
+def _results(hidden: Tensor, weight: Tensor, targets: Tensor, ignored: int, trained: bool) -> list[Tensor]:
+    losses, grad_hidden = (hidden.new_empty(shape, dtype=torch.float32) for shape in (targets.shape, hidden.shape))
+    return [losses, grad_hidden, hidden.new_zeros(weight.shape if trained else 0, dtype=torch.float32)]
+
+
+@operator("head_loss", _results)
 def _losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, ignored: int, trained: bool) -> list[Tensor]:
     losses, grad_hidden, grad_weight = _results(hidden, weight, targets, ignored, trained)
     step = max(64, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // len(weight) // 256 * 256)
@@ -107,11 +112,3 @@ def _losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, ignor
                 grad_weight += float_product(logits.t(), hidden[chunk])
             del logits
     return [losses, grad_hidden, grad_weight]
-
-
-def _results(hidden: Tensor, weight: Tensor, targets: Tensor, ignored: int, trained: bool) -> list[Tensor]:
-    losses, grad_hidden = (hidden.new_empty(shape, dtype=torch.float32) for shape in (targets.shape, hidden.shape))
-    return [losses, grad_hidden, hidden.new_zeros(weight.shape if trained else 0, dtype=torch.float32)]
-
-
-_losses_and_gradients.register_fake(_results)

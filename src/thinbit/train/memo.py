@@ -4,7 +4,6 @@ It hangs on the weight's storage, which is all that a compiled graph or a checkp
 """
 
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +20,12 @@ from thinbit.kernels.training.operands import Cast, Guess, Operand
 class Memo:
     steps: int = 0
     """How often an optimizer has changed the weight. Fused ones do so without telling its version counter."""
-    parameter: Callable[[], Tensor | None] = lambda: None
-    """A weak reference to the weight as that optimizer knows it."""
+    calls: int = 0
+    """Forward calls in training since then."""
+    last_calls: int = 0
+    """Those of the step before."""
     stamp: object = None
     rounded: Cast | None = None
-    went_backward: bool = False
     guesses: dict[object, Guess] = field(default_factory=lambda: defaultdict(Guess))
 
 
@@ -45,25 +45,25 @@ def rounded(
 ) -> Operand:
     """One operand of the stacked weights. `cast(across, down)` makes them.
 
-    They are kept only for weights that an optimizer is known to step: code that updates `.data` leaves no trace.
+    Code that updates `.data` leaves no trace. So they are kept only after an optimizer has stepped the weights, and
+    only for as many calls as its last step had.
     """
     memos = [_memo(weight) for weight in weights]
     first = memos[0]
-    if not reuse or not all(memo.steps for memo in memos) or _capturing(weights[0]):
+    first.calls += reuse and not down
+    if not reuse or first.calls > first.last_calls or not all(memo.steps for memo in memos) or _capturing(weights[0]):
         first.stamp = first.rounded = None
         result = cast(not down, down)
     else:
         states = [(m.steps, w._version, w.data_ptr(), w.shape, w.stride()) for m, w in zip(memos, weights, strict=True)]
-        # Gradients that were dropped without an optimizer's step may have been applied by hand.
-        dropped = first.went_backward and not down and getattr(first.parameter(), "grad", None) is None
-        if first.rounded is None or first.stamp != (format, states) or dropped:
+        if first.rounded is None or first.stamp != (format, states):
             first.stamp, first.rounded = (format, states), cast(True, True)
-        result, first.went_backward = first.rounded, down
+        result = first.rounded
     return result.down if down else result.across
 
 
-def forget(weight: Tensor) -> None:
-    if _is_plain(weight):
+def forget(weight: Tensor | None) -> None:
+    if weight is not None and _is_plain(weight):
         _MEMOS.pop(weight.untyped_storage(), None)
 
 
@@ -76,11 +76,12 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     for weight in (each for group in optimizer.param_groups for each in group["params"] if _is_plain(each)):
         if memo := _MEMOS.get(weight.untyped_storage(), {}).get(weight.storage_offset()):
             memo.steps = 0 if _capturing(weight) else memo.steps + 1  # a graph's replays would not come here
-            memo.parameter, memo.stamp, memo.rounded = weakref.ref(weight), None, None
+            memo.calls, memo.last_calls, memo.stamp, memo.rounded = 0, memo.calls, None, None
 
 
 def _memo(weight: Tensor) -> Memo:
-    memo: Memo = _MEMOS.setdefault(weight.untyped_storage(), defaultdict(Memo))[weight.storage_offset()]
+    storage = weight.untyped_storage()
+    memo: Memo = (_MEMOS.get(storage) or _MEMOS.setdefault(storage, defaultdict(Memo)))[weight.storage_offset()]
     return memo
 
 

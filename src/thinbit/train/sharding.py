@@ -4,7 +4,7 @@ A rank rounds its own rows, each with its own scale, so no peak has to be agreed
 widened again, and its layer rounds it as usual, which changes it no further: see `kernels/training/operands.py`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from thinbit.train.ops import round_matrix
 def shard(model: nn.Module, **options: Any) -> None:
     """Applies `fully_shard(..., **options)` to each block and then to the model, in place. Convert the model first.
 
-    The blocks are the members of the outermost `nn.ModuleList`s.
+    The blocks are the members of the outermost `nn.ModuleList`s, or of an `nn.Sequential` of one class.
     """
     from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -30,7 +30,7 @@ def shard(model: nn.Module, **options: Any) -> None:
         raise ThinbitError("shard: there is no process group. Start with torchrun, and call init_process_group first.")
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ThinbitError("model: is already sharded. Pass it as it was before fully_shard.")
-    for module in (*dict.fromkeys(_blocks(model)), model):
+    for module in (*dict.fromkeys(block for stack in stacks(model).values() for block in stack), model):
         fully_shard(module, **options)
 
     faults = {layer: _obstacle(layer, options) for layer in model.modules() if (r := recipe_of(layer)) and r.is_fp8}
@@ -41,13 +41,22 @@ def shard(model: nn.Module, **options: Any) -> None:
     model.register_forward_pre_hook(torch.compiler.disable(lambda *_: _mark(layers)), prepend=True)
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if not is_block:
-            yield from _blocks(child)
-        elif next(child.parameters(), None) is not None:
-            yield child
+def stacks(model: nn.Module) -> dict[str, Any]:
+    """The outermost lists of repeated blocks, by name."""
+    found: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        if any(not outer or name.startswith(f"{outer}.") for outer in found):
+            continue
+        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module):
+            repeated = isinstance(module, nn.ModuleList) or len({type(block) for block in module}) == 1
+            if repeated and all(_is_block(block) for block in module):
+                found[name] = module
+    return found
+
+
+def _is_block(module: nn.Module) -> bool:
+    has_parts = next(module.children(), None) is not None and next(module.parameters(), None) is not None
+    return has_parts and type(module).forward is not nn.Module.forward
 
 
 def _ranks(weight: Any) -> int:

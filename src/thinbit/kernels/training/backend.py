@@ -25,4 +25,9 @@ def accelerated(tensor: Tensor) -> bool:
 
 def kernels(module: str, like: Tensor) -> Any:
     """`casts` or `rows`, or `plain`, which has the functions of both."""
-    return importlib.import_module(f"{__package__}.{module if accelerated(like) else 'plain'}")
+    return _module(module if accelerated(like) else "plain")
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")

@@ -241,7 +241,7 @@ def round_mx(
 def cast(source: str, inputs: Sequence[Tensor], rounding: Rounding, to: Cast, seed: Tensor | None, last: Guess) -> None:
     (rows, width), parts = shape_of(source, inputs), 2 if source == "swiglu_gradient" else 1
     (height, columns, warps), element, width = TILES[rounding.cover], rounding.element, width // parts
-    grid = (triton.cdiv(rows, height) * triton.cdiv(width, columns), 1)
+    grid = (-(-rows // height) * -(-width // columns), 1)
     reading = (*inputs, None, None)[:3]
     keeping = (inputs[0], *to.kept) if source == "swiglu" else reading
     tile = {"SOURCE": source, "WIDTH": width, "PARTS": parts, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
@@ -251,7 +251,7 @@ def cast(source: str, inputs: Sequence[Tensor], rounding: Rounding, to: Cast, se
         launch(round_mx, grid, *keeping, seed, *values, rows, **tile, LARGEST_BITS=rounding.largest_bits, **bits)
         return
     assert element.dtype is not None
-    fp8 = tile | {"PADDED": triton.cdiv(width, ALIGN) * ALIGN, "ELEMENT": ELEMENTS[element.dtype]}
+    fp8 = tile | {"PADDED": width + -width % ALIGN, "ELEMENT": ELEMENTS[element.dtype]}
     fp8 |= {"LARGEST_BITS": rounding.largest_bits, "LOWEST": rounding.lowest}
     if rounding.cover == "row":
         counts = [len(each) for each in scales]

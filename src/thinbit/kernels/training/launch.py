@@ -14,17 +14,21 @@ RESIDENT_PROGRAMS = 1056
 
 def launch(kernel: Any, grid: tuple[int, int], *arguments: Tensor | int | None, **constants: object) -> None:
     """An empty tensor counts as absent, and fp8 codes arrive as bytes."""
-    given = [_argument(each) if isinstance(each, Tensor) else each for each in arguments]
-    tensors = [each for each in given if isinstance(each, Tensor)]
-    dtypes = tuple([each.dtype if isinstance(each, Tensor) else None for each in given])
-    with torch.cuda.device_of(tensors[0]):
-        _launcher(kernel, tensors[0].device, dtypes, **constants)(grid, *given)
-
-
-def _argument(tensor: Tensor) -> Tensor | None:
-    if not tensor.numel():
-        return None
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    given: list[Tensor | int | None] = []
+    dtypes: list[torch.dtype | None] = []
+    for each in arguments:
+        dtype = None
+        if isinstance(each, Tensor):
+            if not each.numel():
+                each = None
+            elif (dtype := each.dtype).itemsize == 1:
+                each = each.view(torch.uint8)
+        given.append(each)
+        dtypes.append(dtype)
+    first = given[0]
+    assert isinstance(first, Tensor)
+    with torch.cuda.device_of(first):
+        _launcher(kernel, first.device, tuple(dtypes), **constants)(grid, *given)
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Products of a training step's operands, on cuBLAS where the GPU has FP8 tensor cores and in float32 elsewhere."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
@@ -21,9 +23,12 @@ def multiply(
     fused_bias = None
     if bias is not None and dtype == torch.bfloat16 and accelerated(a.values):
         fused_bias, bias = pad(bias.to(dtype), (0, len(b.values) - len(bias))), None
-    with torch.autocast(a.values.device.type, enabled=False):
-        y = _product(a, b, dtype, fused_bias, fast and a.values.shape[1] <= FAST_DEPTH)[: shape[0], : shape[1]]
-    return (y if bias is None else y + bias).to(dtype).contiguous()
+    kind = a.values.device.type
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+        y = _product(a, b, dtype, fused_bias, fast and a.values.shape[1] <= FAST_DEPTH)
+    y = y if y.shape == shape else y[: shape[0], : shape[1]].contiguous()
+    y = y if bias is None else y + bias
+    return y if y.dtype == dtype else y.to(dtype)
 
 
 def float_product(a: Tensor, b: Tensor) -> Tensor:

@@ -171,7 +171,7 @@ def rotate(joined: Tensor, parts: Sequence[Tensor], cos: Tensor, sin: Tensor, ba
     heads, kv_heads = (part.shape[1] // size for part in parts[:2])
     sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HALF": size // 2}
     names = ("BLOCK_HEADS", "BLOCK_KV", "BLOCK_HALF")
-    blocks = dict(zip(names, map(triton.next_power_of_2, sizes.values()), strict=True))
+    blocks = dict(zip(names, (block_for(each, 1, 2 * each) for each in sizes.values()), strict=True))
     grid, warps = (positions, len(joined) // positions), block_for(-(-heads * size // 1024), 1, 8)
     launch(rotate_heads, grid, joined, *parts, cos, sin, **sizes, **blocks, BACKWARD=backward, num_warps=warps)
 
@@ -183,5 +183,5 @@ def cross_entropy(logits: Tensor, targets: Tensor, losses: Tensor, ignored: int,
 
 
 def _whole_row(matrix: Tensor) -> dict[str, int]:
-    block = triton.next_power_of_2(matrix.shape[1])
+    block = block_for(matrix.shape[1], 1, 2 * matrix.shape[1])
     return {"WIDTH": matrix.shape[1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
