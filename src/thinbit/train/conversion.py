@@ -167,7 +167,7 @@ def _recipe_notes(recipe: Recipe, converted: list[Site]) -> list[str]:
         notes.append("MX is emulated exactly: operands are rounded, then multiplied in bfloat16. It saves no time.")
     for device in sorted({site.weight.device for site in converted if not site.weight.is_meta}, key=str):
         if fault := why_emulated(device):
-            notes.append(f"On {device} the recipe is emulated in plain torch, which is slower than float ({fault}).")
+            notes.append(f"On {device} the recipe is emulated in plain torch, which is slower than float32 ({fault}).")
     return notes
 
 
