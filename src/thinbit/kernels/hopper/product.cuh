@@ -56,6 +56,7 @@ template <class Product> DEVICE void copy_operands(const Arguments& args, const 
             else ring.wait_until_empty(), copy_weights(job, k, ring.stage);
             copy_inputs(args, job, k, ring.stage);
         }
+        if constexpr (MEETS) break;
     }
     // The rest of the crew arrives on our barriers until it is done, so this block must outlive that.
     if constexpr (CREW > 1)

@@ -96,8 +96,10 @@ DEVICE void store_boxes(const Arguments& args, const Job& job, const Thread& thr
     constexpr int HELD = BOXES ? BOXES : 1;
     static_assert(!BOXES || TILES * BLOCK_M / BOX_ROWS % HELD == 0);
     const bool leader = threadIdx.x % 128 == 0;
-    const int line = thread.lane / 16 * 8 + thread.lane % 8;
-    const int offset = line * 128 + ((thread.warp % 4 * 2 + thread.lane / 8 % 2) ^ thread.lane % 8) * 16;
+    int lane = thread.lane;
+    asm volatile("" : "+r"(lane));  // or these offsets are computed once, and hold registers while the sums need them all
+    const int line = lane / 16 * 8 + lane % 8;
+    const int offset = line * 128 + ((thread.warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
     UNROLLED for (int box = 0; box < TILES * BLOCK_M / BOX_ROWS; ++box) {
         const int tile = box % TILES, top = box / TILES * BOX_ROWS;
         u8* buffer = shared().result_box(thread.group, box % HELD);
