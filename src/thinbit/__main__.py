@@ -1,6 +1,8 @@
 """The `thinbit` program."""
 
+import contextlib
 import io
+import os
 import sys
 
 from thinbit.cli import signals
@@ -9,8 +11,7 @@ from thinbit.cli.output import interrupted
 
 def main() -> None:
     signals.install()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model writes characters that the locale may lack
+    _reserve_stdout()
     try:
         from thinbit.cli.main import run
 
@@ -18,6 +19,18 @@ def main() -> None:
     except KeyboardInterrupt:
         code = interrupted()
     sys.exit(code)
+
+
+def _reserve_stdout() -> None:
+    """What C libraries print, as scipy's solver now and then does, goes to stderr, and so cannot break --json."""
+    if not isinstance(stock := sys.stdout, io.TextIOWrapper):
+        return
+    stock.reconfigure(errors="replace")  # a model writes characters that the locale may lack
+    with contextlib.suppress(OSError):  # a stream is closed, or is no file
+        os.fstat(2)
+        buffering = 1 if stock.line_buffering or stock.write_through else -1
+        sys.stdout = os.fdopen(os.dup(stock.fileno()), "w", buffering, stock.encoding, stock.errors)
+        os.dup2(2, stock.fileno())
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import json
 import shlex
 import signal
 import subprocess
@@ -204,3 +205,15 @@ def test_generate_fits_a_short_context_and_a_tiny_temperature(thinbit, tmp_path)
     source = save_with_tokenizer(tiny("gpt2", n_positions=12), tmp_path / "float")
     greedy, cold = (thinbit("generate", source, "--prompt", "Hi", "--json", "--temperature", t) for t in ("0", "1e-40"))
     assert len(greedy["tokens"]) == 10 and cold["tokens"] == greedy["tokens"]
+
+
+def test_what_a_c_library_prints_stays_out_of_the_json():
+    code = """
+import ctypes
+from thinbit import __main__
+from thinbit.cli import timings
+stock = timings.show
+timings.show = lambda: (ctypes.CDLL(None).puts(b"noise"), stock())[1]
+__main__.main()
+"""
+    assert json.loads(python(code, "cache", "--json"))["entries"] == []
