@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_OUT := out/demo
 
-.PHONY: demo test install
+.PHONY: demo test types pytest install
 
 demo: $(READY)
 	$(BIN)/thinbit tune $(DEMO_MODEL) --out $(DEMO_OUT)
@@ -15,8 +15,14 @@ demo: $(READY)
 test: $(DEV_READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(MAKE) --jobs 2 types pytest
+
+# Without its cache, mypy takes minutes on one core, so it runs beside the tests.
+types: $(DEV_READY)
+	$(BIN)/mypy
+
+pytest: $(DEV_READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 install: $(DEV_READY)
