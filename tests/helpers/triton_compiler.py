@@ -26,6 +26,14 @@ POINTERS = {
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
+def miscompiled_bytes(ptx):
+    """ptxas 12 loses a pair of fp8 codes that is both taken apart and packed into a word."""
+    pairs = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.f32\s+(%rs\d+)", ptx))
+    taken_apart = set(re.findall(r"shr\.u16\s+%rs\d+, (%rs\d+)", ptx))
+    packed = set(re.findall(r"%rs\d+", "".join(re.findall(r"mov\.b32\s+%r\d+, \{.*\}", ptx))))
+    return pairs & taken_apart & packed
+
+
 def compile_instead(capability, launcher, grid, *arguments):
     kernel, given = launcher.kernel, dict(zip(launcher.kernel.arg_names, arguments, strict=False))
     constants = {name: value for name, value in launcher.constants.items() if name in kernel.arg_names}
@@ -44,6 +52,7 @@ def compile_instead(capability, launcher, grid, *arguments):
     spills = re.search(r"STACK:(\d+)", usage)[1] != "0"
     assert capability < 90 or not spills, f"{kernel} spills with {launcher.constants}: {usage}"
     assert compiled.metadata.shared <= SHARED_BYTES[capability], (kernel, launcher.constants, compiled.metadata.shared)
+    assert not miscompiled_bytes(compiled.asm["ptx"]), f"ptxas 12 would miscompile {kernel} with {launcher.constants}"
     print(kernel.__name__)
 
 

@@ -43,12 +43,17 @@ def _store_both(
     PADDED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> None:
+    """Each copy gets a conversion of its own: ptxas 12 corrupts fp8 codes that are stored both as words and as bytes.
+
+    The grid is one program high, which the compiler cannot know.
+    """
     padded_rows = (rows + 15) // 16 * 16
     for part in tl.static_range(PARTS):
-        codes = (values[part] * inverse_for(exponent)).to(ELEMENT)
         if across is not None:
+            codes = (values[part] * inverse_for(exponent)).to(ELEMENT)
             store_across(across + part * PADDED, codes, r, c, padded_rows, PADDED, PARTS)
         if down is not None:
+            codes = (values[part] * inverse_for(exponent + tl.program_id(1))).to(ELEMENT)
             store_down(down + padded_rows.to(tl.int64) * (part * PADDED), codes, r, c, padded_rows, PADDED)
 
 
