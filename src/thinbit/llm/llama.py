@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from thinbit.nn.layers import QuantEmbedding, Quantized, QuantLinear
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import FAMILIES, alteration, is_converted
+from thinbit.nn.stock import LANGUAGE_MODELS, alteration, is_converted
 
-CLASSES = tuple(f"{family}ForCausalLM" for family in FAMILIES)
 FIXED_ROPE = ("default", "linear", "dynamic", "llama3", "yarn")
 KNOWN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, QuantLinear, QuantEmbedding, Slice)
 
@@ -72,8 +71,8 @@ class Llama:
 def obstacle(model: Any, length: int = 0) -> str | None:
     """Why a loop over `describe(model)` could differ from the model's own forward, within `length` tokens."""
     kind, config = type(model), model.config
-    if kind.__name__ not in CLASSES or not kind.__module__.startswith("transformers."):
-        return f"{kind.__name__} is not one of {', '.join(CLASSES)}"
+    if kind.__name__ not in LANGUAGE_MODELS or not kind.__module__.startswith("transformers."):
+        return f"{kind.__name__} is not one of {', '.join(LANGUAGE_MODELS)}"
     if config.hidden_act not in ("silu", "swish"):
         return f"its activation is {config.hidden_act}, not silu"
     if (rope := config.rope_parameters["rope_type"]) not in FIXED_ROPE:
@@ -165,7 +164,7 @@ def _changed(module: nn.Module, home: str) -> str | None:
         return "is converted for training"
     if kind not in KNOWN_MODULES and kind.__module__ != home and kind.__name__ != "SiLUActivation":
         return f"is a {kind.__module__}.{kind.__name__}"
-    return alteration(module)
+    return alteration(module, backward=False)
 
 
 def _stored_apart(module: nn.Module, dtype: torch.dtype, device: torch.device) -> str | None:

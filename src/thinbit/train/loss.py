@@ -12,19 +12,18 @@ from torch.nn.functional import pad
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training.backend import kernels
 from thinbit.kernels.training.products import float_product
-from thinbit.nn.stock import FAMILIES, alteration, is_converted
+from thinbit.nn.stock import LANGUAGE_MODELS, alteration, is_converted
 from thinbit.train.classes import warn
 from thinbit.train.linear import is_whole, result_dtype
 from thinbit.train.ops import operator
 
-CLASSES = tuple(f"{family}ForCausalLM" for family in FAMILIES)
 CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 24}
 LIFT = 1024.0
 """The logits' gradients are this much too large while in 16 bits: float16 would lose a small probability."""
 
 
 def is_language_model(module: nn.Module) -> bool:
-    return type(module).__name__ in CLASSES and type(module).__module__.startswith("transformers.")
+    return type(module).__name__ in LANGUAGE_MODELS and type(module).__module__.startswith("transformers.")
 
 
 def obstacle(model: Any) -> str | None:
