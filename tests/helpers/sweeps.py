@@ -74,6 +74,8 @@ class ScriptedDevice:
         self.tried, self.rehearsed, self.tasks = [], [], []
         self.clock, self.room, self.key = 0.0, 80e9, {"device": "scripted", "model": "a"}
         self.peak = {"tflops": 1000, "source": "rated"}
+        self.flops = {"weight_flops": 3e9, "attention_flops": 1e9}
+        self.extras = {}
         self.before = lambda point: None
         self.slowdown = lambda point: 1.0
         self.launcher = self
@@ -104,7 +106,7 @@ class ScriptedDevice:
         if self.tasks[-1] == "time_products":
             return Outcome("ok", {"rows": []})
         layers = [{"name": "head", "inputs": 8, "outputs": 8, "rows": 1, "calls": 1}]
-        counts = {"weight_flops": 3e9, "attention_flops": 1e9, "layers": layers, "fused_layers": layers}
+        counts = self.flops | {"layers": layers, "fused_layers": layers}
         model = {"name": "scripted", "parameters": 5e8, "frozen_parameters": 0, "stacks": {"": 2}, "from_config": True}
         model |= {"has_loss_function": False, "own_step": True, "own_optimizer": False}
         found = {"key": dict(self.key), "model": model, "available_bytes": self.room}
@@ -125,7 +127,7 @@ class ScriptedDevice:
         step = 0.1 + point.tokens / 1e5 * (1.3 if point.checkpointing else 1) / (1.5 if point.precision == "fp8" else 1)
         steps = [step * self.slowdown(point) * wobble for wobble in (0.999, 1, 1.001)]
         values = {"steps": steps, "peak_bytes": self.need(point), "fixed_bytes": int(8e9), "warmup_seconds": 1.0}
-        return Outcome("ok", values | {"compiled": point.precision == "bf16" or point.max_autotune})
+        return Outcome("ok", values | {"compiled": point.precision == "bf16" or point.max_autotune} | self.extras)
 
 
 def hang_with_a_child(folder):

@@ -1,6 +1,7 @@
 """FLOPs, peaks, digests, and the lines that apply a winner."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from thinbit.bench.architectures import find_config, instantiate
 from thinbit.sweep import identity, peaks, products, survey
-from thinbit.sweep.prepare import code, has_loss_function, prepare
+from thinbit.sweep.prepare import code, has_loss_function, passed_recompile_limit, prepare
 from thinbit.sweep.records import Point, Trial
 from thinbit.sweep.subject import Subject
 from thinbit.train.sharding import stacks
@@ -64,6 +65,11 @@ def test_cards_with_similar_names_get_their_own_peaks():
     assert [peaks.rated(f"NVIDIA {name}") for name in names] == [989, 756, 312, 125, 362, 121, None, None]
 
 
+@pytest.mark.parametrize("name", ["NVIDIA A10-4Q", "GRID A100-4C", "NVIDIA H100-1-10C", "NVIDIA L40S-2B"])
+def test_a_virtual_gpu_does_not_get_the_whole_cards_peak(name):
+    assert peaks.rated(name) is None
+
+
 def test_a_steps_digest_follows_its_code_and_constants_and_not_its_place():
     def digest(source):
         exec(source, scope := {})
@@ -88,7 +94,11 @@ def test_the_printed_lines_train_as_the_trial_did(kind, point, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda call, dynamic, mode=None: compiled.append((dynamic, mode)) or call)
     model = {"llama": lambda: tiny("llama"), "blocks": blocks, "linear": lambda: torch.nn.Linear(8, 8)}[kind]().train()
     subject, users = Subject(step=None if kind == "llama" else squares), copy.deepcopy(model)
+    users.eval()
     about = {"stacks": stacks(model), "has_loss_function": has_loss_function(model), "own_optimizer": False}
+    about |= {"own_step": kind != "llama", "from_config": kind == "llama"}
+    if about["from_config"]:
+        users.double()
 
     trial = Trial(**point._asdict(), status="ok", **prepare(model, point, compile=True, shard=False))
     optimizer, in_trial = subject.make_optimizer(model), compiled.copy()
@@ -97,10 +107,10 @@ def test_the_printed_lines_train_as_the_trial_did(kind, point, monkeypatch):
     optimizer.step()
 
     compiled.clear()
-    exec(code(trial, about | {"own_step": kind != "llama"}, "cpu", 1), scope := {"model": users, "step": squares})
+    exec(code(trial, about, "cpu", 1), scope := {"model": users, "step": squares})
     torch.manual_seed(1)
     scope["train_step"](torch.randint(320, (2, 8)) if kind == "llama" else CPU)
-    assert compiled == in_trial and bool(compiled) != trial.fused
+    assert users.training and compiled == in_trial and bool(compiled) != trial.fused
     torch.testing.assert_close(users.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
@@ -113,3 +123,14 @@ def test_checkpointing_saves_fewer_activations():
         return sum(sizes)
 
     assert saved(True) < saved(False) / 2
+
+
+def test_code_past_the_recompile_limit_is_noticed(monkeypatch):
+    for kind in ("unimplemented", "graph_break"):
+        monkeypatch.setitem(torch._dynamo.utils.counters, kind, Counter())
+    repeat = torch.compile(lambda x, name: x * len(name), backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        repeat(torch.ones(1), "a")
+        assert not passed_recompile_limit()
+        repeat(torch.ones(1), "bb")
+    assert passed_recompile_limit()

@@ -9,6 +9,7 @@ import thinbit.train
 from thinbit import ThinbitError
 from thinbit.sweep.memory import why_hopeless
 from thinbit.sweep.plot import plot
+from thinbit.sweep.prepare import PARTLY_EAGER
 from thinbit.sweep.records import Point, Trial
 from thinbit.sweep.results import cost
 
@@ -44,6 +45,26 @@ def test_an_out_of_memory_rules_out_larger_points_only():
     assert why_hopeless(Point("bf16", 2048, 24), trials, 1) and why_hopeless(Point("bf16", 4096, 8), trials, 1)
     for point in [("bf16", 2048, 8), ("bf16", 1024, 32), ("fp8", 2048, 24), ("bf16", 2048, 24, True)]:
         assert why_hopeless(Point(*point), trials, 1) is None
+
+
+def test_one_peak_predicts_nothing():
+    row = {"precision": "bf16", "context": 4, "status": "ok", "fixed_bytes": 100}
+    trials = [Trial(**row, micro_batch=1, peak_bytes=200), Trial(**row, micro_batch=2, peak_bytes=210)]
+    assert why_hopeless(Point("bf16", 4, 32), trials[1:], 300) is None
+    assert why_hopeless(Point("bf16", 4, 32), trials, 509) and not why_hopeless(Point("bf16", 4, 32), trials, 510)
+
+
+def test_a_step_whose_operations_are_not_counted_has_no_rates(device):
+    device.flops = {"weight_flops": 0, "attention_flops": 0}
+    sweep = tune(micro_batches=8)
+    assert sweep.best.ok and (sweep.best.tflops, sweep.best.mfu, sweep.best.mfu_without_attention) == (None,) * 3
+    assert "0.0%" not in str(sweep) and "knows none of the step's operations" in str(sweep)
+
+
+def test_a_row_says_when_it_was_not_all_compiled_or_converted_no_layer(device):
+    device.extras = {"notes": [PARTLY_EAGER], "converted_layers": 0}
+    report = str(tune(micro_batches=8, contexts=1024, precisions="fp8"))
+    assert "so it multiplies in bf16; partly uncompiled" in report and "recompile_limit" in report
 
 
 def test_a_time_limit_goes_to_the_likely_best_and_a_later_run_does_the_rest(device, tmp_path):

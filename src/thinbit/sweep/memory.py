@@ -63,12 +63,14 @@ def why_hopeless(point: Point, trials: Sequence[Trial], room: int) -> str | None
 
 
 def _extrapolate(point: Point, trials: Sequence[Trial]) -> float:
-    """A peak is the largest of several lines in the token count, so the line through two peaks stays below it."""
-    known = sorted((trial.point.tokens, trial.peak_bytes, trial.fixed_bytes) for trial in trials if trial.peak_bytes)
-    if not known:
+    """A peak is the largest of several lines in the token count, so the line through two peaks stays below it.
+
+    One peak gives no slope: what it holds beyond the fixed bytes, such as an optimizer's scratch, may not grow at all.
+    """
+    known = sorted((trial.point.tokens, trial.peak_bytes) for trial in trials if trial.peak_bytes)
+    if len(known) < 2:
         return 0
-    tokens, top, fixed = known[-1]
-    earlier_tokens, earlier = known[-2][:2] if len(known) > 1 else (0, fixed or top)
+    (earlier_tokens, earlier), (tokens, top) = known[-2:]
     return top + max(0, top - earlier) * (point.tokens - tokens) / (tokens - earlier_tokens)
 
 

@@ -26,12 +26,14 @@ RATED = {
     r"RTX 3090$": 71.0,
     r"MI3(00|25)X": 1307.0,
 }
+SLICE = r"MIG|GRID|-\d+(A|B|C|CME|Q)\b"
+"""In the name of a part of a card: a MIG instance, or a vGPU profile such as A10-4Q."""
 SIDES = {"cuda": (4096, 8192), "cpu": (256, 512, 1024, 2048)}
 LONG_MICROSECONDS = 5000
 
 
 def rated(name: str) -> float | None:
-    if "MIG" in name:  # a slice of a card
+    if re.search(SLICE, name):
         return None
     return next((tflops for pattern, tflops in RATED.items() if re.search(rf"\b{pattern}\b", name)), None)
 

@@ -1,6 +1,7 @@
 """Applying a point to a model, and the lines of Python that do the same in the user's own script."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ from thinbit.train.sharding import stacks
 
 # A CUDA graph for each block would overwrite the outputs that the next block has saved for the backward pass.
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
+PARTLY_EAGER = (
+    "Some code ran uncompiled, because it passed torch's recompile limit. To compile it all, raise "
+    "torch._dynamo.config.recompile_limit in the function that builds the model, and in your script."
+)
 
 
 def has_loss_function(model: nn.Module) -> bool:
@@ -53,6 +58,14 @@ def prepare(model: Any, point: Point, *, compile: bool, shard: bool) -> dict[str
     }
 
 
+def passed_recompile_limit() -> bool:
+    """In this process. Blocks that differ compile one by one, and past the limit torch runs the rest eagerly."""
+    from torch._dynamo.utils import counters
+
+    reasons = [*counters["unimplemented"], *counters["graph_break"]]
+    return any(re.search("recompile.limit", reason) for reason in reasons)
+
+
 def code(trial: Trial, model: dict[str, Any], device_type: str, world_size: int) -> str:
     """What `prepare` did for `trial`. `model` is the survey's description."""
     options = "dynamic=False" + (f', mode="{MAX_AUTOTUNE}"' if trial.max_autotune else "")
@@ -60,6 +73,8 @@ def code(trial: Trial, model: dict[str, Any], device_type: str, world_size: int)
     imports += ["import torch", "import thinbit.train"]
     imports += ["from torch.utils.checkpoint import checkpoint"] if trial.checkpointing else []
     lines = [*imports, "", f"micro_batch, context = {trial.micro_batch}, {trial.context}"]
+    # A checkpoint loads in eval mode, where the loss is not fused, and often in bf16.
+    lines.append("model.float().train()  # fp32 master weights" if model["from_config"] else "model.train()")
     if trial.precision != PLAIN:
         lines.append(f'thinbit.train.convert(model, "{trial.precision}")')
     for name in model["stacks"] if trial.compiled or trial.checkpointing else ():

@@ -83,5 +83,5 @@ class Trial:
 
 
 def fastest(trials: Iterable[Trial]) -> Trial | None:
-    """A recipe that converted nothing ran in bf16, so it wins only if nothing else ran."""
+    """A recipe that converted no layer multiplies in bf16, so it wins only if nothing else ran."""
     return max((t for t in trials if t.ok), key=lambda t: (t.converted_layers != 0, t.speed), default=None)

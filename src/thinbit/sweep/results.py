@@ -40,13 +40,20 @@ class Results:
     def arithmetic(self, context: int) -> Any:
         return self.survey.get("arithmetic", {}).get(str(context))
 
+    def flops(self, context: int) -> float | None:
+        """Per token. None if they were not counted, and 0 if the counter knows none of the operations."""
+        counts = self.arithmetic(context)
+        return None if counts is None else float(counts["weight_flops"] + counts["attention_flops"])
+
     def rated(self, trial: Trial) -> Trial:
-        counts, peak = self.arithmetic(trial.context), self.survey["peak"]["tflops"]
-        if counts is None or not trial.ok:
+        flops, peak = self.flops(trial.context), self.survey["peak"]["tflops"]
+        if flops is None or not trial.ok:
             return trial
+        if flops == 0:
+            return replace(trial, tflops=None, mfu=None, mfu_without_attention=None)
         rate = trial.speed / self.settings.world_size / 1e12
-        tflops = rate * (counts["weight_flops"] + counts["attention_flops"])
-        without = rate * counts["weight_flops"] / peak
+        tflops = rate * flops
+        without = rate * self.arithmetic(trial.context)["weight_flops"] / peak
         return replace(trial, tflops=tflops, mfu=tflops / peak, mfu_without_attention=without)
 
     @property

@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from thinbit.nn.plan import format_table
+from thinbit.sweep.prepare import PARTLY_EAGER
 from thinbit.sweep.records import Status, Trial, fastest
 from thinbit.sweep.results import FORMULA, Results, noise
 from thinbit.train.recipes import PLAIN
@@ -17,7 +18,7 @@ PEAK_SOURCES = {
     "given": "as given",
     "measured": "measured here with a large product, since the device's rated peak is not known",
 }
-NOTHING_CONVERTED = "converts no layer, so it is bf16"
+NOTHING_CONVERTED = "converts no layer, so it multiplies in bf16"
 
 
 def lines(results: Results) -> list[str]:
@@ -48,6 +49,7 @@ def _row(trial: Trial, results: Results) -> list[str]:
         why(trial) if not trial.ok else "",
         NOTHING_CONVERTED if trial.converted_layers == 0 else "",
         "emulated" if trial.emulated and trial.ok else "",
+        "partly uncompiled" if PARTLY_EAGER in trial.notes else "",
         "max-autotune" if trial.max_autotune else "again" if trial in results.retries else "",
         "winner" if trial is results.best else "",
     ]
@@ -72,7 +74,7 @@ def _method(results: Results) -> list[str]:
     flops = [
         f"{_short(count['weight_flops'])} + {_short(count['attention_flops'])} at context {context}"
         for context, count in counts
-        if count
+        if count and results.flops(context)
     ]
     return [
         FORMULA,
@@ -83,11 +85,16 @@ def _method(results: Results) -> list[str]:
 
 def _notes(results: Results) -> list[str]:
     trials, model, settings = results.trials, results.survey["model"], results.settings
-    notes = [*results.notes, *(f"{trial.precision}: {note}" for trial in trials for note in trial.notes)]
+    notes = [
+        *results.notes,
+        *(f"{trial.precision}: {note}" for trial in trials + results.winners_retries for note in trial.notes),
+    ]
     if settings.device_type == "cpu":
         notes.append("On a CPU, bf16 may lack instructions and fp8 is emulated, so their order says nothing of a GPU.")
     if model["frozen_parameters"]:
         notes.append("Frozen weights need no gradient, so the formula overstates this model's FLOPs.")
+    if any(results.flops(context) == 0 for context in settings.contexts):
+        notes.append("Some rows have no TFLOP/s or MFU: torch's counter knows none of the step's operations.")
     if not model["stacks"] and any(trial.status == Status.OUT_OF_MEMORY for trial in trials):
         notes.append("Checkpointing was not tried: the model has no list of blocks.")
     if not settings.compile:

@@ -13,7 +13,7 @@ from thinbit.errors import ThinbitError
 from thinbit.measure.device import checked_device
 from thinbit.measure.timing import seconds
 from thinbit.sweep import memory, team
-from thinbit.sweep.prepare import prepare
+from thinbit.sweep.prepare import PARTLY_EAGER, passed_recompile_limit, prepare
 from thinbit.sweep.records import Point
 from thinbit.sweep.subject import Subject
 from thinbit.train.sharding import stacks
@@ -40,7 +40,8 @@ def measure(subject: Subject, machine: dict[str, Any], point: list[Any], group: 
     device, at = enter(machine), Point(*point)
     with team.process_group(group, device):
         model = subject.build(device)
-        yield prepare(model, at, compile=machine["compile"], shard=group is not None)
+        prepared = prepare(model, at, compile=machine["compile"], shard=group is not None)
+        yield prepared
         optimizer, losses = subject.make_optimizer(model), list[Tensor]()
         torch.manual_seed(1 + team.place()[0])
 
@@ -60,6 +61,8 @@ def measure(subject: Subject, machine: dict[str, Any], point: list[Any], group: 
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         steps = _times(step, int(count), device)
+        if prepared["compiled"] and passed_recompile_limit():
+            yield {"notes": [*prepared["notes"], PARTLY_EAGER]}
 
         # Between steps, the gradients are the one fixed part that is not there.
         gradients = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)

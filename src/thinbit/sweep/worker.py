@@ -57,7 +57,7 @@ def _subject(file: int) -> Any:
 def _failure(error: BaseException) -> dict[str, Any]:
     detail = "".join(traceback.format_exception(error))[-TRACEBACK_CHARACTERS:]
     if _lacks_memory(error):
-        return {"status": Status.OUT_OF_MEMORY}
+        return {"status": Status.OUT_OF_MEMORY, "detail": detail}
     ours = isinstance(error, ThinbitError)
     reason = str(error) if ours else ": ".join(dict.fromkeys([type(error).__name__, first_line(error)]))
     return {"status": Status.FAILED, "reason": reason, "detail": detail}
