@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from thinbit.sweep.children import Launcher, Outcome
+from thinbit.sweep.children import KILLED, Launcher, Outcome
 
 LLAMA = {
     "model_type": "llama",
@@ -75,7 +75,7 @@ class ScriptedDevice:
         self.clock, self.room, self.key = 0.0, 80e9, {"device": "scripted", "model": "a"}
         self.peak = {"tflops": 1000, "source": "rated"}
         self.flops = {"weight_flops": 3e9, "attention_flops": 1e9}
-        self.extras = {}
+        self.extras, self.killed, self.hangs = {}, set(), False
         self.before = lambda point: None
         self.slowdown = lambda point: 1.0
         self.launcher = self
@@ -104,6 +104,7 @@ class ScriptedDevice:
     def alone(self, task, seconds, **arguments):
         self.tasks.append(task.partition(":")[2])
         if self.tasks[-1] == "time_products":
+            self.clock += 3
             return Outcome("ok", {"rows": []})
         layers = [{"name": "head", "inputs": 8, "outputs": 8, "rows": 1, "calls": 1}]
         counts = self.flops | {"layers": layers, "fused_layers": layers}
@@ -111,6 +112,9 @@ class ScriptedDevice:
         model |= {"has_loss_function": False, "own_step": True, "own_optimizer": False}
         found = {"key": dict(self.key), "model": model, "available_bytes": self.room}
         found |= {"peak": self.peak}
+        if self.hangs:
+            self.clock += seconds
+            return Outcome("timed out", found, f"stopped after {seconds:.0f} s")
         return Outcome("ok", found | {"arithmetic": dict.fromkeys(map(str, arguments["contexts"]), counts)})
 
     def rehearse(self, needs, room, seconds):
@@ -122,6 +126,8 @@ class ScriptedDevice:
         self.clock += min(seconds, 10)
         if seconds < 10:
             return Outcome("timed out")
+        if point in self.killed:
+            return Outcome("out of memory", reason=f"rank 1: {KILLED}")
         if self.need(point) > self.room:
             return Outcome("out of memory")
         step = 0.1 + point.tokens / 1e5 * (1.3 if point.checkpointing else 1) / (1.5 if point.precision == "fp8" else 1)

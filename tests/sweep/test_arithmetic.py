@@ -81,6 +81,34 @@ def test_a_steps_digest_follows_its_code_and_constants_and_not_its_place():
 
 
 @pytest.mark.parametrize(
+    "source",
+    [
+        "model = nn.Conv1d(2, 2, 3, stride=N)",
+        "model = nn.Sequential(nn.Linear(2, 2), nn.GELU(['none', 'tanh'][N - 1]))",
+        "args = argparse.Namespace(loops=N, log=logging.getLogger(), draw=random.Random()); step = lambda: args",
+        "args = dataclasses.make_dataclass('Args', ['loops'], slots=True)(N); step = lambda: [args for _ in 'a']",
+        "class Args: loops = N\nstep = lambda: Args.loops",
+        "class Trainer:\n def step(self): pass\nt = Trainer(); t.me, t.kinds = t, {'a', str(N)}; step = t.step",
+        "teacher = nn.Linear(2, N); step = torch.no_grad()(lambda: teacher)",
+    ],
+)
+def test_digests_follow_settings_wherever_they_are_kept(source):
+    def digests(number):
+        imports = "import argparse, dataclasses, logging, random, torch; from torch import nn\n"
+        exec(imports + source, scope := {"N": number, "__name__": "script"})
+        return identity.digests(Subject(step=scope.get("step")), scope.get("model", blocks()))
+
+    assert digests(1) == digests(1) != digests(2)
+
+
+def test_a_models_digest_leaves_out_its_path_and_the_librarys_own_hashes():
+    model = tiny("llama")
+    before = identity.digests(Subject(), model)
+    model.name_or_path, model.generation_config._original_object_hash = "elsewhere", 1
+    assert identity.digests(Subject(), model) == before
+
+
+@pytest.mark.parametrize(
     ("kind", "point"),
     [
         ("llama", Point("bf16", 8, 2, checkpointing=True, max_autotune=True)),

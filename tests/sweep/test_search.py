@@ -12,6 +12,7 @@ from thinbit.sweep.plot import plot
 from thinbit.sweep.prepare import PARTLY_EAGER
 from thinbit.sweep.records import Point, Trial
 from thinbit.sweep.results import cost
+from thinbit.sweep.store import opened
 
 GRID = {"micro_batches": [8, 16, 24, 32, 48, 64], "contexts": [1024, 2048], "device": "cpu"}
 
@@ -128,6 +129,74 @@ def test_a_file_that_cannot_be_trusted_is_replaced_only_when_asked(device, tmp_p
         tune(out=tmp_path, micro_batches=8)
     assert file.read_text() == spoiled
     assert tune(out=tmp_path, micro_batches=8, fresh=True).best.ok and len(device.tried) == 8
+
+
+def test_a_killed_trial_and_those_skipped_for_it_are_tried_again(device, tmp_path):
+    options = {"micro_batches": [8, 16, 24], "contexts": 1024, "precisions": "bf16", "out": tmp_path}
+    device.killed = {Point("bf16", 1024, 16)}
+    assert [t.status for t in tune(**options).trials if not t.checkpointing] == ["ok", "out of memory", "skipped"]
+    device.killed = set()
+    assert [t.status for t in tune(**options).trials] == ["ok"] * 3
+
+
+def test_a_second_run_is_kept_out_of_the_folder(device, tmp_path):
+    def second(point):
+        with pytest.raises(ThinbitError, match="another train-tune is using it"):
+            tune(out=tmp_path, fresh=True)
+
+    device.before = second
+    assert tune(out=tmp_path, micro_batches=8).best.ok
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["tune_results.json", "tune_results.png"]
+
+
+def test_a_run_that_writes_nothing_leaves_no_folder(tmp_path):
+    with opened(tmp_path / "new" / "out", fresh=False):
+        pass
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_foreign_plot_is_replaced_only_when_asked_and_no_stale_plot_stays(device, tmp_path):
+    def interrupt(point):
+        if device.tried:
+            raise KeyboardInterrupt
+
+    (picture := tmp_path / "tune_results.png").write_text("mine")
+    with pytest.raises(ThinbitError, match="fresh=True"):
+        tune(out=tmp_path)
+    assert picture.read_text() == "mine"
+    device.before = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        tune(out=tmp_path, fresh=True)
+    assert [file.name for file in tmp_path.iterdir()] == ["tune_results.json"]
+
+
+def test_rows_name_the_hang_that_used_up_the_time_limit(device):
+    device.hangs = True
+    rows = tune(time_limit=10).trials
+    assert all("hung or was slow in one forward pass at context 1024, stopped after 10 s" in t.reason for t in rows)
+
+
+def test_the_results_say_where_the_time_went(device):
+    sweep = tune(micro_batches=8, compile=True)
+    assert sweep.to_dict()["stage_seconds"] == {"start": 0, "trials": 40, "max_autotune": 10, "products": 3}
+    assert "40 s for the trials, 10 s for max-autotune, 3 s for the products." in str(sweep)
+    assert list(tune(micro_batches=8, products=False).to_dict()["stage_seconds"]) == ["start", "trials"]
+
+
+def test_a_digest_of_values_is_compared_only_if_the_file_has_it(device, tmp_path):
+    tune(out=tmp_path, micro_batches=8)
+    device.key["step's values"] = "a"
+    assert tune(out=tmp_path, micro_batches=8).to_dict()["resumed"] == 4
+    device.key["step's values"] = "b"
+    with pytest.raises(ThinbitError, match="differ in step's values"):
+        tune(out=tmp_path, micro_batches=8)
+
+
+def test_trials_with_other_flops_are_not_reused(device, tmp_path):
+    tune(out=tmp_path, micro_batches=8)
+    device.flops["weight_flops"] *= 2
+    with pytest.raises(ThinbitError, match="differ in FLOPs at context 2048"):
+        tune(out=tmp_path, micro_batches=8, contexts=[512, 2048])
 
 
 def test_trials_of_another_model_or_setting_are_not_reused(device, tmp_path):

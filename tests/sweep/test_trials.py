@@ -54,7 +54,7 @@ def test_every_way_to_fail_is_a_row():
         (7, False): "skipped: micro-batch 6 ran out of memory at context 4",
         (7, True): "out of memory: killed, as the system does when it has no memory left",
     }
-    assert "Traceback" in sweep.trials[1].detail and "torch.empty(1 << 60" in sweep.trials[5].detail
+    assert "Traceback" in sweep.trials[1].detail and "in step" in sweep.trials[5].detail
 
 
 def test_a_hang_is_stopped_with_all_that_it_started(tmp_path):

@@ -18,7 +18,7 @@ from thinbit.sweep.results import Results
 from thinbit.sweep.runner import Runner, running
 from thinbit.sweep.search import Search
 from thinbit.sweep.settings import Settings
-from thinbit.sweep.store import PLOT, RESULTS, Store, document
+from thinbit.sweep.store import PLOT, RESULTS, Store, document, opened
 from thinbit.sweep.subject import Model, Optimizer, Step, Subject, subject_of
 
 SURVEY_SECONDS = 300.0
@@ -114,7 +114,8 @@ def tune(
         if team.place()[0]:
             return Sweep(Results.from_dict(runner.follow()))
         try:
-            results = _lead(runner, subject, settings, Store(out, fresh=fresh), start)
+            with opened(out, fresh=fresh) as store:
+                results = _lead(runner, subject, settings, store, start)
         except BaseException as error:
             runner.dismiss(error=str(error) or "rank 0 was interrupted.")
             raise
@@ -124,23 +125,39 @@ def tune(
 
 def _lead(runner: Runner, subject: Subject, settings: Settings, store: Store, start: float) -> Results:
     deadline = start + (settings.time_limit or math.inf)
-    results = _survey(runner, subject, settings, deadline)
+    results, hang = _survey(runner, subject, settings, deadline)
+
+    def clock() -> None:
+        """The time since the last call goes to the latest stage."""
+        seconds = time.monotonic() - start
+        results.stage_seconds[next(reversed(results.stage_seconds))] += seconds - results.seconds
+        results.seconds = seconds
 
     def save() -> None:
-        results.seconds = time.monotonic() - start
+        clock()
         store.save(results)
 
-    search = Search(runner, results, store.resume(results), deadline, save)
-    search.sweep()
-    search.try_max_autotune()
-    search.time_products()
-    results.seconds = time.monotonic() - start
+    search = Search(runner, results, store.resume(results), deadline, save, hang)
+    results.stage_seconds["start"] = 0.0
+    for stage, wanted, run in (
+        ("trials", True, search.sweep),
+        ("max_autotune", settings.max_autotune and settings.compile, search.try_max_autotune),
+        ("products", settings.products, search.time_products),
+    ):
+        if wanted:
+            clock()
+            results.stage_seconds[stage] = 0.0
+            run()
+    clock()
     store.save(results, plot(results) if store.folder else None)
     return results
 
 
-def _survey(runner: Runner, subject: Subject, settings: Settings, deadline: float) -> Results:
-    """A model that cannot be built ends the sweep. A step that fails here only leaves its rows without FLOPs."""
+def _survey(runner: Runner, subject: Subject, settings: Settings, deadline: float) -> tuple[Results, str | None]:
+    """A model that cannot be built ends the sweep. A step that fails here only leaves its rows without FLOPs.
+
+    If the step had to be stopped, the second result says where.
+    """
     with bar("Building the model"):
         runner.launcher.ready(min(SURVEY_SECONDS, deadline - time.monotonic()))
         outcome = runner.alone(
@@ -160,7 +177,11 @@ def _survey(runner: Runner, subject: Subject, settings: Settings, deadline: floa
         raise ThinbitError(f"{subject.name or 'model'}: cannot be built ({cause}). {advice}")
     survey = outcome.values
     survey["key"] |= {"compile": settings.compile, "world size": settings.world_size, "memory cap": settings.max_memory}
-    notes = runner.launcher.notes()
+    notes, hang = runner.launcher.notes(), None
+    uncounted = [context for context in settings.contexts if str(context) not in survey.get("arithmetic", {})]
+    if outcome.status == Status.TIMED_OUT and uncounted:
+        hang = f"the step hung or was slow in one forward pass at context {min(uncounted)}, {outcome.reason}"
+        cause = hang
     if outcome.status != Status.OK:
         notes.append(f"Some rows have no FLOPs, since counting them did not finish ({cause}).")
-    return Results(settings=settings, survey=survey, notes=notes)
+    return Results(settings=settings, survey=survey, notes=notes), hang

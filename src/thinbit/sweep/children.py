@@ -23,6 +23,7 @@ POLL_SECONDS = 0.02
 EXIT_SECONDS = 60.0
 """A killed process can take a while to give back a GPU's memory."""
 LOG_BYTES = 4000
+KILLED = "killed, as the system does when it has no memory left"
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ class Child:
         if ending:
             return Outcome(values=values, **ending)
         if self.code == -signal.SIGKILL:
-            return Outcome(Status.OUT_OF_MEMORY, values, "killed, as the system does when it has no memory left", log)
+            return Outcome(Status.OUT_OF_MEMORY, values, KILLED, log)
         cause = signal.strsignal(-self.code) if self.code < 0 else f"exit code {self.code}"
         return Outcome(Status.CRASHED, values, ": ".join(filter(None, [cause, _last_line(log)])), log)
 

@@ -12,11 +12,14 @@ from torch import Tensor, nn
 
 import thinbit
 from thinbit.io.huggingface import is_pretrained
+from thinbit.sweep.state import state
 from thinbit.sweep.subject import Subject
 
 TRAINING_SOURCES = ("train", "kernels/training")
 VERSIONED = ("torch.", "transformers.", "thinbit.")
 MAX_ITEMS = 64
+STATES = ("model's settings", "step's values", "optimizer's values")
+"""The digests that a stored file may lack. The others must stay as they are, or no such file could be resumed."""
 
 
 def versions(model: nn.Module) -> dict[str, str]:
@@ -37,10 +40,12 @@ def digests(subject: Subject, model: nn.Module) -> dict[str, str]:
     modules = [(type(module).__name__, _settings(module)) for module in model.modules()]
     config: Any = model.config if is_pretrained(model) else None
     settings = config and (config.to_json_string(), config._attn_implementation)
+    states = (None if subject.config is not None else model, subject.step, subject.optimizer)
     return {
         "model": _digest([tensors, modules, settings, [_outline(kind.forward, set()) for kind in kinds]]),
         "step": _digest(_outline(subject.step, set())),
         "optimizer": _digest(_outline(subject.optimizer, set())),
+        **{name: _digest(state(value)) for name, value in zip(STATES, states, strict=True)},
     }
 
 

@@ -31,6 +31,8 @@ class Results:
     products: dict[str, Any] = field(default_factory=dict)
     resumed: int = 0
     seconds: float = 0.0
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    """What this run spent on each of "start", "trials", "max_autotune" and "products" that it has reached."""
     notes: list[str] = field(default_factory=list)
 
     def add(self, trial: Trial) -> None:
@@ -86,6 +88,7 @@ class Results:
             "costs": self.costs(),
             "formula": FORMULA,
             "seconds": self.seconds,
+            "stage_seconds": self.stage_seconds,
             "resumed": self.resumed,
             "notes": self.notes,
             "settings": asdict(self.settings),
@@ -102,6 +105,7 @@ class Results:
             survey={key: content[key] for key in SURVEY if key in content},
             trials=[Trial(**with_tuples(trial)) for trial in content["trials"]],
             retries=[Trial(**with_tuples(trial)) for trial in content["retries"]],
+            stage_seconds=content.get("stage_seconds", {}),
             **{key: content[key] for key in ("products", "resumed", "seconds", "notes")},
         )
 

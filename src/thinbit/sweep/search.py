@@ -22,15 +22,25 @@ CONTEXT_BYTES = 1e9
 
 
 class Search:
-    """Fills in `results`, and calls `save` after every step. `stored` holds an earlier run's trials."""
+    """Fills in `results`, and calls `save` after every step. `stored` holds an earlier run's trials.
+
+    `hang` says where the step had to be stopped before the first trial, which takes from the time limit.
+    """
 
     def __init__(
-        self, runner: Runner, results: Results, stored: Sequence[Trial], deadline: float, save: Callable[[], None]
+        self,
+        runner: Runner,
+        results: Results,
+        stored: Sequence[Trial],
+        deadline: float,
+        save: Callable[[], None],
+        hang: str | None,
     ) -> None:
         self.runner, self.results, self.deadline, self.save = runner, results, deadline, save
         self.settings, self.room = results.settings, results.survey["available_bytes"]
         self.stored = {trial.point: trial for trial in stored}
         self.rehearsed: set[str] = set()
+        self.hang = f" ({hang})" if hang else ""
 
     def sweep(self) -> None:
         settings = self.settings
@@ -51,7 +61,7 @@ class Search:
     def try_max_autotune(self) -> None:
         """Only a win is worth running the winner again, which shows how much two runs of it differ."""
         results, winner = self.results, fastest(self.results.trials)
-        if winner is None or not (self.settings.max_autotune and self.settings.compile):
+        if winner is None:
             return
         point = winner.point._replace(max_autotune=True)
         if not (results.retries and results.retries[0].point == point and all(t.ok for t in results.retries)):
@@ -66,7 +76,7 @@ class Search:
     def time_products(self) -> None:
         results, winner = self.results, self.results.best
         arithmetic = results.arithmetic(winner.context) if winner else None
-        if winner is None or arithmetic is None or not self.settings.products:
+        if winner is None or arithmetic is None:
             return
         wanted = {"layers": arithmetic["fused_layers" if winner.fused else "layers"], "tokens": winner.point.tokens}
         if results.products.get("of") == wanted and not results.products["unfinished"]:
@@ -116,7 +126,8 @@ class Search:
         timeout, left = patience * self.settings.trial_timeout, self._left()
         outcome = self.runner.trial(point, min(timeout, left)) if left > 0 else None
         if outcome is None or (outcome.status == Status.TIMED_OUT and left < timeout):
-            return Trial(**point._asdict(), status=Status.NOT_RUN, reason=OUT_OF_TIME)
+            reason = OUT_OF_TIME + (f" {left:.0f} s into this trial" if outcome else "") + self.hang
+            return Trial(**point._asdict(), status=Status.NOT_RUN, reason=reason)
         values = with_tuples(outcome.values)
         trial = Trial(**point._asdict(), **values, status=outcome.status, reason=outcome.reason, detail=outcome.detail)
         if trial.ok:

@@ -2,13 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from thinbit.errors import ThinbitError, check_version, first_line
 from thinbit.files import StrPath, as_path, check_writable, json_bytes, read_json, write_together
+from thinbit.sweep.children import KILLED
+from thinbit.sweep.identity import STATES
+from thinbit.sweep.lock import locked
 from thinbit.sweep.records import Status, Trial
 from thinbit.sweep.results import Results, with_tuples
 
@@ -17,31 +22,34 @@ RESULTS, PLOT = "tune_results.json", "tune_results.png"
 ROWS = ("trials", "other_trials", "retries")
 CHECKED = ("key", "peak", "products", *ROWS)
 """What a later run trusts."""
-MEMORY_DRIFT = 1.02
+MEMORY_DRIFT, FLOPS_DRIFT = 1.02, 0.01
 START_OVER = "Choose another output, or pass fresh=True to replace it."
 
 
 class Store:
     """Without a folder, it keeps nothing."""
 
-    def __init__(self, out: StrPath | None, *, fresh: bool) -> None:
-        self.folder = None if out is None else as_path(out)
+    def __init__(self, folder: Path | None, *, fresh: bool) -> None:
+        self.folder = folder
         self.earlier: dict[str, Any] | None = None
         self.trials: list[Trial] = []
         if self.folder is not None:
-            check_writable(self.folder)
             for path in (self.folder / RESULTS, self.folder / PLOT):
                 if path.is_dir():
                     raise ThinbitError(f"{path}: is a folder. Choose another output.")
             if not fresh and (self.folder / RESULTS).exists():
                 self.earlier = _read(self.folder / RESULTS)
+            elif not fresh and (self.folder / PLOT).exists():
+                raise ThinbitError(f"{self.folder / PLOT}: exists, with no {RESULTS} beside it. {START_OVER}")
 
     def resume(self, results: Results) -> list[Trial]:
-        """The stored trials that still hold. An error or a hang may have passed, and memory may have come free."""
+        """The stored trials that still hold. An error, a hang or a kill may have passed, and memory come free."""
         if self.earlier is None:
             return []
         then, now = self.earlier["key"], results.survey["key"]
-        if changed := [name for name in now | then if then.get(name) != now.get(name)]:
+        names = [name for name in now | then if name in then or name not in STATES]
+        changed = [name for name in names if then.get(name) != now.get(name)]
+        if changed := changed or _changed_flops(self.earlier, results):
             raise ThinbitError(f"{self.folder}/{RESULTS}: its trials differ in {', '.join(changed)}. {START_OVER}")
         if self.earlier["peak"]["source"] == results.survey["peak"]["source"] == "measured":
             results.survey["peak"] = self.earlier["peak"]  # so that a stored row keeps its MFU
@@ -50,13 +58,13 @@ class Store:
         self.trials = [
             results.rated(trial)
             for trial in stored["trials"] + stored["other_trials"]
-            if trial.ok or (trial.status == Status.OUT_OF_MEMORY and (trial.available_bytes or 0) >= room)
+            if trial.ok or (_ran_out(trial) and (trial.available_bytes or 0) >= room)
         ]
         results.retries, results.products = list(map(results.rated, stored["retries"])), self.earlier["products"]
         return self.trials
 
     def save(self, results: Results, plot: bytes | None = None) -> None:
-        """Stored trials that this run has not reached, or that lie outside its grid, are kept."""
+        """Stored trials that this run has not reached, or that lie outside its grid, are kept. An older plot is not."""
         if self.folder is None:
             return
         done = {trial.point for trial in results.trials}
@@ -65,14 +73,46 @@ class Store:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_together(files)
+            if not plot:
+                (self.folder / PLOT).resolve().unlink(missing_ok=True)
         except OSError as error:
             raise ThinbitError(f"{self.folder}: cannot be written ({first_line(error)}). Choose another.") from error
+
+
+@contextmanager
+def opened(out: StrPath | None, *, fresh: bool) -> Iterator[Store]:
+    """No other run can open the same folder meanwhile."""
+    if out is None:
+        yield Store(None, fresh=fresh)
+        return
+    folder = as_path(out)
+    check_writable(folder)
+    with locked(folder):
+        yield Store(folder, fresh=fresh)
 
 
 def document(results: Results, others: list[Trial]) -> dict[str, Any]:
     content = {"format": FORMAT, "version": VERSION, **results.to_dict(), "other_trials": list(map(asdict, others))}
     plain: dict[str, Any] = json.loads(json_bytes(content))
     return plain | {"checksum": _checksum(plain)}
+
+
+def _ran_out(trial: Trial) -> bool:
+    """A kill is no proof: it may have come from a person, a scheduler or another process's need."""
+    return trial.status == Status.OUT_OF_MEMORY and KILLED not in (trial.reason or "")
+
+
+def _changed_flops(earlier: Mapping[str, Any], results: Results) -> list[str]:
+    """They show a change that no digest sees, such as one in a file that the step reads."""
+    batches = earlier.get("settings", {}).get("micro_batches", [])
+    if results.survey["model"]["own_step"] and batches[:1] != [results.settings.micro_batches[0]]:
+        return []  # the two were counted at different micro-batches, and a token's share may depend on that
+    return [
+        f"FLOPs at context {context}"
+        for context, then in earlier.get("arithmetic", {}).items()
+        if (now := results.flops(int(context))) is not None
+        and not math.isclose(now, then["weight_flops"] + then["attention_flops"], rel_tol=FLOPS_DRIFT)
+    ]
 
 
 def _read(path: Path) -> dict[str, Any]:

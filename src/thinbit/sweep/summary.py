@@ -18,6 +18,12 @@ PEAK_SOURCES = {
     "given": "as given",
     "measured": "measured here with a large product, since the device's rated peak is not known",
 }
+STAGES = {
+    "start": "to start",
+    "trials": "for the trials",
+    "max_autotune": "for max-autotune",
+    "products": "for the products",
+}
 NOTHING_CONVERTED = "converts no layer, so it multiplies in bf16"
 
 
@@ -25,7 +31,7 @@ def lines(results: Results) -> list[str]:
     sections = [
         [title(results)],
         format_table([HEADINGS, *(_row(t, results) for t in results.trials + results.winners_retries)], range(1, 11)),
-        [*_method(results), *_notes(results)],
+        [*_method(results), *_notes(results), *_time(results)],
         _products(results),
         _winner(results),
         _costs(results),
@@ -104,6 +110,11 @@ def _notes(results: Results) -> list[str]:
     if missing := sum(trial.status == Status.NOT_RUN for trial in trials):
         notes.append(f"The time limit left {missing} of the rows untried. With the same output, a new run resumes.")
     return list(dict.fromkeys(notes))
+
+
+def _time(results: Results) -> list[str]:
+    parts = [f"{seconds:,.0f} s {STAGES[stage]}" for stage, seconds in results.stage_seconds.items()]
+    return [f"This run took {', '.join(parts)}."] if parts else []
 
 
 def _products(results: Results) -> list[str]:

@@ -1,10 +1,12 @@
 """The first task of a sweep, in a child: facts about the device, and the model's arithmetic."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -52,7 +54,11 @@ def survey(
     yield {"key": key, "model": description, "peak": peak, "available_bytes": room}
     arithmetic = {}
     for context in sorted(contexts):
-        arithmetic[str(context)] = count(subject, model, micro_batch, context, device)
+        # A step that draws its depth or its length must count the same in every run, whatever the other contexts.
+        random.seed(0)
+        np.random.seed(0)
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            arithmetic[str(context)] = count(subject, model, micro_batch, context, device)
         yield {"arithmetic": arithmetic}
 
 
