@@ -82,7 +82,7 @@ def measure(case: str, micro_batch: int) -> dict:
         "first_step_seconds": times[0],
         "peak_gb": torch.cuda.max_memory_allocated() / 1e9,
         "milliseconds": dict(kinds),
-        "kernel_milliseconds": dict(kernels.most_common(20)),
+        "kernel_milliseconds": dict(kernels.most_common(40)),
     }
 
 

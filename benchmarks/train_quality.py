@@ -6,6 +6,7 @@ A seed fixes the initial weights and the order of batches, so the recipes differ
 """
 
 import math
+import multiprocessing
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,8 @@ def loss_on(model: LlamaForCausalLM, ids: torch.Tensor) -> torch.Tensor:
         return model(ids, labels=ids).loss
 
 
-def curve(text: torch.Tensor, recipe: str, stochastic: bool, seed: int) -> list[float]:
+def curve(text_file: Path, recipe: str, stochastic: bool, seed: int) -> list[float]:
+    text = torch.tensor(list(text_file.read_bytes()), device=DEVICE)
     torch.manual_seed(seed)
     config = LlamaConfig(
         vocab_size=256,
@@ -75,6 +77,11 @@ def curve(text: torch.Tensor, recipe: str, stochastic: bool, seed: int) -> list[
     return losses
 
 
+def curves_of(job: tuple[Path, str, int]) -> list[list[float]]:
+    text_file, name, seeds = job
+    return [curve(text_file, *RUNS[name], seed) for seed in range(seeds)]
+
+
 def plot(curves: dict[str, torch.Tensor], path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     (left, right), steps = figure.subplots(1, 2), torch.arange(1, POINTS + 1) * (SIZE.steps // POINTS)
@@ -88,13 +95,15 @@ def plot(curves: dict[str, torch.Tensor], path: Path) -> None:
 
 
 def main(text_file: Path, image: Path, seeds: int) -> None:
-    text, curves = torch.tensor(list(text_file.read_bytes()), device=DEVICE), {}
-    for name, (recipe, stochastic) in RUNS.items():
-        curves[name] = torch.tensor([curve(text, recipe, stochastic, seed) for seed in range(seeds)])
-        last, base = curves[name][:, -1], curves["bf16"][:, -1].mean()
-        spread = f"{last.min():.4f} to {last.max():.4f} over {seeds} seeds"
-        print(f"{name:20}{last.mean():.4f} ({last.mean() / base - 1:+.2%}), {spread}", flush=True)
-        plot(curves, image)
+    """A GPU waits for the host at this size, so there each recipe has a process."""
+    jobs, curves = [(text_file, name, seeds) for name in RUNS], {}
+    with multiprocessing.get_context("spawn").Pool(len(RUNS) if DEVICE.type == "cuda" else 1) as pool:
+        for name, losses in zip(RUNS, pool.imap(curves_of, jobs), strict=True):
+            curves[name] = torch.tensor(losses)
+            last, base = curves[name][:, -1], curves["bf16"][:, -1].mean()
+            spread = f"{last.min():.4f} to {last.max():.4f} over {seeds} seeds"
+            print(f"{name:20}{last.mean():.4f} ({last.mean() / base - 1:+.2%}), {spread}", flush=True)
+            plot(curves, image)
 
 
 if __name__ == "__main__":
