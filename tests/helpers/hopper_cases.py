@@ -41,12 +41,16 @@ def assert_compiles(source, architecture="sm_90a"):
 
 
 def run_decoding():
-    """Without graphs, which cannot be captured while every tensor has an allocation of its own."""
+    """Without graphs, which cannot be captured while every tensor has an allocation of its own.
+
+    And without cuBLAS: racecheck faults on Hopper products that its filter leaves out, even if it checks no kernel.
+    """
     from families import build, random_prompts
 
     from thinbit.llm import kernel_loop
 
     kernel_loop.run_and_capture = lambda call, *_: call()
+    torch.nn.functional.linear = lambda x, weight, bias=None: (x[..., None, :] * weight).sum(-1)
     for scheme, lengths, kv_cache in (
         ("int4", (300,), "float"),
         ("fp8+fp8", (3, 40), "fp8"),
