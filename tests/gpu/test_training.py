@@ -10,6 +10,7 @@ from training_reference import RECIPES, assert_near, emulate, gradients, product
 
 import thinbit
 from thinbit.kernels.training.backend import why_emulated
+from thinbit.train.attention import NOTE
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or why_emulated(torch.device("cuda", 0)) is not None, reason="needs FP8 tensor cores"
@@ -35,6 +36,29 @@ def test_casts_at_the_ends_of_the_range_and_after_wrong_guesses(name):
 def test_row_kernels_match_their_twins(dtype):
     for rows, width in ((3, 200), (2500, 1280)):
         cases.check_rows(rows, width, dtype, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "count", "kv_count", "dtype", "angles_by_row"),
+    [(5, 1024, 20, 4, torch.bfloat16, False), (3, 333, 9, 3, torch.float16, True), (7, 1, 2, 2, torch.bfloat16, False)],
+)
+def test_attention_matches_float64(batch, length, count, kv_count, dtype, angles_by_row):
+    from thinbit.kernels.training import attention
+
+    cases.check_attention(attention, batch, length, count, kv_count, dtype, "cuda", angles_by_row)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_own_attention_keeps_the_step(monkeypatch, compiled):
+    model, ids = build("smollm2", use_cache=False).cuda().train(), torch.randint(320, (3, 145), device="cuda")
+    if NOTE not in thinbit.train.convert(model, "mxfp8").notes:
+        pytest.skip("needs an H100")
+    expected = gradients(model, ids, torch.bfloat16)
+    monkeypatch.setattr("thinbit.train.attention.FEWEST_KEYS", 0)
+    monkeypatch.delattr("thinbit.train.attention.SplitHeads")
+    for block in model.model.layers if compiled else ():
+        block.compile(fullgraph=True)
+    assert_near(gradients(model, ids, torch.bfloat16), expected, 0.15)
 
 
 def test_cast_of_more_than_2_to_the_31_values():

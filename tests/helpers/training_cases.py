@@ -1,9 +1,10 @@
 """The Triton training kernels beside their plain twins, for the interpreter and for a GPU."""
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.kernels.training import plain
-from thinbit.kernels.training.operands import Guess, allocate, rounding_of
+from thinbit.kernels.training.operands import Guess, Heads, allocate, rounding_of
 
 FORMATS = ("fp8:tensor", "fp8_e5m2:tensor", "fp8", "mxfp8:ceil", "mxfp6:ceil", "mxfp4:ceil")
 SOURCES = ("plain", "gained", "swiglu", "swiglu_gradient")
@@ -115,3 +116,32 @@ def check_rows(rows, width, dtype, device):
         logits,
         targets.float(),
     )
+
+
+def check_attention(module, batch, length, count, kv_count, dtype, device, angles_by_row=False, size=64):
+    """Against float64. The scores are sharp, and the halves of the angles differ, so that a wrong place shows."""
+    heads, rows = Heads(count, kv_count, length, 0.3), batch * length
+    joined = torch.randn(rows, (count + 2 * kv_count) * size, device=device).to(dtype)
+    angles = torch.rand(batch if angles_by_row else 1, length, 1, size, device=device) * 6
+    cos, sin, grad = angles.cos(), angles.sin(), torch.randn(rows, count * size, device=device).to(dtype)
+
+    exact = joined.double().requires_grad_()
+    q, k, v = exact.view(batch, length, -1, size).split([count, kv_count, kv_count], 2)
+    q, k = (x * cos + torch.cat((-x[..., size // 2 :], x[..., : size // 2]), -1) * sin for x in (q, k))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    expected = scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
+    expected = expected.transpose(1, 2).reshape(rows, -1)
+
+    inputs = (joined, cos.view(-1, size), sin.view(-1, size), heads)
+    results = (poisoned(torch.empty_like(grad)), poisoned(cos.new_empty(rows * count)))
+    module.attention(*inputs, *results)
+    grad_joined = module.attention_gradient(*inputs, *results, grad)
+    for ours, theirs in ((results[0], expected), (grad_joined, *torch.autograd.grad(expected, exact, grad.double()))):
+        tolerance = max(torch.finfo(dtype).eps, 1e-5)
+        torch.testing.assert_close(
+            ours.double(), theirs, rtol=0, atol=3 * tolerance * float(theirs.detach().abs().max())
+        )
+        assert (ours - theirs).norm() < 1.5 * tolerance * theirs.norm()
+    assert torch.equal(module.attention_gradient(*inputs, *results, grad), grad_joined)
+    grad[-1, 0] = torch.inf
+    assert not module.attention_gradient(*inputs, *results, grad).isfinite().all()

@@ -84,8 +84,8 @@ def main(capability):
 
 def training(capability):
     """Every kernel of a step of llama-500m, in each kind of recipe."""
-    from thinbit.kernels.training import casts, rows
-    from thinbit.kernels.training.operands import Guess, allocate, rounding_of
+    from thinbit.kernels.training import attention, casts, rows
+    from thinbit.kernels.training.operands import Guess, Heads, allocate, rounding_of
     from thinbit.train.recipes import RECIPES
 
     def empty(*shape, dtype=torch.bfloat16):
@@ -112,3 +112,7 @@ def training(capability):
     for backward in (False, True):
         rows.rotate(empty(512, 1792), [narrow, empty(512, 256), empty(512, 256)], *[hidden[:, :64]] * 2, backward)
     rows.cross_entropy(empty(512, 32000), empty(512, dtype=torch.int64), gains, -100, 1024.0)
+    for length in (256, 250) if capability >= 90 else ():
+        inputs = (empty(2 * length, 1792), *[hidden[:length, :64]] * 2, Heads(20, 4, length, 0.125))
+        attention.attention(*inputs, narrow, gains)
+        attention.attention_gradient(*inputs, narrow, gains, narrow)

@@ -78,6 +78,8 @@ def main():
 def training():
     import training_cases as cases
 
+    from thinbit.kernels.training import attention
+
     torch.manual_seed(0)
     np.seterr(all="ignore")
     for name in cases.FORMATS:
@@ -91,4 +93,6 @@ def training():
     for name in cases.FORMATS[:2]:
         cases.check_guesses(name, "cpu")
     cases.check_rows(3, 200, torch.bfloat16, "cpu")
+    cases.check_attention(attention, 1, 200, 2, 1, torch.bfloat16, "cpu")
+    cases.check_attention(attention, 2, 3, 2, 2, torch.float16, "cpu", angles_by_row=True)
     print("checked")

@@ -28,4 +28,5 @@ def test_training_kernels_match_their_plain_twins_in_the_interpreter():
 def test_training_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import training; training({capability})").split())
     casts = {"round_by_tensor", "find_peaks", "round_by_row", "round_mx"}
-    assert compiled == casts | {"add_and_normalize", "norm_backward", "rotate_heads", "softmax_loss"}
+    attention = {"attend", "query_gradient", "key_gradient"} if capability == 90 else set()
+    assert compiled == casts | attention | {"add_and_normalize", "norm_backward", "rotate_heads", "softmax_loss"}

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from thinbit.kernels.training.operands import GROUP
 from thinbit.nn.stock import FAMILIES, alteration, is_converted, stock_class
+from thinbit.train.attention import attend
 from thinbit.train.classes import warn
-from thinbit.train.functions import AfterAttention, BeforeAttention, SplitHeads
+from thinbit.train.functions import AfterAttention, BeforeAttention
 from thinbit.train.linear import call_of, is_whole, recipe_of
 
 CLASSES = tuple(f"{family}DecoderLayer" for family in FAMILIES)
@@ -75,20 +76,15 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
     ) -> Tensor:
         attention, mlp, norm = self.self_attn, self.mlp, self.post_attention_layernorm
         call, cache = call_of(mlp.down_proj, hidden_states), past_key_values if cache is None else cache
-        q, k, v, hidden = _heads(self, hidden_states, position_embeddings)
-        if cache is not None:
-            k, v = cache.update(k, v, attention.layer_idx)
         if is_mistral or hasattr(attention, "sliding_window"):
             kwargs["sliding_window"] = (attention.config if is_mistral else attention).sliding_window
-        name, dropout = (
-            attention.config._attn_implementation,
-            attention.attention_dropout if attention.training else 0.0,
-        )
-        attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(name, home.eager_attention_forward)
-        attended, _ = attend(attention, q, k, v, attention_mask, dropout=dropout, scaling=attention.scaling, **kwargs)
+        name = attention.config._attn_implementation
+        stock = home.ALL_ATTENTION_FUNCTIONS.get_interface(name, home.eager_attention_forward)
+        joined, hidden = _before_attention(self, hidden_states)
+        attended = attend(attention, stock, joined, position_embeddings, attention_mask, cache, kwargs)
         result: Tensor = AfterAttention.apply(
             hidden,
-            attended.reshape(hidden.shape[0], -1),
+            attended,
             attention.o_proj.weight,
             attention.o_proj.bias,
             norm.weight,
@@ -104,9 +100,9 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
     return forward
 
 
-def _heads(block: Any, hidden_states: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
-    """Queries, keys and values as attention takes them, and the hidden state as a matrix."""
-    attention, norm, (batch, length, width) = block.self_attn, block.input_layernorm, hidden_states.shape
+def _before_attention(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """[q | k | v] before RoPE, and the hidden state as a matrix."""
+    attention, norm, width = block.self_attn, block.input_layernorm, hidden_states.shape[2]
     q, k, v, size = attention.q_proj, attention.k_proj, attention.v_proj, attention.head_dim
     joined, hidden = BeforeAttention.apply(
         hidden_states.reshape(-1, width),
@@ -118,13 +114,12 @@ def _heads(block: Any, hidden_states: Tensor, angles: tuple[Tensor, Tensor]) -> 
         norm.variance_epsilon,
         call_of(q, hidden_states),
     )
-    widths = [q.weight.shape[0], k.weight.shape[0], v.weight.shape[0]]
     if hasattr(attention, "q_norm"):
+        widths = [q.weight.shape[0], k.weight.shape[0], v.weight.shape[0]]
         queries, keys, values = (part.unflatten(1, (-1, size)) for part in joined.split(widths, 1))
         normed = (attention.q_norm(queries).to(joined.dtype), attention.k_norm(keys).to(joined.dtype))
         joined = torch.cat((*normed, values), 1).flatten(1)
-    parts = SplitHeads.apply(joined, angles[0].reshape(-1, size), angles[1].reshape(-1, size), *widths[:2])
-    return *[part.view(batch, length, -1, size).transpose(1, 2) for part in parts], hidden
+    return joined, hidden
 
 
 def _obstacle_in_call(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

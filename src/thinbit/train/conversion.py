@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -13,7 +14,7 @@ from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import IN_TRAINING, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
 from thinbit.nn.stock import alteration, stock_class
-from thinbit.train import block, loss, memo
+from thinbit.train import attention, block, loss, memo
 from thinbit.train.classes import adapt, revert
 from thinbit.train.linear import RECIPE, is_whole, rounded_linear
 from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named
@@ -145,13 +146,16 @@ def _fuse_losses(model: nn.Module, wanted: bool) -> list[str]:
     return notes
 
 
-def _block_notes(blocks: Mapping[nn.Module, str | None], converted: list[Site]) -> list[str]:
+def _block_notes(blocks: Mapping[Any, str | None], converted: list[Site]) -> list[str]:
     faults = Counter(blocks.values())
     fused, notes = faults.pop(None, 0), []
     if fused:
         notes.append(
             f"Fused {fused} of {len(blocks)} blocks: q/k/v, gate/up, and the norms and SwiGLU with their casts."
         )
+    layers = [each.self_attn for each, fault in blocks.items() if fault is None]
+    if any(attention.has_kernels(each.q_proj.weight.device, each.head_dim) for each in layers):
+        notes.append(attention.NOTE)
     notes += [f"Not fused in {count} of {len(blocks)} blocks: {fault}." for fault, count in faults.items()]
     if converted and not blocks:
         notes.append("Only Llama, Mistral, Qwen2 and Qwen3 blocks are fused. Here each cast is a pass of its own.")

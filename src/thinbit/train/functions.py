@@ -1,4 +1,4 @@
-"""The gradients of a linear layer, and of a Llama block before and after its attention. Inputs are matrices."""
+"""The gradients of a linear layer, and of a Llama block before, in and after attention. Inputs are matrices."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from thinbit.kernels.training.operands import Heads
 from thinbit.train import ops
 from thinbit.train.recipes import Recipe
 
@@ -99,6 +100,19 @@ class SplitHeads(Function):
     @staticmethod
     def backward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor | None, ...]:
         return ops.join_heads([q, k, v], *ctx.saved_tensors), None, None, None, None
+
+
+class Attention(Function):
+    @staticmethod
+    def forward(ctx: Any, joined: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> Tensor:
+        results: list[Tensor] = ops.attend(joined, cos, sin, *heads)
+        ctx.heads = heads
+        ctx.save_for_backward(joined, cos, sin, *results)
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ops.attend_gradient(list(ctx.saved_tensors), grad, *ctx.heads), None, None, None
 
 
 class AfterAttention(Function):

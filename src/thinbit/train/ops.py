@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thinbit.kernels.training.backend import kernels
-from thinbit.kernels.training.operands import Cast, Guess, Operand, allocate, rounding_of
+from thinbit.kernels.training.operands import Cast, Guess, Heads, Operand, allocate, rounding_of
 from thinbit.kernels.training.products import multiply
 from thinbit.nn.ops import is_traced
 from thinbit.train import memo
@@ -57,6 +57,11 @@ def _split_results(joined: Tensor, cos: Tensor, sin: Tensor, widths: Sequence[in
 
 def _join_result(grads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
     return grads[0].new_empty((grads[0].shape[0], sum(grad.shape[1] for grad in grads)))
+
+
+def _attend_results(joined: Tensor, cos: Tensor, sin: Tensor, count: int, *_: object) -> list[Tensor]:
+    rows = joined.shape[0]
+    return [joined.new_empty((rows, count * cos.shape[1])), joined.new_empty(rows * count, dtype=torch.float32)]
 
 
 def _cast_results(
@@ -170,3 +175,23 @@ def join_heads(grads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
     joined = _join_result(grads, cos, sin)
     kernels("rows", joined).rotate(joined, _dense(*grads), *_dense(cos, sin), backward=True)
     return joined
+
+
+@operator("attend", _attend_results)
+def attend(
+    joined: Tensor, cos: Tensor, sin: Tensor, count: int, kv_count: int, length: int, scale: float
+) -> list[Tensor]:
+    """Causal attention with RoPE, and its normalizers. The numbers are the fields of `Heads`."""
+    results, heads = _attend_results(joined, cos, sin, count), Heads(count, kv_count, length, scale)
+    kernels("attention", joined).attention(*_dense(joined, cos, sin), heads, *results)
+    return results
+
+
+@operator("attend_gradient", lambda saved, *_: saved[0].new_empty(saved[0].shape))
+def attend_gradient(
+    saved: Sequence[Tensor], grad: Tensor, count: int, kv_count: int, length: int, scale: float
+) -> Tensor:
+    """`saved` is the tensors that `attend` took, and then those that it gave."""
+    tensors, heads = _dense(*saved, grad), Heads(count, kv_count, length, scale)
+    result: Tensor = kernels("attention", grad).attention_gradient(*tensors[:3], heads, *tensors[3:])
+    return result

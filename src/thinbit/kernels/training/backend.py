@@ -24,7 +24,7 @@ def accelerated(tensor: Tensor) -> bool:
 
 
 def kernels(module: str, like: Tensor) -> Any:
-    """`casts` or `rows`, or `plain`, which has the functions of both."""
+    """`casts`, `rows` or `attention`, or `plain`, which has the functions of them all."""
     return _module(module if accelerated(like) else "plain")
 
 

@@ -24,10 +24,9 @@ from thinbit.kernels.training.tiles import (
     store_down,
     tile_at,
 )
+from thinbit.kernels.training.tilings import CASTS
 
 ELEMENTS = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
-TILES = {"tensor": (64, 64, 4), "row": (64, 64, 4), "g32": (32, 128, 4)}
-"""Rows, columns and warps."""
 
 
 @triton.jit
@@ -245,28 +244,33 @@ def round_mx(
 
 def cast(source: str, inputs: Sequence[Tensor], rounding: Rounding, to: Cast, seed: Tensor | None, last: Guess) -> None:
     (rows, width), parts = shape_of(source, inputs), 2 if source == "swiglu_gradient" else 1
-    (height, columns, warps), element, width = TILES[rounding.cover], rounding.element, width // parts
-    grid = (-(-rows // height) * -(-width // columns), 1)
+    element, width = rounding.element, width // parts
     reading = (*inputs, None, None)[:3]
     keeping = (inputs[0], *to.kept) if source == "swiglu" else reading
-    tile = {"SOURCE": source, "WIDTH": width, "PARTS": parts, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
     values, scales = (to.across.values, to.down.values), (to.across.scales, to.down.scales)
+
+    def run(kernel: triton.JITFunction, *tensors: Tensor | None, **constants: object) -> None:
+        height, columns, warps = CASTS[kernel.__name__, "plain" if source == "gained" else source]
+        tiles = -(-rows // height) * -(-width // columns)
+        grid = (min(tiles, RESIDENT_PROGRAMS) if constants.get("AGAIN") else tiles, 1)
+        sizes = {"WIDTH": width, "PARTS": parts, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
+        launch(kernel, grid, *tensors, rows, SOURCE=source, **sizes, **constants)
+
     if rounding.cover == "g32":
         bits = {"MANTISSA": element.mantissa_bits, "MIN_EXPONENT": element.min_exponent}
-        launch(round_mx, grid, *keeping, seed, *values, rows, **tile, LARGEST_BITS=rounding.largest_bits, **bits)
+        run(round_mx, *keeping, seed, *values, LARGEST_BITS=rounding.largest_bits, **bits)
         return
     assert element.dtype is not None
-    fp8 = tile | {"PADDED": width + -width % ALIGN, "ELEMENT": ELEMENTS[element.dtype]}
+    fp8 = {"PADDED": width + -width % ALIGN, "ELEMENT": ELEMENTS[element.dtype]}
     fp8 |= {"LARGEST_BITS": rounding.largest_bits, "LOWEST": rounding.lowest}
     if rounding.cover == "row":
         counts = [len(each) for each in scales]
         peaks = inputs[0].new_zeros(sum(counts), dtype=torch.int32).split(counts)
-        launch(find_peaks, grid, *reading, *peaks, rows, **tile)
-        launch(round_by_row, grid, *keeping, *peaks, *values, *scales, rows, **fp8)
+        run(find_peaks, *reading, *peaks)
+        run(round_by_row, *keeping, *peaks, *values, *scales, **fp8)
         return
     peak = inputs[0].new_zeros(1, dtype=torch.int32)
-    guess, few = torch.zeros_like(peak) if last.peak is None else last.peak, (min(grid[0], RESIDENT_PROGRAMS), 1)
-    rest = (guess, peak, *values, *scales, rows)
-    launch(round_by_tensor, grid, *keeping, *rest, **fp8, STEP=rounding.step, AGAIN=False)
-    launch(round_by_tensor, few, *reading, *rest, **fp8, STEP=rounding.step, AGAIN=True)
+    rest = (torch.zeros_like(peak) if last.peak is None else last.peak, peak, *values, *scales)
+    run(round_by_tensor, *keeping, *rest, **fp8, STEP=rounding.step, AGAIN=False)
+    run(round_by_tensor, *reading, *rest, **fp8, STEP=rounding.step, AGAIN=True)
     last.peak = peak

@@ -86,6 +86,17 @@ class Cast(NamedTuple):
         return cls(Operand(*flat[:2]), Operand(*flat[2:4]), Kept(*flat[4:]))
 
 
+class Heads(NamedTuple):
+    """How attention divides [q | k | v]."""
+
+    q_count: int
+    kv_count: int
+    length: int
+    """Of each sequence. The rows hold one after another."""
+    scale: float
+    """Of the scores."""
+
+
 @dataclass
 class Guess:
     """The bits of the largest magnitude that a cast met last time. It saves time, and never changes a result."""

@@ -1,5 +1,6 @@
 """The training kernels in plain torch. They run where Triton's cannot, and define what those compute."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn.functional import pad, silu
 
 from thinbit.formats.elements import exponent_of, from_codes, power_of_two
 from thinbit.formats.packing import pad_to
-from thinbit.kernels.training.operands import GROUP, KEPT, Cast, Guess, Kept, Operand, Rounding, rounding_of
+from thinbit.kernels.training.operands import GROUP, KEPT, Cast, Guess, Heads, Kept, Operand, Rounding, rounding_of
 
 WORD = 0xFFFFFFFF
 
@@ -66,6 +67,25 @@ def rotate(joined: Tensor, parts: Sequence[Tensor], cos: Tensor, sin: Tensor, ba
         target.copy_(source.reshape(target.shape))
 
 
+def attention(joined: Tensor, cos: Tensor, sin: Tensor, heads: Heads, result: Tensor, normalizers: Tensor) -> None:
+    """Causal, with RoPE. `normalizers` gets log2 of each softmax's denominator, as [sequence, head, position]."""
+    scores, _, _, v = _scores(joined, cos, sin, heads)
+    normalizers.copy_(scores.logsumexp(-1).flatten() / math.log(2))
+    result.copy_(_by_token(scores.softmax(-1) @ v))
+
+
+def attention_gradient(
+    joined: Tensor, cos: Tensor, sin: Tensor, heads: Heads, result: Tensor, normalizers: Tensor, grad: Tensor
+) -> Tensor:
+    (scores, q, k, v), grad_joined = _scores(joined, cos, sin, heads), torch.empty_like(joined)
+    p = (scores - normalizers.view(*scores.shape[:-1], 1) * math.log(2)).exp()
+    grad, result = (_by_head(each, heads, cos.shape[1]) for each in (grad, result))
+    grad_scores = p * (grad @ v.mT - (grad * result).sum(-1, keepdim=True)) * heads.scale
+    grads = (grad_scores @ k, (grad_scores.mT @ q).sum(2, keepdim=True), (p.mT @ grad).sum(2, keepdim=True))
+    rotate(grad_joined, [_by_token(each) for each in grads], cos, sin, backward=True)
+    return grad_joined
+
+
 def cross_entropy(logits: Tensor, targets: Tensor, losses: Tensor, ignored: int, lift: float) -> None:
     """Each row's loss. The logits are replaced with its gradient times `lift`. A target out of range gives NaN."""
     counted, index = targets != ignored, targets.clamp(0, logits.shape[1] - 1)[:, None]
@@ -81,6 +101,24 @@ def widen(operand: Operand) -> Tensor:
         return operand.values.float()
     element = rounding_of("fp8" if operand.values.dtype == torch.float8_e4m3fn else "fp8_e5m2").element
     return from_codes(operand.values.view(torch.uint8), element)
+
+
+def _by_head(matrix: Tensor, heads: Heads, size: int) -> Tensor:
+    """[sequence, key head, head of its group, position, size]"""
+    return matrix.float().view(len(matrix) // heads.length, heads.length, heads.kv_count, -1, size).movedim(1, 3)
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    return tensor.movedim(3, 1).flatten(2).flatten(0, 1)
+
+
+def _scores(joined: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    size = cos.shape[1]
+    parts = [joined.new_empty((len(joined), count * size)) for count in (heads.q_count, heads.kv_count, heads.kv_count)]
+    rotate(joined, parts, cos, sin, backward=False)
+    q, k, v = (_by_head(part, heads, size) for part in parts)
+    later = joined.new_ones((heads.length, heads.length), dtype=torch.bool).triu(1)
+    return (q @ k.mT * heads.scale).masked_fill(later, -torch.inf), q, k, v
 
 
 def _produce(source: str, inputs: Sequence[Tensor]) -> Tensor:

@@ -104,15 +104,17 @@ def rotate_heads(
     BLOCK_HALF: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """The grid is the rows of `cos` by how often they repeat."""
+    """The grid is the rows of `cos` by how often they repeat. `q` and `v` may be absent."""
     Q: tl.constexpr = HEADS * 2 * HALF
     KV: tl.constexpr = KV_HEADS * 2 * HALF
     position = tl.program_id(0).to(tl.int64)
     row = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + position
     joined, cos, sin = joined + row * (Q + 2 * KV), cos + position * (2 * HALF), sin + position * (2 * HALF)
-    _turn(joined, q + row * Q, cos, sin, HEADS, HALF, BLOCK_HEADS, BLOCK_HALF, BACKWARD)
+    if q is not None:
+        _turn(joined, q + row * Q, cos, sin, HEADS, HALF, BLOCK_HEADS, BLOCK_HALF, BACKWARD)
     _turn(joined + Q, k + row * KV, cos, sin, KV_HEADS, HALF, BLOCK_KV, BLOCK_HALF, BACKWARD)
-    _turn(joined + Q + KV, v + row * KV, None, None, KV_HEADS, HALF, BLOCK_KV, BLOCK_HALF, BACKWARD)
+    if v is not None:
+        _turn(joined + Q + KV, v + row * KV, None, None, KV_HEADS, HALF, BLOCK_KV, BLOCK_HALF, BACKWARD)
 
 
 @triton.jit
@@ -172,7 +174,10 @@ def rotate(joined: Tensor, parts: Sequence[Tensor], cos: Tensor, sin: Tensor, ba
     sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HALF": size // 2}
     names = ("BLOCK_HEADS", "BLOCK_KV", "BLOCK_HALF")
     blocks = dict(zip(names, (block_for(each, 1, 2 * each) for each in sizes.values()), strict=True))
-    grid, warps = (positions, len(joined) // positions), block_for(-(-heads * size // 1024), 1, 8)
+    grid, warps = (
+        (positions, len(joined) // positions),
+        block_for(-(-(heads if len(parts[0]) else kv_heads) * size // 1024), 1, 8),
+    )
     launch(rotate_heads, grid, joined, *parts, cos, sin, **sizes, **blocks, BACKWARD=backward, num_warps=warps)
 
 

@@ -1,0 +1,65 @@
+"""A fused block's attention: on thinbit's kernels where they were measured faster, and else on the model's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.kernels.training.backend import why_emulated
+from thinbit.kernels.training.operands import Heads
+from thinbit.train.functions import Attention, SplitHeads
+
+HEAD_SIZE, LONGEST, FEWEST_KEYS = 64, 2048, 32768
+"""The keys of all rows and heads divide the backward pass's work, and fewer would leave the GPU idle."""
+MOST_SEQUENCES = 65535
+"""The height of a grid."""
+NOTE = (
+    f"Attention runs on thinbit's kernels for 16-bit batches without a mask, of up to {LONGEST} tokens a row, whose "
+    f"tokens times key heads reach {FEWEST_KEYS}. Other batches use the model's own."
+)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_kernels(device: torch.device, head_size: int) -> bool:
+    return head_size == HEAD_SIZE and not why_emulated(device) and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def attend(
+    module: Any,
+    stock: Callable[..., Any],
+    joined: Tensor,
+    angles: tuple[Tensor, Tensor],
+    mask: Any,
+    cache: Any,
+    options: dict[str, Any],
+) -> Tensor:
+    """From [q | k | v] to the output product's input. `stock` is the function that transformers would call."""
+    size, length, dropout = module.head_dim, angles[0].shape[1], module.attention_dropout if module.training else 0.0
+    cos, sin = angles[0].reshape(-1, size), angles[1].reshape(-1, size)
+    widths = (module.q_proj.weight.shape[0], module.k_proj.weight.shape[0])
+    heads = Heads(widths[0] // size, widths[1] // size, length, module.scaling)
+    ours = mask is None and not dropout and _is_causal(module, stock, options) and _gains(joined, heads, size)
+    if cache is not None or not ours:
+        parts = SplitHeads.apply(joined, cos, sin, *widths)
+        q, k, v = [part.view(-1, length, part.shape[1] // size, size).transpose(1, 2) for part in parts]
+        if cache is not None:
+            k, v = cache.update(k, v, module.layer_idx)
+        if not ours or k.shape[2] != length:
+            attended: Tensor = stock(module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **options)[0]
+            return attended.reshape(joined.shape[0], -1)
+    result: Tensor = Attention.apply(joined, cos, sin, heads)
+    return result
+
+
+def _is_causal(module: Any, stock: Callable[..., Any], options: dict[str, Any]) -> bool:
+    """Without a mask, only this function is plainly causal. The others may read windows or sequences from options."""
+    changed = any(options.get(name) is not None for name in ("position_bias", "softcap"))
+    causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+    return bool(causal) and not changed and stock.__module__ == "transformers.integrations.sdpa_attention"
+
+
+def _gains(joined: Tensor, heads: Heads, size: int) -> bool:
+    if not has_kernels(joined.device, size) or joined.element_size() != 2 or heads.length > LONGEST:
+        return False
+    return joined.shape[0] * heads.kv_count >= FEWEST_KEYS and joined.shape[0] <= MOST_SEQUENCES * heads.length
