@@ -10,7 +10,7 @@ from thinbit.kernels.training.backend import why_emulated
 from thinbit.kernels.training.operands import Heads
 from thinbit.train.functions import Attention, SplitHeads
 
-HEAD_SIZE, LONGEST, FEWEST_KEYS = 64, 2048, 32768
+HEAD_SIZE, LONGEST, FEWEST_KEYS = 64, 4096, 16384
 """The keys of all rows and heads divide the backward pass's work, and fewer would leave the GPU idle."""
 MOST_SEQUENCES = 65535
 """The height of a grid."""
