@@ -174,10 +174,8 @@ def rotate(joined: Tensor, parts: Sequence[Tensor], cos: Tensor, sin: Tensor, ba
     sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HALF": size // 2}
     names = ("BLOCK_HEADS", "BLOCK_KV", "BLOCK_HALF")
     blocks = dict(zip(names, (block_for(each, 1, 2 * each) for each in sizes.values()), strict=True))
-    grid, warps = (
-        (positions, len(joined) // positions),
-        block_for(-(-(heads if len(parts[0]) else kv_heads) * size // 1024), 1, 8),
-    )
+    widest = (heads if len(parts[0]) else kv_heads) * size
+    grid, warps = (positions, len(joined) // positions), block_for(-(-widest // 1024), 1, 8)
     launch(rotate_heads, grid, joined, *parts, cos, sin, **sizes, **blocks, BACKWARD=backward, num_warps=warps)
 
 
