@@ -49,8 +49,7 @@ def compile_instead(capability, launcher, grid, *arguments):
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    # A cap on registers fits one more program on a multiprocessor, which is worth a few spilled ones.
-    spills = int(re.search(r"STACK:(\d+)", usage)[1]) > (16 if options.get("maxnreg", 255) < 255 else 0)
+    spills = re.search(r"STACK:(\d+)", usage)[1] != "0"
     assert capability < 90 or not spills, f"{kernel} spills with {launcher.constants}: {usage}"
     assert compiled.metadata.shared <= SHARED_BYTES[capability], (kernel, launcher.constants, compiled.metadata.shared)
     assert not miscompiled_bytes(compiled.asm["ptx"]), f"ptxas 12 would miscompile {kernel} with {launcher.constants}"

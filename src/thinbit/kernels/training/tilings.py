@@ -1,4 +1,4 @@
-"""The tiles of the training kernels, as benchmarks/tune_training.py measured them on an H100."""
+"""The training kernels' fastest tiles that spill no registers, by benchmarks/tune_training.py on an H100."""
 
 CASTS = {
     ("round_by_tensor", "plain"): (64, 128, 8),
@@ -17,7 +17,7 @@ CASTS = {
 """Rows, columns and warps, by kernel and source. A tile of `round_mx` is one group high."""
 ATTENTION = {
     "attend": (64, 64, 4, 2, 128),
-    "query_gradient": (64, 32, 4, 4, 128),
+    "query_gradient": (64, 64, 4, 2, 168),
     "key_gradient": (64, 64, 4, 4, 255),
 }
 """Queries, keys, warps, stages and the most registers. A program's own side is a multiple of the other."""
