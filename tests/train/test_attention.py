@@ -1,9 +1,12 @@
+import functools
+
 import pytest
 import torch
 import training_cases as cases
 import transformers as hf
 from families import build
 from training_reference import assert_near, gradients
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import thinbit
 from thinbit.kernels.training import plain
@@ -55,6 +58,65 @@ def test_anything_but_plain_causal_attention_is_left_to_the_model(calls, case):
         model(ids, **arguments)
     seen = calls()
     assert model(ids, **arguments).logits.isfinite().all() and not seen
+
+
+@pytest.mark.parametrize("owner", ["transformers", "torch"])
+def test_a_wrapper_around_sdpa_is_called(calls, monkeypatch, owner):
+    """torch's `context_parallel` reaches the keys of other ranks by replacing its function."""
+    (model, ids), seen, wrapped = converted(), calls(), []
+    functions = {"transformers": ALL_ATTENTION_FUNCTIONS._global_mapping, "torch": vars(torch.nn.functional)}[owner]
+    name = "sdpa" if owner == "transformers" else "scaled_dot_product_attention"
+    stock = functions[name]
+    wrapper = functools.wraps(stock)(lambda *given, **options: wrapped.append(name) or stock(*given, **options))
+    monkeypatch.setitem(functions, name, wrapper)
+    model(ids)
+    assert wrapped == [name] and not seen
+
+
+def test_attention_reads_what_the_cache_returns(calls):
+    class Forgetful(hf.DynamicCache):
+        def update(self, keys, values, *rest, **options):
+            return super().update(keys, values * 0, *rest, **options)
+
+    model, ids = converted()
+    calls()
+    found = model(ids, None, None, Forgetful(config=model.config)).logits
+    model.model.layers[0].self_attn.v_proj.weight.data.zero_()
+    assert torch.equal(found, model(ids).logits)
+
+
+def test_continuous_batching_gives_the_tokens_of_generate():
+    model, prompts = converted()[0].eval(), [[1, 2, 3, 4], [5, 6, 7]]
+    settings = hf.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    expected = [model.generate(torch.tensor([each]), settings)[0, -3:].tolist() for each in prompts]
+    sizes = hf.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    results = model.generate_batch(prompts, settings, continuous_batching_config=sizes, progress_bar=False)
+    assert [each.generated_tokens for each in results.values()] == expected
+
+
+@pytest.mark.parametrize("scaling", [0.3, 0.0, -0.3, None])
+def test_the_kernels_take_only_a_positive_scaling(calls, scaling):
+    """They mask a score with -inf before they scale it."""
+    model, ids = converted()
+    model.model.layers[0].self_attn.scaling = scaling
+    seen = calls()
+    model(ids)
+    assert [heads.scale for heads in seen] == ([0.3] if scaling == 0.3 else [])
+
+
+def test_angles_for_another_batch_size_are_refused_as_in_transformers():
+    model, x = converted()[0].model, torch.randn(4, 5, 192)
+    angles = model.rotary_emb(x, torch.arange(10).view(2, 5))
+    with pytest.warns(UserWarning, match="RoPE angles"), pytest.raises(RuntimeError, match="must match"):
+        model.layers[0](x, position_embeddings=angles)
+
+
+def test_a_replaced_rope_function_is_called(monkeypatch):
+    (model, ids), seen = converted(), []
+    monkeypatch.setattr(hf.models.llama.modeling_llama, "apply_rotary_pos_emb", lambda *x: seen.append(1) or x[:2])
+    with pytest.warns(UserWarning, match="apply_rotary_pos_emb"):
+        model(ids)
+    assert seen == [1]
 
 
 def test_a_compiled_block_takes_it(calls):

@@ -1,5 +1,6 @@
 """The forward of a Llama-family block in which norms and SwiGLU end in the casts, and siblings share one product."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,9 @@ def obstacle(block: Any, base: type[nn.Module]) -> str | None:
             known = kind is nn.Linear if name in LINEARS else kind.__name__ in ("SiLU", "SiLUActivation")
         if fault := alteration(part) if known else f"is a {kind.__module__}.{kind.__name__}":
             return f"its {name} {fault}"
+    rope = sys.modules[base.__module__].apply_rotary_pos_emb
+    if inspect.isfunction(rope) and rope.__module__ != base.__module__:  # the `kernels` package may make it a module
+        return "transformers' apply_rotary_pos_emb has been replaced"
     q, k, v, _, gate, up, down = linears(block)
     if not (q.bias is None) == (k.bias is None) == (v.bias is None):
         return "only some of q, k and v have a bias"
@@ -55,6 +59,9 @@ def obstacle(block: Any, base: type[nn.Module]) -> str | None:
 
 def fused_block(base: Any) -> Callable[..., Tensor]:
     home, is_mistral = sys.modules[base.__module__], base.__name__.startswith("Mistral")
+    # Later versions of transformers call `past_key_values` `cache`, and hand it the options, which a paged one needs.
+    # In earlier ones, `cache` is itself an option, for the paged attention functions.
+    renamed = "cache" in inspect.signature(base.forward).parameters
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         if is_converted(self):
@@ -71,17 +78,19 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Any = None,
         past_key_values: Any = None,
-        cache: Any = None,  # its name in later versions of transformers
         **kwargs: Any,
     ) -> Tensor:
         attention, mlp, norm = self.self_attn, self.mlp, self.post_attention_layernorm
-        call, cache = call_of(mlp.down_proj, hidden_states), past_key_values if cache is None else cache
+        call, cache = call_of(mlp.down_proj, hidden_states), kwargs.pop("cache", None) if renamed else None
+        cache = past_key_values if cache is None else cache
         if is_mistral or hasattr(attention, "sliding_window"):
             kwargs["sliding_window"] = (attention.config if is_mistral else attention).sliding_window
         name = attention.config._attn_implementation
         stock = home.ALL_ATTENTION_FUNCTIONS.get_interface(name, home.eager_attention_forward)
         joined, hidden = _before_attention(self, hidden_states)
-        attended = attend(attention, stock, joined, position_embeddings, attention_mask, cache, kwargs)
+        attended = attend(
+            attention, stock, joined, position_embeddings, attention_mask, cache, kwargs, cache_takes_options=renamed
+        )
         result: Tensor = AfterAttention.apply(
             hidden,
             attended,
@@ -133,7 +142,9 @@ def _obstacle_in_call(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return "attention weights are asked for"
     if len(args) != 1 or angles is None or args[0].dim() != 3 or not args[0].numel():
         return "it is not called the way that transformers calls it"
-    if any(each.requires_grad or each.shape[1:] != (args[0].shape[1], block.self_attn.head_dim) for each in angles):
+    (cos, sin), (batch, length, _) = angles, args[0].shape
+    fits = cos.shape == sin.shape and cos.shape[1:] == (length, block.self_attn.head_dim)
+    if cos.requires_grad or sin.requires_grad or not fits or (cos.shape[0] != 1 and cos.shape[0] != batch):
         return "its RoPE angles are learned, or not one row for each position"
     return None
 
