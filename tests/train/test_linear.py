@@ -1,4 +1,5 @@
 import copy
+import gc
 import io
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from training_reference import RECIPES, products
 
 import thinbit
+from thinbit.train import memo
 
 
 def converted(inputs, outputs, recipe, bias=True, **options):
@@ -162,6 +164,19 @@ class TestRoundedWeights:
                 y.sum().backward()
             optimizer.step()
         assert casts.count((50, 40)) == 1
+
+    @pytest.mark.parametrize("end", ["undone", "deleted"])
+    def test_optimizers_are_not_searched_once_no_converted_layer_is_left(self, monkeypatch, end):
+        monkeypatch.setattr(memo, "_MEMOS", type(memo._MEMOS)())  # other tests' models may be alive
+        layer, optimizer = converted(40, 50, "fp8"), torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        layer(torch.randn(3, 40)).sum().backward()
+        if end == "undone":
+            thinbit.train.convert(layer, "bf16")
+        else:
+            del layer
+            gc.collect()
+        monkeypatch.setattr(memo, "_is_plain", lambda _: pytest.fail("a parameter was looked at"))
+        optimizer.step()
 
     @pytest.mark.parametrize(
         "change", ["in place", "load", "assign", "recipe", "by hand", "around eval", "around no_grad", "data alone"]

@@ -73,6 +73,8 @@ def watch_optimizers() -> None:
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not _MEMOS:  # the hook outlives the converted models
+        return
     for weight in (each for group in optimizer.param_groups for each in group["params"] if _is_plain(each)):
         if memo := _MEMOS.get(weight.untyped_storage(), {}).get(weight.storage_offset()):
             memo.steps = 0 if _capturing(weight) else memo.steps + 1  # a graph's replays would not come here
