@@ -162,3 +162,22 @@ def test_code_past_the_recompile_limit_is_noticed(monkeypatch):
         assert not passed_recompile_limit()
         repeat(torch.ones(1), "bb")
     assert passed_recompile_limit()
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "has_fp8", "fused", "emulated"),
+    [
+        ("llama", "mxfp8", True, True, True),
+        ("llama", "bf16", False, False, False),
+        ("llama", "fp8", False, False, False),  # all its layers are too small
+        ("linear", "fp8", False, False, True),
+        ("linear", "fp8", True, False, False),
+    ],
+)
+def test_fused_and_emulated_do_not_depend_on_the_notes(kind, precision, has_fp8, fused, emulated, monkeypatch):
+    monkeypatch.setattr("thinbit.train.conversion._block_notes", lambda *_: [])
+    monkeypatch.setattr("thinbit.train.conversion._recipe_notes", lambda *_: ["Fused or emulated, who knows."])
+    monkeypatch.setattr("thinbit.train.conversion.why_emulated", lambda _: None if has_fp8 else "needs a GPU")
+    model = tiny("llama") if kind == "llama" else torch.nn.Linear(512, 512)
+    fields = prepare(model, Point(precision, 8, 2), compile=False, shard=False)
+    assert (fields["fused"], fields["emulated"]) == (fused, emulated)

@@ -13,6 +13,7 @@ import thinbit.train
 from thinbit.io.huggingface import is_pretrained
 from thinbit.sweep.records import Point, Trial
 from thinbit.sweep.subject import LEARNING_RATE
+from thinbit.train.conversion import is_emulated, is_fused
 from thinbit.train.recipes import PLAIN
 from thinbit.train.sharding import stacks
 
@@ -32,7 +33,7 @@ def prepare(model: Any, point: Point, *, compile: bool, shard: bool) -> dict[str
     """In place. Returns the fields of a `Trial` that say what was done."""
     plan = thinbit.train.convert(model, point.precision)
     low = point.precision != PLAIN
-    fused = any(note.startswith("Fused") for note in plan.notes)
+    fused, emulated = is_fused(model), is_emulated(model)
     compiled = compile and (point.max_autotune or not fused)
     compiler = functools.partial(torch.compile, dynamic=False, mode=MAX_AUTOTUNE if point.max_autotune else None)
     blocks = [block for stack in stacks(model).values() for block in stack]
@@ -52,7 +53,7 @@ def prepare(model: Any, point: Point, *, compile: bool, shard: bool) -> dict[str
     return {
         "compiled": compiled,
         "fused": fused,
-        "emulated": any("emulated" in note for note in plan.notes),
+        "emulated": emulated,
         "converted_layers": sum(layer.scheme != "float" for layer in plan) if low else None,
         "notes": list(plan.notes) if low else [],
     }

@@ -13,10 +13,10 @@ from thinbit.nn.convert import keep_calls, release_calls
 from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import IN_TRAINING, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import alteration, stock_class
+from thinbit.nn.stock import alteration, is_converted, stock_class
 from thinbit.train import attention, block, loss, memo
 from thinbit.train.classes import adapt, revert
-from thinbit.train.linear import RECIPE, is_whole, rounded_linear
+from thinbit.train.linear import RECIPE, is_whole, recipe_of, rounded_linear
 from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named
 
 
@@ -68,6 +68,21 @@ def convert(
             adapt(each, block.fused_block)
     notes = [*_block_notes(blocks, converted), *_fuse_losses(model, fuse_loss), *_recipe_notes(chosen, converted)]
     return Plan(tuple(_row(site, chosen, reasons[site]) for site in sites), notes=tuple(notes))
+
+
+def is_fused(model: nn.Module) -> bool:
+    """Whether `convert` has fused any of its blocks."""
+    return any(block.is_block(each) and is_converted(each) for each in model.modules())
+
+
+def is_emulated(model: nn.Module) -> bool:
+    """Whether any converted layer has an MX recipe, or is on a device without FP8 kernels."""
+    layers: list[Any] = list(model.modules())
+    return any(
+        not recipe.is_fp8 or (not layer.weight.is_meta and why_emulated(layer.weight.device))
+        for layer in layers
+        if (recipe := recipe_of(layer))
+    )
 
 
 def _checked(name: str, min_features: object, stochastic: bool) -> Recipe | None:
