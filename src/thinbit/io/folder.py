@@ -1,6 +1,6 @@
 """The files of a checkpoint folder: its manifest and its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,22 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from thinbit.errors import ThinbitError, check_version, first_line
-from thinbit.files import STAGING_PREFIX, check_writable, read_json
+from thinbit.files import STAGING_PREFIX, check_writable, read_json, write_json
 
 VERSION = 1
 MANIFEST = "thinbit.json"
 PLAN = "plan.json"
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
-FIELD_TYPES = {"files": list, "aliases": dict, "transformers": dict | None, "source": str | None}
+PIPELINE_INDEX = "model_index.json"
+FIELD_TYPES = {
+    "files": list,
+    "aliases": dict,
+    "transformers": dict | None,
+    "diffusers": dict | None,
+    "pipeline": dict | None,
+    "source": str | None,
+}
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -34,22 +42,46 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
+def write_manifest(folder: Path, fields: Mapping[str, Any]) -> None:
+    """Comes last, since it lists the other files. Raises OSError."""
+    files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    write_json(folder / MANIFEST, {"format": "thinbit", "version": VERSION, **fields, "files": files})
+
+
+def write_pretrained(value: Any, folder: Path) -> None:
+    """A tokenizer or a scheduler, in its library's own files. Raises OSError."""
+    try:
+        value.save_pretrained(folder)
+    except Exception as error:  # the tokenizers library reports a full disk as a plain Exception
+        raise OSError(first_line(error)) from error
+
+
 def check_output(folder: Path) -> None:
     """Only a new folder, an empty one, or one that holds nothing but an earlier checkpoint may be written."""
     check_writable(folder)
-    try:
-        names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    except OSError as error:
-        raise ThinbitError(f"{folder}: cannot be used ({first_line(error)}). Choose another output.") from error
     try:
         manifest = read_manifest(folder)
     except ThinbitError:
         manifest = None
     ours = {MANIFEST, *manifest["files"]} if manifest else set()
-    if foreign := sorted(name for name in names - ours if not name.startswith(STAGING_PREFIX)):
+    try:
+        foreign = next(_foreign(folder, "", ours), None) if folder.exists() else None
+    except OSError as error:
+        raise ThinbitError(f"{folder}: cannot be used ({first_line(error)}). Choose another output.") from error
+    if foreign:
         raise ThinbitError(
-            f"{folder}: holds '{foreign[0]}', which is not part of a thinbit checkpoint. Choose a new or empty folder."
+            f"{folder}: holds '{foreign}', which is not part of a thinbit checkpoint. Choose a new or empty folder."
         )
+
+
+def _foreign(folder: Path, prefix: str, ours: set[str]) -> Iterator[str]:
+    """A folder that is listed without its content is ours as a whole."""
+    for entry in sorted(folder.iterdir()):
+        name = prefix + entry.name
+        if name not in ours and not entry.name.startswith(STAGING_PREFIX):
+            yield name
+        elif entry.is_dir() and any(known.startswith(f"{name}/") for known in ours):
+            yield from _foreign(entry, f"{name}/", ours)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -65,7 +97,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
             aliases[name] = names[identity]
             continue
         storage = (tensor.device, tensor.untyped_storage().data_ptr())
-        stored[name] = tensor.contiguous().clone() if storage in storages else tensor.contiguous()
+        # Slices of one storage, such as q, k and v, are not ties. safetensors takes them only as copies.
+        stored[name] = tensor.contiguous().to("cpu", copy=True) if storage in storages else tensor.contiguous()
         storages.add(storage)
     try:
         save_file(stored, path, metadata={"format": "pt"})

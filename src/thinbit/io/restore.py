@@ -1,6 +1,7 @@
 """Putting a checkpoint's tensors into a model, after checking that every one of them fits."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -27,23 +28,16 @@ def whole_state(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Tenso
     return state
 
 
+def check_fit(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Refuses what `restore` would, and loads nothing. It leaves `model` fused where the tensors are."""
+    with _fused_like(model, tensors):
+        _match(model, dict(tensors))
+
+
 def restore(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     """Takes ownership of `tensors`. Parameters on the meta device become them; the others keep their dtype."""
-    with fusing(model, lambda site: is_marker(tensors.get(_prefix(site.name) + "weight"))):
-        for first, second, *_ in kept_apart(model, tensors):
-            raise ThinbitError(f"{second[0]}: is tied to {first[0]} in the model, but not in the checkpoint. {ADVICE}")
-        expected = whole_state(model, keep_vars=True)
-        weights: dict[Site, tuple[Record, Encoded]] = {}
-        for site in find_sites(model):
-            if found := _read_site(site, tensors):
-                weights[site] = found
-        for site, (_, weight) in weights.items():
-            for name in site.names:
-                expected.pop(_prefix(name) + "weight", None)
-                for part in ("weight", *weight.parts):
-                    tensors.pop(_prefix(name) + part, None)
-        _share_tied(expected, tensors)
-        _check(expected, tensors)
+    with _fused_like(model, tensors):
+        weights, expected = _match(model, tensors)
         on_meta = any(tensor.is_meta for tensor in expected.values())
         made_for_inference = any(tensor.is_inference() for tensor in expected.values())
         del expected
@@ -61,6 +55,31 @@ def restore(model: nn.Module, tensors: dict[str, Tensor]) -> None:
                 return
             with torch.inference_mode(made_for_inference):
                 model.load_state_dict(tensors, strict=False)
+
+
+def _fused_like(model: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[object]:
+    return fusing(model, lambda site: is_marker(tensors.get(_prefix(site.name) + "weight")))
+
+
+def _match(
+    model: nn.Module, tensors: dict[str, Tensor]
+) -> tuple[dict[Site, tuple[Record, Encoded]], dict[str, Tensor]]:
+    """Takes the quantized weights out of `tensors`. Returns them, and the model's tensors that the rest are for."""
+    for first, second, *_ in kept_apart(model, tensors):
+        raise ThinbitError(f"{second[0]}: is tied to {first[0]} in the model, but not in the checkpoint. {ADVICE}")
+    expected = whole_state(model, keep_vars=True)
+    weights: dict[Site, tuple[Record, Encoded]] = {}
+    for site in find_sites(model):
+        if found := _read_site(site, tensors):
+            weights[site] = found
+    for site, (_, weight) in weights.items():
+        for name in site.names:
+            expected.pop(_prefix(name) + "weight", None)
+            for part in ("weight", *weight.parts):
+                tensors.pop(_prefix(name) + part, None)
+    _share_tied(expected, tensors)
+    _check(expected, tensors)
+    return weights, expected
 
 
 def _prefix(name: str) -> str:
