@@ -63,6 +63,8 @@ class Plan:
     layers: tuple[Layer, ...]
     result: Result | None = None
     notes: tuple[str, ...] = field(default=())
+    attention: str | None = None
+    """The attention of a diffusion transformer, such as "8bit". None leaves it to be measured."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "Plan":
@@ -100,7 +102,8 @@ class Plan:
                 _number(layer.error, ".2g"),
                 "; ".join(filter(None, notes)),
             ))  # fmt: skip
-        return "\n".join([*format_table(rows, right=range(4, 8)), *_summary(self.result), *self.notes])
+        attention = [f"Attention: {self.attention}."] if self.attention else []
+        return "\n".join([*format_table(rows, right=range(4, 8)), *attention, *_summary(self.result), *self.notes])
 
     def __repr__(self) -> str:
         return str(self)
@@ -112,6 +115,7 @@ class Plan:
             "version": VERSION,
             "result": asdict(self.result) if self.result else None,
             "notes": list(self.notes),
+            **({"attention": self.attention} if self.attention else {}),
             "layers": layers,
         }
 
@@ -134,7 +138,9 @@ class Plan:
                 raise ValueError("'layers' must be a list")
             layers = tuple(map(_read_layer, content["layers"]))
             result = Result(**content["result"]) if content.get("result") else None
-            plan = cls(layers, result, tuple(content.get("notes") or ()))
+            if not isinstance(content.get("attention"), str | None):
+                raise ValueError("'attention' must be a name, such as \"8bit\"")
+            plan = cls(layers, result, tuple(content.get("notes") or ()), content.get("attention"))
             str(plan)  # refuses any figure that is not a number
         except (ThinbitError, ValueError, TypeError) as error:
             raise ThinbitError(f"{path}: {first_line(error)}. Correct the plan.".replace("?. ", "? ")) from error
@@ -150,7 +156,9 @@ def describe(sites: Sequence[Site], earlier: Plan | None) -> Plan:
         if old is not None and (old.scheme, old.kernels, old.bytes) == (layer.scheme, layer.kernels, layer.bytes):
             layer = replace(old, reason=layer.reason or old.reason, shape=layer.shape, tied=layer.tied)
         layers.append(layer)
-    return earlier if earlier is not None and tuple(layers) == earlier.layers else Plan(tuple(layers))
+    if earlier is None:
+        return Plan(tuple(layers))
+    return earlier if tuple(layers) == earlier.layers else Plan(tuple(layers), attention=earlier.attention)
 
 
 def describe_site(site: Site) -> Layer:

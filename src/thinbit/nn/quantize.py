@@ -1,6 +1,7 @@
 """Applying one scheme, or a plan, to a model in place."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -28,12 +29,30 @@ def quantize(model: nn.Module, scheme: str | Plan, *, skip: Iterable[str] | str 
     """
     model = unwrap(model)
     sites = find_sites(model, skip)
-    if isinstance(scheme, Plan):
-        wanted = _match_plan(scheme, sites)
-    else:
-        name = str(parse(scheme))
-        wanted = {site: Layer(name=site.name, scheme=name) for site in sites}
+    wanted = match(scheme, sites)
+    choices, notes = choose(wanted)
+    apply(choices)
 
+    earlier = getattr(model, ATTRIBUTE, None)
+    if not choices and earlier is not None and any(site.quantized for site in sites):
+        plan = Plan.of(model)
+    else:
+        attention = scheme.attention if isinstance(scheme, Plan) else None
+        plan = Plan(tuple(outcome(site, wanted.get(site)) for site in sites), attention=attention)
+        setattr(model, ATTRIBUTE, plan)
+    return replace(plan, notes=(*plan.notes, *notes))
+
+
+def match(scheme: str | Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
+    """What a scheme or a plan asks of each site."""
+    if isinstance(scheme, Plan):
+        return _match_plan(scheme, sites)
+    name = str(parse(scheme))
+    return {site: Layer(name=site.name, scheme=name) for site in sites}
+
+
+def choose(wanted: Mapping[Site, Layer]) -> tuple[dict[Site, Choice], list[str]]:
+    """The sites that have to change, and notes for the plan. Refuses what cannot be done, and changes nothing."""
     choices: dict[Site, Choice] = {}
     notes = []
     for site, layer in wanted.items():
@@ -51,29 +70,30 @@ def quantize(model: nn.Module, scheme: str | Plan, *, skip: Iterable[str] | str 
             )
         elif layer.kernels and layer.kernels != site.quantized.header.route:
             notes.append(f"{site.label} was already quantized, so it keeps its kernels.")
-    apply(choices)
-
-    earlier = getattr(model, ATTRIBUTE, None)
-    if not choices and earlier is not None and any(site.quantized for site in sites):
-        plan = Plan.of(model)
-    else:
-        plan = Plan(tuple(_outcome(site, wanted.get(site)) for site in sites))
-        setattr(model, ATTRIBUTE, plan)
-    return replace(plan, notes=(*plan.notes, *notes))
+    return choices, notes
 
 
 def apply(choices: Mapping[Site, Choice]) -> None:
     """Converts every site or none. Each float weight is let go before the next one is encoded."""
-    with Transaction(spill=True) as transaction, bar("Quantizing", len(choices)) as advance:
-        for site, (scheme, route) in choices.items():
-            try:
-                transaction.install(site, store(site, scheme, route))
-            except (torch.OutOfMemoryError, MemoryError) as error:
-                raise ThinbitError(
-                    f"{site.label}: out of memory ({first_line(error)}). The model is unchanged. "
-                    "Free some memory, or quantize on the CPU."
-                ) from error
-            advance()
+    with applying(choices):
+        pass
+
+
+@contextmanager
+def applying(choices: Mapping[Site, Choice]) -> Iterator[None]:
+    """`apply`, undone if the block raises."""
+    with Transaction(spill=True) as transaction:
+        with bar("Quantizing", len(choices)) as advance:
+            for site, (scheme, route) in choices.items():
+                try:
+                    transaction.install(site, store(site, scheme, route))
+                except (torch.OutOfMemoryError, MemoryError) as error:
+                    raise ThinbitError(
+                        f"{site.label}: out of memory ({first_line(error)}). The model is unchanged. "
+                        "Free some memory, or quantize on the CPU."
+                    ) from error
+                advance()
+        yield
 
 
 def store(site: Site, scheme: Scheme, route: Route = ()) -> Stored:
@@ -81,7 +101,8 @@ def store(site: Site, scheme: Scheme, route: Route = ()) -> Stored:
     return Stored.of(encode_weight(weight, scheme.weights), scheme, weight.dtype, route)
 
 
-def _outcome(site: Site, wanted: Layer | None) -> Layer:
+def outcome(site: Site, wanted: Layer | None) -> Layer:
+    """The site's row in the plan, once it is converted."""
     layer = describe_site(site)
     if layer.reason is not None:
         return layer
@@ -92,7 +113,7 @@ def _outcome(site: Site, wanted: Layer | None) -> Layer:
     return layer
 
 
-def _match_plan(plan: Plan, sites: list[Site]) -> dict[Site, Layer]:
+def _match_plan(plan: Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
     by_name = {name: site for site in sites for name in site.names}
     wanted: dict[Site, Layer] = {}
     for layer in plan:

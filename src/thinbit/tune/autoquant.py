@@ -62,7 +62,7 @@ def autoquant(
     If no plan is faster than float, the model stays in float and the plan says so. A call that fails leaves the
     model unchanged.
     """
-    _check_numbers(budget=budget, max_bytes=max_bytes, time_limit=time_limit)
+    check_numbers(budget=budget, max_bytes=max_bytes, time_limit=time_limit)
     if workload is not None and not callable(workload):
         raise ThinbitError(f"workload: expected a function of the model, got {type(workload).__name__}.")
     clock, model = Clock(time_limit), unwrap(model)
@@ -77,7 +77,7 @@ def autoquant(
         work = workload or (inputs if callable(inputs) else partial(_run_all, batches))
         subject = Subject(model, device, _metric(metric, model, batches[0]), clock)
         fit, held_out = hold_out(batches, model)
-        called = _check_batches(subject, batches if len(batches) > 1 else fit + held_out, tunable)
+        called = check_batches(subject, batches if len(batches) > 1 else fit + held_out, tunable)
         with bar("Capturing shapes"), blaming("inputs" if workload is None else "workload"):
             usage = capture(partial(work, model), tunable)
 
@@ -107,7 +107,7 @@ def autoquant(
         seconds = time_plans(subject, partial(work, model), plans)
 
     winner = min(plans, key=seconds.__getitem__, default="float")
-    notes = _notes(stopwatch, cut_short=cut_short, unverified=not held_out)
+    notes = search_notes(stopwatch, cut_short=cut_short, unverified=not held_out)
     if spare_bytes >= 0 and seconds[winner] > seconds["float"] * (1 - MIN_GAIN):
         speed = seconds["float"] / seconds[winner]
         notes.append(_why_float(space, plans.get(winner), speed, device, cut_short=cut_short))
@@ -119,7 +119,7 @@ def autoquant(
         notes.append("This plan is slower than float, which does not fit in max_bytes.")
 
     lost = bool(plans) and not chosen.assignment
-    reasons = {site: _why_layer_is_float(site, usage, menus, judged, offered.get(site), lost=lost) for site in sites}
+    reasons = {site: why_layer_is_float(site, usage, menus, judged, offered.get(site), lost=lost) for site in sites}
     reasons |= dict.fromkeys(unseen & offered.keys(), "no output that is compared depends on it")
     subject.forget_encoded()
     apply({site: option.choice for site, option in chosen.assignment.items()})
@@ -135,13 +135,13 @@ def autoquant(
         kernels_timed=stopwatch.timed,
     )
     scale = verifier.bias if math.isfinite(budget) else None
-    layers = (_layer(site, menus.get(site), chosen, reasons[site], scale, subject.metric.power) for site in sites)
+    layers = (plan_row(site, menus.get(site), chosen, reasons[site], scale, subject.metric.power) for site in sites)
     plan = Plan(tuple(layers), result, tuple(notes))
     setattr(model, ATTRIBUTE, plan)
     return plan
 
 
-def _check_numbers(**numbers: object) -> None:
+def check_numbers(**numbers: object) -> None:
     for name, value in numbers.items():
         if value is None and name != "budget":
             continue
@@ -185,7 +185,7 @@ def _metric(choice: object, model: nn.Module, batch: Batch) -> Metric:
     return default if choice is None else Custom(choice, default)
 
 
-def _check_batches(subject: Subject, batches: Sequence[Batch], sites: Sequence[Site]) -> dict[Batch, set[Site]]:
+def check_batches(subject: Subject, batches: Sequence[Batch], sites: Sequence[Site]) -> dict[Batch, set[Site]]:
     """Makes sure that every batch gives something to compare. Returns the sites that each batch calls."""
     called, outputs = {}, []
 
@@ -207,7 +207,7 @@ def _run_all(batches: Sequence[Batch], model: nn.Module) -> None:
         batch.run(model)
 
 
-def _notes(stopwatch: Stopwatch, *, cut_short: bool, unverified: bool) -> list[str]:
+def search_notes(stopwatch: Stopwatch, *, cut_short: bool, unverified: bool) -> list[str]:
     notes = [f"The kernel {name} failed and was left out ({failure})." for name, failure in stopwatch.failures.items()]
     if unverified:
         notes.append("The input that chose the plan also verified it. Give two or more batches to hold one out.")
@@ -241,7 +241,7 @@ def _why_float(space: Space, best: Verified | None, speed: float, device: torch.
     return f"Kept float: the best plan inside the budget is not faster as a whole ({speed:.2f}x float's speed).{hint}"
 
 
-def _why_layer_is_float(
+def why_layer_is_float(
     site: Site,
     usage: Container[Site],
     menus: Mapping[Site, Menu],
@@ -265,7 +265,7 @@ def _why_layer_is_float(
     return "the whole model was not faster" if lost else "its gain is not worth its error"
 
 
-def _layer(site: Site, menu: Menu | None, chosen: Verified, reason: str, scale: float | None, power: int) -> Layer:
+def plan_row(site: Site, menu: Menu | None, chosen: Verified, reason: str, scale: float | None, power: int) -> Layer:
     layer, option = describe_site(site), chosen.assignment.get(site)
     float_time = menu.float_microseconds if menu else None
     if option is None:

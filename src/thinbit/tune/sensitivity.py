@@ -68,7 +68,7 @@ def _by_gradient(
             return y
         # The model may go on to change its input in place, as a residual stream does.
         x = (args[0] if args else next(iter(kwargs.values()))).detach().clone()
-        tapped: Tensor = _Tap.apply(y, anchor, partial(settle, site, module, x, y.detach()))
+        tapped: Tensor = _Tap.apply(x, y, anchor, partial(settle, site, module))
         return tapped
 
     weight = 0.0
@@ -125,18 +125,18 @@ def _by_probing(subject: Subject, options: Mapping[Site, Sequence[Option]], batc
 
 
 class _Tap(torch.autograd.Function):
-    """Passes a layer's output on, and hands its gradient to `receive`. `anchor` makes autograd come this way."""
+    """Passes a layer's output y on, and later calls `receive(x, y, gradient)`. `anchor` makes autograd come here."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, anchor: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, y: Tensor, anchor: Tensor, receive: Callable[..., None]) -> Tensor:
         ctx.receive = receive
+        ctx.save_for_backward(x, y.detach())  # a checkpointed block drops only what is saved this way
         return y.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        receive, ctx.receive = ctx.receive, None  # lets go of the layer's input and output
-        receive(grad)
-        return grad, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
+        ctx.receive(*ctx.saved_tensors, grad)
+        return None, grad, None, None
 
 
 @contextmanager
