@@ -10,10 +10,10 @@ from torch import Tensor
 
 from thinbit.llm import fused_layers
 from thinbit.llm.fused_support import heads_of
-from thinbit.llm.graphs import run_and_capture
 from thinbit.llm.llama import Llama
 from thinbit.llm.request import Request
 from thinbit.llm.workspace import Chunk, Workspace
+from thinbit.measure.graphs import run_and_capture
 
 LENGTH_STEP = 256
 """The cache's length is a multiple of this, so that similar requests share it and its graphs."""

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from thinbit.llm.graphs import run_and_capture
 from thinbit.llm.kv_cache import Cache
 from thinbit.llm.llama import Llama
 from thinbit.llm.request import Request
 from thinbit.llm.sampling import picker
+from thinbit.measure.graphs import run_and_capture
 from thinbit.nn.layers import for_one_row
 
 CHUNK = 512

@@ -13,9 +13,9 @@ from transformers import GenerationConfig, StaticCache
 from transformers.cache_utils import StaticLayer
 
 from thinbit.errors import is_out_of_memory
-from thinbit.llm.graphs import run_and_capture, waiting_refused
 from thinbit.llm.request import Request
 from thinbit.llm.sampling import NOT_FINITE, picker
+from thinbit.measure.graphs import run_and_capture, waiting_refused
 
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""

@@ -6,7 +6,7 @@ FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 """The models of transformers whose blocks differ only in biases, windows and head norms."""
 LANGUAGE_MODELS = tuple(f"{family}ForCausalLM" for family in FAMILIES)
 STOCK_CLASS = "_thinbit_stock_class"
-"""On the classes that `train.convert` gives to modules: the class that they had before."""
+"""On the classes that classes.py gives to modules: the class that they had before."""
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:

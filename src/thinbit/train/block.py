@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.kernels.training.operands import GROUP
+from thinbit.nn.classes import warn
 from thinbit.nn.stock import FAMILIES, alteration, is_converted, stock_class
 from thinbit.train.attention import attend
-from thinbit.train.classes import warn
 from thinbit.train.functions import AfterAttention, BeforeAttention
 from thinbit.train.linear import call_of, is_whole, recipe_of
 

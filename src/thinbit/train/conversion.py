@@ -9,13 +9,13 @@ from torch import nn
 
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training.backend import why_emulated
+from thinbit.nn.classes import adapt, revert
 from thinbit.nn.convert import keep_calls, release_calls
 from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import IN_TRAINING, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
 from thinbit.nn.stock import alteration, is_converted, stock_class
 from thinbit.train import attention, block, loss, memo
-from thinbit.train.classes import adapt, revert
 from thinbit.train.linear import RECIPE, is_whole, recipe_of, rounded_linear
 from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named
 

@@ -11,6 +11,8 @@ class Instruction:
     x_type: str
     w_in_registers: bool
     sparse: bool = False
+    x_transposed: bool = False
+    """x's rows in shared memory are the summed dimension. Only for 16-bit types."""
 
     def function(self, rows: int) -> str:
         """mma(sums, w, x, accumulate) for w in registers, and mma(sums, w, x, positions, accumulate) otherwise."""
@@ -28,7 +30,7 @@ class Instruction:
             inputs += ['"l"(w)', *(['"r"(positions)'] if self.sparse else [])]
         operands = [_registers(0, count), w, f"%{count + 1}", *([f"%{count + 3}, 0"] if self.sparse else []), "p"]
         operands += [] if integer else ["1, 1"]  # no negation
-        operands += ["0"] * (2 - self.w_in_registers) if wide else []  # no transposition
+        operands += ["0"] * (not self.w_in_registers) + [str(int(self.x_transposed))] if wide else []
         text = f"{{ .reg .pred p; setp.ne.b32 p, %{count}, 0; {name}.{types} {', '.join(operands)}; }}"
         return (
             f"DEVICE void mma({'int' if integer else 'float'} (&sums)[{count}], {parameters}, bool accumulate) {{\n"

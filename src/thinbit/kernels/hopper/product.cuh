@@ -97,7 +97,7 @@ template <class Product> DEVICE void run_product(const Arguments& args) {
     if constexpr (CLUSTER > 1) cluster_arrive_relaxed(), cluster_wait();
 
     if (thread.warpgroup == GROUPS * TEAMS) {
-        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 40 : 32));
         if (thread.warp == WARPS * TEAMS && elected()) {
             if constexpr (ONE_ROW) Product::stream_weights(args, jobs[blockIdx.x / CLUSTER]);
             else copy_operands<Product>(args, jobs);
@@ -105,7 +105,7 @@ template <class Product> DEVICE void run_product(const Arguments& args) {
         __syncwarp();
         if constexpr (INBOX_IN_RING && CLUSTER > 1) cluster_arrive(), cluster_wait();
     } else {
-        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 232 : 160));
         compute<Product>(args, jobs, thread);
     }
 }

@@ -1,5 +1,6 @@
 """What each product is made of for a scheme, and its source for a tiling."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -116,8 +117,8 @@ class Recipe:
         if not sizes:
             return None
         stages, boxes = max(sizes, key=lambda size: (min(size[0], 4), size[1], size[0]))
-        mma_rows = min(block_m, 128) if self.promotes else block_m
-        moves_registers = resident == 1 and groups == 2 and tiles * block_m > 128
+        mma_rows = block_m // 2 if self.promotes and block_m > 128 else block_m
+        moves_registers = resident == 1 and tiles * block_m > {2: 128, 3: 64}.get(groups, math.inf)
         constants = {
             **self.constants,
             "BLOCK_M": block_m,

@@ -95,6 +95,22 @@ def aligned(tensor: Tensor) -> Tensor:
 @functools.lru_cache(8192)
 def tensor_map(pointer: int, rows: int, columns: int, item_bytes: int, box_rows: int, box_bytes: int = 128) -> bytes:
     """Describes a dense matrix to the tensor copy engine. Boxes of 128 bytes a row are swizzled in shared memory."""
+    return strided_map(
+        pointer, item_bytes, (columns, rows), (columns,), (box_bytes // item_bytes, box_rows), box_bytes == 128
+    )
+
+
+@functools.lru_cache(1024)
+def strided_map(
+    pointer: int,
+    item_bytes: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzled: bool,
+) -> bytes:
+    """Dimensions go from the dense one outwards, and `strides`, in items, leaves that one out."""
+    rank, swizzle = len(sizes), f"{box[0] * item_bytes}B" if swizzled else "NONE"
     types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
     buffer = ctypes.create_string_buffer(MAP_BYTES + 64)
     start = -(-ctypes.addressof(buffer) // 64) * 64
@@ -102,14 +118,14 @@ def tensor_map(pointer: int, rows: int, columns: int, item_bytes: int, box_rows:
         _encode_map,
         ctypes.c_void_p(start),
         int(types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if item_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16),
-        2,
+        rank,
         ctypes.c_void_p(pointer),
-        struct.pack("2Q", columns, rows),
-        struct.pack("Q", columns * item_bytes),
-        struct.pack("2I", box_bytes // item_bytes, box_rows),
-        struct.pack("2I", 1, 1),
+        struct.pack(f"{rank}Q", *sizes),
+        struct.pack(f"{rank - 1}Q", *(stride * item_bytes for stride in strides)),
+        struct.pack(f"{rank}I", *box),
+        struct.pack(f"{rank}I", *[1] * rank),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(swizzles.CU_TENSOR_MAP_SWIZZLE_128B if box_bytes == 128 else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE),
+        int(getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
         int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
         int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

@@ -1,0 +1,178 @@
+"""Giving a transformer its fast forward, and taking it back."""
+
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinbit.diffusion import watch
+from thinbit.diffusion.flux import FluxStep
+from thinbit.diffusion.layers import can_join
+from thinbit.diffusion.pixart import PixArtStep
+from thinbit.diffusion.runner import Runner
+from thinbit.diffusion.step import Step
+from thinbit.errors import ThinbitError
+from thinbit.nn.classes import adapt, revert, warn
+from thinbit.nn.fuse import fusing
+from thinbit.nn.slices import Slice
+from thinbit.nn.stock import is_converted, stock_class
+
+ATTENTIONS = ("auto", "torch", "thinbit", "8bit")
+STEPS: dict[str, type[Step]] = {"PixArtTransformer2DModel": PixArtStep, "FluxTransformer2DModel": FluxStep}
+ATTRIBUTE = "_thinbit_speed"
+FORWARDS = ("forward", "_old_forward")
+"""Where accelerate's offloading leaves a model's bound forward."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Switches:
+    fuse: bool
+    compile: bool
+    attention: str = "auto"
+
+
+@dataclass
+class Attached:
+    runner: Runner | None = None
+    compiled: list[nn.Module] = field(default_factory=list)
+    """The blocks that were given to torch.compile."""
+
+
+def is_tuned(transformer: nn.Module) -> bool:
+    return _step_of(transformer) is not None
+
+
+def attention_refusal(transformer: nn.Module, switches: Switches) -> str | None:
+    step = _step_of(transformer)
+    if switches.attention in ("auto", "torch"):
+        return None
+    if step is None or not switches.fuse:
+        return "thinbit's attention kernels need PixArt or FLUX.1, and fuse=True"
+    refusal = step.kernel_refusal(transformer)
+    return watch.obstacle(transformer, step) or (refusal and f"thinbit's attention kernels {refusal}")
+
+
+def attach(transformer: nn.Module, switches: Switches) -> list[str]:
+    """Replaces whatever was attached before. Returns the plan's notes."""
+    detach(transformer)
+    step, attached, notes = _step_of(transformer), Attached(), list[str]()
+    if switches.fuse and step:
+        attached.runner = Runner(step, switches.attention, switches.compile)
+        notes += _step_notes(transformer, step, switches)
+    elif switches.fuse:
+        with fusing(transformer) as unfused:
+            notes += [
+                f"thinbit has no fused step for {type(transformer).__name__}, so fuse only joins q/k/v.",
+                *unfused,
+            ]
+    if switches.compile and not attached.runner:
+        attached.compiled = [block for block in _blocks(transformer) if block._compiled_call_impl is None]
+        for block in attached.compiled:
+            block.compile(dynamic=False)
+        notes.append(
+            f"torch.compile takes {len(attached.compiled)} blocks at the first step, and again for each new size."
+        )
+    vars(transformer)[ATTRIBUTE] = attached
+    renamed = any(isinstance(module, Slice) for module in transformer.modules())
+    adapt(transformer, _forward, _Renamed if renamed and not attached.runner else _Moving)
+    _rebind(transformer)
+    innermost = vars(transformer).get("_old_forward", transformer.forward)
+    if attached.runner and getattr(innermost, "__func__", None) is not type(transformer).forward:
+        notes.append("The transformer's forward is replaced, which may bypass the fused step. Optimize it first.")
+    return notes
+
+
+def detach(transformer: nn.Module) -> None:
+    attached: Attached | None = vars(transformer).pop(ATTRIBUTE, None)
+    if attached is not None:
+        for block in attached.compiled:
+            block._compiled_call_impl = None
+        revert(transformer)
+        _rebind(transformer)
+
+
+def attention_timings(transformer: nn.Module) -> list[dict[str, Any]]:
+    runner = vars(transformer).get(ATTRIBUTE, Attached()).runner
+    return list(runner.step.attention.timings) if runner and isinstance(runner.step, Step) else []
+
+
+class _Moving:
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """Graphs hold the weights, which would stay on the GPU after `.to("cpu")`."""
+        if runner := vars(self)[ATTRIBUTE].runner:
+            runner.forget()
+        return super()._apply(*arguments, **options)  # type: ignore[misc]
+
+
+class _Renamed:
+    """For a model whose q, k and v have become one layer, where peft would not find them."""
+
+    def load_lora_adapter(self, *_: Any, **__: Any) -> None:
+        raise ThinbitError(
+            "LoRA: q, k and v are fused in this transformer. Load it first, or optimize with fuse=False."
+        )
+
+    add_adapter = load_lora_adapter
+
+
+def _forward(base: Any) -> Callable[..., Any]:
+    from diffusers.models.modeling_outputs import Transformer2DModelOutput
+
+    signature = inspect.signature(base.forward)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def fused(model: Any, runner: Runner, *arguments: Any, **options: Any) -> Any:
+        call = signature.bind(model, *arguments, **options)
+        call.apply_defaults()
+        output = runner(model, call.arguments)
+        if isinstance(output, str):
+            warn(f"{base.__name__} runs its own, slower forward, because {output}.")
+            return base.forward(model, *arguments, **options)
+        return Transformer2DModelOutput(sample=output) if call.arguments["return_dict"] else (output,)
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        attached = vars(self)[ATTRIBUTE] if is_converted(self) else Attached()
+        if attached.runner:
+            return fused(self, attached.runner, *arguments, **options)
+        if not attached.compiled or torch.compiler.is_compiling():
+            return base.forward(self, *arguments, **options)
+        # Blocks whose plans differ compile one by one.
+        with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+            return base.forward(self, *arguments, **options)
+
+    return forward
+
+
+def _rebind(transformer: nn.Module) -> None:
+    for name in FORWARDS:
+        bound = vars(transformer).get(name)
+        if isinstance(bound, types.MethodType) and bound.__func__ is stock_class(transformer).forward:
+            vars(transformer)[name] = types.MethodType(type(transformer).forward, transformer)
+
+
+def _step_of(transformer: nn.Module) -> type[Step] | None:
+    kind = stock_class(transformer)
+    return STEPS.get(kind.__name__) if kind.__module__.startswith(watch.HOMES) else None
+
+
+def _blocks(transformer: nn.Module) -> list[nn.Module]:
+    stacks = [child for child in transformer.children() if isinstance(child, nn.ModuleList)]
+    return [block for stack in stacks for block in stack if not isinstance(block, nn.ModuleList)]
+
+
+def _step_notes(transformer: Any, step: type[Step], switches: Switches) -> list[str]:
+    if obstacle := watch.obstacle(transformer, step):
+        return [f"The transformer runs its own forward, not the fused step, for as long as {obstacle}."]
+    notes = ["The fused step joins q/k/v, and does the prompt's work once an image."]
+    if refusal := step.kernel_refusal(transformer):
+        notes.append(f"Its norms and attention run in plain torch: thinbit's kernels {refusal}.")
+    if apart := sum(not can_join(layers) for layers in step.siblings(transformer)):
+        notes.append(f"{apart} groups such as q/k/v stay apart: their schemes differ, or are not stored row by row.")
+    if switches.compile:
+        on_gpu = transformer.device.type == "cuda"
+        notes.append("It runs as a CUDA graph." if on_gpu else "Once it is on a GPU, it runs as a CUDA graph.")
+    return notes

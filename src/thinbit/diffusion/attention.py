@@ -1,0 +1,115 @@
+"""Attention for the fused step. Each shape runs on the backend that was fastest when it first came up."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from thinbit.kernels.denoising import sources
+from thinbit.measure.timing import microseconds
+
+TORCH_BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FlashAttention": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+LEAD = 1.03
+"""A later backend must be this much faster, so that noise does not change an image's rounding between runs."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    additive: Tensor
+    """[batch, keys]"""
+    prepared: Any
+    """For our kernel."""
+
+
+Backend = Callable[[Tensor, Tensor, Tensor, int, Mask | None], Tensor]
+Shape = tuple[int, int, int, int, int, bool, torch.dtype, torch.device]
+"""Batch, heads, queries, keys, head size, and whether there is a mask."""
+_TIMES: dict[tuple[Shape, str], float] = {}
+
+
+class Attention:
+    """Tensors are [batch, tokens, heads x head size]."""
+
+    def __init__(self, choice: str, *, own_kernel: bool) -> None:
+        self.choice, self.own_kernel = choice, own_kernel and choice != "torch"
+        self.chosen: dict[Shape, Backend] = {}
+        self.timings: list[dict[str, Any]] = []
+
+    def mask(self, additive: Tensor) -> Mask:
+        return Mask(additive, _kernel().prepare_bias(additive) if self.own_kernel else None)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None = None) -> Tensor:
+        shape = (len(q), heads, q.shape[1], k.shape[1], q.shape[2] // heads, mask is not None, q.dtype, q.device)
+        if shape not in self.chosen:
+            self.chosen[shape] = self._fastest(shape, q, k, v, mask)
+        return self.chosen[shape](q, k, v, heads, mask)
+
+    def _fastest(self, shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Backend:
+        (batch, heads, queries, keys, head), backends = shape[:5], self._backends(q, k, v, shape[1], mask)
+        if not backends:
+            return _in_torch
+        for name, backend in backends.items():
+            if (shape, name) not in _TIMES:
+                _TIMES[shape, name] = microseconds([functools.partial(backend, q, k, v, heads, mask)], q.device)
+        winner, *others = backends
+        for name in others:
+            winner = name if _TIMES[shape, name] * LEAD < _TIMES[shape, winner] else winner
+        label = f"{batch} x {heads} heads of {head}, {queries} x {keys}" + (", masked" if mask else "")
+        self.timings += [
+            {"shape": label, "backend": name, "microseconds": _TIMES[shape, name], "chosen": name == winner}
+            for name in backends
+        ]
+        return backends[winner]
+
+    def _backends(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> dict[str, Backend]:
+        if self.own_kernel and self.choice == "8bit" and mask is None and q.shape == k.shape:
+            return {"thinbit, 8-bit": lambda q, k, v, heads, _: _kernel().attend_in_8_bits(q, k, v, heads)}
+        found: dict[str, Backend] = {"thinbit": _in_own_kernel} if self.own_kernel else {}
+        if q.is_cuda and self.choice != "thinbit":
+            cuda = torch.backends.cuda
+            problem = cuda.SDPAParams(*_by_head(q, k, v, heads, mask), 0.0, False, False)
+            checks = (cuda.can_use_cudnn_attention, cuda.can_use_flash_attention, cuda.can_use_efficient_attention)
+            for (name, backend), able in zip(TORCH_BACKENDS.items(), checks, strict=True):
+                if able(problem):
+                    found[name] = functools.partial(_in_torch_backend, backend)
+        return found
+
+
+def head_refusal(head: int) -> str | None:
+    return None if head % 8 == 0 and head <= sources.MAX_HEAD else f"need a head size of 8, 16, ... {sources.MAX_HEAD}"
+
+
+def _kernel() -> Any:
+    from thinbit.kernels.denoising import attention
+
+    return attention
+
+
+def _in_own_kernel(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> Tensor:
+    result: Tensor = _kernel().attend(q, k, v, heads, mask.prepared if mask else None)
+    return result
+
+
+def _by_head(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    return q, k, v, mask.additive[:, None, None] if mask else None
+
+
+def _in_torch(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> Tensor:
+    return scaled_dot_product_attention(*_by_head(q, k, v, heads, mask)).transpose(1, 2).flatten(2)
+
+
+def _in_torch_backend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> Tensor:
+    with sdpa_kernel(backend):
+        return _in_torch(q, k, v, heads, mask)

@@ -1,0 +1,98 @@
+"""Linear layers as the fused step calls them: joined where they read one input, and fed codes where they take them."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from thinbit.formats.schemes import Spec, for_activations
+from thinbit.kernels import registry
+from thinbit.kernels.denoising.plain import Operand
+from thinbit.kernels.kernel import CANONICAL, Problem
+from thinbit.nn import ops
+from thinbit.nn.layers import QuantLinear
+
+CODES_KERNEL = "hopper_8bit"
+
+
+class Layers:
+    """Layers with one input. Neighbours that `can_join` become one product, and no module or name changes."""
+
+    def __init__(self, *layers: Any) -> None:
+        self.products = [_Product(list(run)) for _, run in itertools.groupby(layers, _kind)]
+        casts = {product.cast for product in self.products}
+        self.cast = casts.pop() if len(casts) == 1 else None
+        """What the kernel before them should round their input to, if anything."""
+
+    def __call__(self, x: Operand) -> list[Tensor]:
+        return [y for product in self.products for y in product(x).split(product.widths, -1)]
+
+
+def can_join(layers: Sequence[nn.Module]) -> bool:
+    return len({_kind(layer) for layer in layers}) == 1
+
+
+class _Product:
+    def __init__(self, layers: Sequence[Any]) -> None:
+        first = layers[0]
+        self.widths = [layer.out_features for layer in layers]
+        self.bias = None if first.bias is None else _side_by_side([layer.bias for layer in layers])
+        names = first._shared.names if isinstance(first, QuantLinear) else ("weight",)
+        self.parts = [_side_by_side([layer._parameters[name] for layer in layers]) for name in names]
+        self.key: str | None = None
+        self.cast: Spec | None = None
+        if isinstance(first, QuantLinear):
+            header = replace(first.header, shape=(sum(self.widths), first.in_features))
+            self.key, self.problem = (
+                header.key,
+                Problem(header.scheme, header.shape, first._like.dtype, first._like.device),
+            )
+            takes_codes = any(kernel.name == CODES_KERNEL for kernel in registry.able(self.problem))
+            spec = for_activations(header.scheme.activations) if takes_codes else None
+            self.cast = spec if spec and spec.cover == "row" and header.layout == CANONICAL.name else None
+
+    def __call__(self, x: Operand) -> Tensor:
+        if x.scales is not None:
+            codes = x.values.flatten(0, 1)
+            y: Tensor = _for_codes(self.problem)(len(codes))(codes, x.scales, self.parts, self.bias)
+            return y.unflatten(0, x.values.shape[:2])
+        if self.key is None:
+            return linear(x.values, self.parts[0], self.bias)
+        return ops.linear(x.values, self.parts, self.bias, self.key)
+
+
+@functools.cache
+def _for_codes(problem: Problem) -> Callable[[int], Any]:
+    from thinbit.kernels.hopper.bind import products
+
+    return products(problem)
+
+
+def _kind(layer: Any) -> object:
+    """Equal for layers whose stored rows can follow one another."""
+    if not isinstance(layer, QuantLinear):
+        return (layer.bias is None,)
+    header, spec = layer.header, layer.header.scheme.weights
+    by_row = spec.cover not in ("tensor", "block") and spec.format.scale != "e4m3"
+    return (layer.bias is None, header.scheme) if by_row and header.layout == CANONICAL.name else layer
+
+
+def _side_by_side(parameters: Sequence[Tensor]) -> Tensor:
+    """One tensor, whose rows the parameters become views of. So no weight is held twice, or can go stale."""
+    first, shape = parameters[0].data, (sum(map(len, parameters)), *parameters[0].shape[1:])
+    if len(parameters) == 1:
+        return first
+    storages = {each.untyped_storage().data_ptr() for each in parameters}
+    follow = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(parameters))
+    if follow and len(storages) == 1 and all(each.is_contiguous() for each in parameters):
+        return first.as_strided(shape, first.stride())
+    with torch.inference_mode(first.is_inference()):
+        joined = torch.cat([each.data for each in parameters])
+        for parameter, rows in zip(parameters, joined.split([len(each) for each in parameters]), strict=True):
+            parameter.data = rows
+    return joined

@@ -1,0 +1,126 @@
+"""PixArt's fused step."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from thinbit.diffusion.attention import Mask
+from thinbit.diffusion.layers import Layers
+from thinbit.diffusion.step import Call, Step, Tensors, dtype_of, has_shape
+from thinbit.kernels.denoising.plain import Change, Norm, Operand
+
+CONDITIONS = ("resolution", "aspect_ratio")
+MASKED = -10000.0
+"""What diffusers adds to a masked key's score."""
+
+
+class Block:
+    def __init__(self, block: Any) -> None:
+        self.qkv, self.caption_kv = (Layers(*layers) for layers in _siblings(block))
+        self.out, self.caption_q, self.caption_out = map(
+            Layers, (block.attn1.to_out[0], block.attn2.to_q, block.attn2.to_out[0])
+        )
+        self.up, self.down = Layers(block.ff.net[0].proj), Layers(block.ff.net[2])
+        self.epsilons = block.norm1.eps, block.norm2.eps
+
+
+class Prepared(NamedTuple):
+    positions: Tensor
+    tables: Tensor
+    captions: list[list[Tensor]]
+    """Each block's keys and values."""
+    mask: Mask | None
+
+
+class PixArtStep(Step):
+    PROCESSOR = "AttnProcessor2_0"
+    UNSUPPORTED = ("cross_attention_kwargs", "attention_mask")
+
+    def __init__(self, model: Any, attention: str) -> None:
+        super().__init__(model, attention)
+        self.blocks, self.head = [Block(block) for block in model.transformer_blocks], Layers(model.proj_out)
+
+    @classmethod
+    def config_refusal(cls, model: Any) -> str | None:
+        usual = {"activation_fn": "gelu-approximate", "norm_elementwise_affine": False, "attention_type": "default"}
+        for name, value in usual.items():
+            if model.config[name] != value:
+                return f"its {name} is not {value!r}"
+        return "it has no cross-attention" if model.config.cross_attention_dim is None else None
+
+    @staticmethod
+    def siblings(model: Any) -> Iterator[tuple[nn.Module, ...]]:
+        return (layers for block in model.transformer_blocks for layers in _siblings(block))
+
+    @staticmethod
+    def read(model: Any, arguments: Mapping[str, Any]) -> Call | None:
+        latents, timestep, text = (arguments[name] for name in ("hidden_states", "timestep", "encoder_hidden_states"))
+        if not has_shape(latents, None, model.config.in_channels, None, None):
+            return None
+        mask, batch = arguments["encoder_attention_mask"], len(latents)
+        if not (has_shape(timestep, batch) and has_shape(text, batch, None, None)):
+            return None
+        if not (mask is None or has_shape(mask, *text.shape[:2])) or {latents.dtype, text.dtype} != {dtype_of(model)}:
+            return None
+        given = arguments["added_cond_kwargs"] or {}
+        conditions = {name: given.get(name) for name in CONDITIONS if model.use_additional_conditions}
+        if not all(isinstance(each, Tensor) for each in conditions.values()):
+            return None
+        moving: dict[str, Any] = {"latents": latents, "timestep": timestep, **conditions}
+        return Call({"text": text} | ({} if mask is None else {"mask": mask}), moving)
+
+    def prepare(self, model: Any, call: Call) -> Prepared:
+        text, mask = call.prompt["text"], call.prompt.get("mask")
+        text = text if model.caption_projection is None else model.caption_projection(text)
+        return Prepared(
+            _positions(model.pos_embed, call.moving["latents"]),
+            torch.stack([block.scale_shift_table for block in model.transformer_blocks]),
+            [block.caption_kv(Operand(text)) for block in self.blocks],
+            None if mask is None else self.attention.mask((1 - mask.to(text.dtype)) * MASKED),
+        )
+
+    def run(self, model: Any, moving: Tensors, prepared: Prepared) -> Tensor:
+        latents, size, patcher = moving["latents"], model.config.patch_size, model.pos_embed.proj
+        patches = latents.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
+        batch, height, width = patches.shape[:3]
+        x = linear(patches.reshape(batch, height * width, -1), patcher.weight.flatten(1), patcher.bias)
+        x += prepared.positions
+        conditions = {name: moving.get(name) for name in CONDITIONS}
+        time, embedded = model.adaln_single(moving["timestep"], conditions, batch_size=batch, hidden_dtype=x.dtype)
+
+        change = None
+        modulations = prepared.tables[:, None] + time.reshape(batch, 6, -1)
+        for block, modulation, caption in zip(self.blocks, modulations, prepared.captions, strict=True):
+            shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.unbind(1)
+            q, k, v = self.normed(block.qkv, x, change, Norm(shift, scale, block.epsilons[0]))
+            change = Change(self.activated(block.out, self.attention(q, k, v, self.heads)), gate)
+            (q,) = self.normed(block.caption_q, x, change, None)
+            attended = self.attention(q, caption[0], caption[1], self.heads, prepared.mask)
+            change = Change(self.activated(block.caption_out, attended))
+            (up,) = self.normed(block.up, x, change, Norm(mlp_shift, mlp_scale, block.epsilons[1]))
+            change = Change(self.activated(block.down, gated=up), mlp_gate)
+
+        shift, scale = (model.scale_shift_table + embedded[:, None]).unbind(1)
+        (y,) = self.normed(self.head, x, change, Norm(shift, scale, model.norm_out.eps))
+        y = y.reshape(batch, height, width, size, size, -1).permute(0, 5, 1, 3, 2, 4)
+        return y.reshape(batch, -1, height * size, width * size)
+
+
+def _siblings(block: Any) -> list[tuple[nn.Module, ...]]:
+    return [(block.attn1.to_q, block.attn1.to_k, block.attn1.to_v), (block.attn2.to_k, block.attn2.to_v)]
+
+
+def _positions(embed: Any, latents: Tensor) -> Tensor:
+    from diffusers.models.embeddings import get_2d_sincos_pos_embed
+
+    positions: Tensor = embed.pos_embed
+    grid = (latents.shape[2] // embed.patch_size, latents.shape[3] // embed.patch_size)
+    if grid != (embed.height, embed.width):
+        options = {"base_size": embed.base_size, "interpolation_scale": embed.interpolation_scale}
+        positions = get_2d_sincos_pos_embed(
+            positions.shape[-1], grid, device=latents.device, output_type="pt", **options
+        ).float()
+    return positions

@@ -1,0 +1,102 @@
+"""Each kernel's source, and the shapes that it takes."""
+
+from typing import NamedTuple
+
+import torch
+
+from thinbit.formats.schemes import Spec
+from thinbit.kernels.hopper.instructions import Instruction
+from thinbit.kernels.nvrtc.source import Source
+from thinbit.kernels.nvrtc.tools import missing_tool
+
+MAX_HEAD, MAX_WIDTH = 128, 1 << 15
+PACKED_KEYS = 128
+"""In a tile of pack_heads.cu."""
+BLOCK_SHARED_BYTES = 227 * 1024
+ROW_DEPTH = 5
+"""How many loads of a row a thread has in flight, at most."""
+
+
+class Tiling(NamedTuple):
+    """attend.cu explains the fields."""
+
+    groups: int
+    keys: int
+    box: int = 128
+    overlap: bool = False
+    turns: bool = False
+    fill: bool = True
+    guess: bool = False
+
+
+def tiling_for(head: int, *, biased: bool = False, eight_bit: bool = False) -> Tiling:
+    if eight_bit:
+        return Tiling(3 if head <= 72 else 2, PACKED_KEYS, overlap=True)
+    return Tiling(4, 80 if biased else 96) if head <= 72 else Tiling(2, 128, overlap=True)
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+        return "need an H100 or H200"
+    return "need bfloat16 or float16" if dtype not in (torch.bfloat16, torch.float16) else missing_tool()
+
+
+def modulate(width: int, dtype: torch.dtype, cast: Spec | None, *, adds: bool, gated: bool, normed: bool) -> Source:
+    return _row_kernel("modulate", width, dtype, cast, {"ADDS": adds, "GATED": gated, "NORMED": normed})
+
+
+def activate(plain: int, gated: int, dtype: torch.dtype, cast: Spec | None) -> Source:
+    return _row_kernel("activate", plain + gated, dtype, cast, {"PLAIN": plain})
+
+
+def rotate_heads(width: int, head: int, dtype: torch.dtype, *, moves: bool) -> Source:
+    constants = _elements(dtype) | {"COLUMNS": width, "HEAD": head, "MOVES": moves}
+    return Source.of("denoising/rotate_heads.cu", constants, threads=128)
+
+
+def pack_heads(head: int, dtype: torch.dtype) -> Source:
+    return Source.of(
+        "denoising/pack_heads.cu", _elements(dtype) | {"HEAD": head}, threads=PACKED_KEYS, beside_products=True
+    )
+
+
+def packed_head(head: int) -> int:
+    """The bytes of one 8-bit query or key."""
+    return -(-head // 32) * 32
+
+
+def attend(head: int, dtype: torch.dtype, tiling: Tiling, *, biased: bool = False, eight_bit: bool = False) -> Source:
+    row = packed_head(head) if eight_bit else -(-2 * head // tiling.box) * tiling.box
+    queries, stage = tiling.groups * (64 * row + 16), tiling.keys * (row + (head if eight_bit else row)) + 32
+    stages = min(4, (BLOCK_SHARED_BYTES - queries) // stage)
+    wide = "f16" if dtype == torch.float16 else "bf16"
+    first, second = ("s8", "e4m3") if eight_bit else (wide, wide)
+    scores = Instruction(w_type=first, x_type=first, w_in_registers=False)
+    sums = Instruction(w_type=second, x_type=second, w_in_registers=True, x_transposed=not eight_bit)
+    constants = {name.upper(): value for name, value in tiling._asdict().items()}
+    constants |= {"HEAD": head, "STAGES": stages, "BIASED": biased, "EIGHT_BIT": eight_bit}
+    return Source.of(
+        "denoising/attend.cu",
+        _elements(dtype) | constants,
+        threads=128 * (tiling.groups + 1),
+        shared_bytes=queries + stages * stage,
+        generated=f"{scores.function(tiling.keys)}\n{sums.function(head)}",
+    )
+
+
+def _row_kernel(name: str, width: int, dtype: torch.dtype, cast: Spec | None, own: dict[str, int]) -> Source:
+    constants = _elements(dtype, cast) | {"COLUMNS": width, "CODES": cast is not None} | own
+    threads = 32 * -(-width // (8 * 32 * ROW_DEPTH))
+    return Source.of(f"denoising/{name}.cu", constants, threads=threads, beside_products=True)
+
+
+def _elements(dtype: torch.dtype, cast: Spec | None = None) -> dict[str, bool | int | float]:
+    """What casts/elements.cuh needs."""
+    element = cast.format.element if cast else None
+    return {
+        "FLOAT32": False,
+        "FLOAT16": dtype == torch.float16,
+        "BITS": 8,
+        "EXPONENT_BITS": element.exponent_bits if element else 0,
+        "LARGEST": float(element.largest) if element else 1.0,
+    }
