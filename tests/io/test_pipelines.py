@@ -133,6 +133,19 @@ def test_slices_of_one_storage_are_not_ties(tmp_path, scheme):
     assert torch.equal(draw(loaded), draw(pipeline))
 
 
+@pytest.mark.parametrize(("build", "scheme"), [(pixart, "float"), (flux, "fp8+fp8"), (other, "int8")])
+def test_an_optimized_pipeline_is_optimized_again_without_a_scheme(tmp_path, build, scheme):
+    pipeline = build()
+    thinbit.diffusion.optimize(pipeline, scheme, attention="torch")
+    expected, plan = draw(pipeline), thinbit.Plan.of(pipeline.transformer)
+    thinbit.save(pipeline, tmp_path / "out")
+    loaded = thinbit.load(tmp_path / "out")
+    assert type(loaded.transformer) is getattr(diffusers, type(pipeline.transformer).__name__)
+    assert thinbit.Plan.of(loaded.transformer) == plan and plan.attention == "torch"
+    assert thinbit.diffusion.optimize(loaded).attention == "torch"
+    assert torch.equal(draw(loaded), expected) and torch.equal(draw(pipeline), expected)
+
+
 def edit_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
@@ -239,7 +252,12 @@ def test_what_could_not_be_loaded_is_not_saved(saved):
     adapted.transformer = flux().transformer
     adapted.transformer.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
     foreign.scheduler = Scheduler()
+    offloaded, cast = pixart(), pixart()
+    offloaded.enable_sequential_cpu_offload(device="cpu")
+    cast.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
     cases = {
+        r"text_encoder: shared\.weight: is on the meta device": offloaded,
+        "transformer: .* Save before enable_layerwise_casting": cast,
         r"transformer: differs .* at 'transformer_blocks\.0\.attn\.to_q\.weight'.*LoRA": adapted,
         "scheduler: Scheduler is not a component": foreign,
         "Pipeline is not a class of diffusers": Pipeline(**foreign.components),

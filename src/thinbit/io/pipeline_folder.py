@@ -85,6 +85,14 @@ def _name_of(key: str, component: object) -> tuple[str, str] | None:
 
 
 def _write_model(model: nn.Module, folder: Path) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ThinbitError(f"{name}: is on the meta device. Save before enable_sequential_cpu_offload.")
+        if parameter.is_floating_point() and parameter.itemsize == 1:
+            raise ThinbitError(
+                f"{name}: is {parameter.dtype}, which runs only with hooks that are not saved. Save before "
+                "enable_layerwise_casting, or use the scheme 'fp8' in its place."
+            )
     tensors = model_folder.tensors_of(model)
     fields = model_folder.write_config(model, folder)
     try:
