@@ -28,6 +28,7 @@ from thinbit.tune.autoquant import autoquant, open_sites
 SEQUENCES, LENGTH = 24, 128
 BATCH = {"cpu": 2, "cuda": 4}
 """Sequences at once. The backward pass through one batch is the peak of memory."""
+BUDGET = 0.02
 ENCODER_TEXTS = 64
 PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}
@@ -38,7 +39,7 @@ OWN_TEXT_SHARE = 0.8
 def tune(
     name: str,
     out: Path,
-    budget: float,
+    budget: float | None,
     max_size: int | None,
     time_limit: float | None,
     text: Path | None,
@@ -48,9 +49,9 @@ def tune(
     device: str | None,
     dtype: str | None,
 ) -> Output:
-    start = time.monotonic()
+    start, budget = time.monotonic(), BUDGET if budget is None else budget
     # Every mistake that can be found before the long work is.
-    _check_output(name, out)
+    check_out(name, out)
     for scheme in schemes or ():
         parse(scheme)
     documents = read_documents(text) if text else None
@@ -122,7 +123,7 @@ def quantize(
     device: str | None,
     dtype: str | None,
 ) -> Output:
-    _check_output(name, out)
+    check_out(name, out)
     wanted = Plan.load(plan_file) if plan_file else str(parse(scheme or ""))
     opened = open_model(name, device, dtype)
     before = model_bytes(opened.model)
@@ -135,7 +136,7 @@ def quantize(
     )
 
 
-def _check_output(name: str, out: Path) -> None:
+def check_out(name: str, out: Path) -> None:
     folder = as_path(out)
     check_output(folder)
     if name and folder.exists() and as_path(name).resolve() == folder.resolve():

@@ -13,7 +13,16 @@ FLAGS = {
     "top_p": "--top-p",
     "ids": "MODEL",
 }
+PIPELINE_FLAGS = {
+    "text_encoder": "--text-encoder",
+    "prompts": "--prompt",
+    "call_options": "--call-option",
+    "images": "--images",
+}
 OWN_FLAGS = {
+    "tune": PIPELINE_FLAGS,
+    "quantize": PIPELINE_FLAGS,
+    "bench": PIPELINE_FLAGS,
     "generate": {"max_new_tokens": "--max-new-tokens", "ids": "--prompt"},
     "train-tune": {
         "micro_batches": "--micro-batch",
@@ -37,4 +46,5 @@ def with_flags(message: str, command: str) -> str:
     flags = FLAGS | OWN_FLAGS.get(command, {})
     message = message.replace(FP8_ADVICE, ", or pass --kv-cache fp8" if command in ("generate", "bench") else "")
     message = message.replace("fresh=True", "--fresh")
+    message = message.replace("call_options={...}", "--call-option NAME=VALUE").replace("prompts=[...]", "--prompt")
     return NAME.sub(lambda name: flags.get(name[0], name[0]), message).replace("skip=[...]", "--skip NAME")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -19,9 +20,11 @@ from thinbit.cli.options import (
     KvCache,
     Model,
     Out,
+    Pixels,
     Precision,
     Skip,
     Text,
+    TextEncoder,
     not_negative,
     size,
 )
@@ -32,6 +35,7 @@ from thinbit.errors import ThinbitError, first_line, is_out_of_memory
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(bench_commands.app, name="bench")
 OUT_OF_MEMORY = "out of memory. Free some, or try a smaller --dtype or another --device."
+QUIET = {"TRANSFORMERS_VERBOSITY": "critical", "DIFFUSERS_VERBOSITY": "critical", "HF_HUB_VERBOSITY": "error"}
 
 
 @app.callback(invoke_without_command=True)
@@ -52,12 +56,13 @@ def tune(
     model: Model,
     out: Out,
     budget: Annotated[
-        float,
+        float | None,
         typer.Option(
             callback=not_negative,
-            help="KL in nats per token, or relative error if there are no logits. 'inf' lifts it.",
+            help="KL in nats per token, or relative error if there are no logits. 'inf' lifts it. "
+            "The default is 0.02, and 0.05 for a pipeline.",
         ),
-    ] = 0.02,
+    ] = None,
     max_size: Annotated[int | None, typer.Option(parser=size, metavar="SIZE", help="A cap, such as 150MB.")] = None,
     time_limit: Annotated[
         float | None, typer.Option(callback=not_negative, metavar="SECONDS", help="When to stop widening the search.")
@@ -70,6 +75,19 @@ def tune(
     new_tokens: Annotated[
         int | None, typer.Option(min=1, max=MAX_SIDE, help="The default is 32 on a CPU and 128 on a GPU.")
     ] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="What a pipeline draws. Repeatable. The default is four built-in ones.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Denoising steps. The default is the pipeline's.")] = None,
+    height: Pixels = None,
+    width: Pixels = None,
+    call_option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Another argument of the pipeline. Repeatable.")
+    ] = None,
+    text_encoder: TextEncoder = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Gets a pipeline's float and tuned image, side by side.")
+    ] = None,
     device: Device = None,
     dtype: Precision = None,
     json: Json = False,
@@ -79,8 +97,27 @@ def tune(
     Without --text, a language model is calibrated on text that it writes itself, and an encoder on a built-in sample.
     --batch, --prompt-tokens and --new-tokens describe the generation that a language model should be fast at.
 
+    A diffusers pipeline is judged on the steps that it takes for --prompt, --steps, --height and --width. Its --dtype
+    defaults to bfloat16 on a GPU.
+
     Example: thinbit tune HuggingFaceTB/SmolLM2-135M-Instruct --out smol
+
+    Example: thinbit tune PixArt-alpha/PixArt-Sigma-XL-2-1024-MS --out pixart --images compared.png
     """
+    for_text = {"--max-size": max_size, "--text": text, "--batch": batch}
+    for_text |= {"--prompt-tokens": prompt_tokens, "--new-tokens": new_tokens}
+    for_pipelines: dict[str, object] = {"--prompt": prompt, "--steps": steps, "--height": height, "--width": width}
+    for_pipelines |= {"--call-option": call_option, "--text-encoder": text_encoder, "--images": images}
+    if _is_pipeline(model, for_text, for_pipelines):
+        from thinbit.cli import convert_pipeline
+
+        drawing = convert_pipeline.Drawing(
+            prompts=prompt, steps=steps, height=height, width=width, options=call_option or [], images=images
+        )
+        convert_pipeline.tune(
+            model, out, budget, time_limit, scheme, skip or [], text_encoder, drawing, device, dtype
+        ).show(json)
+        return
     from thinbit.cli import convert
     from thinbit.cli.workload import Wanted
 
@@ -95,19 +132,44 @@ def quantize(
     scheme: Annotated[str | None, typer.Option(help="One scheme for every layer: int8, int4:g64, fp8+fp8, ...")] = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="A plan.json, instead of --scheme.")] = None,
     skip: Skip = None,
+    text_encoder: TextEncoder = None,
     device: Device = None,
     dtype: Precision = None,
     json: Json = False,
 ) -> None:
     """Apply one scheme or a saved plan, without measuring, and save the result.
 
+    Of a diffusers pipeline, the scheme goes to the transformer's blocks, and --dtype defaults to bfloat16 on a GPU.
+
     Example: thinbit quantize openai-community/gpt2 --scheme int8 --skip lm_head --out gpt2-int8
     """
     if (scheme is None) == (plan is None):
         raise ThinbitError("give either --scheme, such as --scheme int8, or --plan FILE.")
+    if _is_pipeline(model, {}, {"--text-encoder": text_encoder}):
+        from thinbit.cli import convert_pipeline
+
+        convert_pipeline.quantize(model, out, scheme, plan, skip or [], text_encoder, device, dtype).show(json)
+        return
     from thinbit.cli import convert
 
     convert.quantize(model, out, scheme, plan, skip or [], device, dtype).show(json)
+
+
+def _is_pipeline(model: str, for_text: Mapping[str, object], for_pipelines: Mapping[str, object]) -> bool:
+    """Refuses any flag of the other kind that was given."""
+    from thinbit.io.pipeline_source import names_pipeline
+
+    found = names_pipeline(model)
+    for flag, value in (for_text if found else for_pipelines).items():
+        if value is not None and found:
+            advice = "Give --prompt instead." if flag == "--text" else "Leave it out."
+            raise ThinbitError(f"{flag}: is for text models, and {model} is a diffusers pipeline. {advice}")
+        if value is not None:
+            raise ThinbitError(
+                f"{flag}: is for diffusers pipelines, and no model_index.json was found at '{model}'. Leave it out, "
+                "or check the name and your login."
+            )
+    return found
 
 
 @app.command("eval")
@@ -193,7 +255,7 @@ def cache(
 
 def run(arguments: list[str]) -> int:
     """The exit code. A refusal, a wrong argument and Ctrl-C are each one line on stderr."""
-    for name, value in (("TRANSFORMERS_VERBOSITY", "critical"), ("HF_HUB_VERBOSITY", "error")):
+    for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     try:
         code = typer.main.get_command(app).main(arguments, "thinbit", standalone_mode=False)

@@ -10,6 +10,7 @@ import typer
 
 MAX_SIDE = 1 << 24
 MAX_BATCH = 4096
+MAX_PIXELS = 1 << 14
 SIZE_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -45,6 +46,8 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... The def
 Precision = Annotated[
     Dtype | None, typer.Option("--dtype", help="The default is the stored one, if the device has it.")
 ]
+TextEncoder = Annotated[str | None, typer.Option(metavar="SCHEME", help="For a pipeline's text encoders: int8, ...")]
+Pixels = Annotated[int | None, typer.Option(min=1, max=MAX_PIXELS, help="In pixels. The default is the pipeline's.")]
 Floats = Annotated[Dtype, typer.Option("--dtype", help="Of the floats.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="Gets the results as JSON, CSV and a plot.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]

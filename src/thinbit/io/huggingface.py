@@ -6,6 +6,7 @@ transformers takes seconds to import, so only the functions that need it import 
 import contextlib
 import copy
 import fnmatch
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, first_line
+from thinbit.io.folder import MANIFEST
 from thinbit.nn.layers import Quantized
 
 CONFIG = "config.json"
@@ -144,6 +146,28 @@ def with_current_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tens
         return renamed if name.rpartition(".")[0] not in modules and renamed.rpartition(".")[0] in modules else name
 
     return {current(name): tensor for name, tensor in tensors.items()}
+
+
+def check_loaded(name: str, model: Any, report: dict[str, Any]) -> None:
+    """from_pretrained only warns of these, and returns another model than the stored one."""
+    advice = "Check that its config and weights belong together."
+    for key, *_ in sorted(report["mismatched_keys"]):
+        raise ThinbitError(
+            f"{name}: its tensor {key} has another shape than its config says. {advice} A thinbit checkpoint must be "
+            f"a local folder with its {MANIFEST}."
+        )
+    for key in sorted(report["missing_keys"]):
+        raise ThinbitError(f"{name}: lacks the tensor {key}, which {type(model).__name__} needs. {advice}")
+    # Spare heads are usual. Spare layers, whose names differ from the model's only in a number, are not.
+    kinds = {re.sub(r"\d+", "", key) for key in model.state_dict()}
+    for key in sorted(key for key in report["unexpected_keys"] if re.sub(r"\d+", "", key) in kinds):
+        raise ThinbitError(f"{name}: its config leaves out the tensor {key}. {advice}")
+
+
+def check_finite(name: str, model: nn.Module) -> None:
+    for key, parameter in model.named_parameters():
+        if parameter.is_floating_point() and parameter.numel() and parameter.detach().amax().isnan():
+            raise ThinbitError(f"{name}: its tensor {key} holds NaN. Repair the checkpoint.")
 
 
 def model_class(name: object) -> type | None:

@@ -75,9 +75,20 @@ def read_weightless(kind: Any, folder: Path) -> Any:
     except ThinbitError:
         raise
     except Exception as error:
+        if _lacks_sentencepiece(folder):  # transformers would ask for tiktoken, the last reader that it tried
+            raise ThinbitError(
+                f"{folder}: is a SentencePiece model. Install its reader: pip install sentencepiece protobuf"
+            ) from error
         raise ThinbitError(
             f"{folder}: cannot be loaded as a {kind.__name__} ({first_line(error)}). Check its files."
         ) from error
+
+
+def _lacks_sentencepiece(folder: Path) -> bool:
+    from transformers.utils.import_utils import is_protobuf_available, is_sentencepiece_available
+
+    needed = any(folder.glob("*.model")) and not (folder / "tokenizer.json").is_file()
+    return needed and not (is_sentencepiece_available() and is_protobuf_available())
 
 
 def _component_class(place: Path, key: str, entry: object) -> Any:

@@ -1,6 +1,5 @@
 """Opening the command line's MODEL: a hub name or a folder, of a causal language model or a text encoder."""
 
-import re
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -16,7 +15,8 @@ from thinbit.errors import ThinbitError, first_line, refusing
 from thinbit.files import as_path
 from thinbit.io import huggingface
 from thinbit.io.checkpoint import load
-from thinbit.io.folder import MANIFEST, PLAN, read_manifest
+from thinbit.io.folder import PLAN, read_manifest
+from thinbit.io.pipeline_source import names_pipeline
 from thinbit.measure.device import checked_device, cpu_multiplies_bfloat16
 
 
@@ -51,6 +51,7 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
     folder = as_path(name or "./")
     if name and folder.is_dir():
         name = str(folder)
+        _refuse_pipeline(name)
         if not (folder / huggingface.CONFIG).is_file():
             raise ThinbitError(f"{name}: has no {huggingface.CONFIG}. Give a model's folder or its hub name.")
         if not huggingface.has_tokenizer(folder):
@@ -69,9 +70,7 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
             huggingface.change_dtype(model, getattr(torch, dtype))
     else:
         model = _open_float(name, target, dtype)
-    for key, parameter in model.named_parameters():
-        if parameter.is_floating_point() and parameter.numel() and parameter.detach().amax().isnan():
-            raise ThinbitError(f"{name}: its tensor {key} holds NaN. Repair the checkpoint.")
+    huggingface.check_finite(name, model)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
@@ -83,6 +82,7 @@ def _open_float(name: str, device: torch.device, dtype: str | None) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
+        _refuse_pipeline(name)
         if Path(name).is_dir() or not isinstance(error, OSError):
             raise ThinbitError(f"{name}: its config cannot be used ({first_line(error)}). Check the model.") from error
         raise ThinbitError(
@@ -107,24 +107,16 @@ def _open_float(name: str, device: torch.device, dtype: str | None) -> Any:
         raise ThinbitError(
             f"{name}: its weights cannot be loaded ({first_line(error)}). Download or copy it again."
         ) from error
-    _check_report(name, model, report)
+    huggingface.check_loaded(name, model, report)
     return model.to(device).eval()
 
 
-def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
-    """transformers only warns of these, and returns another model than the stored one."""
-    advice = "Check that its config and weights belong together."
-    for key, *_ in sorted(report["mismatched_keys"]):
+def _refuse_pipeline(name: str) -> None:
+    if names_pipeline(name):
         raise ThinbitError(
-            f"{name}: its tensor {key} has another shape than its config says. {advice} A thinbit checkpoint must be "
-            f"a local folder with its {MANIFEST}."
+            f"{name}: is a diffusers pipeline, and this command takes text models. `thinbit tune` gives its PSNR and "
+            "--images, and `thinbit bench diffusion` its speed. Draw with it from Python."
         )
-    for key in sorted(report["missing_keys"]):
-        raise ThinbitError(f"{name}: lacks the tensor {key}, which {type(model).__name__} needs. {advice}")
-    # Spare heads are usual. Spare layers, whose names differ from the model's only in a number, are not.
-    kinds = {re.sub(r"\d+", "", key) for key in model.state_dict()}
-    for key in sorted(key for key in report["unexpected_keys"] if re.sub(r"\d+", "", key) in kinds):
-        raise ThinbitError(f"{name}: its config leaves out the tensor {key}. {advice}")
 
 
 def _check_kind(name: str, config: Any, kind: Any) -> None:
