@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from thinbit.errors import ThinbitError
 
 if TYPE_CHECKING:
+    from thinbit import diffusion as diffusion
     from thinbit import train as train
     from thinbit.io.checkpoint import load, save
     from thinbit.kernels.casts.dispatch import encode
@@ -33,11 +34,11 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "train":
-            return importlib.import_module("thinbit.train")
+        if name in ("diffusion", "train"):
+            return importlib.import_module(f"thinbit.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'thinbit' has no attribute '{name}'")
         return getattr(importlib.import_module(f"thinbit.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return [*__all__, "train", "__version__"]
+        return [*__all__, "diffusion", "train", "__version__"]

@@ -1,0 +1,88 @@
+"""One image drawn before and after a change, at the same seed: its latents' PSNR, and the two side by side."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.diffusion.drawing import Drawings
+from thinbit.errors import ThinbitError, first_line
+from thinbit.files import StrPath, as_path, check_writable, write_bytes
+from thinbit.progress import bar
+
+IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+class Comparison:
+    """Made while the pipeline is untouched. It draws the last of the images, which "auto" holds out."""
+
+    def __init__(self, drawings: Drawings, *, images: bool) -> None:
+        self.drawings, self.index = drawings, len(drawings.calls) - 1
+        with bar("Drawing with the untouched pipeline"):
+            latents = drawings.draw(self.index)
+            self.image = self._image() if images else None
+        # A pipeline that cannot stop at its latents gives the decoded image as an array.
+        self.compared = "final latents" if isinstance(latents, Tensor) else "final image"
+        self.latents = torch.as_tensor(latents).cpu()
+        if not self.latents.isfinite().all():
+            raise ThinbitError("the untouched pipeline gives NaN or inf. Check its weights, or load it in bfloat16.")
+
+    def psnr(self) -> float:
+        """Of the pipeline as it is now."""
+        with bar("Drawing with the optimized pipeline"):
+            return psnr(self.latents, torch.as_tensor(self.drawings.draw(self.index)).cpu())
+
+    def note(self) -> str:
+        value, against = self.psnr(), "the untouched pipeline at the same seed"
+        if value == math.inf:
+            return f"No difference in the {self.compared} from {against}."
+        if math.isnan(value):
+            return f"There is NaN or inf in the {self.compared}, and none from {against}."
+        return f"PSNR of the {self.compared} against {against}: {value:.1f} dB."
+
+    def write(self, path: Path) -> None:
+        """The untouched pipeline's image is on the left."""
+        from PIL import Image
+
+        assert self.image is not None
+        with bar("Drawing with the optimized pipeline"):
+            left, right = self.image, self._image()
+        both, content = Image.new("RGB", (left.width + right.width, left.height)), io.BytesIO()
+        both.paste(left, (0, 0))
+        both.paste(right, (left.width, 0))
+        both.save(content, IMAGE_FORMATS[path.suffix.lower()])
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(path, content.getvalue())
+        except OSError as error:
+            raise ThinbitError(f"{path}: cannot be written ({first_line(error)}). Choose another path.") from error
+
+    def _image(self) -> Any:
+        from PIL import Image
+
+        image = self.drawings.draw(self.index, "pil")[0]
+        if not isinstance(image, Image.Image):
+            raise ThinbitError("images: this pipeline does not draw still images. Leave the argument out.")
+        return image
+
+
+def psnr(reference: Tensor, other: Tensor) -> float:
+    """In dB, with the reference's range as the peak. inf if they are equal, and NaN if `other` is not finite."""
+    reference, other = reference.double(), other.double()
+    if not other.isfinite().all():
+        return math.nan
+    if torch.equal(reference, other):
+        return math.inf
+    return float(10 * torch.log10((reference.max() - reference.min()).square() / (other - reference).square().mean()))
+
+
+def image_path(given: StrPath) -> Path:
+    """Checked before any long work."""
+    path = as_path(given)
+    if path.suffix.lower() not in IMAGE_FORMATS or path.is_dir():
+        raise ThinbitError(f"images: '{path}' is not the name of an image file. Give one such as compared.png.")
+    check_writable(path.parent)
+    return path

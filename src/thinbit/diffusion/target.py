@@ -1,0 +1,116 @@
+"""What `optimize` was given: a pipeline's transformer and text encoders, and which layers are worth quantizing."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinbit.errors import ThinbitError, first_line
+from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
+
+OUTSIDE = "outside the blocks: small and sensitive"
+ADAPTER = "part of a LoRA adapter"
+LORA = re.compile(r"\.lora_[AB]\.")
+JOINED = (
+    ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
+    ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
+    ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
+)
+"""Within a block, the layers that the fast step multiplies as one if they share a scheme."""
+
+
+@dataclass(frozen=True)
+class Target:
+    transformer: nn.Module
+    pipeline: Any = None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.transformer.parameters()).device
+
+    def text_encoders(self) -> dict[str, nn.Module]:
+        if self.pipeline is None:
+            raise ThinbitError("text_encoder: a bare transformer has none. Pass the whole pipeline.")
+        found = {
+            name: unwrap(part)
+            for name, part in sorted(self.pipeline.components.items())
+            if name.startswith("text_encoder") and isinstance(part, nn.Module)
+        }
+        if not found:
+            raise ThinbitError("text_encoder: this pipeline has none. Load it with one, or leave the argument out.")
+        return found
+
+    def notes(self) -> list[str]:
+        parts = self.pipeline.components if self.pipeline is not None else {}
+        return [
+            f"{name} was left as it is. Pass pipeline.{name} to optimize as well."
+            for name, part in parts.items()
+            if name.startswith("transformer_") and isinstance(part, nn.Module)
+        ]
+
+
+def import_diffusers() -> Any:
+    try:
+        import diffusers
+    except ImportError as error:
+        raise ThinbitError(
+            f"diffusers cannot be imported ({first_line(error)}). Run: pip install 'thinbit[diffusion]'"
+        ) from error
+    return diffusers
+
+
+def open_target(given: object) -> Target:
+    diffusers = import_diffusers()
+    pipeline = given if isinstance(given, diffusers.DiffusionPipeline) else None
+    model = given if pipeline is None else getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+    model = unwrap(model) if isinstance(model, nn.Module) else model
+    name = type(given).__name__
+    if "UNet" in type(model).__name__:
+        raise ThinbitError(
+            f"{name}: denoises with a UNet, and optimize takes transformers such as PixArt, FLUX and SD3. "
+            "For a UNet's linear layers, use thinbit.quantize(pipeline.unet, scheme)."
+        )
+    if not isinstance(model, diffusers.ModelMixin) or not block_lists(model):
+        raise ThinbitError(
+            f"{name}: is neither a diffusers transformer nor a pipeline with one. Pass one of those, or use "
+            "thinbit.quantize for any other model."
+        )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ThinbitError(
+            f"{name}: has weights on the meta device. Load them first, and turn offloading on after optimize."
+        )
+    return Target(model, pipeline)
+
+
+def block_lists(transformer: nn.Module) -> list[str]:
+    """The names of the lists that hold the repeated blocks."""
+    return [
+        name
+        for name, child in transformer.named_children()
+        if isinstance(child, nn.ModuleList)
+        and any(not is_linear(block) and any(map(is_linear, block.modules())) for block in child)
+    ]
+
+
+def block_sites(transformer: nn.Module, skip: Iterable[str] | str) -> list[Site]:
+    """Every site, with a `reason` on the float ones that gain too little for their error."""
+    sites, lists = find_sites(transformer, skip), block_lists(transformer)
+    for site in sites:
+        if site.reason is None and site.name.partition(".")[0] not in lists:
+            site.reason = OUTSIDE
+        elif site.reason is None and LORA.search(site.name):
+            site.reason = ADAPTER
+    return sites
+
+
+def joined_sites(sites: Sequence[Site]) -> list[list[Site]]:
+    groups: dict[tuple[str, str, int], list[Site]] = {}
+    for site in sites:
+        blocks, index, inner = (*site.name.split(".", 2), "", "")[:3]
+        for kind, names in enumerate(JOINED):
+            if inner in names:
+                groups.setdefault((blocks, index, kind), []).append(site)
+    return list(groups.values())
