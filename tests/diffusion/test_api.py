@@ -64,6 +64,12 @@ def test_a_saved_plan_gives_the_same_image_on_another_copy(build, tmp_path):
     assert torch.equal(draw(second), draw(first))
 
 
+def test_a_transformer_inside_torch_compile_is_found():
+    pipeline = pipelines.pixart()
+    pipeline.transformer = torch.compile(pipeline.transformer, backend="eager")
+    assert optimize(pipeline, "int8")["transformer_blocks.0.ff.net.2"].scheme == "int8"
+
+
 def test_only_fuse_renames_another_transformers_layers():
     pipeline = pipelines.other()
     keys = list(pipeline.transformer.state_dict())

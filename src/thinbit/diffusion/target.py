@@ -65,7 +65,7 @@ def import_diffusers() -> Any:
 def open_target(given: object) -> Target:
     diffusers = import_diffusers()
     pipeline = given if isinstance(given, diffusers.DiffusionPipeline) else None
-    model = given if pipeline is None else getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+    model = given if pipeline is None else getattr(pipeline, "transformer", getattr(pipeline, "unet", None))
     model = unwrap(model) if isinstance(model, nn.Module) else model
     name = type(given).__name__
     if "UNet" in type(model).__name__:
