@@ -1,17 +1,41 @@
 """The commands under `thinbit bench`, and their options."""
 
 import re
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from thinbit.cli.options import MAX_SIDE, Batch, Cache, Device, Dtype, Floats, Json, KvCache, Results, Skip, Text
+from thinbit.cli.options import (
+    MAX_BATCH,
+    MAX_PIXELS,
+    MAX_SIDE,
+    Batch,
+    Cache,
+    Device,
+    Dtype,
+    Floats,
+    Json,
+    KvCache,
+    Results,
+    Skip,
+    Text,
+    not_negative,
+)
 from thinbit.errors import ThinbitError
 
 app = typer.Typer(
-    help="Time single layers, casts and decoding.\n\nExample: thinbit bench linear --rows 1", rich_markup_mode=None
+    help="Time single layers, casts, decoding and denoising.\n\nExample: thinbit bench linear --rows 1",
+    rich_markup_mode=None,
 )
+
+
+class Attention(StrEnum):
+    auto = "auto"
+    torch = "torch"
+    thinbit = "thinbit"
+    eight_bit = "8bit"
 
 
 @app.command("linear")
@@ -96,6 +120,74 @@ def decode(
 
     wanted = Wanted(batch, prompt_tokens, new_tokens, kv_cache.value)
     bench_decode.decode(model, scheme or [], skip or [], wanted, text, tokens, out, device, dtype.value).show(json)
+
+
+@app.command("diffusion")
+def diffusion(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A pipeline's hub name or folder. For random weights: pixart-sigma or flux-dev.",
+            show_default=False,
+        ),
+    ],
+    scheme: Annotated[
+        list[str] | None, typer.Option(help="Repeatable. The default is float, the 8-bit ones and auto.")
+    ] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, max=MAX_BATCH, help="Images at once. Repeatable. The default is 1.")
+    ] = None,
+    fuse: Annotated[bool | None, typer.Option("--fuse/--no-fuse", help="The default is both.")] = None,
+    compile: Annotated[
+        bool | None, typer.Option("--compile/--no-compile", help="The default is both on a GPU, and off on a CPU.")
+    ] = None,
+    sparsify: Annotated[
+        bool | None, typer.Option("--sparsify/--no-sparsify", help="The default is both on a GPU, and off on a CPU.")
+    ] = None,
+    attention: Annotated[Attention, typer.Option(help="thinbit and 8bit apply to the fused rows.")] = Attention.auto,
+    budget: Annotated[
+        float | None, typer.Option(callback=not_negative, help="Relative error, for auto. The default is 0.05.")
+    ] = None,
+    size: Annotated[
+        int | None, typer.Option(min=16, max=MAX_PIXELS, help="Height and width. The default is the model's.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Denoising steps. The default is the pipeline's.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="Repeatable. The last is timed and compared. The default is built in.")
+    ] = None,
+    call_option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Another argument of the pipeline. Repeatable.")
+    ] = None,
+    images: Annotated[bool, typer.Option("--images", help="Write each row's image beside the untouched one.")] = False,
+    out: Results = Path("bench"),
+    device: Device = None,
+    dtype: Floats = Dtype.bfloat16,
+    json: Json = False,
+) -> None:
+    """Time, memory and error of a denoising step for each scheme and switch. With real weights, also PSNR.
+
+    Example: thinbit bench diffusion pixart-sigma --scheme float --scheme fp8+fp8 --batch 1 --batch 4
+    """
+    if attention in (Attention.thinbit, Attention.eight_bit) and fuse is False:
+        raise ThinbitError(f"--attention: {attention.value} is part of the fused step. Leave out --no-fuse.")
+    from thinbit.cli import bench_diffusion
+
+    request = bench_diffusion.Request(
+        schemes=scheme or [],
+        batch_sizes=batch or [],
+        fuse=fuse,
+        compile=compile,
+        sparsify=sparsify,
+        attention=attention.value,
+        budget=budget,
+        size=size,
+        steps=steps,
+        prompts=prompt or None,
+        options=call_option or [],
+        images=images,
+    )
+    bench_diffusion.diffusion(model, request, out, device, dtype.value).show(json)
 
 
 def _shapes(texts: list[str] | None) -> list[tuple[int, int]]:

@@ -1,8 +1,6 @@
 """`thinbit bench decode`."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import torch
 from thinbit.bench import architectures, presets
 from thinbit.bench import decode as decoding
 from thinbit.bench.decode import Measurement, Workload
-from thinbit.cli.bench_results import bench_device, table, writable, write, written
+from thinbit.cli.bench_results import bench_device, grouped, table, writable, write, written
 from thinbit.cli.flags import with_flags
 from thinbit.cli.output import Output
 from thinbit.cli.workload import Wanted, check_fits, describe, fitted
@@ -86,13 +84,13 @@ def decode(
                 bars = {f"{Path(name).name}, {weights} weights\n{describe(job.workload)}": speeds}
                 write(stem, about, rows, bars, "tok/s", baseline=next(iter(speeds.values())))
             advance()
-    failure = " ".join(_grouped((row["scheme"], row["error"]) for row in rows if row["error"]))
+    failure = " ".join(grouped((row["scheme"], row["error"]) for row in rows if row["error"]))
     if not speeds:
         raise ThinbitError(failure)
 
     judged = f"; judged on {about['text_tokens']:,} tokens of {text}" if text else ""
     heading = f"{name} with {weights} weights, floats in {dtype}; {describe(job.workload)}{judged}"
-    notes = _grouped((row["scheme"], note) for row in rows for note in row["notes"])
+    notes = grouped((row["scheme"], note) for row in rows for note in row["notes"])
     lines = [heading, "", *table(rows, COLUMNS), "", *notes, written(stem, about)]
     return Output(lines, about | {"results": rows}, failure or None)
 
@@ -158,11 +156,3 @@ def _row(job: Job, scheme: str) -> dict[str, Any]:
         else:
             row["error"] = f"the model fails ({type(error).__name__}: {first_line(error)}). Check its config."
     return row
-
-
-def _grouped(remarks: Iterable[tuple[str, str]]) -> list[str]:
-    """Each remark once, after the schemes that it applies to."""
-    schemes = defaultdict(list)
-    for scheme, remark in remarks:
-        schemes[remark].append(scheme)
-    return [f"{', '.join(names)}: {remark}" for remark, names in schemes.items()]

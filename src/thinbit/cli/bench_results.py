@@ -1,6 +1,7 @@
 """What the benchmarks share: their device, their folder, and their table."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,14 @@ def table(rows: Rows, columns: Columns) -> list[str]:
     cells = [[_cell(row[key], style) for key, (_, style) in columns.items()] for row in rows]
     numbers = [index for index, (_, style) in enumerate(columns.values()) if style != "s"]
     return format_table([[heading for heading, _ in columns.values()], *cells], right=numbers)
+
+
+def grouped(remarks: Iterable[tuple[str, str]]) -> list[str]:
+    """Each remark once, after the rows that it applies to."""
+    rows = defaultdict(list)
+    for row, remark in remarks:
+        rows[remark].append(row)
+    return [f"{', '.join(names)}: {remark}" for remark, names in rows.items()]
 
 
 def _cell(value: Any, style: str) -> str:

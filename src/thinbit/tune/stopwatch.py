@@ -29,10 +29,15 @@ TOLERANCE = 0.03
 """Of the outputs' mean size, plus as much of each output. Several times what bfloat16 rounding can explain."""
 
 
+def environment(device: torch.device) -> dict[str, str]:
+    """What must be the same for a cached timing to apply."""
+    return devices.facts(device) | {"kernels": registry.source_digest()}
+
+
 class Stopwatch:
     def __init__(self, device: torch.device, clock: Clock) -> None:
         self.device, self.clock = device, clock
-        self.cache = Cache(devices.facts(device) | {"kernels": registry.source_digest()})
+        self.cache = Cache(environment(device))
         self.timed = 0
         self.ran_out = False
         self.failures: dict[str, str] = {}
