@@ -20,6 +20,9 @@ TEMPLATE_ONLY: dict[str, Any] = {
     "triton.num_decompose_k_splits": 0,  # that candidate calls cuBLAS
     "shape_padding": False,
 }
+LARGE_TILES = {"test_configs.autotune_choice_desc_regex": r"BLOCK_K=64, BLOCK_M=128, BLOCK_N=(128|256)"}
+"""Each tile takes seconds to compile, for each shape, and the small ones cannot win on a large product."""
+LARGE_SIDE = 256
 FP8_MULTIPLE = 16
 
 
@@ -75,6 +78,7 @@ def _scaled(a: Tensor, b: Tensor, *, by_row: bool) -> Call:
 
 def _template(a: Tensor, b: Tensor) -> Call:
     torch.compiler.reset()  # after a few shapes, torch would stop compiling and call cuBLAS
-    compiled = torch.compile(lambda x, y: x @ y, dynamic=False, fullgraph=True, options=TEMPLATE_ONLY)
+    options = TEMPLATE_ONLY | (LARGE_TILES if min(*a.shape, *b.shape) >= LARGE_SIDE else {})
+    compiled = torch.compile(lambda x, y: x @ y, dynamic=False, fullgraph=True, options=options)
     compiled(a, b)
     return functools.partial(compiled, a, b)
