@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
@@ -13,7 +14,7 @@ from thinbit.kernels.casts import run as casts
 from thinbit.kernels.casts.sources import Cast
 from thinbit.kernels.hopper.product import Product
 from thinbit.kernels.hopper.recipes import Tiling, recipe_for, widening_source
-from thinbit.kernels.hopper.tilings import ROWS, ranked
+from thinbit.kernels.hopper.tilings import ROWS, WAVE_ROWS, fewest_waves, ranked
 from thinbit.kernels.hopper.units import COLUMNS as UNIT_COLUMNS
 from thinbit.kernels.hopper.units import ROWS as UNIT_ROWS
 from thinbit.kernels.kernel import Problem, Run
@@ -60,6 +61,9 @@ def products(problem: Problem, rank: int = 0) -> Callable[[int], Product]:
 
     @functools.lru_cache(1024)
     def for_rows(rows: int) -> Product:
+        if rank == 0 and rows > WAVE_ROWS and recipe.is_dense_by_row and min(problem.shape) >= 1024:
+            processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
+            return tiled(fewest_waves(rows, problem.shape[0], processors, promotes=recipe.promotes))
         step = bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1)
         tiling = ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1]
         short = tiling if problem.scheme.dynamic else tiling.shortened(rows)

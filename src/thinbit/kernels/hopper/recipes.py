@@ -79,6 +79,11 @@ class Recipe:
     crowded: bool = False
     """Its scales take so many registers that two large tiles a warpgroup would spill."""
 
+    @property
+    def is_dense_by_row(self) -> bool:
+        """Both sides are 8-bit, with nothing but a scale for each row."""
+        return self.kernel == "eight_bit" and self.x_scales == "row" and not self.instruction.sparse
+
     def fitted(self, tiling: Tiling, inputs: int) -> Tiling:
         """The nearest tiling that suits this recipe and row length. Every part of K needs a stage."""
         if tiling.split * tiling.teams > -(-inputs // self.stage_k):

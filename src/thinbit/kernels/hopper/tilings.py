@@ -13,6 +13,14 @@ TABLE = Path(__file__).with_name("tilings.json")
 """{family: {"KxN": a tiling for each of ROWS, as its fields joined by commas, with spaces between tilings}}"""
 ROWS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 """A call takes the tiling of the first count that is not below its own, or else of the last."""
+WAVE_ROWS = 2048
+WAVE_COSTS = {
+    Tiling(256, 2, 1, crew=2, eager=1): (1.0, 1.08),
+    Tiling(224, 2, 1, crew=2, eager=1): (1.05, 1.1),
+    Tiling(192, 3, 1, crew=2, eager=1): (1.01, 1.03),
+    Tiling(128, 3, 1, crew=2, eager=1): (1.11, 1.11),
+}
+"""An 8-bit product's relative time for each result on an H100, without and with promotion of its sums."""
 
 
 def family_of(scheme: Scheme) -> str:
@@ -31,6 +39,16 @@ def ranked(scheme: Scheme, recipe: Recipe, shape: tuple[int, int], step: int) ->
     (outputs, inputs), shapes = shape, measured_tilings()[family_of(scheme)]
     tilings = [recipe.fitted(shapes[measured][step], inputs) for measured in most_alike(shapes, outputs, inputs)]
     return [tiling for tiling in dict.fromkeys(tilings) if recipe.source(tiling, outputs)]
+
+
+def fewest_waves(rows: int, outputs: int, processors: int, *, promotes: bool) -> Tiling:
+    """For a dense 8-bit product of more than WAVE_ROWS rows, where a last wave that is nearly empty costs the most."""
+
+    def cost(tiling: Tiling) -> float:
+        jobs = -(-rows // tiling.block_m) * -(-outputs // (tiling.block_n * tiling.crew))
+        return -(-jobs // (processors // tiling.crew)) * tiling.block_m * tiling.block_n * WAVE_COSTS[tiling][promotes]
+
+    return min(WAVE_COSTS, key=cost)
 
 
 def most_alike(shapes: Iterable[tuple[int, int]], outputs: int, inputs: int) -> list[tuple[int, int]]:
