@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import pickle
@@ -99,6 +100,18 @@ def test_a_prompt_changed_in_place_in_the_middle_of_an_image_is_used(pair):
     expected, found = (pipeline.transformer(*arguments, **options)[0] for pipeline in pair)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(first, found)
+
+
+@torch.no_grad()
+def test_any_caption_mask_counts():
+    stock, fast = (pipelines.pixart().transformer for _ in range(2))
+    attach(fast, FUSED)
+    call = (torch.randn(3, 4, 16, 16), torch.randn(3, 4, 32) * 9, torch.tensor([7] * 3))
+    mask = torch.tensor([[0, 1, 0, 1], [0, 0, 0, 0], [1, 0, 0, 0]])
+    for each in (mask, mask.bool(), mask.float(), 1 - mask / 2**13):
+        with pytest.warns(UserWarning, match="mask values") if float(each[0, 1]) % 1 else contextlib.nullcontext():
+            expected, found = (model(*call, encoder_attention_mask=each).sample for model in (stock, fast))
+        torch.testing.assert_close(found, expected, rtol=0, atol=2e-3)
 
 
 def test_a_lora_loaded_afterwards_counts_and_merging_it_brings_the_step_back():

@@ -14,7 +14,7 @@ from thinbit.diffusion.flux import FluxStep
 from thinbit.diffusion.layers import can_join
 from thinbit.diffusion.pixart import PixArtStep
 from thinbit.diffusion.runner import Runner
-from thinbit.diffusion.step import Step
+from thinbit.diffusion.step import Step, device_of
 from thinbit.errors import ThinbitError
 from thinbit.nn.classes import adapt, revert, warn
 from thinbit.nn.fuse import fusing
@@ -173,6 +173,6 @@ def _step_notes(transformer: Any, step: type[Step], switches: Switches) -> list[
     if apart := sum(not can_join(layers) for layers in step.siblings(transformer)):
         notes.append(f"{apart} groups such as q/k/v stay apart: their schemes differ, or are not stored row by row.")
     if switches.compile:
-        on_gpu = transformer.device.type == "cuda"
+        on_gpu = device_of(transformer).type == "cuda"
         notes.append("It runs as a CUDA graph." if on_gpu else "Once it is on a GPU, it runs as a CUDA graph.")
     return notes

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,10 +24,15 @@ LEAD = 1.03
 
 @dataclass(frozen=True)
 class Mask:
+    """Each image attends to its first `counts` keys."""
+
+    counts: Tensor
     additive: Tensor
-    """[batch, keys]"""
-    prepared: Any
-    """For our kernel."""
+
+    @classmethod
+    def of(cls, counts: Tensor, keys: int, dtype: torch.dtype) -> Self:
+        hidden = torch.arange(keys, device=counts.device) >= counts[:, None]
+        return cls(counts.int(), torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf))
 
 
 Backend = Callable[[Tensor, Tensor, Tensor, int, Mask | None], Tensor]
@@ -43,9 +48,6 @@ class Attention:
         self.choice, self.own_kernel = choice, own_kernel and choice != "torch"
         self.chosen: dict[Shape, Backend] = {}
         self.timings: list[dict[str, Any]] = []
-
-    def mask(self, additive: Tensor) -> Mask:
-        return Mask(additive, _kernel().prepare_bias(additive) if self.own_kernel else None)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None = None) -> Tensor:
         shape = (len(q), heads, q.shape[1], k.shape[1], q.shape[2] // heads, mask is not None, q.dtype, q.device)
@@ -72,7 +74,7 @@ class Attention:
 
     def _backends(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> dict[str, Backend]:
         if self.own_kernel and self.choice == "8bit" and mask is None and q.shape == k.shape:
-            return {"thinbit, 8-bit": lambda q, k, v, heads, _: _kernel().attend_in_8_bits(q, k, v, heads)}
+            return {"thinbit, 8-bit": functools.partial(_in_own_kernel, eight_bit=True)}
         found: dict[str, Backend] = {"thinbit": _in_own_kernel} if self.own_kernel else {}
         if q.is_cuda and self.choice != "thinbit":
             cuda = torch.backends.cuda
@@ -88,15 +90,12 @@ def head_refusal(head: int) -> str | None:
     return None if head % 8 == 0 and head <= sources.MAX_HEAD else f"need a head size of 8, 16, ... {sources.MAX_HEAD}"
 
 
-def _kernel() -> Any:
-    from thinbit.kernels.denoising import attention
+def _in_own_kernel(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None, *, eight_bit: bool = False
+) -> Tensor:
+    from thinbit.kernels.denoising.attention import attend
 
-    return attention
-
-
-def _in_own_kernel(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> Tensor:
-    result: Tensor = _kernel().attend(q, k, v, heads, mask.prepared if mask else None)
-    return result
+    return attend(q, k, v, heads, mask.counts if mask else None, eight_bit=eight_bit)
 
 
 def _by_head(

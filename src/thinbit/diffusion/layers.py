@@ -60,7 +60,7 @@ class _Product:
         if x.scales is not None:
             codes = x.values.flatten(0, 1)
             y: Tensor = _for_codes(self.problem)(len(codes))(codes, x.scales, self.parts, self.bias)
-            return y.unflatten(0, x.values.shape[:2])
+            return y.view(*x.values.shape[:2], -1)
         if self.key is None:
             return linear(x.values, self.parts[0], self.bias)
         return ops.linear(x.values, self.parts, self.bias, self.key)

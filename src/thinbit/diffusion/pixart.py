@@ -13,8 +13,6 @@ from thinbit.diffusion.step import Call, Step, Tensors, dtype_of, has_shape
 from thinbit.kernels.denoising.plain import Change, Norm, Operand
 
 CONDITIONS = ("resolution", "aspect_ratio")
-MASKED = -10000.0
-"""What diffusers adds to a masked key's score."""
 
 
 class Block:
@@ -65,6 +63,8 @@ class PixArtStep(Step):
             return None
         if not (mask is None or has_shape(mask, *text.shape[:2])) or {latents.dtype, text.dtype} != {dtype_of(model)}:
             return None
+        if mask is not None and mask.is_floating_point() and not (mask == mask.round()).all():
+            return None
         given = arguments["added_cond_kwargs"] or {}
         conditions = {name: given.get(name) for name in CONDITIONS if model.use_additional_conditions}
         if not all(isinstance(each, Tensor) for each in conditions.values()):
@@ -74,12 +74,17 @@ class PixArtStep(Step):
 
     def prepare(self, model: Any, call: Call) -> Prepared:
         text, mask = call.prompt["text"], call.prompt.get("mask")
+        if mask is not None:
+            # Attention does not depend on the keys' order, so those that count go first. diffusers takes 10,000 from
+            # a masked key's score, which changes nothing if all are masked.
+            counted = mask == mask.amax(1, keepdim=True)
+            text = text.take_along_dim(counted.byte().argsort(dim=1, descending=True, stable=True)[..., None], 1)
         text = text if model.caption_projection is None else model.caption_projection(text)
         return Prepared(
             _positions(model.pos_embed, call.moving["latents"]),
             torch.stack([block.scale_shift_table for block in model.transformer_blocks]),
             [block.caption_kv(Operand(text)) for block in self.blocks],
-            None if mask is None else self.attention.mask((1 - mask.to(text.dtype)) * MASKED),
+            None if mask is None else Mask.of(counted.sum(1), text.shape[1], text.dtype),
         )
 
     def run(self, model: Any, moving: Tensors, prepared: Prepared) -> Tensor:

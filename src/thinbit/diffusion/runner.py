@@ -2,14 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinbit.diffusion import watch
-from thinbit.diffusion.step import Call, Step, Tensors
+from thinbit.diffusion.step import Call, Step, Tensors, device_of
 from thinbit.measure.graphs import run_and_capture
 from thinbit.nn.ops import is_traced
 
@@ -64,8 +64,8 @@ class Runner:
                 return f"the call has {name}"
         call = self.kind.read(model, arguments)
         if call is None:
-            return "the call's tensors have unusual shapes or dtypes"
-        tensors, device = [*call.prompt.values(), *call.moving.values()], model.proj_out.bias.device
+            return "the call's tensors have unusual shapes, dtypes or mask values"
+        tensors, device = [*call.prompt.values(), *call.moving.values()], device_of(model)
         if any(each.device != device for each in tensors):
             return f"some of the call's tensors are not on {device}"
         if torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *model.parameters())):
@@ -88,19 +88,36 @@ class Shape:
         self.results: dict[str, Any] = {}
         self.graphs: dict[str, torch.cuda.CUDAGraph] = {}
         self.done = torch.cuda.Event() if call.moving["latents"].is_cuda else None
+        self.last_prompt: Tensors = {}
+        self.steps = self.steps_before = 0
+        """Of this image so far, and of the one before it."""
 
     def run(self, model: Any, call: Call) -> Tensor:
+        """A GPU would idle while the host learns whether the image continues. So the step starts on a guess, and a
+        wrong one is made good afterwards."""
         if self.done:
             self.done.wait()  # the call before may have been on another stream
-        same_image = self._continues(call)
+        continues = _arriving(self._continues(call))
+        same_tensors = all(each is self.last_prompt.get(name) for name, each in call.prompt.items())
+        likely = same_tensors and self.steps != self.steps_before
+        guess = self.steps > 0 and (likely if self.done else continues())
         _copy(call.moving, self.held.moving)
-        if not (self.results and same_image.item()):
-            _copy(call.prompt, self.held.prompt)
-            self._do("prepare", model, self.held)
-        output: Tensor = self._do("run", model, self.held.moving, self.results["prepare"]).clone()
+        output = self._step(model, None if guess else call.prompt)
+        if guess and not continues():
+            output = self._step(model, call.prompt)
+        if not (self.steps and continues()):
+            self.steps_before, self.steps = self.steps, 0
+        self.last_prompt, self.steps = call.prompt, self.steps + 1
         if self.done:
             self.done.record()
         return output
+
+    def _step(self, model: Any, new_prompt: Tensors | None) -> Tensor:
+        if new_prompt:
+            _copy(new_prompt, self.held.prompt)
+            self._do("prepare", model, self.held)
+        output: Tensor = self._do("run", model, self.held.moving, self.results["prepare"])
+        return output.clone()
 
     def _continues(self, call: Call) -> Tensor:
         """The prompt is compared by value. A timestep that does not fall starts a new image, which covers a weight
@@ -119,6 +136,19 @@ class Shape:
                 self.graphs[name] = run_and_capture(compute, self.held.moving["latents"].device)
             self.graphs[name].replay()
         return self.results[name]
+
+
+def _arriving(flag: Tensor) -> Callable[[], bool]:
+    """Reading it waits only for the work that was queued before this call."""
+    if not flag.is_cuda:
+        return lambda: bool(flag)
+    on_host, arrived = flag.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def read() -> bool:
+        arrived.synchronize()
+        return bool(on_host)
+
+    return read
 
 
 def _copy(source: Tensors, target: Tensors) -> None:

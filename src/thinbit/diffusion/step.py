@@ -48,7 +48,7 @@ class Step(ABC):
         head = model.config.attention_head_dim
         if 5 * head * model.config.num_attention_heads > sources.MAX_WIDTH:
             return f"need a width of at most {sources.MAX_WIDTH // 5}"
-        return sources.refusal(model.device, dtype_of(model)) or head_refusal(head)
+        return sources.refusal(device_of(model), dtype_of(model)) or head_refusal(head)
 
     @classmethod
     def config_refusal(cls, model: Any) -> str | None:
@@ -79,6 +79,12 @@ class Step(ABC):
     def activated(self, layer: Layers, plain: Tensor | None = None, gated: Tensor | None = None) -> Tensor:
         """Gives the layer `plain`, and beside it the GELU of `gated`."""
         return layer(self.rows.activate(plain, gated, layer.cast))[0]
+
+
+def device_of(model: Any) -> torch.device:
+    """diffusers' own `device` and `dtype` walk the whole model."""
+    device: torch.device = model.proj_out.bias.device
+    return device
 
 
 def dtype_of(model: Any) -> torch.dtype:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from thinbit.diffusion.step import Step, dtype_of
+from thinbit.diffusion.step import Step, device_of, dtype_of
 from thinbit.nn.layers import QuantLinear
 from thinbit.nn.stock import alteration
 
@@ -46,7 +46,9 @@ def obstacle(model: Any, step: type[Step]) -> str | None:
     for name, parameter in model.named_parameters():
         if not _is_plain(parameter):
             return f"{name} is a {type(parameter).__name__}"
-        if parameter.device != model.device or (parameter.is_floating_point() and parameter.dtype != dtype_of(model)):
+        if parameter.device != device_of(model) or (
+            parameter.is_floating_point() and parameter.dtype != dtype_of(model)
+        ):
             return f"{name} has another device or dtype than the rest"
     return step.config_refusal(model)
 

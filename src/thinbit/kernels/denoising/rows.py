@@ -16,7 +16,8 @@ from thinbit.kernels.denoising.plain import Change, Norm, Operand
 from thinbit.kernels.nvrtc.launch import address, aligned, load
 
 MODULATE, ACTIVATE, ROTATE = struct.Struct("17QIf"), struct.Struct("8Q2I"), struct.Struct("22QIf")
-_modulate, _activate, _rotate = map(functools.cache, (sources.modulate, sources.activate, sources.rotate_heads))
+_modulate, _activate = functools.cache(sources.modulate), functools.cache(sources.activate)
+_rotate = functools.cache(sources.rotate_heads)
 
 
 def modulate(x: Tensor, change: Change | None, norm: Norm | None, cast: Spec | None) -> Operand:

@@ -10,8 +10,6 @@ from thinbit.kernels.nvrtc.source import Source
 from thinbit.kernels.nvrtc.tools import missing_tool
 
 MAX_HEAD, MAX_WIDTH = 128, 1 << 15
-PACKED_KEYS = 128
-"""In a tile of pack_heads.cu."""
 BLOCK_SHARED_BYTES = 227 * 1024
 ROW_DEPTH = 5
 """How many loads of a row a thread has in flight, at most."""
@@ -22,17 +20,16 @@ class Tiling(NamedTuple):
 
     groups: int
     keys: int
-    box: int = 128
-    overlap: bool = False
-    turns: bool = False
-    fill: bool = True
-    guess: bool = False
+    overlap: bool
+
+    @property
+    def queries(self) -> int:
+        return 64 * self.groups
 
 
-def tiling_for(head: int, *, biased: bool = False, eight_bit: bool = False) -> Tiling:
-    if eight_bit:
-        return Tiling(3 if head <= 72 else 2, PACKED_KEYS, overlap=True)
-    return Tiling(4, 80 if biased else 96) if head <= 72 else Tiling(2, 128, overlap=True)
+def tiling_for(head: int, *, eight_bit: bool) -> Tiling:
+    """Four groups hide each other's waits best, where their sums fit in the registers."""
+    return Tiling(4, 80, overlap=False) if head <= 72 else Tiling(2, 128, overlap=True)
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -54,10 +51,9 @@ def rotate_heads(width: int, head: int, dtype: torch.dtype, *, moves: bool) -> S
     return Source.of("denoising/rotate_heads.cu", constants, threads=128)
 
 
-def pack_heads(head: int, dtype: torch.dtype) -> Source:
-    return Source.of(
-        "denoising/pack_heads.cu", _elements(dtype) | {"HEAD": head}, threads=PACKED_KEYS, beside_products=True
-    )
+def pack_heads(head: int, dtype: torch.dtype, tiling: Tiling) -> Source:
+    constants = _elements(dtype) | {"HEAD": head, "KEYS": tiling.keys}
+    return Source.of("denoising/pack_heads.cu", constants, threads=32 * -(-tiling.keys // 32), beside_products=True)
 
 
 def packed_head(head: int) -> int:
@@ -65,16 +61,17 @@ def packed_head(head: int) -> int:
     return -(-head // 32) * 32
 
 
-def attend(head: int, dtype: torch.dtype, tiling: Tiling, *, biased: bool = False, eight_bit: bool = False) -> Source:
-    row = packed_head(head) if eight_bit else -(-2 * head // tiling.box) * tiling.box
-    queries, stage = tiling.groups * (64 * row + 16), tiling.keys * (row + (head if eight_bit else row)) + 32
+def attend(head: int, dtype: torch.dtype, tiling: Tiling, *, eight_bit: bool) -> Source:
+    boxes = -(-head // 64) * 128
+    row = packed_head(head) if eight_bit else boxes
+    queries, stage = tiling.groups * (64 * row + 16), tiling.keys * (row + boxes) + 32
     stages = min(4, (BLOCK_SHARED_BYTES - queries) // stage)
     wide = "f16" if dtype == torch.float16 else "bf16"
-    first, second = ("s8", "e4m3") if eight_bit else (wide, wide)
-    scores = Instruction(w_type=first, x_type=first, w_in_registers=False)
-    sums = Instruction(w_type=second, x_type=second, w_in_registers=True, x_transposed=not eight_bit)
+    narrow = "s8" if eight_bit else wide
+    scores = Instruction(w_type=narrow, x_type=narrow, w_in_registers=False)
+    sums = Instruction(w_type=wide, x_type=wide, w_in_registers=True, x_transposed=True)
     constants = {name.upper(): value for name, value in tiling._asdict().items()}
-    constants |= {"HEAD": head, "STAGES": stages, "BIASED": biased, "EIGHT_BIT": eight_bit}
+    constants |= {"HEAD": head, "STAGES": stages, "EIGHT_BIT": eight_bit}
     return Source.of(
         "denoising/attend.cu",
         _elements(dtype) | constants,

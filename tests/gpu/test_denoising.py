@@ -1,0 +1,187 @@
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import thinbit
+from thinbit.formats.schemes import for_activations, parse
+from thinbit.kernels.denoising import plain, sources
+from thinbit.kernels.denoising.plain import Change, Norm
+
+CUDA = torch.device("cuda", 0)
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+pytestmark = [
+    pytest.mark.skipif(
+        not torch.cuda.is_available() or sources.refusal(CUDA, torch.bfloat16) is not None, reason="needs an H100"
+    ),
+    pytest.mark.filterwarnings("error:thinbit"),
+]
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=CUDA).to(dtype)
+
+
+def row_error(found, expected):
+    """The worst token's."""
+    return float(((found.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)).max())
+
+
+def in_float64(q, k, v, heads, bias=None):
+    by_head = (x.double().unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    mask = None if bias is None else bias.double()[:, None, None]
+    return scaled_dot_product_attention(*by_head, mask).transpose(1, 2).flatten(2)
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [48, 1152, 3072])
+def test_row_kernels_match_their_twins_and_their_codes_match_encode(width, dtype):
+    from thinbit.kernels.denoising import rows
+
+    stream, change, up = (random(3, 41, size, dtype=dtype)[:, 4:] for size in (width, width, 4 * width))
+    gate, shift, scale = random(3, 3 * width, dtype=dtype).chunk(3, 1)
+    cases = [(Change(change, gate), Norm(shift, scale, 1e-6)), (Change(change), None), (None, Norm(shift, scale, 0.1))]
+    calls = [lambda ops, x, cast, case=case: ops.modulate(x, *case, cast) for case in cases]
+    calls += [lambda ops, x, cast: ops.activate(x, up, cast), lambda ops, x, cast: ops.activate(x, None, cast)]
+    for index, call in enumerate(calls):
+        ours, theirs = stream.clone() + 3, stream.clone() + 3
+        floats = call(rows, ours, None).values
+        torch.testing.assert_close(floats, call(plain, theirs, None).values, rtol=0.01, atol=0.01)
+        torch.testing.assert_close(ours, theirs)
+        spec = for_activations(parse("int8+int8" if index % 2 else "fp8+fp8").activations)
+        codes, scales = call(rows, stream.clone() + 3, spec)
+        expected = thinbit.encode(floats.flatten(0, 1).cpu(), str(spec)).parts
+        assert torch.equal(codes.flatten(0, 1).cpu(), expected["codes"].view(torch.uint8))
+        assert torch.equal(scales.flatten().cpu().view(torch.int32), expected["scales"].flatten())
+
+
+@pytest.mark.parametrize(("heads", "head"), [(3, 16), (24, 128)])
+def test_rotated_heads_match_their_twin(heads, head):
+    from thinbit.kernels.denoising import rows
+
+    qkv, tables = (
+        random(2, 37, 3 * heads * head),
+        ([random(head), random(head)], *random(2, 37, head, dtype=torch.float32)),
+    )
+    results = []
+    for ops in (rows, plain):
+        moved, in_place = torch.zeros(3, 2, 40, heads * head, device=CUDA, dtype=qkv.dtype), qkv.clone()
+        ops.rotate_heads(qkv.chunk(3, -1), list(moved[:, :, 3:]), *tables, 1e-6)
+        ops.rotate_heads(in_place.chunk(3, -1), None, *tables, 1e-6)
+        results.append((moved, in_place))
+    torch.testing.assert_close(*results)
+
+
+@DTYPES
+@pytest.mark.parametrize("head", [8, 24, 64, 72, 80, 128])
+def test_attention_matches_float64(head, dtype):
+    from thinbit.kernels.denoising import attention
+
+    for batch, heads, tokens in ((1, 1, 1), (2, 3, 95), (1, 2, 384), (3, 25, 601)):
+        q, k, v = random(batch, tokens, 3 * heads * head, dtype=dtype).chunk(3, -1)
+        assert row_error(attention.attend(q, k, v, heads, eight_bit=True), in_float64(q, k, v, heads)) < 0.06
+        k[0, 200:203] *= 40  # scores that leap past any float's range, in the middle of a row
+        k[-1, 300:400] *= 4
+        assert row_error(attention.attend(q, k, v, heads, None), in_float64(q, k, v, heads)) < 0.01
+    for keys in (1, 77, 300):
+        k, v = random(3, keys, 2 * heads * head, dtype=dtype).chunk(2, -1)
+        counts = torch.tensor([1, (keys + 1) // 2, keys], device=CUDA, dtype=torch.int32)
+        bias = -1e4 * (torch.arange(keys, device=CUDA) >= counts[:, None])
+        found = attention.attend(q, k, v, heads, counts)
+        assert row_error(found, in_float64(q, k, v, heads, bias)) < 0.01
+
+
+def test_attention_keeps_a_nan_in_its_own_image_and_8_bits_ignore_a_large_channel_of_the_keys():
+    from thinbit.kernels.denoising import attention
+
+    q, k, v = random(2, 500, 3 * 144).chunk(3, -1)
+    k[..., 5] += 50
+    expected = in_float64(q, k, v, 2)
+    k[0, 250, 0] = torch.nan
+    for found in (attention.attend(q, k, v, 2, None), attention.attend(q, k, v, 2, eight_bit=True)):
+        assert found[0, :, :72].isnan().all() and row_error(found[1], expected[1]) < 0.06
+
+
+@pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
+def test_products_of_many_rows_match_float64_in_each_tiling(scheme, monkeypatch):
+    from thinbit.kernels.hopper import bind, tilings
+
+    layer = torch.nn.Linear(1040, 1100 + 4 * ("fast" in scheme), device=CUDA, dtype=torch.bfloat16).requires_grad_(
+        False
+    )
+    thinbit.quantize(layer, scheme)
+    for rows, tiling in enumerate(tilings.WAVE_COSTS, 5001):
+        monkeypatch.setattr(bind, "fewest_waves", lambda *_, tiling=tiling, **__: tiling)
+        x = random(rows, 1040)
+        rounded = thinbit.encode(x, scheme.split("+")[0]).decode(torch.float64)
+        assert row_error(layer(x), rounded @ layer.encoded().decode(torch.float64).T + layer.bias) < 0.01
+
+
+def outputs(pipeline, **options):
+    from pipelines import draw
+
+    calls = []
+    with pipeline.transformer.register_forward_hook(
+        lambda _, *call: calls.append(copy.deepcopy(call)), with_kwargs=True
+    ):
+        draw(pipeline, **options)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("scheme", "attention", "dtype", "tolerance"),
+    [
+        ("float", "auto", torch.bfloat16, 0.02),
+        ("float", "torch", torch.float16, 0.004),
+        ("float", "auto", torch.float32, 0.002),
+        ("fp8+fp8", "thinbit", torch.bfloat16, 0.06),
+        ("int8+int8", "8bit", torch.float16, 0.04),
+        ("fp8", "thinbit", torch.bfloat16, 0.05),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["pixart", "flux"])
+def test_graphed_pipelines_match_the_untouched_one(name, scheme, attention, dtype, tolerance):
+    pipelines = pytest.importorskip("pipelines")
+    stock, fast = (getattr(pipelines, name)(dtype).to(CUDA) for _ in range(2))
+    thinbit.diffusion.optimize(fast, scheme, attention=attention)
+    for options in ({}, {"prompt": "a blue whale"}, {"height": 48, "num_images_per_prompt": 2}, {}):
+        for arguments, keywords, (found,) in outputs(fast, **options):
+            with torch.no_grad():
+                expected = stock.transformer(*arguments, **keywords)[0].float()
+            assert (found - expected).norm() < tolerance * expected.norm()
+
+
+@torch.inference_mode()
+def test_a_wrong_guess_that_the_image_continues_is_made_good():
+    pipelines = pytest.importorskip("pipelines")
+    stock, fast = (pipelines.pixart(torch.float16).to(CUDA) for _ in range(2))
+    thinbit.diffusion.optimize(fast, "float", attention="thinbit")
+    arguments, keywords, _ = outputs(stock)[0]
+    for step in range(6):
+        keywords["timestep"] = keywords["timestep"] - 1
+        keywords["encoder_hidden_states"].mul_(-3 if step in (3, 4) else 1)
+        expected, found = (each.transformer(*arguments, **keywords)[0].float() for each in (stock, fast))
+        assert (found - expected).norm() < 0.004 * expected.norm()
+
+
+def test_moving_to_the_cpu_frees_the_graphs_and_offloading_works():
+    pipelines = pytest.importorskip("pipelines")
+    pipeline = pipelines.pixart(torch.bfloat16).to(CUDA)
+    thinbit.diffusion.optimize(pipeline, "fp8+fp8", attention="thinbit")
+    expected = pipelines.draw(pipeline)
+    pipeline.to("cpu")
+    assert not pipeline.transformer._thinbit_speed.runner.shapes
+    pipeline.enable_model_cpu_offload()
+    for _ in range(2):
+        assert torch.equal(pipelines.draw(pipeline), expected)
+
+
+@pytest.mark.parametrize("name", ["pixart", "flux", "other"])
+def test_auto_holds_its_budget(name):
+    pipelines = pytest.importorskip("pipelines")
+    pipeline = getattr(pipelines, name)(torch.bfloat16).to(CUDA)
+    options = {"call_options": pipelines.call_options(pipeline), "compile": name != "other"}
+    plan = thinbit.diffusion.optimize(pipeline, "auto", budget=0.05, schemes="fp8+fp8", **options)
+    assert plan.result.error <= 0.05 and any("at the same seed" in note for note in plan.notes)
