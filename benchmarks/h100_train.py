@@ -49,7 +49,8 @@ def converted_loss(model: torch.nn.Module, case: str) -> Callable[[torch.Tensor]
 
 def kind_of(kernel: str) -> str:
     name = kernel.lower()
-    if not name.startswith("triton") and any(word in name for word in ("flash", "sdpa", "fmha")):
+    in_torch = not name.startswith("triton") and any(word in name for word in ("flash", "sdpa", "fmha"))
+    if in_torch or name in ("attend", "query_gradient", "key_gradient"):
         return "attention"
     return "products" if any(word in name for word in ("nvjet", "gemm", "cutlass")) else "other"
 

@@ -5,13 +5,22 @@ from sweeps import blocks, squares, write_config
 import thinbit.train
 
 
-def test_a_compiled_sweep_with_its_retry_and_its_products(tmp_path):
+def small_config(folder):
     sizes = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
-    config = write_config(tmp_path, vocab_size=512, **sizes)
-    sweep = thinbit.train.tune(config, micro_batches=[4, 8], contexts=256, out=tmp_path)
+    return write_config(folder, vocab_size=512, **sizes)
+
+
+def test_a_compiled_sweep(tmp_path):
+    options = {"precisions": "bf16", "max_autotune": False, "products": False}
+    sweep = thinbit.train.tune(small_config(tmp_path), micro_batches=[4, 8], contexts=256, **options)
+    assert [(trial.status, trial.compiled, trial.fused) for trial in sweep.trials] == [("ok", True, False)] * 2, sweep
+
+
+def test_a_fused_sweep_with_its_retry_and_its_products(tmp_path):
+    sweep = thinbit.train.tune(small_config(tmp_path), micro_batches=4, contexts=256, precisions="fp8", out=tmp_path)
     results = sweep.to_dict()
     assert all(trial.ok and 0 < trial.mfu_without_attention < trial.mfu < 2 for trial in sweep.trials), sweep
-    assert [(trial.compiled, trial.fused) for trial in sweep.trials] == [(True, False)] * 2 + [(False, True)] * 2
+    assert [(trial.compiled, trial.fused) for trial in sweep.trials] == [(False, True)]
     assert results["arithmetic"]["256"]["attention_flops"] == pytest.approx(12 * 2 * 512 * 256, rel=1e-3)
     assert results["retries"][0]["status"] == "ok" and results["products"]["unfinished"] is None, sweep
     backends = {"cuBLAS bf16", "Triton bf16"}
