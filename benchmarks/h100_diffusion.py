@@ -95,30 +95,27 @@ def kernel_milliseconds(profile: torch.profiler.profile) -> Counter:
     return kernels
 
 
-def main(results: Path, name: str, batches: list[int], cases: list[str]) -> None:
+def warm_up(name: str, batches: list[int], cases: list[str]) -> tuple[dict, dict]:
+    """A pipe to each case, and what it found in its first image."""
     context, pipes = multiprocessing.get_context("spawn"), {}
-    try:
-        for case in cases:
-            pipes[case], theirs = context.Pipe()
-            context.Process(target=serve, args=(theirs, name, case, batches)).start()
-            theirs.close()
-        compare(pipes, results, name, batches)
-    finally:
-        for child in multiprocessing.active_children():
-            child.terminate()
+    for case in cases:
+        pipes[case], theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, name, case, batches)).start()
+        theirs.close()
+    for case, pipe in pipes.items():
+        pipe.send("build")
+        pipe.recv()
+        print("built", case, flush=True)
+    return pipes, {case: pipe.recv() for case, pipe in pipes.items()}
 
 
-def compare(pipes: dict, results: Path, name: str, batches: list[int]) -> None:
+def compare(pipes: dict, warm: dict, results: Path, name: str, batches: list[int]) -> None:
     cases, rows = list(pipes), []
 
     def ask(case: str, request: object) -> object:
         pipes[case].send(request)
         return pipes[case].recv()
 
-    for case in cases:
-        ask(case, "build")
-        print("built", case, flush=True)
-    warm = {case: pipes[case].recv() for case in cases}
     for images in batches:
         rounds = [{case: ask(case, (images, False)) for case in cases} for _ in range(ROUNDS)]
         times = {case: median(each[case] for each in rounds) for case in cases}
@@ -137,6 +134,14 @@ def compare(pipes: dict, results: Path, name: str, batches: list[int]) -> None:
                 flush=True,
             )
             results.write_text(json.dumps({"model": name, "results": rows}, indent=1))
+
+
+def main(results: Path, name: str, batches: list[int], cases: list[str]) -> None:
+    try:
+        compare(*warm_up(name, batches, cases), results, name, batches)
+    finally:
+        for child in multiprocessing.active_children():
+            child.terminate()
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(head: int, *, eight_bit: bool) -> Tiling:
-    """Four groups hide each other's waits best, where their sums fit in the registers."""
+    """The fastest on an H100, at head sizes 72 and 128, of those that spill no register."""
+    if eight_bit:
+        return Tiling(4 if head <= 72 else 3, 64, overlap=True)
     return Tiling(4, 80, overlap=False) if head <= 72 else Tiling(2, 128, overlap=True)
 
 

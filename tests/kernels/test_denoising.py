@@ -1,0 +1,46 @@
+"""What can be checked of the denoising kernels without a GPU."""
+
+import pytest
+import torch
+from hopper_cases import assert_compiles
+
+from thinbit.formats.schemes import for_activations, parse
+from thinbit.kernels.denoising import sources
+from thinbit.kernels.hopper.recipes import recipe_for
+from thinbit.kernels.hopper.tilings import WAVE_COSTS, fewest_waves
+
+pytest.importorskip("cuda.bindings")
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+@pytest.mark.parametrize("eight_bit", [False, True])
+@pytest.mark.parametrize(("head", "dtype"), [(8, FP16), (72, BF16), (72, FP16), (128, BF16)], ids=str)
+def test_attention_compiles_without_spills(head, dtype, eight_bit):
+    tiling = sources.tiling_for(head, eight_bit=eight_bit)
+    assert_compiles(sources.attend(head, dtype, tiling, eight_bit=eight_bit))
+    if eight_bit:
+        assert_compiles(sources.pack_heads(head, dtype, tiling))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "scheme"),
+    [(1152, BF16, "fp8+fp8"), (3072, BF16, None), (sources.MAX_WIDTH // 40 * 8, FP16, "int8+int8")],
+    ids=str,
+)
+def test_row_kernels_compile_without_spills(width, dtype, scheme):
+    cast = scheme and for_activations(parse(scheme).activations)
+    assert_compiles(sources.modulate(width, dtype, cast, adds=True, gated=True, normed=True))
+    assert_compiles(sources.activate(width, 4 * width, dtype, cast))
+    assert_compiles(sources.rotate_heads(width // 128 * 128, 128, dtype, moves=True))
+
+
+@pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
+def test_each_tiling_for_many_rows_compiles_without_spills(scheme):
+    for tiling in WAVE_COSTS:
+        assert_compiles(recipe_for(parse(scheme), BF16).source(tiling, 1152))
+
+
+def test_a_tiling_whose_last_wave_is_nearly_empty_is_passed_over():
+    """67 pairs of 256 x 128 would take two waves on 132 processors, and 66 take one."""
+    assert fewest_waves(66 * 256, 256, 132, promotes=False).block_m == 256
+    assert fewest_waves(67 * 256, 256, 132, promotes=False).block_m != 256
