@@ -18,6 +18,8 @@ from thinbit.nn import ops
 from thinbit.nn.layers import QuantLinear
 
 CODES_KERNEL = "hopper_8bit"
+JOINED = "_thinbit_joined"
+"""On a parameter's storage: the tensor that it is a part of."""
 
 
 class Layers:
@@ -83,16 +85,28 @@ def _kind(layer: Any) -> object:
 
 
 def _side_by_side(parameters: Sequence[Tensor]) -> Tensor:
-    """One tensor, whose rows the parameters become views of. So no weight is held twice, or can go stale."""
-    first, shape = parameters[0].data, (sum(map(len, parameters)), *parameters[0].shape[1:])
+    """One tensor, whose memory the parameters share. So no weight is held twice, or can go stale.
+
+    Each gets a storage of its own over its rows. accelerate takes views of one storage for tied weights, and saves
+    only the first.
+    """
+    first, lengths = parameters[0].data, [len(each) for each in parameters]
     if len(parameters) == 1:
         return first
-    storages = {each.untyped_storage().data_ptr() for each in parameters}
-    follow = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(parameters))
-    if follow and len(storages) == 1 and all(each.is_contiguous() for each in parameters):
-        return first.as_strided(shape, first.stride())
+    joined: Tensor | None = getattr(first.untyped_storage(), JOINED, None)
+    if joined is not None and len(joined) == sum(lengths):
+        pairs = zip(parameters, joined.split(lengths), strict=True)
+        if all(_place(parameter) == _place(rows) for parameter, rows in pairs):
+            return joined
     with torch.inference_mode(first.is_inference()):
         joined = torch.cat([each.data for each in parameters])
-        for parameter, rows in zip(parameters, joined.split([len(each) for each in parameters]), strict=True):
-            parameter.data = rows
+        for parameter, rows in zip(parameters, joined.split(lengths), strict=True):
+            start = rows.data_ptr() - joined.data_ptr()
+            storage = joined.untyped_storage()[start : start + rows.nbytes]
+            setattr(storage, JOINED, joined)
+            parameter.data = rows.new_empty(0).set_(storage, 0, rows.shape, rows.stride())
     return joined
+
+
+def _place(x: Tensor) -> tuple[object, ...]:
+    return x.data_ptr(), x.shape, x.stride(), x.dtype
