@@ -56,11 +56,11 @@ def test_blocks_are_not_called_and_the_prompt_is_projected_once_an_image(pair, m
     model, calls = pair[1].transformer, []
     draw(pair[1])
     projection = getattr(model, "context_embedder", None) or model.caption_projection.linear_1
-    original = torch.nn.Linear.forward
-    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: calls.append(self) or original(self, x))
+    original = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *call: calls.append(id(call[1])) or original(*call))
     draw(pair[1], num_inference_steps=3), draw(pair[1], num_inference_steps=3)
-    assert calls.count(projection) == 2
-    assert not set(calls) & set(model.transformer_blocks.modules())
+    assert calls.count(id(projection.weight)) == 2
+    assert not set(calls) & set(map(id, model.transformer_blocks.parameters()))
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int8+int8", "int4:g32", "nvfp4", "fp8:tensor", "fp8:2of4"])
@@ -231,3 +231,92 @@ def test_notes_and_refusals_say_what_runs(pair):
     notes = " ".join(attach(model, FUSED))
     assert "plain torch" in notes and "stay apart" in notes
     assert "H100" in attention_refusal(model, Switches(fuse=True, compile=False, attention="8bit"))
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8"])
+def test_joined_weights_are_not_taken_for_tied_ones(pair, scheme, tmp_path):
+    from accelerate import Accelerator
+    from safetensors.torch import load_file, save_model
+
+    model = pair[1].transformer
+    thinbit.quantize(model, scheme)
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    draw(pair[1], num_inference_steps=1)
+    Accelerator(cpu=True).save_model(model, tmp_path)
+    save_model(model, tmp_path / "plain.safetensors")
+    for name in ("model.safetensors", "plain.safetensors"):
+        torch.testing.assert_close(load_file(tmp_path / name), expected, rtol=0, atol=0)
+
+    places = [parameter.data_ptr() for parameter in model.parameters()]
+    attach(model, FUSED), gc.collect(), draw(pair[1], num_inference_steps=1)
+    assert [parameter.data_ptr() for parameter in model.parameters()] == places
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("attn1.to_q", lambda old: torch.nn.Sequential(old, torch.nn.Tanh())),
+        ("attn1.norm_q", lambda _: torch.nn.RMSNorm(24)),
+        ("ff", lambda _: torch.nn.Identity()),
+        ("ff.net.1", lambda _: torch.nn.Tanh()),
+        ("norm2", lambda _: torch.nn.RMSNorm(48, 1e-6)),
+    ],
+)
+def test_a_part_replaced_by_another_of_torchs_modules_counts(name, change):
+    pair = pipelines.pixart(), pipelines.pixart()
+    attach(pair[1].transformer, FUSED)
+    parent, _, child = f"transformer_blocks.1.{name}".rpartition(".")
+    for pipeline in pair:
+        holder = pipeline.transformer.get_submodule(parent)
+        setattr(holder, child, change(getattr(holder, child)))
+    with pytest.warns(UserWarning, match=f"transformer_blocks.1.{name} is not what the model's config builds"):
+        assert_same(pair, num_inference_steps=1)
+
+
+@pytest.mark.parametrize("part", ["", "transformer_blocks.0.ff"])
+def test_a_forward_replaced_on_a_class_counts(pair, part, monkeypatch):
+    draw(pair[1], num_inference_steps=1)
+    kind = type(pair[0].transformer.get_submodule(part))
+    original = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *call, **options: -original(*call, **options)[0][None])
+    with pytest.warns(UserWarning, match="has its forward replaced"):
+        assert_same(pair, num_inference_steps=1)
+
+
+def test_the_step_comes_back_once_a_cache_is_turned_off():
+    from diffusers.hooks import FirstBlockCacheConfig
+
+    pair = pipelines.flux(), pipelines.flux()
+    attach(pair[1].transformer, FUSED)
+    for pipeline in pair:
+        pipeline.transformer.enable_cache(FirstBlockCacheConfig(threshold=9))
+    with pytest.warns(UserWarning, match="has its forward replaced"):
+        assert_same(pair, num_inference_steps=2)
+    for pipeline in pair:
+        pipeline.transformer.disable_cache()
+    assert_same(pair, num_inference_steps=2)
+
+
+def test_an_image_that_starts_below_the_last_timestep_uses_merged_weights(pair):
+    draw(pair[1], num_inference_steps=1)
+    for pipeline in pair:
+        model = pipeline.transformer
+        (getattr(model, "context_embedder", None) or model.caption_projection.linear_1).weight.data *= 3
+    is_flux = hasattr(pair[0], "text_encoder_2")
+    assert_same(pair, **({"sigmas": [0.5, 0.2]} if is_flux else {"timesteps": [500, 200]}), num_inference_steps=None)
+
+
+def test_after_thinbit_fuse_the_note_and_a_lora_say_what_to_do():
+    model = pipelines.flux().transformer
+    thinbit.fuse(model)
+    assert "joined by thinbit.fuse" in attach(model, FUSED)[0]
+    with pytest.raises(thinbit.ThinbitError, match=r"without thinbit\.fuse"):
+        model.load_lora_adapter({})
+
+
+def test_compiling_one_whole_graph_says_what_to_do():
+    pipeline = pipelines.pixart()
+    attach(pipeline.transformer, FUSED)
+    pipeline.transformer = torch.compile(pipeline.transformer, backend="eager", fullgraph=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="optimize with fuse=False"):
+        draw(pipeline)

@@ -26,6 +26,7 @@ STEPS: dict[str, type[Step]] = {"PixArtTransformer2DModel": PixArtStep, "FluxTra
 ATTRIBUTE = "_thinbit_speed"
 FORWARDS = ("forward", "_old_forward")
 """Where accelerate's offloading leaves a model's bound forward."""
+WHOLE_GRAPH = "thinbit's fused step replaces torch.compile. Leave that out, or optimize with fuse=False, compile=False"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +53,10 @@ def attention_refusal(transformer: nn.Module, switches: Switches) -> str | None:
         return None
     if step is None or not switches.fuse:
         return "thinbit's attention kernels need PixArt or FLUX.1, and fuse=True"
+    if obstacle := watch.obstacle(transformer, step):
+        return obstacle
     refusal = step.kernel_refusal(transformer)
-    return watch.obstacle(transformer, step) or (refusal and f"thinbit's attention kernels {refusal}")
+    return refusal and f"thinbit's attention kernels {refusal}"
 
 
 def attach(transformer: nn.Module, switches: Switches) -> list[str]:
@@ -78,7 +81,7 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
         )
     vars(transformer)[ATTRIBUTE] = attached
     renamed = any(isinstance(module, Slice) for module in transformer.modules())
-    adapt(transformer, _forward, _Renamed if renamed and not attached.runner else _Moving)
+    adapt(transformer, _forward, _Renamed if renamed else _Moving)
     _rebind(transformer)
     innermost = vars(transformer).get("_old_forward", transformer.forward)
     if attached.runner and getattr(innermost, "__func__", None) is not type(transformer).forward:
@@ -108,12 +111,13 @@ class _Moving:
         return super()._apply(*arguments, **options)  # type: ignore[misc]
 
 
-class _Renamed:
+class _Renamed(_Moving):
     """For a model whose q, k and v have become one layer, where peft would not find them."""
 
     def load_lora_adapter(self, *_: Any, **__: Any) -> None:
         raise ThinbitError(
-            "LoRA: q, k and v are fused in this transformer. Load it first, or optimize with fuse=False."
+            "LoRA: q, k and v are fused in this transformer, for good. Start again, and load the LoRA first, or "
+            "optimize with fuse=False and without thinbit.fuse."
         )
 
     add_adapter = load_lora_adapter
@@ -124,7 +128,7 @@ def _forward(base: Any) -> Callable[..., Any]:
 
     signature = inspect.signature(base.forward)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(reason=WHOLE_GRAPH)  # type: ignore[untyped-decorator]
     def fused(model: Any, runner: Runner, *arguments: Any, **options: Any) -> Any:
         call = signature.bind(model, *arguments, **options)
         call.apply_defaults()

@@ -38,6 +38,7 @@ class Runner:
         with self.lock:
             if self.marks != watch.fingerprint(model):
                 self.forget()
+                watch.drop_leftover_forwards(model)
                 self.step = watch.obstacle(model, self.kind) or self.kind(model, self.attention)
                 self.marks = watch.fingerprint(model)  # joining layers moves their weights
             if not isinstance(self.step, Step):
@@ -99,8 +100,7 @@ class Shape:
             self.done.wait()  # the call before may have been on another stream
         continues = _arriving(self._continues(call))
         same_tensors = all(each is self.last_prompt.get(name) for name, each in call.prompt.items())
-        likely = same_tensors and self.steps != self.steps_before
-        guess = self.steps > 0 and (likely if self.done else continues())
+        guess = self.steps > 0 and same_tensors and (self.steps != self.steps_before if self.done else continues())
         _copy(call.moving, self.held.moving)
         output = self._step(model, None if guess else call.prompt)
         if guess and not continues():
