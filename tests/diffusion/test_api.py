@@ -213,3 +213,50 @@ def test_a_failure_at_the_very_end_undoes_everything(build, optimized_before, mo
     with pytest.raises(ThinbitError, match="No space left"):
         optimize(pipeline, "int8+int8", text_encoder="int8", call_options=options, images=tmp_path / "both.png")
     assert torch.equal(draw(pipeline, **options), expected) and state(pipeline) == before
+
+
+def test_a_transformer_inside_a_peft_model_is_found():
+    from peft import LoraConfig, get_peft_model
+
+    pipeline, config = pipelines.pixart(), LoraConfig(r=4, init_lora_weights=False, target_modules=["to_q", "to_v"])
+    pipeline.transformer = get_peft_model(pipeline.transformer, config).eval()
+    expected = draw(pipeline)
+    plan = optimize(pipeline, "int8")
+    assert plan["transformer_blocks.0.attn1.to_v.base_layer"].scheme == "int8"
+    with pytest.warns(UserWarning, match="has a LoRA"):
+        assert distance(draw(pipeline), expected) < 0.005
+
+
+@pytest.mark.parametrize("part", ["transformer", "text_encoder"])
+@pytest.mark.parametrize("feature", ["group offloading", "layerwise casting"])
+def test_hooks_that_hide_the_weights_are_refused(part, feature, tmp_path):
+    pipeline = pipelines.pixart()
+    model = getattr(pipeline, part)
+    if feature == "group offloading":
+        diffusers.hooks.apply_group_offloading(model, "cpu", num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
+    else:
+        diffusers.hooks.apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32)
+    with pytest.raises(ThinbitError, match=f"has {feature} on"):
+        optimize(pipeline, "int8", text_encoder="int8")
+
+
+def test_auto_names_a_cache_or_offloading_that_is_in_its_way():
+    from accelerate import cpu_offload_with_hook
+
+    pipeline = pipelines.flux()
+    pipeline.transformer.enable_cache(diffusers.hooks.FirstBlockCacheConfig())
+    with pytest.raises(ThinbitError, match="disable_cache"):
+        optimize(pipeline, "auto", call_options=call_options(pipeline))
+    pipeline.transformer.disable_cache()
+    cpu_offload_with_hook(pipeline.transformer, "cpu")
+    with pytest.raises(ThinbitError, match="enable_model_cpu_offload after optimize"):
+        optimize(pipeline, "auto", call_options=call_options(pipeline))
+
+
+def test_layers_whose_hooks_were_removed_are_quantized():
+    from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
+
+    model = pipelines.pixart().transformer
+    attach_align_device_hook(model, "cpu")
+    remove_hook_from_module(model, recurse=True)
+    assert optimize(model, "int8")["transformer_blocks.0.ff.net.2"].scheme == "int8"

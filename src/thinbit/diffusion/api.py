@@ -13,6 +13,7 @@ from thinbit.diffusion.compare import Comparison, image_path
 from thinbit.diffusion.drawing import plan_drawings
 from thinbit.diffusion.sparse import sparse_twin, sparsified
 from thinbit.diffusion.target import Target, block_sites, open_target
+from thinbit.diffusion.watch import drop_leftover_forwards
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory, suggestion
 from thinbit.files import StrPath
 from thinbit.formats.schemes import Scheme, parse
@@ -69,12 +70,14 @@ def optimize(
     """
     found, clock = open_target(target), _clock(budget, time_limit)
     transformer, skip = found.transformer, list(skip) if isinstance(skip, Iterator) else skip
+    drop_leftover_forwards(transformer)
     searching = isinstance(scheme, str) and scheme.strip().lower() == "auto"
     _check_flags(fuse=fuse, compile=False if compile is None else compile, sparsify=sparsify)
     switches = Switches(fuse=fuse, compile=found.device.type == "cuda" if compile is None else compile)
     stored = None if searching else _stored_attention(transformer, scheme)
     switches, notes = _with_attention(transformer, switches, attention, stored)
     if searching:
+        found.check_measurable()
         candidates = _candidates(schemes, found, sparsify=sparsify)
         open_sites(transformer, block_sites(transformer, skip))
         batches = None if inputs is None else read_batches(inputs)

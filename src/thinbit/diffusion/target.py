@@ -20,6 +20,8 @@ JOINED = (
     ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
 )
 """Within a block, the layers that the fast step multiplies as one if they share a scheme."""
+MOVING_HOOKS = {"group_offloading": "group offloading", "layerwise_casting": "layerwise casting"}
+"""diffusers' names for hooks that keep the weights elsewhere, or in another form, between calls."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,21 @@ class Target:
         }
         if not found:
             raise ThinbitError("text_encoder: this pipeline has none. Load it with one, or leave the argument out.")
+        for name, model in found.items():
+            _refuse_moving_hooks(name, model)
         return found
+
+    def check_measurable(self) -> None:
+        """The search calls the transformer outside its pipeline, one recorded step at a time."""
+        if getattr(self.transformer, "is_cache_enabled", False):
+            raise ThinbitError(
+                "'auto' cannot measure a transformer whose cache skips work. Call its disable_cache(), and turn the "
+                "cache on after optimize."
+            )
+        if type(getattr(self.transformer, "_hf_hook", None)).__name__ == "CpuOffload":
+            raise ThinbitError(
+                "'auto' needs the transformer to stay on its device. Call enable_model_cpu_offload after optimize."
+            )
 
     def notes(self) -> list[str]:
         parts = self.pipeline.components if self.pipeline is not None else {}
@@ -66,7 +82,7 @@ def open_target(given: object) -> Target:
     diffusers = import_diffusers()
     pipeline = given if isinstance(given, diffusers.DiffusionPipeline) else None
     model = given if pipeline is None else getattr(pipeline, "transformer", getattr(pipeline, "unet", None))
-    model = unwrap(model) if isinstance(model, nn.Module) else model
+    model = _inside_wrappers(model)
     name = type(given).__name__
     if "UNet" in type(model).__name__:
         raise ThinbitError(
@@ -82,7 +98,26 @@ def open_target(given: object) -> Target:
         raise ThinbitError(
             f"{name}: has weights on the meta device. Load them first, and turn offloading on after optimize."
         )
+    _refuse_moving_hooks(name, model)
     return Target(model, pipeline)
+
+
+def _inside_wrappers(model: Any) -> Any:
+    """torch.compile's and peft's, in either order. PixArt's LoRAs come as a PeftModel."""
+    if not isinstance(model, nn.Module):
+        return model
+    model = unwrap(model)
+    return _inside_wrappers(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+
+
+def _refuse_moving_hooks(name: str, model: nn.Module) -> None:
+    for module in model.modules():
+        hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+        for key in MOVING_HOOKS.keys() & hooks.keys():
+            raise ThinbitError(
+                f"{name}: has {MOVING_HOOKS[key]} on, which hides its weights. Start again, and turn that on after "
+                "optimize."
+            )
 
 
 def block_lists(transformer: nn.Module) -> list[str]:
