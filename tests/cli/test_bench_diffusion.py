@@ -105,3 +105,9 @@ def test_real_weights_get_a_psnr_and_images(thinbit):
 )
 def test_a_mistake_is_one_line(refusal, tiny, arguments, message):
     assert message in refusal("bench", "diffusion", *arguments.split())
+
+
+def test_the_batch_size_cannot_be_changed_behind_its_column(refusal):
+    pipelines.pixart().save_pretrained("tiny")
+    arguments = "tiny --scheme float --size 32 --steps 1 --call-option num_images_per_prompt=3"
+    assert "Give it as --batch" in refusal("bench", "diffusion", *arguments.split())

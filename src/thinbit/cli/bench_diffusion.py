@@ -169,7 +169,10 @@ def _source(name: str, request: Request, device: torch.device, dtype: str) -> So
             f"a folder or hub name with a model_index.json, or one of {', '.join(diffusion_models.BUILT_IN)}."
         )
     drawing = Drawing(prompts=None, steps=request.steps, height=size, width=size, options=request.options, images=None)
-    options, pipeline = drawing.call_options(), open_pipeline(name, "cpu", dtype)
+    options = drawing.call_options()
+    if "num_images_per_prompt" in options:
+        raise ThinbitError("--call-option: num_images_per_prompt is the table's batch_size. Give it as --batch.")
+    pipeline = open_pipeline(name, "cpu", dtype)
     if any(site.quantized for site in find_sites(open_target(pipeline).transformer)):
         raise ThinbitError(f"{name}: is already quantized. Give the float pipeline.")
     if size and BINNING in inspect.signature(pipeline.__call__).parameters:
