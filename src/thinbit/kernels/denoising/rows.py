@@ -62,6 +62,7 @@ def tokens_fields(*tensors: Tensor | None) -> list[int]:
     fields: list[int] = []
     for x in tensors:
         assert x is None or (x.stride(-1) == 1 and x.element_size() == 2 and x.data_ptr() % 16 == 0)
+        assert x is None or all(stride % 8 == 0 for stride in x.stride()[:-1])
         fields += (0, 0, 0) if x is None else (x.data_ptr(), x.stride(0), x.stride(1) if x.dim() == 3 else 0)
     return fields
 
