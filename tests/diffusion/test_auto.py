@@ -9,8 +9,16 @@ from support import scheme_of
 
 import thinbit
 from thinbit import ThinbitError
+from thinbit.bench.diffusion_models import image_steps
 from thinbit.diffusion import attach, auto, optimize
 from thinbit.diffusion.drawing import plan_drawings
+from thinbit.formats.schemes import parse
+from thinbit.measure.divergence import Relative
+from thinbit.nn.sites import find_sites
+from thinbit.tune import sensitivity
+from thinbit.tune.batches import Batch
+from thinbit.tune.options import Kind, Option
+from thinbit.tune.subject import Clock, Subject
 
 PROMPTS = ["a red fox", "two boats at sea"]
 
@@ -172,3 +180,22 @@ def test_the_backward_pass_holds_one_blocks_activations_and_prices_as_without_th
     monkeypatch.setattr("diffusers.FluxTransformer2DModel._supports_gradient_checkpointing", False)
     expected, all_saved = errors_and_saved_bytes()
     assert errors and errors == pytest.approx(expected, rel=1e-3) and saved < all_saved / 4
+
+
+def test_flux_is_differentiated_without_cudnn_attention_which_cannot_take_its_two_gradient_layouts(monkeypatch):
+    seen, attention = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*arguments, **options):
+        result = attention(*arguments, **options)
+        if result.requires_grad:
+            enabled = torch.backends.cuda.cudnn_sdp_enabled()
+            result.register_hook(lambda grad: seen.append((enabled, grad.stride())))
+        return result
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    model = pipelines.flux().transformer
+    site = next(site for site in find_sites(model) if site.name == "x_embedder")
+    subject = Subject(model, torch.device("cpu"), Relative(), Clock(None))
+    steps = [Batch(kwargs=step) for step in image_steps(model, 1, size=32, steps=1)]
+    sensitivity.price(subject, {site: [Option(Kind(parse("int8")), (), 0.0, 0)]}, steps)
+    assert [enabled for enabled, _ in set(seen)] == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()

@@ -185,3 +185,26 @@ def test_auto_holds_its_budget(name):
     options = {"call_options": pipelines.call_options(pipeline), "compile": name != "other"}
     plan = thinbit.diffusion.optimize(pipeline, "auto", budget=0.05, schemes="fp8+fp8", **options)
     assert plan.result.error <= 0.05 and any("at the same seed" in note for note in plan.notes)
+
+
+def test_flux_is_priced_as_in_float32_though_its_blocks_give_attention_gradients_of_other_strides():
+    diffusers = pytest.importorskip("diffusers")
+    from thinbit.bench.diffusion_models import image_steps
+    from thinbit.measure.divergence import Relative
+    from thinbit.nn.sites import find_sites
+    from thinbit.tune import sensitivity
+    from thinbit.tune.batches import Batch
+    from thinbit.tune.options import Kind, Option
+    from thinbit.tune.subject import Clock, Subject, evaluating
+
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=4).to(CUDA)
+    errors = []
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.nn.Module.to(model, dtype)
+        site = next(site for site in find_sites(model) if site.name == "transformer_blocks.0.attn.to_v")
+        option = Option(Kind(parse("int4:g32")), (), 0.0, 0)
+        with evaluating(model):
+            steps = [Batch(kwargs=step) for step in image_steps(model, 4, size=512)]
+            sensitivity.price(Subject(model, CUDA, Relative(), Clock(None)), {site: [option]}, steps)
+        errors.append(option.error)
+    assert errors[1] == pytest.approx(errors[0], rel=0.5)

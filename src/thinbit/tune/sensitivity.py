@@ -34,6 +34,8 @@ def price(subject: Subject, options: Mapping[Site, Sequence[Option]], batches: S
     called: set[Site] = set()
     try:
         priced = _by_gradient(subject, options, batches, called)
+    except torch.AcceleratorError:  # the device is lost, and probing would only hide where
+        raise
     except (RuntimeError, ThinbitError):  # an operator has no backward, the output has no tensor, or memory ran out
         priced = set()
     probed = {site: options[site] for site in options if site in called - priced}
@@ -74,6 +76,7 @@ def _by_gradient(
     weight = 0.0
     with ExitStack() as stack, bar("Measuring sensitivity", len(batches)) as advance:
         stack.enter_context(_frozen(subject.model))
+        stack.enter_context(_without_cudnn_attention())
         for site in options:
             for module in site.modules:
                 stack.enter_context(module.register_forward_hook(partial(tap, site), with_kwargs=True, prepend=True))
@@ -149,3 +152,15 @@ def _frozen(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad = True
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """torch reuses cuDNN's backward plan whatever the gradient's strides. FLUX's two kinds of block differ only in
+    those, so the second would be read out of bounds."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
