@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from thinbit.llm.generator import Generator
     from thinbit.nn.fuse import fuse
     from thinbit.nn.plan import Plan
-    from thinbit.nn.quantize import quantize
+    from thinbit.rounding.api import quantize
     from thinbit.tune.autoquant import autoquant
 
 __all__ = ["Generator", "Plan", "ThinbitError", "autoquant", "encode", "fuse", "load", "quantize", "save"]
@@ -27,7 +27,7 @@ _HOMES = {
     "encode": "kernels.casts.dispatch",
     "fuse": "nn.fuse",
     "load": "io.checkpoint",
-    "quantize": "nn.quantize",
+    "quantize": "rounding.api",
     "save": "io.checkpoint",
 }
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def bar(description: str, total: float | None = None) -> Iterator[Callable[[], None]]:
-    """Yields a function that advances the bar by one. Without a total, the bar only shows that work goes on."""
+def bar(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """Yields a function that advances the bar, by one or by an amount. Without a total, it only shows work."""
     if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda: None
+        yield lambda amount=1: None
         return
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
@@ -20,4 +20,4 @@ def bar(description: str, total: float | None = None) -> Iterator[Callable[[], N
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=1, redirect_stdout=False
     ) as display:
         task = display.add_task(description, total=total)
-        yield lambda: display.advance(task)
+        yield lambda amount=1: display.advance(task, amount)

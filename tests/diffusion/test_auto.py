@@ -13,10 +13,10 @@ from thinbit.bench.diffusion_models import image_steps
 from thinbit.diffusion import attach, auto, optimize
 from thinbit.diffusion.drawing import plan_drawings
 from thinbit.formats.schemes import parse
+from thinbit.measure.batches import Batch
 from thinbit.measure.divergence import Relative
 from thinbit.nn.sites import find_sites
 from thinbit.tune import sensitivity
-from thinbit.tune.batches import Batch
 from thinbit.tune.options import Kind, Option
 from thinbit.tune.subject import Clock, Subject
 

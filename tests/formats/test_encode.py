@@ -104,8 +104,13 @@ def test_smallest_mx_scale(name):
 @pytest.mark.parametrize("name", MX)
 def test_quantize_gives_each_mx_block_the_rule_that_loses_less(name):
     x = torch.randn(64, 32)
-    floor, ceil = ((thinbit.encode(x, f"{name}:{rule}").decode() - x).square().sum(1) for rule in ("floor", "ceil"))
-    chosen = (encode_weight(x, parse(name).weights).decode() - x).square().sum(1)
+    weights = x.square() + x.square().mean(1, keepdim=True)
+    found = [
+        thinbit.encode(x, f"{name}:floor"),
+        thinbit.encode(x, f"{name}:ceil"),
+        encode_weight(x, parse(name).weights),
+    ]
+    floor, ceil, chosen = (((each.decode() - x).square() * weights).sum(1) for each in found)
     torch.testing.assert_close(chosen, torch.minimum(floor, ceil))
     assert chosen.sum() < floor.sum()
 

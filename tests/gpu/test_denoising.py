@@ -190,12 +190,13 @@ def test_auto_holds_its_budget(name):
 def test_flux_is_priced_as_in_float32_though_its_blocks_give_attention_gradients_of_other_strides():
     diffusers = pytest.importorskip("diffusers")
     from thinbit.bench.diffusion_models import image_steps
+    from thinbit.measure.batches import Batch
     from thinbit.measure.divergence import Relative
+    from thinbit.measure.modes import evaluating
     from thinbit.nn.sites import find_sites
     from thinbit.tune import sensitivity
-    from thinbit.tune.batches import Batch
     from thinbit.tune.options import Kind, Option
-    from thinbit.tune.subject import Clock, Subject, evaluating
+    from thinbit.tune.subject import Clock, Subject
 
     model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=4).to(CUDA)
     errors = []

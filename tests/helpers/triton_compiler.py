@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from thinbit.formats.elements import E2M1, UINT4
 from thinbit.formats.encoded import part_types
 from thinbit.formats.schemes import parse
 from thinbit.kernels import registry
@@ -19,6 +20,7 @@ POINTERS = {
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
     torch.float32: "*fp32",
+    torch.bool: "*u1",
     torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
@@ -67,6 +69,15 @@ def check(kernel, scheme, rows, dtype=torch.bfloat16, shape=(4096, 4096)):
     )
 
 
+def rounding(capability):
+    from thinbit.kernels.rounding import tile
+
+    values, kept = torch.empty(0), torch.empty(0, dtype=torch.bool)
+    for element, zero, mask in ((UINT4, values, None), (E2M1, None, kept)):
+        launcher = Launcher(tile.round_tile, **tile.constants(element), num_warps=1)
+        compile_instead(capability, launcher, None, *[values] * 5, zero, mask, 1, 1, 1)
+
+
 def main(capability):
     Launcher.__call__ = lambda *arguments: compile_instead(capability, *arguments)
     for scheme in ("int8", "fp8") if capability >= 89 else ("int8",):
@@ -76,6 +87,7 @@ def main(capability):
             check("triton_few_rows", scheme, rows)
         for rows in (16, 64, 256, 4096):
             check("triton_dynamic", f"{scheme}+{scheme}", rows)
+    rounding(capability)
     if capability < 89:
         return
     check("triton_few_rows", "fp8_e5m2", 16, torch.float32, (37, 100))

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import triton.language as tl
+from rounding_cases import check_tile
 from support import assert_is_product, quantized_linear
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -72,6 +73,7 @@ def main():
     check_product("triton_dynamic", "fp8:tensor+fp8_e5m2:tensor", torch.float32, 1100, 32, 130)
     for name in ("int8", "fp8", "fp8_e5m2:tensor"):
         check_activations(name)
+    check_tile("cpu")
     print("checked")
 
 

@@ -88,8 +88,9 @@ def test_autocast_gives_the_dtype_that_linear_would(scheme, dtype):
 
 
 def test_weight_reads_as_its_decoded_values():
-    plain, layer = quantized_linear(64, 32, "int4:g32")
-    expected = thinbit.encode(plain.weight, "int4:g32").decode()
+    layer = nn.Linear(64, 32)
+    expected = thinbit.encode(layer.weight, "int4:g32").decode()
+    thinbit.quantize(layer, "int4:g32", search=False)
     assert torch.equal(layer.weight, expected) and torch.equal(layer.weight.data.T * 1, expected.T)
     assert layer.weight.tolist() == layer.weight.detach().numpy().tolist() == expected.tolist()
     assert torch.equal(copy.deepcopy(layer.weight), expected)

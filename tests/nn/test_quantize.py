@@ -22,7 +22,7 @@ def size(model):
 def test_model_computes_what_its_decoded_weights_would(kind, scheme):
     model, twin, batch = tiny(kind), tiny(kind), batch_for(kind)
     twin.load_state_dict(model.state_dict())
-    plan = thinbit.quantize(model, scheme)
+    plan = thinbit.quantize(model, scheme, search=False)
     linears = {name: m for name, m in twin.named_modules() if isinstance(m, nn.Linear) or hasattr(m, "nf")}
     assert {layer.name for layer in plan if layer.scheme == scheme} == set(linears)
     for layer in linears.values():

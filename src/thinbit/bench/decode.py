@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from thinbit.measure.device import synchronize
 from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fuse, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Plan
-from thinbit.nn.quantize import store
+from thinbit.nn.quantize import plain, store
 from thinbit.nn.sites import LONE_TABLE, find_sites, model_bytes
 
 RUNS = 3
@@ -94,7 +95,7 @@ def convert(model: Any, scheme: str, skip: Sequence[str] = ()) -> Any:
         if site.reason is None:
             site.check_values()
             with Transaction(spill=False) as transaction:
-                transaction.install(site, store(site, chosen))
+                transaction.install(site, store(site, chosen, (), partial(plain, search=False)))
     left = Counter(site.reason for site in sites if site.reason not in (None, LONE_TABLE))
     notes += tuple(f"{_layers(count)} in float: {reason}." for reason, count in left.items())
     setattr(model, ATTRIBUTE, replace(Plan.of(model), notes=notes))

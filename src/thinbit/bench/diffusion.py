@@ -20,11 +20,11 @@ from thinbit.diffusion.sparse import sparse_twin
 from thinbit.diffusion.target import block_sites
 from thinbit.diffusion.trials import step_seconds
 from thinbit.formats.schemes import parse
+from thinbit.measure.batches import Batch
 from thinbit.measure.cache import Shape
 from thinbit.measure.divergence import Relative
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import model_bytes
-from thinbit.tune.batches import Batch
 from thinbit.tune.capture import capture
 
 AUTO = "auto"

@@ -15,7 +15,7 @@ from torch import Tensor
 from thinbit.diffusion.drawing import STEPS
 from thinbit.diffusion.target import import_diffusers
 from thinbit.errors import ThinbitError, suggestion
-from thinbit.tune.batches import same_random_numbers
+from thinbit.measure.batches import same_random_numbers
 
 BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "pixart-sigma": (

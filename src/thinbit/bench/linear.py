@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from thinbit.formats.encoding import encode_activations
 from thinbit.measure.timing import Call, copies_for_cold_cache, in_turns
 from thinbit.nn.layers import QuantLinear
-from thinbit.nn.quantize import quantize
+from thinbit.rounding.api import quantize
 
 SAMPLED_ROWS, SAMPLED_OUTPUTS = 256, 1024
 
@@ -44,7 +44,7 @@ def measure(
     random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), dtype=dtype, device=device)
     plain = float_layer(random(outputs, inputs).mul_(inputs**-0.5))
     layers = {str(dtype).removeprefix("torch."): plain} | {scheme: copy.deepcopy(plain) for scheme in schemes}
-    notes = {scheme: quantize(layers[scheme], scheme)[""].reason for scheme in schemes}
+    notes = {scheme: quantize(layers[scheme], scheme, search=False)[""].reason for scheme in schemes}
     copies = {name: cold_copies(layer, device) for name, layer in layers.items()}
     for rows in row_counts:
         x = random(rows, inputs)

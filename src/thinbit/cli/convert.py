@@ -1,93 +1,116 @@
 """`thinbit tune` and `thinbit quantize`: the commands that write a checkpoint."""
 
+import math
 import shlex
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from thinbit.bench.decode import Workload
+from thinbit.cli.data import gather
 from thinbit.cli.decoding import Decoding
+from thinbit.cli.options import Effort
 from thinbit.cli.output import Output
 from thinbit.cli.workload import Wanted, fitted
-from thinbit.errors import ThinbitError
-from thinbit.files import as_path
+from thinbit.errors import ThinbitError, first_line
+from thinbit.files import as_path, check_writable, write_bytes
 from thinbit.formats.schemes import parse
 from thinbit.io.checkpoint import save
 from thinbit.io.folder import PLAN, check_output
 from thinbit.io.text import read_documents
 from thinbit.io.text_model import TextModel, open_model
-from thinbit.llm import corpus
-from thinbit.nn import quantize as quantizing
 from thinbit.nn.plan import ATTRIBUTE, Plan
+from thinbit.nn.quantize import choose, match
 from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import find_sites, model_bytes
-from thinbit.report import tables
-from thinbit.tune.autoquant import autoquant, open_sites
+from thinbit.report import page, tables
+from thinbit.rounding import api as quantizing
+from thinbit.tune.arguments import open_sites
+from thinbit.tune.autoquant import BUDGET
+from thinbit.tune.curve import survey
+from thinbit.tune.tuning import Tuning
 
-SEQUENCES, LENGTH = 24, 128
-BATCH = {"cpu": 2, "cuda": 4}
-"""Sequences at once. The backward pass through one batch is the peak of memory."""
-BUDGET = 0.02
-ENCODER_TEXTS = 64
 PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}
 OWN_TEXT_SHARE = 0.8
 """Of the budget. The rest is a margin for other people's text, on which nothing was verified."""
+TOO_SHORT = "The text was too short to calibrate on, so the weights were rounded without data."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    budget: float | None
+    max_size: int | None
+    bits: float | None
+    seconds: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounding:
+    effort: Effort | None
+    text: Path | None
+    fold: bool
 
 
 def tune(
     name: str,
     out: Path,
-    budget: float | None,
-    max_size: int | None,
-    time_limit: float | None,
-    text: Path | None,
+    limits: Limits,
+    rounding: Rounding,
     schemes: list[str] | None,
     skip: list[str],
     wanted: Wanted,
+    report: Path | None,
     device: str | None,
     dtype: str | None,
 ) -> Output:
-    start, budget = time.monotonic(), BUDGET if budget is None else budget
+    start, effort = time.monotonic(), rounding.effort or Effort.normal
+    budget = float(BUDGET) if limits.budget is None and limits.bits is None else limits.budget
     # Every mistake that can be found before the long work is.
     check_out(name, out)
+    report = report and _checked_report(report, out, rounding.text)
     for scheme in schemes or ():
         parse(scheme)
-    documents = read_documents(text) if text else None
+    documents = read_documents(rounding.text) if rounding.text else None
     opened = open_model(name, device, dtype)
     model, tokenizer = opened.model, opened.tokenizer
     open_sites(model, find_sites(model, skip))
-
-    decoding, share = None, 1.0
     if opened.causal:
         default = Workload(prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS.get(model.device.type, NEW_TOKENS["cpu"]))
         workload = fitted(wanted, default, model, model.device)
-        if documents:
-            rows = corpus.windows(model, tokenizer, documents, SEQUENCES, LENGTH)
-        else:
-            with opened.running():
-                rows, share = corpus.self_written(model, tokenizer, SEQUENCES, LENGTH, seed=0), OWN_TEXT_SHARE
-        batches = corpus.causal_batches(model, rows, BATCH.get(model.device.type, BATCH["cpu"]))
-        amount, unit = workload.batch * workload.new_tokens, "tokens"
-        with opened.running():
-            decoding = Decoding(model, workload, rows)
     elif flags := wanted.flags():
         raise ThinbitError(f"{flags[0]}: {name} is an encoder, which generates nothing. It is timed on --text.")
-    else:
-        batches = corpus.encoder_batches(model, tokenizer, documents or corpus.sample_texts(), ENCODER_TEXTS)
-        amount, unit = sum(len(batch["input_ids"]) for batch in batches), "texts"
 
-    plan = autoquant(
+    data, decoding = gather(opened, documents, effort), None
+    if data.rows is not None:
+        amount, unit = workload.batch * workload.new_tokens, "tokens"
+        with opened.running():
+            decoding = Decoding(model, workload, data.rows)
+    else:
+        amount, unit = sum(len(batch["input_ids"]) for batch in data.batches), "texts"
+    tuning = Tuning(
         model,
-        batches,
-        budget=budget * share,
+        data.batches,
         workload=decoding,
-        max_bytes=max_size,
-        time_limit=None if time_limit is None else max(0.0, time_limit - (time.monotonic() - start)),
+        max_bytes=limits.max_size,
+        bits=limits.bits,
+        calibration=data.calibration,
+        fold=rounding.fold,
+        time_limit=None if limits.seconds is None else max(0.0, limits.seconds - (time.monotonic() - start)),
         schemes=schemes,
         skip=skip,
+        priced=budget != math.inf or report is not None,
+        every_option=report is not None,
     )
+    share = OWN_TEXT_SHARE if opened.causal and not documents else 1.0
+    decision = tuning.choose(budget and budget * share, cap_first=limits.budget is None)
+    findings = report and survey(tuning, decision)
+    plan = tuning.apply(decision)
+    if data.calibration is None and effort is not Effort.fast:
+        plan = replace(plan, notes=(*plan.notes, TOO_SHORT))
+    bits = tuning.bits_now()
+    del tuning
     assert plan.result is not None and plan.result.seconds and plan.result.float_seconds
     result = replace(plan.result, budget=None if plan.result.budget is None else budget)
     speeds = {"speed": amount / plan.result.seconds, "float_speed": amount / plan.result.float_seconds}
@@ -98,20 +121,29 @@ def tune(
     if decoding:
         timed, about = decoding.report()
     save(model, out, tokenizer=tokenizer)
+    failure = None
+    if report and findings:
+        judged = (
+            f"Judged on {rounding.text.name if rounding.text else 'its own text' if opened.causal else 'a sample'}."
+        )
+        failure = _write_report(report, page.render(name, plan, findings, [*about, judged]), out)
 
     elapsed, command = time.monotonic() - start, _command(opened, out, device)
     lines = [
         *tables.plan_summary(plan),
         "",
         f"{result.device}; {result.kernels_timed} kernels timed; {elapsed:.0f} s. Each layer is in {out / PLAN}.",
+        f"{bits:.2f} bits a weight, over the layers that may be quantized.",
         *about,
+        *([f"The report is in {report}."] if report and not failure else []),
         "",
         *tables.float_beside_tuned(result, dtype_name(model.dtype), amount, unit),
         "",
         f"Run it: {command}",
     ]
-    data = {"out": str(out), "run": command, "unit": f"{unit}/s", **speeds, "elapsed": elapsed}
-    return Output(lines, data | timed | asdict(result) | {"plan": plan.to_dict()})
+    facts = {"out": str(out), "run": command, "unit": f"{unit}/s", **speeds, "elapsed": elapsed}
+    facts |= {"bits": bits, "effort": effort.value, "report": str(report) if report and not failure else None}
+    return Output(lines, facts | timed | asdict(result) | {"plan": plan.to_dict()}, failure)
 
 
 def quantize(
@@ -119,15 +151,21 @@ def quantize(
     out: Path,
     scheme: str | None,
     plan_file: Path | None,
+    rounding: Rounding,
     skip: list[str],
     device: str | None,
     dtype: str | None,
 ) -> Output:
     check_out(name, out)
     wanted = Plan.load(plan_file) if plan_file else str(parse(scheme or ""))
+    documents = read_documents(rounding.text) if rounding.text else None
     opened = open_model(name, device, dtype)
-    before = model_bytes(opened.model)
-    plan = quantizing.quantize(opened.model, wanted, skip=skip)
+    before, calibration = model_bytes(opened.model), None
+    expected = documents or (isinstance(wanted, Plan) and wanted.calibrated)
+    if (effort := rounding.effort or (Effort.normal if expected else Effort.fast)) is not Effort.fast:
+        choose(match(wanted, find_sites(opened.model, skip)))  # refuses a wrong name before any text is written
+        calibration = gather(opened, documents, effort, judging=False).calibration
+    plan = quantizing.quantize(opened.model, wanted, skip=skip, calibration=calibration, fold=rounding.fold)
     save(opened.model, out, tokenizer=opened.tokenizer)
     after, command = model_bytes(opened.model), _command(opened, out, device)
     lines = [*tables.plan_summary(plan), "", f"{tables.size(before)} -> {tables.size(after)}", f"Run it: {command}"]
@@ -141,6 +179,28 @@ def check_out(name: str, out: Path) -> None:
     check_output(folder)
     if name and folder.exists() and as_path(name).resolve() == folder.resolve():
         raise ThinbitError(f"--out: {out} is the model itself, whose float weights would be lost. Choose another.")
+
+
+def _checked_report(report: Path, out: Path, text: Path | None) -> Path:
+    file, folder = as_path(report), as_path(out).resolve()
+    if file.is_dir() or file.resolve() in (folder, *folder.parents):
+        raise ThinbitError(f"--report: {report} is a folder. Name a file, such as report.html.")
+    if folder in file.resolve().parents:
+        raise ThinbitError(f"--report: {report} is inside --out, which holds only the checkpoint. Put it beside it.")
+    if file.suffix.lower() not in (".html", ".htm") or (text and file.resolve() == as_path(text).resolve()):
+        raise ThinbitError(f"--report: {report} must end in .html, and must not be an input. Name another file.")
+    check_writable(file.parent)
+    return file
+
+
+def _write_report(report: Path, content: bytes, out: Path) -> str | None:
+    """Why it could not be written, if it could not."""
+    try:
+        report.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(report, content)
+    except OSError as error:
+        return f"--report: {report} cannot be written ({first_line(error)}). The tuned model is in {out}."
+    return None
 
 
 def _command(opened: TextModel, out: Path, device: str | None) -> str:

@@ -4,6 +4,7 @@ import re
 
 FLAGS = {
     "max_bytes": "--max-size",
+    "bits": "--bits",
     "time_limit": "--time-limit",
     "skip": "--skip",
     "kv_cache": "--kv-cache",

@@ -16,9 +16,11 @@ from thinbit.cli.options import (
     Batch,
     Cache,
     Device,
+    Effort,
     Json,
     KvCache,
     Model,
+    NoFold,
     Out,
     Pixels,
     Precision,
@@ -64,6 +66,16 @@ def tune(
         ),
     ] = None,
     max_size: Annotated[int | None, typer.Option(parser=size, metavar="SIZE", help="A cap, such as 150MB.")] = None,
+    bits: Annotated[
+        float | None, typer.Option(callback=not_negative, help="A cap on the mean bits a weight, scales included.")
+    ] = None,
+    effort: Annotated[
+        Effort | None, typer.Option(help="fast rounds without data, and best takes the most. The default is normal.")
+    ] = None,
+    no_fold: NoFold = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Measures other plans too, and draws them on one page.")
+    ] = None,
     time_limit: Annotated[
         float | None, typer.Option(callback=not_negative, metavar="SECONDS", help="When to stop widening the search.")
     ] = None,
@@ -95,6 +107,7 @@ def tune(
     """Measure, quantize, verify and save the fastest model inside the budget.
 
     Without --text, a language model is calibrated on text that it writes itself, and an encoder on a built-in sample.
+    --bits without --budget gives the most accurate plan of that size. So does --max-size, if 0.02 is out of reach.
     --batch, --prompt-tokens and --new-tokens describe the generation that a language model should be fast at.
 
     A diffusers pipeline is judged on the steps that it takes for --prompt, --steps, --height and --width. Its --dtype
@@ -104,8 +117,9 @@ def tune(
 
     Example: thinbit tune PixArt-alpha/PixArt-Sigma-XL-2-1024-MS --out pixart --images compared.png
     """
-    for_text = {"--max-size": max_size, "--text": text, "--batch": batch}
+    for_text: dict[str, object] = {"--max-size": max_size, "--text": text, "--batch": batch}
     for_text |= {"--prompt-tokens": prompt_tokens, "--new-tokens": new_tokens}
+    for_text |= {"--bits": bits, "--effort": effort, "--no-fold": no_fold or None, "--report": report}
     for_pipelines: dict[str, object] = {"--prompt": prompt, "--steps": steps, "--height": height, "--width": width}
     for_pipelines |= {"--call-option": call_option, "--text-encoder": text_encoder, "--images": images}
     if _is_pipeline(model, for_text, for_pipelines):
@@ -121,8 +135,10 @@ def tune(
     from thinbit.cli import convert
     from thinbit.cli.workload import Wanted
 
+    limits = convert.Limits(budget=budget, max_size=max_size, bits=bits, seconds=time_limit)
+    rounding = convert.Rounding(effort=effort, text=text, fold=not no_fold)
     wanted = Wanted(batch, prompt_tokens, new_tokens)
-    convert.tune(model, out, budget, max_size, time_limit, text, scheme, skip or [], wanted, device, dtype).show(json)
+    convert.tune(model, out, limits, rounding, scheme, skip or [], wanted, report, device, dtype).show(json)
 
 
 @app.command()
@@ -132,6 +148,12 @@ def quantize(
     scheme: Annotated[str | None, typer.Option(help="One scheme for every layer: int8, int4:g64, fp8+fp8, ...")] = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="A plan.json, instead of --scheme.")] = None,
     skip: Skip = None,
+    text: Text = None,
+    effort: Annotated[
+        Effort | None,
+        typer.Option(help="fast rounds without data. The default is normal with --text or a calibrated plan."),
+    ] = None,
+    no_fold: NoFold = False,
     text_encoder: TextEncoder = None,
     device: Device = None,
     dtype: Precision = None,
@@ -139,20 +161,26 @@ def quantize(
 ) -> None:
     """Apply one scheme or a saved plan, without measuring, and save the result.
 
+    --text calibrates the rounding. Without it, --effort normal or best does so on the model's own text.
+
     Of a diffusers pipeline, the scheme goes to the transformer's blocks, and --dtype defaults to bfloat16 on a GPU.
 
     Example: thinbit quantize openai-community/gpt2 --scheme int8 --skip lm_head --out gpt2-int8
     """
     if (scheme is None) == (plan is None):
         raise ThinbitError("give either --scheme, such as --scheme int8, or --plan FILE.")
-    if _is_pipeline(model, {}, {"--text-encoder": text_encoder}):
+    if text and effort is Effort.fast:
+        raise ThinbitError("--effort: fast rounds without data, so it has no use for --text. Leave out one of them.")
+    for_text = {"--text": text, "--effort": effort, "--no-fold": no_fold or None}
+    if _is_pipeline(model, for_text, {"--text-encoder": text_encoder}):
         from thinbit.cli import convert_pipeline
 
         convert_pipeline.quantize(model, out, scheme, plan, skip or [], text_encoder, device, dtype).show(json)
         return
     from thinbit.cli import convert
 
-    convert.quantize(model, out, scheme, plan, skip or [], device, dtype).show(json)
+    rounding = convert.Rounding(effort=effort, text=text, fold=not no_fold)
+    convert.quantize(model, out, scheme, plan, rounding, skip or [], device, dtype).show(json)
 
 
 def _is_pipeline(model: str, for_text: Mapping[str, object], for_pipelines: Mapping[str, object]) -> bool:
@@ -162,7 +190,7 @@ def _is_pipeline(model: str, for_text: Mapping[str, object], for_pipelines: Mapp
     found = names_pipeline(model)
     for flag, value in (for_text if found else for_pipelines).items():
         if value is not None and found:
-            advice = "Give --prompt instead." if flag == "--text" else "Leave it out."
+            advice = "Give --prompt instead." if flag == "--text" and "--prompt" in for_pipelines else "Leave it out."
             raise ThinbitError(f"{flag}: is for text models, and {model} is a diffusers pipeline. {advice}")
         if value is not None:
             raise ThinbitError(

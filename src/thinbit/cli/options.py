@@ -25,6 +25,12 @@ class KvCache(StrEnum):
     fp8 = "fp8"
 
 
+class Effort(StrEnum):
+    fast = "fast"
+    normal = "normal"
+    best = "best"
+
+
 def size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmg]i?)?)b?", text.strip().lower())
     if not match:
@@ -50,6 +56,9 @@ TextEncoder = Annotated[str | None, typer.Option(metavar="SCHEME", help="For a p
 Pixels = Annotated[int | None, typer.Option(min=1, max=MAX_PIXELS, help="In pixels. The default is the pipeline's.")]
 Floats = Annotated[Dtype, typer.Option("--dtype", help="Of the floats.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="Gets the results as JSON, CSV and a plot.")]
+NoFold = Annotated[
+    bool, typer.Option("--no-fold", help="Calibrate without rescaling channels, so that float adapters still fit.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 Cache = Annotated[KvCache, typer.Option("--kv-cache", help="fp8 rounds keys and values, to save memory.")]
 Batch = Annotated[int | None, typer.Option(min=1, max=MAX_BATCH, help="Prompts at once. The default is 1.")]

@@ -17,12 +17,12 @@ from thinbit.diffusion.watch import drop_leftover_forwards
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory, suggestion
 from thinbit.files import StrPath
 from thinbit.formats.schemes import Scheme, parse
+from thinbit.measure.batches import read_batches
 from thinbit.nn import quantize
 from thinbit.nn.fuse import SIBLINGS, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, describe
 from thinbit.nn.sites import Site, find_sites, model_bytes
-from thinbit.tune.autoquant import check_numbers, open_sites
-from thinbit.tune.batches import read_batches
+from thinbit.tune.arguments import check_numbers, open_sites
 from thinbit.tune.subject import Clock
 
 SWITCHES = "_thinbit_switches"

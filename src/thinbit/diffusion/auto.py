@@ -16,20 +16,22 @@ from thinbit.diffusion.trials import Denoiser, Entrant, Finish
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.casts.dispatch import encode
+from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.cache import Shape
 from thinbit.measure.device import name_of
 from thinbit.measure.divergence import Relative
+from thinbit.measure.modes import evaluating, uncompiled
 from thinbit.measure.timing import microseconds
 from thinbit.nn.plan import Plan, Result
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site, model_bytes
-from thinbit.tune import autoquant, sensitivity
-from thinbit.tune.batches import Batch, same_random_numbers
+from thinbit.rounding.calibrate import Calibration
+from thinbit.tune import arguments, explain, sensitivity
 from thinbit.tune.capture import Usage, capture, dtype_of
 from thinbit.tune.options import Menu, time_options
 from thinbit.tune.search import MIN_GAIN, Space
 from thinbit.tune.stopwatch import Stopwatch
-from thinbit.tune.subject import Clock, evaluating, uncompiled
+from thinbit.tune.subject import Clock
 from thinbit.tune.verify import Verified, Verifier
 
 BUDGET = 0.05
@@ -77,7 +79,7 @@ class Search:
         for site in sites:
             if self.fused and site.reason is None and site.name.endswith(PROMPT_ONLY):
                 site.reason = "runs once for each image, not at every step"
-        tunable, device = autoquant.open_sites(transformer, sites)
+        tunable, device = arguments.open_sites(transformer, sites)
         self.subject = Denoiser(transformer, device, Relative(), clock)
         self.stopwatch, self.float_bytes = Stopwatch(device, clock), model_bytes(transformer)
         self.notes: list[str] = []
@@ -88,7 +90,7 @@ class Search:
                 space = self._price(tunable, schemes)
                 entrants = self._entrants(space, switches)
             finishes = self.subject.race(entrants, steps.held_out or steps.fit, steps.timed)
-        self.subject.forget_encoded()
+        self.subject.rounding = Calibration()  # lets the weights go
         self.finishes = dict(zip(entrants, finishes, strict=True))
         self.baseline, self.winner = entrants[0], self._winner(entrants[0])
 
@@ -104,8 +106,8 @@ class Search:
         scale, rows = self.bias if math.isfinite(self.budget) else None, []
         for site in self.sites:
             options = self.offered.get(site)
-            reason = autoquant.why_layer_is_float(site, self.usage, self.menus, self.menus, options, lost=lost)
-            rows.append(autoquant.plan_row(site, self.menus.get(site), chosen, reason, scale, metric.power))
+            reason = explain.why_layer_is_float(site, self.usage, self.menus, self.menus, options, lost=lost)
+            rows.append(explain.plan_row(site, self.menus.get(site), chosen, reason, scale, metric.power))
         result = Result(
             device=name_of(self.subject.device),
             metric=metric.name,
@@ -121,7 +123,7 @@ class Search:
 
     def _price(self, sites: Sequence[Site], schemes: Sequence[Scheme]) -> Space:
         subject, steps = self.subject, self.steps
-        autoquant.check_batches(subject, steps.fit + steps.held_out, ())
+        arguments.check_batches(subject, steps.fit + steps.held_out, ())
         self.usage = capture(functools.partial(subject.run, steps.timed[0]), sites)
         self.menus = time_options(self.usage, schemes, self.stopwatch)
         if self.fused and subject.device.type == "cuda":
@@ -135,16 +137,16 @@ class Search:
             with _checkpointing(subject.model):
                 sensitivity.price(subject, self.offered, steps.fit)
         cut_short = self.stopwatch.ran_out or subject.clock.left(sensitivity.TIME_SHARE) <= 0
-        self.notes += autoquant.search_notes(self.stopwatch, cut_short=cut_short, unverified=not steps.held_out)
+        self.notes += explain.search_notes(self.stopwatch, cut_short=cut_short, unverified=not steps.held_out)
         return Space(self.menus, siblings, math.inf)
 
     def _entrants(self, space: Space, switches: Switches) -> list[Entrant]:
         """Float comes first. Each attention gets its own search, since 8 bits there use up part of the budget."""
-        subject, fit, held_out = self.subject, self.steps.fit, self.steps.held_out or self.steps.fit
+        subject, held_out = self.subject, self.steps.held_out or self.steps.fit
         variants, eight_bit = [switches], replace(switches, attention="8bit")
         if switches.attention == "auto" and attention_refusal(subject.model, eight_bit) is None:
             variants.append(eight_bit)
-        entrants, limit = [], self.budget if math.isinf(self.budget) else min(self.budget, autoquant.HUGE_BUDGET)
+        entrants, limit = [], self.budget
         for variant in variants:
             subject.switches = variant
             floor = subject.error({}, held_out)
@@ -153,7 +155,7 @@ class Search:
             if floor.upper > limit:
                 self._too_tight(variant, floor.upper, asked=variant is switches)
                 continue
-            verifier = Verifier(subject, space, limit, fit, held_out, own_workload=False)
+            verifier = Verifier(subject, space, limit, held_out, own_workload=False)
             mixed = verifier.mixed()
             found = filter(None, (mixed, verifier.uniform(mixed)))
             entrants += [Entrant(plan.assignment, variant) for plan in found if space.worthwhile(plan.assignment)]

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thinbit.errors import ThinbitError, refusing, suggestion
+from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.progress import bar
-from thinbit.tune.batches import Batch, same_random_numbers
 
 Item = TypeVar("Item")
 

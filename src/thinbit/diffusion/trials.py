@@ -9,13 +9,12 @@ from functools import partial
 from torch import nn
 
 from thinbit.diffusion.attach import Switches, attach, detach, is_tuned
+from thinbit.measure.batches import Batch
 from thinbit.measure.divergence import Estimate
 from thinbit.measure.timing import seconds
-from thinbit.nn.convert import trial
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 from thinbit.progress import bar
-from thinbit.tune.batches import Batch
 from thinbit.tune.search import Assignment
 from thinbit.tune.subject import Subject
 
@@ -76,7 +75,7 @@ class Denoiser(Subject):
     def _running(self, choices: Mapping[Site, Choice], switches: Switches) -> Iterator[None]:
         # Other models are fused before the search: `detach` could not give their layers back.
         fuse = switches.fuse and is_tuned(self.model)
-        with trial(self.store_all(choices)):
+        with self.trial(choices)():
             try:
                 attach(self.model, replace(switches, fuse=fuse))
                 yield

@@ -73,6 +73,19 @@ def to_codes(values: Tensor, element: Element) -> Tensor:
     return (field + steps) | sign
 
 
+def snap(values: Tensor, element: Element, zero: Tensor | None = None) -> Tensor:
+    """Replaces float32 values by those that their codes would have, less the zero point. It skips the codes."""
+    if zero is not None:
+        return values.round_().clamp_(-zero, element.largest - zero)
+    values.clamp_(-element.largest, element.largest)
+    if not element.exponent_bits:
+        return values.round_()
+    # A sum with this number has the element's last mantissa bit as its own last, so the addition does the rounding.
+    binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0**element.min_exponent)
+    large = binade.mul_(1.5 * 2 ** (23 - element.mantissa_bits))
+    return values.add_(large).sub_(large)
+
+
 def from_codes(codes: Tensor, element: Element) -> Tensor:
     """The float32 value of each code."""
     if element.unsigned:

@@ -1,6 +1,7 @@
 """A tensor in a low-precision format, in the canonical layout that files hold, and its decoding."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -91,6 +92,19 @@ def scales_by_row(part: Tensor, spec: Spec, rows: int) -> Tensor:
     if spec.cover == "block":
         return part[:, None].expand(-1, BLOCK, -1).flatten(0, 1)[:rows]
     return part.expand(rows, -1) if spec.cover == "tensor" else part
+
+
+def over_shared_rows(values: Tensor, spec: Spec, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Reduces each row's values, none of them negative, over the rows that share a scale."""
+    if spec.cover == "block":
+        return reduce(torch.unflatten(pad_to(values.t(), BLOCK), 1, (-1, BLOCK)), 2).t().contiguous()
+    return reduce(values, 0)[None] if spec.cover == "tensor" else values
+
+
+def in_groups(matrix: Tensor, group: int) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows at a time, as float32 [rows, groups, group]. It may be a view of the matrix."""
+    for chunk in row_chunks(len(matrix), matrix.shape[1], matrix.device):
+        yield chunk, torch.unflatten(pad_to(matrix[chunk].float().contiguous(), group), 1, (-1, group))
 
 
 def row_chunks(rows: int, columns: int, device: torch.device) -> list[slice]:

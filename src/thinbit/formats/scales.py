@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from thinbit.formats.elements import E4M3, Element, exponent_of, from_codes, power_of_two, to_codes
+from thinbit.formats.elements import E4M3, Element, exponent_of, from_codes, power_of_two, snap, to_codes
 from thinbit.formats.packing import pack, unpack
 from thinbit.formats.schemes import Spec
 
@@ -61,6 +61,31 @@ def read(parts: Mapping[str, Tensor], spec: Spec, element: Element) -> tuple[Ten
     if spec.zero_point:
         return scale, unpack(parts["zeros"], element.bits, scale.shape[1]).float()
     return scale, torch.full_like(scale, SYMMETRIC_ZERO)
+
+
+def storable(scale: Tensor, parts: Mapping[str, Tensor], spec: Spec) -> Tensor:
+    """The nearest float32 scales that the format can store beside the other `parts`. MX takes powers of two."""
+    if spec.format.scale == "e8m0":
+        return scale.clamp(2.0**-127, 2.0**127)
+    if spec.format.scale == "e4m3":
+        overall = parts["tensor_scale"].view(torch.float32)
+        return snap(scale / overall, E4M3).clamp_(min=2.0 ** (E4M3.min_exponent - E4M3.mantissa_bits)) * overall
+    scale = scale.clamp(min=SMALLEST_SCALE)
+    return scale.bfloat16().float() if spec.format.scale == "bfloat16" else scale
+
+
+def write(scale: Tensor, zero: Tensor | None, parts: Mapping[str, Tensor], spec: Spec) -> dict[str, Tensor]:
+    """The inverse of `read`: `parts` with these `storable` scales and zero points."""
+    if spec.format.scale == "e8m0":
+        stored = (scale.view(torch.int32) >> 23).to(torch.uint8)
+    elif spec.format.scale == "e4m3":
+        stored = to_codes(scale / parts["tensor_scale"].view(torch.float32), E4M3)
+    else:
+        stored = scale.bfloat16().view(torch.int16) if spec.format.scale == "bfloat16" else scale.view(torch.int32)
+    written = {**parts, "scales": stored}
+    if zero is not None and spec.zero_point and spec.format.element is not None:
+        written["zeros"] = pack(zero.to(torch.uint8), spec.format.element.bits)
+    return written
 
 
 def _mx_exponents(peak: Tensor, element: Element, rule: str | None) -> Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import IO, Any, Self
 
@@ -51,6 +51,7 @@ class Transaction:
         self._held = 0
         self._file: IO[bytes] | None = None
         self._undo: list[tuple[list[_Snapshot], nn.Parameter | _Spilled]] = []
+        self._assigned: list[tuple[nn.Parameter, Tensor]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -59,6 +60,7 @@ class Transaction:
         if kind is not None:
             self.roll_back()
         self._undo.clear()
+        self._assigned.clear()
         if self._file is not None:
             with contextlib.suppress(OSError):  # a full disk fails the last flush, of data that nobody needs
                 self._file.close()
@@ -71,7 +73,15 @@ class Transaction:
             convert(module, stored, dtype or weight.dtype, owner=module is site.owner)
         keep_calls(site)
 
+    def assign(self, changes: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
+        """Gives float parameters new values."""
+        for parameter, values in changes:
+            self._assigned.append((parameter, parameter.data))
+            set_data(parameter, values)
+
     def roll_back(self) -> None:
+        while self._assigned:
+            set_data(*self._assigned.pop())
         while self._undo:
             snapshots, kept = self._undo.pop()
             weight = kept.restore() if isinstance(kept, _Spilled) else kept
@@ -91,9 +101,10 @@ class Transaction:
 
 
 @contextlib.contextmanager
-def trial(weights: dict[Site, Stored]) -> Iterator[None]:
+def trial(weights: dict[Site, Stored], changes: Iterable[tuple[nn.Parameter, Tensor]] = ()) -> Iterator[None]:
     """The model is quantized inside the block, and float again after it."""
     with Transaction(spill=False) as transaction:
+        transaction.assign(changes)
         for site, stored in weights.items():
             transaction.install(site, stored)
         yield
@@ -131,7 +142,7 @@ class _Spilled:
         self.source: Tensor | IO[bytes] = weight.detach().cpu() if file is None else file
         if file is not None:
             self.offset = file.seek(0, 2)
-            file.write(_bytes_of(weight.detach().contiguous()))
+            file.write(bytes_of(weight.detach().contiguous()))
             file.flush()
 
     def restore(self) -> nn.Parameter:
@@ -142,14 +153,20 @@ class _Spilled:
         else:
             values = torch.empty(self.like.shape, dtype=self.like.dtype, device="cpu")
             self.source.seek(self.offset)
-            _bytes_of(values)[:] = self.source.read(values.nbytes)
+            bytes_of(values)[:] = self.source.read(values.nbytes)
         weight = nn.Parameter(torch.empty_like(self.like, device=self.device).copy_(values), self.requires_grad)
         weight.grad = self.grad
         vars(weight).update(self.attributes)
         return weight
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def set_data(parameter: nn.Parameter, values: Tensor) -> None:
+    """A parameter breaks if only one of it and its data was made in inference mode."""
+    with torch.inference_mode(parameter.is_inference()):
+        parameter.data = values if values.is_inference() == parameter.is_inference() else values.clone()
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.flatten().view(torch.uint8).numpy().data
 
 

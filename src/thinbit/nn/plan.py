@@ -65,6 +65,8 @@ class Plan:
     notes: tuple[str, ...] = field(default=())
     attention: str | None = None
     """The attention of a diffusion transformer, such as "8bit". None leaves it to be measured."""
+    calibrated: bool = False
+    """The weights were rounded with data, which the plan does not hold."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "Plan":
@@ -116,6 +118,7 @@ class Plan:
             "result": asdict(self.result) if self.result else None,
             "notes": list(self.notes),
             **({"attention": self.attention} if self.attention else {}),
+            **({"calibrated": True} if self.calibrated else {}),
             "layers": layers,
         }
 
@@ -141,6 +144,7 @@ class Plan:
             if not isinstance(content.get("attention"), str | None):
                 raise ValueError("'attention' must be a name, such as \"8bit\"")
             plan = cls(layers, result, tuple(content.get("notes") or ()), content.get("attention"))
+            plan = replace(plan, calibrated=content.get("calibrated") is True)
             str(plan)  # refuses any figure that is not a number
         except (ThinbitError, ValueError, TypeError) as error:
             raise ThinbitError(f"{path}: {first_line(error)}. Correct the plan.".replace("?. ", "? ")) from error
@@ -158,7 +162,7 @@ def describe(sites: Sequence[Site], earlier: Plan | None) -> Plan:
         layers.append(layer)
     if earlier is None:
         return Plan(tuple(layers))
-    return earlier if tuple(layers) == earlier.layers else Plan(tuple(layers), attention=earlier.attention)
+    return earlier if tuple(layers) == earlier.layers else replace(earlier, layers=tuple(layers), result=None, notes=())
 
 
 def describe_site(site: Site) -> Layer:

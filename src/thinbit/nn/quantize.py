@@ -1,46 +1,33 @@
-"""Applying one scheme, or a plan, to a model in place."""
+"""Matching a scheme or a plan to a model's layers, and converting all of them or none."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, first_line, suggestion
+from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight
-from thinbit.formats.schemes import Scheme, parse
+from thinbit.formats.schemes import Scheme, Spec, parse
 from thinbit.kernels.registry import Route, describe
 from thinbit.nn.convert import Transaction
 from thinbit.nn.layers import Stored
-from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, describe_site
-from thinbit.nn.sites import Site, find_sites, unwrap
+from thinbit.nn.plan import Layer, Plan, describe_site
+from thinbit.nn.sites import Site
 from thinbit.progress import bar
 
 Choice = tuple[Scheme, Route]
 """A scheme, and the kernels to prefer for it."""
+Rounder = Callable[[Site, Spec], Encoded]
+Changes = Iterable[tuple[nn.Parameter, Tensor]]
+"""New values for parameters that stay in float."""
 
 
-def quantize(model: nn.Module, scheme: str | Plan, *, skip: Iterable[str] | str = ()) -> Plan:
-    """Quantizes the model's linear layers in place, and returns what was done to each.
-
-    `scheme` is one scheme such as "int8" or "fp8+fp8", or a `Plan`. `skip` takes whole dotted names or globs, and
-    leaves those modules and everything inside them as they are. A call that fails leaves the model unchanged.
-    """
-    model = unwrap(model)
-    sites = find_sites(model, skip)
-    wanted = match(scheme, sites)
-    choices, notes = choose(wanted)
-    apply(choices)
-
-    earlier = getattr(model, ATTRIBUTE, None)
-    if not choices and earlier is not None and any(site.quantized for site in sites):
-        plan = Plan.of(model)
-    else:
-        attention = scheme.attention if isinstance(scheme, Plan) else None
-        plan = Plan(tuple(outcome(site, wanted.get(site)) for site in sites), attention=attention)
-        setattr(model, ATTRIBUTE, plan)
-    return replace(plan, notes=(*plan.notes, *notes))
+def plain(site: Site, spec: Spec, *, search: bool = True) -> Encoded:
+    """Rounds without data."""
+    return encode_weight(site.weight, spec, search=search)
 
 
 def match(scheme: str | Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
@@ -73,20 +60,21 @@ def choose(wanted: Mapping[Site, Layer]) -> tuple[dict[Site, Choice], list[str]]
     return choices, notes
 
 
-def apply(choices: Mapping[Site, Choice]) -> None:
+def apply(choices: Mapping[Site, Choice], rounder: Rounder = plain, changes: Changes = ()) -> None:
     """Converts every site or none. Each float weight is let go before the next one is encoded."""
-    with applying(choices):
+    with applying(choices, rounder, changes):
         pass
 
 
 @contextmanager
-def applying(choices: Mapping[Site, Choice]) -> Iterator[None]:
+def applying(choices: Mapping[Site, Choice], rounder: Rounder = plain, changes: Changes = ()) -> Iterator[None]:
     """`apply`, undone if the block raises."""
     with Transaction(spill=True) as transaction:
+        transaction.assign(changes)
         with bar("Quantizing", len(choices)) as advance:
             for site, (scheme, route) in choices.items():
                 try:
-                    transaction.install(site, store(site, scheme, route))
+                    transaction.install(site, store(site, scheme, route, rounder))
                 except (torch.OutOfMemoryError, MemoryError) as error:
                     raise ThinbitError(
                         f"{site.label}: out of memory ({first_line(error)}). The model is unchanged. "
@@ -96,9 +84,8 @@ def applying(choices: Mapping[Site, Choice]) -> Iterator[None]:
         yield
 
 
-def store(site: Site, scheme: Scheme, route: Route = ()) -> Stored:
-    weight = site.weight
-    return Stored.of(encode_weight(weight, scheme.weights), scheme, weight.dtype, route)
+def store(site: Site, scheme: Scheme, route: Route = (), rounder: Rounder = plain) -> Stored:
+    return Stored.of(rounder(site, scheme.weights), scheme, site.weight.dtype, route)
 
 
 def outcome(site: Site, wanted: Layer | None) -> Layer:

@@ -107,6 +107,16 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
     return sites
 
 
+def listed(skip: Iterable[str] | str) -> Iterable[str] | str:
+    """An iterator could be read only once."""
+    return list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
+
+
+def skipped_modules(model: nn.Module, skip: Iterable[str] | str) -> list[nn.Module]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    return [named[name] for name in _match(skip, named)]
+
+
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ThinbitError(f"model: expected a torch.nn.Module, got {type(model).__name__}.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from thinbit.files import json_bytes, write_together
 
+FORMULA = ("=", "+", "-", "@")
 Bars = Mapping[str, Mapping[str, float]]
 """{group: {series: height}}."""
 
@@ -20,13 +21,21 @@ def write(
     writer = csv.DictWriter(table, list(rows[0]), lineterminator="\n")
     writer.writeheader()
     for row in rows:
-        writer.writerow({key: " ".join(value) if isinstance(value, tuple) else value for key, value in row.items()})
+        writer.writerow({key: _cell(value) for key, value in row.items()})
     contents = {
         ".json": json_bytes({**facts, "results": rows}),
         ".csv": table.getvalue().encode(),
         ".png": plot(bars, label, facts["device"], baseline),
     }
     write_together({stem.with_suffix(suffix): content for suffix, content in contents.items()})
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run a name such as =A1 as a formula, unless an apostrophe comes first."""
+    value = " ".join(value) if isinstance(value, tuple) else value
+    if not isinstance(value, str):
+        return value
+    return f"'{value}" if value.lstrip().startswith(FORMULA) or value.startswith(("\t", "\r")) else value
 
 
 def plot(bars: Bars, label: str, title: str, baseline: float) -> bytes:
@@ -42,7 +51,7 @@ def plot(bars: Bars, label: str, title: str, baseline: float) -> bytes:
         heights = [group.get(name, 0) for group in bars.values()]
         axes.bar(places, heights, width, label=name, color=colors(index % colors.N))
     axes.axhline(baseline, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(bars)), list(bars))
+    axes.set_xticks(range(len(bars)), list(bars), parse_math=False)
     axes.set(ylabel=label, title=title)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)

@@ -1,7 +1,7 @@
 """The plans that can be put together from the layers' options, and what each is predicted to cost."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from thinbit.nn.sites import Site
 from thinbit.tune.options import Kind, Menu, Option
@@ -33,10 +33,20 @@ class Space:
 
     def best(self, allowance: float) -> Assignment | None:
         """The fastest assignment whose predicted errors add up to at most `allowance`."""
+        return self._solve(self._cost, allowance)
+
+    def most_accurate(self) -> Assignment | None:
+        """The least predicted error under the size cap. Time only decides between equals."""
+
+        def swapped(group: Sequence[Site], choice: Assignment) -> Cost:
+            cost = self._cost(group, choice)
+            return Cost(cost.error, cost.time, cost.nbytes) if math.isfinite(cost.error) else Cost(0, math.inf, 0)
+
+        return self._solve(swapped, math.inf)
+
+    def _solve(self, cost: Callable[[Sequence[Site], Assignment], Cost], allowance: float) -> Assignment | None:
         choices = [[{}, *filter(_priced, candidates)] for candidates in self.candidates]
-        costs = [
-            [self._cost(group, choice) for choice in each] for group, each in zip(self.groups, choices, strict=True)
-        ]
+        costs = [[cost(group, choice) for choice in each] for group, each in zip(self.groups, choices, strict=True)]
         picks = solve(costs, allowance, self.spare_bytes + sum(site.nbytes for site in self.menus))
         if picks is None:
             return None

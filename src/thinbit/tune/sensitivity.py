@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
+from thinbit.measure.batches import Batch
 from thinbit.measure.divergence import Custom
 from thinbit.nn import ops
 from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
-from thinbit.tune.batches import Batch
 from thinbit.tune.options import Option
 from thinbit.tune.subject import Subject
 
@@ -55,14 +55,19 @@ def _by_gradient(
 
     def settle(site: Site, module: nn.Module, x: Tensor, y: Tensor, grad: Tensor) -> None:
         reached.add(site)
+        columns, rows = subject.rounding.folds.columns(site), subject.rounding.folds.rows(site)
+        bias = getattr(module, "bias", None)
+        x = x if columns is None else x / columns
+        bias = bias if rows is None or bias is None else bias / rows
         for option in options[site]:
             stored = subject.store(site, option.worst_choice)
             parts, key = list(stored.parameters.values()), stored.shared.key
             if is_linear(module):
-                changed = ops.linear(x.to(y.dtype), parts, getattr(module, "bias", None), key)
+                changed = ops.linear(x.to(y.dtype), parts, bias, key)
             else:
                 changed = ops.decode(parts, x, key, y.dtype)
-            totals[option] += _squared_effect((changed.float() - y).mul_(grad).sum(-1))
+            changed = changed.float() if rows is None else changed * rows
+            totals[option] += _squared_effect((changed - y).mul_(grad).sum(-1))
 
     def tap(site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> Tensor:
         called.add(site)

@@ -15,7 +15,7 @@ from thinbit.kernels import registry
 from thinbit.kernels.kernel import CANONICAL, Kernel, Problem
 from thinbit.kernels.reference import REFERENCE
 from thinbit.measure import device as devices
-from thinbit.measure.cache import Cache, Shape, Timing
+from thinbit.measure.cache import Cache, Entry, Shape, Timing
 from thinbit.measure.timing import copies_for_cold_cache, microseconds
 from thinbit.nn.convert import convert
 from thinbit.nn.layers import Stored
@@ -58,6 +58,11 @@ class Stopwatch:
             return kernel.refusal(problem) or bench.time_kernel(shape, problem, kernel)
 
         return self._timing(shape, str(scheme), kernel.name, measure).microseconds
+
+    def entries(self) -> list[Entry]:
+        """Every candidate that this run asked about, measured now or earlier."""
+        shapes = sorted({shape for shape, _, _ in self._known})
+        return [Entry(self.cache.environment, s, [t for key, t in self._known.items() if key[0] == s]) for s in shapes]
 
     def release(self) -> None:
         self._bench = None

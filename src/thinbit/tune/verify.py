@@ -5,21 +5,24 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
+from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.divergence import Estimate
 from thinbit.measure.timing import race
-from thinbit.nn.convert import trial
 from thinbit.progress import bar
-from thinbit.tune.batches import Batch, same_random_numbers
-from thinbit.tune.search import MIN_GAIN, Assignment, Space
+from thinbit.tune.search import Assignment, Space
 from thinbit.tune.subject import Subject
 
-FIT_ROUNDS = 3
-TIGHTEN_ROUNDS = 8
+ROUNDS = 8
+LOOSENINGS = 3
+"""Rounds that may follow the first plan that passes."""
 UNIFORM_TRIES = 2
-AIM = 0.9
+AIM = 0.97
 """Each correction of the allowance aims this far inside the budget, so that the next round is likely the last."""
+SPENT = 0.92
+"""A plan that passes with this share of the budget ends the search."""
+HUGE_BUDGET = 1e30
+"""Its square still fits a float."""
 TIME_SHARE = 0.9
 RACE_SECONDS = 10.0
 """For each plan that races against float."""
@@ -39,26 +42,51 @@ class Verifier:
     subject: Subject
     space: Space
     budget: float
-    fit: Sequence[Batch]
     held_out: Sequence[Batch]
     own_workload: bool
     """The workload's row counts, and so its kernels, differ from those of the batches."""
     bias: float = 1.0
     """Measured error over predicted error, as last seen."""
 
+    def __post_init__(self) -> None:
+        self.budget = self.budget if math.isinf(self.budget) else min(self.budget, HUGE_BUDGET)
+
     def mixed(self) -> Verified | None:
         """The fastest assignment found inside the budget. None if the size cap leaves none, or time ran out."""
-        allowance = self._fit_allowance()
-        for attempt in range(TIGHTEN_ROUNDS):
-            assignment = self.space.best(allowance)
-            if assignment is None or (attempt and self.subject.clock.left() <= 0):
+        space, best = self.space, None
+        first = space.best(self.budget**self.subject.metric.power)
+        assignment = first or self._least_error() or first
+        too_much, failures, loosenings = math.inf, 0, 0
+        for attempt in range(ROUNDS):
+            if assignment is None or (attempt and self.subject.clock.left(TIME_SHARE if best else 1) <= 0):
                 break
-            error = self._held_out_error(assignment)
+            error = self.error(assignment)
+            allowance = self._corrected(assignment, error)
             if error.upper <= self.budget:
-                return Verified(assignment, error.value)
-            # Each failure cuts deeper, since the prediction is evidently missing something.
-            allowance = self._corrected(assignment, error) * AIM ** (2**attempt - 1)
-        return None
+                best = Verified(assignment, error.value)
+                if not assignment or error.upper >= SPENT * self.budget or math.isinf(self.budget):
+                    break
+            else:  # each failure cuts deeper, since the prediction is evidently missing something
+                too_much = min(too_much, space.error(assignment))
+                allowance *= 0.9 ** (2**failures - 1)
+                failures += 1
+            if best is not None:
+                enough, loosenings = space.error(best.assignment), loosenings + 1
+                if too_much < math.inf and not enough < allowance < too_much:
+                    allowance = (enough + too_much) / 2
+            assignment = space.best(allowance)
+            if best and (loosenings > LOOSENINGS or space.time(assignment or {}) >= space.time(best.assignment)):
+                break
+        return best
+
+    def most_accurate(self) -> Verified | None:
+        """Of the assignments that fit the size cap, whatever their speed."""
+        if (assignment := self.space.most_accurate()) is None:
+            return None
+        error, predicted = self.error(assignment), self.space.error(assignment)
+        if predicted > 0 and math.isfinite(error.value):
+            self.bias = error.value**self.subject.metric.power / predicted
+        return Verified(assignment, error.value)
 
     def uniform(self, mixed: Verified | None) -> Verified | None:
         """The fastest single scheme that is inside the budget, unless that is the mixed plan itself."""
@@ -72,30 +100,10 @@ class Verifier:
         for assignment in hopeful[:UNIFORM_TRIES]:
             if (mixed and assignment == mixed.assignment) or self.subject.clock.left(TIME_SHARE) <= 0:
                 break
-            error = self._held_out_error(assignment)
+            error = self.error(assignment)
             if error.upper <= self.budget:
                 return Verified(assignment, error.value)
         return None
-
-    def _fit_allowance(self) -> float:
-        """Corrects the allowance for the prediction's bias, on the batches that made the prediction."""
-        allowance = self.budget**self.subject.metric.power
-        if math.isinf(allowance):
-            return allowance
-        assignment = self.space.best(allowance) or self._least_error()
-        for _ in range(FIT_ROUNDS):
-            if not assignment or self.subject.clock.left(TIME_SHARE - 0.1) <= 0:
-                break
-            error = self.subject.error({site: option.worst_choice for site, option in assignment.items()}, self.fit)
-            allowance = self._corrected(assignment, error)
-            if error.upper > self.budget:
-                break
-            allowance = max(allowance, self.space.error(assignment) * (1 + 1e-6))
-            looser = self.space.best(allowance)
-            if not looser or self.space.time(looser) > self.space.time(assignment) * (1 - MIN_GAIN):
-                break
-            assignment = looser
-        return allowance
 
     def _least_error(self) -> Assignment | None:
         """Something to measure when the allowance admits nothing: the prediction may be too cautious."""
@@ -113,10 +121,10 @@ class Verifier:
         if error.upper <= 0:
             return max(predicted * 16, self.budget**power)
         if predicted > 0:
-            self.bias = error.upper**power / predicted
+            self.bias = error.value**power / predicted
         return predicted * min((AIM * self.budget / error.upper) ** power, 1e4)
 
-    def _held_out_error(self, assignment: Assignment) -> Estimate:
+    def error(self, assignment: Assignment) -> Estimate:
         if not assignment:
             return Estimate(0.0, 0.0)
         routed = {site: option.choice for site, option in assignment.items()}
@@ -131,7 +139,7 @@ def time_plans(subject: Subject, run: Callable[[], object], plans: dict[str, Ver
     """Seconds for one run of the workload: float's median, and each plan's median ratio to float, round by round."""
     setups: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {"float": contextlib.nullcontext}
     for name, plan in plans.items():
-        setups[name] = partial(trial, subject.store_all({site: o.choice for site, o in plan.assignment.items()}))
+        setups[name] = subject.trial({site: option.choice for site, option in plan.assignment.items()})
     with bar("Timing the whole model"), same_random_numbers(subject.device):
         samples = race(run, setups, subject.device, allowed=min(RACE_SECONDS * len(plans), subject.clock.left()))
     base = statistics.median(samples["float"])

@@ -34,16 +34,20 @@ class Batch:
     def run(self, model: nn.Module) -> Any:
         if self.function is not None:
             return self.function(model)
-        args, kwargs = _fresh((self.args, self.kwargs))
+        args, kwargs = fresh((self.args, self.kwargs))
         return model(*args, **kwargs)
 
 
-def read_batches(inputs: object) -> list[Batch]:
+def batches_of(model: nn.Module, inputs: Iterable[Any] | Workload, argument: str) -> list[Batch]:
+    return record_batches(model, inputs, argument) if callable(inputs) else read_batches(inputs, argument)
+
+
+def read_batches(inputs: object, argument: str = "inputs") -> list[Batch]:
     """A batch is a tensor, a tuple of arguments or a mapping of keyword arguments."""
     if isinstance(inputs, Tensor | Mapping):
         inputs = [inputs]
     if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
-        raise ThinbitError(f"inputs: expected a list of batches or a function, got {type(inputs).__name__}.")
+        raise ThinbitError(f"{argument}: expected a list of batches or a function, got {type(inputs).__name__}.")
     batches = []
     for index, batch in enumerate(inputs):
         if isinstance(batch, Mapping):
@@ -52,15 +56,15 @@ def read_batches(inputs: object) -> list[Batch]:
             batches.append(Batch((batch,) if isinstance(batch, Tensor) else tuple(batch)))
         else:
             raise ThinbitError(
-                f"inputs[{index}]: is {type(batch).__name__}. Give a tensor, a tuple of arguments or a dict of "
+                f"{argument}[{index}]: is {type(batch).__name__}. Give a tensor, a tuple of arguments or a dict of "
                 "keyword arguments."
             )
     if not batches:
-        raise ThinbitError("inputs: is empty. Give at least one batch, and better several.")
+        raise ThinbitError(f"{argument}: is empty. Give at least one batch, and better several.")
     return batches
 
 
-def record_batches(model: nn.Module, workload: Workload) -> list[Batch]:
+def record_batches(model: nn.Module, workload: Workload, argument: str = "inputs") -> list[Batch]:
     """An even sample of the calls that `workload` makes to the model.
 
     Replaying them gives both models the same inputs, even where the workload feeds outputs back in. A workload
@@ -72,13 +76,13 @@ def record_batches(model: nn.Module, workload: Workload) -> list[Batch]:
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal calls, stride
         if calls % stride == 0:
-            recorded.append(Batch(*_fresh((args, kwargs))))
+            recorded.append(Batch(*fresh((args, kwargs))))
             if len(recorded) == MAX_RECORDED:
                 del recorded[1::2]
                 stride *= 2
         calls += 1
 
-    with model.register_forward_pre_hook(record, with_kwargs=True), blaming("inputs"):
+    with model.register_forward_pre_hook(record, with_kwargs=True), blaming(argument):
         workload(model)
     return recorded or [Batch(function=workload)]
 
@@ -111,15 +115,15 @@ def blaming(argument: str) -> AbstractContextManager[None]:
     return refusing(f"{argument}: the float model fails on this", advice)
 
 
-def _fresh(tree: Any) -> Any:
+def fresh(tree: Any) -> Any:
     """Copies what a call could change: a model may write to its input, and does write to a key-value cache."""
 
-    def fresh(leaf: object) -> object:
+    def copied(leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return leaf.detach().clone()
         return copy.deepcopy(leaf) if hasattr(leaf, "get_seq_length") else leaf
 
-    return tree_map(fresh, tree)
+    return tree_map(copied, tree)
 
 
 @contextmanager

@@ -1,0 +1,85 @@
+"""Mixed plans beside plans that upgrade whole blocks in order, and how closely the budget is spent.
+
+Usage: python benchmarks/plans.py MODEL TEXT [SCHEME...]
+Every plan draws on the same calibrated weights. Prints JSON Lines.
+"""
+
+import itertools
+import math
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from judging import CALIBRATION_LENGTH, CALIBRATION_WINDOWS, Judge, batches, load, windows
+
+from thinbit.nn.fuse import sibling_sites
+from thinbit.tune.search import Assignment, Space
+from thinbit.tune.tuning import Tuning
+
+TUNING_WINDOWS = 32
+BITS = (5, 6)
+BUDGETS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+
+
+def in_order(tuning: Tuning, bits: float) -> Iterator[tuple[str, Assignment]]:
+    """For each pair of schemes on either side of `bits`, the first or last blocks get the larger while they fit."""
+    uniform = sorted(Space(tuning.menus, [], math.inf).uniform(), key=lambda plan: bits_of(tuning, plan))
+    for low, high in itertools.combinations(uniform, 2):
+        if not bits_of(tuning, low) <= bits < bits_of(tuning, high):
+            continue
+        blocks = [list(sites) for _, sites in itertools.groupby(low, lambda site: re.search(r"\d+", site.name)[0])]
+        for end, order in (("first", blocks), ("last", blocks[::-1])):
+            plan = dict(low)
+            for block in order:
+                if bits_of(tuning, larger := plan | {site: high[site] for site in block}) > bits:
+                    break
+                plan = larger
+            yield f"{scheme_of(low)}, {end} blocks {scheme_of(high)}", plan
+
+
+def scheme_of(plan: Assignment) -> str:
+    return str(next(iter(plan.values())).kind.scheme)
+
+
+def bits_of(tuning: Tuning, plan: Assignment) -> float:
+    return 8 * sum(plan[site].nbytes if site in plan else site.nbytes for site in tuning.menus) / tuning.weights
+
+
+def main(name: str, text: Path, schemes: list[str]) -> None:
+    judge, model = Judge(name, text), load(name)
+    rows = windows(judge.seen, TUNING_WINDOWS + CALIBRATION_WINDOWS, CALIBRATION_LENGTH)
+    tuning = Tuning(
+        model,
+        batches(rows[::3], 1),
+        calibration=batches(torch.cat([rows[1::3], rows[2::3]]), 4),
+        workload=lambda model: model(rows[:1, :1]),
+        schemes=schemes,
+        skip="lm_head",
+        every_option=True,
+    )
+
+    def show(case: str, plan: Assignment, **figures: object) -> None:
+        with tuning.subject.trial({site: option.choice for site, option in plan.items()})():
+            judge.show(case, **judge.kl(model), bits=round(bits_of(tuning, plan), 3), **figures)
+
+    siblings, float_bytes = sibling_sites(model, list(tuning.menus)), sum(site.nbytes for site in tuning.menus)
+    for bits in BITS:
+        show(
+            f"{bits} bits: mixed",
+            Space(tuning.menus, siblings, bits * tuning.weights / 8 - float_bytes).most_accurate(),
+        )
+        for case, plan in in_order(tuning, bits):
+            show(f"{bits} bits: {case}", plan)
+    space = tuning.space
+    for budget in BUDGETS:
+        decision = tuning.choose(budget)
+        plan = decision.chosen.assignment
+        left = space.time(plan) / space.time(space.best(math.inf))
+        speed = decision.float_seconds / decision.seconds
+        show(f"budget {budget}", plan, verified=decision.chosen.error, speed=speed, time_over_fastest=left)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or ["int4:g128", "int4:g32", "int8"])

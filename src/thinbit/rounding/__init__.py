@@ -1,0 +1,1 @@
+"""Calibrated rounding: it chooses better codes and scales, and stores nothing new."""

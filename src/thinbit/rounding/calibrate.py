@@ -1,0 +1,146 @@
+"""Calibrated weights for a float model, which is only read."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import torch
+from torch import nn
+
+from thinbit.errors import ThinbitError
+from thinbit.formats.encoded import Encoded
+from thinbit.formats.encoding import encode_weight
+from thinbit.formats.schemes import Scheme, Spec
+from thinbit.measure.batches import Batch
+from thinbit.measure.modes import evaluating, layer_by_layer, uncompiled
+from thinbit.nn.quantize import Choice, apply
+from thinbit.nn.sites import Site, is_linear
+from thinbit.progress import bar
+from thinbit.rounding.blocks import FROM_THE_START, Visit, Walk
+from thinbit.rounding.feedback import RUN, round_weight
+from thinbit.rounding.folds import Folds, choose_fold
+from thinbit.rounding.links import find_links
+from thinbit.rounding.moments import FLOOR, Factor, Moments
+from thinbit.rounding.store import Store
+
+TIED_FLOOR = 1.0
+"""A lookup sees each value's own error, which feedback makes larger. This much damping serves both uses."""
+Changeable = Mapping[nn.Module, Site | None]
+
+
+@dataclass
+class Calibration:
+    """Weights are rounded from the float model's own inputs, so any mixture of them makes a model."""
+
+    folds: Folds = field(default_factory=Folds)
+    store: Store = field(default_factory=Store)
+    tokens: dict[Site, int] = field(default_factory=dict)
+    """How many each calibrated site saw."""
+    gap: str | None = None
+    """Why other sites were not calibrated. None if there was no data at all."""
+    notes: list[str] = field(default_factory=list)
+
+    def weight(self, site: Site, spec: Spec) -> Encoded:
+        """Rounds without data what was not calibrated."""
+        if (found := self.store.get(site, spec)) is None:
+            weight = self.folds.weight(site) if self.folds.needed_by([site]) else site.weight
+            found = encode_weight(weight if spec.format.element else weight.to(site.weight.dtype), spec, search=True)
+            self.store.put(site, found, weight.device)
+        return found
+
+    def apply(self, choices: Mapping[Site, Choice]) -> None:
+        apply(choices, self.weight, self.folds.float_changes(choices))
+
+    def reached(self, sites: Iterable[Site]) -> bool:
+        return any(site in self.tokens for site in sites)
+
+    def describe(self, quantized: Iterable[Site]) -> list[str]:
+        """Notes for the plan."""
+        sites = list(quantized)
+        seen, unseen = [site for site in sites if site in self.tokens], [s for s in sites if s not in self.tokens]
+        notes = []
+        if seen:
+            folds = len(self.folds.needed_by(sites))
+            folded = f", with {folds} set{'s' * (folds > 1)} of scales folded into the layers before" if folds else ""
+            notes.append(f"Calibrated on {max(self.tokens[site] for site in seen):,} tokens{folded}.")
+        if few := [site for site in seen if self.tokens[site] < site.shape[1]]:
+            notes.append(f"Saw fewer tokens than input channels, so more data would help: {_names(few)}.")
+        if unseen and self.gap:
+            notes.append(f"Rounded without data, since {self.gap}: {_names(unseen)}.")
+        return [*notes, *self.notes] if sites else []
+
+
+def calibrate(
+    model: nn.Module,
+    wanted: Mapping[Site, Sequence[Scheme]],
+    batches: Sequence[Batch],
+    changeable: Changeable,
+    device: torch.device | None = None,
+    in_time: Callable[[], bool] = lambda: True,
+) -> Calibration:
+    """Rounds each site for each of its schemes. Scales may be folded into the `changeable` modules."""
+    result, walk = Calibration(), Walk(model, list(wanted), batches, device)
+    homes = {site: site.weight.device for site in wanted}
+    size = sum(site.shape[0] * site.shape[1] for site in wanted)
+    with evaluating(model), uncompiled(), layer_by_layer(), bar("Calibrating", size) as advance:
+        walk.run(partial(_finish, result, wanted, changeable, homes), advance, in_time)
+    result.gap = "time ran out" if walk.pending and not in_time() else "the batches gave them no input but zeros"
+    if not walk.remembering:
+        result.notes.append(FROM_THE_START)
+    return result
+
+
+def changeable_modules(model: nn.Module, sites: Sequence[Site], skipped: Iterable[nn.Module]) -> Changeable:
+    """Float linear layers and norms whose parameters are theirs alone, with the site of each that has one."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    open_sites = {site.owner: site for site in sites if site.reason is None and site.quantized is None}
+    left = set(skipped)
+    return {
+        module: open_sites.get(module)
+        for module in model.modules()
+        if module not in left
+        and (module in open_sites or not is_linear(module))
+        and (own := list(module.parameters(recurse=False)))
+        and all(uses[id(p)] == 1 and p.is_floating_point() and type(p.data) is torch.Tensor for p in own)
+    }
+
+
+def _finish(
+    result: Calibration,
+    wanted: Mapping[Site, Sequence[Scheme]],
+    changeable: Changeable,
+    homes: Mapping[Site, torch.device],
+    visit: Visit,
+) -> None:
+    for site, moments in visit.moments.items():
+        if not moments.finite:
+            raise ThinbitError(f"{site.label}: its input holds NaN or inf on the calibration data. Check the batches.")
+    heard = {site: moments for site, moments in visit.moments.items() if not moments.silent}
+
+    @cache
+    def factor_of(moments: Moments, sparse: bool, tied: bool) -> Factor:
+        return moments.factor(together=RUN if sparse else 1, floor=TIED_FLOOR if tied else FLOOR)
+
+    links = find_links(visit, changeable) if changeable and not is_linear(visit.block) else []
+    with torch.autocast(next(visit.block.parameters()).device.type, enabled=False):
+        for link in links:
+            readers, source = [site for site in link.readers if site in heard], link.source_site
+            # Rows that share a scale must keep their sizes.
+            if readers and not any(
+                s.weights.cover in ("tensor", "block") for s in (source and wanted.get(source)) or ()
+            ):
+                schemes = [scheme for site in readers for scheme in wanted[site]]
+                if fold := choose_fold(link, factor_of(heard[readers[0]], schemes[0].weights.sparse, False), schemes):
+                    result.folds.add(fold)
+        for site, moments in heard.items():
+            result.tokens[site] = moments.tokens
+            weight, columns = result.folds.weight(site), result.folds.columns(site)
+            for spec in dict.fromkeys(scheme.weights for scheme in wanted[site] if not scheme.weights.is_float):
+                factor = factor_of(moments, spec.sparse, not all(map(is_linear, site.modules)))
+                factor = factor if columns is None else factor.scaled(columns)
+                result.store.put(site, round_weight(weight, spec, factor, site.weight.dtype), homes[site])
+
+
+def _names(sites: Sequence[Site]) -> str:
+    return sites[0].label if len(sites) == 1 else f"{sites[0].label} and {len(sites) - 1} more"
