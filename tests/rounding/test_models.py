@@ -116,18 +116,24 @@ def long_skip(blocks, x):
     return chain(blocks[1:], early) + 3 * early
 
 
+def summed(blocks, x):
+    for block in blocks:
+        x = x + block(x)
+    return x
+
+
 def twice(blocks, x):
     return chain(blocks, chain(blocks[:1], x))
 
 
-@pytest.mark.parametrize("wiring", [chain, in_place, long_skip, twice, torch.inference_mode()(in_place)])
+@pytest.mark.parametrize("wiring", [chain, in_place, long_skip, summed, twice, torch.inference_mode()(in_place)])
 def test_last_layer_is_rounded_from_its_true_input_however_blocks_are_wired(wiring):
     model, batches = Stack(wiring).requires_grad_(False), list(correlated(300, 32).split(100))
     alone = copy.deepcopy(model.head)
     thinbit.quantize(alone, "int4", calibration=[wiring(model.blocks, x) for x in batches])
     plan = thinbit.quantize(model, "int4", calibration=batches, device="cpu")
     assert torch.equal(alone.codes, model.head.codes) and ("from the start" in str(plan)) == (
-        wiring not in (chain, twice)
+        wiring not in (chain, summed, twice)
     )
 
 
@@ -156,7 +162,8 @@ def test_branch_that_calibration_never_took_is_not_broken():
     plain.norm.weight.data[:4] = 30
     model = copy.deepcopy(plain)
     plan = thinbit.quantize(model, "int8", calibration=[torch.randn(99, 32)])
-    assert relative(model(x), plain(x)) < 0.02 and "no input but zeros: rare." in str(plan)
+    assert relative(model(x), plain(x)) < 0.02 and "no input, or only zeros: rare." in str(plan)
+    assert "no scales folded" in str(plan)
 
 
 def test_padding_and_the_form_of_the_data_do_not_count():

@@ -107,7 +107,7 @@ def tune(
     decision = tuning.choose(budget and budget * share, cap_first=limits.budget is None)
     findings = report and survey(tuning, decision)
     plan = tuning.apply(decision)
-    if data.calibration is None and effort is not Effort.fast:
+    if data.calibration is None and effort is not Effort.fast and decision.chosen.assignment:
         plan = replace(plan, notes=(*plan.notes, TOO_SHORT))
     bits = tuning.bits_now()
     del tuning
@@ -133,7 +133,7 @@ def tune(
         *tables.plan_summary(plan),
         "",
         f"{result.device}; {result.kernels_timed} kernels timed; {elapsed:.0f} s. Each layer is in {out / PLAN}.",
-        f"{bits:.2f} bits a weight, over the layers that may be quantized.",
+        *([f"{bits:.2f} bits a weight, over the layers that may be quantized."] if bits else []),
         *about,
         *([f"The report is in {report}."] if report and not failure else []),
         "",

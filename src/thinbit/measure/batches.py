@@ -31,6 +31,17 @@ class Batch:
         mask = self.kwargs.get("decoder_attention_mask" if decoding else "attention_mask")
         return mask if isinstance(mask, Tensor) else None
 
+    def real_tokens(self, shape: torch.Size) -> Tensor | None:
+        """Which of a layer's input tokens are not padding. If both sides of a model have this shape, either counts."""
+        real: Tensor | None = None
+        for side in ("", "decoder_"):
+            mask, ids = self.kwargs.get(f"{side}attention_mask"), self.kwargs.get(f"{side}input_ids")
+            if isinstance(mask, Tensor) and mask.shape == shape:
+                real = mask != 0 if real is None else real | (mask != 0)
+            elif isinstance(ids, Tensor) and ids.shape == shape:
+                return None
+        return real
+
     def run(self, model: nn.Module) -> Any:
         if self.function is not None:
             return self.function(model)

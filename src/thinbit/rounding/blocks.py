@@ -7,6 +7,7 @@ results without computing, and the run stops at the next unfinished one. Only a 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -23,12 +24,13 @@ FROM_THE_START = "The model's blocks are not a plain chain, so calibration ran i
 
 @dataclass(eq=False)
 class Visit:
-    """A block that has seen every batch. It is on the working device until the next visit."""
+    """A block that has seen every batch. It is on `device` until the next visit, unless it is a lone layer."""
 
     block: nn.Module
     sites: list[Site]
+    device: torch.device
     rerun: Callable[[], Any]
-    """Calls the block on its first input again."""
+    """Calls the block on its first input again. Gives its output, and its lists and dicts, which it may write to."""
     moments: dict[Site, Moments] = field(default_factory=dict)
     """A site that the batches never called has none."""
 
@@ -43,7 +45,7 @@ class _Result:
     def forget(self, unwanted: Sequence[bool]) -> None:
         """A NaN takes a tensor's place, so that it shows if anything but the next block reads it."""
         for index, leaf in enumerate(self.leaves):
-            if unwanted[index] and leaf.is_floating_point():
+            if unwanted[index] and isinstance(leaf, Tensor) and leaf.is_floating_point():
                 self.leaves[index] = leaf.new_full((), torch.nan).expand(leaf.shape)
                 self.gone.add(index)
 
@@ -53,6 +55,14 @@ class _Result:
             leaf.clone() if isinstance(leaf, Tensor) and index not in self.gone else leaf
             for index, leaf in enumerate(self.leaves)
         ]
+
+
+class _Keep(Enum):
+    """What is remembered of a chain of blocks. Each is tried in turn, until the model runs with it."""
+
+    LATEST = 0
+    NOT_PASSED_ON = 1
+    NOTHING = 2
 
 
 class _Stop(BaseException):
@@ -70,7 +80,7 @@ class Walk:
         """`device` is where each block is moved for its turn. None leaves it where it is."""
         self.model, self.batches, self.device = model, batches, device
         self.pending = dict.fromkeys(sites)
-        self.remembering = True
+        self._keep = _Keep.LATEST
         owner = {module: site for site in sites for module in filter(is_linear, site.modules)}
         self._stack_of = _find_blocks(model)
         self._sites_of = {
@@ -89,6 +99,10 @@ class Walk:
         self._handed: list[Any] = []
         """The leaves of the last block's output, as the model received them."""
         self._last_input: tuple[Tensor, object, Moments] | None = None
+
+    @property
+    def remembering(self) -> bool:
+        return self._keep is not _Keep.NOTHING
 
     def run(
         self, finish: Callable[[Visit], None], advance: Callable[[float], None], in_time: Callable[[], bool]
@@ -116,7 +130,7 @@ class Walk:
                             self._results[batch].clear()
                             ended.append(batch)
                     except _Forgotten:
-                        self.remembering, self._results = False, {batch: [] for batch in self._results}
+                        self._keep, self._results = _Keep(self._keep.value + 1), {batch: [] for batch in self._results}
                         return None
             if self._visit is not None:
                 advance(sum(site.shape[0] * site.shape[1] for site in self._visit.sites) / len(self.batches))
@@ -145,7 +159,8 @@ class Walk:
         results, self._calls = self._results[self._batch], self._calls + 1
         if self._calls <= len(results):
             return self._recall(results[self._calls - 1], block)
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        leaves = tree_leaves((args, kwargs))
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if len(results) > 1 and any(tensor.is_floating_point() and tensor.isnan().any() for tensor in inputs):
             raise _Forgotten
         visit, home = self._enter(block, forward, (args, kwargs)), inputs[0].device if inputs else None
@@ -156,13 +171,16 @@ class Walk:
 
         self._inside = True
         try:
-            device = None if visit is None else self.device
-            output = _to(_apply(forward, _to((args, kwargs), device)), device and home)
+            moves = visit is not None and not is_linear(block) and self.device not in (None, home)
+            output = _apply_on(self.device, home, forward, (args, kwargs)) if moves else forward(*args, **kwargs)
         finally:
             self._inside, self._last_input = False, None
         if self.remembering:
+            if list(map(id, tree_leaves((args, kwargs)))) != list(map(id, leaves)):
+                raise _Forgotten  # it wrote to a list or dict, which a remembered result would not do
             if results and self._stack_of.get(results[-1].block, self) is self._stack_of.get(block):
-                results[-1].forget([any(leaf is tensor for tensor in inputs) for leaf in self._handed])
+                passed = [any(leaf is tensor for tensor in inputs) for leaf in self._handed]
+                results[-1].forget([self._keep is _Keep.LATEST or each for each in passed])
             self._handed, structure = tree_flatten(output)
             results.append(_Result(block, tree_map_only(Tensor, Tensor.clone, self._handed), structure))
         return output
@@ -177,9 +195,10 @@ class Walk:
         """The visit, if this call is part of it."""
         sites = [site for site in self._sites_of[block] if site in self.pending]
         if sites and self._visit is None:
-            self._moved.enter_context(_on(block, self.device))
-            first = fresh(_to(arguments, self.device))
-            self._visit = Visit(block, sites, lambda: _apply(forward, fresh(first)))
+            device = self.device or sites[0].weight.device
+            # A lone layer stays: its weight may be the embedding's too.
+            self._moved.enter_context(_on(block, None if is_linear(block) else self.device))
+            self._visit = Visit(block, sites, device, partial(_rerun, forward, fresh(_to(arguments, self.device))))
         if self._visit is None or self._visit.block is block:
             self._reached = self._visit is not None
             return self._visit
@@ -193,14 +212,13 @@ class Walk:
 
     def _add(self, visit: Visit, site: Site, x: Tensor) -> None:
         assert self._batch is not None
-        last, mask = self._last_input, self._batch.mask
+        last = self._last_input
         if last and last[0] is x and last[1] == version(x) and visit.moments.setdefault(site, last[2]) is last[2]:
             return
         if site not in visit.moments:
-            visit.moments[site] = Moments(site.shape[1], site.weight.device)
-        padded = mask is not None and x.dim() > 2 and mask.shape == x.shape[:-1]
-        rows = x[mask.to(x.device) != 0] if padded and mask is not None else x.reshape(-1, site.shape[1])
-        visit.moments[site].add(rows)
+            visit.moments[site] = Moments(site.shape[1], self.device or site.weight.device)
+        real = self._batch.real_tokens(x.shape[:-1]) if x.dim() > 2 else None
+        visit.moments[site].add(x.reshape(-1, site.shape[1]) if real is None else x[real.to(x.device)])
         self._last_input = x, version(x), visit.moments[site]
 
 
@@ -233,8 +251,25 @@ def _find_blocks(model: nn.Module) -> dict[nn.Module, nn.Module]:
     return blocks or {model: model}
 
 
-def _apply(forward: Callable[..., Any], arguments: Any) -> Any:
-    return forward(*arguments[0], **arguments[1])
+def _rerun(forward: Callable[..., Any], arguments: Any) -> Any:
+    args, kwargs = arguments = fresh(arguments)
+    return forward(*args, **kwargs), _containers(arguments)
+
+
+def _apply_on(device: torch.device | None, home: torch.device | None, forward: Callable[..., Any], given: Any) -> Any:
+    """Moving copies the lists and dicts among the arguments, so what the block writes to them is copied back."""
+    args, kwargs = moved = _to(given, device)
+    before = [tree_leaves(container) for container in _containers(moved)]
+    output = forward(*args, **kwargs)
+    for original, written, leaves in zip(_containers(given), _containers(moved), before, strict=True):
+        if list(map(id, tree_leaves(written))) != list(map(id, leaves)):
+            original.clear()
+            (original.extend if isinstance(original, list) else original.update)(_to(written, home))
+    return _to(output, home)
+
+
+def _containers(arguments: Any) -> list[Any]:
+    return [value for value in (*arguments[0], *arguments[1].values()) if isinstance(value, list | dict)]
 
 
 def _to(tree: Any, device: torch.device | None) -> Any:

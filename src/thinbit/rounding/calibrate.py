@@ -1,7 +1,7 @@
 """Calibrated weights for a float model, which is only read."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -19,13 +19,15 @@ from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
 from thinbit.rounding.blocks import FROM_THE_START, Visit, Walk
 from thinbit.rounding.feedback import RUN, round_weight
-from thinbit.rounding.folds import Folds, choose_fold
-from thinbit.rounding.links import find_links
+from thinbit.rounding.folds import Fold, Folds, choose_fold
+from thinbit.rounding.links import Link, Probe
 from thinbit.rounding.moments import FLOOR, Factor, Moments
 from thinbit.rounding.store import Store
 
 TIED_FLOOR = 1.0
 """A lookup sees each value's own error, which feedback makes larger. This much damping serves both uses."""
+FOLDED = "Folding rescales channels, so an adapter trained on the float model needs fold=False, or --no-fold."
+NOT_FOLDED = "Blocks with a part that the first batch did not run have no scales folded."
 Changeable = Mapping[nn.Module, Site | None]
 
 
@@ -64,11 +66,12 @@ class Calibration:
             folds = len(self.folds.needed_by(sites))
             folded = f", with {folds} set{'s' * (folds > 1)} of scales folded into the layers before" if folds else ""
             notes.append(f"Calibrated on {max(self.tokens[site] for site in seen):,} tokens{folded}.")
+            notes += [FOLDED] if folds else []
         if few := [site for site in seen if self.tokens[site] < site.shape[1]]:
             notes.append(f"Saw fewer tokens than input channels, so more data would help: {_names(few)}.")
         if unseen and self.gap:
             notes.append(f"Rounded without data, since {self.gap}: {_names(unseen)}.")
-        return [*notes, *self.notes] if sites else []
+        return [*notes, *dict.fromkeys(self.notes)] if sites else []
 
 
 def calibrate(
@@ -78,14 +81,18 @@ def calibrate(
     changeable: Changeable,
     device: torch.device | None = None,
     in_time: Callable[[], bool] = lambda: True,
+    likely: Container[Scheme] = (),
 ) -> Calibration:
-    """Rounds each site for each of its schemes. Scales may be folded into the `changeable` modules."""
+    """Rounds each site for each of its schemes.
+
+    Scales may be folded into the `changeable` modules. They are chosen for a site's `likely` schemes, if it has any.
+    """
     result, walk = Calibration(), Walk(model, list(wanted), batches, device)
     homes = {site: site.weight.device for site in wanted}
     size = sum(site.shape[0] * site.shape[1] for site in wanted)
     with evaluating(model), uncompiled(), layer_by_layer(), bar("Calibrating", size) as advance:
-        walk.run(partial(_finish, result, wanted, changeable, homes), advance, in_time)
-    result.gap = "time ran out" if walk.pending and not in_time() else "the batches gave them no input but zeros"
+        walk.run(partial(_finish, result, wanted, likely, changeable, homes), advance, in_time)
+    result.gap = "time ran out" if walk.pending and not in_time() else "the batches gave them no input, or only zeros"
     if not walk.remembering:
         result.notes.append(FROM_THE_START)
     return result
@@ -109,6 +116,7 @@ def changeable_modules(model: nn.Module, sites: Sequence[Site], skipped: Iterabl
 def _finish(
     result: Calibration,
     wanted: Mapping[Site, Sequence[Scheme]],
+    likely: Container[Scheme],
     changeable: Changeable,
     homes: Mapping[Site, torch.device],
     visit: Visit,
@@ -122,20 +130,28 @@ def _finish(
     def factor_of(moments: Moments, sparse: bool, tied: bool) -> Factor:
         return moments.factor(together=RUN if sparse else 1, floor=TIED_FLOOR if tied else FLOOR)
 
-    links = find_links(visit, changeable) if changeable and not is_linear(visit.block) else []
-    with torch.autocast(next(visit.block.parameters()).device.type, enabled=False):
-        for link in links:
-            readers, source = [site for site in link.readers if site in heard], link.source_site
-            # Rows that share a scale must keep their sizes.
-            if readers and not any(
-                s.weights.cover in ("tensor", "block") for s in (source and wanted.get(source)) or ()
-            ):
-                schemes = [scheme for site in readers for scheme in wanted[site]]
-                if fold := choose_fold(link, factor_of(heard[readers[0]], schemes[0].weights.sparse, False), schemes):
-                    result.folds.add(fold)
+    def fold_for(link: Link) -> Fold | None:
+        readers, source = [site for site in link.readers if site in heard], link.source_site
+        # Rows that share a scale must keep their sizes.
+        if not readers or any(s.weights.cover in ("tensor", "block") for s in (source and wanted.get(source)) or ()):
+            return None
+        schemes = [scheme for site in readers for scheme in wanted[site]]
+        schemes = [scheme for scheme in schemes if scheme in likely] or schemes
+        with torch.autocast(visit.device.type, enabled=False):
+            return choose_fold(link, factor_of(heard[readers[0]], schemes[0].weights.sparse, False), schemes)
+
+    if changeable and not is_linear(visit.block):
+        probe = Probe(visit)
+        result.notes += [] if probe.complete else [NOT_FOLDED]
+        folds = [fold for link in probe.links(changeable) if (fold := fold_for(link))]
+        if folds and not probe.holds({fold.link: fold.scales for fold in folds}):
+            folds = [fold for fold in folds if probe.holds({fold.link: fold.scales})]
+        for fold in folds:
+            result.folds.add(fold)
+    with torch.autocast(visit.device.type, enabled=False):
         for site, moments in heard.items():
             result.tokens[site] = moments.tokens
-            weight, columns = result.folds.weight(site), result.folds.columns(site)
+            weight, columns = result.folds.weight(site).to(visit.device), result.folds.columns(site)
             for spec in dict.fromkeys(scheme.weights for scheme in wanted[site] if not scheme.weights.is_float):
                 factor = factor_of(moments, spec.sparse, not all(map(is_linear, site.modules)))
                 factor = factor if columns is None else factor.scaled(columns)

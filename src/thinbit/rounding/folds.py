@@ -87,10 +87,10 @@ def choose_fold(link: Link, factor: Factor, schemes: Sequence[Scheme]) -> Fold |
     costs = (factor.energy if for_inputs else factor.in_place(factor.costs))[:columns].cpu()
     sizes = torch.stack([_column_sizes(site.weight) for site in link.readers]).sum(0).cpu()
     sizes += sizes.mean() * 1e-2
-    by_channel = [torch.zeros(link.width).index_add_(0, link.channels, values) for values in (costs, sizes)]
+    by_channel = [values.new_zeros(link.width).index_add_(0, link.channels, values) for values in (costs, sizes)]
     used = link.channels.unique()
     logs = (by_channel[0] / by_channel[1])[used].log() * max(for_weights, for_inputs)
-    scales = torch.ones(link.width).index_copy_(0, used, (logs - logs.median()).exp().clamp(SMALLEST, LARGEST))
+    scales = logs.new_ones(link.width).index_copy_(0, used, (logs - logs.median()).exp().clamp(SMALLEST, LARGEST))
     if link.source_site is None:  # a 16-bit gain is rounded, and the readers should undo what it really does
         gain = link.source.get_parameter("weight").detach().cpu()
         actual = gain.float() / (gain / scales).to(gain.dtype).float()

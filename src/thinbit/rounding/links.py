@@ -49,67 +49,77 @@ class Link:
 @dataclass
 class _Trace:
     inputs: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
-    """Of every module with parameters of its own, in the order of their first calls. Only linear layers' are kept."""
+    """Of every module with parameters of its own, in the order of their first calls."""
     outputs: list[Tensor] = field(default_factory=list)
 
 
-def find_links(visit: Visit, changeable: Mapping[nn.Module, Site | None]) -> list[Link]:
-    """`changeable` has the modules whose parameters may be rescaled, and their sites."""
-    before = _trace(visit)
-    # A part that did not run, such as an expert without tokens, might read the same channels on another input.
-    if any(_has_parameters(module) and module not in before.inputs for module in visit.block.modules()):
-        return []
-    groups: dict[int, list[Site]] = {}
-    for module, inputs in before.inputs.items():
-        if (site := changeable.get(module)) is not None and len(inputs) == 1:
-            groups.setdefault(id(inputs[0]), []).append(site)
-    links: list[Link] = []
-    for readers in groups.values():
-        if not any(site in visit.moments for site in readers):
-            continue
-        order = list(before.inputs)
-        taken = {link.source for link in links}
-        earlier = [m for m in order[: order.index(readers[0].owner)] if m in changeable and m not in taken]
-        candidates = [link for m in reversed(earlier) if (link := _candidate(visit.block, m, changeable[m], readers))]
-        if found := next((link for link in candidates[:TRIES] if _holds(link, visit, before)), None):
-            links.append(found)
-    return links
+class Probe:
+    """Runs a block with rescaled parameters, beside what it computes with its own."""
+
+    def __init__(self, visit: Visit) -> None:
+        self._visit, self._before = visit, _trace(visit)
+        self.complete = all(m in self._before.inputs for m in filter(_has_parameters, visit.block.modules()))
+        """A part that did not run, such as an expert without tokens, might read the same channels on another input."""
+
+    def links(self, changeable: Mapping[nn.Module, Site | None]) -> list[Link]:
+        """`changeable` has the modules whose parameters may be rescaled, and their sites."""
+        groups: dict[int, list[Site]] = {}
+        for module, inputs in self._before.inputs.items():
+            if (site := changeable.get(module)) is not None and len(inputs) == 1:
+                groups.setdefault(id(inputs[0]), []).append(site)
+        links: list[Link] = []
+        order, block = list(self._before.inputs), self._visit.block
+        for readers in groups.values() if self.complete else ():
+            if not any(site in self._visit.moments for site in readers):
+                continue
+            taken = {link.source for link in links}
+            earlier = [m for m in order[: order.index(readers[0].owner)] if m in changeable and m not in taken]
+            candidates = [link for m in reversed(earlier) if (link := _candidate(block, m, changeable[m], readers))]
+            if found := next((link for link in candidates[:TRIES] if self.holds({link: _random(link)})), None):
+                links.append(found)
+        return links
+
+    def holds(self, scaled: Mapping[Link, Tensor]) -> bool:
+        """Each scale is tried as the next power of two away from 1, which also shows a clamp that it would reach."""
+        before, undo = self._before, dict[nn.Module, Tensor]()
+        with ExitStack() as stack:
+            for link, scales in scaled.items():
+                exponents = scales.log2()
+                trial = (exponents.sign() * exponents.abs().ceil()).exp2()
+                stack.enter_context(_rescaled(link, trial))
+                undo |= {site.owner: trial[link.channels] for site in link.readers}
+            after = _trace(self._visit)
+        if [len(inputs) for inputs in after.inputs.values()] != [len(inputs) for inputs in before.inputs.values()]:
+            return False
+        parents = {module for module in before.inputs if any(inner in undo for inner in module.modules())}
+        for (module, expected), actual in zip(before.inputs.items(), after.inputs.values(), strict=True):
+            if module in undo:
+                if not expected[0].any() or not _same(actual[0] * undo[module].to(actual[0]), expected[0]):
+                    return False
+            elif module not in parents and not all(map(_same, actual, expected)):
+                return False
+        return 0 < len(before.outputs) == len(after.outputs) and all(map(_same, after.outputs, before.outputs))
 
 
 def _candidate(block: nn.Module, source: nn.Module, site: Site | None, readers: list[Site]) -> Link | None:
     columns, weight, bias = readers[0].shape[1], source._parameters.get("weight"), source._parameters.get("bias")
     if site is None:
         fits = weight is not None and weight.shape == (columns,) and (bias is None or bias.shape == (columns,))
-        return Link(source, None, readers, torch.arange(columns)) if fits else None
+        return Link(source, None, readers, torch.arange(columns, device="cpu")) if fits else None
     rows = site.shape[0]
     if rows >= columns:  # of a fused layer, v and up come last
-        return Link(source, site, readers, torch.arange(rows - columns, rows))
+        return Link(source, site, readers, torch.arange(rows - columns, rows, device="cpu"))
     parent = next((module for module in block.modules() if source in module.children()), None)
     head = getattr(parent, "head_dim", None)
     if columns % rows or not isinstance(head, int) or rows % head:
         return None
-    return Link(
-        source, site, readers, torch.arange(rows).view(-1, head).repeat_interleave(columns // rows, 0).flatten()
-    )
+    heads = torch.arange(rows, device="cpu").view(-1, head)
+    return Link(source, site, readers, heads.repeat_interleave(columns // rows, 0).flatten())
 
 
-def _holds(link: Link, visit: Visit, before: _Trace) -> bool:
-    scales = torch.ones(link.width)
-    random = torch.randint(0, 2, (link.width,), generator=torch.Generator().manual_seed(0))
-    scales[link.channels] = 2.0 ** (2 * random - 1)[link.channels]
-    with _rescaled(link, scales):
-        after = _trace(visit)
-    if [len(inputs) for inputs in after.inputs.values()] != [len(inputs) for inputs in before.inputs.values()]:
-        return False
-    readers = {site.owner for site in link.readers}
-    for (module, expected), actual in zip(before.inputs.items(), after.inputs.values(), strict=True):
-        if module in readers:
-            if not expected[0].any():
-                return False
-            actual = [actual[0] * scales[link.channels].to(actual[0])]
-        if not all(map(_same, actual, expected)):
-            return False
-    return 0 < len(before.outputs) == len(after.outputs) and all(map(_same, after.outputs, before.outputs))
+def _random(link: Link) -> Tensor:
+    signs = 2 * torch.randint(0, 2, (link.width,), generator=torch.Generator().manual_seed(0), device="cpu") - 1
+    return torch.zeros_like(signs).index_copy_(0, link.channels, signs[link.channels]).float().exp2()
 
 
 def _trace(visit: Visit) -> _Trace:
@@ -117,8 +127,8 @@ def _trace(visit: Visit) -> _Trace:
 
     def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = trace.inputs.setdefault(module, [])
-        if is_linear(module):  # siblings get the same copy, and holding the original keeps its id from being reused
-            x = first_input(args, kwargs)
+        # Siblings get the same copy, and holding the original keeps its id from being reused.
+        for x in [first_input(args, kwargs)] if is_linear(module) else float_tensors((args, kwargs)).values():
             if (key := (id(x), version(x))) not in copies:
                 copies[key] = x, x.clone()
             inputs.append(copies[key][1])
@@ -146,10 +156,11 @@ def _rescaled(link: Link, scales: Tensor) -> Iterator[None]:
 
 
 def _same(actual: Tensor, expected: Tensor) -> bool:
+    """Token by token, or one that is a thousand times as loud would hide the rest."""
     if actual.shape != expected.shape:
         return False
     return torch.equal(actual, expected) or bool(
-        (actual - expected).float().norm() <= TOLERANCE * expected.float().norm()
+        ((actual - expected).float().norm(dim=-1) <= TOLERANCE * expected.float().norm(dim=-1)).all()
     )
 
 

@@ -24,9 +24,9 @@ def search_notes(stopwatch: Stopwatch, *, cut_short: bool, unverified: bool) -> 
     return notes
 
 
-def why_too_large(space: Space, float_bytes: int, bits: float | None, ran_out: bool) -> str:
+def why_too_large(space: Space, float_bytes: int, bits: float | None, ran_out: bool, *, priced: bool = True) -> str:
     """`bits` is given if the cap came from it."""
-    cap, smallest = int(float_bytes + space.spare_bytes), float_bytes - space.most_saved_bytes()
+    cap, smallest = int(float_bytes + space.spare_bytes), float_bytes - space.most_saved_bytes(priced=priced)
     if ran_out:
         return f"time_limit: ran out before a plan of at most {cap:,} bytes was found. Raise it, or run again."
     if smallest > cap and bits is not None:

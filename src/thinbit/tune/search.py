@@ -62,8 +62,9 @@ class Space:
         """Whether it is needed for the cap, or promises a gain. Without a promise, a measured gain is only noise."""
         return bool(assignment) and (self.spare_bytes < 0 or self.time(assignment) < self.time({}) * (1 - MIN_GAIN))
 
-    def most_saved_bytes(self) -> int:
-        return sum(max(map(self.saved_bytes, [{}, *filter(_priced, each)])) for each in self.candidates)
+    def most_saved_bytes(self, *, priced: bool = True) -> int:
+        usable = (filter(_priced, each) if priced else each for each in self.candidates)
+        return sum(max(map(self.saved_bytes, [{}, *each])) for each in usable)
 
     def time(self, assignment: Assignment) -> float:
         return self._cost(list(self.menus), assignment).time

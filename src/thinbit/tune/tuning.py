@@ -102,7 +102,11 @@ class Tuning:
             # The error of a layer that only the workload calls could not be priced.
             self.judged = {site: menu for site, menu in self.menus.items() if any(site in called[b] for b in fit)}
             siblings = sibling_sites(model, tunable)
-            self.offered = Space(self.judged, siblings, spare_bytes).options()
+            possible = Space(self.judged, siblings, spare_bytes)
+            if possible.most_saved_bytes(priced=False) + spare_bytes < 0:
+                ran_out = self.stopwatch.ran_out
+                raise ThinbitError(explain.why_too_large(possible, self.float_bytes, self._bits, ran_out, priced=False))
+            self.offered = possible.options()
             wanted = {
                 s: list(m.options.values()) if every_option else self.offered.get(s, []) for s, m in self.judged.items()
             }
@@ -119,6 +123,7 @@ class Tuning:
                     extra,
                     changeable,
                     in_time=lambda: clock.left(CALIBRATION_SHARE) > 0,
+                    likely={option.kind.scheme for options in self.offered.values() for option in options},
                 )
             self.unseen: set[Site] = sensitivity.price(self.subject, wanted, fit) if priced else set()
         for option in () if priced else (option for options in wanted.values() for option in options):
@@ -188,9 +193,9 @@ class Tuning:
         setattr(self.model, ATTRIBUTE, plan)
         return plan
 
-    def bits_now(self) -> float:
-        """The mean size of a weight, over the layers that may be quantized."""
-        return 8 * sum(site.nbytes for site in self.sites if site.reason is None) / max(self.weights, 1)
+    def bits_now(self) -> float | None:
+        """The mean size of a weight, over the layers that may be quantized, if there are any."""
+        return 8 * sum(s.nbytes for s in self.sites if s.reason is None) / self.weights if self.weights else None
 
     def verifier(self, budget: float | None) -> Verifier:
         limit = math.inf if budget is None else budget
