@@ -74,7 +74,7 @@ def choose_scales(matrix: Tensor, spec: Spec, *, search: bool, importance: Tenso
     ranges = [(values.amin(2), values.amax(2)) for _, values in in_groups(matrix, group)]
     low = -_widest(-torch.cat([low for low, _ in ranges]), spec)
     high = _widest(torch.cat([high for _, high in ranges]), spec)
-    parts = scales.choose(low, high, spec, element)
+    parts = scales.choose(low, high, spec, element, sharing=search)
     if not search or spec.rule is not None:
         return parts
     return search_scales(matrix, group, parts, low / 2 + high / 2, spec, importance)

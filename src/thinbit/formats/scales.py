@@ -19,13 +19,19 @@ SYMMETRIC_ZERO = 8
 E8M0_NAN = 255
 
 
-def choose(low: Tensor, high: Tensor, spec: Spec, element: Element) -> dict[str, Tensor]:
-    """The stored scales for ranges from `low` <= 0 to `high` >= 0. NaN or inf gives a scale that is not finite."""
+def choose(low: Tensor, high: Tensor, spec: Spec, element: Element, *, sharing: bool = False) -> dict[str, Tensor]:
+    """The stored scales for ranges from `low` <= 0 to `high` >= 0. NaN or inf gives a scale that is not finite.
+
+    `sharing` makes nvfp4's tensor scale a power of two. Weights can then be brought under a common one without
+    rounding, as they must be where they are joined.
+    """
     peak = torch.maximum(low.abs(), high.abs())
     if spec.format.scale == "e8m0":
         return {"scales": _mx_exponents(peak, element, spec.rule)}
     if spec.format.scale == "e4m3":
         overall = tensor_scale(peak.amax(), element)
+        if sharing:
+            overall = power_of_two(exponent_of(overall) + 1)
         codes = to_codes(_divide(peak, element.largest) / overall, E4M3).clamp(min=1)
         return {"scales": codes, "tensor_scale": overall.view(torch.int32)}
     if not element.unsigned:
@@ -34,11 +40,8 @@ def choose(low: Tensor, high: Tensor, spec: Spec, element: Element) -> dict[str,
         scale = _divide(high, element.largest) - _divide(low, element.largest)
     else:
         scale = torch.maximum(_divide(high, element.largest - SYMMETRIC_ZERO), _divide(low, -SYMMETRIC_ZERO))
-    scale = scale.clamp(min=SMALLEST_SCALE).bfloat16()
-    parts = {"scales": scale.view(torch.int16)}
-    if spec.zero_point:
-        parts["zeros"] = pack(to_codes(-low / scale.float(), element), element.bits)
-    return parts
+    scale = storable(scale, {}, spec)
+    return write(scale, to_codes(-low / scale, element) if spec.zero_point else None, {}, spec)
 
 
 def tensor_scale(peak: Tensor, element: Element) -> Tensor:
@@ -57,7 +60,7 @@ def read(parts: Mapping[str, Tensor], spec: Spec, element: Element) -> tuple[Ten
         return from_codes(stored, E4M3) * parts["tensor_scale"].view(torch.float32), None
     if not element.unsigned:
         return stored.view(torch.float32), None
-    scale = stored.view(torch.bfloat16).float()
+    scale = stored.view(torch.bfloat16 if spec.format.scale == "bfloat16" else torch.float32).float()
     if spec.zero_point:
         return scale, unpack(parts["zeros"], element.bits, scale.shape[1]).float()
     return scale, torch.full_like(scale, SYMMETRIC_ZERO)

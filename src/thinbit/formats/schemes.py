@@ -83,6 +83,7 @@ class Spec:
         options = (
             self.cover if unsigned or self.cover != self.format.cover else None,
             "sym" if unsigned and not self.zero_point else None,
+            "f32" if unsigned and self.format.scale == "float32" else None,
             self.rule,
             "2of4" if self.sparse else None,
         )
@@ -148,6 +149,8 @@ def _parse_side(text: str) -> tuple[Spec, str | None]:
     kinds = dict.fromkeys(form.covers, "cover") | {"2of4": "sparsity"}
     if integer:
         kinds["sym"] = "symmetry"
+        if form.scale == "bfloat16":
+            kinds["f32"] = "precision"
     elif form.scale == "e8m0":
         kinds |= dict.fromkeys(RULES, "rule")
     elif form.scale == "float32":
@@ -161,7 +164,7 @@ def _parse_side(text: str) -> tuple[Spec, str | None]:
         if chosen.setdefault(kinds[option], option) != option:
             raise ThinbitError(f"'{chosen[kinds[option]]}' and '{option}' exclude each other. Keep one.")
     spec = Spec(
-        format=form,
+        format=replace(form, scale="float32") if "precision" in chosen else form,
         cover=chosen.get("cover", form.cover),
         zero_point=element is not None and element.unsigned and "symmetry" not in chosen,
         rule=chosen.get("rule"),

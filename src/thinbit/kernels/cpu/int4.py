@@ -25,6 +25,7 @@ class Interleaved:
 
     codes:  [out / block, in, block / 2] bytes. The two nibbles of a byte belong to rows `distance` apart.
     scales: [groups, out, 2] bfloat16 bits: the scale, and the offset in `value = (code - 8) * scale + offset`.
+            float32 scales follow as as many groups again, only to be read back.
     zeros:  empty. An offset is a multiple of its scale, so the zero point can be read back exactly.
     """
 
@@ -44,8 +45,11 @@ class Interleaved:
         scale, zero = scale_formats.read(weight.parts, weight.spec, UINT4)
         assert zero is not None
         affine = torch.stack((scale, (SYMMETRIC_ZERO - zero) * scale), 2).bfloat16()
+        affine = affine.view(torch.int16)
+        if weight.spec.format.scale == "float32":
+            affine = torch.cat((affine, scale.contiguous()[..., None].view(torch.int16)), 1)
         affine = pad(affine.transpose(0, 1), (0, 0, 0, -rows % self.block)).contiguous()
-        return [packed, affine.view(torch.int16), *([packed.new_empty(0)] if weight.spec.zero_point else [])]
+        return [packed, affine, *([packed.new_empty(0)] if weight.spec.zero_point else [])]
 
     def unpack(
         self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
@@ -58,8 +62,11 @@ class Interleaved:
             byte = inside // (2 * self.distance) * self.distance + inside % self.distance
             shift = (inside // self.distance % 2 * 4).to(torch.uint8)
             codes[chunk] = pack(packed[block, :columns, byte] >> shift[:, None] & 15, 4)
-        scale, offset = parts[1].transpose(0, 1)[rows].view(torch.bfloat16).unbind(2)
-        canonical = {"codes": codes, "scales": scale.contiguous().view(torch.int16)}
+        table, groups = parts[1].transpose(0, 1)[rows], packed.shape[1] // (spec.group or 1)
+        scale, offset = table[:, :groups].view(torch.bfloat16).unbind(2)
+        exact = table[:, groups:].contiguous().view(torch.int32)[..., 0]
+        stored = exact if spec.format.scale == "float32" else scale.contiguous().view(torch.int16)
+        canonical = {"codes": codes, "scales": stored}
         if spec.zero_point:
             canonical["zeros"] = pack((SYMMETRIC_ZERO - offset.float() / scale.float()).round().to(torch.uint8), 4)
         return Encoded(spec, (len(rows), columns), canonical)
@@ -72,6 +79,8 @@ _LAYOUT = {"AVX512": LAYOUTS[0], "AVX2": LAYOUTS[1]}.get(torch.backends.cpu.get_
 def _product(x: Tensor, parts: Sequence[Tensor], group: int) -> Tensor:
     codes, affine = parts[0], parts[1].view(torch.bfloat16)
     x = aligned_bfloat16(pad_to(x, group))
+    if len(affine) * group > x.shape[1]:
+        affine = affine[: len(affine) // 2]
     return torch._weight_int4pack_mm_for_cpu(x, codes.view(affine.shape[1], -1), group, affine)
 
 

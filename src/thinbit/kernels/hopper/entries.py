@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from thinbit.formats.schemes import BLOCK, Scheme, for_activations
+from thinbit.formats.schemes import BLOCK, FORMATS, Scheme, for_activations
 from thinbit.kernels.casts.sources import Cast
 from thinbit.kernels.hopper.units import TILED
 from thinbit.kernels.kernel import CANONICAL, FP8, Kernel, Layout, Problem, Run, is_plain
@@ -36,7 +36,7 @@ def _eight_bit(scheme: Scheme) -> bool:
 
 
 def _int4_fp8(scheme: Scheme) -> bool:
-    int4 = scheme.weights.format.name == "int4" and not scheme.weights.sparse
+    int4 = scheme.weights.format == FORMATS["int4"] and not scheme.weights.sparse
     return int4 and is_plain(scheme.activations, *FP8) and scheme.accumulation != "acc32"
 
 
