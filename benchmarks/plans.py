@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,7 +26,11 @@ BUDGETS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 def in_order(tuning: Tuning, bits: float) -> Iterator[tuple[str, Assignment]]:
     """For each pair of schemes on either side of `bits`, the first or last blocks get the larger while they fit."""
-    uniform = sorted(Space(tuning.menus, [], math.inf).uniform(), key=lambda plan: bits_of(tuning, plan))
+    by_scheme = defaultdict(dict)
+    for site, menu in tuning.menus.items():
+        for option in sorted(menu.options.values(), key=lambda option: -option.error):  # the most accurate kernel stays
+            by_scheme[option.kind.scheme][site] = option
+    uniform = sorted(by_scheme.values(), key=lambda plan: bits_of(tuning, plan))
     for low, high in itertools.combinations(uniform, 2):
         if not bits_of(tuning, low) <= bits < bits_of(tuning, high):
             continue

@@ -64,7 +64,6 @@ PEERS |= {"torchao": torchao_nvfp4, "hqq": torchao_hqq, "rtn": nearest_int4}
 def llm_compressor(model: nn.Module, scheme: str, rows: Tensor, judge: Judge) -> None:
     """Its defaults: columns in the order of their inputs' energy, and each block fed by the quantized ones before."""
     from compressed_tensors.quantization import QuantizationScheme
-    from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
 
@@ -75,7 +74,9 @@ def llm_compressor(model: nn.Module, scheme: str, rows: Tensor, judge: Judge) ->
     oneshot(
         model=model,
         processor=judge.tokenizer,
-        dataset=Dataset.from_dict({"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()}),
+        dataset=torch.utils.data.DataLoader(
+            [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in rows]
+        ),
         recipe=GPTQModifier(targets="Linear", ignore=["lm_head"], **settings),
         max_seq_length=rows.shape[1],
         num_calibration_samples=len(rows),

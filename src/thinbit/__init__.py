@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from thinbit import hooking
 from thinbit.errors import ThinbitError
 
 if TYPE_CHECKING:
     from thinbit import diffusion as diffusion
     from thinbit import train as train
     from thinbit.io.checkpoint import load, save
+    from thinbit.io.quantizer import ThinbitConfig
     from thinbit.kernels.casts.dispatch import encode
     from thinbit.llm.generator import Generator
     from thinbit.nn.fuse import fuse
@@ -16,13 +18,25 @@ if TYPE_CHECKING:
     from thinbit.rounding.api import quantize
     from thinbit.tune.autoquant import autoquant
 
-__all__ = ["Generator", "Plan", "ThinbitError", "autoquant", "encode", "fuse", "load", "quantize", "save"]
+__all__ = [
+    "Generator",
+    "Plan",
+    "ThinbitConfig",
+    "ThinbitError",
+    "autoquant",
+    "encode",
+    "fuse",
+    "load",
+    "quantize",
+    "save",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers --help and Ctrl-C without waiting for torch.
 _HOMES = {
     "Generator": "llm.generator",
     "Plan": "nn.plan",
+    "ThinbitConfig": "io.quantizer",
     "autoquant": "tune.autoquant",
     "encode": "kernels.casts.dispatch",
     "fuse": "nn.fuse",
@@ -42,3 +56,6 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return [*__all__, "diffusion", "train", "__version__"]
+
+
+hooking.install()

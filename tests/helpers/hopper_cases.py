@@ -11,7 +11,7 @@ KERNEL_OF = {
     scheme: kernel
     for kernel, schemes in {
         "hopper_weight_only": "int8 int8:tensor int8:g32 fp8 fp8_e5m2 fp8:block fp8:g64 int4:g128 int4:g32 "
-        "int4:g64:sym int4:row mxfp8 mxfp8_e5m2 mxfp6 mxfp6_e3m2 mxfp4 nvfp4",
+        "int4:g128:f32 int4:g32:sym:f32 int4:g64:sym int4:row mxfp8 mxfp8_e5m2 mxfp6 mxfp6_e3m2 mxfp4 nvfp4",
         "hopper_8bit": "int8+int8 int8:tensor+int8:tensor int8:g128+int8:g128 fp8+fp8 fp8+fp8:fast fp8+fp8:acc32 "
         "fp8:tensor+fp8:tensor fp8_e5m2+fp8 fp8+fp8_e5m2 fp8:block+fp8:block fp8:block+fp8:block:acc32 "
         "fp8:2of4+fp8 fp8:2of4+fp8:fast int8:2of4+int8",

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import thinbit
-from thinbit.nn.layers import QuantLinear
+from thinbit.nn.layers import Quantized, QuantLinear, Stored
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # The usual relative error of a product on Gaussian data, with some room.
@@ -46,6 +46,7 @@ SCHEMES = {
     "fp8:2of4+fp8": 0.46,
     "int4:g32:2of4": 0.48,
 }
+MIXTURES = ["qwen3_moe", "mixtral", "gpt_oss"]
 DENSE_SCHEMES = [scheme for scheme in SCHEMES if "2of4" not in scheme]
 
 
@@ -91,6 +92,27 @@ def assert_is_product(y, layer, x, *, precision):
     assert (excess <= 1).all(), f"{int((~(excess <= 1)).sum())} elements are wrong, by up to {float(excess.max())}x"
 
 
+def decoded_twin(float_model, model):
+    """Gives a float copy the values of the quantized model's weights, so that transformers' own code computes."""
+    with torch.no_grad():
+        for name, parameter in float_model.named_parameters():
+            path, _, attribute = name.rpartition(".")
+            values = getattr(model.get_submodule(path), attribute).clone()
+            parameter.copy_(
+                values.T if type(float_model.get_submodule(path)).__name__ == "Conv1D" and values.dim() == 2 else values
+            )
+    return float_model
+
+
+def on_reference_kernels(model):
+    """So that no kernel's own rounding hides a difference."""
+    for module in model.modules():
+        if isinstance(module, Quantized):
+            stored = Stored.of(module.encoded(), module.header.scheme, model.dtype, ((None, "reference"),))
+            module.hold(stored, model.dtype, owner=True)
+    return model
+
+
 def mlp(*sizes, dtype=torch.float32):
     layers = []
     for inputs, outputs in itertools.pairwise(sizes):
@@ -105,8 +127,12 @@ def tiny(kind, **overrides):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     common = {"vocab_size": 320, "initializer_range": 0.1}
     ends = {"bos_token_id": 0, "eos_token_id": 0}
+    mixture = sizes | common | ends | {"num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2}
     model, settings = {
         "llama": (hf.LlamaForCausalLM, sizes | common | ends | {"num_key_value_heads": 2, "tie_word_embeddings": True}),
+        "qwen3_moe": (hf.Qwen3MoeForCausalLM, mixture | {"num_experts": 6, "moe_intermediate_size": 32}),
+        "mixtral": (hf.MixtralForCausalLM, mixture | {"num_local_experts": 6}),
+        "gpt_oss": (hf.GptOssForCausalLM, mixture | {"num_local_experts": 6}),
         "gpt2": (hf.GPT2LMHeadModel, common | ends | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}),
         "gemma": (hf.GemmaForCausalLM, sizes | common | ends | {"num_key_value_heads": 2, "head_dim": 16}),
         "falcon": (hf.FalconForCausalLM, sizes | common | ends),
@@ -188,8 +214,15 @@ class ScriptedTimes:
         self.whole_model = lambda schemes: sum(self.relative.get(scheme, 2.0) for scheme in schemes)
         self.timed = []
         monkeypatch.setattr("thinbit.tune.stopwatch.microseconds", self.microseconds)
+        monkeypatch.setattr("thinbit.tune.experts_bench.microseconds", self.experts_microseconds)
         monkeypatch.setattr("thinbit.tune.stopwatch.copies_for_cold_cache", lambda *_: 1)
         monkeypatch.setattr("thinbit.tune.verify.race", self.race)
+
+    def experts_microseconds(self, calls, device):
+        layer = calls[0].func.__self__
+        scheme = str(layer.up.header.scheme) if hasattr(layer, "up") else "float"
+        self.timed.append((tuple(calls[0].args[0].shape), "experts", scheme))
+        return 1e5 * self.relative.get(scheme, 2.0)
 
     def microseconds(self, calls, device):
         layer, (x,) = calls[0].func, calls[0].args
@@ -214,6 +247,8 @@ class ScriptedTimes:
             def note(module, args, seen=seen):
                 if hasattr(module, "in_features") or hasattr(module, "nf"):
                     seen.append(scheme_of(module))
+                elif hasattr(module, "has_gate"):
+                    seen.append(str(module.up.header.scheme) if hasattr(module, "up") else "float")
 
             with setup(), nn.modules.module.register_module_forward_pre_hook(note):
                 call()

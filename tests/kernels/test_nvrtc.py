@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from thinbit.formats.schemes import Scheme, for_activations, parse
 from thinbit.kernels import registry
 from thinbit.kernels.casts.sources import DTYPES, Cast
-from thinbit.kernels.hopper.recipes import recipe_for, widening_source
+from thinbit.kernels.hopper.recipes import grouped_source, recipe_for, widening_source
 from thinbit.kernels.hopper.tilings import ROWS, measured_tilings, ranked
 from thinbit.kernels.kernel import Problem
 
@@ -49,6 +49,8 @@ def test_every_scheme_compiles_without_spills(name):
         assert_compiles(cast.quantize_groups(feeds_product=True) if cast.spec.group else by_row)
     else:
         assert_compiles(widening_source(scheme, torch.bfloat16))
+        assert_compiles(grouped_source(scheme, torch.bfloat16, 2048))
+        assert_compiles(grouped_source(scheme, torch.float16, 400))
         assert_compiles(widening_source(scheme, torch.float16, "pick_rows"))
 
 

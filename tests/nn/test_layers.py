@@ -100,9 +100,9 @@ def test_weight_reads_as_its_decoded_values():
     "write",
     [
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(32, 64))),
-        lambda layer: setattr(layer.weight, "data", torch.zeros(32, 64)),
+        lambda layer: setattr(layer.weight.T, "data", torch.zeros(64, 32)),
         lambda layer: layer.weight.__setitem__(0, 1.0),
-        lambda layer: layer.weight.data.add_(1),
+        lambda layer: layer.weight.data[:4].add_(1),
         lambda layer: layer.weight[0].zero_(),
         lambda layer: layer.weight.t().mul_(2),
         lambda layer: layer.reset_parameters(),

@@ -3,9 +3,12 @@
 import math
 import shlex
 import time
+import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from thinbit.bench.decode import Workload
 from thinbit.cli.data import gather
@@ -16,10 +19,14 @@ from thinbit.cli.workload import Wanted, fitted
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import as_path, check_writable, write_bytes
 from thinbit.formats.schemes import parse
+from thinbit.io import streaming
 from thinbit.io.checkpoint import save
+from thinbit.io.exporting import outline_of
 from thinbit.io.folder import PLAN, check_output
 from thinbit.io.text import read_documents
-from thinbit.io.text_model import TextModel, open_model
+from thinbit.io.text_model import TextModel, device_for, is_causal, open_model, open_source
+from thinbit.io.writers import COMPRESSED, CompressedWriter, Servable, is_tied
+from thinbit.nn.fuse import fuse
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.quantize import choose, match
 from thinbit.nn.record import dtype_name
@@ -35,6 +42,7 @@ PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}
 OWN_TEXT_SHARE = 0.8
 """Of the budget. The rest is a margin for other people's text, on which nothing was verified."""
+OWN_KERNELS = "The times are of thinbit's kernels. The server has its own, so measure its speed there."
 TOO_SHORT = "The text was too short to calibrate on, so the weights were rounded without data."
 
 
@@ -53,9 +61,17 @@ class Rounding:
     fold: bool
 
 
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    out: Path
+    format: str
+    served: bool = False
+    """The plan must suit vLLM."""
+
+
 def tune(
     name: str,
-    out: Path,
+    target: Target,
     limits: Limits,
     rounding: Rounding,
     schemes: list[str] | None,
@@ -65,7 +81,7 @@ def tune(
     device: str | None,
     dtype: str | None,
 ) -> Output:
-    start, effort = time.monotonic(), rounding.effort or Effort.normal
+    start, out, effort = time.monotonic(), target.out, rounding.effort or Effort.normal
     budget = float(BUDGET) if limits.budget is None and limits.bits is None else limits.budget
     # Every mistake that can be found before the long work is.
     check_out(name, out)
@@ -74,8 +90,11 @@ def tune(
         parse(scheme)
     documents = read_documents(rounding.text) if rounding.text else None
     opened = open_model(name, device, dtype)
-    model, tokenizer = opened.model, opened.tokenizer
+    model = opened.model
     open_sites(model, find_sites(model, skip))
+    offer = None
+    if target.served or target.format == COMPRESSED:
+        offer = Servable(outline_of(model), skip).offer(served=target.served)
     if opened.causal:
         default = Workload(prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS.get(model.device.type, NEW_TOKENS["cpu"]))
         workload = fitted(wanted, default, model, model.device)
@@ -100,6 +119,7 @@ def tune(
         time_limit=None if limits.seconds is None else max(0.0, limits.seconds - (time.monotonic() - start)),
         schemes=schemes,
         skip=skip,
+        refusal=offer,
         priced=budget != math.inf or report is not None,
         every_option=report is not None,
     )
@@ -120,7 +140,7 @@ def tune(
     about = [f"Timed on {amount} texts."]
     if decoding:
         timed, about = decoding.report()
-    save(model, out, tokenizer=tokenizer)
+    about += [OWN_KERNELS] * target.served + _save(opened, target)
     failure = None
     if report and findings:
         judged = (
@@ -128,7 +148,7 @@ def tune(
         )
         failure = _write_report(report, page.render(name, plan, findings, [*about, judged]), out)
 
-    elapsed, command = time.monotonic() - start, _command(opened, out, device)
+    elapsed, command = time.monotonic() - start, _command(model, target, device, model.device)
     lines = [
         *tables.plan_summary(plan),
         "",
@@ -148,7 +168,7 @@ def tune(
 
 def quantize(
     name: str,
-    out: Path,
+    target: Target,
     scheme: str | None,
     plan_file: Path | None,
     rounding: Rounding,
@@ -156,22 +176,53 @@ def quantize(
     device: str | None,
     dtype: str | None,
 ) -> Output:
-    check_out(name, out)
+    check_out(name, target.out)
     wanted = Plan.load(plan_file) if plan_file else str(parse(scheme or ""))
     documents = read_documents(rounding.text) if rounding.text else None
-    opened = open_model(name, device, dtype)
-    before, calibration = model_bytes(opened.model), None
-    expected = documents or (isinstance(wanted, Plan) and wanted.calibrated)
-    if (effort := rounding.effort or (Effort.normal if expected else Effort.fast)) is not Effort.fast:
-        choose(match(wanted, find_sites(opened.model, skip)))  # refuses a wrong name before any text is written
-        calibration = gather(opened, documents, effort, judging=False).calibration
-    plan = quantizing.quantize(opened.model, wanted, skip=skip, calibration=calibration, fold=rounding.fold)
-    save(opened.model, out, tokenizer=opened.tokenizer)
-    after, command = model_bytes(opened.model), _command(opened, out, device)
-    lines = [*tables.plan_summary(plan), "", f"{tables.size(before)} -> {tables.size(after)}", f"Run it: {command}"]
-    return Output(
-        lines, {"out": str(out), "run": command, "bytes": after, "float_bytes": before, "plan": plan.to_dict()}
+    calibrated = isinstance(wanted, Plan) and wanted.calibrated
+    effort = rounding.effort or (Effort.normal if documents or calibrated else Effort.fast)
+    source = open_source(name, device, dtype) if effort is Effort.fast else "calibration runs it"
+    if isinstance(source, str):
+        opened = open_model(name, device, dtype)
+        model, before = opened.model, model_bytes(opened.model)
+        if target.format == COMPRESSED:
+            skip = [*skip, *_check_export(model, wanted, skip)]
+            if isinstance(wanted, str) and parse(wanted).weights.format.name == "nvfp4":
+                fuse(model)  # for one tensor scale. They are written apart again.
+        calibration = None
+        if effort is not Effort.fast:
+            choose(match(wanted, find_sites(model, skip)))  # refuses a wrong name before any text is written
+            calibration = gather(opened, documents, effort, judging=False).calibration
+        plan = quantizing.quantize(model, wanted, skip=skip, calibration=calibration, fold=rounding.fold)
+        notes, after = [f"The whole model was in memory, since {source}.", *_save(opened, target)], model_bytes(model)
+    else:
+        result = streaming.quantize(name, source, target.out, wanted, skip, target.format, device_for(device))
+        model, plan, before, after, notes = source.model, result.plan, result.float_bytes, result.bytes, []
+    command, sizes = (
+        _command(model, target, device, device_for(device)),
+        f"{tables.size(before)} -> {tables.size(after)}",
     )
+    facts = {"out": str(target.out), "run": command, "bytes": after, "float_bytes": before, "notes": notes}
+    facts |= {"streamed": not isinstance(source, str), "plan": plan.to_dict()}
+    return Output([*tables.plan_summary(plan), *notes, "", sizes, f"Run it: {command}"], facts)
+
+
+def _check_export(model: Any, wanted: str | Plan, skip: list[str]) -> list[str]:
+    """Refuses before the long work. Returns the layers that are tied to an embedding, and so stay in float."""
+    sites = find_sites(model, skip)
+    tied = [site.name for site in sites if is_tied(site) and not site.reason and not site.quantized]
+    choices = choose(match(wanted, sites))[0]
+    CompressedWriter(outline_of(model), {site.name: scheme for site, (scheme, _) in choices.items()})
+    return tied
+
+
+def _save(opened: TextModel, target: Target) -> list[str]:
+    """What `save` has to say."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        save(opened.model, target.out, tokenizer=opened.tokenizer, format=target.format)
+    messages = [str(each.message) for each in caught]
+    return [message.removeprefix("thinbit: ") for message in messages if message.startswith("thinbit: ")]
 
 
 def check_out(name: str, out: Path) -> None:
@@ -203,8 +254,10 @@ def _write_report(report: Path, content: bytes, out: Path) -> str | None:
     return None
 
 
-def _command(opened: TextModel, out: Path, device: str | None) -> str:
-    if opened.causal:
+def _command(model: Any, target: Target, device: str | None, place: torch.device) -> str:
+    if target.format == COMPRESSED:
+        return shlex.join(["vllm", "serve", str(target.out)])
+    if is_causal(model):
         options = ["--device", device] if device else []
-        return shlex.join(["thinbit", "generate", str(out), "--prompt", "Why is the sky blue?", *options])
-    return f"model = thinbit.load({str(out)!r}, device={str(opened.model.device)!r})"
+        return shlex.join(["thinbit", "generate", str(target.out), "--prompt", "Why is the sky blue?", *options])
+    return f"model = thinbit.load({str(target.out)!r}, device={str(place)!r})"

@@ -17,6 +17,7 @@ from thinbit.cli.options import (
     Cache,
     Device,
     Effort,
+    Format,
     Json,
     KvCache,
     Model,
@@ -24,6 +25,8 @@ from thinbit.cli.options import (
     Out,
     Pixels,
     Precision,
+    Saved,
+    Server,
     Skip,
     Text,
     TextEncoder,
@@ -82,6 +85,10 @@ def tune(
     text: Text = None,
     scheme: Annotated[list[str] | None, typer.Option(help="Choose only among these schemes. Repeatable.")] = None,
     skip: Skip = None,
+    server: Annotated[
+        Server | None, typer.Option("--for", help="Choose only what this server runs, and save compressed-tensors.")
+    ] = None,
+    format: Saved = None,
     batch: Batch = None,
     prompt_tokens: Annotated[int | None, typer.Option(min=1, max=MAX_SIDE, help="The default is 16.")] = None,
     new_tokens: Annotated[
@@ -120,6 +127,7 @@ def tune(
     for_text: dict[str, object] = {"--max-size": max_size, "--text": text, "--batch": batch}
     for_text |= {"--prompt-tokens": prompt_tokens, "--new-tokens": new_tokens}
     for_text |= {"--bits": bits, "--effort": effort, "--no-fold": no_fold or None, "--report": report}
+    for_text |= {"--for": server, "--format": None if format is Format.thinbit else format}
     for_pipelines: dict[str, object] = {"--prompt": prompt, "--steps": steps, "--height": height, "--width": width}
     for_pipelines |= {"--call-option": call_option, "--text-encoder": text_encoder, "--images": images}
     if _is_pipeline(model, for_text, for_pipelines):
@@ -138,7 +146,9 @@ def tune(
     limits = convert.Limits(budget=budget, max_size=max_size, bits=bits, seconds=time_limit)
     rounding = convert.Rounding(effort=effort, text=text, fold=not no_fold)
     wanted = Wanted(batch, prompt_tokens, new_tokens)
-    convert.tune(model, out, limits, rounding, scheme, skip or [], wanted, report, device, dtype).show(json)
+    saved = format or (Format.compressed if server else Format.thinbit)
+    target = convert.Target(out=out, format=saved.value, served=server is not None)
+    convert.tune(model, target, limits, rounding, scheme, skip or [], wanted, report, device, dtype).show(json)
 
 
 @app.command()
@@ -154,6 +164,7 @@ def quantize(
         typer.Option(help="fast rounds without data. The default is normal with --text or a calibrated plan."),
     ] = None,
     no_fold: NoFold = False,
+    format: Saved = None,
     text_encoder: TextEncoder = None,
     device: Device = None,
     dtype: Precision = None,
@@ -162,6 +173,7 @@ def quantize(
     """Apply one scheme or a saved plan, without measuring, and save the result.
 
     --text calibrates the rounding. Without it, --effort normal or best does so on the model's own text.
+    Without calibration, the model is read one weight at a time and need not fit in memory.
 
     Of a diffusers pipeline, the scheme goes to the transformer's blocks, and --dtype defaults to bfloat16 on a GPU.
 
@@ -171,7 +183,8 @@ def quantize(
         raise ThinbitError("give either --scheme, such as --scheme int8, or --plan FILE.")
     if text and effort is Effort.fast:
         raise ThinbitError("--effort: fast rounds without data, so it has no use for --text. Leave out one of them.")
-    for_text = {"--text": text, "--effort": effort, "--no-fold": no_fold or None}
+    for_text: dict[str, object] = {"--text": text, "--effort": effort, "--no-fold": no_fold or None}
+    for_text["--format"] = None if format is Format.thinbit else format
     if _is_pipeline(model, for_text, {"--text-encoder": text_encoder}):
         from thinbit.cli import convert_pipeline
 
@@ -180,7 +193,8 @@ def quantize(
     from thinbit.cli import convert
 
     rounding = convert.Rounding(effort=effort, text=text, fold=not no_fold)
-    convert.quantize(model, out, scheme, plan, rounding, skip or [], device, dtype).show(json)
+    target = convert.Target(out=out, format=(format or Format.thinbit).value)
+    convert.quantize(model, target, scheme, plan, rounding, skip or [], device, dtype).show(json)
 
 
 def _is_pipeline(model: str, for_text: Mapping[str, object], for_pipelines: Mapping[str, object]) -> bool:

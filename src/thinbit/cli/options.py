@@ -31,6 +31,15 @@ class Effort(StrEnum):
     best = "best"
 
 
+class Format(StrEnum):
+    thinbit = "thinbit"
+    compressed = "compressed-tensors"
+
+
+class Server(StrEnum):
+    vllm = "vllm"
+
+
 def size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmg]i?)?)b?", text.strip().lower())
     if not match:
@@ -59,6 +68,7 @@ Results = Annotated[Path, typer.Option(metavar="DIR", help="Gets the results as 
 NoFold = Annotated[
     bool, typer.Option("--no-fold", help="Calibrate without rescaling channels, so that float adapters still fit.")
 ]
+Saved = Annotated[Format | None, typer.Option("--format", help="vLLM and SGLang open compressed-tensors.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 Cache = Annotated[KvCache, typer.Option("--kv-cache", help="fp8 rounds keys and values, to save memory.")]
 Batch = Annotated[int | None, typer.Option(min=1, max=MAX_BATCH, help="Prompts at once. The default is 1.")]

@@ -1,6 +1,5 @@
 """What `optimize` was given: a pipeline's transformer and text encoders, and which layers are worth quantizing."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,6 @@ from thinbit.errors import ThinbitError, first_line
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 
 OUTSIDE = "outside the blocks: small and sensitive"
-ADAPTER = "part of a LoRA adapter"
-LORA = re.compile(r"\.lora_[AB]\.")
 JOINED = (
     ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
     ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
@@ -136,8 +133,6 @@ def block_sites(transformer: nn.Module, skip: Iterable[str] | str) -> list[Site]
     for site in sites:
         if site.reason is None and site.name.partition(".")[0] not in lists:
             site.reason = OUTSIDE
-        elif site.reason is None and LORA.search(site.name):
-            site.reason = ADAPTER
     return sites
 
 

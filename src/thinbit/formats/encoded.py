@@ -15,6 +15,7 @@ from thinbit.formats.schemes import BLOCK, Spec
 from thinbit.formats.sparsity import kept_width, spread
 
 SCALE_PARTS = ("scales", "zeros")
+PartTypes = dict[str, tuple[tuple[int, ...], torch.dtype | None]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,12 +116,12 @@ def row_chunks(rows: int, columns: int, device: torch.device) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def part_types(spec: Spec, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], torch.dtype | None]]:
+def part_types(spec: Spec, shape: tuple[int, ...]) -> PartTypes:
     """The shape and dtype of each stored tensor, in order. A dtype of None is any floating-point type."""
     rows, columns = matrix_shape(shape)
     width, group = stored_widths(spec, columns)
     element, scale = spec.format.element, spec.format.scale
-    types: dict[str, tuple[tuple[int, ...], torch.dtype | None]] = {"codes": ((rows, width), None)}
+    types: PartTypes = {"codes": ((rows, width), None)}
     if element is not None and scale is not None:
         scale_rows = {"tensor": min(rows, 1), "block": -(-rows // BLOCK)}.get(spec.cover, rows)
         groups = -(-width // group)

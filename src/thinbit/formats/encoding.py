@@ -23,6 +23,7 @@ from thinbit.formats.packing import pack
 from thinbit.formats.schemes import Spec, for_activations, parse
 from thinbit.formats.search import search_scales
 from thinbit.formats.sparsity import prune
+from thinbit.formats.stacked import Stacked
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -39,9 +40,15 @@ def encode(tensor: Tensor, format: str) -> Encoded:
     return _encode(tensor, scheme.weights, search=False)
 
 
-def encode_weight(weight: Tensor, spec: Spec, *, search: bool = False) -> Encoded:
-    """`search` tries other scales for each block. MX always does, as it has only two. The caller checks `unfit`."""
-    return _encode(weight, spec, search=search or spec.format.scale == "e8m0")
+def encode_weight(weight: Tensor, spec: Spec, *, search: bool = False, sharing: bool = False) -> Encoded:
+    """`search` tries other scales for each block. MX always does, as it has only two. The caller checks `unfit`.
+
+    `sharing` is as in `scales.choose`.
+    """
+    if weight.dim() == 3:
+        return Stacked.of(len(weight), (encode_weight(matrix, spec, search=search) for matrix in weight))
+    search = search or spec.format.scale == "e8m0"
+    return encode_with(weight, spec, partial(choose_scales, spec=spec, search=search, sharing=sharing))
 
 
 def encode_activations(x: Tensor, spec: Spec) -> Encoded:
@@ -65,7 +72,9 @@ def unfit(tensor: Tensor) -> str | None:
     return f"holds {count} {kind} value{'s' if count > 1 else ''}"
 
 
-def choose_scales(matrix: Tensor, spec: Spec, *, search: bool, importance: Tensor | None = None) -> dict[str, Tensor]:
+def choose_scales(
+    matrix: Tensor, spec: Spec, *, search: bool, importance: Tensor | None = None, sharing: bool = False
+) -> dict[str, Tensor]:
     """The stored scales for a matrix of the values that `spec` keeps. `importance` weighs each column's error."""
     element = spec.format.element
     if element is None:
@@ -74,7 +83,7 @@ def choose_scales(matrix: Tensor, spec: Spec, *, search: bool, importance: Tenso
     ranges = [(values.amin(2), values.amax(2)) for _, values in in_groups(matrix, group)]
     low = -_widest(-torch.cat([low for low, _ in ranges]), spec)
     high = _widest(torch.cat([high for _, high in ranges]), spec)
-    parts = scales.choose(low, high, spec, element, sharing=search)
+    parts = scales.choose(low, high, spec, element, sharing=sharing)
     if not search or spec.rule is not None:
         return parts
     return search_scales(matrix, group, parts, low / 2 + high / 2, spec, importance)

@@ -23,7 +23,7 @@ def choose(low: Tensor, high: Tensor, spec: Spec, element: Element, *, sharing: 
     """The stored scales for ranges from `low` <= 0 to `high` >= 0. NaN or inf gives a scale that is not finite.
 
     `sharing` makes nvfp4's tensor scale a power of two. Weights can then be brought under a common one without
-    rounding, as they must be where they are joined.
+    rounding, but the largest value is no longer exact, which costs accuracy.
     """
     peak = torch.maximum(low.abs(), high.abs())
     if spec.format.scale == "e8m0":

@@ -11,18 +11,25 @@ import torch
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import StrPath, as_path, replacing_folder
 from thinbit.io import folder as folders
-from thinbit.io import huggingface, model_folder, pipeline_folder
+from thinbit.io import huggingface, model_folder, pipeline_folder, writers
+from thinbit.io.exporting import Export
 from thinbit.io.pipeline_parts import is_pipeline
 from thinbit.measure.device import checked_device
 from thinbit.nn.sites import unwrap
 
 
-def save(model: Any, path: StrPath, *, tokenizer: Any = None) -> None:
+def save(model: Any, path: StrPath, *, tokenizer: Any = None, format: str = "thinbit") -> None:
     """Writes the model or diffusers pipeline, quantized or not, to the folder `path`: all of it, or nothing.
 
     A model of transformers or diffusers also gets its config, and the former `tokenizer` or else the tokenizer files
     that came with it. An earlier checkpoint at `path` is replaced. A folder that holds anything else is refused.
+
+    `format="compressed-tensors"` writes a model of transformers for vLLM, SGLang and transformers to open without
+    thinbit. Layers that this format cannot hold are refused by name.
     """
+    exported = writers.checked_format(format) != writers.OWN
+    if is_pipeline(model) and exported:
+        raise ThinbitError(f"format: {format} holds models of transformers, not pipelines. Leave it out.")
     if is_pipeline(model):
         _save_pipeline(model, as_path(path), tokenizer)
         return
@@ -30,16 +37,22 @@ def save(model: Any, path: StrPath, *, tokenizer: Any = None) -> None:
     folders.check_output(folder)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ThinbitError(f"tokenizer: expected a Hugging Face tokenizer, got {type(tokenizer).__name__}.")
-    tensors = model_folder.tensors_of(model)
+    export = Export(model) if exported else None
+    tensors = {} if export else model_folder.tensors_of(model)
     source = str(getattr(model, "name_or_path", "")) if huggingface.is_pretrained(model) else ""
-    with _replacing(folder) as new:
-        fields = {"source": _original(source)} | model_folder.write_config(model, new)
-        fields |= model_folder.write_weights(model, tensors, new)
+    with replacing(folder) as new:
+        fields: dict[str, Any] = {"source": original(source)}
+        if export:
+            fields |= export.write(new)
+        else:
+            fields |= model_folder.write_config(model, new) | model_folder.write_weights(model, tensors, new)
         if tokenizer is not None:
             folders.write_pretrained(tokenizer, new)
         elif source:
             huggingface.copy_tokenizer(source, new)
         folders.write_manifest(new, fields)
+    for note in export.writer.notes if export else ():
+        warnings.warn(f"thinbit: {note}", stacklevel=2)
     if source and getattr(model, "main_input_name", "") == "input_ids" and not huggingface.has_tokenizer(folder):
         warnings.warn(f"{folder} has no tokenizer, since none was found in '{source}'. Pass tokenizer=.", stacklevel=2)
 
@@ -49,6 +62,7 @@ def load(path: StrPath, model: torch.nn.Module | None = None, *, device: str | t
 
     For any other model, pass a `model` of the same architecture to fill. It keeps its dtype and device. `path` may
     also be what `save_pretrained` wrote for a quantized model, or a safetensors file of its `state_dict()`.
+    Folders in compressed-tensors, block FP8, GPTQ, AWQ and gpt-oss's MXFP4 open too, with the same values.
 
     A pipeline comes back quantized, with its plan. `thinbit.diffusion.optimize(pipeline)` then makes its step fast.
     """
@@ -74,13 +88,13 @@ def _save_pipeline(pipeline: Any, folder: Path, tokenizer: Any) -> None:
     folders.check_output(folder)
     if tokenizer is not None:
         raise ThinbitError("tokenizer: a pipeline is saved with its own. Leave it out, or set pipeline.tokenizer.")
-    source = _original(str(pipeline.config.get("_name_or_path") or ""))
-    with _replacing(folder) as new:
+    source = original(str(pipeline.config.get("_name_or_path") or ""))
+    with replacing(folder) as new:
         folders.write_manifest(new, {"source": source} | pipeline_folder.write(pipeline, new))
 
 
 @contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path) -> Iterator[Path]:
     try:
         with replacing_folder(folder) as new:
             yield new
@@ -92,7 +106,7 @@ def _replacing(folder: Path) -> Iterator[Path]:
         ) from error
 
 
-def _original(source: str) -> str | None:
+def original(source: str) -> str | None:
     """Where the float model is, which `thinbit eval` compares with."""
     if not source or not Path(source).is_dir():
         return source or None

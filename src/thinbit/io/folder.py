@@ -84,8 +84,8 @@ def _foreign(folder: Path, prefix: str, ours: set[str]) -> Iterator[str]:
             yield from _foreign(entry, f"{name}/", ours)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Stores tied tensors once. Returns the name that each of the others is stored under. Raises OSError."""
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], *, share: bool = True) -> dict[str, str]:
+    """`share` stores tied tensors once. Returns the name that each of the others is stored under. Raises OSError."""
     stored: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
     names: dict[object, str] = {}
@@ -93,7 +93,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     for name, tensor in tensors.items():
         tensor = tensor.resolve_conj().resolve_neg()
         identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if tensor.numel() and names.setdefault(identity, name) != name:
+        if share and tensor.numel() and names.setdefault(identity, name) != name:
             aliases[name] = names[identity]
             continue
         storage = (tensor.device, tensor.untyped_storage().data_ptr())
@@ -110,18 +110,27 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return aliases
 
 
-def read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
-    """From one file, or from a folder with one file or transformers' shards."""
+def has_safetensors(folder: Path) -> bool:
+    return (folder / WEIGHTS).is_file() or (folder / SHARD_INDEX).is_file()
+
+
+def weight_files(path: Path) -> list[Path]:
+    """One file, or those of a folder with one file or transformers' shards."""
     files = [path / WEIGHTS if path.is_dir() else path]
     if (path / SHARD_INDEX).is_file() and not files[0].is_file():  # an index can outlive its shards
         try:
             files = [path / Path(name).name for name in set(read_json(path / SHARD_INDEX)["weight_map"].values())]
         except (KeyError, TypeError, AttributeError) as error:
             raise ThinbitError(f"{path / SHARD_INDEX}: is damaged. Save the model again.") from error
-    tensors = {}
     for file in files:
         if not file.is_file():
-            raise ThinbitError(f"{path}: has no {file.name}. Give a whole folder written by thinbit.save.")
+            raise ThinbitError(f"{path}: has no {file.name}. Give the model's whole folder.")
+    return sorted(set(files))
+
+
+def read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
+    tensors = {}
+    for file in weight_files(path):
         try:
             with safe_open(file, "pt") as opened:
                 # Copied, since a mapped tensor is not aligned for the kernels, and would change with its file.

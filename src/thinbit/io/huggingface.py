@@ -16,9 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, first_line
-from thinbit.io.folder import MANIFEST
+from thinbit.io import claims, names
+from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, WEIGHTS, has_safetensors
+from thinbit.nn.experts import STACKS, is_experts
 from thinbit.nn.layers import Quantized
 
+METHOD = "thinbit"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*piece*.model", "*.spm", "tekken.json")
@@ -42,9 +45,14 @@ def has_tokenizer(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in VOCABULARY_FILES)
 
 
-def write_config(model: Any, folder: Path) -> dict[str, Any]:
+def write_config(model: Any, folder: Path, quantization: Mapping[str, Any] | None) -> dict[str, Any]:
     """Returns what `empty_model` needs beyond the config."""
     config = copy.deepcopy(model.config)
+    earlier = getattr(config, "quantization_config", None) or {}
+    if quantization is not None:
+        config.quantization_config = dict(quantization)
+    elif dict(earlier).get("quant_method") == METHOD:
+        del config.quantization_config
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.to_json_file(folder / CONFIG)
     if getattr(model, "generation_config", None) is not None:
@@ -62,6 +70,20 @@ def copy_tokenizer(source: str, folder: Path) -> None:
     for file in origin.iterdir() if origin else ():
         if file.is_file() and any(fnmatch.fnmatchcase(file.name, pattern) for pattern in COMPANION_FILES):
             shutil.copyfile(file, folder / file.name)
+
+
+def download(repository: str) -> Path:
+    """A hub model's config, tokenizer and safetensors, and no code. Without a network, what the cache has."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    folder = Path(hf_hub_download(repository, CONFIG)).parent
+    wanted = [GENERATION_CONFIG, MANIFEST, PLAN, WEIGHTS, SHARD_INDEX, "model*-of-*.safetensors", *COMPANION_FILES]
+    try:
+        snapshot_download(repository, revision=folder.name, allow_patterns=wanted)
+    except Exception:
+        if not has_safetensors(folder):
+            raise
+    return folder
 
 
 def computed_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
@@ -94,21 +116,23 @@ def change_dtype(model: nn.Module, dtype: torch.dtype) -> None:
                 module._buffers[name] = buffer
 
 
-def empty_model(
-    folder: Path, details: Mapping[str, Any], buffers: Mapping[str, Tensor], device: torch.device
-) -> nn.Module:
-    """The model with its parameters on the meta device, and its computed buffers on `device`."""
+def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = False, dtype: Any = None) -> Any:
+    """The model on the meta device. `float_config` drops another library's `quantization_config`."""
     import transformers
 
+    claims.check_counts(folder / CONFIG)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        for each in (config, config.get_text_config(decoder=True)) if float_config else ():
+            vars(each).pop("quantization_config", None)
         name = details.get("class", (config.architectures or [None])[0])
         kind: Any = model_class(name)
         if kind is None:
             raise ThinbitError(f"{folder}: its model class is not in transformers. Use thinbit.load(path, model).")
         attention = details.get("attention") if details.get("attention") in ("eager", "sdpa") else None
+        dtype = dtype or config.dtype or (torch.bfloat16 if float_config else torch.float32)
         with torch.device("meta"):
-            model = kind._from_config(config, attn_implementation=attention)
+            model = kind._from_config(config, attn_implementation=attention, dtype=dtype)
         if (folder / GENERATION_CONFIG).is_file() and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except ThinbitError:
@@ -117,7 +141,36 @@ def empty_model(
         raise ThinbitError(
             f"{folder}: its config cannot be used ({first_line(error)}). Save the model again."
         ) from error
+    claims.check_sizes(folder, model)
+    keep_in_float32(model, dtype)
+    return model
 
+
+def keep_in_float32(model: Any, dtype: torch.dtype) -> None:
+    """The tensors that `from_pretrained` would not narrow, for a model on the meta device."""
+    always, in_float16 = (getattr(model, f"_keep_in_fp32_modules{end}", None) or () for end in ("_strict", ""))
+    patterns = [*(always if dtype.itemsize == 2 else ()), *(in_float16 if dtype == torch.float16 else ())]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns):
+            tensor.data = tensor.data.float()
+
+
+def empty_model(
+    folder: Path,
+    details: Mapping[str, Any],
+    buffers: Mapping[str, Tensor],
+    device: torch.device,
+    *,
+    float_config: bool = False,
+) -> nn.Module:
+    """The model with its parameters on the meta device, and its computed buffers on `device`."""
+    model: nn.Module = outline(folder, details, float_config=float_config)
+    compute_buffers(model, buffers, device)
+    return model.eval()
+
+
+def compute_buffers(model: Any, buffers: Mapping[str, Tensor], device: torch.device) -> None:
+    """For a model on the meta device. The stored `buffers` take the place of the computed ones."""
     for _, module, name, buffer in computed_buffers(model):
         module._buffers[name] = torch.zeros_like(buffer, device=device)
     with torch.random.fork_rng(devices=[]):
@@ -125,18 +178,21 @@ def empty_model(
     for path, module, name, buffer in computed_buffers(model):
         if path in buffers and buffers[path].shape == buffer.shape:
             module._buffers[name] = buffers[path]
-    result: nn.Module = model.eval()
-    return result
 
 
 def with_current_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers renames modules between versions, and `save_pretrained` writes their first names."""
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    modules |= {f"{name}.{stack}" for name, module in model.named_modules() if is_experts(module) for stack in STACKS}
     if all(name.rpartition(".")[0] in modules for name in tensors):
         return tensors
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
+    split = [name for name in tensors if names.EXPERT.search(name) and name.rpartition(".")[0] not in modules]
+    for name, pieces in names.place(model, split, strict=False)[0].items() if split else ():
+        if pieces.stacked:  # float experts, which it writes one by one
+            tensors[name] = torch.stack([torch.cat([tensors.pop(key) for key in keys]) for keys in pieces.keys])
     renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightRenaming)]
 
     def current(name: str) -> str:

@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
 from thinbit.files import write_json
-from thinbit.io import classes, diffusers_model, huggingface
+from thinbit.io import classes, diffusers_model, huggingface, importing
 from thinbit.io import folder as folders
 from thinbit.io.restore import check_fit, restore, whole_state
 from thinbit.io.ties import untie
+from thinbit.nn.experts import is_marker
+from thinbit.nn.layers import Quantized
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import is_record
 from thinbit.nn.sites import unwrap
+from thinbit.nn.slices import Slice
 
 BUFFER_PREFIX = "thinbit.buffers."
 
@@ -36,7 +39,11 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 def write_config(model: nn.Module, folder: Path) -> dict[str, Any]:
     """Returns the manifest's fields that say how to build the model. Raises OSError."""
-    fields = {"transformers": huggingface.write_config(model, folder) if huggingface.is_pretrained(model) else None}
+    ours = any(isinstance(module, Quantized | Slice) for module in model.modules())
+    fields: dict[str, Any] = {"transformers": None}
+    if huggingface.is_pretrained(model):
+        quantization = {"quant_method": huggingface.METHOD} if ours else None
+        fields["transformers"] = huggingface.write_config(model, folder, quantization)
     if diffusers_model.is_buildable(model):
         fields["diffusers"] = diffusers_model.write_config(model, folder)
     return fields
@@ -61,38 +68,66 @@ def read(folder: Path, manifest: Mapping[str, Any], model: nn.Module | None, dev
     """Fills `model`, or else the one that the folder describes. The manifest is empty if there is none."""
     if manifest.get("diffusers") and model is None:
         classes.import_diffusers(folder)  # before reading gigabytes
-    tensors = folders.read_tensors(folder, device)
-    if not manifest and not any(map(is_record, tensors.values())):
-        raise ThinbitError(f"{folder}: not a thinbit checkpoint. Load it with its own library, then quantize it.")
-    for alias, name in manifest.get("aliases", {}).items():
-        if name in tensors:
-            tensors[alias] = tensors[name]
-    tensors, buffers = _split(tensors)
-    plan = Plan.load(folder / folders.PLAN) if manifest and (folder / folders.PLAN).is_file() else None
-
     given = model is not None
-    if model is None:
-        model = _empty_model(folder, manifest, buffers, device)
+    if (foreign := importing.foreign_config(folder)) is not None or manifest.get("layout"):
+        built, tensors = importing.read(folder, foreign, device)
+        model, manifest = built if model is None else model, {}
+    else:
+        tensors = folders.read_tensors(folder, device)
+        if not manifest and not any(map(is_record, tensors.values())):
+            raise ThinbitError(f"{folder}: not a thinbit checkpoint. Load it with its own library, then quantize it.")
+        if model is None:
+            model = _empty_model(folder, manifest, _split(tensors)[1], device)
     inner = unwrap(model)
     for name, _, _, buffer in huggingface.computed_buffers(inner):
         if buffer.is_meta:
             raise ThinbitError(
                 f"{name}: is on the meta device, and checkpoints do not hold it. Give it its values first."
             )
-    if huggingface.is_pretrained(inner):
-        tensors = huggingface.with_current_names(inner, tensors)
-    if not given:
-        untie(inner, tensors)
-    try:
-        restore(inner, tensors)
-    except ThinbitError as error:
-        raise ThinbitError(f"{folder}: {error}") from error
-    setattr(inner, ATTRIBUTE, plan)
+    fill(folder, manifest, inner, tensors, built=not given, keep_dtypes=False)
     return model
 
 
+def fill(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    model: nn.Module,
+    tensors: dict[str, Tensor],
+    *,
+    built: bool = True,
+    keep_dtypes: bool = True,
+) -> None:
+    """Takes ownership of the tensors.
+
+    A model that was `built` from the config is untied where the tensors are. With `keep_dtypes`, parameters on the
+    meta device keep theirs too.
+    """
+    for alias, name in manifest.get("aliases", {}).items():
+        if name in tensors:
+            tensors[alias] = tensors[name]
+    state = _split(tensors)[0]
+    tensors.clear()
+    plan = Plan.load(folder / folders.PLAN) if manifest and (folder / folders.PLAN).is_file() else None
+    if huggingface.is_pretrained(model):
+        state = huggingface.with_current_names(model, state)
+    if built:
+        untie(model, state)
+    try:
+        restore(model, state, keep_dtypes=keep_dtypes)
+    except ThinbitError as error:
+        raise ThinbitError(f"{folder}: {error}") from error
+    setattr(model, ATTRIBUTE, plan)
+
+
+def stored_buffers(tensors: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """The computed buffers among the tensors, where they have the dtype that the model was asked for."""
+    like = {name: buffer.dtype for name, _, _, buffer in huggingface.computed_buffers(model)}
+    return {name: tensor for name, tensor in _split(tensors)[1].items() if like.get(name) == tensor.dtype}
+
+
 def _split(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The `state_dict`, and the computed buffers."""
+    """The `state_dict`, and the computed buffers. `save_pretrained` renames the experts' marker, so it is dropped."""
+    tensors = {name: tensor for name, tensor in tensors.items() if not is_marker(tensor)}
     buffers = {name.removeprefix(BUFFER_PREFIX): t for name, t in tensors.items() if name.startswith(BUFFER_PREFIX)}
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(BUFFER_PREFIX)}, buffers
 

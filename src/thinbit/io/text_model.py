@@ -1,8 +1,10 @@
 """Opening the command line's MODEL: a hub name or a folder, of a causal language model or a text encoder."""
 
+import copy
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from thinbit.errors import ThinbitError, first_line, refusing
 from thinbit.files import as_path
-from thinbit.io import huggingface
+from thinbit.formats.encoding import FLOAT_DTYPES
+from thinbit.io import claims, huggingface
 from thinbit.io.checkpoint import load
-from thinbit.io.folder import PLAN, read_manifest
+from thinbit.io.folder import PLAN, has_safetensors, read_manifest, weight_files
+from thinbit.io.importing import foreign_config
+from thinbit.io.names import Rearranged
 from thinbit.io.pipeline_source import names_pipeline
+from thinbit.io.shards import Shards
+from thinbit.io.source import Source
 from thinbit.measure.device import checked_device, cpu_multiplies_bfloat16
 
 
@@ -30,24 +37,72 @@ class TextModel:
 
     @property
     def causal(self) -> bool:
-        config = self.model.config
-        decodes = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:  # the class serves both ways
-            return False
-        return (
-            bool(self.model.can_generate()) and type(self.model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        )
+        return is_causal(self.model)
 
     def running(self) -> AbstractContextManager[None]:
         advice = "Check that its tokenizer is its own, and that its --dtype does not overflow."
         return refusing(f"{self.name}: fails on this text", advice)
 
 
+def is_causal(model: Any) -> bool:
+    config = model.config
+    decodes = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:  # the class serves both ways
+        return False
+    return bool(model.can_generate()) and type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+
+def device_for(device: str | None) -> torch.device:
+    return checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
 def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
     """The default device is the GPU if there is one. The default dtype is the stored one, unless the CPU lacks it."""
+    target = device_for(device)
+    name, folder = _locate(name)
+    manifest = read_manifest(folder)
+    for file in manifest["files"] if manifest else ():
+        if file != PLAN and not (folder / file).exists():
+            raise ThinbitError(f"{name}: has lost its {file}. Copy the whole folder again.")
+    if _is_quantized(folder):
+        model: Any = load(folder, device=target)
+        _check_kind(name, model.config, type(model))
+        if dtype:
+            huggingface.change_dtype(model, getattr(torch, dtype))
+    else:
+        model = _open_float(name, folder, target, dtype)
+    huggingface.check_finite(name, model)
+    return TextModel(name, model, _tokenizer(name), manifest["source"] if manifest else None)
+
+
+def open_source(name: str, device: str | None, dtype: str | None) -> Source | str:
+    """A float checkpoint that can be read weight by weight, or why it cannot."""
+    target = device_for(device)
+    name, folder = _locate(name)
+    if _is_quantized(folder):
+        return "it is not a float checkpoint"
+    config, kind = _config(name, folder)
+    if not has_safetensors(folder):
+        return "its weights are not in safetensors files"
+    if kind is None:
+        return "its config names no class of transformers"
+    chosen = _dtype_for(config, target, dtype)
+    shards = Shards(weight_files(folder))
+    floats = (entry.dtype for entry in shards.entries.values() if entry.dtype in FLOAT_DTYPES)
+    stored = config.dtype or next(floats, torch.float32)
+    model = huggingface.outline(folder, {}, dtype=stored if chosen == "auto" else getattr(torch, chosen))
+    try:
+        source = Source(folder, model, shards)
+    except Rearranged as error:
+        return str(error)
+    _tokenizer(name)
+    return source
+
+
+def _locate(name: str) -> tuple[str, Path]:
+    """The name to show, and the folder. A hub model's files are downloaded."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    target = checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     folder = as_path(name or "./")
     if name and folder.is_dir():
         name = str(folder)
@@ -56,53 +111,68 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
             raise ThinbitError(f"{name}: has no {huggingface.CONFIG}. Give a model's folder or its hub name.")
         if not huggingface.has_tokenizer(folder):
             raise ThinbitError(f"{name}: has no tokenizer. Save the model's tokenizer into this folder.")
-    elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1 or not name:
+        return name, folder
+    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1 or not name:
         raise ThinbitError(f"{name or 'MODEL'}: no such folder. Give a model's folder or its hub name.")
-
-    manifest = read_manifest(folder) if folder.is_dir() else None
-    for file in manifest["files"] if manifest else ():
-        if file != PLAN and not (folder / file).exists():
-            raise ThinbitError(f"{name}: has lost its {file}. Copy the whole folder again.")
-    if manifest or (folder.is_dir() and _has_quantized_layers(folder)):
-        model: Any = load(folder, device=target)
-        _check_kind(name, model.config, type(model))
-        if dtype:
-            huggingface.change_dtype(model, getattr(torch, dtype))
-    else:
-        model = _open_float(name, target, dtype)
-    huggingface.check_finite(name, model)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise ThinbitError(f"{name}: its tokenizer cannot be loaded ({first_line(error)}). Check its files.") from error
-    return TextModel(name, model, tokenizer, manifest["source"] if manifest else None)
-
-
-def _open_float(name: str, device: torch.device, dtype: str | None) -> Any:
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return name, huggingface.download(name)
     except Exception as error:
         _refuse_pipeline(name)
-        if Path(name).is_dir() or not isinstance(error, OSError):
-            raise ThinbitError(f"{name}: its config cannot be used ({first_line(error)}). Check the model.") from error
         raise ThinbitError(
             f"{name}: is neither a folder nor a model that the hub gave us. Check the name, the network and your login."
         ) from error
-    if getattr(config, "quantization_config", None):
-        raise ThinbitError(f"{name}: is already quantized by another library. Give the float model.")
-    kind: Any = huggingface.model_class((config.architectures or [None])[0])
+
+
+def _is_quantized(folder: Path) -> bool:
+    return bool(read_manifest(folder) or foreign_config(folder)) or _has_quantized_layers(folder)
+
+
+def _tokenizer(name: str) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ThinbitError(f"{name}: its tokenizer cannot be loaded ({first_line(error)}). Check its files.") from error
+
+
+def _config(name: str, folder: Path) -> tuple[Any, Any]:
+    """And the class that it names, if transformers has it."""
+    claims.check_counts(folder / huggingface.CONFIG)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ThinbitError(f"{name}: its config cannot be used ({first_line(error)}). Check the model.") from error
+    kind = huggingface.model_class((config.architectures or [None])[0])
     _check_kind(name, config, kind)
+    return config, kind
+
+
+def _dtype_for(config: Any, device: torch.device, dtype: str | None) -> str:
+    fast_on_cpu = config.dtype == torch.bfloat16 and cpu_multiplies_bfloat16()
+    return dtype or ("auto" if device.type != "cpu" or fast_on_cpu else "float32")
+
+
+def _open_float(name: str, folder: Path, device: torch.device, dtype: str | None) -> Any:
+    config, kind = _config(name, folder)
     if kind is None:
         causal = (
             config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
         )
         kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-    fast_on_cpu = config.dtype == torch.bfloat16 and cpu_multiplies_bfloat16()
-    dtype = dtype or ("auto" if device.type != "cpu" or fast_on_cpu else "float32")
     try:
+        with torch.device("meta"):
+            build = getattr(kind, "_from_config", None) or partial(kind.from_config, trust_remote_code=False)
+            outline = build(copy.deepcopy(config))
+        claims.check_sizes(folder, outline)
         model, report = kind.from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            name,
+            config=config,
+            dtype=_dtype_for(config, device, dtype),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
         )
+    except ThinbitError:
+        raise
     except Exception as error:
         raise ThinbitError(
             f"{name}: its weights cannot be loaded ({first_line(error)}). Download or copy it again."

@@ -23,10 +23,15 @@ class Problem:
     """(out_features, in_features)"""
     dtype: torch.dtype
     device: torch.device
+    experts: int = 0
+    """Above 0, there are this many such weights, and each row of x names its own."""
 
 
 class Layout(Protocol):
-    """An invertible arrangement of a weight in memory: one tensor for each canonical part, in the same order."""
+    """An invertible arrangement of a weight in memory: one tensor for each canonical part, in the same order.
+
+    None may be empty: accelerate takes all empty tensors for one tied weight.
+    """
 
     @property
     def name(self) -> str: ...
@@ -78,6 +83,8 @@ class Kernel:
     """Sets `default_rows`, where that depends on the scheme."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
+    grouped: bool = False
+    """It runs all experts at once: its parts are stacked, and in place of a bias it takes each row's expert."""
     rounding: str | None = None
     """What it rounds beyond what the scheme says. Autoquant charges this to the error budget."""
 

@@ -34,22 +34,29 @@ KERNELS = {
         int8_matmul.SPLIT,
         DECODED,
         REFERENCE,
+        *hopper.GROUPED,
     )
 }
 LAYOUTS: dict[str, Layout] = {each.name: each for each in (*int4.LAYOUTS, *(k.layout for k in KERNELS.values()))}
 
 Route = tuple[tuple[int | None, str], ...]
-"""(most rows, kernel) in rising order. The last has no limit, and all share one layout."""
+"""(most rows, kernel) in rising order. The last has no limit, and all are of one family."""
 
 
 def meant_for(problem: Problem) -> list[Kernel]:
     """The kernels for this device and scheme. Some may still refuse the problem."""
     kernels = [k for k in KERNELS.values() if k.device in (None, problem.device.type) and k.serves(problem.scheme)]
+    kernels = [kernel for kernel in kernels if problem.experts or not kernel.grouped]
     return [replace(k, default_rows=k.default_rows_of(problem.scheme)) if k.default_rows_of else k for k in kernels]
 
 
 def able(problem: Problem) -> list[Kernel]:
     return [kernel for kernel in meant_for(problem) if kernel.refusal(problem) is None]
+
+
+def family_of(kernel: Kernel) -> tuple[Layout, bool]:
+    """The kernels of a route have one family. A grouped one counts all experts' rows, and any other those of one."""
+    return kernel.layout, kernel.grouped
 
 
 def layout_of(route: Route) -> Layout:
@@ -62,21 +69,23 @@ def bytes_in_memory(problem: Problem, layout: str) -> int:
     spec = problem.scheme.weights
     types = part_types(spec, problem.shape).items()
     parts = {name: torch.empty(size, dtype=dtype or problem.dtype, device="meta") for name, (size, dtype) in types}
-    return sum(part.nbytes for part in LAYOUTS[layout].pack(Encoded(spec, problem.shape, parts)))
+    each = sum(part.nbytes for part in LAYOUTS[layout].pack(Encoded(spec, problem.shape, parts)))
+    return each * max(problem.experts, 1)
 
 
 def choose_route(problem: Problem, preferred: Route = ()) -> Route:
     """`preferred` if its kernels can run the problem here, and the default otherwise."""
     kernels = {kernel.name: kernel for kernel in able(problem)}
-    if preferred and all(name in kernels and kernels[name].layout == layout_of(preferred) for _, name in preferred):
+    usable = all(name in kernels for _, name in preferred)
+    if preferred and usable and len({family_of(kernels[name]) for _, name in preferred}) == 1:
         return preferred
     return measured_route(list(kernels.values()), {})
 
 
 def measured_route(kernels: Sequence[Kernel], winners: Mapping[int, str]) -> Route:
     """Each row count's winner, used from half to twice that count. The defaults among `kernels` fill the rest."""
-    layout = KERNELS[next(iter(winners.values()))].layout if winners else kernels[0].layout
-    defaults = [kernel for kernel in kernels if kernel.layout == layout]
+    family = family_of(KERNELS[next(iter(winners.values()))] if winners else kernels[0])
+    defaults = [kernel for kernel in kernels if family_of(kernel) == family]
 
     def choice(rows: int) -> str:
         near = [tuned for tuned in winners if tuned // 2 < rows <= tuned * 2]
@@ -124,6 +133,8 @@ def source_digest() -> str:
 def why_slow(problem: Problem, route: Route) -> str | None:
     """Why a route lacks the device's first choice of kernel, or holds only those that decode on every call."""
     if any(KERNELS[name].device for _, name in route):
+        if problem.experts and problem.device.type == "cuda":
+            return None if KERNELS[route[0][1]].grouped else "runs expert by expert, and waits for the GPU"
         first = meant_for(problem)[0]
         refusal = first.refusal(problem)
         return refusal and f"not on {first.name}: {refusal}"

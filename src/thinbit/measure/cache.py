@@ -32,6 +32,12 @@ class Shape:
     bias: bool
     transposed: bool = False
     """The float weight is stored as [in, out], as in GPT-2, which changes its speed."""
+    experts: int = 0
+    """Above 0, this is a whole layer of experts, and the sizes are those of its first product."""
+    chosen: int = 0
+    """Experts for each row."""
+    implementation: str = ""
+    """The experts' class, and what transformers runs their float weights with."""
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 import contextlib
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import IO, Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from thinbit.nn.experts import convert_experts
 from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding, Stored
 from thinbit.nn.sites import Site, is_linear, is_scaled_embedding
 
@@ -50,7 +51,8 @@ class Transaction:
         self._spill = spill
         self._held = 0
         self._file: IO[bytes] | None = None
-        self._undo: list[tuple[list[_Snapshot], nn.Parameter | _Spilled]] = []
+        self._undo: list[tuple[list[_Snapshot], dict[str, nn.Parameter | _Spilled]]] = []
+        self._turned: list[Any] = []
         self._assigned: list[tuple[nn.Parameter, Tensor]] = []
 
     def __enter__(self) -> Self:
@@ -61,17 +63,27 @@ class Transaction:
             self.roll_back()
         self._undo.clear()
         self._assigned.clear()
+        self._turned.clear()
         if self._file is not None:
             with contextlib.suppress(OSError):  # a full disk fails the last flush, of data that nobody needs
                 self._file.close()
 
-    def install(self, site: Site, stored: Stored, dtype: torch.dtype | None = None) -> None:
-        weight = site.owner._parameters["weight"]
-        assert weight is not None
-        self._undo.append(([_Snapshot(module) for module in site.modules], self._set_aside(weight)))
+    def install(self, site: Site, stored: Sequence[Stored], dtype: torch.dtype | None = None) -> None:
+        """`stored` has one for each of the site's `weights`."""
+        dtype, names = dtype or site.weight.dtype, [each.attribute for each in site.weights]
+        kept = {name: self._set_aside(site.owner.get_parameter(name)) for name in names}
+        self._undo.append(([_Snapshot(module, names) for module in site.modules], kept))
+        if site.stacks:
+            convert_experts(site.owner, stored, dtype)
+            return
         for module in site.modules:
-            convert(module, stored, dtype or weight.dtype, owner=module is site.owner)
+            convert(module, stored[0], dtype, owner=module is site.owner)
         keep_calls(site)
+        # peft turns its changes round for a Conv1D, whose weight is no longer stored that way.
+        for module in (module for adapter in site.adapters if site.transposed for module in adapter.modules()):
+            if vars(module).get("fan_in_fan_out"):
+                self._turned.append(module)
+                vars(module)["fan_in_fan_out"] = False
 
     def assign(self, changes: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
         """Gives float parameters new values."""
@@ -84,9 +96,11 @@ class Transaction:
             set_data(*self._assigned.pop())
         while self._undo:
             snapshots, kept = self._undo.pop()
-            weight = kept.restore() if isinstance(kept, _Spilled) else kept
+            weights = {name: each.restore() if isinstance(each, _Spilled) else each for name, each in kept.items()}
             for snapshot in snapshots:
-                snapshot.restore(weight)
+                snapshot.restore(weights)
+        while self._turned:
+            self._turned.pop().fan_in_fan_out = True
 
     def _set_aside(self, weight: nn.Parameter) -> "nn.Parameter | _Spilled":
         if self._spill and not weight.is_meta and self._held + weight.nbytes > KEEP_BYTES:
@@ -101,7 +115,9 @@ class Transaction:
 
 
 @contextlib.contextmanager
-def trial(weights: dict[Site, Stored], changes: Iterable[tuple[nn.Parameter, Tensor]] = ()) -> Iterator[None]:
+def trial(
+    weights: Mapping[Site, Sequence[Stored]], changes: Iterable[tuple[nn.Parameter, Tensor]] = ()
+) -> Iterator[None]:
     """The model is quantized inside the block, and float again after it."""
     with Transaction(spill=False) as transaction:
         transaction.assign(changes)
@@ -112,25 +128,25 @@ def trial(weights: dict[Site, Stored], changes: Iterable[tuple[nn.Parameter, Ten
 
 
 class _Snapshot:
-    """Everything of a module that conversion changes, without its weight."""
+    """Everything of a module that conversion changes, without its weights."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, weights: Iterable[str]) -> None:
         self.module, self.kind = module, type(module)
         self.attributes = dict(vars(module))
         self.contents: dict[str, Any] = {
             name: self.attributes[name].copy()
-            for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
+            for name in ("_parameters", "_modules", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
         }
-        self.contents["_parameters"]["weight"] = None
+        self.contents["_parameters"].update(dict.fromkeys(weights))
 
-    def restore(self, weight: nn.Parameter) -> None:
+    def restore(self, weights: Mapping[str, nn.Parameter]) -> None:
         self.module.__class__ = self.kind
         vars(self.module).clear()
         vars(self.module).update(self.attributes)
         for name, content in self.contents.items():  # in place, since hook handles point at these dictionaries
             self.attributes[name].clear()
             self.attributes[name].update(content)
-        self.module._parameters["weight"] = weight
+        self.module._parameters.update(weights)
 
 
 class _Spilled:

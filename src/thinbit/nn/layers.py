@@ -1,7 +1,9 @@
 """Layers that hold an encoded weight. They stay instances of nn.Linear and nn.Embedding."""
 
+import importlib
+from collections import ChainMap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,10 +13,12 @@ from torch import Tensor, nn
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme
+from thinbit.formats.stacked import moved, weight_of, weight_types
 from thinbit.kernels import registry
 from thinbit.kernels.kernel import Problem
 from thinbit.kernels.registry import Route
-from thinbit.nn import ops
+from thinbit.nn import offload, ops
+from thinbit.nn.merging import rounded_again
 from thinbit.nn.record import Record, is_record, read_record
 from thinbit.nn.weight_view import WeightView, refuse_write
 
@@ -69,7 +73,9 @@ class Quantized(nn.Module):
             return values
         like = self._like
         compute = partial(ops.decode, self._parts(), None, self._shared.key, like.dtype)
-        return WeightView(compute, self.header.shape, like.dtype, like.device)
+        view = WeightView(compute, self.header.whole_shape, like.dtype, like.device)
+        vars(view).update(write=self._write, shared=self._shared, _is_param=True)  # the last is for `tie_weights`
+        return view
 
     @property
     def nbytes(self) -> int:
@@ -81,8 +87,23 @@ class Quantized(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            refuse_write()
+            if getattr(value, "shared", None) is not self._shared:  # tying it to itself changes nothing
+                refuse_write()
+            return
         super().__setattr__(name, value)
+        if name == offload.BEFORE_HOOK and not self._owner and not self._parts()[0].is_meta:
+            self._tied_parts = moved(self.encoded(), torch.device("cpu")).parts
+        elif name == offload.HOOK:
+            for hook in offload.aligning_hooks(value):
+                self._serve(hook)
+            vars(self).pop("_tied_parts", None)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """torch's tensor parallelism comes here with a DTensor for the weight, or for each part."""
+        if hasattr(param, "device_mesh") and name in ("weight", *self._shared.names):
+            importlib.import_module("thinbit.nn.sharded").shard(self, param)
+        else:
+            super().register_parameter(name, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -98,8 +119,40 @@ class Quantized(nn.Module):
     def _chosen_route(self) -> Route:
         """Empty if the route is only this device's default, so that another device gets its own."""
         header, like = self.header, self._like
-        default = registry.choose_route(Problem(header.scheme, header.shape, like.dtype, like.device))
+        default = registry.choose_route(header.problem(like.dtype, like.device))
         return () if header.route == default else header.route
+
+    def _write(self, values: Tensor) -> None:
+        header = self.header
+        if header.experts or self._parts()[0].is_meta:
+            refuse_write()
+        parts = header.pack(rounded_again(self.encoded(), values.to(self._like.device)))
+        with torch.no_grad():
+            for parameter, part in zip(self._parts(), parts, strict=True):
+                parameter.copy_(part)
+
+    def _serve(self, hook: Any) -> None:
+        """Makes the layer ready for the device on which one of accelerate's hooks runs it."""
+        old, dtype, device = self.header, self._like.dtype, offload.device_of(hook) or self._like.device
+        spec, shape = old.scheme.weights, old.whole_shape
+        route = registry.choose_route(old.problem(dtype, device), old.route)
+        header = replace(old, route=route, layout=registry.layout_of(route).name)
+        if hook.offload:
+            # A hook that was given no weights took the parameters themselves, in a plain dictionary.
+            if isinstance(hook.weights_map, dict | offload.LaidOut):
+                return
+            source = ChainMap(vars(self).get("_tied_parts", {}), hook.weights_map)
+            hook.weights_map = offload.LaidOut(source, self._shared.names, partial(_packed, header, device))
+            types = weight_types(spec, shape).items()
+            weight = weight_of(spec, shape, {n: torch.empty(s, dtype=t or dtype, device="meta") for n, (s, t) in types})
+        elif header.layout == old.layout or self._parts()[0].is_meta:
+            return
+        else:
+            weight = self.encoded()
+        if header != old:  # a layer that is tied to this one has its own hook, and its own turn
+            parts = [nn.Parameter(part, requires_grad=False) for part in header.pack(weight)]
+            self._shared, self._owner = Shared(header.key, self._shared.names), True
+            self._parameters.update(zip(self._shared.names, parts, strict=True))
 
     def _freeze(self) -> None:
         """Lets `model.requires_grad_(True)` pass over the integer Parameters instead of raising."""
@@ -108,10 +161,9 @@ class Quantized(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target, header = fn(self._like), self.header
-        problem = Problem(header.scheme, header.shape, target.dtype, target.device)
-        route = registry.choose_route(problem, self._chosen_route())
+        route = registry.choose_route(header.problem(target.dtype, target.device), self._chosen_route())
         if registry.layout_of(route).name == header.layout:
-            self._shared.key = ops.Header(header.scheme, header.shape, route, header.layout).key
+            self._shared.key = replace(header, route=route).key
         else:
             header, parts = _lay_out(self.encoded(), header.scheme, target.dtype, target.device, route)
             for parameter, part in zip(self._parts(), parts, strict=True):
@@ -129,11 +181,15 @@ class Quantized(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         header = self.header
-        record = Record(header.scheme, header.shape, self._like.dtype, self._chosen_route())
+        record = Record(header.scheme, header.whole_shape, self._like.dtype, self._chosen_route())
         destination[prefix + "weight"] = record.to_tensor()
         for name in self._shared.names:
             del destination[prefix + name]
-        if self._owner:
+        if self._owner and self._parts()[0].is_meta:  # offloaded: a layout cannot be undone without values
+            types = weight_types(header.scheme.weights, header.whole_shape).items()
+            for name, (size, dtype) in types:
+                destination[prefix + name] = torch.empty(size, dtype=dtype or self._like.dtype, device="meta")
+        elif self._owner:
             destination.update({prefix + name: part for name, part in self.encoded().parts.items()})
 
     def _load_from_state_dict(
@@ -164,9 +220,9 @@ class Quantized(nn.Module):
         if not is_record(state_dict[name]):
             raise ThinbitError(f"{name}: is a float weight, but the layer is quantized. Load it before quantizing.")
         record = read_record(state_dict[name], name)
-        if (record.scheme, record.shape) != (header.scheme, header.shape):
+        if (record.scheme, record.shape) != (header.scheme, header.whole_shape):
             raise ThinbitError(
-                f"{name}: is {record.scheme} {record.shape}, but the layer is {header.scheme} {header.shape}. "
+                f"{name}: is {record.scheme} {record.shape}, but the layer is {header.scheme} {header.whole_shape}. "
                 "Load it into a float model with thinbit.load(path, model)."
             )
         if self._like.is_meta:
@@ -223,12 +279,15 @@ class QuantScaledEmbedding(QuantEmbedding):
 def _lay_out(
     weight: Encoded, scheme: Scheme, dtype: torch.dtype, device: torch.device, preferred: Route
 ) -> tuple[ops.Header, list[Tensor]]:
-    shape = (weight.shape[0], weight.shape[1])
-    route = registry.choose_route(Problem(scheme, shape, dtype, device), preferred)
-    layout = registry.layout_of(route)
-    if device.type == "cuda":  # where rearranging is far quicker
-        weight = Encoded(weight.spec, weight.shape, {name: part.to(device) for name, part in weight.parts.items()})
-    return ops.Header(scheme, shape, route, layout.name), [part.contiguous() for part in layout.pack(weight)]
+    shape, experts = (weight.shape[-2], weight.shape[-1]), weight.shape[0] if len(weight.shape) == 3 else 0
+    route = registry.choose_route(Problem(scheme, shape, dtype, device, experts), preferred)
+    header = ops.Header(scheme, shape, route, registry.layout_of(route).name, experts)
+    return header, _packed(header, device, weight.parts)
+
+
+def _packed(header: ops.Header, device: torch.device, parts: dict[str, Tensor]) -> list[Tensor]:
+    weight = weight_of(header.scheme.weights, header.whole_shape, parts)
+    return header.pack(moved(weight, device) if device.type == "cuda" else weight)  # rearranging is quicker there
 
 
 def _stay_frozen(requires_grad: bool = True) -> None:

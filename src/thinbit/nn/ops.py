@@ -12,8 +12,9 @@ from torch import Tensor
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
+from thinbit.formats.stacked import Stacked
 from thinbit.kernels import registry
-from thinbit.kernels.kernel import Problem, Run
+from thinbit.kernels.kernel import CANONICAL, Problem, Run
 from thinbit.kernels.registry import Route
 
 
@@ -25,26 +26,51 @@ class Header:
     shape: tuple[int, int]
     route: Route
     layout: str
+    experts: int = 0
+    """Above 0, each part stacks those of this many weights."""
 
     @property
     def key(self) -> str:
-        return json.dumps([str(self.scheme), self.shape, self.route, self.layout])
+        return json.dumps([str(self.scheme), self.shape, self.route, self.layout, self.experts])
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return (self.experts, *self.shape) if self.experts else self.shape
+
+    def problem(self, dtype: torch.dtype, device: torch.device) -> Problem:
+        return Problem(self.scheme, self.shape, dtype, device, self.experts)
+
+    def pack(self, weight: Encoded) -> list[Tensor]:
+        layout = registry.LAYOUTS[self.layout]
+        if not isinstance(weight, Stacked) or layout == CANONICAL:
+            return [part.contiguous() for part in layout.pack(weight)]
+        stacks = [part.new_empty((self.experts, *part.shape)) for part in layout.pack(weight[0])]
+        for index in range(self.experts):
+            for stack, part in zip(stacks, layout.pack(weight[index]), strict=True):
+                stack[index] = part
+        return stacks
 
     def unpack(self, parts: Sequence[Tensor], rows: Tensor | None = None) -> Encoded:
-        return registry.LAYOUTS[self.layout].unpack(parts, self.scheme.weights, self.shape, rows)
+        layout, spec = registry.LAYOUTS[self.layout], self.scheme.weights
+        if not self.experts:
+            return layout.unpack(parts, spec, self.shape, rows)
+        if layout == CANONICAL:
+            return Stacked(spec, self.whole_shape, layout.unpack(parts, spec, self.shape).parts)
+        each = (layout.unpack([part[index] for part in parts], spec, self.shape) for index in range(self.experts))
+        return Stacked.of(self.experts, each)
 
 
 @functools.cache
 def header_of(key: str) -> Header:
-    scheme, (outputs, inputs), route, layout = json.loads(key)
-    return Header(parse(scheme), (outputs, inputs), registry.parse_route(route), layout)
+    scheme, (outputs, inputs), route, *rest = json.loads(key)
+    return Header(parse(scheme), (outputs, inputs), registry.parse_route(route), *rest)
 
 
 @functools.cache
 def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[tuple[int, int], list[tuple[float, Run]]]:
     """The input's dtype can differ from the layer's, as under autocast, and then so can the kernels."""
     header = header_of(key)
-    problem = Problem(header.scheme, header.shape, dtype, device)
+    problem = header.problem(dtype, device)
     route = registry.choose_route(problem, header.route)
     runs = [(limit or float("inf"), registry.KERNELS[name].bind(problem)) for limit, name in route]
     layout = registry.layout_of(route)
@@ -103,7 +129,7 @@ def _fake_linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: s
 
 
 def _fake_decode(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
-    shape = header_of(key).shape
+    shape = header_of(key).whole_shape
     return parts[0].new_empty(shape if rows is None else (*rows.shape, shape[1]), dtype=dtype)
 
 

@@ -10,7 +10,6 @@ from thinbit.errors import ThinbitError, check_version, first_line, suggestion
 from thinbit.files import StrPath, as_path, json_bytes, read_json, write_json
 from thinbit.formats.schemes import parse
 from thinbit.kernels import registry
-from thinbit.kernels.kernel import Problem
 from thinbit.kernels.registry import Route
 from thinbit.nn.sites import Site, find_sites, unwrap
 
@@ -170,7 +169,9 @@ def describe_site(site: Site) -> Layer:
     if site.quantized is None:
         return replace(layer, reason=site.reason)
     header, weight = site.quantized.header, site.weight
-    reason = registry.why_slow(Problem(header.scheme, header.shape, weight.dtype, weight.device), header.route)
+    headers = [each.quantized.header for each in site.weights if each.quantized]
+    reasons = (registry.why_slow(each.problem(weight.dtype, weight.device), each.route) for each in headers)
+    reason = next(filter(None, reasons), None)
     return replace(layer, scheme=str(header.scheme), kernels=header.route, reason=reason)
 
 

@@ -38,8 +38,11 @@ def match(scheme: str | Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
     return {site: Layer(name=site.name, scheme=name) for site in sites}
 
 
-def choose(wanted: Mapping[Site, Layer]) -> tuple[dict[Site, Choice], list[str]]:
-    """The sites that have to change, and notes for the plan. Refuses what cannot be done, and changes nothing."""
+def choose(wanted: Mapping[Site, Layer], *, values: bool = True) -> tuple[dict[Site, Choice], list[str]]:
+    """The sites that have to change, and notes for the plan. Refuses what cannot be done, and changes nothing.
+
+    Without `values`, the caller checks each weight once it has it.
+    """
     choices: dict[Site, Choice] = {}
     notes = []
     for site, layer in wanted.items():
@@ -48,7 +51,8 @@ def choose(wanted: Mapping[Site, Layer]) -> tuple[dict[Site, Choice], list[str]]
             continue
         if site.quantized is None:
             if not chosen.is_float:
-                site.check_values()
+                if values:
+                    site.check_values()
                 choices[site] = (chosen, layer.kernels)
         elif site.quantized.header.scheme != chosen:
             raise ThinbitError(
@@ -84,8 +88,8 @@ def applying(choices: Mapping[Site, Choice], rounder: Rounder = plain, changes: 
         yield
 
 
-def store(site: Site, scheme: Scheme, route: Route = (), rounder: Rounder = plain) -> Stored:
-    return Stored.of(rounder(site, scheme.weights), scheme, site.weight.dtype, route)
+def store(site: Site, scheme: Scheme, route: Route = (), rounder: Rounder = plain) -> list[Stored]:
+    return [Stored.of(rounder(each, scheme.weights), scheme, site.weight.dtype, route) for each in site.weights]
 
 
 def outcome(site: Site, wanted: Layer | None) -> Layer:

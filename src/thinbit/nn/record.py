@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from thinbit.errors import ThinbitError, check_version, first_line
-from thinbit.formats.encoded import Encoded, part_types
+from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
+from thinbit.formats.stacked import weight_of, weight_types
 from thinbit.kernels.registry import Route, parse_route
 
 VERSION = 1
@@ -24,7 +25,7 @@ DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float1
 @dataclass(frozen=True)
 class Record:
     scheme: Scheme
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: torch.dtype
     route: Route
 
@@ -41,7 +42,7 @@ class Record:
     def read_weight(self, tensors: Mapping[str, Tensor], prefix: str) -> Encoded:
         """The parts stored under `prefix`, checked."""
         parts = {}
-        for name, (shape, dtype) in part_types(self.scheme.weights, self.shape).items():
+        for name, (shape, dtype) in weight_types(self.scheme.weights, self.shape).items():
             part = tensors.get(prefix + name)
             if part is None:
                 raise ThinbitError(f"{prefix}{name}: this tensor is missing. Save the model again.")
@@ -51,7 +52,7 @@ class Record:
                     f"{dtype or 'floats'} {shape}. Save the model again."
                 )
             parts[name] = part
-        return Encoded(self.scheme.weights, self.shape, parts)
+        return weight_of(self.scheme.weights, self.shape, parts)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -66,8 +67,9 @@ def read_record(tensor: Tensor, name: str) -> Record:
     try:
         content = json.loads(tensor.cpu().numpy().tobytes())
         check_version(name, content["thinbit"], VERSION)
-        outputs, inputs = content["shape"]
-        shape = (int(outputs), int(inputs))
+        shape = tuple(map(int, content["shape"]))
+        if len(shape) not in (2, 3):
+            raise ValueError("a shape has two or three sizes")
         return Record(parse(content["scheme"]), shape, DTYPES[content["dtype"]], parse_route(content["kernels"]))
     except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise ThinbitError(

@@ -1,6 +1,7 @@
 """Walking a model: each weight, the layers that use it, and why it cannot be quantized if it cannot."""
 
 import fnmatch
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,18 +11,20 @@ from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.encoding import FLOAT_DTYPES, unfit
+from thinbit.nn.experts import STACKS, QuantExperts, QuantStack, is_experts, weight_names
 from thinbit.nn.layers import Quantized
 from thinbit.nn.slices import Slice
 from thinbit.nn.stock import is_converted, stock_class
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
 LONE_TABLE = "a lookup table that no linear layer shares"
+ADAPTER = "part of a LoRA adapter"
 IN_TRAINING = "converted for training, which thinbit.train.convert(model, 'bf16') undoes"
 
 
 @dataclass(eq=False)
 class Site:
-    """One weight. Tied layers, and one layer under several names, make one site."""
+    """One weight. Tied layers, and one layer under several names, make one site, and so do a layer's experts."""
 
     names: list[str]
     """The first is the owner's: a linear layer's, if there is one."""
@@ -32,10 +35,15 @@ class Site:
     """Why it stays as it is."""
     in_encoder_layer: bool = False
     """nn.TransformerEncoderLayer has a fused path that reads its layers' weights and never calls them."""
+    attribute: str = "weight"
+    stacks: list["Site"] = field(default_factory=list)
+    """For experts, their two weights, each as (experts, out_features, in_features)."""
+    adapters: list[nn.Module] = field(default_factory=list)
+    """peft's wrappers around its layers."""
     transposed: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.transposed = _is_conv1d(self.owner)
+        self.transposed = bool(self.owner.is_transposed) if self.attribute != "weight" else _is_conv1d(self.owner)
 
     @property
     def name(self) -> str:
@@ -51,22 +59,41 @@ class Site:
 
     @property
     def quantized(self) -> Quantized | None:
+        if isinstance(self.owner, QuantExperts):
+            return self.owner.down if self.attribute == "down_proj" else self.owner.up
         return self.owner if isinstance(self.owner, Quantized) else None
+
+    @property
+    def weights(self) -> list["Site"]:
+        """Its stacks, or else itself."""
+        return self.stacks or [self]
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(each.shape) for each in self.weights)
 
     @property
     def weight(self) -> Tensor:
         """[out_features, in_features], whichever way the layer stores it."""
-        weight = self.owner.weight
-        assert isinstance(weight, Tensor)
-        return weight.detach().t() if self.transposed and not self.quantized else weight.detach()
+        if self.quantized:
+            return self.quantized.weight.detach()
+        weight: Tensor = getattr(self.owner, self.attribute).detach()
+        return weight.mT if self.transposed else weight
 
     @property
     def nbytes(self) -> int:
+        if self.stacks:
+            return sum(each.quantized.nbytes if each.quantized else each.weight.nbytes for each in self.stacks)
         return self.quantized.nbytes if self.quantized else sum(weight.nbytes for weight in _weights(self.owner))
 
     def check_values(self) -> None:
-        if fault := unfit(self.weight):
-            raise ThinbitError(f"{self.label}: the weight {fault}. Repair the checkpoint, or pass skip=[...].")
+        for each in self.weights:
+            check_values(self.label, each.weight)
+
+
+def check_values(label: str, weight: Tensor) -> None:
+    if fault := unfit(weight):
+        raise ThinbitError(f"{label}: the weight {fault}. Repair the checkpoint, or pass skip=[...].")
 
 
 def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
@@ -76,7 +103,11 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
     skipped = _match(skip, named)
     users: dict[int, list[str]] = defaultdict(list)
     for name, module in named.items():
-        if isinstance(module, Quantized):
+        if isinstance(module, QuantStack):
+            continue
+        if is_experts(module):
+            users[id(module)].append(name)
+        elif isinstance(module, Quantized):
             users[id(module._shared)].append(name)
         elif weights := _weights(module):
             users[id(weights[0])].append(name)
@@ -92,19 +123,36 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
         names.sort(key=lambda name: not is_linear(named[name]))
         modules = list({id(named[name]): named[name] for name in names}.values())
         parents = [named[name.rpartition(".")[0]] for name in names if name]
-        owner = modules[0]
-        shape = (
-            owner.header.shape if isinstance(owner, Quantized) else tuple(next((w.shape for w in _weights(owner)), ()))
-        )
-        site = Site(names, modules, shape[::-1] if _is_conv1d(owner) else shape)
+        site = _experts_site(names, modules[0]) if is_experts(modules[0]) else _matrix_site(names, modules)
+        site.adapters = [parent for parent in parents if hasattr(parent, "adapter_layer_names")]
         site.in_encoder_layer = any(isinstance(parent, nn.TransformerEncoderLayer) for parent in parents)
         others = held_by[key] - {f"{name}.weight".lstrip(".") for name in names}
+        for stack in site.stacks if site.quantized is None else ():
+            others |= held_by[id(site.owner._parameters[stack.attribute])] - {
+                f"{n}.{stack.attribute}".lstrip(".") for n in names
+            }
         if hit := next((name for name in names if name in skipped), None):
             site.reason = "skipped" if hit == site.name else f"tied to {hit}, which is skipped"
         elif site.quantized is None:
             site.reason = _obstacle(site, named, parents, others)
         sites.append(site)
     return sites
+
+
+def _matrix_site(names: list[str], modules: list[nn.Module]) -> Site:
+    owner = modules[0]
+    shape = owner.header.shape if isinstance(owner, Quantized) else tuple(next((w.shape for w in _weights(owner)), ()))
+    return Site(names, modules, shape[::-1] if _is_conv1d(owner) else shape)
+
+
+def _experts_site(names: list[str], module: nn.Module) -> Site:
+    stacks = []
+    for child, attribute in zip(STACKS, weight_names(module), strict=True):
+        stack = Site([f"{name}.{child}".lstrip(".") for name in names], [module], (), attribute=attribute)
+        stack.shape = tuple(stack.weight.shape)
+        stacks.append(stack)
+    first = stacks[0].attribute
+    return Site(names, [module], tuple(getattr(module, first).shape), attribute=first, stacks=stacks)
 
 
 def listed(skip: Iterable[str] | str) -> Iterable[str] | str:
@@ -165,6 +213,10 @@ def _weights(module: nn.Module) -> list[nn.Parameter]:
 
 def _obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module], others: set[str]) -> str | None:
     owner = site.owner
+    if _in_adapter(site.name, named):
+        return ADAPTER
+    if site.stacks:
+        return _experts_obstacle(site, others)
     if not is_linear(owner) and not isinstance(owner, nn.Embedding):
         return f"{type(owner).__name__} is not a linear layer"
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
@@ -185,6 +237,26 @@ def _obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module],
     if any(map(is_converted, site.modules)):
         return IN_TRAINING
     return None if is_linear(owner) else LONE_TABLE
+
+
+def _in_adapter(name: str, named: dict[str, nn.Module]) -> bool:
+    parent, _, child = name.rpartition(".")
+    return bool(name) and (child in getattr(named[parent], "adapter_layer_names", ()) or _in_adapter(parent, named))
+
+
+def _experts_obstacle(site: Site, others: set[str]) -> str | None:
+    owner = site.owner
+    if "forward" in vars(owner) or site.adapters:
+        return "its forward has been replaced"
+    if others:
+        return f"tied to {min(others)}"
+    if any(hasattr(owner, name) for name in STACKS):
+        return f"{type(owner).__name__} has behaviour of its own"
+    if getattr(owner, "_is_expert_parallel", False) or any(type(s.weight) is not Tensor for s in site.stacks):
+        return "its experts are sharded"
+    if site.weight.dtype not in FLOAT_DTYPES:
+        return f"its weight has dtype {site.weight.dtype}"
+    return None if site.size else "its weight is empty"
 
 
 def _unconvertible(module: nn.Module, transposed: bool) -> str | None:
@@ -224,6 +296,8 @@ def _match(skip: Iterable[str] | str, named: dict[str, nn.Module]) -> set[str]:
             raise ThinbitError(f"skip: '{pattern}' matches no layer.{hint} Give a whole dotted name or a glob.")
         roots.update(found)
         for name in found:
+            if isinstance(named[name], QuantStack):
+                roots.add(name.rpartition(".")[0])
             if isinstance(module := named[name], Slice):  # its weight is part of the fused layer beside it
                 roots.add(f"{name.rpartition('.')[0]}.{module.product.name}".lstrip("."))
 

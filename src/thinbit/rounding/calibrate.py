@@ -61,6 +61,7 @@ class Calibration:
         """Notes for the plan."""
         sites = list(quantized)
         seen, unseen = [site for site in sites if site in self.tokens], [s for s in sites if s not in self.tokens]
+        experts, unseen = [site for site in unseen if site.stacks], [site for site in unseen if not site.stacks]
         notes = []
         if seen:
             folds = len(self.folds.needed_by(sites))
@@ -71,6 +72,8 @@ class Calibration:
             notes.append(f"Saw fewer tokens than input channels, so more data would help: {_names(few)}.")
         if unseen and self.gap:
             notes.append(f"Rounded without data, since {self.gap}: {_names(unseen)}.")
+        if experts and self.gap:
+            notes.append(f"Rounded without data, as experts always are: {_names(experts)}.")
         return [*notes, *dict.fromkeys(self.notes)] if sites else []
 
 
@@ -87,9 +90,10 @@ def calibrate(
 
     Scales may be folded into the `changeable` modules. They are chosen for a site's `likely` schemes, if it has any.
     """
+    wanted = {site: schemes for site, schemes in wanted.items() if not site.stacks}
     result, walk = Calibration(), Walk(model, list(wanted), batches, device)
     homes = {site: site.weight.device for site in wanted}
-    size = sum(site.shape[0] * site.shape[1] for site in wanted)
+    size = sum(site.size for site in wanted)
     with evaluating(model), uncompiled(), layer_by_layer(), bar("Calibrating", size) as advance:
         walk.run(partial(_finish, result, wanted, likely, changeable, homes), advance, in_time)
     result.gap = "time ran out" if walk.pending and not in_time() else "the batches gave them no input, or only zeros"
@@ -101,7 +105,7 @@ def calibrate(
 def changeable_modules(model: nn.Module, sites: Sequence[Site], skipped: Iterable[nn.Module]) -> Changeable:
     """Float linear layers and norms whose parameters are theirs alone, with the site of each that has one."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    open_sites = {site.owner: site for site in sites if site.reason is None and site.quantized is None}
+    open_sites = {site.owner: site for site in sites if not (site.reason or site.quantized or site.stacks)}
     left = set(skipped)
     return {
         module: open_sites.get(module)

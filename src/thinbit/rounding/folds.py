@@ -63,7 +63,7 @@ class Folds:
     def float_changes(self, quantized: Iterable[Site]) -> Iterator[tuple[nn.Parameter, Tensor]]:
         """The new values of the parameters that stay in float, when these sites take their calibrated weights."""
         quantized = list(quantized)
-        replaced: Container[int] = {id(site.owner._parameters["weight"]) for site in quantized}
+        replaced: Container[int] = {id(site.owner._parameters[site.attribute]) for site in quantized}
         factors: dict[nn.Parameter, list[Tensor]] = {}
         for fold in self.needed_by(quantized):
             for parameter, factor in fold.link.factors(fold.scales):

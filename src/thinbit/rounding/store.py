@@ -11,6 +11,7 @@ from torch import Tensor
 
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Spec
+from thinbit.formats.stacked import weight_of
 from thinbit.nn.convert import bytes_of
 from thinbit.nn.sites import Site
 
@@ -42,7 +43,7 @@ class Store:
         if (site, spec) not in self._entries:
             return None
         (shape, parts), device = self._entries[site, spec], site.weight.device
-        return Encoded(spec, shape, {name: self._read(part).to(device) for name, part in parts.items()})
+        return weight_of(spec, shape, {name: self._read(part).to(device) for name, part in parts.items()})
 
     def _keep(self, part: Tensor, home: torch.device) -> Tensor | _Filed:
         if home.type == "cuda" and _has_room(home):

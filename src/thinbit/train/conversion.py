@@ -12,7 +12,7 @@ from thinbit.kernels.training.backend import why_emulated
 from thinbit.nn.classes import adapt, revert
 from thinbit.nn.convert import keep_calls, release_calls
 from thinbit.nn.plan import Layer, Plan, describe_site
-from thinbit.nn.sites import IN_TRAINING, Site, find_sites, is_linear, unwrap
+from thinbit.nn.sites import ADAPTER, IN_TRAINING, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
 from thinbit.nn.stock import alteration, is_converted, stock_class
 from thinbit.train import attention, block, loss, memo
@@ -118,8 +118,10 @@ def _reasons_to_stay(model: nn.Module, sites: list[Site], recipe: Recipe | None)
         heads.add(last.owner)
 
     def reason(site: Site) -> str | None:
-        if site.reason not in (None, IN_TRAINING):
+        if site.reason not in (None, IN_TRAINING, ADAPTER):
             return site.reason
+        if site.stacks:
+            return f"{type(site.owner).__name__} is not a linear layer"
         if not heads.isdisjoint(site.modules) or not all(map(is_linear, site.modules)):
             return "the output head, where rounding costs the most accuracy"
         return None if recipe else "bf16 was asked for"

@@ -47,9 +47,13 @@ def open_sites(model: nn.Module, sites: Sequence[Site]) -> tuple[list[Site], tor
     return tunable, devices.pop() if devices else next(model.parameters(), torch.empty(0)).device
 
 
-def read_schemes(names: Iterable[str] | None, device: torch.device, *, shrink: bool) -> list[Scheme]:
+def read_schemes(
+    names: Iterable[str] | None, device: torch.device, *, shrink: bool, symmetric: bool = False
+) -> list[Scheme]:
+    """`symmetric` adds int4 without zero points to the defaults, since servers take no other for experts."""
     if names is None:
-        names = (*DEFAULT_SCHEMES.get(device.type, ()), *(SMALL_SCHEMES if shrink else ()))
+        names = [*DEFAULT_SCHEMES.get(device.type, ()), *(SMALL_SCHEMES if shrink else ())]
+        names += [f"{name}:sym" for name in names if symmetric and name.startswith("int4")]
     elif isinstance(names, str) or not isinstance(names, Iterable):
         names = [names]
     return [scheme for scheme in dict.fromkeys(map(parse, names)) if not scheme.is_float]

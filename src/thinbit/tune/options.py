@@ -4,8 +4,6 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels import registry
 from thinbit.kernels.kernel import Kernel, Problem
@@ -14,7 +12,7 @@ from thinbit.measure.cache import Shape
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 from thinbit.progress import bar
-from thinbit.tune.capture import Usage, dtype_of
+from thinbit.tune.capture import Usage, problem_of, rows_of_kernel
 from thinbit.tune.stopwatch import Stopwatch
 
 DEFAULT_SCHEMES = {
@@ -63,10 +61,12 @@ class Menu:
 def time_options(usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwatch: Stopwatch) -> dict[Site, Menu]:
     """Leaves out the sites whose float time is unknown."""
     work: dict[Shape, int] = {}
-    for calls in usage.values():
+    for site, calls in usage.items():
         for shape, count in calls.items():
+            if site.stacks:
+                stopwatch.experts.setdefault(shape, site)
             size = (shape.in_features, shape.out_features)
-            work[shape] = work.get(shape, 0) + count * size[0] * size[1]
+            work[shape] = work.get(shape, 0) + count * size[0] * size[1] * max(shape.chosen, 1)
     # The heaviest weight shapes come first, in case time runs out. Row counts of one weight shape stay together.
     weight_work: dict[tuple[int, int], int] = {}
     for shape, amount in work.items():
@@ -99,13 +99,9 @@ def time_options(usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwat
     return menus
 
 
-def _problem(shape: Shape, scheme: Scheme, device: torch.device) -> Problem:
-    return Problem(scheme, (shape.out_features, shape.in_features), dtype_of(shape), device)
-
-
 def _time_kernels(shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:
     times: dict[str, float] = {}
-    for kernel in registry.meant_for(_problem(shape, scheme, stopwatch.device)):
+    for kernel in registry.meant_for(problem_of(shape, scheme, stopwatch.device)):
         if kernel is REFERENCE and times:
             continue
         if (time := stopwatch.kernel_time(shape, scheme, kernel)) is not None:
@@ -117,11 +113,15 @@ def _options(
     site: Site, calls: Usage, scheme: Scheme, times: Mapping[Shape, Mapping[str, float]], failed: Container[str]
 ) -> list[Option]:
     weight = site.weight
-    problem = Problem(scheme, (site.shape[0], site.shape[1]), weight.dtype, weight.device)
-    kernels = [kernel for kernel in registry.able(problem) if kernel is REFERENCE or kernel.name not in failed]
+    problems = [
+        Problem(scheme, (each.shape[-2], each.shape[-1]), weight.dtype, weight.device, *each.shape[:-2])
+        for each in site.weights
+    ]
+    kernels = [k for k in registry.able(problems[0]) if k is REFERENCE or k.name not in failed]
+    kernels = [kernel for kernel in kernels if kernel.refusal(problems[-1]) is None]
     options: dict[Kind, Option] = {}
-    for layout in dict.fromkeys(kernel.layout for kernel in kernels):  # a weight lives in one layout
-        able = [kernel for kernel in kernels if kernel.layout == layout]
+    for layout, grouped in dict.fromkeys(map(registry.family_of, kernels)):  # a weight lives in one layout
+        able = [kernel for kernel in kernels if registry.family_of(kernel) == (layout, grouped)]
         if all(kernel.default_rows is not None for kernel in able):
             continue
         exact = [kernel for kernel in able if kernel.rounding is None]
@@ -129,7 +129,7 @@ def _options(
             winners, total = _fastest(exact if extra is None else [extra, *exact], calls, times)
             kind = Kind(scheme, extra.name if extra else None)
             if (extra is None or extra.name in winners.values()) and total < _time_of(options.get(kind)):
-                nbytes = registry.bytes_in_memory(problem, layout.name)
+                nbytes = sum(registry.bytes_in_memory(problem, layout.name) for problem in problems)
                 exact_route = () if extra else registry.measured_route(exact, winners)
                 options[kind] = Option(kind, registry.measured_route(able, winners), total, nbytes, exact_route)
     return list(options.values())
@@ -144,8 +144,8 @@ def _fastest(
         timed = {kernel.name: times[shape][kernel.name] for kernel in kernels if kernel.name in times[shape]}
         if not timed:
             return {}, math.inf
-        winners[shape.rows] = min(timed, key=timed.__getitem__)
-        total += count * timed[winners[shape.rows]]
+        winner = winners[rows_of_kernel(shape, kernels[0].grouped)] = min(timed, key=timed.__getitem__)
+        total += count * timed[winner]
     return winners, total
 
 

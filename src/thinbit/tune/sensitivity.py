@@ -17,6 +17,8 @@ from thinbit.errors import ThinbitError
 from thinbit.measure.batches import Batch
 from thinbit.measure.divergence import Custom
 from thinbit.nn import ops
+from thinbit.nn.convert import trial
+from thinbit.nn.experts import routing_of
 from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
 from thinbit.tune.options import Option
@@ -60,7 +62,7 @@ def _by_gradient(
         x = x if columns is None else x / columns
         bias = bias if rows is None or bias is None else bias / rows
         for option in options[site]:
-            stored = subject.store(site, option.worst_choice)
+            (stored,) = subject.store(site, option.worst_choice)
             parts, key = list(stored.parameters.values()), stored.shared.key
             if is_linear(module):
                 changed = ops.linear(x.to(y.dtype), parts, bias, key)
@@ -69,13 +71,22 @@ def _by_gradient(
             changed = changed.float() if rows is None else changed * rows
             totals[option] += _squared_effect((changed - y).mul_(grad).sum(-1))
 
+    def settle_experts(site: Site, routing: Sequence[Tensor], x: Tensor, y: Tensor, grad: Tensor) -> None:
+        reached.add(site)
+        for option in options[site]:
+            with trial({site: subject.store(site, option.worst_choice)}):
+                changed = site.owner.forward(x, *routing).float()
+            totals[option] += _squared_effect((changed - y).mul_(grad).sum(-1))
+
     def tap(site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> Tensor:
         called.add(site)
         if not torch.is_grad_enabled() or not y.numel():
             return y
         # The model may go on to change its input in place, as a residual stream does.
-        x = (args[0] if args else next(iter(kwargs.values()))).detach().clone()
-        tapped: Tensor = _Tap.apply(x, y, anchor, partial(settle, site, module))
+        given = routing_of(args, kwargs) if site.stacks else [args[0] if args else next(iter(kwargs.values()))]
+        x, *routing = (each.detach().clone() for each in given)
+        receive = partial(settle_experts, site, routing) if site.stacks else partial(settle, site, module)
+        tapped: Tensor = _Tap.apply(x, y, anchor, receive)
         return tapped
 
     weight = 0.0

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,9 @@ from thinbit.measure.cache import Cache, Entry, Shape, Timing
 from thinbit.measure.timing import copies_for_cold_cache, microseconds
 from thinbit.nn.convert import convert
 from thinbit.nn.layers import Stored
-from thinbit.tune.capture import dtype_of
+from thinbit.nn.sites import Site
+from thinbit.tune.capture import dtype_of, problem_of
+from thinbit.tune.experts_bench import ExpertsBench
 from thinbit.tune.subject import Clock
 
 FLOAT_KERNEL = "torch"
@@ -42,8 +45,10 @@ class Stopwatch:
         self.ran_out = False
         self.failures: dict[str, str] = {}
         """The first exception of each kernel that raised one."""
+        self.experts: dict[Shape, Site] = {}
+        """For each shape of experts, a layer that has it."""
         self._known: dict[tuple[Shape, str, str], Timing] = {}
-        self._bench: _Bench | None = None
+        self._bench: _Bench | ExpertsBench | None = None
 
     def float_time(self, shape: Shape) -> float | None:
         return self._timing(shape, "float", FLOAT_KERNEL, lambda bench: bench.time_float(shape)).microseconds
@@ -51,10 +56,10 @@ class Stopwatch:
     def kernel_time(self, shape: Shape, scheme: Scheme, kernel: Kernel) -> float | None:
         """None if the kernel cannot run this, or time is up."""
 
-        def measure(bench: _Bench) -> float | str:
+        def measure(bench: _Bench | ExpertsBench) -> float | str:
             if kernel.timed_rows is not None and shape.rows > kernel.timed_rows:
                 return f"not meant for more than {kernel.timed_rows} rows"
-            problem = Problem(scheme, (shape.out_features, shape.in_features), dtype_of(shape), self.device)
+            problem = problem_of(shape, scheme, self.device)
             return kernel.refusal(problem) or bench.time_kernel(shape, problem, kernel)
 
         return self._timing(shape, str(scheme), kernel.name, measure).microseconds
@@ -67,10 +72,10 @@ class Stopwatch:
     def release(self) -> None:
         self._bench = None
 
-    def _timing(self, shape: Shape, scheme: str, kernel: str, measure: Callable[["_Bench"], float | str]) -> Timing:
+    def _timing(self, shape: Shape, scheme: str, kernel: str, measure: Callable[[Any], float | str]) -> Timing:
         def fresh() -> Timing:
             if self._bench is None or not self._bench.fits(shape):
-                self._bench = _Bench(shape, self.device)
+                self._bench = ExpertsBench(shape, self.experts[shape]) if shape.experts else _Bench(shape, self.device)
             try:
                 outcome = measure(self._bench)
             except Exception as error:  # one broken kernel must not end the search
@@ -104,7 +109,8 @@ class _Bench:
 
     def fits(self, shape: Shape) -> bool:
         return all(
-            getattr(shape, name) == getattr(self.shape, name) for name in ("in_features", "out_features", "dtype")
+            getattr(shape, name) == getattr(self.shape, name)
+            for name in ("in_features", "out_features", "dtype", "experts")
         )
 
     @functools.cached_property

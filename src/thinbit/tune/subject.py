@@ -44,7 +44,7 @@ class Subject:
         with same_random_numbers(self.device), layer_by_layer():
             return batch.run(self.model)
 
-    def store(self, site: Site, choice: Choice) -> Stored:
+    def store(self, site: Site, choice: Choice) -> list[Stored]:
         return store(site, *choice, self.rounding.weight)
 
     def trial(self, choices: Mapping[Site, Choice]) -> Callable[[], AbstractContextManager[None]]:

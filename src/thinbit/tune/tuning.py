@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from thinbit.errors import ThinbitError
+from thinbit.formats.schemes import Scheme, parse
 from thinbit.measure.batches import (
     Batch,
     Workload,
@@ -66,18 +67,30 @@ class Tuning:
         time_limit: float | None = None,
         schemes: Iterable[str] | None = None,
         skip: Iterable[str] | str = (),
+        refusal: Callable[[Site, Scheme], str | None] | None = None,
         priced: bool = True,
         every_option: bool = False,
     ) -> None:
-        """Captures, times, calibrates and prices. `every_option` also does so for those that no plan could use."""
+        """Captures, times, calibrates and prices. `every_option` also does so for those that no plan could use.
+
+        `refusal` says why a layer may not have a scheme.
+        """
         check_numbers(max_bytes=max_bytes, bits=bits, time_limit=time_limit)
         if workload is not None and not callable(workload):
             raise ThinbitError(f"workload: expected a function of the model, got {type(workload).__name__}.")
         clock, model, skip = Clock(time_limit), unwrap(model), listed(skip)
         self.sites = find_sites(model, skip)
         tunable, self.device = open_sites(model, self.sites)
+        if refusal is not None:
+            capped, experts = max_bytes is not None or bits is not None, any(site.stacks for site in tunable)
+            schemes = [str(scheme) for scheme in read_schemes(schemes, self.device, shrink=capped, symmetric=experts)]
+            schemes = [name for name in schemes if any(not refusal(site, parse(name)) for site in tunable)] or schemes
+            for site in tunable:
+                if all(reasons := [refusal(site, parse(name)) for name in schemes]):
+                    site.reason = next(iter(reasons), None)
+            tunable = [site for site in tunable if site.reason is None]
         self.model, self.float_bytes, self.priced = model, model_bytes(model), priced
-        self.weights = sum(site.shape[0] * site.shape[1] for site in tunable)
+        self.weights = sum(site.size for site in tunable)
         by_bytes = math.inf if max_bytes is None else max_bytes - self.float_bytes
         by_bits = math.inf if bits is None else bits * self.weights / 8 - sum(site.nbytes for site in tunable)
         spare_bytes, self._bits = min(by_bytes, by_bits), bits if by_bits < by_bytes else None
@@ -99,6 +112,8 @@ class Tuning:
 
             self.stopwatch = Stopwatch(self.device, clock)
             self.menus = time_options(self.usage, candidates, self.stopwatch)
+            for site, menu in self.menus.items():
+                menu.options = {k: o for k, o in menu.options.items() if not (refusal and refusal(site, k.scheme))}
             # The error of a layer that only the workload calls could not be priced.
             self.judged = {site: menu for site, menu in self.menus.items() if any(site in called[b] for b in fit)}
             siblings = sibling_sites(model, tunable)

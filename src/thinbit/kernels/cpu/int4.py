@@ -26,7 +26,7 @@ class Interleaved:
     codes:  [out / block, in, block / 2] bytes. The two nibbles of a byte belong to rows `distance` apart.
     scales: [groups, out, 2] bfloat16 bits: the scale, and the offset in `value = (code - 8) * scale + offset`.
             float32 scales follow as as many groups again, only to be read back.
-    zeros:  empty. An offset is a multiple of its scale, so the zero point can be read back exactly.
+    zeros:  one spare byte. An offset is a multiple of its scale, so the zero point can be read back exactly.
     """
 
     block: int
@@ -49,7 +49,7 @@ class Interleaved:
         if weight.spec.format.scale == "float32":
             affine = torch.cat((affine, scale.contiguous()[..., None].view(torch.int16)), 1)
         affine = pad(affine.transpose(0, 1), (0, 0, 0, -rows % self.block)).contiguous()
-        return [packed, affine, *([packed.new_empty(0)] if weight.spec.zero_point else [])]
+        return [packed, affine, *([packed.new_zeros(1)] if weight.spec.zero_point else [])]
 
     def unpack(
         self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None

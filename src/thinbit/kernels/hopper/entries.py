@@ -61,8 +61,12 @@ def _refusal(problem: Problem) -> str | None:
     return Cast(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
 
 
-def _lazy(function: str, *arguments: int) -> Callable[[Problem], Run]:
-    return lambda problem: getattr(importlib.import_module(f"{__package__}.bind"), function)(problem, *arguments)
+def _grouped_refusal(problem: Problem) -> str | None:
+    return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
+
+
+def _lazy(function: str, *arguments: int, module: str = "bind") -> Callable[[Problem], Run]:
+    return lambda problem: getattr(importlib.import_module(f"{__package__}.{module}"), function)(problem, *arguments)
 
 
 _kernel = partial(Kernel, device="cuda", refusal=_refusal)
@@ -84,4 +88,9 @@ KERNELS = (
     *_with_runners_up("hopper_int4_fp8", _int4_fp8, TILED),
     _kernel(name="hopper_rounded", serves=_rounded, layout=TILED, bind=_lazy("bind_rounded")),
     _kernel(name="hopper_widen", serves=_weight_only, layout=TILED, bind=_lazy("bind_widened")),
+)
+_grouped = partial(_kernel, serves=_tiles, refusal=_grouped_refusal, layout=TILED, grouped=True)
+GROUPED = (
+    _grouped(name="hopper_grouped", bind=_lazy("bind", module="grouped"), default_rows=1024, timed_rows=512),
+    _grouped(name="hopper_grouped_widen", bind=_lazy("bind_widened", module="grouped")),
 )

@@ -8,7 +8,7 @@ codes:  [rows / 64, columns / 128, bytes of a unit], where a unit is
         [32 pairs, 2 rows, groups]         the groups' scales, as they are stored elsewhere, if there are groups
         [32 pairs, groups]                 their zero points, the first row's in the low nibble
 scales: [rows] float32 bits: the row's scale, or with groups a power of two that none of them exceeds
-zeros:  empty
+zeros:  one spare byte
 """
 
 from collections.abc import Sequence
@@ -70,7 +70,7 @@ class Tiled:
         units = weight.parts["codes"].new_empty((-(-rows // ROWS), -(-columns // COLUMNS), sum(unit.sections)))
         for tiles in row_chunks(len(units), ROWS * columns // 4, units.device):
             units[tiles] = _to_units(weight.take(slice(tiles.start * ROWS, tiles.stop * ROWS)), unit)
-        others = {"zeros": units.new_empty(0), "tensor_scale": weight.parts.get("tensor_scale", units)}
+        others = {"zeros": units.new_zeros(1), "tensor_scale": weight.parts.get("tensor_scale", units)}
         return [units, _row_scales(weight, unit), *(part for name, part in others.items() if name in weight.parts)]
 
     def unpack(

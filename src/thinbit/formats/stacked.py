@@ -1,0 +1,47 @@
+"""The weights of a layer's experts: matrices of one shape, each encoded by itself."""
+
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from thinbit.formats.encoded import Encoded, PartTypes, part_types
+from thinbit.formats.schemes import Spec
+
+
+class Stacked(Encoded):
+    """Its shape is (experts, out, in). Each part is the experts' own, stacked along a new first dimension."""
+
+    @classmethod
+    def of(cls, count: int, matrices: Iterable[Encoded]) -> Self:
+        """Holds one matrix at a time beside the result."""
+        parts: dict[str, Tensor] = {}
+        for index, matrix in enumerate(matrices):
+            parts = parts or {name: part.new_empty((count, *part.shape)) for name, part in matrix.parts.items()}
+            for name, part in matrix.parts.items():
+                parts[name][index] = part
+        return cls(matrix.spec, (count, *matrix.shape), parts)
+
+    def __getitem__(self, index: int) -> Encoded:
+        return Encoded(self.spec, self.shape[1:], {name: part[index] for name, part in self.parts.items()})
+
+    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = self.parts["codes"].new_empty(self.shape, dtype=dtype)
+        for index in range(len(values)):
+            values[index] = self[index].decode(dtype)
+        return values
+
+
+def weight_of(spec: Spec, shape: tuple[int, ...], parts: dict[str, Tensor]) -> Encoded:
+    """A linear layer's weight, or with three dimensions that of experts."""
+    return (Stacked if len(shape) == 3 else Encoded)(spec, shape, parts)
+
+
+def weight_types(spec: Spec, shape: tuple[int, ...]) -> PartTypes:
+    """`part_types` for either kind of weight."""
+    return {name: ((*shape[:-2], *size), dtype) for name, (size, dtype) in part_types(spec, shape[-2:]).items()}
+
+
+def moved(weight: Encoded, device: torch.device) -> Encoded:
+    return weight_of(weight.spec, weight.shape, {name: part.to(device) for name, part in weight.parts.items()})

@@ -1,0 +1,73 @@
+"""Which tensors of a transformers checkpoint make up which of the model's.
+
+Files keep the names that a model was first published under, and most hold a tensor for each expert.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from thinbit.errors import ThinbitError
+
+EXPERT = re.compile(r"(?<=\.)\d+(?=\.[^.]+\.weight$)")
+
+
+class Rearranged(ThinbitError):
+    """transformers does more to a tensor than rename it or stack it."""
+
+
+@dataclass(frozen=True)
+class Pieces:
+    keys: list[list[str]]
+    """For each expert, the tensors whose rows follow one another."""
+    stacked: bool
+    """False if the one tensor is the model's as it is."""
+
+
+def place(model: Any, keys: Iterable[str], *, strict: bool = True) -> tuple[dict[str, Pieces], list[str]]:
+    """The pieces of each tensor in the model's `state_dict`, and the keys that belong to none.
+
+    Unless `strict`, tensors that transformers rearranges are left out.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    mapping, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    placed: dict[str, Pieces] = {}
+    by_pattern: dict[str, dict[str, dict[int, str]]] = {}
+    spare = []
+    for key in keys:
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if key in state and name not in state:
+            name, pattern = key, None
+        if name not in state:
+            spare.append(key)
+        elif pattern is None:
+            placed[name] = Pieces([[key]], stacked=False)
+        else:
+            converter, number = next(each for each in converters if pattern in each.source_patterns), EXPERT.search(key)
+            steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+            if number is None or steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+                if not strict:
+                    continue
+                raise Rearranged(f"{key}: transformers rearranges this tensor as it loads it")
+            found = by_pattern.setdefault(name, {each: {} for each in converter.source_patterns})
+            found[pattern][int(number[0])] = key
+    for name, found in by_pattern.items():
+        placed[name] = Pieces(_by_expert(name, found, len(state[name])), stacked=True)
+    return placed, spare
+
+
+def _by_expert(name: str, found: dict[str, dict[int, str]], count: int) -> list[list[str]]:
+    advice = "Check that the config and the weights belong together."
+    for pattern, keys in found.items():
+        for index in sorted(keys.keys() ^ set(range(count))):
+            if index in keys:
+                raise ThinbitError(f"{keys[index]}: the config has only {count} experts. {advice}")
+            example = next(iter(keys.values()), None)
+            missing = EXPERT.sub(str(index), example) if example else f"{pattern} of {name}"
+            raise ThinbitError(f"{missing}: the model needs this tensor, but the checkpoint lacks it. {advice}")
+    return [[keys[index] for keys in found.values()] for index in range(count)]

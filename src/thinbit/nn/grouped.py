@@ -1,0 +1,109 @@
+"""The operator that a stack of quantized experts calls: each row of x times the weight of the expert that it names."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.errors import ThinbitError
+from thinbit.kernels import registry
+from thinbit.kernels.kernel import Run
+from thinbit.nn import ops
+
+ALIGNMENT = 64
+
+
+@functools.cache
+def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[list[tuple[float, Run]], str]:
+    """The route's grouped kernels with their limits, and the key of one expert as a linear layer."""
+    header = ops.header_of(key)
+    problem = header.problem(dtype, device)
+    route = registry.choose_route(problem, header.route)
+    usable = registry.layout_of(route).name == header.layout
+    kernels = [(limit or float("inf"), registry.KERNELS[name]) for limit, name in route]
+    runs = [(limit, kernel.bind(problem)) for limit, kernel in kernels if kernel.grouped and usable]
+    return runs, replace(header, experts=0, route=() if kernels[0][1].grouped else route).key
+
+
+def _by_expert(ids: Tensor, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """The rows of each expert that has any, and its parts. It waits for the device."""
+    found, order = ids.sort(stable=True)
+    experts, counts = found.unique_consecutive(return_counts=True)
+    for expert, rows in zip(experts.tolist(), order.split(counts.tolist()), strict=True):
+        if 0 <= expert < len(parts[0]):
+            own = [part[expert] for part in parts]
+            yield rows, [part.clone() if part.data_ptr() % ALIGNMENT else part for part in own]
+
+
+def _product(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
+    outputs, inputs = ops.header_of(key).shape
+    if x.shape != (len(ids), inputs) or not x.is_floating_point() or {x.device, ids.device} != {parts[0].device}:
+        raise ThinbitError(
+            f"quantized experts take floats of shape (tokens, {inputs}) on {parts[0].device}, and each token's "
+            f"experts, but got {x.dtype} of shape {tuple(x.shape)} on {x.device}. Check the input."
+        )
+    runs, single = _runs(key, x.dtype, x.device)
+    for limit, run in runs:
+        if 0 < len(x) <= limit:
+            with torch.cuda.device(x.device):
+                return run(x.contiguous(), parts, ids.long().contiguous())
+    y = x.new_zeros((len(x), outputs))
+    for rows, own in _by_expert(ids, parts) if len(x) else ():
+        y[rows] = ops.linear(x[rows], own, None, single)
+    return y
+
+
+def _gradient(grad: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
+    single = _runs(key, grad.dtype, grad.device)[1]
+    result = grad.new_zeros((len(grad), ops.header_of(key).shape[1]))
+    for rows, own in _by_expert(ids, parts) if len(grad) else ():
+        result[rows] = grad[rows] @ ops.decode(own, None, single, grad.dtype)
+    return result
+
+
+def _define(name: str, function: Callable[..., Tensor], side: int) -> Any:
+    def fake(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
+        return x.new_empty((x.shape[0], ops.header_of(key).shape[side]))
+
+    _LIBRARY.define(f"{name}(Tensor x, Tensor ids, Tensor[] parts, str key) -> Tensor")
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"thinbit::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.thinbit, name).default
+
+
+_LIBRARY = torch.library.Library("thinbit", "FRAGMENT")
+_product_op = _define("grouped", _product, 0)
+_gradient_op = _define("grouped_gradient", _gradient, 1)
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ids: Tensor, key: str, *parts: Tensor) -> Tensor:
+        ctx.key = key
+        ctx.save_for_backward(ids, *parts)
+        y: Tensor = _product_op(x.detach(), ids, parts, key)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ids, *parts = ctx.saved_tensors
+        return _gradient_op(grad, ids, parts, ctx.key), None, None, *(None for _ in parts)
+
+
+def product(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
+    """A row whose id names no expert gives zeros."""
+    y: Tensor
+    if torch.is_autocast_enabled(x.device.type):
+        x = x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
+        with torch.autocast(x.device.type, enabled=False):
+            return product(x, ids, parts, key)
+    if torch.is_grad_enabled() and x.requires_grad:
+        y = _WithGradient.apply(x, ids, key, *parts)
+    elif torch.compiler.is_compiling() or ops.is_traced(x):
+        y = _product_op(x, ids, parts, key)
+    else:
+        y = _product(x, ids, parts, key)
+    return y

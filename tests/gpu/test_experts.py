@@ -1,0 +1,81 @@
+import copy
+
+import accelerate
+import pytest
+import torch
+import transformers
+from support import MIXTURES, batch_for, relative, tiny
+
+import thinbit
+from thinbit.formats.encoding import encode_activations, encode_weight
+from thinbit.formats.schemes import parse
+from thinbit.nn.experts import QuantStack
+from thinbit.nn.layers import Stored
+from thinbit.nn.plan import Layer
+
+SCHEMES = ["int8", "fp8", "fp8:block+fp8:block", "int8+int8", "int4:g32", "int4:sym:f32", "mxfp4", "mxfp6", "nvfp4"]
+GROUPED = ((1024, "hopper_grouped"), (None, "hopper_grouped_widen"))
+
+
+@pytest.mark.parametrize("kernel", ["hopper_grouped", "hopper_grouped_widen", None])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_each_row_meets_its_own_expert(name, dtype, kernel):
+    scheme = parse(name)
+    for outputs, inputs in ((192, 2304), (70, 384 if scheme.dynamic else 208)):
+        weight = encode_weight(torch.randn(5, outputs, inputs, device="cuda") * inputs**-0.5, scheme.weights)
+        stack = QuantStack()
+        stack.hold(Stored.of(weight, scheme, dtype, ((None, kernel),) if kernel else ()), dtype, owner=True)
+        assert not kernel or stack.header.route == ((None, kernel),)
+        for rows in (1, 8, 33, 300):
+            # Expert 1 has no rows, and 5 is no expert.
+            ids = torch.tensor([0, 2, 3, 3, 3, 4, 5], device="cuda")[torch.randint(7, (rows,), device="cuda")]
+            x = torch.randn(rows, inputs, device="cuda", dtype=dtype)
+            wide = encode_activations(x, scheme.activations).decode() if scheme.dynamic else x
+            values = torch.cat((weight.decode(), torch.zeros(1, outputs, inputs, device="cuda"))).double()
+            expected = (wide.double() @ values.mT)[ids, torch.arange(rows, device="cuda")]
+            torch.testing.assert_close(stack(x, ids).double(), expected, atol=0.04, rtol=0.02)
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_a_mixture_runs_in_a_graph_and_agrees_with_the_cpu(kind):
+    model, ids = tiny(kind).bfloat16(), batch_for(kind)["input_ids"]
+    layers = [Layer(name=e.name, scheme="fp8", kernels=GROUPED) for e in thinbit.Plan.of(model) if len(e.shape) == 3]
+    host = copy.deepcopy(model)
+    thinbit.quantize(host, thinbit.Plan(tuple(layers)))
+    assert thinbit.quantize(model.cuda(), thinbit.Plan(tuple(layers)))[layers[0].name].kernels == GROUPED
+    call = (torch.randn(9, 64).bfloat16(), *torch.rand(9, 6).bfloat16().topk(2)[::-1])
+    layer, on_gpu, graph = model.get_submodule(layers[0].name), [each.cuda() for each in call], torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        layer(*on_gpu)
+        with torch.cuda.graph(graph):
+            y = layer(*on_gpu)
+    graph.replay()
+    assert relative(y.cpu(), host.get_submodule(layers[0].name)(*call)) < 0.02
+    assert thinbit.Generator(model).generate(ids[:1].cuda(), max_new_tokens=4).shape[1] <= 16
+
+
+def test_autoquant_times_every_kernel_of_experts():
+    model, batches = tiny("qwen3_moe").bfloat16().cuda(), [{"input_ids": torch.randint(256, (2, 8)).cuda()}] * 2
+    plan = thinbit.autoquant(model, batches, budget=1, schemes=["fp8"], max_bytes=200_000)
+    assert plan["model.layers.0.mlp.experts"].scheme == "fp8" and "failed" not in str(plan)
+
+
+@pytest.mark.parametrize("scheme", ["int4:g32", "fp8+fp8"])
+def test_a_model_quantized_on_the_cpu_is_offloaded_to_or_loaded_on_the_gpu(tmp_path, scheme):
+    model, ids = tiny("llama").bfloat16(), batch_for("llama")["input_ids"].cuda()
+    model.save_pretrained(tmp_path / "float")
+    thinbit.quantize(model, scheme)
+    thinbit.save(model, tmp_path / "out")
+    expected, load = copy.deepcopy(model).cuda()(ids).logits, transformers.AutoModelForCausalLM.from_pretrained
+    places = {"model.layers.1": "cpu"} | dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm"], 0)
+    places |= {"model.rotary_emb": 0, "lm_head": 0}
+    for other in (
+        accelerate.cpu_offload(copy.deepcopy(model), torch.device("cuda", 0)),
+        accelerate.dispatch_model(copy.deepcopy(model), places),
+        load(tmp_path / "out", device_map="cuda"),
+        load(tmp_path / "out", device_map=places),
+        load(tmp_path / "float", device_map=places, quantization_config=thinbit.ThinbitConfig(scheme)),
+    ):
+        assert relative(other(ids).logits, expected) < 0.05
+        assert other.model.layers[1].mlp.up_proj.header.route[0][1].startswith("hopper")
