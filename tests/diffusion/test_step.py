@@ -132,6 +132,21 @@ def test_a_lora_loaded_afterwards_counts_and_merging_it_brings_the_step_back():
     assert (draw(pair[1]) - before).norm() > 1e-3 * before.norm()
 
 
+def test_a_lora_merged_into_quantized_layers_reaches_the_step():
+    from peft import LoraConfig, get_peft_model_state_dict
+
+    donor, pair = pipelines.flux().transformer, (pipelines.flux(), pipelines.flux())
+    donor.add_adapter(LoraConfig(r=4, init_lora_weights=False, target_modules=["to_q", "to_v", "proj_mlp"]))
+    lora = {f"transformer.{name}": value * 3 for name, value in get_peft_model_state_dict(donor).items()}
+    thinbit.diffusion.optimize(pair[1], "fp8:g32")
+    before = draw(pair[1])
+    for pipeline in pair:
+        pipeline.load_lora_weights(dict(lora))
+        pipeline.fuse_lora(), pipeline.unload_lora_weights()
+    expected = draw(pair[0])
+    assert (draw(pair[1]) - expected).norm() < 0.3 * (before - expected).norm()
+
+
 def test_a_lora_for_a_transformer_whose_layers_were_renamed_is_refused():
     from peft import LoraConfig
 

@@ -31,12 +31,13 @@ sys.modules["thinbit"] = None
 import pathlib, torch, transformers
 for folder in sorted(path for path in pathlib.Path(sys.argv[1]).iterdir() if path.is_dir()):
     try:
-        # It fails on packed zero points, those that compressed-tensors writes too, unless it decodes while loading.
+        # It fails on any packed zero points, compressed-tensors' own too, unless it decodes while loading.
         config = transformers.AutoConfig.from_pretrained(folder)
         for group in getattr(config, "quantization_config", {}).get("config_groups", {}).values():
             if group["format"] == "pack-quantized" and not group["weights"]["symmetric"]:
                 config.quantization_config["dequantize"] = True
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, output_loading_info=True)
+        kind = transformers.AutoModelForCausalLM
+        model, report = kind.from_pretrained(folder, config=config, output_loading_info=True)
         assert not any(report.values()), report
         with torch.no_grad():
             result = model(torch.load(folder.parent / "ids.pt")).logits
