@@ -57,6 +57,20 @@ def test_a_head_that_the_config_ties_but_the_files_do_not_keeps_its_own_values(t
     loaded = library.load("out")
     assert torch.equal(loaded.model.embed_tokens.weight, model.model.embed_tokens.weight)
     torch.testing.assert_close(loaded.lm_head.weight.clone(), model.lm_head.weight.data, atol=0.01, rtol=0)
+    thinbit(*["quantize", "float", "--scheme", "int8", "--format", "compressed-tensors", "--out", "out"])
+    assert not json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"]
+
+
+def test_streaming_keeps_chat_templates_and_generation_settings_of_the_config(thinbit, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_with_tokenizer(tiny("llama"), tmp_path / "float"))
+    tokenizer.chat_template = {"default": "a", "tool_use": "b"}
+    tokenizer.save_pretrained(tmp_path / "float")
+    (tmp_path / "float/generation_config.json").unlink()
+    config = json.loads((tmp_path / "float/config.json").read_text())
+    (tmp_path / "float/config.json").write_text(json.dumps(config | {"do_sample": True, "temperature": 0.6}))
+    thinbit("quantize", "float", "--scheme", "int8", "--out", "out")
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == tokenizer.chat_template
+    assert library.load("out").generation_config.temperature == 0.6
 
 
 @pytest.mark.parametrize("command", ["quantize --scheme int8 --out out", "generate --prompt Hi"])

@@ -153,3 +153,16 @@ def test_other_models_adapters_and_formats_are_refused(tmp_path):
     ):
         with pytest.raises(thinbit.ThinbitError, match=words):
             thinbit.save(model, tmp_path / "out", format=form)
+
+
+def test_experts_of_several_schemes_are_refused(tmp_path):
+    layers = (Layer(name=f"model.layers.{i}.mlp.experts", scheme=name) for i, name in enumerate(["int8", "fp8"]))
+    thinbit.quantize(model := tiny("qwen3_moe"), thinbit.Plan(tuple(layers)))
+    with pytest.raises(thinbit.ThinbitError, match=r"layers\.1\.mlp\.experts \(experts of several schemes"):
+        thinbit.save(model, tmp_path, format=FORMAT)
+
+
+def test_zero_points_of_a_layer_with_few_rows_come_back(tmp_path):
+    thinbit.quantize(model := tiny("llama", vocab_size=3, tie_word_embeddings=False), "int4:g32")
+    thinbit.save(model, tmp_path, format=FORMAT)
+    assert torch.equal(thinbit.load(tmp_path).lm_head.weight, model.lm_head.weight)

@@ -76,3 +76,9 @@ def test_tying_again_changes_nothing():
     other = copy.deepcopy(model)
     model.tie_weights()
     assert torch.equal(model(**batch).logits, other(**batch).logits)
+
+
+def test_a_quantized_layer_that_peft_would_train_whole_says_that_it_stays_frozen():
+    thinbit.quantize(model := tiny("llama", tie_word_embeddings=False), "int8")
+    with pytest.warns(UserWarning, match="stays frozen"):
+        adapted(model, modules_to_save=["lm_head"])

@@ -88,3 +88,9 @@ def test_what_cannot_be_met_is_refused(scripted, options, message):
     with pytest.raises(ThinbitError, match=re.escape(message)):
         thinbit.autoquant(model, batches(), **options)
     assert snapshot(model) == before
+
+
+def test_the_most_accurate_plan_does_not_buy_a_trace_of_accuracy_with_a_slow_kernel(scripted):
+    scripted.slowdown = 10
+    plan = thinbit.autoquant(Sum(4, 3), batches(), bits=6.3)
+    assert [layer.kernels[0][1] for layer in plan if "int4" in layer.scheme] == ["cpu_int4"] * 2

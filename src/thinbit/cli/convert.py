@@ -196,8 +196,8 @@ def quantize(
         plan = quantizing.quantize(model, wanted, skip=skip, calibration=calibration, fold=rounding.fold)
         notes, after = [f"The whole model was in memory, since {source}.", *_save(opened, target)], model_bytes(model)
     else:
-        result = streaming.quantize(name, source, target.out, wanted, skip, target.format, device_for(device))
-        model, plan, before, after, notes = source.model, result.plan, result.float_bytes, result.bytes, []
+        result = streaming.quantize(name, *source, target.out, wanted, skip, target.format, device_for(device))
+        model, plan, before, after, notes = source[0].model, result.plan, result.float_bytes, result.bytes, []
     command, sizes = (
         _command(model, target, device, device_for(device)),
         f"{tables.size(before)} -> {tables.size(after)}",

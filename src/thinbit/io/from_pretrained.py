@@ -52,6 +52,7 @@ class Loading:
     def end(self) -> None:
         if "tie_weights" in vars(self.model):
             raise ThinbitError("from_pretrained: this version of transformers loads in another way. Use thinbit.load.")
+        self.model._weight_conversions = []  # `save_pretrained` would split and join codes as if they were floats
 
     def _tie_weights(self, missing_keys: set[str] | None = None, **options: Any) -> None:
         if missing_keys is not None:

@@ -16,8 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, first_line
+from thinbit.files import read_json
 from thinbit.io import claims, names
 from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, WEIGHTS, has_safetensors
+from thinbit.io.ties import PARTS
 from thinbit.nn.experts import STACKS, is_experts
 from thinbit.nn.layers import Quantized
 
@@ -32,6 +34,7 @@ COMPANION_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    "bpe.codes",
     "*processor_config.json",
 )
 MAX_BUFFER_BYTES = 1 << 20
@@ -135,6 +138,10 @@ def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = Fa
             model = kind._from_config(config, attn_implementation=attention, dtype=dtype)
         if (folder / GENERATION_CONFIG).is_file() and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        elif model.can_generate():  # older models keep these settings in their config, which drops them
+            known = vars(transformers.GenerationConfig()).keys()
+            settings = {key: value for key, value in read_json(folder / CONFIG).items() if key in known}
+            vars(model.generation_config).update(settings)
     except ThinbitError:
         raise
     except Exception as error:
@@ -184,7 +191,13 @@ def with_current_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tens
     """transformers renames modules between versions, and `save_pretrained` writes their first names."""
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
     modules |= {f"{name}.{stack}" for name, module in model.named_modules() if is_experts(module) for stack in STACKS}
-    if all(name.rpartition(".")[0] in modules for name in tensors):
+    own = {name for name, _ in (*model.named_parameters(remove_duplicate=False), *model.named_buffers())}
+
+    def is_placed(name: str) -> bool:
+        path, _, last = name.rpartition(".")
+        return name in own or (path in modules and last in (*PARTS, "weight", "bias", "positions"))
+
+    if all(map(is_placed, tensors)):
         return tensors
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
@@ -199,7 +212,7 @@ def with_current_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tens
         renamed = name
         for renaming in renamings:
             renamed, _ = renaming.rename_source_key(renamed)
-        return renamed if name.rpartition(".")[0] not in modules and renamed.rpartition(".")[0] in modules else name
+        return renamed if not is_placed(name) and is_placed(renamed) else name
 
     return {current(name): tensor for name, tensor in tensors.items()}
 

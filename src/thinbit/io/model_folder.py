@@ -69,7 +69,8 @@ def read(folder: Path, manifest: Mapping[str, Any], model: nn.Module | None, dev
     if manifest.get("diffusers") and model is None:
         classes.import_diffusers(folder)  # before reading gigabytes
     given = model is not None
-    if (foreign := importing.foreign_config(folder)) is not None or manifest.get("layout"):
+    foreign = importing.foreign_config(folder) if not manifest or manifest.get("layout") else None
+    if foreign is not None or manifest.get("layout"):
         built, tensors = importing.read(folder, foreign, device)
         model, manifest = built if model is None else model, {}
     else:

@@ -35,13 +35,23 @@ class Streamed:
 
 
 def quantize(
-    name: str, source: Source, out: Path, scheme: str | Plan, skip: Iterable[str], format: str, device: torch.device
+    name: str,
+    source: Source,
+    tokenizer: Any,
+    out: Path,
+    scheme: str | Plan,
+    skip: Iterable[str],
+    format: str,
+    device: torch.device,
 ) -> Streamed:
     """`name` is what the user calls the source. The result is what `thinbit.quantize` and `save` would give."""
     model, sites = source.model, find_sites(source.model, skip)
     for site in sites:
         if format == writers.COMPRESSED and site.reason is None and writers.is_tied(site):
             site.reason = writers.TIED
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if format == writers.COMPRESSED and head is not None and head.weight is not table.weight:
+        model.config.tie_word_embeddings = False  # servers go by the config, not by the files
     wanted = match(scheme, sites)
     choices = choose(wanted, values=False)[0]
     rows = {site: _row(site, choice, device) for site, choice in choices.items()}
@@ -71,7 +81,7 @@ def quantize(
         plan = Plan(layers, notes=(*uncalibrated, *writer.notes))
         write_json(new / folders.PLAN, plan.to_dict())
         details = huggingface.write_config(model, new, writer.quantization_config())
-        huggingface.copy_tokenizer(str(source.folder), new)
+        folders.write_pretrained(tokenizer, new)
         fields: dict[str, Any] = {"source": original(name), "transformers": details, "aliases": {}}
         folders.write_manifest(new, fields if format == writers.OWN else fields | {"layout": format})
     before = model_bytes(model)

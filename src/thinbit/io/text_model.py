@@ -75,8 +75,8 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
     return TextModel(name, model, _tokenizer(name), manifest["source"] if manifest else None)
 
 
-def open_source(name: str, device: str | None, dtype: str | None) -> Source | str:
-    """A float checkpoint that can be read weight by weight, or why it cannot."""
+def open_source(name: str, device: str | None, dtype: str | None) -> tuple[Source, Any] | str:
+    """A float checkpoint that can be read weight by weight, with its tokenizer, or why it cannot."""
     target = device_for(device)
     name, folder = _locate(name)
     if _is_quantized(folder):
@@ -95,8 +95,7 @@ def open_source(name: str, device: str | None, dtype: str | None) -> Source | st
         source = Source(folder, model, shards)
     except Rearranged as error:
         return str(error)
-    _tokenizer(name)
-    return source
+    return source, _tokenizer(name)
 
 
 def _locate(name: str) -> tuple[str, Path]:

@@ -139,6 +139,9 @@ class CompressedWriter:
                 faults[f"{scheme}: {fault}"].append(name)
             else:
                 self.schemes[name] = compressed.as_written(scheme)
+        experts = {name: scheme for name, scheme in self.schemes.items() if by_name[name].stacks}
+        if len(set(experts.values())) > 1:
+            faults["experts of several schemes: transformers would decode them all as the first"] = list(experts)
         if faults:
             listing = "; ".join(f"{_some(layers)} ({fault})" for fault, layers in faults.items())
             raise ThinbitError(f"{COMPRESSED} cannot hold {listing}. Give those layers another scheme, or skip them.")

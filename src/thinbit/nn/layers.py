@@ -1,6 +1,7 @@
 """Layers that hold an encoded weight. They stay instances of nn.Linear and nn.Embedding."""
 
 import importlib
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -21,6 +22,11 @@ from thinbit.nn import offload, ops
 from thinbit.nn.merging import rounded_again
 from thinbit.nn.record import Record, is_record, read_record
 from thinbit.nn.weight_view import WeightView, refuse_write
+
+FROZEN = (
+    "thinbit: a quantized weight stays frozen. To train a layer whole, as peft's modules_to_save does, name it in "
+    "skip=[...] when quantizing."
+)
 
 
 @dataclass
@@ -291,4 +297,5 @@ def _packed(header: ops.Header, device: torch.device, parts: dict[str, Tensor]) 
 
 
 def _stay_frozen(requires_grad: bool = True) -> None:
-    pass
+    if requires_grad:
+        warnings.warn(FROZEN, stacklevel=1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from thinbit.formats.schemes import Scheme
 from thinbit.nn.sites import Site
 from thinbit.tune.options import Kind, Menu, Option
 from thinbit.tune.solve import Cost, solve
@@ -36,13 +37,25 @@ class Space:
         return self._solve(self._cost, allowance)
 
     def most_accurate(self) -> Assignment | None:
-        """The least predicted error under the size cap. Time only decides between equals."""
+        """The least predicted error under the size cap. Time only decides between equals.
+
+        A slower kernel for the same scheme is hardly more accurate, so it is taken only if its layout must be.
+        """
+        fastest: dict[tuple[Site, Scheme], Assignment] = {}
+        for group, candidates in zip(self.groups, self.candidates, strict=True):
+            for each in sorted(filter(_priced, candidates), key=lambda each: self._cost(group, each).time):
+                fastest.setdefault((group[0], each[group[0]].kind.scheme), each)
 
         def swapped(group: Sequence[Site], choice: Assignment) -> Cost:
             cost = self._cost(group, choice)
             return Cost(cost.error, cost.time, cost.nbytes) if math.isfinite(cost.error) else Cost(0, math.inf, 0)
 
-        return self._solve(swapped, math.inf)
+        def if_fastest(group: Sequence[Site], choice: Assignment) -> Cost:
+            slower = choice and choice is not fastest[group[0], choice[group[0]].kind.scheme]
+            return Cost(0, math.inf, 0) if slower else swapped(group, choice)
+
+        found = self._solve(if_fastest, math.inf)
+        return self._solve(swapped, math.inf) if found is None else found
 
     def _solve(self, cost: Callable[[Sequence[Site], Assignment], Cost], allowance: float) -> Assignment | None:
         choices = [[{}, *filter(_priced, candidates)] for candidates in self.candidates]

@@ -73,7 +73,7 @@ class Tuning:
     ) -> None:
         """Captures, times, calibrates and prices. `every_option` also does so for those that no plan could use.
 
-        `refusal` says why a layer may not have a scheme.
+        `refusal` says why a layer may not have a scheme in an export, where all experts must share one too.
         """
         check_numbers(max_bytes=max_bytes, bits=bits, time_limit=time_limit)
         if workload is not None and not callable(workload):
@@ -117,6 +117,8 @@ class Tuning:
             # The error of a layer that only the workload calls could not be priced.
             self.judged = {site: menu for site, menu in self.menus.items() if any(site in called[b] for b in fit)}
             siblings = sibling_sites(model, tunable)
+            if refusal is not None and (stacked := [site for site in self.judged if site.stacks]):
+                siblings.append(stacked)
             possible = Space(self.judged, siblings, spare_bytes)
             if possible.most_saved_bytes(priced=False) + spare_bytes < 0:
                 ran_out = self.stopwatch.ran_out

@@ -146,7 +146,7 @@ def _respelled(weight: Encoded, spec: Spec) -> Encoded:
 
 def fields(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` fields of each row of int32 words, from the lowest bits up."""
-    return unpack(words.contiguous().view(torch.uint8), bits, count)[:, :count]
+    return unpack(words.contiguous().flatten().view(torch.uint8).view(len(words), -1), bits, count)[:, :count]
 
 
 def check_order(layer: Layer, suffix: str, columns: int, group: int) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thinbit.formats.elements import INT8
+from thinbit.formats.encoded import row_chunks
 from thinbit.formats.scales import SMALLEST_SCALE
 from thinbit.kernels.kernel import Kernel, Problem, Run, is_plain, narrow
 
@@ -21,7 +22,17 @@ def _scale(x: Tensor, *, by_row: bool) -> Tensor:
 
 
 def _product(activations: Tensor, codes: Tensor) -> Tensor:
-    return torch._int_mm(activations, codes.view(torch.int8).t()).float()
+    weight = codes.view(torch.int8)
+    if _has_vnni():
+        return torch._int_mm(activations, weight.t()).float()
+    # The operator is then a plain loop, dozens of times slower than float32, which holds these products exactly.
+    wide = activations.float()
+    return torch.cat([wide @ weight[rows].float().t() for rows in row_chunks(*weight.shape, weight.device)], 1)
+
+
+@functools.cache
+def _has_vnni() -> bool:
+    return bool(torch.cpu._is_vnni_supported())
 
 
 def _rescale(y: Tensor, x_scale: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
@@ -55,13 +66,13 @@ def _run_split(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tenso
 
 @functools.cache
 def _exact() -> bool:
-    """Without VNNI, oneDNN adds pairs of products in saturating int16."""
+    """Where it is told not to use VNNI, oneDNN adds pairs of products in saturating int16."""
     extreme = torch.full((32, 64), 127, dtype=torch.int8, device="cpu")
     return all(bool((torch._int_mm(extreme[:rows], extreme.t()) == 64 * 127 * 127).all()) for rows in (1, 32))
 
 
 def _refusal(problem: Problem) -> str | None:
-    if not _exact():
+    if _has_vnni() and not _exact():
         return "torch._int_mm is not exact on this CPU"
     if not 1 < problem.shape[1] <= MAX_FEATURES:  # the operator misreads the strides of a single column
         return f"in_features must be from 2 to {MAX_FEATURES}"

@@ -62,6 +62,9 @@ def _refusal(problem: Problem) -> str | None:
 
 
 def _grouped_refusal(problem: Problem) -> str | None:
+    activations = problem.scheme.activations
+    if problem.scheme.dynamic and (activations.cover == "tensor" or activations.format.scale == "e4m3"):
+        return "one scale would cover the activations of all experts"
     return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
 
 
