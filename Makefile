@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 DEV_READY := .venv/.dev-installed
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_OUT := out/demo
+# pip would compile what it installs on one core.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 
-.PHONY: demo test types pytest install
+.PHONY: demo test test-kernels types pytest install
 
 demo: $(READY)
 	$(BIN)/thinbit tune $(DEMO_MODEL) --out $(DEMO_OUT)
@@ -25,11 +27,15 @@ types: $(DEV_READY)
 pytest: $(DEV_READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
+test-kernels: $(DEV_READY)
+	THINBIT_ALL_KERNELS=1 $(BIN)/pytest -q -n auto tests/kernels
+
 install: $(DEV_READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	$(COMPILE)
 	touch $@
 
 # The tests compile the GPU kernels. A CUDA build of torch brings its own versions of these compilers.
@@ -37,4 +43,5 @@ $(DEV_READY): $(READY)
 	$(INSTALL) --editable ".[dev]"
 	$(BIN)/python -c "import sys, torch; sys.exit(sys.platform == 'linux' and not torch.version.cuda)" || \
 		$(INSTALL) triton==3.6.0 cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88
+	$(COMPILE)
 	touch $@

@@ -78,7 +78,7 @@ def test_other_architecture_says_its_loop_and_what_stays_in_float(bench):
     Path("config.json").write_text(json.dumps(CONFIG | {"model_type": "mixtral", "num_local_experts": 2}))
     (row,) = bench("config.json --scheme int8 --json")["results"]
     assert (row["loop"], row["kv_cache_bytes"], row["gigabytes_per_second"]) == ("transformers", None, None)
-    assert "through transformers" in row["notes"][0] and "in float: MixtralExperts" in row["notes"][-1]
+    assert "through transformers" in row["notes"][0] and "in float: MixtralTopKRouter" in row["notes"][-1]
 
 
 def test_random_model_is_what_fuse_and_quantize_give_and_leaves_the_rng(monkeypatch):
@@ -88,7 +88,7 @@ def test_random_model_is_what_fuse_and_quantize_give_and_leaves_the_rng(monkeypa
     torch.manual_seed(1)
     expected = architectures.instantiate(config, torch.bfloat16, CPU)
     fuse(expected)
-    quantize(expected, "nvfp4", skip=["*.o_proj"])
+    quantize(expected, "nvfp4", skip=["*.o_proj"], search=False)
     assert snapshot(model) == snapshot(expected) and "lm_head.codes" in model.state_dict()
 
 

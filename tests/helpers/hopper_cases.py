@@ -1,5 +1,6 @@
 """The schemes that the H100 kernels run, and a small run of them all for compute-sanitizer."""
 
+import os
 import re
 
 import torch
@@ -30,6 +31,12 @@ CAST_FORMATS = [
 def precision(scheme, dtype):
     """Hopper's FP8 accumulator keeps about 14 bits of its largest term."""
     return max(torch.finfo(dtype).eps, 1e-5, (2**-8 if "fast" in scheme else 2**-10) if "+fp8" in scheme else 0)
+
+
+def some(cases, step, start=0):
+    """Every `step`-th case, since a compilation takes about a second. `make test-kernels` takes them all."""
+    cases = list(cases)
+    return cases if os.environ.get("THINBIT_ALL_KERNELS") else cases[start % min(step, len(cases)) :: step]
 
 
 def assert_compiles(source, architecture="sm_90a"):

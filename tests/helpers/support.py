@@ -1,6 +1,7 @@
 """Models, oracles and a scripted stopwatch that several test files share."""
 
 import itertools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -201,6 +202,8 @@ def python(code, *arguments, env=None, timeout=300):
     """Runs code in a fresh interpreter that can import this file, and returns what it printed."""
     prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
     command = [sys.executable, "-c", prelude + code, *map(str, arguments)]
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores
+        env = {"OMP_NUM_THREADS": "1", **(env or os.environ)}
     result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=timeout, check=False)
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout

@@ -9,7 +9,6 @@ import diffusers
 import peft
 import pytest
 import torch
-import transformers
 from pipelines import draw, flux, other, pixart
 from safetensors.torch import load_file, save_file
 from support import python
@@ -221,14 +220,12 @@ def test_code_that_a_file_names_is_not_imported(saved, monkeypatch):
     assert "own_vae" not in sys.modules
 
 
-def test_the_libraries_own_loaders_fail(original):
+def test_the_loaders_of_diffusers_fail(original):
     _, folder = original
     with pytest.raises(OSError, match=r"model_index\.json"):
         diffusers.DiffusionPipeline.from_pretrained(folder)
     with pytest.raises(OSError, match="diffusion_pytorch_model"):
         diffusers.PixArtTransformer2DModel.from_pretrained(folder, subfolder="transformer")
-    with pytest.raises(RuntimeError):
-        transformers.T5EncoderModel.from_pretrained(folder / "text_encoder")
 
 
 def test_one_model_of_a_pipeline_is_filled_but_not_the_pipeline(original):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hopper_cases import NATIVE, assert_compiles
+from hopper_cases import NATIVE, assert_compiles, some
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,15 +33,19 @@ def test_every_shipped_tiling_compiles_without_spills(family):
         for inputs, outputs in shapes
         if own == family
     ]
-    for source in {fused_source(family, torch.bfloat16, *case) for case in cases}:
+    for source in some(dict.fromkeys(fused_source(family, torch.bfloat16, *case) for case in cases), 8):
         assert_compiles(source)
 
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_every_scheme_compiles_without_spills(name):
-    assert_compiles(fused_source(name, torch.bfloat16, Fusion("normed", 3), (6144, 4096), 1))
-    assert_compiles(fused_source(name, torch.float16, Fusion("gated", 2), (28672, 4096), 1))
-    assert_compiles(fused_source(name, torch.bfloat16, Fusion("residual"), (4096, 14336), 16))
+    cases = [
+        (torch.bfloat16, Fusion("normed", 3), (6144, 4096), 1),
+        (torch.float16, Fusion("gated", 2), (28672, 4096), 1),
+        (torch.bfloat16, Fusion("residual"), (4096, 14336), 16),
+    ]
+    for case in some(cases, 3, NATIVE.index(name)):
+        assert_compiles(fused_source(name, *case))
 
 
 @given(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hopper_cases import CAST_FORMATS, KERNEL_OF, NATIVE, assert_compiles
+from hopper_cases import CAST_FORMATS, KERNEL_OF, NATIVE, assert_compiles, some
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,7 +20,7 @@ from thinbit.kernels.nvrtc import compiler
 @pytest.mark.parametrize("family", measured_tilings())
 def test_every_shipped_tiling_compiles_without_spills(family):
     recipe = recipe_for(parse(family), torch.bfloat16)
-    for tiling in {tiling for tilings in measured_tilings()[family].values() for tiling in tilings}:
+    for tiling in some(sorted({tiling for each in measured_tilings()[family].values() for tiling in each}), 10):
         assert_compiles(recipe.source(tiling, 4096))
 
 
@@ -33,14 +33,14 @@ def test_shortened_tilings_compile_without_spills(name):
         for rows in (150, 190, 220)
     }
     assert {tiling.block_m for tiling in tilings} - {64, 128, 256}
-    for tiling in tilings:
+    for tiling in some(sorted(tilings), 3):
         assert_compiles(recipe.source(tiling, 4096))
 
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_every_scheme_compiles_without_spills(name):
-    scheme = parse(name)
-    for dtype, step in ((torch.bfloat16, 0), (torch.float16, 4), (torch.float16, len(ROWS) - 1)):
+    scheme, turn = parse(name), NATIVE.index(name)
+    for dtype, step in some(((torch.bfloat16, 0), (torch.float16, 4), (torch.float16, len(ROWS) - 1)), 3, turn):
         recipe = recipe_for(scheme, dtype)
         assert_compiles(recipe.source(ranked(scheme, recipe, (4096, 4096), step)[0], 4096))
     if scheme.dynamic:
@@ -48,10 +48,10 @@ def test_every_scheme_compiles_without_spills(name):
         by_row = cast.quantize_rows(feeds_product=True, interleaved="int4" in name)
         assert_compiles(cast.quantize_groups(feeds_product=True) if cast.spec.group else by_row)
     else:
-        assert_compiles(widening_source(scheme, torch.bfloat16))
-        assert_compiles(grouped_source(scheme, torch.bfloat16, 2048))
-        assert_compiles(grouped_source(scheme, torch.float16, 400))
-        assert_compiles(widening_source(scheme, torch.float16, "pick_rows"))
+        sources = [widening_source(scheme, torch.bfloat16), widening_source(scheme, torch.float16, "pick_rows")]
+        sources += [grouped_source(scheme, torch.bfloat16, 2048), grouped_source(scheme, torch.float16, 400)]
+        for source in some(sources, 4, turn):
+            assert_compiles(source)
 
 
 @pytest.mark.parametrize("name", CAST_FORMATS)

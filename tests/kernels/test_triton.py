@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from hopper_cases import some
 from support import python
 
 pytest.importorskip("triton")
@@ -13,7 +14,7 @@ def test_kernels_are_right_in_the_interpreter():
     assert python(code, env=os.environ | {"TRITON_INTERPRET": "1"}).split() == ["checked"]
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", some([80, 89, 90], 2))
 def test_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import main; main({capability})").split())
     assert compiled == {"gemv", "few_rows", "widen", "quantize_rows", "dynamic_product", "round_tile"}
@@ -24,7 +25,7 @@ def test_training_kernels_match_their_plain_twins_in_the_interpreter():
     assert python(code, env=os.environ | {"TRITON_INTERPRET": "1"}).split() == ["checked"]
 
 
-@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize("capability", some([90, 89], 2))
 def test_training_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import training; training({capability})").split())
     casts = {"round_by_tensor", "find_peaks", "round_by_row", "round_mx"}

@@ -55,7 +55,7 @@ def quantize(
     wanted = match(scheme, sites)
     choices = choose(wanted, values=False)[0]
     rows = {site: _row(site, choice, device) for site, choice in choices.items()}
-    writer: writers.Writer = writers.OwnWriter(choices)
+    writer: writers.Writer = writers.OwnWriter({s: (c[0], _chosen(s, c, device)) for s, c in choices.items()})
     if format == writers.COMPRESSED:
         writer = writers.CompressedWriter(model, {site.name: chosen for site, (chosen, _) in choices.items()})
     layers = tuple(rows.get(site) or outcome(site, wanted.get(site)) for site in sites)
@@ -96,6 +96,11 @@ def _encode(source: Source, label: str, site: Site, spec: Spec, device: torch.de
 
     matrices = map(rounded, source.matrices(site))
     return Stacked.of(site.shape[0], matrices) if len(site.shape) == 3 else next(matrices)
+
+
+def _chosen(site: Site, choice: Choice, device: torch.device) -> registry.Route:
+    """Empty if the route is only this device's default, so that another device gets its own."""
+    return () if _row(site, choice, device).kernels == _row(site, (choice[0], ()), device).kernels else choice[1]
 
 
 def _row(site: Site, choice: Choice, device: torch.device) -> Layer:

@@ -27,7 +27,9 @@ def _product(activations: Tensor, codes: Tensor) -> Tensor:
         return torch._int_mm(activations, weight.t()).float()
     # The operator is then a plain loop, dozens of times slower than float32, which holds these products exactly.
     wide = activations.float()
-    return torch.cat([wide @ weight[rows].float().t() for rows in row_chunks(*weight.shape, weight.device)], 1)
+    return torch.cat(
+        [wide @ weight[rows].float().t() for rows in row_chunks(len(weight), weight.shape[1], weight.device)], 1
+    )
 
 
 @functools.cache
