@@ -5,8 +5,8 @@ DEV_READY := .venv/.dev-installed
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_OUT := out/demo
-# pip would compile what it installs on one core.
-COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
+# Most of what is installed is never imported, so Python compiles the rest on first use, and must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-kernels types pytest install
 
@@ -20,7 +20,7 @@ test: $(DEV_READY)
 	$(BIN)/lint-imports
 	$(MAKE) --jobs 2 types pytest
 
-# Without its cache, mypy takes minutes on one core, so it runs beside the tests.
+# Without its cache, mypy takes a minute or more on one core, so it runs beside the tests.
 types: $(DEV_READY)
 	$(BIN)/mypy
 
@@ -35,13 +35,12 @@ install: $(DEV_READY)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
-	$(COMPILE)
 	touch $@
 
 # The tests compile the GPU kernels. A CUDA build of torch brings its own versions of these compilers.
-$(DEV_READY): $(READY)
+$(DEV_READY): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable ".[dev]"
 	$(BIN)/python -c "import sys, torch; sys.exit(sys.platform == 'linux' and not torch.version.cuda)" || \
 		$(INSTALL) triton==3.6.0 cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88
-	$(COMPILE)
-	touch $@
+	touch $@ $(READY)
