@@ -30,15 +30,15 @@ def in_order(tuning: Tuning, bits: float) -> Iterator[tuple[str, Assignment]]:
     for site, menu in tuning.menus.items():
         for option in sorted(menu.options.values(), key=lambda option: -option.error):  # the most accurate kernel stays
             by_scheme[option.kind.scheme][site] = option
-    uniform = sorted(by_scheme.values(), key=lambda plan: bits_of(tuning, plan))
+    uniform = sorted(by_scheme.values(), key=tuning.bits_of)
     for low, high in itertools.combinations(uniform, 2):
-        if not bits_of(tuning, low) <= bits < bits_of(tuning, high):
+        if not tuning.bits_of(low) <= bits < tuning.bits_of(high):
             continue
         blocks = [list(sites) for _, sites in itertools.groupby(low, lambda site: re.search(r"\d+", site.name)[0])]
         for end, order in (("first", blocks), ("last", blocks[::-1])):
             plan = dict(low)
             for block in order:
-                if bits_of(tuning, larger := plan | {site: high[site] for site in block}) > bits:
+                if tuning.bits_of(larger := plan | {site: high[site] for site in block}) > bits:
                     break
                 plan = larger
             yield f"{scheme_of(low)}, {end} blocks {scheme_of(high)}", plan
@@ -46,10 +46,6 @@ def in_order(tuning: Tuning, bits: float) -> Iterator[tuple[str, Assignment]]:
 
 def scheme_of(plan: Assignment) -> str:
     return str(next(iter(plan.values())).kind.scheme)
-
-
-def bits_of(tuning: Tuning, plan: Assignment) -> float:
-    return 8 * sum(plan[site].nbytes if site in plan else site.nbytes for site in tuning.menus) / tuning.weights
 
 
 def main(name: str, text: Path, schemes: list[str]) -> None:
@@ -62,19 +58,18 @@ def main(name: str, text: Path, schemes: list[str]) -> None:
         workload=lambda model: model(rows[:1, :1]),
         schemes=schemes,
         skip="lm_head",
+        bits=32,  # no cap, but sizes count as stored
         every_option=True,
     )
 
     def show(case: str, plan: Assignment, **figures: object) -> None:
         with tuning.subject.trial({site: option.choice for site, option in plan.items()})():
-            judge.show(case, **judge.kl(model), bits=round(bits_of(tuning, plan), 3), **figures)
+            judge.show(case, **judge.kl(model), bits=round(tuning.bits_of(plan), 3), **figures)
 
-    siblings, float_bytes = sibling_sites(model, list(tuning.menus)), sum(site.nbytes for site in tuning.menus)
+    siblings = sibling_sites(model, list(tuning.menus))
     for bits in BITS:
-        show(
-            f"{bits} bits: mixed",
-            Space(tuning.menus, siblings, bits * tuning.weights / 8 - float_bytes).most_accurate(),
-        )
+        spare_bytes = bits * tuning.weights / 8 - tuning.tunable_bytes
+        show(f"{bits} bits: mixed", Space(tuning.menus, siblings, spare_bytes).most_accurate())
         for case, plan in in_order(tuning, bits):
             show(f"{bits} bits: {case}", plan)
     space = tuning.space
@@ -87,4 +82,4 @@ def main(name: str, text: Path, schemes: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or ["int4:g128", "int4:g32", "int8"])
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or ["int4:g128", "int4:g32", "mxfp6", "int8"])

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from rounding_cases import correlated
+from safetensors.torch import load_file
 from support import batch_for, relative, snapshot, tiny
 from torch import nn
 
@@ -27,12 +28,31 @@ def batches(seed=1):
     return list(correlated(768, 128, seed).split(128))
 
 
-def test_bits_go_to_the_layers_that_matter_most(scripted):
+def bits_in(tensors):
+    return 8 * sum(tensor.nbytes for tensor in tensors) / (4 * 128 * 128)
+
+
+def stored(model, folder):
+    thinbit.save(model, folder)
+    tensors = load_file(folder / "model.safetensors")
+    return [tensor for name, tensor in tensors.items() if name.endswith(("codes", "scales", "zeros"))]
+
+
+def test_bits_go_to_the_layers_that_matter_most(scripted, tmp_path):
     model = Sum(4, 3)
     plan = thinbit.autoquant(model, batches(), bits=6.3)
     assert [layer.scheme[:4] for layer in plan] == ["int4", "int4", "int8", "int8"]
-    assert 8 * sum(p.nbytes for p in model.parameters()) / (4 * 128 * 128) <= 6.3
+    assert 6 < bits_in(stored(model, tmp_path / "out")) <= 6.3
     assert plan.result.budget is None and "most accurate plan that fits" in str(plan)
+
+
+def test_bits_count_the_checkpoint_and_with_max_bytes_the_memory(scripted, tmp_path):
+    alone, both = Sum(4, 1), Sum(4, 1)
+    plan = thinbit.autoquant(alone, batches(), bits=4.7)
+    assert {(layer.scheme, layer.kernels[0][1]) for layer in plan} == {("int4:g32", "cpu_int4")}
+    assert bits_in(stored(alone, tmp_path / "out")) == 4 + (16 + 4) / 32
+    thinbit.autoquant(both, batches(), bits=4.7, max_bytes=10**6)
+    assert bits_in(both.parameters()) <= 4.7 < bits_in(alone.parameters())
 
 
 def test_float_is_the_most_accurate_plan_where_it_fits(scripted):

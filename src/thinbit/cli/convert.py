@@ -126,10 +126,10 @@ def tune(
     share = OWN_TEXT_SHARE if opened.causal and not documents else 1.0
     decision = tuning.choose(budget and budget * share, cap_first=limits.budget is None)
     findings = report and survey(tuning, decision)
+    bits = tuning.bits_of(decision.chosen.assignment)
     plan = tuning.apply(decision)
     if data.calibration is None and effort is not Effort.fast and decision.chosen.assignment:
         plan = replace(plan, notes=(*plan.notes, TOO_SHORT))
-    bits = tuning.bits_now()
     del tuning
     assert plan.result is not None and plan.result.seconds and plan.result.float_seconds
     result = replace(plan.result, budget=None if plan.result.budget is None else budget)

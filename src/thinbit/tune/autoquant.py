@@ -46,7 +46,7 @@ def autoquant(
             token if the output has `logits`, and relative error otherwise.
         workload: A function that runs the model the way it should be fast, if that differs from `inputs`.
         max_bytes: A cap on the size of the model's parameters and buffers. Meeting it comes before speed.
-        bits: A cap on the mean bits for each weight of the layers that may be quantized, scales included.
+        bits: A cap on the mean bits for each weight of the layers that may be quantized, as stored, with scales.
         calibration: Other real batches, for calibrated rounding as in `quantize`. Lower error then buys speed.
         fold: As for `quantize`.
         time_limit: Seconds after which the search stops widening. Verification always runs, so it can take longer.

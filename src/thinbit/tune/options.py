@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels import registry
-from thinbit.kernels.kernel import Kernel, Problem
+from thinbit.kernels.kernel import CANONICAL, Kernel, Problem
 from thinbit.kernels.reference import REFERENCE
 from thinbit.measure.cache import Shape
 from thinbit.nn.quantize import Choice
@@ -58,8 +58,10 @@ class Menu:
     options: dict[Kind, Option]
 
 
-def time_options(usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwatch: Stopwatch) -> dict[Site, Menu]:
-    """Leaves out the sites whose float time is unknown."""
+def time_options(
+    usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwatch: Stopwatch, *, as_stored: bool = False
+) -> dict[Site, Menu]:
+    """Leaves out the sites whose float time is unknown. Sizes are those in memory, or `as_stored` in a checkpoint."""
     work: dict[Shape, int] = {}
     for site, calls in usage.items():
         for shape, count in calls.items():
@@ -91,7 +93,7 @@ def time_options(usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwat
                 option
                 for scheme in schemes
                 for option in _options(
-                    site, calls, scheme, {shape: times[shape, scheme] for shape in calls}, stopwatch.failures
+                    site, calls, scheme, {shape: times[shape, scheme] for shape in calls}, stopwatch.failures, as_stored
                 )
             ]
             total = sum(count * (floats[shape] or 0.0) for shape, count in calls.items())
@@ -110,7 +112,12 @@ def _time_kernels(shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[st
 
 
 def _options(
-    site: Site, calls: Usage, scheme: Scheme, times: Mapping[Shape, Mapping[str, float]], failed: Container[str]
+    site: Site,
+    calls: Usage,
+    scheme: Scheme,
+    times: Mapping[Shape, Mapping[str, float]],
+    failed: Container[str],
+    as_stored: bool,
 ) -> list[Option]:
     weight = site.weight
     problems = [
@@ -129,7 +136,9 @@ def _options(
             winners, total = _fastest(exact if extra is None else [extra, *exact], calls, times)
             kind = Kind(scheme, extra.name if extra else None)
             if (extra is None or extra.name in winners.values()) and total < _time_of(options.get(kind)):
-                nbytes = sum(registry.bytes_in_memory(problem, layout.name) for problem in problems)
+                nbytes = sum(
+                    registry.bytes_in_memory(each, (CANONICAL if as_stored else layout).name) for each in problems
+                )
                 exact_route = () if extra else registry.measured_route(exact, winners)
                 options[kind] = Option(kind, registry.measured_route(able, winners), total, nbytes, exact_route)
     return list(options.values())

@@ -90,9 +90,9 @@ class Tuning:
                     site.reason = next(iter(reasons), None)
             tunable = [site for site in tunable if site.reason is None]
         self.model, self.float_bytes, self.priced = model, model_bytes(model), priced
-        self.weights = sum(site.size for site in tunable)
+        self.weights, self.tunable_bytes = sum(site.size for site in tunable), sum(site.nbytes for site in tunable)
         by_bytes = math.inf if max_bytes is None else max_bytes - self.float_bytes
-        by_bits = math.inf if bits is None else bits * self.weights / 8 - sum(site.nbytes for site in tunable)
+        by_bits = math.inf if bits is None else bits * self.weights / 8 - self.tunable_bytes
         spare_bytes, self._bits = min(by_bytes, by_bits), bits if by_bits < by_bytes else None
         candidates = read_schemes(schemes, self.device, shrink=spare_bytes < 0)
 
@@ -111,7 +111,9 @@ class Tuning:
                 self.usage = capture(self.work, tunable)
 
             self.stopwatch = Stopwatch(self.device, clock)
-            self.menus = time_options(self.usage, candidates, self.stopwatch)
+            # No layout is smaller than the stored form, so a plan that is counted in memory meets both caps.
+            as_stored = bits is not None and max_bytes is None
+            self.menus = time_options(self.usage, candidates, self.stopwatch, as_stored=as_stored)
             for site, menu in self.menus.items():
                 menu.options = {k: o for k, o in menu.options.items() if not (refusal and refusal(site, k.scheme))}
             # The error of a layer that only the workload calls could not be priced.
@@ -210,9 +212,9 @@ class Tuning:
         setattr(self.model, ATTRIBUTE, plan)
         return plan
 
-    def bits_now(self) -> float | None:
-        """The mean size of a weight, over the layers that may be quantized, if there are any."""
-        return 8 * sum(s.nbytes for s in self.sites if s.reason is None) / self.weights if self.weights else None
+    def bits_of(self, assignment: Assignment) -> float | None:
+        """A weight's mean size as the cap counts it, over the layers that may be quantized. Ask before `apply`."""
+        return 8 * (self.tunable_bytes - Space.saved_bytes(assignment)) / self.weights if self.weights else None
 
     def verifier(self, budget: float | None) -> Verifier:
         limit = math.inf if budget is None else budget
