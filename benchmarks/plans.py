@@ -63,8 +63,9 @@ def main(name: str, text: Path, schemes: list[str]) -> None:
     )
 
     def show(case: str, plan: Assignment, **figures: object) -> None:
+        bits = round(tuning.bits_of(plan), 3)
         with tuning.subject.trial({site: option.choice for site, option in plan.items()})():
-            judge.show(case, **judge.kl(model), bits=round(tuning.bits_of(plan), 3), **figures)
+            judge.show(case, **judge.kl(model), bits=bits, **figures)
 
     siblings = sibling_sites(model, list(tuning.menus))
     for bits in BITS:

@@ -213,7 +213,7 @@ class Tuning:
         return plan
 
     def bits_of(self, assignment: Assignment) -> float | None:
-        """A weight's mean size as the cap counts it, over the layers that may be quantized. Ask before `apply`."""
+        """The mean size of a weight that may be quantized, as the cap counts it. The model must still be float."""
         return 8 * (self.tunable_bytes - Space.saved_bytes(assignment)) / self.weights if self.weights else None
 
     def verifier(self, budget: float | None) -> Verifier:
