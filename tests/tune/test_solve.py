@@ -1,11 +1,8 @@
-import ctypes
 import itertools
 import math
-import os
 
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import milp
 
 from thinbit.tune.solve import Cost, solve
 
@@ -33,18 +30,3 @@ def test_solution_is_as_fast_as_brute_force(groups, allowance, cap):
 
 def test_error_is_not_spent_on_a_gain_too_small_to_measure():
     assert solve([[Cost(100, 0, 1), Cost(50, 0.1, 1)], [Cost(1, 0, 1), Cost(0.9, 0.5, 1)]], 1.0, math.inf) == [1, 0]
-
-
-def test_the_solvers_own_lines_stay_out_of_stdout_and_others_get_there(monkeypatch, capfd):
-    libc = ctypes.CDLL(None)
-
-    def talking(*args, **kwargs):
-        os.write(1, b"another thread\n")
-        libc.puts(b"HighsMipSolverData::transformNewIntegerFeasibleSolution tmpSolver.run();")
-        return milp(*args, **kwargs)
-
-    monkeypatch.setattr("thinbit.tune.solve.milp", talking)
-    assert solve([[Cost(2, 0, 1), Cost(1, 0, 1)]], 1.0, math.inf) == [1]
-    os.write(1, b"afterwards\n")
-    libc.fflush(None)
-    assert capfd.readouterr().out == "another thread\nafterwards\n"

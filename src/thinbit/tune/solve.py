@@ -1,13 +1,7 @@
 """Step 4: one choice per group, for the least time under an error allowance and a size cap."""
 
-import ctypes
 import math
-import os
-import re
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +11,6 @@ from scipy.sparse import csr_array
 
 TIME_SLACK = 0.01
 """Plans this close in time cannot be told apart by measurement, so the most accurate of them is taken."""
-_STDOUT = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -44,14 +37,13 @@ def solve(groups: Sequence[Sequence[Cost]], allowance: float, max_bytes: float) 
         constraints.append(LinearConstraint(size[None], ub=max_bytes))
 
     def least(objective: NDArray[np.float64]) -> NDArray[np.bool_] | None:
-        with _solver_muted():
-            result = milp(
-                objective * (len(costs) / (objective.sum() or 1.0)),  # the solver's tolerances are absolute
-                constraints=constraints,
-                integrality=np.ones(len(costs), int),
-                bounds=Bounds(0, usable.astype(float)),
-                options={"mip_rel_gap": 2e-3, "time_limit": 5, "presolve": False},
-            )
+        result = milp(
+            objective * (len(costs) / (objective.sum() or 1.0)),  # the solver's tolerances are absolute
+            constraints=constraints,
+            integrality=np.ones(len(costs), int),
+            bounds=Bounds(0, usable.astype(float)),
+            options={"mip_rel_gap": 2e-3, "time_limit": 5, "presolve": False},  # presolve prints to stdout
+        )
         chosen = None if result.x is None else np.asarray(result.x > 0.5)
         return chosen if chosen is not None and size[chosen].sum() <= max_bytes else None
 
@@ -65,21 +57,3 @@ def solve(groups: Sequence[Sequence[Cost]], allowance: float, max_bytes: float) 
             fastest = tidier
     starts = np.cumsum([0, *(len(group) for group in groups[:-1])])
     return [int(index) for index in np.flatnonzero(fastest) - starts]
-
-
-@contextmanager
-def _solver_muted() -> Iterator[None]:
-    """HiGHS prints debugging lines from C whatever its options say, and they would land in a command's JSON.
-
-    What other threads print meanwhile is passed on afterwards.
-    """
-    flush = ctypes.CDLL(None if os.name == "posix" else "ucrtbase").fflush
-    with _STDOUT, tempfile.TemporaryFile() as held, os.fdopen(os.dup(1), "wb") as stdout:
-        try:
-            os.dup2(held.fileno(), 1)
-            yield
-        finally:
-            flush(None)
-            os.dup2(stdout.fileno(), 1)
-            held.seek(0)
-            stdout.write(re.sub(rb"Highs\w+::.*\n", b"", held.read()))
