@@ -20,9 +20,10 @@ from thinbit.measure.timing import in_turns
 from thinbit.nn.plan import Layer
 
 CONFIG = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
-TOKENS = (1, 4, 16, 64, 128, 1024)
+TOKENS = (1, 16, 64, 256, 1024, 8192)
 ROUTINGS = 16
-GROUPED = ((1024, "hopper_grouped"), (None, "hopper_grouped_widen"))
+SLOW = ("bf16 eager", "bf16 batched_mm")
+"""They fall ever further behind with more tokens."""
 DEVICE = torch.device("cuda", 0)
 
 
@@ -43,7 +44,7 @@ def layers_for(schemes: list[str]) -> dict[str, torch.nn.Module]:
     layers["bf16 grouped_mm compiled"] = torch.compile(layers["bf16 grouped_mm"], dynamic=False)
     for scheme in schemes:
         layers[scheme] = copy.deepcopy(plain)
-        thinbit.quantize(layers[scheme], thinbit.Plan((Layer(name="", scheme=scheme, kernels=GROUPED),)), search=False)
+        thinbit.quantize(layers[scheme], thinbit.Plan((Layer(name="", scheme=scheme),)), search=False)
     return layers
 
 
@@ -53,11 +54,11 @@ def main(schemes: list[str]) -> None:
     for tokens in TOKENS:
         inputs, calls, waiting, absent = [routing(tokens) for _ in range(ROUTINGS)], {}, set(), {}
         for name, layer in layers.items():
+            if name in SLOW and tokens > 16:
+                continue
             try:
-                if "batched" in name and tokens > 128:
-                    raise MemoryError("it copies a weight for each row")
                 layer(*inputs[0])
-            except (ImportError, MemoryError, ValueError, OSError) as error:  # some need packages or the hub
+            except (ImportError, ValueError, OSError) as error:  # some need packages or the hub
                 absent[name] = type(error).__name__
                 continue
             calls[name] = [partial(layer, *each) for each in inputs]

@@ -14,36 +14,71 @@ from thinbit.nn.layers import Stored
 from thinbit.nn.plan import Layer
 
 SCHEMES = ["int8", "fp8", "fp8:block+fp8:block", "int8+int8", "int4:g32", "int4:sym:f32", "mxfp4", "mxfp6", "nvfp4"]
-GROUPED = ((1024, "hopper_grouped"), (None, "hopper_grouped_widen"))
 
 
-@pytest.mark.parametrize("kernel", ["hopper_grouped", "hopper_grouped_widen", None])
+def stack_of(name, shape, dtype, kernel=None):
+    scheme, stack = parse(name), QuantStack()
+    weight = encode_weight(torch.randn(shape, device="cuda") * shape[-1] ** -0.5, scheme.weights)
+    stack.hold(Stored.of(weight, scheme, dtype, ((None, kernel),) if kernel else ()), dtype, owner=True)
+    assert stack.header.route == ((None, kernel or "hopper_grouped"),)
+    return stack, weight.decode().double()
+
+
+def check(stack, values, ids, repeats):
+    activations = stack.header.scheme.activations
+    x = torch.randn(len(ids) // repeats, values.shape[-1], device="cuda", dtype=stack.weight.dtype)
+    wide = encode_activations(x, activations).decode() if stack.header.scheme.dynamic else x
+    every = wide.double().repeat_interleave(repeats, 0) @ values.mT
+    known = (ids >= 0) & (ids < len(values))
+    expected = every[ids * known, torch.arange(len(ids), device="cuda")] * known[:, None]
+    torch.testing.assert_close(stack(x, ids).double(), expected, atol=0.04, rtol=0.02)
+
+
+@pytest.mark.parametrize("kernel", [None, "hopper_grouped_widen"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_each_row_meets_its_own_expert(name, dtype, kernel):
-    scheme = parse(name)
-    for outputs, inputs in ((192, 2304), (70, 384 if scheme.dynamic else 208)):
-        weight = encode_weight(torch.randn(5, outputs, inputs, device="cuda") * inputs**-0.5, scheme.weights)
-        stack = QuantStack()
-        stack.hold(Stored.of(weight, scheme, dtype, ((None, kernel),) if kernel else ()), dtype, owner=True)
-        assert not kernel or stack.header.route == ((None, kernel),)
-        for rows in (1, 8, 33, 300):
-            # Expert 1 has no rows, and 5 is no expert.
-            ids = torch.tensor([0, 2, 3, 3, 3, 4, 5], device="cuda")[torch.randint(7, (rows,), device="cuda")]
-            x = torch.randn(rows, inputs, device="cuda", dtype=dtype)
-            wide = encode_activations(x, scheme.activations).decode() if scheme.dynamic else x
-            values = torch.cat((weight.decode(), torch.zeros(1, outputs, inputs, device="cuda"))).double()
-            expected = (wide.double() @ values.mT)[ids, torch.arange(rows, device="cuda")]
-            torch.testing.assert_close(stack(x, ids).double(), expected, atol=0.04, rtol=0.02)
+    for outputs, inputs in ((1216, 2304), (70, 384 if "+" in name else 208)):
+        stack, values = stack_of(name, (6, outputs, inputs), dtype, kernel)
+        for rows, repeats in ((1, 1), (18, 2), (33, 3), (100, 1), (200, 8), (900, 2)):
+            # Experts 1 and 5 have no rows, and 6 and -1 are no experts.
+            ids = torch.tensor([0, 2, 3, 3, 3, 3, 4, 6, -1], device="cuda")[torch.randint(9, (rows,), device="cuda")]
+            check(stack, values, ids, repeats)
+
+
+@pytest.mark.parametrize("experts", [1, 31, 32, 200])
+def test_every_routing_fits_in_the_groups(experts):
+    stack, values = stack_of("fp8", (experts, 64, 128), torch.bfloat16)
+    for rows in (96, 129, 3000):
+        each = torch.arange(rows, device="cuda")
+        for ids in (each * 0, each % (experts + 1), each.clamp(max=experts), each * 0 - 1):
+            check(stack, values, ids, 1)
+
+
+@pytest.mark.parametrize("shares", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_the_fused_gate_and_sum_agree_with_those_that_have_a_gradient(kind, shares):
+    model = tiny(kind).bfloat16().cuda()
+    name = next(entry.name for entry in thinbit.quantize(model, "int8") if len(entry.shape) == 3)
+    x, layer = torch.randn(40, 64, device="cuda").bfloat16(), model.get_submodule(name)
+    routing = torch.rand(40, 4, device="cuda").to(shares).topk(2)[::-1]
+    with torch.no_grad():
+        fused = layer(x, *routing)
+    recorded = layer(x.requires_grad_(), *routing)
+    assert relative(fused, recorded) < 0.01 and torch.autograd.grad(recorded.sum(), x)[0].abs().sum() > 0
+    with torch.no_grad():
+        assert relative(torch.compile(layer, backend="aot_eager", fullgraph=True)(x, *routing), fused) < 0.01
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_a_mixture_runs_in_a_graph_and_agrees_with_the_cpu(kind):
     model, ids = tiny(kind).bfloat16(), batch_for(kind)["input_ids"]
-    layers = [Layer(name=e.name, scheme="fp8", kernels=GROUPED) for e in thinbit.Plan.of(model) if len(e.shape) == 3]
+    layers = [Layer(name=e.name, scheme="fp8") for e in thinbit.Plan.of(model) if len(e.shape) == 3]
     host = copy.deepcopy(model)
     thinbit.quantize(host, thinbit.Plan(tuple(layers)))
-    assert thinbit.quantize(model.cuda(), thinbit.Plan(tuple(layers)))[layers[0].name].kernels == GROUPED
+    assert thinbit.quantize(model.cuda(), thinbit.Plan(tuple(layers)))[layers[0].name].kernels == (
+        (None, "hopper_grouped"),
+    )
     call = (torch.randn(9, 64).bfloat16(), *torch.rand(9, 6).bfloat16().topk(2)[::-1])
     layer, on_gpu, graph = model.get_submodule(layers[0].name), [each.cuda() for each in call], torch.cuda.CUDAGraph()
     with torch.no_grad():

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from thinbit.formats.schemes import Scheme, for_activations, parse
 from thinbit.kernels import registry
 from thinbit.kernels.casts.sources import DTYPES, Cast
-from thinbit.kernels.hopper.recipes import grouped_source, recipe_for, widening_source
+from thinbit.kernels.experts import sources as experts
+from thinbit.kernels.hopper.entries import MAX_EXPERTS
+from thinbit.kernels.hopper.recipes import recipe_for, widening_source
 from thinbit.kernels.hopper.tilings import ROWS, measured_tilings, ranked
 from thinbit.kernels.kernel import Problem
 
@@ -49,9 +51,16 @@ def test_every_scheme_compiles_without_spills(name):
         assert_compiles(cast.quantize_groups(feeds_product=True) if cast.spec.group else by_row)
     else:
         sources = [widening_source(scheme, torch.bfloat16), widening_source(scheme, torch.float16, "pick_rows")]
-        sources += [grouped_source(scheme, torch.bfloat16, 2048), grouped_source(scheme, torch.float16, 400)]
-        for source in some(sources, 4, turn):
+        cuts = dict.fromkeys(experts.cut_for(2**power, 128, (1536, 2048)) for power in range(16))
+        sources += [experts.product(scheme, dtype, 128, cut) for cut in cuts for dtype in DTYPES[1:]]
+        for source in some(sources, 11, turn):
             assert_compiles(source)
+
+
+def test_the_kernels_around_a_product_of_experts_compile():
+    assert_compiles(experts.sort_rows(MAX_EXPERTS))
+    assert_compiles(experts.combine(torch.bfloat16, torch.float32, 8))
+    assert_compiles(experts.combine(torch.float16, torch.float16, 2))
 
 
 @pytest.mark.parametrize("name", CAST_FORMATS)

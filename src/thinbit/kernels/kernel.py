@@ -84,7 +84,8 @@ class Kernel:
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
     grouped: bool = False
-    """It runs all experts at once: its parts are stacked, and in place of a bias it takes each row's expert."""
+    """It runs all experts at once: its parts are stacked, and in place of a bias it takes each row's expert.
+    Where there are k times as many of those as rows of x, each row of x stands for k rows."""
     rounding: str | None = None
     """What it rounds beyond what the scheme says. Autoquant charges this to the error budget."""
 

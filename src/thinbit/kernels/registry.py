@@ -25,6 +25,7 @@ KERNELS = {
         int8_columns.SUMS,
         int8_columns.WIDENED,
         int4.KERNEL,
+        *hopper.GROUPED,
         *hopper.KERNELS,
         cuda.GEMV,
         cuda.FEW_ROWS,
@@ -34,7 +35,6 @@ KERNELS = {
         int8_matmul.SPLIT,
         DECODED,
         REFERENCE,
-        *hopper.GROUPED,
     )
 }
 LAYOUTS: dict[str, Layout] = {each.name: each for each in (*int4.LAYOUTS, *(k.layout for k in KERNELS.values()))}

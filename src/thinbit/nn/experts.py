@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinbit.errors import ThinbitError
 from thinbit.nn import grouped
 from thinbit.nn.layers import Quantized, Stored
 from thinbit.nn.record import VERSION
@@ -68,14 +69,40 @@ class QuantExperts(nn.Module):
 
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x, chosen, shares = routing_of(args, kwargs)
+        if x.shape[:1] != chosen.shape[:-1]:
+            raise ThinbitError(
+                f"quantized experts take a row of experts for each token, but got {tuple(chosen.shape)} for tokens of "
+                f"shape {tuple(x.shape)}. Check the input."
+            )
         ids, (first, second) = chosen.reshape(-1), weight_names(self)
-        hidden = self._biased(self.up(x.repeat_interleave(chosen.shape[-1], 0), ids), first, ids)
-        hidden = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
-        y = self._biased(self.down(hidden, ids), second, ids)
+        hidden = self._biased(self.up(x, ids), first, ids)
+        y = self._biased(self.down(self._activated(hidden), ids), second, ids)
         if getattr(self, "has_post_expert_norm", False):
             y = self._apply_post_expert_norm(y, ids)
-        result: Tensor = (y.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
+        result: Tensor = self._combined(y, shares.reshape(chosen.shape)).to(x.dtype)
         return result
+
+    def _activated(self: Any, hidden: Tensor) -> Tensor:
+        result: Tensor
+        if not self.has_gate:
+            result = self.act_fn(hidden)
+        elif grouped.is_direct(self.down._shared.key, hidden) and _is_swiglu(self):
+            from thinbit.kernels.decoding.run import swiglu
+
+            with torch.cuda.device(hidden.device):
+                result = swiglu(*hidden.contiguous().chunk(2, 1))
+        else:
+            result = self._apply_gate(hidden)
+        return result
+
+    def _combined(self, y: Tensor, shares: Tensor) -> Tensor:
+        fits = y.shape[1] % 8 == 0 and shares.dtype in (y.dtype, torch.float32) and shares.device == y.device
+        if fits and grouped.is_direct(self.down._shared.key, y, shares):
+            from thinbit.kernels.experts.run import combine
+
+            with torch.cuda.device(y.device):
+                return combine(y, shares)
+        return (y.view(*shares.shape, y.shape[1]) * shares[..., None]).sum(1)
 
     def _biased(self, y: Tensor, name: str, ids: Tensor) -> Tensor:
         if not self.has_bias:
@@ -94,6 +121,14 @@ class QuantExperts(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _new, (type(self).__bases__[1],), self.__getstate__()
+
+
+def _is_swiglu(layer: Any) -> bool:
+    """Whether the gate is transformers' default, with a SiLU that nothing listens to."""
+    if getattr(layer._apply_gate, "__name__", "") != "_default_apply_gate":
+        return False
+    act = layer.act_fn
+    return type(act).__name__ in ("SiLU", "SiLUActivation") and not act._forward_hooks and not act._forward_pre_hooks
 
 
 def routing_of(args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:

@@ -28,6 +28,15 @@ def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[list[tupl
     return runs, replace(header, experts=0, route=() if kernels[0][1].grouped else route).key
 
 
+def is_direct(key: str, *tensors: Tensor) -> bool:
+    """Whether a stack is on the grouped kernels, and nothing records what is done with these tensors."""
+    if not tensors[0].is_cuda or torch.compiler.is_compiling() or not tensors[0].numel():
+        return False
+    if any(ops.is_traced(each) or (each.requires_grad and torch.is_grad_enabled()) for each in tensors):
+        return False
+    return bool(_runs(key, tensors[0].dtype, tensors[0].device)[0])
+
+
 def _by_expert(ids: Tensor, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """The rows of each expert that has any, and its parts. It waits for the device."""
     found, order = ids.sort(stable=True)
@@ -40,19 +49,21 @@ def _by_expert(ids: Tensor, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, l
 
 def _product(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
     outputs, inputs = ops.header_of(key).shape
-    if x.shape != (len(ids), inputs) or not x.is_floating_point() or {x.device, ids.device} != {parts[0].device}:
+    repeats = len(ids) // max(len(x), 1) or 1
+    fits = x.shape[1:] == (inputs,) and len(x) * repeats == len(ids)
+    if not fits or not x.is_floating_point() or {x.device, ids.device} != {parts[0].device}:
         raise ThinbitError(
             f"quantized experts take floats of shape (tokens, {inputs}) on {parts[0].device}, and each token's "
             f"experts, but got {x.dtype} of shape {tuple(x.shape)} on {x.device}. Check the input."
         )
     runs, single = _runs(key, x.dtype, x.device)
     for limit, run in runs:
-        if 0 < len(x) <= limit:
+        if 0 < len(ids) <= limit:
             with torch.cuda.device(x.device):
                 return run(x.contiguous(), parts, ids.long().contiguous())
-    y = x.new_zeros((len(x), outputs))
+    y = x.new_zeros((len(ids), outputs))
     for rows, own in _by_expert(ids, parts) if len(x) else ():
-        y[rows] = ops.linear(x[rows], own, None, single)
+        y[rows] = ops.linear(x[rows // repeats], own, None, single)
     return y
 
 
@@ -66,7 +77,7 @@ def _gradient(grad: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> T
 
 def _define(name: str, function: Callable[..., Tensor], side: int) -> Any:
     def fake(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
-        return x.new_empty((x.shape[0], ops.header_of(key).shape[side]))
+        return x.new_empty((ids.shape[0], ops.header_of(key).shape[side]))
 
     _LIBRARY.define(f"{name}(Tensor x, Tensor ids, Tensor[] parts, str key) -> Tensor")
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
@@ -82,7 +93,7 @@ _gradient_op = _define("grouped_gradient", _gradient, 1)
 class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ids: Tensor, key: str, *parts: Tensor) -> Tensor:
-        ctx.key = key
+        ctx.key, ctx.tokens = key, x.shape[0]
         ctx.save_for_backward(ids, *parts)
         y: Tensor = _product_op(x.detach(), ids, parts, key)
         return y
@@ -90,11 +101,17 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ids, *parts = ctx.saved_tensors
-        return _gradient_op(grad, ids, parts, ctx.key), None, None, *(None for _ in parts)
+        rows = _gradient_op(grad, ids, parts, ctx.key)
+        return (
+            rows.unflatten(0, (ctx.tokens, len(ids) // max(ctx.tokens, 1))).sum(1),
+            None,
+            None,
+            *(None for _ in parts),
+        )
 
 
 def product(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
-    """A row whose id names no expert gives zeros."""
+    """A row for each id, of which each row of x has equally many. An id that names no expert gives zeros."""
     y: Tensor
     if torch.is_autocast_enabled(x.device.type):
         x = x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))

@@ -12,6 +12,9 @@ from thinbit.kernels.hopper.units import TILED
 from thinbit.kernels.kernel import CANONICAL, FP8, Kernel, Layout, Problem, Run, is_plain
 from thinbit.kernels.nvrtc.tools import missing_tool
 
+MAX_EXPERTS = 4000
+"""Their counts must fit in the shared memory of the block that sorts rows."""
+
 
 def _tiles(scheme: Scheme) -> bool:
     return scheme.weights.format.element is not None and not scheme.weights.sparse
@@ -65,11 +68,13 @@ def _grouped_refusal(problem: Problem) -> str | None:
     activations = problem.scheme.activations
     if problem.scheme.dynamic and (activations.cover == "tensor" or activations.format.scale == "e4m3"):
         return "one scale would cover the activations of all experts"
+    if problem.experts > MAX_EXPERTS:
+        return f"takes at most {MAX_EXPERTS} experts"
     return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
 
 
-def _lazy(function: str, *arguments: int, module: str = "bind") -> Callable[[Problem], Run]:
-    return lambda problem: getattr(importlib.import_module(f"{__package__}.{module}"), function)(problem, *arguments)
+def _lazy(function: str, *arguments: int, module: str = "hopper.bind") -> Callable[[Problem], Run]:
+    return lambda problem: getattr(importlib.import_module(f"thinbit.kernels.{module}"), function)(problem, *arguments)
 
 
 _kernel = partial(Kernel, device="cuda", refusal=_refusal)
@@ -94,6 +99,6 @@ KERNELS = (
 )
 _grouped = partial(_kernel, serves=_tiles, refusal=_grouped_refusal, layout=TILED, grouped=True)
 GROUPED = (
-    _grouped(name="hopper_grouped", bind=_lazy("bind", module="grouped"), default_rows=1024, timed_rows=512),
-    _grouped(name="hopper_grouped_widen", bind=_lazy("bind_widened", module="grouped")),
+    _grouped(name="hopper_grouped", bind=_lazy("bind", module="experts.run")),
+    _grouped(name="hopper_grouped_widen", bind=_lazy("bind_widened", module="experts.run"), default_rows=0),
 )

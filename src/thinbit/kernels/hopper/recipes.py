@@ -210,14 +210,6 @@ def widening_source(scheme: Scheme, dtype: torch.dtype, kernel: str = "widen_uni
     return Source.of(f"hopper/{kernel}.cu", {**recipe.constants, "TILE_BYTES": recipe.tile_bytes}, threads=128)
 
 
-def grouped_source(scheme: Scheme, dtype: torch.dtype, inputs: int) -> Source:
-    """A thread has about 32 registers of codes on their way, and a team about as many units as that takes."""
-    recipe, depth = recipe_for(scheme, dtype), 4 if unit_of(scheme.weights).element.bits == 4 else 2
-    teams = min(4, -(-inputs // (128 * depth)))
-    constants = {"TILE_BYTES": recipe.tile_bytes, "TEAMS": teams, "DEPTH": depth, "RESIDENT": 5 // teams}
-    return Source.of("hopper/grouped.cu", {**recipe.constants, **constants}, threads=128 * teams)
-
-
 def promote_steps(scheme: Scheme) -> int:
     """How many instructions of 32 products an 8-bit sum takes before it is added into float32. 0 is all of them."""
     if scheme.accumulation == "acc32":

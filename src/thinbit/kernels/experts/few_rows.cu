@@ -1,9 +1,11 @@
-// y[r] = x[r] @ decode(w[ids[r]]).T for bfloat16 or float16 x and a stack of experts. Bound by reading the experts
-// that have rows, up to about 8 rows for each.
+// y[r] = x[r / repeats] @ decode(w[ids[r]]).T for bfloat16 or float16 x and a stack of experts. Bound by reading the
+// experts that have rows.
 //
 // There is a block for each row and each 64 outputs. Of the rows that name one expert, every eighth does the work of
 // itself and the next seven, and the others' blocks end at once. So nothing is sorted, and no count comes to the host.
-// The block's teams take the units of a strip in turn, and their sums meet in float32, in a fixed order.
+// The block's TEAMS take the units of a strip in turn, DEPTH at a time, and their sums meet in float32, in a fixed
+// order. While the kernel before it still runs, it asks L2 for the strip's first AHEAD units.
+#include "experts/groups.cuh"
 #include "hopper/decode.cuh"
 
 struct Arguments {
@@ -12,7 +14,7 @@ struct Arguments {
     const u32* x;  // pairs of values
     const long long* ids;
     u16* y;
-    int rows, inputs, outputs, experts;
+    int rows, repeats, inputs, outputs;
 };
 
 constexpr int SLOTS = 8;  // the tensor core's columns
@@ -37,15 +39,23 @@ DEVICE int row_of_slot(const Arguments& args, int own, long long expert, bool& l
     return found;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) grouped(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const Arguments args) {
     __shared__ float met[TEAMS][SLOTS][64 + 4];
     __shared__ int slots[SLOTS];
     const int strips = ceil_div(args.outputs, 64), across = ceil_div(args.inputs, 128);
     const int own = blockIdx.x / strips, strip = blockIdx.x % strips;
     const int lane = threadIdx.x % 32, team = threadIdx.x / 128, line = threadIdx.x % 128 / 32 * 16 + lane / 4;
+    const auto units_of = [&](int expert) { return args.units + (u64(expert) * strips + strip) * across * TILE_BYTES; };
+    let_next_kernel_start();
+    if (threadIdx.x < min(AHEAD, across)) {
+        // The id may not be written yet. A wrong one only wastes the request.
+        const int guess = expert_of(*static_cast<const volatile long long*>(args.ids + own));
+        if (guess < EXPERTS)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(units_of(guess) + threadIdx.x * TILE_BYTES), "n"(TILE_BYTES) : "memory");
+    }
     wait_for_earlier_kernels();
-    const long long expert = args.ids[own];
-    if (expert < 0 || expert >= args.experts) {
+    const long long expert = expert_of(args.ids[own]);
+    if (expert == EXPERTS) {
         const int n = strip * 64 + threadIdx.x;
         if (threadIdx.x < 64 && n < args.outputs) args.y[u64(own) * args.outputs + n] = 0;
         return;
@@ -55,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) grouped(const Ar
     if (!leads) return;
     if (threadIdx.x < 32 && lane % 4 == 0) slots[lane / 4] = row;
 
-    const u8* units = args.units + (u64(expert) * strips + strip) * across * TILE_BYTES;
-    const u32* x = args.x + u64(max(row, 0)) * (args.inputs / 2) + lane % 4;
+    const u8* units = units_of(expert);
+    const u32* x = args.x + u64(max(row, 0) / args.repeats) * (args.inputs / 2) + lane % 4;
     u32 row_scales[2];
     UNROLLED for (int half = 0; half < 2; ++half)
         row_scales[half] = as_bits(args.row_scales[expert * args.outputs + min(strip * 64 + line + 8 * half, args.outputs - 1)]);

@@ -1,0 +1,96 @@
+"""Launching the products of a stack of experts in the tiled layout, and the sum over a token's experts."""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from thinbit.formats.schemes import Scheme, for_activations
+from thinbit.kernels.casts import run as casts
+from thinbit.kernels.experts import sources
+from thinbit.kernels.experts.sources import BAND, Few, Many
+from thinbit.kernels.hopper.recipes import widening_source
+from thinbit.kernels.hopper.units import COLUMNS, ROWS
+from thinbit.kernels.kernel import Problem, Run
+from thinbit.kernels.nvrtc.launch import Function, address, aligned, load
+from thinbit.kernels.nvrtc.source import Source
+
+FEW, MANY, SORT, COMBINE = map(struct.Struct, ("5Q4i", "6Q3i4x", "3Q3i4x", "3Q2I"))
+
+
+def bind(problem: Problem) -> Run:
+    (outputs, inputs), experts, rounded = problem.shape, problem.experts, _rounding(problem.scheme)
+    strips = -(-outputs // ROWS)
+
+    @functools.cache
+    def product(cut: Few | Many) -> Function:
+        source = sources.product(problem.scheme, problem.dtype, experts, cut)
+        return load(source, problem.device, FEW if isinstance(cut, Few) else MANY)
+
+    def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor | None) -> Tensor:
+        assert ids is not None
+        rows, operands = len(ids), (aligned(parts[0]), parts[1], aligned(rounded(x)))
+        cut, y = sources.cut_for(rows, experts, problem.shape), x.new_empty((rows, outputs))
+        sizes = (rows // len(x), inputs, outputs)
+        if isinstance(cut, Few):
+            product(cut)(rows * strips, *map(address, (*operands, ids, y)), rows, *sizes)
+        else:
+            order, groups = _grouped_rows(ids, experts, cut.slots)
+            product(cut)(len(groups) * -(-strips // cut.teams), *map(address, (*operands, order, groups, y)), *sizes)
+        return y
+
+    return run
+
+
+def _grouped_rows(ids: Tensor, experts: int, slots: int) -> tuple[Tensor, Tensor]:
+    """The rows by expert, and as many groups as any routing could need."""
+    count = -(-min(len(ids), len(ids) // slots + experts + 1) // BAND) * BAND
+    order, groups = (ids.new_empty(size, dtype=torch.int32) for size in ((len(ids),), (count, 4)))
+    function = _loaded(ids.device, SORT, sources.sort_rows, experts)
+    function(1, *map(address, (ids, order, groups)), len(ids), slots, count)
+    return order, groups
+
+
+def combine(y: Tensor, shares: Tensor) -> Tensor:
+    """Each token's rows of y, summed by their shares, which are float32 or of y's type. A row is whole eights."""
+    y, shares, out = aligned(y), shares.contiguous(), y.new_empty((len(shares), y.shape[1]))
+    function = _loaded(y.device, COMBINE, sources.combine, y.dtype, shares.dtype, shares.shape[1])
+    eights = out.numel() // 8
+    function(-(-eights // sources.THREADS), *map(address, (y, shares, out)), eights, y.shape[1] // 8)
+    return out
+
+
+@functools.cache
+def _loaded(device: torch.device, fields: struct.Struct, source: Callable[..., Source], *arguments: object) -> Function:
+    return load(source(*arguments), device, fields)
+
+
+def bind_widened(problem: Problem) -> Run:
+    """With dozens of rows for each expert, all are decoded once for torch's grouped product."""
+    (outputs, inputs), rounded = problem.shape, _rounding(problem.scheme)
+    function = load(widening_source(Scheme(problem.scheme.weights), problem.dtype), problem.device)
+
+    def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor | None) -> Tensor:
+        assert ids is not None
+        units, (experts, down, across, _) = aligned(parts[0]), parts[0].shape
+        scales, weight = pad(parts[1], (0, -outputs % ROWS)), x.new_empty((experts, down * ROWS, across * COLUMNS))
+        function(
+            experts * down * across, units.data_ptr(), scales.data_ptr(), weight.data_ptr(), scales.numel(), across
+        )
+        known = (ids >= 0) & (ids < experts)
+        found, order = ids.where(known, experts).sort()
+        ends = torch.searchsorted(found, torch.arange(experts, device=x.device), right=True, out_int32=True)
+        rows = rounded(x)[order // (len(ids) // len(x))]
+        y = torch.nn.functional.grouped_mm(pad(rows, (0, -inputs % COLUMNS)), weight.mT, offs=ends)
+        return x.new_empty((len(ids), outputs)).index_copy_(0, order, y[:, :outputs]).masked_fill_(~known[:, None], 0)
+
+    return run
+
+
+def _rounding(scheme: Scheme) -> Callable[[Tensor], Tensor]:
+    """Activations are rounded to their format and widened again: the weights' bytes bound these products."""
+    spec = for_activations(scheme.activations)
+    return (lambda x: casts.dequantize(casts.quantize(x, spec), x.dtype)) if scheme.dynamic else (lambda x: x)
