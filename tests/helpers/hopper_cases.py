@@ -80,3 +80,18 @@ def run_small():
     for name in ("mxfp6", "mxfp4", "nvfp4", "int8"):
         thinbit.encode(torch.randn(7, 96, device="cuda"), name).decode()
     torch.cuda.synchronize()
+
+
+def run_experts():
+    from transformers import Qwen3MoeConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    layer = Qwen3MoeExperts(Qwen3MoeConfig(hidden_size=656, moe_intermediate_size=80, num_experts=5))
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight, std=0.02)
+    thinbit.quantize(layer.bfloat16(), "int4:g32")
+    layer.cuda()
+    for tokens in (1, 7, 20, 150):
+        shares, chosen = torch.rand(tokens, 6, device="cuda").topk(2)
+        layer(torch.randn(tokens, 656, device="cuda", dtype=torch.bfloat16), chosen, shares)
+    torch.cuda.synchronize()
