@@ -16,11 +16,11 @@ from thinbit.nn.plan import Layer
 SCHEMES = ["int8", "fp8", "fp8:block+fp8:block", "int8+int8", "int4:g32", "int4:sym:f32", "mxfp4", "mxfp6", "nvfp4"]
 
 
-def stack_of(name, shape, dtype, kernel=None):
+def stack_of(name, shape, dtype, route=()):
     scheme, stack = parse(name), QuantStack()
     weight = encode_weight(torch.randn(shape, device="cuda") * shape[-1] ** -0.5, scheme.weights)
-    stack.hold(Stored.of(weight, scheme, dtype, ((None, kernel),) if kernel else ()), dtype, owner=True)
-    assert stack.header.route == ((None, kernel or "hopper_grouped"),)
+    stack.hold(Stored.of(weight, scheme, dtype, route), dtype, owner=True)
+    assert stack.header.route == ((None, "hopper_grouped"),)
     return stack, weight.decode().double()
 
 
@@ -34,13 +34,12 @@ def check(stack, values, ids, repeats):
     torch.testing.assert_close(stack(x, ids).double(), expected, atol=0.04, rtol=0.02)
 
 
-@pytest.mark.parametrize("kernel", [None, "hopper_grouped_widen"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", SCHEMES)
-def test_each_row_meets_its_own_expert(name, dtype, kernel):
-    for outputs, inputs in ((1216, 2304), (70, 384 if "+" in name else 208)):
-        stack, values = stack_of(name, (6, outputs, inputs), dtype, kernel)
-        for rows, repeats in ((1, 1), (18, 2), (33, 3), (100, 1), (200, 8), (900, 2)):
+def test_each_row_meets_its_own_expert(name, dtype):
+    for outputs, inputs in ((3008, 2304), (70, 384 if "+" in name else 208)):
+        stack, values = stack_of(name, (6, outputs, inputs), dtype)
+        for rows, repeats in ((1, 1), (6, 2), (33, 3), (100, 1), (200, 8), (300, 1), (900, 2)):
             # Experts 1 and 5 have no rows, and 6 and -1 are no experts.
             ids = torch.tensor([0, 2, 3, 3, 3, 3, 4, 6, -1], device="cuda")[torch.randint(9, (rows,), device="cuda")]
             check(stack, values, ids, repeats)
@@ -48,8 +47,9 @@ def test_each_row_meets_its_own_expert(name, dtype, kernel):
 
 @pytest.mark.parametrize("experts", [1, 31, 32, 200])
 def test_every_routing_fits_in_the_groups(experts):
-    stack, values = stack_of("fp8", (experts, 64, 128), torch.bfloat16)
-    for rows in (96, 129, 3000):
+    stored_earlier = ((1024, "hopper_grouped"), (None, "hopper_grouped_widen"))
+    stack, values = stack_of("fp8", (experts, 64, 128), torch.bfloat16, stored_earlier)
+    for rows in (31, 64, 129, 3000):
         each = torch.arange(rows, device="cuda")
         for ids in (each * 0, each % (experts + 1), each.clamp(max=experts), each * 0 - 1):
             check(stack, values, ids, 1)
@@ -92,17 +92,18 @@ def test_a_mixture_runs_in_a_graph_and_agrees_with_the_cpu(kind):
 
 def test_autoquant_times_every_kernel_of_experts():
     model, batches = tiny("qwen3_moe").bfloat16().cuda(), [{"input_ids": torch.randint(256, (2, 8)).cuda()}] * 2
-    plan = thinbit.autoquant(model, batches, budget=1, schemes=["fp8"], max_bytes=200_000)
-    assert plan["model.layers.0.mlp.experts"].scheme == "fp8" and "failed" not in str(plan)
+    plan = thinbit.autoquant(model, batches, budget=1, schemes=["fp8"], bits=10)
+    assert plan["model.layers.0.mlp.experts"].kernels == ((None, "hopper_grouped"),) and "failed" not in str(plan)
 
 
 @pytest.mark.parametrize("scheme", ["int4:g32", "fp8+fp8"])
 def test_a_model_quantized_on_the_cpu_is_offloaded_to_or_loaded_on_the_gpu(tmp_path, scheme):
-    model, ids = tiny("llama").bfloat16(), batch_for("llama")["input_ids"].cuda()
-    model.save_pretrained(tmp_path / "float")
+    load, ids = transformers.AutoModelForCausalLM.from_pretrained, batch_for("llama")["input_ids"].cuda()
+    tiny("llama").bfloat16().save_pretrained(tmp_path / "float")
+    model = load(tmp_path / "float")  # with RoPE's frequencies in float32, as in the others
     thinbit.quantize(model, scheme)
     thinbit.save(model, tmp_path / "out")
-    expected, load = copy.deepcopy(model).cuda()(ids).logits, transformers.AutoModelForCausalLM.from_pretrained
+    expected = copy.deepcopy(model).cuda()(ids).logits
     places = {"model.layers.1": "cpu"} | dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm"], 0)
     places |= {"model.rotary_emb": 0, "lm_head": 0}
     for other in (
@@ -112,5 +113,5 @@ def test_a_model_quantized_on_the_cpu_is_offloaded_to_or_loaded_on_the_gpu(tmp_p
         load(tmp_path / "out", device_map=places),
         load(tmp_path / "float", device_map=places, quantization_config=thinbit.ThinbitConfig(scheme)),
     ):
-        assert relative(other(ids).logits, expected) < 0.05
+        assert relative(other(ids).logits, expected) < 0.01
         assert other.model.layers[1].mlp.up_proj.header.route[0][1].startswith("hopper")

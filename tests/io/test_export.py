@@ -6,6 +6,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 from support import batch_for, on_reference_kernels, python, relative, tiny
 
 import thinbit
@@ -92,6 +93,8 @@ def test_transformers_gives_the_same_logits_without_thinbit_and_so_does_loading_
     for name, (folder, model) in found.items():
         theirs, ours = torch.load(f"{folder}.pt"), on_reference_kernels(copy.deepcopy(model))(ids).logits
         allowed = DYNAMIC.get(name, 0.04 if name in IN_BFLOAT16 else 1e-4)
+        if name == "mixtral" and transformers.__version__.startswith("5.17."):
+            allowed = 0.01  # it rounds fp8 experts to bfloat16
         if isinstance(theirs, str) or not relative(theirs, ours) < allowed:
             faults[name] = theirs if isinstance(theirs, str) else relative(theirs, ours)
         loaded = thinbit.load(folder)

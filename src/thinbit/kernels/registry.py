@@ -25,7 +25,7 @@ KERNELS = {
         int8_columns.SUMS,
         int8_columns.WIDENED,
         int4.KERNEL,
-        *hopper.GROUPED,
+        hopper.GROUPED,
         *hopper.KERNELS,
         cuda.GEMV,
         cuda.FEW_ROWS,

@@ -3,8 +3,8 @@
 //
 // There is a block for each row and each 64 outputs. Of the rows that name one expert, every eighth does the work of
 // itself and the next seven, and the others' blocks end at once. So nothing is sorted, and no count comes to the host.
-// The block's TEAMS take the units of a strip in turn, DEPTH at a time, and their sums meet in float32, in a fixed
-// order. While the kernel before it still runs, it asks L2 for the strip's first AHEAD units.
+// The block's TEAMS take the units of a strip in turn, two at a time, and their sums meet in float32, in a fixed
+// order.
 #include "experts/groups.cuh"
 #include "hopper/decode.cuh"
 
@@ -18,6 +18,7 @@ struct Arguments {
 };
 
 constexpr int SLOTS = 8;  // the tensor core's columns
+constexpr int DEPTH = 2;
 
 // The row for this lane's slot, or -1. `leads` says whether the block has any work.
 DEVICE int row_of_slot(const Arguments& args, int own, long long expert, bool& leads) {
@@ -45,14 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const A
     const int strips = ceil_div(args.outputs, 64), across = ceil_div(args.inputs, 128);
     const int own = blockIdx.x / strips, strip = blockIdx.x % strips;
     const int lane = threadIdx.x % 32, team = threadIdx.x / 128, line = threadIdx.x % 128 / 32 * 16 + lane / 4;
-    const auto units_of = [&](int expert) { return args.units + (u64(expert) * strips + strip) * across * TILE_BYTES; };
     let_next_kernel_start();
-    if (threadIdx.x < min(AHEAD, across)) {
-        // The id may not be written yet. A wrong one only wastes the request.
-        const int guess = expert_of(*static_cast<const volatile long long*>(args.ids + own));
-        if (guess < EXPERTS)
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(units_of(guess) + threadIdx.x * TILE_BYTES), "n"(TILE_BYTES) : "memory");
-    }
     wait_for_earlier_kernels();
     const long long expert = expert_of(args.ids[own]);
     if (expert == EXPERTS) {
@@ -65,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const A
     if (!leads) return;
     if (threadIdx.x < 32 && lane % 4 == 0) slots[lane / 4] = row;
 
-    const u8* units = units_of(expert);
+    const u8* units = args.units + (u64(expert) * strips + strip) * across * TILE_BYTES;
     const u32* x = args.x + u64(max(row, 0) / args.repeats) * (args.inputs / 2) + lane % 4;
     u32 row_scales[2];
     UNROLLED for (int half = 0; half < 2; ++half)

@@ -2,7 +2,8 @@
 // 64 rows for each, and by the tensor cores past that.
 //
 // A block multiplies one group's rows, which it gathers, by a strip of 64 outputs for each of its TEAMS warpgroups.
-// BAND groups take a strip together, so that an expert with several is read from memory once.
+// BAND groups take a strip together, so that an expert with several is read from memory once. While the tensor core
+// multiplies STEPS fragments, a warp decodes the next.
 #include "experts/groups.cuh"
 #include "hopper/decode.cuh"
 #include "hopper/ptx.cuh"
@@ -87,7 +88,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) many_rows(const 
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         publish_to_copy_engine();
         __syncthreads();
-        if constexpr (EARLY) fetch(k + STAGES - 1, free);
         Unit unit;
         unit.load(reinterpret_cast<const u8*>(shared.w[stage][team]));
         const Operand x(shared.x[stage]);
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) many_rows(const 
             mma_begin();
             UNROLLED for (int i = 0; i < STEPS; ++i) mma(sums, values[i], x.at((first + i) / 4 * SLOTS * 128 + (first + i) % 4 * 32), true);
             mma_commit();
-            if (!EARLY && first == 0) fetch(k + STAGES - 1, free);
+            if (first == 0) fetch(k + STAGES - 1, free);
             mma_wait<1>();
         }
         mma_wait<0>();

@@ -6,14 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from thinbit.formats.schemes import Scheme, for_activations
 from thinbit.kernels.casts import run as casts
 from thinbit.kernels.experts import sources
 from thinbit.kernels.experts.sources import BAND, Few, Many
-from thinbit.kernels.hopper.recipes import widening_source
-from thinbit.kernels.hopper.units import COLUMNS, ROWS
+from thinbit.kernels.hopper.units import ROWS
 from thinbit.kernels.kernel import Problem, Run
 from thinbit.kernels.nvrtc.launch import Function, address, aligned, load
 from thinbit.kernels.nvrtc.source import Source
@@ -66,28 +64,6 @@ def combine(y: Tensor, shares: Tensor) -> Tensor:
 @functools.cache
 def _loaded(device: torch.device, fields: struct.Struct, source: Callable[..., Source], *arguments: object) -> Function:
     return load(source(*arguments), device, fields)
-
-
-def bind_widened(problem: Problem) -> Run:
-    """With dozens of rows for each expert, all are decoded once for torch's grouped product."""
-    (outputs, inputs), rounded = problem.shape, _rounding(problem.scheme)
-    function = load(widening_source(Scheme(problem.scheme.weights), problem.dtype), problem.device)
-
-    def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor | None) -> Tensor:
-        assert ids is not None
-        units, (experts, down, across, _) = aligned(parts[0]), parts[0].shape
-        scales, weight = pad(parts[1], (0, -outputs % ROWS)), x.new_empty((experts, down * ROWS, across * COLUMNS))
-        function(
-            experts * down * across, units.data_ptr(), scales.data_ptr(), weight.data_ptr(), scales.numel(), across
-        )
-        known = (ids >= 0) & (ids < experts)
-        found, order = ids.where(known, experts).sort()
-        ends = torch.searchsorted(found, torch.arange(experts, device=x.device), right=True, out_int32=True)
-        rows = rounded(x)[order // (len(ids) // len(x))]
-        y = torch.nn.functional.grouped_mm(pad(rows, (0, -inputs % COLUMNS)), weight.mT, offs=ends)
-        return x.new_empty((len(ids), outputs)).index_copy_(0, order, y[:, :outputs]).masked_fill_(~known[:, None], 0)
-
-    return run
 
 
 def _rounding(scheme: Scheme) -> Callable[[Tensor], Tensor]:

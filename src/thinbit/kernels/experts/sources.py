@@ -10,43 +10,46 @@ from thinbit.kernels.nvrtc.source import Source
 
 THREADS = 128
 BAND = 4
+MAX_STAGES = 4
 
 
 class Few(NamedTuple):
-    """few_rows.cu explains the fields."""
+    """few_rows.cu explains the teams. `resident` blocks fit on an SM."""
 
     teams: int
-    depth: int
     resident: int
-    ahead: int = 0
 
 
 class Many(NamedTuple):
-    """many_rows.cu explains the fields."""
+    """many_rows.cu explains the fields. A group has at most `slots` rows."""
 
     slots: int
     teams: int
     resident: int
-    stages: int = 4
-    steps: int = 4
-    early: bool = False
+    steps: int
+
+
+MANY = (Many(16, 1, 4, 4), Many(32, 2, 2, 4), Many(64, 2, 2, 4), Many(96, 4, 1, 2), Many(128, 4, 1, 1))
 
 
 def cut_for(rows: int, experts: int, shape: tuple[int, int]) -> Few | Many:
-    if rows <= min(128, 3 * experts):
-        return Few(3, 2, 2, 16) if rows * shape[0] <= 64 * 264 else Few(1, 2, 5)
-    slots = next((slots for slots in (16, 32, 64) if rows * 3 <= slots * experts * 2), 128)
-    return Many(slots, 2, 2, steps=2 if slots == 128 else 4)
+    """As measured at the shapes of Qwen3-30B-A3B and Mixtral-8x7B. A group has room for 1.5 times the mean."""
+    if rows > min(64, experts):
+        return next((cut for cut in MANY if 1.5 * rows <= cut.slots * experts), MANY[-1])
+    one_wave = rows * shape[0] <= 64 * 2 * 132
+    return Few(3, 2) if one_wave or shape[1] >= 4096 else Few(1, 5)
 
 
 def product(scheme: Scheme, dtype: torch.dtype, experts: int, cut: Few | Many) -> Source:
     recipe = recipe_for(Scheme(scheme.weights), dtype)
+    if cut == Few(3, 2) and scheme.weights.format.name == "int8" and scheme.weights.group:
+        cut = Few(2, 2)  # three teams would spill
     constants = {**recipe.constants, "TILE_BYTES": recipe.tile_bytes, "EXPERTS": experts}
     constants |= {name.upper(): value for name, value in cut._asdict().items()}
     if isinstance(cut, Few):
         return Source.of("experts/few_rows.cu", constants, threads=128 * cut.teams)
     stage, rest = cut.slots * 256 + cut.teams * recipe.tile_bytes, cut.slots * 8
-    stages = min(cut.stages, (SM_SHARED_BYTES // cut.resident - 1024 - rest) // stage)
+    stages = min(MAX_STAGES, (SM_SHARED_BYTES // cut.resident - 1024 - rest) // stage)
     return Source.of(
         "experts/many_rows.cu",
         constants | {"STAGES": stages, "BAND": BAND},

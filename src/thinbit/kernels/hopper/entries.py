@@ -97,8 +97,11 @@ KERNELS = (
     _kernel(name="hopper_rounded", serves=_rounded, layout=TILED, bind=_lazy("bind_rounded")),
     _kernel(name="hopper_widen", serves=_weight_only, layout=TILED, bind=_lazy("bind_widened")),
 )
-_grouped = partial(_kernel, serves=_tiles, refusal=_grouped_refusal, layout=TILED, grouped=True)
-GROUPED = (
-    _grouped(name="hopper_grouped", bind=_lazy("bind", module="experts.run")),
-    _grouped(name="hopper_grouped_widen", bind=_lazy("bind_widened", module="experts.run"), default_rows=0),
+GROUPED = _kernel(
+    name="hopper_grouped",
+    serves=_tiles,
+    refusal=_grouped_refusal,
+    layout=TILED,
+    bind=_lazy("bind", module="experts.run"),
+    grouped=True,
 )
