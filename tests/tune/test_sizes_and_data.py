@@ -11,6 +11,7 @@ from torch import nn
 
 import thinbit
 from thinbit import ThinbitError
+from thinbit.rounding import calibrate
 
 
 class Sum(nn.Module):
@@ -67,6 +68,13 @@ def test_calibration_buys_speed_in_the_same_budget(scripted):
     fast = thinbit.autoquant(calibrated, batches(), budget=0.03, calibration=batches(2))
     assert fast.calibrated and not slow.calibrated and fast.result.seconds < 0.8 * slow.result.seconds
     assert relative(calibrated(x), plain(x)) <= 0.03
+
+
+def test_with_the_budget_lifted_only_the_winning_scheme_is_calibrated(scripted, monkeypatch):
+    rounded, round_weight = [], calibrate.round_weight
+    monkeypatch.setattr(calibrate, "round_weight", lambda *args: rounded.append(str(args[1])) or round_weight(*args))
+    plan = thinbit.autoquant(Sum(6, 1.2), batches(), budget=float("inf"), calibration=batches(2))
+    assert plan.calibrated and rounded == [layer.scheme for layer in plan]
 
 
 @pytest.mark.parametrize("budget", [0.015, 0.04])

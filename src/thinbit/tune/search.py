@@ -71,6 +71,14 @@ class Space:
         plans = [{site: m.options[kind] for site, m in self.menus.items() if kind in m.options} for kind in kinds]
         return sorted((plan for plan in plans if self.saved_bytes(plan) + self.spare_bytes >= 0), key=self.time)
 
+    def fastest_menus(self) -> dict[Site, Menu]:
+        """Only the options of the fastest mixed and uniform assignments. Without a budget, no other can win."""
+        plans = [self.best(math.inf) or {}, *self.uniform()[:1]]
+        return {
+            site: Menu(menu.float_microseconds, {plan[site].kind: plan[site] for plan in plans if site in plan})
+            for site, menu in self.menus.items()
+        }
+
     def worthwhile(self, assignment: Assignment) -> bool:
         """Whether it is needed for the cap, or promises a gain. Without a promise, a measured gain is only noise."""
         return bool(assignment) and (self.spare_bytes < 0 or self.time(assignment) < self.time({}) * (1 - MIN_GAIN))

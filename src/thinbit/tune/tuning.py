@@ -129,12 +129,15 @@ class Tuning:
             wanted = {
                 s: list(m.options.values()) if every_option else self.offered.get(s, []) for s, m in self.judged.items()
             }
+            usable = self.judged
+            if not priced:
+                for option in (option for options in wanted.values() for option in options):
+                    option.error = 0.0
+                usable = possible.fastest_menus()
             if extra is not None:
                 # A uniform plan gives a scheme to every layer, even to one that gains nothing from it.
                 used = {option.kind.scheme for options in wanted.values() for option in options}
-                each = {
-                    site: [k.scheme for k in menu.options if k.scheme in used] for site, menu in self.judged.items()
-                }
+                each = {site: [k.scheme for k in menu.options if k.scheme in used] for site, menu in usable.items()}
                 changeable = changeable_modules(model, self.sites, skipped_modules(model, skip)) if fold else {}
                 self.subject.rounding = calibrate(
                     model,
@@ -145,9 +148,7 @@ class Tuning:
                     likely={option.kind.scheme for options in self.offered.values() for option in options},
                 )
             self.unseen: set[Site] = sensitivity.price(self.subject, wanted, fit) if priced else set()
-        for option in () if priced else (option for options in wanted.values() for option in options):
-            option.error = 0.0
-        self.space = Space({s: m for s, m in self.judged.items() if s not in self.unseen}, siblings, spare_bytes)
+        self.space = Space({s: m for s, m in usable.items() if s not in self.unseen}, siblings, spare_bytes)
         self.cut_short = self.stopwatch.ran_out or clock.left(sensitivity.TIME_SHARE) <= 0
 
     def choose(self, budget: float | None, *, cap_first: bool = False) -> Decision:
