@@ -114,3 +114,24 @@ def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, sc
     reason = registry.why_slow(problem, route)
     assert route[-1][1] == "hopper_widen" or scheme not in ("mxfp6", "nvfp4")
     assert route[0][1] == kernel and (why in reason if why else reason is None)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "inputs", "stored", "why"),
+    [
+        ("fp8+fp8", 128, (), None),
+        ("int4", 128, ((None, "hopper_grouped_widen"),), None),
+        ("int4", 128, ((None, "hopper_weight_only"),), "as the plan asks"),
+        ("int8", 136, (), "a multiple of 16"),
+        ("fp8+fp8:tensor", 128, (), "one scale would cover"),
+        ("fp8:2of4+fp8", 128, (), "no 2:4"),
+    ],
+)
+def test_experts_get_the_grouped_kernel_or_a_reason(monkeypatch, scheme, inputs, stored, why):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.cuda.entries.missing_tool", lambda: None)
+    problem = Problem(parse(scheme), (64, inputs), torch.bfloat16, torch.device("cuda", 0), 8)
+    route = registry.choose_route(problem, stored)
+    reason = registry.why_slow(problem, stored or route)
+    assert why in reason if why else (route, reason) == (((None, "hopper_grouped"),), None)

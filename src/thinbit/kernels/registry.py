@@ -132,9 +132,11 @@ def source_digest() -> str:
 
 def why_slow(problem: Problem, route: Route) -> str | None:
     """Why a route lacks the device's first choice of kernel, or holds only those that decode on every call."""
+    if any(name not in KERNELS for _, name in route):  # in a model that an earlier version pickled
+        route = choose_route(problem)
     if any(KERNELS[name].device for _, name in route):
         if problem.experts and problem.device.type == "cuda":
-            return None if KERNELS[route[0][1]].grouped else "runs expert by expert, and waits for the GPU"
+            return None if KERNELS[route[0][1]].grouped else _why_expert_by_expert(problem)
         first = meant_for(problem)[0]
         refusal = first.refusal(problem)
         return refusal and f"not on {first.name}: {refusal}"
@@ -144,3 +146,10 @@ def why_slow(problem: Problem, route: Route) -> str | None:
     if any(kernel.device and kernel.default_rows != 0 for kernel in able(problem)):
         return "decodes on every call, as the plan asks"
     return f"decodes on every call; {problem.device.type} has no fast kernel for this scheme"
+
+
+def _why_expert_by_expert(problem: Problem) -> str:
+    grouped = hopper.GROUPED
+    refusal = grouped.refusal(problem) if grouped.serves(problem.scheme) else "takes no 2:4 weights"
+    why = f"; {grouped.name}: {refusal}" if refusal else f", as the plan asks; {grouped.name} would not"
+    return f"runs expert by expert, and waits for the GPU{why}"

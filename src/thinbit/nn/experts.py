@@ -127,7 +127,8 @@ def _is_swiglu(layer: Any) -> bool:
     """Whether the gate is transformers' default, with a SiLU that nothing listens to."""
     if getattr(layer._apply_gate, "__name__", "") != "_default_apply_gate":
         return False
-    act = layer.act_fn
+    if (act := layer.act_fn) is nn.functional.silu:
+        return True
     return type(act).__name__ in ("SiLU", "SiLUActivation") and not act._forward_hooks and not act._forward_pre_hooks
 
 

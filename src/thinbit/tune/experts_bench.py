@@ -43,7 +43,8 @@ class ExpertsBench:
         outputs, inputs = self.site.stacks[1].shape[1:]
         if refusal := kernel.refusal(replace(problem, shape=(outputs, inputs))):
             return refusal
-        layer, call = self._layer(problem.scheme, kernel), self._call(replace(shape, rows=min(shape.rows, 2)))
+        checked = min(shape.rows, 128 if kernel.grouped else 2)  # a grouped kernel has other code for many rows
+        layer, call = self._layer(problem.scheme, kernel), self._call(replace(shape, rows=checked))
         expected = self._layer(problem.scheme, REFERENCE).forward(*call).float()
         if not (layer.forward(*call) - expected).norm() <= TOLERANCE * expected.norm():
             raise ArithmeticError("its result differs from the reference kernel's")
