@@ -1,5 +1,8 @@
 """What can be checked of the CUDA C++ kernels without a GPU."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 from hopper_cases import CAST_FORMATS, KERNEL_OF, NATIVE, assert_compiles, some
@@ -135,3 +138,25 @@ def test_experts_get_the_grouped_kernel_or_a_reason(monkeypatch, scheme, inputs,
     route = registry.choose_route(problem, stored)
     reason = registry.why_slow(problem, stored or route)
     assert why in reason if why else (route, reason) == (((None, "hopper_grouped"),), None)
+
+
+def test_autoquant_compiles_ahead_the_very_products_that_it_will_load(monkeypatch):
+    from thinbit.kernels.hopper import bind, product
+    from thinbit.measure.cache import Shape
+    from thinbit.tune.capture import problem_of
+    from thinbit.tune.stopwatch import Stopwatch
+    from thinbit.tune.subject import Clock
+
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
+    built, loaded = [], set()
+    monkeypatch.setattr(compiler, "build", lambda source, _: built.append(source) or (b"code", ""))
+    monkeypatch.setattr(product, "load", lambda source, *_: loaded.add(source.text) or mock.Mock())
+    stopwatch, schemes = Stopwatch(torch.device("cpu"), Clock(None)), [parse("int4"), parse("fp8+fp8")]
+    stopwatch.device = torch.device("cuda", 0)
+    shapes = [Shape(rows=rows, in_features=4096, out_features=1024, dtype="bfloat16", bias=False) for rows in (1, 200)]
+    for _ in range(2):
+        stopwatch.compile_ahead(shapes, schemes)
+    for shape, scheme, rank in itertools.product(shapes, schemes, range(3)):
+        bind.products(problem_of(shape, scheme, stopwatch.device), rank)(shape.rows)
+    assert sorted(built) == sorted(loaded) and len(built) > 4

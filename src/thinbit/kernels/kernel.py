@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme, Spec
+from thinbit.kernels.nvrtc.source import Source
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 FP8 = ("fp8", "fp8_e5m2")
@@ -83,6 +84,8 @@ class Kernel:
     """Sets `default_rows`, where that depends on the scheme."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
+    source: Callable[[Problem, int], Source | None] | None = None
+    """What it would compile for an H100 at a count of rows, so that autoquant can compile many side by side."""
     grouped: bool = False
     """It runs all experts at once: its parts are stacked, and in place of a bias it takes each row's expert.
     Where there are k times as many of those as rows of x, each row of x stands for k rows."""

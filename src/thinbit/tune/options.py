@@ -79,6 +79,7 @@ def time_options(
     floats: dict[Shape, float | None] = {}
     times: dict[tuple[Shape, Scheme], dict[str, float]] = {}
     with bar("Timing kernels", len(shapes) * len(schemes)) as advance:
+        stopwatch.compile_ahead(shapes, schemes)
         for shape in shapes:
             floats[shape] = stopwatch.float_time(shape)
             for scheme in schemes:

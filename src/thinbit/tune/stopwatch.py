@@ -1,8 +1,10 @@
 """Step 2: the time of one kernel at one shape, through a real layer, measured once and kept on disk."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +23,13 @@ from thinbit.measure.timing import copies_for_cold_cache, microseconds
 from thinbit.nn.convert import convert
 from thinbit.nn.layers import Stored
 from thinbit.nn.sites import Site
-from thinbit.tune.capture import dtype_of, problem_of
+from thinbit.tune.capture import dtype_of, problem_of, rows_of_kernel
 from thinbit.tune.experts_bench import ExpertsBench
 from thinbit.tune.subject import Clock
 
 FLOAT_KERNEL = "torch"
 TIME_SHARE = 0.45
+COMPILING_SHARE = 0.2
 CHECKED_ROWS = 64
 TOLERANCE = 0.03
 """Of the outputs' mean size, plus as much of each output. Several times what bfloat16 rounding can explain."""
@@ -49,6 +52,24 @@ class Stopwatch:
         """For each shape of experts, a layer that has it."""
         self._known: dict[tuple[Shape, str, str], Timing] = {}
         self._bench: _Bench | ExpertsBench | None = None
+
+    def compile_ahead(self, shapes: Iterable[Shape], schemes: Sequence[Scheme]) -> None:
+        """One by one, compiling the candidates would take longer than timing them."""
+        sources = []
+        for shape, scheme in itertools.product(shapes, schemes):
+            problem = problem_of(shape, scheme, self.device)
+            for kernel in registry.meant_for(problem):
+                if (
+                    kernel.source
+                    and not kernel.refusal(problem)
+                    and not self.cache.find(shape, str(scheme), kernel.name)
+                ):
+                    with contextlib.suppress(Exception):  # timing it will report that
+                        sources.append(kernel.source(problem, rows_of_kernel(shape, kernel.grouped)))
+        if texts := [source.text for source in sources if source]:
+            from thinbit.kernels.nvrtc.compiler import compile_ahead
+
+            compile_ahead(texts, "sm_90a", lambda: self.clock.left(COMPILING_SHARE) > 0)
 
     def float_time(self, shape: Shape) -> float | None:
         return self._timing(shape, "float", FLOAT_KERNEL, lambda bench: bench.time_float(shape)).microseconds

@@ -19,6 +19,7 @@ from thinbit.kernels.hopper.units import COLUMNS as UNIT_COLUMNS
 from thinbit.kernels.hopper.units import ROWS as UNIT_ROWS
 from thinbit.kernels.kernel import Problem, Run
 from thinbit.kernels.nvrtc.launch import aligned, load
+from thinbit.kernels.nvrtc.source import Source
 
 
 def bind(problem: Problem, rank: int = 0) -> Run:
@@ -59,17 +60,23 @@ def products(problem: Problem, rank: int = 0) -> Callable[[int], Product]:
     def tiled(tiling: Tiling) -> Product:
         return Product(problem, recipe, tiling)
 
-    @functools.lru_cache(1024)
-    def for_rows(rows: int) -> Product:
-        if rank == 0 and rows > WAVE_ROWS and recipe.is_dense_by_row and min(problem.shape) >= 1024:
-            processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
-            return tiled(fewest_waves(rows, problem.shape[0], processors, promotes=recipe.promotes))
-        step = bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1)
-        tiling = ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1]
-        short = tiling if problem.scheme.dynamic else tiling.shortened(rows)
-        return tiled(short if recipe.source(short, problem.shape[0]) else tiling)
+    return functools.lru_cache(1024)(lambda rows: tiled(_tiling(problem, rows, rank)))
 
-    return for_rows
+
+def source(problem: Problem, rows: int, rank: int = 0) -> Source | None:
+    """Of the product that `bind` runs for this count of rows."""
+    return recipe_for(problem.scheme, problem.dtype).source(_tiling(problem, rows, rank), problem.shape[0])
+
+
+def _tiling(problem: Problem, rows: int, rank: int) -> Tiling:
+    recipe = recipe_for(problem.scheme, problem.dtype)
+    if rank == 0 and rows > WAVE_ROWS and recipe.is_dense_by_row and min(problem.shape) >= 1024:
+        processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
+        return fewest_waves(rows, problem.shape[0], processors, promotes=recipe.promotes)
+    step = bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1)
+    tiling = ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1]
+    short = tiling if problem.scheme.dynamic else tiling.shortened(rows)
+    return short if recipe.source(short, problem.shape[0]) else tiling
 
 
 def input_cast(problem: Problem) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:

@@ -3,13 +3,14 @@
 import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
 from thinbit.formats.schemes import BLOCK, FORMATS, Scheme, for_activations
 from thinbit.kernels.casts.sources import Cast
 from thinbit.kernels.hopper.units import TILED
-from thinbit.kernels.kernel import CANONICAL, FP8, Kernel, Layout, Problem, Run, is_plain
+from thinbit.kernels.kernel import CANONICAL, FP8, Kernel, Layout, Problem, is_plain
 from thinbit.kernels.nvrtc.tools import missing_tool
 
 MAX_EXPERTS = 4000
@@ -73,8 +74,8 @@ def _grouped_refusal(problem: Problem) -> str | None:
     return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
 
 
-def _lazy(function: str, *arguments: int, module: str = "hopper.bind") -> Callable[[Problem], Run]:
-    return lambda problem: getattr(importlib.import_module(f"thinbit.kernels.{module}"), function)(problem, *arguments)
+def _lazy(function: str, *last: int, module: str = "hopper.bind") -> Callable[..., Any]:
+    return lambda *first: getattr(importlib.import_module(f"thinbit.kernels.{module}"), function)(*first, *last)
 
 
 _kernel = partial(Kernel, device="cuda", refusal=_refusal)
@@ -84,10 +85,9 @@ def _with_runners_up(
     name: str, serves: Callable[[Scheme], bool], layout: Layout, limit: Callable[[Scheme], int | None] | None = None
 ) -> Iterator[Kernel]:
     """`NAME_2` and `NAME_3` take the second and third likeliest tilings, so that autoquant can measure those too."""
-    yield _kernel(name=name, serves=serves, layout=layout, bind=_lazy("bind"), default_rows_of=limit)
-    for rank in (1, 2):
-        bind = _lazy("bind", rank)
-        yield _kernel(name=f"{name}_{rank + 1}", serves=serves, layout=layout, bind=bind, default_rows=0)
+    for rank in range(3):
+        kernel = partial(_kernel, serves=serves, layout=layout, bind=_lazy("bind", rank), source=_lazy("source", rank))
+        yield kernel(name=f"{name}_{rank + 1}", default_rows=0) if rank else kernel(name=name, default_rows_of=limit)
 
 
 KERNELS = (

@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from thinbit.measure import cache
 
 KERNELS = Path(__file__).parent.parent
 DIGEST_BYTES = hashlib.sha256().digest_size
+MAX_THREADS = 16
 
 
 def cubin(source: str, architecture: str) -> bytes:
@@ -28,6 +32,18 @@ def cubin(source: str, architecture: str) -> bytes:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(path, hashlib.sha256(binary).digest() + binary)
     return binary
+
+
+def compile_ahead(sources: Iterable[str], architecture: str, in_time: Callable[[], bool]) -> None:
+    """Fills the cache on all cores. A source that does not compile is left to fail where it is used."""
+
+    def one(source: str) -> None:
+        with contextlib.suppress(RuntimeError):
+            if in_time():
+                cubin(source, architecture)
+
+    with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(one, dict.fromkeys(sources)))
 
 
 def build(source: str, architecture: str) -> tuple[bytes, str]:
