@@ -113,5 +113,5 @@ def test_a_model_quantized_on_the_cpu_is_offloaded_to_or_loaded_on_the_gpu(tmp_p
         load(tmp_path / "out", device_map=places),
         load(tmp_path / "float", device_map=places, quantization_config=thinbit.ThinbitConfig(scheme)),
     ):
+        assert {layer.mlp.up_proj.header.route[0][1][:6] for layer in other.model.layers} == {"hopper"}
         assert relative(other(ids).logits, expected) < 0.01
-        assert other.model.layers[1].mlp.up_proj.header.route[0][1].startswith("hopper")

@@ -2,7 +2,7 @@ import accelerate
 import pytest
 import torch
 from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
-from support import batch_for, tiny
+from support import batch_for, quantized_linear, tiny
 
 import thinbit
 
@@ -38,3 +38,19 @@ def test_an_offloaded_model_gives_the_same_output_and_comes_back(tmp_path, kind,
     remove_hook_from_module(model, recurse=True)
     thinbit.save(model, tmp_path / "out")
     assert torch.equal(thinbit.load(tmp_path / "out")(**batch).logits, expected)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(
+    ("scheme", "planned", "kernel"),
+    [("fp8+fp8", None, "hopper_8bit"), ("fp8", None, "hopper_weight_only"), ("fp8", "reference", "reference")],
+)
+def test_a_hook_on_a_gpu_replaces_only_the_hosts_default_kernel(monkeypatch, offload, scheme, planned, kernel):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.cuda.entries.missing_tool", lambda: None)
+    _, layer = quantized_linear(128, 64, scheme, torch.bfloat16, kernel=planned)
+    weights = accelerate.utils.PrefixedDataset(layer.state_dict(), "")
+    layer._hf_hook = accelerate.hooks.AlignDevicesHook("cuda:0", offload=offload, weights_map=weights)
+    assert layer.header.route == ((None, kernel),)

@@ -141,7 +141,9 @@ class Quantized(nn.Module):
         """Makes the layer ready for the device on which one of accelerate's hooks runs it."""
         old, dtype, device = self.header, self._like.dtype, offload.device_of(hook) or self._like.device
         spec, shape = old.scheme.weights, old.whole_shape
-        route = registry.choose_route(old.problem(dtype, device), old.route)
+        # accelerate has already moved the tensors, so nothing else tells that the route was only the host's default.
+        on_host = registry.choose_route(old.problem(dtype, torch.device("cpu")))
+        route = registry.choose_route(old.problem(dtype, device), () if old.route == on_host else old.route)
         header = replace(old, route=route, layout=registry.layout_of(route).name)
         if hook.offload:
             # A hook that was given no weights took the parameters themselves, in a plain dictionary.
@@ -151,7 +153,10 @@ class Quantized(nn.Module):
             hook.weights_map = offload.LaidOut(source, self._shared.names, partial(_packed, header, device))
             types = weight_types(spec, shape).items()
             weight = weight_of(spec, shape, {n: torch.empty(s, dtype=t or dtype, device="meta") for n, (s, t) in types})
-        elif header.layout == old.layout or self._parts()[0].is_meta:
+        elif header.layout == old.layout:
+            self._shared.key = header.key
+            return
+        elif self._parts()[0].is_meta:
             return
         else:
             weight = self.encoded()
