@@ -64,6 +64,18 @@ def test_folding_rescues_8_bit_activations_and_is_saved(tmp_path, dtype, fused):
     assert torch.equal(loaded(**batch).logits, model(**batch).logits) and Plan.of(loaded).calibrated
 
 
+def test_a_rare_token_with_one_huge_channel_keeps_its_other_channels():
+    """A language model's first token is like this. At plain int8's step, all the others would round to zero."""
+    plain, x = nn.Sequential(nn.RMSNorm(256), nn.Linear(256, 64, bias=False)), torch.randn(1024, 256)
+    plain.requires_grad_(False)[1].weight[:, 0] = 0
+    x[::64, 0], x[1, 1:] = 1000, 0
+    model, narrow = copy.deepcopy(plain), copy.deepcopy(plain)
+    thinbit.quantize(model, "int8+int8", calibration=[x])
+    assert relative(model(x[::64]), plain(x[::64])) < 0.1 and relative(model(x[2:64]), plain(x[2:64])) < 0.02
+    thinbit.quantize(narrow, "int4+int8", calibration=[x])
+    assert narrow[0].weight[0] > 4 * model[0].weight[0]  # four bits have no range to spare for it
+
+
 def test_skipped_modules_keep_their_bits_and_float_siblings_their_function():
     plain, skip = with_loud_channels(tiny("llama")), ["*.0.input_layernorm", "*.k_proj", "*.1.mlp"]
     _, model, _ = error_of(plain, "int8", calibration=data("llama"), skip=skip)

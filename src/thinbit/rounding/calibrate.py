@@ -141,8 +141,9 @@ def _finish(
             return None
         schemes = [scheme for site in readers for scheme in wanted[site]]
         schemes = [scheme for scheme in schemes if scheme in likely] or schemes
+        moments = heard[readers[0]]
         with torch.autocast(visit.device.type, enabled=False):
-            return choose_fold(link, factor_of(heard[readers[0]], schemes[0].weights.sparse, False), schemes)
+            return choose_fold(link, factor_of(moments, schemes[0].weights.sparse, False), moments.peaks, schemes)
 
     if changeable and not is_linear(visit.block):
         probe = Probe(visit)

@@ -76,7 +76,7 @@ class Folds:
             yield parameter, values.to(parameter.dtype)
 
 
-def choose_fold(link: Link, factor: Factor, schemes: Sequence[Scheme]) -> Fold | None:
+def choose_fold(link: Link, factor: Factor, peaks: Tensor, schemes: Sequence[Scheme]) -> Fold | None:
     """One that suits all the schemes that the readers may get. None if they gain nothing, or a value would overflow."""
     for_weights = max((_power(scheme.weights) for scheme in schemes), default=0.0)
     for_inputs = max((_power(scheme.activations) for scheme in schemes), default=0.0)
@@ -85,6 +85,8 @@ def choose_fold(link: Link, factor: Factor, schemes: Sequence[Scheme]) -> Fold |
     columns = len(link.channels)
     # Feedback makes up for part of a weight's error, and for none of an input's.
     costs = (factor.energy if for_inputs else factor.in_place(factor.costs))[:columns].cpu()
+    if all(map(_limited_by_peaks, schemes)):
+        costs = costs + costs.median() * peaks.cpu()
     sizes = torch.stack([_column_sizes(site.weight) for site in link.readers]).sum(0).cpu()
     sizes += sizes.mean() * 1e-2
     by_channel = [values.new_zeros(link.width).index_add_(0, link.channels, values) for values in (costs, sizes)]
@@ -99,6 +101,11 @@ def choose_fold(link: Link, factor: Factor, schemes: Sequence[Scheme]) -> Fold |
         if not (parameter.detach() * multiple.to(parameter.device)).abs().amax() <= torch.finfo(parameter.dtype).max:
             return None
     return Fold(link, scales)
+
+
+def _limited_by_peaks(scheme: Scheme) -> bool:
+    """A peak sets the step of its whole token. Lowering it costs the weights, which narrower ones cannot afford."""
+    return str(scheme) == "int8+int8"
 
 
 def _power(spec: Spec) -> float:

@@ -1,4 +1,4 @@
-"""What calibration learns about a layer's input: the sum of x x' over tokens, and its Cholesky factor."""
+"""What calibration learns about a layer's input: the sum of x x' over tokens, its Cholesky factor, and its peaks."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -15,6 +15,10 @@ SHRINKAGE = 0.6
 """Added to the diagonal, as a share of it, when there are as many tokens as channels. More tokens need less."""
 FLOOR = 1e-3
 """Of the mean diagonal. It keeps the weights of a channel that calibration never saw close to what they were."""
+PEAKS = 4
+"""How many of a token's values are its peaks, in a layer with 64 channels or more for each."""
+HIGHEST = 1e4
+"""No peak counts as more than this many times the rest of its token."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Moments:
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.total = torch.zeros((width, width), dtype=torch.float32, device=device)
+        self._peaks = self.total.new_zeros(width)
         self.tokens = 0
 
     def add(self, x: Tensor) -> None:
@@ -61,7 +66,19 @@ class Moments:
         with torch.autocast(x.device.type, enabled=False):
             for start in range(0, x.shape[1], step):
                 self.total[start : start + step, start:].addmm_(x[:, start : start + step].t(), x[:, start:])
+        self._add_peaks(x.square_())
         self.tokens += len(x)
+
+    def _add_peaks(self, squares: Tensor) -> None:
+        values, channels = squares.topk(min(PEAKS, squares.shape[1] // 64), dim=1)
+        rest = squares.scatter_(1, channels, 0).mean(1, keepdim=True)
+        heights = (values / rest).nan_to_num_(0.0, 0.0).clamp_(max=HIGHEST**2)  # a rest of zeros has nothing to lose
+        self._peaks += squares.zero_().scatter_(1, channels, heights).sum(0)
+
+    @property
+    def peaks(self) -> Tensor:
+        """Each channel's square over the mean square of the rest, where it is a peak, averaged over all tokens."""
+        return self._peaks / self.tokens
 
     @property
     def finite(self) -> bool:
