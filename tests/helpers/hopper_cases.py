@@ -95,3 +95,28 @@ def run_experts():
         shares, chosen = torch.rand(tokens, 6, device="cuda").topk(2)
         layer(torch.randn(tokens, 656, device="cuda", dtype=torch.bfloat16), chosen, shares)
     torch.cuda.synchronize()
+
+
+def run_denoising():
+    from thinbit.diffusion.attention import Heads, _in_own_kernel
+    from thinbit.diffusion.layers import Layers
+    from thinbit.diffusion.stream import Stream, reach_of
+    from thinbit.kernels.denoising import rows
+    from thinbit.kernels.denoising.plain import Norm
+
+    torch.set_grad_enabled(False)
+    for width, heads in ((144, 2), (128, 1)):
+        shapes = (width, 3 * width), (width, 208), (width + 208, width)
+        qkv, up, down = (
+            Layers(quantized_linear(*shape, "fp8+fp8", torch.bfloat16, device="cuda")[1]) for shape in shapes
+        )
+        x, (shift, scale, gate) = (
+            torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in ((2, 601, width), (3, 2, width))
+        )
+        stream = Stream(x, rows, 1)
+        normed, bound = stream.read(Norm(shift, scale, 1e-6), qkv, up, reach=reach_of(rows, [qkv, up], down))
+        ready = Heads(_in_own_kernel, (*qkv(normed)[0].chunk(3, -1), heads, None))
+        assert up.ending("gelu", normed)
+        stream.add(down, stream.operand(down, bound, ready, (up, normed)), gate)
+        assert stream.change is None
+    torch.cuda.synchronize()

@@ -17,7 +17,8 @@ BF16, FP16 = torch.bfloat16, torch.float16
 @pytest.mark.parametrize(("head", "dtype"), [(8, FP16), (72, BF16), (72, FP16), (128, BF16)], ids=str)
 def test_attention_compiles_without_spills(head, dtype, eight_bit):
     tiling = sources.tiling_for(head, eight_bit=eight_bit)
-    assert_compiles(sources.attend(head, dtype, tiling, eight_bit=eight_bit))
+    for codes in (False, True) if dtype == BF16 else (False,):
+        assert_compiles(sources.attend(head, dtype, tiling, eight_bit=eight_bit, codes=codes))
     if eight_bit:
         assert_compiles(sources.pack_heads(head, dtype, tiling))
 
@@ -29,8 +30,10 @@ def test_attention_compiles_without_spills(head, dtype, eight_bit):
 )
 def test_row_kernels_compile_without_spills(width, dtype, scheme):
     cast = scheme and for_activations(parse(scheme).activations)
-    assert_compiles(sources.modulate(width, dtype, cast, adds=True, gated=True, normed=True))
+    assert_compiles(sources.modulate(width, dtype, cast, adds=True, gated=True, normed=True, measures=bool(cast)))
     assert_compiles(sources.activate(width, 4 * width, dtype, cast))
+    if scheme:
+        assert_compiles(sources.measure_reach(dtype, parse(scheme).weights))
     assert_compiles(sources.rotate_heads(width // 128 * 128, 128, dtype, moves=True))
 
 
@@ -40,7 +43,18 @@ def test_each_tiling_for_many_rows_compiles_without_spills(scheme):
         assert_compiles(recipe_for(parse(scheme), BF16).source(tiling, 1152))
 
 
+@pytest.mark.parametrize("ending", ["adds", "gelu"])
+def test_each_tiling_compiles_with_an_ending_without_spills(ending):
+    for tiling in WAVE_COSTS:
+        assert_compiles(recipe_for(parse("fp8+fp8"), BF16).source(tiling, 1152, by_image=ending))
+
+
 def test_a_tiling_whose_last_wave_is_nearly_empty_is_passed_over():
     """67 pairs of 256 x 128 would take two waves on 132 processors, and 66 take one."""
     assert fewest_waves(66 * 256, 256, 132, promotes=False).block_m == 256
     assert fewest_waves(67 * 256, 256, 132, promotes=False).block_m != 256
+
+
+def test_images_that_each_start_a_block_get_a_tiling_that_wastes_no_rows_on_them():
+    assert fewest_waves(132 * 192, 384, 132, promotes=True).block_m == 192
+    assert fewest_waves(132 * 192, 384, 132, promotes=True, images=99).block_m in (128, 256)

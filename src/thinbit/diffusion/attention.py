@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.kernels.denoising import sources
+from thinbit.kernels.denoising.plain import Rounded
 from thinbit.measure.timing import microseconds
 
 TORCH_BACKENDS = {
@@ -35,10 +36,27 @@ class Mask:
         return cls(counts.int(), torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf))
 
 
-Backend = Callable[[Tensor, Tensor, Tensor, int, Mask | None], Tensor]
+Backend = Callable[..., Tensor]
+"""Takes q, k, v, the count of heads and the mask."""
 Shape = tuple[int, int, int, int, int, bool, torch.dtype, torch.device]
 """Batch, heads, queries, keys, head size, and whether there is a mask."""
 _TIMES: dict[tuple[Shape, str], float] = {}
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Attention that is ready to run."""
+
+    backend: Backend
+    arguments: tuple[Tensor, Tensor, Tensor, int, Mask | None]
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it can store its result as codes."""
+        return self.backend in (_in_own_kernel, _in_eight_bits)
+
+    def attend(self, into: Rounded | None = None) -> Tensor:
+        return self.backend(*self.arguments, into) if into else self.backend(*self.arguments)
 
 
 class Attention:
@@ -49,11 +67,11 @@ class Attention:
         self.chosen: dict[Shape, Backend] = {}
         self.timings: list[dict[str, Any]] = []
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None = None) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None = None) -> Heads:
         shape = (len(q), heads, q.shape[1], k.shape[1], q.shape[2] // heads, mask is not None, q.dtype, q.device)
         if shape not in self.chosen:
             self.chosen[shape] = self._fastest(shape, q, k, v, mask)
-        return self.chosen[shape](q, k, v, heads, mask)
+        return Heads(self.chosen[shape], (q, k, v, heads, mask))
 
     def _fastest(self, shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Backend:
         (batch, heads, queries, keys, head), backends = shape[:5], self._backends(q, k, v, shape[1], mask)
@@ -74,7 +92,7 @@ class Attention:
 
     def _backends(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> dict[str, Backend]:
         if self.own_kernel and self.choice == "8bit" and mask is None and q.shape == k.shape:
-            return {"thinbit, 8-bit": functools.partial(_in_own_kernel, eight_bit=True)}
+            return {"thinbit, 8-bit": _in_eight_bits}
         found: dict[str, Backend] = {"thinbit": _in_own_kernel} if self.own_kernel else {}
         if q.is_cuda and self.choice != "thinbit":
             cuda = torch.backends.cuda
@@ -91,11 +109,21 @@ def head_refusal(head: int) -> str | None:
 
 
 def _in_own_kernel(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None, *, eight_bit: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Mask | None,
+    into: Rounded | None = None,
+    *,
+    eight_bit: bool = False,
 ) -> Tensor:
     from thinbit.kernels.denoising.attention import attend
 
-    return attend(q, k, v, heads, mask.counts if mask else None, eight_bit=eight_bit)
+    return attend(q, k, v, heads, mask.counts if mask else None, eight_bit=eight_bit, into=into)
+
+
+_in_eight_bits = functools.partial(_in_own_kernel, eight_bit=True)
 
 
 def _by_head(

@@ -9,7 +9,8 @@ from torch.nn.functional import silu
 
 from thinbit.diffusion.layers import Layers
 from thinbit.diffusion.step import Call, Step, Tensors, dtype_of, has_shape
-from thinbit.kernels.denoising.plain import Change, Norm, Operand
+from thinbit.diffusion.stream import Stream, reach_of
+from thinbit.kernels.denoising.plain import Norm, Operand
 
 TIME_SCALE = 1000
 
@@ -29,7 +30,7 @@ class Side:
 class Single:
     def __init__(self, block: Any) -> None:
         self.modulation, self.epsilon = Layers(block.norm.linear), block.norm.norm.eps
-        self.up, self.down = Layers(*_qkv(block.attn), block.proj_mlp), Layers(block.proj_out)
+        self.qkv, self.up, self.down = Layers(*_qkv(block.attn)), Layers(block.proj_mlp), Layers(block.proj_out)
         self.head_norms = block.attn.norm_q, block.attn.norm_k
 
 
@@ -37,6 +38,7 @@ class Prepared(NamedTuple):
     text: Tensor
     cos: Tensor
     sin: Tensor
+    reaches: dict[Side | Single, Tensor | None]
 
 
 class FluxStep(Step):
@@ -58,7 +60,7 @@ class FluxStep(Step):
     @staticmethod
     def siblings(model: Any) -> Iterator[tuple[nn.Module, ...]]:
         yield from (_qkv(block.attn, text=text) for block in model.transformer_blocks for text in (True, False))
-        yield from ((*_qkv(block.attn), block.proj_mlp) for block in model.single_transformer_blocks)
+        yield from (_qkv(block.attn) for block in model.single_transformer_blocks)
 
     @staticmethod
     def read(model: Any, arguments: Mapping[str, Any]) -> Call | None:
@@ -82,51 +84,59 @@ class FluxStep(Step):
 
     def prepare(self, model: Any, call: Call) -> Prepared:
         ids = torch.cat((call.prompt["txt_ids"], call.prompt["img_ids"]))
-        return Prepared(model.context_embedder(call.prompt["text"]), *model.pos_embed(ids))
+        cos, sin = model.pos_embed(ids)
+        reaches: dict[Side | Single, Tensor | None] = {
+            **{side: reach_of(self.rows, [side.up], side.down) for sides in self.doubles for side in sides},
+            **{block: reach_of(self.rows, [block.qkv, block.up], block.down) for block in self.singles},
+        }
+        return Prepared(model.context_embedder(call.prompt["text"]), cos, sin, reaches)
 
     def run(self, model: Any, moving: Tensors, prepared: Prepared) -> Tensor:
         x = torch.cat((prepared.text, model.x_embedder(moving["latents"])), 1)
         times = [moving[name].to(x.dtype) * TIME_SCALE for name in ("timestep", "guidance") if name in moving]
         time = Operand(silu(model.time_text_embed(*times, moving["pooled"])))
-        spans = text, image = slice(prepared.text.shape[1]), slice(prepared.text.shape[1], None)
+        spans = slice(prepared.text.shape[1]), slice(prepared.text.shape[1], None)
 
-        changes: Sequence[Change | None] = (None, None)
+        streams = [Stream(x[:, span], self.rows, len(self.doubles)) for span in spans]
         for sides in self.doubles:
-            changes = self._double(sides, spans, x, changes, time, prepared)
-        for span, change in zip((text, image), changes, strict=True):
-            self.rows.modulate(x[:, span], change, None, None)
+            self._double(sides, spans, streams, x, time, prepared)
+        for stream in streams:
+            stream.settle()
 
-        change = None
+        stream = Stream(x, self.rows, len(self.singles))
         for block in self.singles:
             shift, scale, gate = block.modulation(time)[0].chunk(3, 1)
-            q, k, v, up = self.normed(block.up, x, change, Norm(shift, scale, block.epsilon))
+            norm = Norm(shift, scale, block.epsilon)
+            normed, bound = stream.read(norm, block.qkv, block.up, reach=prepared.reaches[block])
+            q, k, v = block.qkv(normed)
             self._rotate(block.head_norms, (q, k, v), None, prepared, slice(None))
-            change = Change(self.activated(block.down, self.attention(q, k, v, self.heads), up), gate)
+            heads = self.attention(q, k, v, self.heads)
+            stream.add(block.down, stream.operand(block.down, bound, heads, (block.up, normed)), gate)
+        stream.settle()
 
         scale, shift = model.norm_out.linear(time.values).chunk(2, 1)
-        change = Change(change.values[:, image], change.gate) if change else None
-        return self.normed(self.head, x[:, image], change, Norm(shift, scale, model.norm_out.norm.eps))[0]
+        return self.head(streams[1].read(Norm(shift, scale, model.norm_out.norm.eps), self.head)[0])[0]
 
     def _double(
         self,
         sides: Sequence[Side],
         spans: Sequence[slice],
+        streams: Sequence[Stream],
         x: Tensor,
-        changes: Sequence[Change | None],
         time: Operand,
         prepared: Prepared,
-    ) -> list[Change]:
+    ) -> None:
         modulations = [side.modulation(time)[0].chunk(6, 1) for side in sides]
-        q, k, v = x.new_empty((3, *x.shape))
-        for side, span, change, (shift, scale, *_) in zip(sides, spans, changes, modulations, strict=True):
-            own = self.normed(side.qkv, x[:, span], change, Norm(shift, scale, side.epsilons[0]))
+        halves, (q, k, v) = list(zip(sides, spans, streams, modulations, strict=True)), x.new_empty((3, *x.shape))
+        for side, span, stream, (shift, scale, *_) in halves:
+            own = side.qkv(stream.read(Norm(shift, scale, side.epsilons[0]), side.qkv)[0])
             self._rotate(side.head_norms, own, [each[:, span] for each in (q, k, v)], prepared, span)
-        attended, results = self.attention(q, k, v, self.heads), []
-        for side, span, (*_, gate, shift, scale, mlp_gate) in zip(sides, spans, modulations, strict=True):
-            change = Change(self.activated(side.out, attended[:, span]), gate)
-            (up,) = self.normed(side.up, x[:, span], change, Norm(shift, scale, side.epsilons[1]))
-            results.append(Change(self.activated(side.down, gated=up), mlp_gate))
-        return results
+        attended = self.attention(q, k, v, self.heads).attend()
+        for side, span, stream, (*_, gate, shift, scale, mlp_gate) in halves:
+            stream.add(side.out, self.rows.activate(attended[:, span], None, side.out.cast), gate)
+            stream.feed_forward(
+                Norm(shift, scale, side.epsilons[1]), side.up, side.down, prepared.reaches[side], mlp_gate
+            )
 
     def _rotate(
         self, norms: Sequence[Any], qkv: Sequence[Tensor], out: Sequence[Tensor] | None, prepared: Prepared, span: slice

@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 from thinbit.formats.schemes import Spec, for_activations
 from thinbit.kernels import registry
 from thinbit.kernels.denoising.plain import Operand
+from thinbit.kernels.hopper.recipes import ImageEnding
 from thinbit.kernels.kernel import CANONICAL, Problem
 from thinbit.nn import ops
 from thinbit.nn.layers import QuantLinear
@@ -27,12 +28,31 @@ class Layers:
 
     def __init__(self, *layers: Any) -> None:
         self.products = [_Product(list(run)) for _, run in itertools.groupby(layers, _kind)]
-        casts = {product.cast for product in self.products}
-        self.cast = casts.pop() if len(casts) == 1 else None
+        self.last = layers[-1]
+        self.cast = common_cast(self.products)
         """What the kernel before them should round their input to, if anything."""
+        self.takes_bounded = self.cast is not None and self.cast.format.name == "fp8"
+        """Whether a scale from a bound will do. Integers have no range to spare."""
 
     def __call__(self, x: Operand) -> list[Tensor]:
         return [y for product in self.products for y in product(x).split(product.widths, -1)]
+
+    def ending(self, ending: ImageEnding, x: Operand) -> Callable[..., None] | None:
+        """One layer's product of x with that ending, if it can have it. It takes `ImageProduct`'s other arguments."""
+        if x.scales is None:
+            return None
+        from thinbit.kernels.denoising.products import image_product
+
+        (own,) = self.products
+        product = image_product(own.problem, ending, *x.values.shape[:2])
+        if product is None:
+            return None
+        return functools.partial(product.add if ending == "adds" else product.activate, x, own.parts, own.bias)
+
+
+def common_cast(readers: Sequence["Layers | _Product"]) -> Spec | None:
+    casts = {reader.cast for reader in readers}
+    return casts.pop() if len(casts) == 1 else None
 
 
 def can_join(layers: Sequence[nn.Module]) -> bool:

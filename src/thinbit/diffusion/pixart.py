@@ -10,7 +10,8 @@ from torch.nn.functional import linear
 from thinbit.diffusion.attention import Mask
 from thinbit.diffusion.layers import Layers
 from thinbit.diffusion.step import Call, Step, Tensors, dtype_of, has_shape
-from thinbit.kernels.denoising.plain import Change, Norm, Operand
+from thinbit.diffusion.stream import Stream, reach_of
+from thinbit.kernels.denoising.plain import Bound, Norm, Operand
 
 CONDITIONS = ("resolution", "aspect_ratio")
 
@@ -24,12 +25,25 @@ class Block:
         self.up, self.down = Layers(block.ff.net[0].proj), Layers(block.ff.net[2])
         self.epsilons = block.norm1.eps, block.norm2.eps
 
+    def prepare(self, rows: Any, text: Tensor) -> "PreparedBlock":
+        keys, values = self.caption_kv(Operand(text))
+        bound = Bound(values.abs().amax((1, 2)).float()) if self.caption_out.takes_bounded else None
+        reaches = reach_of(rows, [self.qkv], self.out), reach_of(rows, [self.up], self.down)
+        return PreparedBlock(keys, values, bound, *reaches)
+
+
+class PreparedBlock(NamedTuple):
+    caption_keys: Tensor
+    caption_values: Tensor
+    caption_bound: Bound | None
+    values_reach: Tensor | None
+    up_reach: Tensor | None
+
 
 class Prepared(NamedTuple):
     positions: Tensor
     tables: Tensor
-    captions: list[list[Tensor]]
-    """Each block's keys and values."""
+    blocks: list[PreparedBlock]
     mask: Mask | None
 
 
@@ -83,7 +97,7 @@ class PixArtStep(Step):
         return Prepared(
             _positions(model.pos_embed, call.moving["latents"]),
             torch.stack([block.scale_shift_table for block in model.transformer_blocks]),
-            [block.caption_kv(Operand(text)) for block in self.blocks],
+            [block.prepare(self.rows, text) for block in self.blocks],
             None if mask is None else Mask.of(counted.sum(1), text.shape[1], text.dtype),
         )
 
@@ -96,20 +110,21 @@ class PixArtStep(Step):
         conditions = {name: moving.get(name) for name in CONDITIONS}
         time, embedded = model.adaln_single(moving["timestep"], conditions, batch_size=batch, hidden_dtype=x.dtype)
 
-        change = None
+        stream = Stream(x, self.rows, 2 * len(self.blocks))
         modulations = prepared.tables[:, None] + time.reshape(batch, 6, -1)
-        for block, modulation, caption in zip(self.blocks, modulations, prepared.captions, strict=True):
+        for block, modulation, own in zip(self.blocks, modulations, prepared.blocks, strict=True):
             shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.unbind(1)
-            q, k, v = self.normed(block.qkv, x, change, Norm(shift, scale, block.epsilons[0]))
-            change = Change(self.activated(block.out, self.attention(q, k, v, self.heads)), gate)
-            (q,) = self.normed(block.caption_q, x, change, None)
-            attended = self.attention(q, caption[0], caption[1], self.heads, prepared.mask)
-            change = Change(self.activated(block.caption_out, attended))
-            (up,) = self.normed(block.up, x, change, Norm(mlp_shift, mlp_scale, block.epsilons[1]))
-            change = Change(self.activated(block.down, gated=up), mlp_gate)
+            normed, bound = stream.read(Norm(shift, scale, block.epsilons[0]), block.qkv, reach=own.values_reach)
+            q, k, v = block.qkv(normed)
+            stream.add(block.out, stream.operand(block.out, bound, self.attention(q, k, v, self.heads)), gate)
+            (q,) = block.caption_q(stream.read(None, block.caption_q)[0])
+            heads = self.attention(q, own.caption_keys, own.caption_values, self.heads, prepared.mask)
+            stream.add(block.caption_out, stream.operand(block.caption_out, own.caption_bound, heads))
+            norm = Norm(mlp_shift, mlp_scale, block.epsilons[1])
+            stream.feed_forward(norm, block.up, block.down, own.up_reach, mlp_gate)
 
         shift, scale = (model.scale_shift_table + embedded[:, None]).unbind(1)
-        (y,) = self.normed(self.head, x, change, Norm(shift, scale, model.norm_out.eps))
+        (y,) = self.head(stream.read(Norm(shift, scale, model.norm_out.eps), self.head)[0])
         y = y.reshape(batch, height, width, size, size, -1).permute(0, 5, 1, 3, 2, 4)
         return y.reshape(batch, -1, height * size, width * size)
 

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.diffusion.attention import Attention, head_refusal
-from thinbit.diffusion.layers import Layers
 from thinbit.kernels.denoising import plain, sources
-from thinbit.kernels.denoising.plain import Change, Norm
 
 Tensors = dict[str, Tensor]
 
@@ -71,14 +69,6 @@ class Step(ABC):
 
     @abstractmethod
     def run(self, model: Any, moving: Tensors, prepared: Any) -> Tensor: ...
-
-    def normed(self, layers: Layers, x: Tensor, change: Change | None, norm: Norm | None) -> list[Tensor]:
-        """Adds `change` to x in place, and gives the layers x after `norm`."""
-        return layers(self.rows.modulate(x, change, norm, layers.cast))
-
-    def activated(self, layer: Layers, plain: Tensor | None = None, gated: Tensor | None = None) -> Tensor:
-        """Gives the layer `plain`, and beside it the GELU of `gated`."""
-        return layer(self.rows.activate(plain, gated, layer.cast))[0]
 
 
 def device_of(model: Any) -> torch.device:

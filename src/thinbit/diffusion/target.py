@@ -16,7 +16,7 @@ JOINED = (
     ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
     ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
 )
-"""Within a block, the layers that the fast step multiplies as one if they share a scheme."""
+"""Within a block, the layers that share one cast, and but for proj_mlp one product, if they share a scheme."""
 MOVING_HOOKS = {"group_offloading": "group offloading", "layerwise_casting": "layerwise casting"}
 """diffusers' names for hooks that keep the weights elsewhere, or in another form, between calls."""
 

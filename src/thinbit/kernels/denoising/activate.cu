@@ -1,4 +1,4 @@
-// [plain, gelu(gated)] as the next product's input, with GELU in its tanh form. Either part can be empty. Bound by memory.
+// [plain, gelu(gated)] as the next product's input. Either part can be empty. Bound by memory.
 #include "denoising/operand.cuh"
 
 struct Arguments {
@@ -6,12 +6,6 @@ struct Arguments {
     Operand out;
     u32 tokens, unused;
 };
-
-DEVICE float gelu(float value) {
-    float curve = value * fmaf(value * value, 0.0356774081f, 0.7978845608f);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(curve));
-    return fmaf(0.5f * value, curve, 0.5f * value);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS) activate(const __grid_constant__ Arguments args) {
     let_next_kernel_start();

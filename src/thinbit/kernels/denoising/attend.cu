@@ -6,22 +6,26 @@
 // computes its next scores while it weighs the values.
 //
 // A 16-bit tile is boxes of 64 swizzled columns, and the copy engine pads the head with zeros. With EIGHT_BIT the
-// queries and keys are int8 from pack_heads.cu.
+// queries and keys are int8 from pack_heads.cu. With CODES the result is fp8: no mean of values passes their bound.
 #include "denoising/tokens.cuh"
 #include "hopper/ptx.cuh"
+#include "hopper/rounding.cuh"
 
 struct Arguments {
     TensorMap maps[3];
     const u8* packed[2];
     const float *query_scales, *key_scales;
     const int* key_counts;  // if given, each batch attends to only this many of its keys
-    u32* out;
+    void* out;
+    Rounding rounding;
     int batch, heads, queries, keys;
-    float factor;  // with log2(e)
+    int out_stride;  // with CODES
+    float factor;    // with log2(e)
 };
 
 constexpr int STEPS = ceil_div(HEAD, EIGHT_BIT ? 32 : 16), BOXES = ceil_div(HEAD, 64);
 constexpr int ROW_BYTES = EIGHT_BIT ? STEPS * 32 : BOXES * 128;  // of a query or a key
+constexpr int PIECES = HEAD / 8;                                 // of a result
 constexpr float LARGEST_WEIGHT = FLOAT16 ? 6e4f : 1e9f;
 
 struct Shared {
@@ -121,6 +125,14 @@ struct Queries {
 
     __device__ Queries(int group) : group(group), lane(threadIdx.x % 32) {}
 
+    // Two groups take turns to start their products. Or they can fall into step, and leave the tensor cores idle together.
+    __device__ void wait_for_turn(bool due) const {
+        if (GROUPS == 2 && due) asm volatile("bar.sync %0, 256;" ::"r"(3 + group) : "memory");
+    }
+    __device__ void pass_turn(bool due) const {
+        if (GROUPS == 2 && due) asm volatile("bar.arrive %0, 256;" ::"r"(4 - group) : "memory");
+    }
+
     __device__ void wait_for_keys() const { shared().full[0][keys.stage].wait(keys.parity); }
 
     __device__ void start_scores() {
@@ -186,12 +198,14 @@ struct Queries {
 
     __device__ void take_tile(const Arguments& args, const Job& job, int key, bool first, bool last) {
         const float scale = EIGHT_BIT ? args.key_scales[job.first_packed_tile(args) + key / KEYS] : 1.0f;
-        const bool overlaps = OVERLAP && !first;
-        wait_for_keys(), start_scores();
-        if (overlaps) start_sums(), finish_scores<1>();
+        const bool overlaps = OVERLAP && !first, middle = !first && !last;
+        wait_for_keys(), wait_for_turn(middle), start_scores();
+        if (overlaps) start_sums();
+        pass_turn(middle);
+        if (overlaps) finish_scores<1>();
         else finish_scores<0>();
         const float by[2] = {factors[0] * scale, factors[1] * scale};
-        if (first || last) {
+        if (!middle) {
             release_keys(last);
             if (overlaps) finish_sums();
             weigh_by_own_peak(by, last ? job.keys - key : KEYS, first);
@@ -205,10 +219,8 @@ struct Queries {
         if (!OVERLAP || last) start_sums(), finish_sums();
     }
 
-    // The upper row's pieces of 16 bytes and then the lower's are dealt out to the row's four lanes.
-    __device__ void store(const Arguments& args, const Job& job, int query) {
-        constexpr int PIECES = HEAD / 8;
-        UNROLLED for (int i = 0; i < 4; ++i) totals[i % 2] += __shfl_xor_sync(~0u, totals[i % 2], 1 + i / 2);
+    // The upper row's pieces and then the lower's are dealt out to the row's four lanes.
+    __device__ void store_floats(const Arguments& args, const Job& job, int query) {
         const float by[2] = {__fdividef(1.0f, totals[0]), __fdividef(1.0f, totals[1])};
         uint4* const row = reinterpret_cast<uint4*>(args.out) + ((u64(job.batch) * args.queries + query) * args.heads + job.head) * PIECES;
         UNROLLED for (int first = 0; first < 2 * PIECES; first += 4) {
@@ -221,6 +233,27 @@ struct Queries {
             const int piece = first + lane % 4, lower = piece >= PIECES;
             if (piece < 2 * PIECES && query + 8 * lower < args.queries)
                 row[piece + lower * (8 * args.heads - 1) * PIECES] = {words[0], words[1], words[2], words[3]};
+        }
+    }
+
+    // A word holds two codes of each row, and a lane gets the same piece of both.
+    __device__ void store_codes(const Arguments& args, const Job& job, int query) {
+        const float scale = args.rounding.scale(job.batch), by[2] = {__fdividef(1.0f, totals[0] * scale), __fdividef(1.0f, totals[1] * scale)};
+        const u64 token = u64(job.batch) * args.queries + query;
+        uint2* const row = reinterpret_cast<uint2*>(static_cast<u8*>(args.out) + token * args.out_stride) + job.head * PIECES;
+        if (job.head == 0 && lane % 4 < 2 && query + lane % 4 * 8 < args.queries) args.rounding.scales[token + lane % 4 * 8] = scale;
+        UNROLLED for (int first = 0; first < PIECES; first += 4) {
+            u32 words[4];
+            UNROLLED for (int i = 0; i < 4; ++i) {
+                const int at = min(first + i, PIECES - 1) * 4;
+                words[i] = four_codes(sums[at] * by[0], sums[at + 1] * by[0], sums[at + 2] * by[1], sums[at + 3] * by[1]);
+            }
+            transpose_in_quad(words, lane);
+            UNROLLED for (int lower = 0; lower < 2; ++lower) {
+                const u32 halves = lower ? 0x7632 : 0x5410, piece = first + lane % 4;
+                if (piece < PIECES && query + 8 * lower < args.queries)
+                    row[piece + lower * args.out_stride] = {permute(words[0], words[1], halves), permute(words[2], words[3], halves)};
+            }
         }
     }
 
@@ -241,7 +274,9 @@ struct Queries {
             _Pragma("unroll 1") for (; key + KEYS < job.keys; key += KEYS) take_tile(args, job, key, false, false);
             take_tile(args, job, key, false, true);
         }
-        store(args, job, query);
+        UNROLLED for (int i = 0; i < 4; ++i) totals[i % 2] += __shfl_xor_sync(~0u, totals[i % 2], 1 + i / 2);
+        if constexpr (CODES) store_codes(args, job, query);
+        else store_floats(args, job, query);
     }
 };
 
@@ -261,7 +296,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 232 : GROUPS == 3 ? 160 : 112));
         Queries queries(group);
+        queries.pass_turn(group == 1);
         u32 parity = 0;
         for (int index = blockIdx.x; index < Job::count(args); index += gridDim.x, parity ^= 1) queries.run(args, Job(args, index), parity);
+        queries.wait_for_turn(group == 0);
     }
 }

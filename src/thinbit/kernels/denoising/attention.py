@@ -8,31 +8,40 @@ import torch
 from torch import Tensor
 
 from thinbit.kernels.denoising import sources
+from thinbit.kernels.denoising.plain import Rounded
 from thinbit.kernels.denoising.rows import tokens_fields
 from thinbit.kernels.denoising.sources import Tiling
 from thinbit.kernels.nvrtc.launch import MAP_BYTES, address, load, strided_map
 
-ATTEND, PACK = struct.Struct(f"{MAP_BYTES}s" * 3 + "6Q4if60x"), struct.Struct("10Q2I")
+ATTEND, PACK = struct.Struct(f"{MAP_BYTES}s" * 3 + "9Q5if32x"), struct.Struct("10Q2I")
 _attend, _pack_heads = functools.cache(sources.attend), functools.cache(sources.pack_heads)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, key_counts: Tensor | None = None, *, eight_bit: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    key_counts: Tensor | None = None,
+    *,
+    eight_bit: bool = False,
+    into: Rounded | None = None,
 ) -> Tensor:
     """Each batch attends to the first of its keys, at least one, that the int32 `key_counts` gives.
 
     `eight_bit` rounds q and k to int8, and needs as many of one as of the other.
     """
-    (batch, queries, width), out = q.shape, q.new_empty(q.shape)
+    (batch, queries, width), out = q.shape, into.codes if into else q.new_empty(q.shape)
     head = width // heads
     tiling = sources.tiling_for(head, eight_bit=eight_bit)
     packed = _packed(q, k, heads, tiling) if eight_bit else [None] * 4
     jobs = batch * heads * -(-queries // tiling.queries)
-    load(_attend(head, q.dtype, tiling, eight_bit=eight_bit), q.device, ATTEND)(
-        min(jobs, torch.cuda.get_device_properties(q.device).multi_processor_count),
+    function = load(_attend(head, q.dtype, tiling, eight_bit=eight_bit, codes=bool(into)), q.device, ATTEND)
+    function(
+        min(jobs, function.resident_clusters),
         *(_map(x, heads, rows) for x, rows in ((q, 64), (k, tiling.keys), (v, tiling.keys))),
-        *map(address, (*packed, key_counts, out)),
-        *(batch, heads, queries, k.shape[1], math.log2(math.e) / math.sqrt(head)),
+        *map(address, (*packed, key_counts, out, *(into.fields() if into else [None] * 3))),
+        *(batch, heads, queries, k.shape[1], out.stride(1), math.log2(math.e) / math.sqrt(head)),
     )
     return out
 

@@ -1,10 +1,11 @@
 // x += gate * change, then layer_norm(x) * (1 + scale) + shift as the next product's input. Each part can be left out.
-// Bound by memory.
+// Bound by memory. MEASURES raises each image's entry of `lengths` to that of its longest result.
 #include "denoising/operand.cuh"
 
 struct Arguments {
     Tokens x, change, gate, shift, scale;
     Operand out;
+    float* lengths;
     u32 tokens;
     float epsilon;
 };
@@ -14,6 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) modulate(const __grid_cons
     const int batch = own_row() / args.tokens, token = own_row() % args.tokens;
     wait_for_earlier_kernels();
     Eight* const row = args.x.row(batch, token);
+    const float longest = MEASURES && threadIdx.x == 0 ? __ldcg(args.lengths + batch) : 0;  // so far
     Eight x[DEPTH];
     UNROLLED for (int i = 0; i < DEPTH; ++i) x[i] = row[place(i)];
     if constexpr (ADDS) {
@@ -43,4 +45,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) modulate(const __grid_cons
         }
     }
     if constexpr (NORMED || CODES) args.out.store(x);
+    if constexpr (MEASURES) {
+        float squares = 0;
+        UNROLLED for (int i = 0; i < 8 * DEPTH; ++i) squares += inside(i / 8) ? value_at(x[i / 8], i % 8) * value_at(x[i / 8], i % 8) : 0;
+        const float length = sqrtf(block_sum<3>(squares));
+        if (threadIdx.x == 0 && !(length <= longest)) raise(args.lengths[batch], length);
+    }
 }

@@ -18,6 +18,25 @@ class Operand(NamedTuple):
     scales: Tensor | None = None
 
 
+class Bound(NamedTuple):
+    """No value of an image passes its entry of `lengths`, times reach[0], plus reach[1]. Both are float32."""
+
+    lengths: Tensor
+    reach: Tensor | None = None
+
+
+class Rounded(NamedTuple):
+    """Where a kernel stores its result as fp8, with scales from `bound`. `codes` may be some columns of more."""
+
+    codes: Tensor
+    scales: Tensor
+    bound: Bound
+
+    def fields(self) -> tuple[Tensor | None, ...]:
+        """`Rounding` in rounding.cuh."""
+        return *self.bound, self.scales
+
+
 class Change(NamedTuple):
     """What a branch adds to the residual stream. `gate` is [batch, width]."""
 

@@ -1,4 +1,4 @@
-"""Launching the kernels that take a token at a time. plain.py says what each computes.
+"""Launching the kernels that take a row at a time. plain.py says what those on tokens compute.
 
 Every tensor has dense rows that start on 16 bytes.
 """
@@ -15,20 +15,25 @@ from thinbit.kernels.denoising import sources
 from thinbit.kernels.denoising.plain import Change, Norm, Operand
 from thinbit.kernels.nvrtc.launch import address, aligned, load
 
-MODULATE, ACTIVATE, ROTATE = struct.Struct("17QIf"), struct.Struct("8Q2I"), struct.Struct("22QIf")
+MODULATE, ACTIVATE, ROTATE = struct.Struct("18QIf"), struct.Struct("8Q2I"), struct.Struct("22QIf")
+REACH = struct.Struct("4Q4i")
 _modulate, _activate = functools.cache(sources.modulate), functools.cache(sources.activate)
-_rotate = functools.cache(sources.rotate_heads)
+_rotate, _measure_reach = functools.cache(sources.rotate_heads), functools.cache(sources.measure_reach)
 
 
-def modulate(x: Tensor, change: Change | None, norm: Norm | None, cast: Spec | None) -> Operand:
+def modulate(
+    x: Tensor, change: Change | None, norm: Norm | None, cast: Spec | None, lengths: Tensor | None = None
+) -> Operand:
+    """`lengths`, a float32 zero for each image, gets the length of that image's longest result."""
     (batch, tokens, width), (added, gate) = x.shape, change or (None, None)
     shift, scale, epsilon = norm or (None, None, 0.0)
     if not (change or norm or cast):
         return Operand(x)
     out = _operand(x, width, cast) if norm or cast else Operand(x)
-    source = _modulate(width, x.dtype, cast, adds=bool(change), gated=gate is not None, normed=bool(norm))
+    parts = {"adds": bool(change), "gated": gate is not None, "normed": bool(norm), "measures": lengths is not None}
+    function = load(_modulate(width, x.dtype, cast, **parts), x.device, MODULATE)
     fields = tokens_fields(x, added, gate, shift, scale)
-    load(source, x.device, MODULATE)(batch * tokens, *fields, *map(address, out), tokens, epsilon)
+    function(batch * tokens, *fields, *map(address, (*out, lengths)), tokens, epsilon)
     return out
 
 
@@ -55,6 +60,16 @@ def rotate_heads(
     (batch, tokens, width), tables = qkv[0].shape, [aligned(each) for each in (*gains, cos, sin)]
     function = load(_rotate(width, len(gains[0]), qkv[0].dtype, moves=bool(out)), cos.device, ROTATE)
     function(batch * tokens, *tokens_fields(*qkv, *(out or qkv)), *map(address, tables), tokens, epsilon)
+
+
+def measure_reach(parts: Sequence[Tensor], bias: Tensor | None, spec: Spec, dtype: torch.dtype, reach: Tensor) -> None:
+    """Raises the `reach` of a `Bound` to cover this 8-bit weight, which has a scale for each row or one in all."""
+    codes, scales = aligned(parts[0]), parts[1]
+    load(_measure_reach(dtype, spec), codes.device, REACH)(
+        -(-len(codes) // sources.REACH_ROWS),
+        *map(address, (codes, scales, bias, reach)),
+        *(len(codes), codes.shape[1] // 8, scales.numel() > 1, 0),
+    )
 
 
 def tokens_fields(*tensors: Tensor | None) -> list[int]:

@@ -1,5 +1,6 @@
 """Each kernel's source, and the shapes that it takes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from thinbit.kernels.nvrtc.tools import missing_tool
 
 MAX_HEAD, MAX_WIDTH = 128, 1 << 15
 BLOCK_SHARED_BYTES = 227 * 1024
+REACH_ROWS = 16
 ROW_DEPTH = 5
 """How many loads of a row a thread has in flight, at most."""
 
@@ -40,8 +42,11 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return "need bfloat16 or float16" if dtype not in (torch.bfloat16, torch.float16) else missing_tool()
 
 
-def modulate(width: int, dtype: torch.dtype, cast: Spec | None, *, adds: bool, gated: bool, normed: bool) -> Source:
-    return _row_kernel("modulate", width, dtype, cast, {"ADDS": adds, "GATED": gated, "NORMED": normed})
+def modulate(
+    width: int, dtype: torch.dtype, cast: Spec | None, *, adds: bool, gated: bool, normed: bool, measures: bool = False
+) -> Source:
+    parts = {"ADDS": adds, "GATED": gated, "NORMED": normed, "MEASURES": measures}
+    return _row_kernel("modulate", width, dtype, cast, parts)
 
 
 def activate(plain: int, gated: int, dtype: torch.dtype, cast: Spec | None) -> Source:
@@ -51,6 +56,10 @@ def activate(plain: int, gated: int, dtype: torch.dtype, cast: Spec | None) -> S
 def rotate_heads(width: int, head: int, dtype: torch.dtype, *, moves: bool) -> Source:
     constants = _elements(dtype) | {"COLUMNS": width, "HEAD": head, "MOVES": moves}
     return Source.of("denoising/rotate_heads.cu", constants, threads=128)
+
+
+def measure_reach(dtype: torch.dtype, weights: Spec) -> Source:
+    return Source.of("denoising/measure_reach.cu", _elements(dtype, weights), threads=32 * REACH_ROWS)
 
 
 def pack_heads(head: int, dtype: torch.dtype, tiling: Tiling) -> Source:
@@ -63,7 +72,7 @@ def packed_head(head: int) -> int:
     return -(-head // 32) * 32
 
 
-def attend(head: int, dtype: torch.dtype, tiling: Tiling, *, eight_bit: bool) -> Source:
+def attend(head: int, dtype: torch.dtype, tiling: Tiling, *, eight_bit: bool, codes: bool = False) -> Source:
     boxes = -(-head // 64) * 128
     row = packed_head(head) if eight_bit else boxes
     queries, stage = tiling.groups * (64 * row + 16), tiling.keys * (row + boxes) + 32
@@ -73,7 +82,7 @@ def attend(head: int, dtype: torch.dtype, tiling: Tiling, *, eight_bit: bool) ->
     scores = Instruction(w_type=narrow, x_type=narrow, w_in_registers=False)
     sums = Instruction(w_type=wide, x_type=wide, w_in_registers=True, x_transposed=True)
     constants = {name.upper(): value for name, value in tiling._asdict().items()}
-    constants |= {"HEAD": head, "STAGES": stages, "EIGHT_BIT": eight_bit}
+    constants |= {"HEAD": head, "STAGES": stages, "EIGHT_BIT": eight_bit, "CODES": codes}
     return Source.of(
         "denoising/attend.cu",
         _elements(dtype) | constants,
@@ -83,8 +92,8 @@ def attend(head: int, dtype: torch.dtype, tiling: Tiling, *, eight_bit: bool) ->
     )
 
 
-def _row_kernel(name: str, width: int, dtype: torch.dtype, cast: Spec | None, own: dict[str, int]) -> Source:
-    constants = _elements(dtype, cast) | {"COLUMNS": width, "CODES": cast is not None} | own
+def _row_kernel(name: str, width: int, dtype: torch.dtype, cast: Spec | None, own: Mapping[str, int]) -> Source:
+    constants = _elements(dtype, cast) | {"COLUMNS": width, "CODES": cast is not None, **own}
     threads = 32 * -(-width // (8 * 32 * ROW_DEPTH))
     return Source.of(f"denoising/{name}.cu", constants, threads=threads, beside_products=True)
 

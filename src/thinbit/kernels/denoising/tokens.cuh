@@ -35,3 +35,6 @@ template <int CALL, class Join> DEVICE float across_block(float value, Join join
 
 template <int CALL> DEVICE float block_sum(float value) { return across_block<CALL>(value, [](float a, float b) { return a + b; }); }
 template <int CALL> DEVICE float block_peak(float value) { return across_block<CALL>(value, [](float a, float b) { return larger(a, b); }); }
+
+// For magnitudes, which sort as their bits do, with NaN last.
+DEVICE void raise(float& peak, float value) { atomicMax(reinterpret_cast<int*>(&peak), int(as_bits(value) & 0x7FFFFFFF)); }

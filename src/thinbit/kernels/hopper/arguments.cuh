@@ -1,6 +1,7 @@
 // What a product is launched with, and where each tile of 64 outputs finds its weight.
 #pragma once
 #include "hopper/ptx.cuh"
+#include "hopper/rounding.cuh"
 
 struct Weight {
     TensorMap codes, positions;
@@ -25,6 +26,9 @@ struct Arguments {
     int stride;   // of `out`
     short eager, flight;  // as in recipes.py
     float epsilon;
+    Rounding rounding;  // this and the rest are for by_image.cuh
+    const u16* gate;
+    int gate_stride, tokens;
 };
 
 // 64 rows of one weight. Only the first `count` exist; they go to `out` from `column` on.

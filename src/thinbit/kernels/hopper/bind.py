@@ -60,19 +60,20 @@ def products(problem: Problem, rank: int = 0) -> Callable[[int], Product]:
     def tiled(tiling: Tiling) -> Product:
         return Product(problem, recipe, tiling)
 
-    return functools.lru_cache(1024)(lambda rows: tiled(_tiling(problem, rows, rank)))
+    return functools.lru_cache(1024)(lambda rows: tiled(tiling_for(problem, rows, rank)))
 
 
 def source(problem: Problem, rows: int, rank: int = 0) -> Source | None:
     """Of the product that `bind` runs for this count of rows."""
-    return recipe_for(problem.scheme, problem.dtype).source(_tiling(problem, rows, rank), problem.shape[0])
+    return recipe_for(problem.scheme, problem.dtype).source(tiling_for(problem, rows, rank), problem.shape[0])
 
 
-def _tiling(problem: Problem, rows: int, rank: int) -> Tiling:
+def tiling_for(problem: Problem, rows: int, rank: int = 0, *, images: int = 1) -> Tiling:
+    """The rows are shared equally by `images`, each of which starts a new block."""
     recipe = recipe_for(problem.scheme, problem.dtype)
     if rank == 0 and rows > WAVE_ROWS and recipe.is_dense_by_row and min(problem.shape) >= 1024:
         processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
-        return fewest_waves(rows, problem.shape[0], processors, promotes=recipe.promotes)
+        return fewest_waves(rows, problem.shape[0], processors, promotes=recipe.promotes, images=images)
     step = bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1)
     tiling = ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1]
     short = tiling if problem.scheme.dynamic else tiling.shortened(rows)

@@ -13,7 +13,8 @@ struct EightBit {
     static constexpr int X_STEP_BYTES = SPARSE ? 64 : 32;
 
     DEVICE void copy_weights(const Arguments&, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy) {
-        copy_box(to, strip.weight.codes, k * 128, strip.first, landed, policy);
+        if constexpr (GELU) copy_box_even_rows_first(to, strip.weight.codes, k * 128, strip.first, landed, policy);
+        else copy_box(to, strip.weight.codes, k * 128, strip.first, landed, policy);
         if constexpr (SPARSE) copy_box(to + 8192, strip.weight.positions, k * 32, strip.first, landed, cache_policy(false));
     }
 

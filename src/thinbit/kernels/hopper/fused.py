@@ -85,7 +85,7 @@ def _launch(
         NO_MAP,
         *(field for weight in weights for field in weight_fields(kernel.recipe, *weight)),
         *map(address, (operand, x_scales, out, x.squares, gains, amplified)),
-        *(rows, inputs, outputs, out.stride(0), kernel.tiling.eager, kernel.tiling.flight, x.epsilon),
+        *(rows, inputs, outputs, out.stride(0), kernel.tiling.eager, kernel.tiling.flight, x.epsilon, b""),
     )
 
 

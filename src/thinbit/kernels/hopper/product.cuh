@@ -3,6 +3,7 @@
 // A kernel supplies a struct with the type `Sum`, and the functions `copy_weights`, `multiply` and `row_scale`. With
 // ONE_ROW, `stream_weights` and `fetch_row` take the place of the first.
 #pragma once
+#include "hopper/by_image.cuh"
 #include "hopper/fused.cuh"
 
 // If x has fewer rows than a block, only those are copied. The rest hold anything, and their sums are never stored.
@@ -69,7 +70,7 @@ template <class Product> DEVICE void compute(const Arguments& args, const Jobs& 
         Job job = jobs[index];
         job.begin += thread.team;
         Finish<Product> finish(args, job, thread);
-        typename Choice<FUSED, FusedEnding, PlainEnding>::Type ending(args, job, thread);
+        Choice<FUSED, FusedEnding, Choice<BY_IMAGE, ImageEnding, PlainEnding>::Type>::Type ending(args, job, thread);
         wait_for_earlier_kernels();
         if constexpr (ONE_ROW) Product::fetch_row(args, job, thread);
         finish.start(args, job, thread), ending.start(args, job, thread);

@@ -66,6 +66,13 @@ DEVICE void copy_box(void* to, const TensorMap& from, int column, int row, Barri
                  "r"(shared_address(&landed)), "l"(policy) : "memory");
 }
 
+// Rows from `row` on, a multiple of 16. Of every 16, the even ones land first and then the odd ones.
+DEVICE void copy_box_even_rows_first(void* to, const TensorMap& from, int column, int row, Barrier& landed, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, 0, 0, %3}], [%4], %5;" ::"r"(shared_address(to)), "l"(&from), "r"(column), "r"(row / 16),
+                 "r"(shared_address(&landed)), "l"(policy) : "memory");
+}
+
 // One read from L2, to the same place in each of the cluster's `blocks`, a bit mask.
 DEVICE void copy_box_to_many(void* to, const TensorMap& from, int column, int row, Barrier& landed, u16 blocks) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -76,6 +83,16 @@ DEVICE void copy_box_to_many(void* to, const TensorMap& from, int column, int ro
 DEVICE void store_box(const TensorMap& to, int column, int row, const void* from) {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  "cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
+}
+
+// To a tensor of three dimensions. What lies outside it is dropped.
+template <bool ADD> DEVICE void send_box(const TensorMap& to, int column, int row, int plane, const void* from) {
+#define SEND(instruction)                                                                                              \
+    asm volatile(instruction ".bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), \
+                 "r"(row), "r"(plane), "r"(shared_address(from)) : "memory")
+    if constexpr (ADD) SEND("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add");
+    else SEND("cp.async.bulk.tensor.3d.global.shared::cta");
+#undef SEND
 }
 
 template <int PENDING> DEVICE void wait_until_boxes_are_read() {

@@ -16,6 +16,8 @@ PTX_TYPES = {"int8": "s8", "fp8": "e4m3", "fp8_e5m2": "e5m2"}
 SM_SHARED_BYTES = 228 * 1024
 """Each block on an SM also costs 1024 of them."""
 MAX_STAGES, MAX_FUSED_STAGES = 16, 32
+ImageEnding = Literal["adds", "gelu"]
+"""by_image.cuh explains them."""
 
 
 class Tiling(NamedTuple):
@@ -90,7 +92,9 @@ class Recipe:
             tiling = tiling._replace(split=1, teams=1)
         return tiling._replace(tiles=1) if self.crowded and tiling.block_m >= 128 else tiling
 
-    def source(self, tiling: Tiling, outputs: int, fusion: Fusion | None = None) -> Source | None:
+    def source(
+        self, tiling: Tiling, outputs: int, fusion: Fusion | None = None, by_image: ImageEnding | None = None
+    ) -> Source | None:
         """None if the tiling does not fit in shared memory."""
         block_m, groups, tiles, split, crew, teams = tiling[:6]
         ending, weights, row_length = fusion or (None, 1, 0)
@@ -139,6 +143,8 @@ class Recipe:
             "NORMED": normed,
             "GATED": ending == "gated",
             "RESIDUAL": ending == "residual",
+            "ADDS": by_image == "adds",
+            "GELU": by_image == "gelu",
             "WEIGHTS": weights,
             "STAGES": stages,
             "STAGE_K": self.stage_k,

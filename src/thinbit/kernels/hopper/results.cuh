@@ -9,7 +9,7 @@ template <class Product> struct Finish {
     __device__ Finish(const Arguments& args, const Job& job, const Thread& thread) {
         UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
             const Strip strip = strip_of(args, job, thread, i / 2);
-            scale[i / 2][i % 2] = Product::row_scale(strip.weight, strip.row(thread.row + i % 2 * 8));
+            scale[i / 2][i % 2] = Product::row_scale(strip.weight, strip.row(thread.output(i % 2)));
         }
     }
 
@@ -18,7 +18,12 @@ template <class Product> struct Finish {
         UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
             const Strip strip = strip_of(args, job, thread, i / 2);
             const u16* biases = job.begin == 0 ? strip.weight.bias : nullptr;
-            bias[i / 2][i % 2] = biases ? widen<FLOAT16>(biases[strip.row(thread.row + i % 2 * 8)], 0) : 0.0f;
+            const int n = strip.row(thread.output(i % 2));
+            bias[i / 2][i % 2] = biases ? widen<FLOAT16>(biases[n], 0) : 0.0f;
+            if (ADDS && args.gate) {
+                const float gate = widen<FLOAT16>(args.gate[job.m / args.tokens * args.gate_stride + n], 0);
+                scale[i / 2][i % 2] *= gate, bias[i / 2][i % 2] *= gate;
+            }
         }
         if constexpr (X_ROW_SCALES) {
             for (int m = threadIdx.x % 128; m < BLOCK_M; m += 128)
@@ -90,33 +95,43 @@ struct Chunk {
     __device__ void store(const Arguments& args, u16* out, float4 values) const { store_chunk(args, out, m, column, count, values); }
 };
 
-// Boxes of BOX_ROWS x 64 are transposed into shared memory. The copy engine stores them while the next job starts.
-template <class Values>
-DEVICE void store_boxes(const Arguments& args, const Job& job, const Thread& thread, Values values) {
+// Boxes of BOX_ROWS x 64 are filled in shared memory. The copy engine stores them while the next job starts.
+template <class Fill, class Send> DEVICE void store_boxes(const Job& job, const Thread& thread, Fill fill, Send send) {
     constexpr int HELD = BOXES ? BOXES : 1;
     static_assert(!BOXES || TILES * BLOCK_M / BOX_ROWS % HELD == 0);
     const bool leader = threadIdx.x % 128 == 0;
-    int lane = thread.lane;
-    asm volatile("" : "+r"(lane));  // or these offsets are computed once, and hold registers while the sums need them all
-    const int line = lane / 16 * 8 + lane % 8;
-    const int offset = line * 128 + ((thread.warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
     UNROLLED for (int box = 0; box < TILES * BLOCK_M / BOX_ROWS; ++box) {
         const int tile = box % TILES, top = box / TILES * BOX_ROWS;
         u8* buffer = shared().result_box(thread.group, box % HELD);
         if (leader) wait_until_boxes_are_read<HELD - 1>();
         warpgroup_sync(thread.group);
-        UNROLLED for (int m = 0; m < BOX_ROWS; m += 16) {
-            const float4 a = values(tile, (top + m) / 8), b = values(tile, (top + m) / 8 + 1);
-            store_transposed(buffer + m * 128 + offset, narrow_pair<FLOAT16>(a.x, a.y), narrow_pair<FLOAT16>(a.z, a.w),
-                             narrow_pair<FLOAT16>(b.x, b.y), narrow_pair<FLOAT16>(b.z, b.w));
-        }
+        fill(buffer, tile, top);
         publish_to_copy_engine();
         warpgroup_sync(thread.group);
-        if (leader) store_box(args.y, job.n + (thread.group * TILES + tile) * 64, job.m + top, buffer);
+        if (leader) send(job.n + (thread.group * TILES + tile) * 64, top, buffer);
     }
 }
 
-// Stores y as it is. fused.cuh has the other ending.
+// Or what depends on it is computed once, and holds registers while the sums need them all.
+DEVICE int unhoisted(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// Fills a box with the transposed values.
+template <class Values> DEVICE auto box_of_floats(const Thread& thread, Values values) {
+    const int lane = unhoisted(thread.lane), line = lane / 16 * 8 + lane % 8;
+    const int offset = line * 128 + ((thread.warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
+    return [=](u8* box, int tile, int top) {
+        UNROLLED for (int m = 0; m < BOX_ROWS; m += 16) {
+            const float4 a = values(tile, (top + m) / 8), b = values(tile, (top + m) / 8 + 1);
+            store_transposed(box + m * 128 + offset, narrow_pair<FLOAT16>(a.x, a.y), narrow_pair<FLOAT16>(a.z, a.w),
+                             narrow_pair<FLOAT16>(b.x, b.y), narrow_pair<FLOAT16>(b.z, b.w));
+        }
+    };
+}
+
+// Stores y as it is. fused.cuh and by_image.cuh have the other endings.
 struct PlainEnding {
     __device__ PlainEnding(const Arguments&, const Job&, const Thread&) {}
     __device__ void start(const Arguments&, const Job&, const Thread&) {}
@@ -129,7 +144,8 @@ struct PlainEnding {
                 chunk.store(args, args.out, chunk.total());
             }
         } else if constexpr (BOXES > 0) {
-            store_boxes(args, job, thread, values);
+            const auto send = [&](int column, int top, const u8* box) { store_box(args.y, column, job.m + top, box); };
+            store_boxes(job, thread, box_of_floats(thread, values), send);
         } else {
             UNROLLED for (int i = 0; i < TILES * BLOCK_M / 8; ++i) {
                 const int n = job.n + (thread.group * TILES + i % TILES) * 64 + thread.row;

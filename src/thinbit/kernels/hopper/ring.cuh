@@ -14,6 +14,7 @@ constexpr int WARPS = GROUPS * 4;  // of one team
 constexpr int CLUSTER = SPLIT * CREW, PARTS = SPLIT * TEAMS;
 constexpr int SUMS = BLOCK_M / 2;  // of one thread for one tile
 constexpr int DEPTH = ONE_ROW ? TEAMS : 1;  // how often a stage holds STAGE_K columns
+constexpr bool BY_IMAGE = ADDS || GELU;  // each image's tokens start a new block
 constexpr int X_BOX_BYTES = BLOCK_M * 128;
 constexpr int X_BOXES = STAGE_K * X_ITEM_BYTES / 128;
 
@@ -25,6 +26,9 @@ struct Thread {
         : warp(__shfl_sync(~0u, threadIdx.x / 32, 0)), warpgroup(__shfl_sync(~0u, threadIdx.x / 128, 0)),
           team(TEAMS > 1 ? u32(warpgroup) / GROUPS : 0), group(warpgroup - team * GROUPS),
           lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4), column(lane % 4 * 2) {}
+
+    // Of its tile, for `row` and for `row + 8`.
+    __device__ int output(int half) const { return GELU ? row + lane / 4 + half : row + half * 8; }
 };
 
 DEVICE void computing_threads_sync() { asm volatile("bar.sync 15, %0;" ::"n"(WARPS * TEAMS * 32) : "memory"); }
@@ -43,11 +47,12 @@ DEVICE Strip strip_of(const Arguments& args, const Job& job, const Thread& threa
 // Consecutive jobs walk down a band of x before they move along w, so that the blocks at work share both through L2.
 struct Jobs {
     static constexpr int BAND = 2048 / BLOCK_M;
-    int down, across, stages, last_m;
+    int down, across, stages, last_m, tokens;
 
     __device__ explicit Jobs(const Arguments& args)
         : down(FUSED ? 1 : ceil_div(args.rows, BLOCK_M)), across(ceil_div(args.outputs, BLOCK_N * CREW)),
-          stages(ceil_div(args.inputs, STAGE_K)), last_m(max(args.rows - BLOCK_M, 0)) {
+          stages(ceil_div(args.inputs, STAGE_K)), last_m(max(args.rows - BLOCK_M, 0)), tokens(args.tokens) {
+        if constexpr (BY_IMAGE) down = args.rows / tokens * ceil_div(tokens, BLOCK_M);
         // The copy engine is slow to fill rows past the end with zeros, so the last block overlaps the one before it.
         if constexpr (X_GROUP_SCALES) last_m = ceil_div(last_m, 4) * 4;  // their copy must start on 16 bytes
     }
@@ -62,8 +67,9 @@ struct Jobs {
             m = top + place % height;
             n = band % 2 ? across - 1 - place / height : place / height;
         }
-        const int part = part_of_k();
-        return {min(m * BLOCK_M, last_m), (n * CREW + place_in_crew()) * BLOCK_N, stages * part / SPLIT, stages * (part + 1) / SPLIT};
+        const int part = part_of_k(), in_image = ceil_div(tokens, BLOCK_M);
+        m = BY_IMAGE ? m / in_image * tokens + m % in_image * BLOCK_M : min(m * BLOCK_M, last_m);
+        return {m, (n * CREW + place_in_crew()) * BLOCK_N, stages * part / SPLIT, stages * (part + 1) / SPLIT};
     }
 };
 

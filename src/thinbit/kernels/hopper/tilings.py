@@ -41,11 +41,11 @@ def ranked(scheme: Scheme, recipe: Recipe, shape: tuple[int, int], step: int) ->
     return [tiling for tiling in dict.fromkeys(tilings) if recipe.source(tiling, outputs)]
 
 
-def fewest_waves(rows: int, outputs: int, processors: int, *, promotes: bool) -> Tiling:
+def fewest_waves(rows: int, outputs: int, processors: int, *, promotes: bool, images: int = 1) -> Tiling:
     """For a dense 8-bit product of more than WAVE_ROWS rows, where a last wave that is nearly empty costs the most."""
 
     def cost(tiling: Tiling) -> float:
-        jobs = -(-rows // tiling.block_m) * -(-outputs // (tiling.block_n * tiling.crew))
+        jobs = images * -(-rows // images // tiling.block_m) * -(-outputs // (tiling.block_n * tiling.crew))
         return -(-jobs // (processors // tiling.crew)) * tiling.block_m * tiling.block_n * WAVE_COSTS[tiling][promotes]
 
     return min(WAVE_COSTS, key=cost)

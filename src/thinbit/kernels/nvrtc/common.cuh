@@ -94,6 +94,14 @@ DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 
 DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
 
+// In its tanh form, times `factor`.
+DEVICE float gelu(float value, float factor = 1.0f) {
+    float curve = value * fmaf(value * value, 0.0356774081f, 0.7978845608f);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(curve));
+    const float half = value * (0.5f * factor);
+    return fmaf(half, curve, half);
+}
+
 DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -51,6 +51,7 @@ class Function:
         config = self.config(blocks, torch._C._cuda_getCurrentRawStream(self.index))
         _call(driver.cuLaunchKernelEx, config, self.function, ctypes.addressof(argument), 0)
 
+    @functools.cached_property
     def resident_clusters(self) -> int:
         """How many the GPU holds at once. A cluster cannot span two of its processing clusters, so cards differ."""
         source = self.source
@@ -109,7 +110,10 @@ def strided_map(
     box: tuple[int, ...],
     swizzled: bool,
 ) -> bytes:
-    """Dimensions go from the dense one outwards, and `strides`, in items, leaves that one out."""
+    """Dimensions go from the dense one outwards, and `strides`, in items, leaves that one out.
+
+    A copy moves any items of their size. One that adds takes two bytes for a bfloat16.
+    """
     rank, swizzle = len(sizes), f"{box[0] * item_bytes}B" if swizzled else "NONE"
     types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
     buffer = ctypes.create_string_buffer(MAP_BYTES + 64)
@@ -117,7 +121,7 @@ def strided_map(
     _call(
         _encode_map,
         ctypes.c_void_p(start),
-        int(types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if item_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        int(types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if item_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
         rank,
         ctypes.c_void_p(pointer),
         struct.pack(f"{rank}Q", *sizes),
