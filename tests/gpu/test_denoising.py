@@ -2,36 +2,20 @@ import copy
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from denoising_cases import CUDA, MARKS, in_float64, random
 
 import thinbit
 from thinbit.formats.schemes import for_activations, parse
-from thinbit.kernels.denoising import plain, sources
+from thinbit.kernels.denoising import plain
 from thinbit.kernels.denoising.plain import Change, Norm
 
-CUDA = torch.device("cuda", 0)
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-pytestmark = [
-    pytest.mark.skipif(
-        not torch.cuda.is_available() or sources.refusal(CUDA, torch.bfloat16) is not None, reason="needs an H100"
-    ),
-    pytest.mark.filterwarnings("error:thinbit"),
-]
-
-
-def random(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device=CUDA).to(dtype)
+pytestmark = MARKS
 
 
 def row_error(found, expected):
     """The worst token's."""
     return float(((found.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)).max())
-
-
-def in_float64(q, k, v, heads, bias=None):
-    by_head = (x.double().unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
-    mask = None if bias is None else bias.double()[:, None, None]
-    return scaled_dot_product_attention(*by_head, mask).transpose(1, 2).flatten(2)
 
 
 @DTYPES

@@ -4,28 +4,19 @@ import copy
 
 import pytest
 import torch
+from denoising_cases import CUDA, MARKS, in_float64, random
 from support import quantized_linear
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import gelu
 
 import thinbit
 from thinbit.formats.schemes import for_activations, parse
-from thinbit.kernels.denoising import plain, sources
+from thinbit.kernels.denoising import plain
 from thinbit.kernels.denoising.plain import Bound, Norm, Rounded
 from thinbit.kernels.hopper.recipes import Tiling
 from thinbit.kernels.hopper.tilings import WAVE_COSTS
 
-CUDA = torch.device("cuda", 0)
 TILINGS = pytest.mark.parametrize("tiling", [*WAVE_COSTS, Tiling(64, 1, 1), Tiling(128, 2, 2, crew=2)], ids=str)
-pytestmark = [
-    pytest.mark.skipif(
-        not torch.cuda.is_available() or sources.refusal(CUDA, torch.bfloat16) is not None, reason="needs an H100"
-    ),
-    pytest.mark.filterwarnings("error:thinbit"),
-]
-
-
-def random(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device=CUDA).to(dtype)
+pytestmark = MARKS
 
 
 def product(scheme, ending, tiling, shape, dtype=torch.bfloat16):
@@ -114,8 +105,7 @@ def test_attention_stores_codes(head, dtype, eight_bit):
 
     for images, heads, tokens in ((1, 1, 1), (3, 25, 601)):
         q, k, v = random(images, tokens, 3 * heads * head, dtype=dtype).chunk(3, -1)
-        by_head = (x.double().unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
-        expected = scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2)
+        expected = in_float64(q, k, v, heads)
         into, wide = rounded_like(expected)
         attention.attend(q, k, v, heads, eight_bit=eight_bit, into=into)
         assert_rounds(into, wide, expected, 0.04 if eight_bit else 0.004)
