@@ -23,7 +23,7 @@ class ImageProduct:
 
     def __init__(self, problem: Problem, tiling: Tiling, ending: ImageEnding) -> None:
         self.outputs, self.inputs = problem.shape
-        self.recipe, self.tiling, self.ending = recipe_for(problem.scheme, problem.dtype), tiling, ending
+        self.recipe, self.tiling = recipe_for(problem.scheme, problem.dtype), tiling
         source = self.recipe.source(tiling, self.outputs, by_image=ending)
         assert source is not None
         self.function = load(source, problem.device, arguments(1))

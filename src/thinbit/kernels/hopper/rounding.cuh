@@ -1,8 +1,7 @@
 // For a kernel that stores fp8 codes as it goes, before any token's peak is known.
 //
 // The scale comes from a bound instead: no output of a linear layer passes the length of its input times that of its
-// longest weight row, plus its largest bias.
-// fp8's normal values span a factor of 28,000, so a loose bound does no harm.
+// longest weight row, plus its largest bias. fp8's normal values span a factor of 28,000, so a loose bound costs little.
 #pragma once
 
 struct Rounding {
