@@ -27,8 +27,8 @@ import thinbit
 from thinbit.bench.linear import float_layer
 from thinbit.bench.presets import LINEAR, ROWS, SCHEMES
 from thinbit.formats.schemes import parse
-from thinbit.kernels.hopper.bind import input_cast, products
-from thinbit.kernels.kernel import Problem
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.bind import input_cast, products
 from thinbit.measure.timing import copies_for_cold_cache, in_turns
 from thinbit.nn.plan import format_table
 

@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 import thinbit
-from thinbit.bench.architectures import find_config
+from thinbit.io.architectures import find_config
 from thinbit.measure.timing import seconds
 
 CASES = ("bf16", "torchao:tensorwise", "fp8", "fp8:row", "mxfp8", "mxfp6", "mxfp4")

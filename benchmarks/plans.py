@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 from judging import CALIBRATION_LENGTH, CALIBRATION_WINDOWS, Judge, batches, load, windows
 
+from thinbit.autotune.search import Assignment, Space
+from thinbit.autotune.tuning import Tuning
 from thinbit.nn.fuse import sibling_sites
-from thinbit.tune.search import Assignment, Space
-from thinbit.tune.tuning import Tuning
 
 TUNING_WINDOWS = 32
 BITS = (5, 6)

@@ -19,13 +19,13 @@ import torch
 
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import parse
-from thinbit.kernels import registry
-from thinbit.kernels.hopper.bind import input_cast
-from thinbit.kernels.hopper.product import Product
-from thinbit.kernels.hopper.recipes import Recipe, Tiling, recipe_for
-from thinbit.kernels.hopper.tilings import ROWS, TABLE
-from thinbit.kernels.kernel import Problem
-from thinbit.kernels.nvrtc import compiler
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.bind import input_cast
+from thinbit.kernels.gemm.sm90.product import Product
+from thinbit.kernels.gemm.sm90.recipes import Recipe, Tiling, recipe_for
+from thinbit.kernels.gemm.sm90.tilings import ROWS, TABLE
+from thinbit.kernels.jit import compiler
 from thinbit.measure.timing import copies_for_cold_cache, microseconds
 
 FAMILIES = {

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from thinbit.kernels.cuda.common import Launcher
+from thinbit.kernels.gemm.triton.common import Launcher
 from thinbit.kernels.training import attention, casts, rows
 from thinbit.kernels.training.operands import Guess, Heads, allocate, rounding_of
 from thinbit.kernels.training.tilings import ATTENTION, CASTS

@@ -11,7 +11,7 @@ from support import mlp
 
 import thinbit
 from thinbit.measure import cache
-from thinbit.sweep.store import Store
+from thinbit.train.sweep.store import Store
 
 STORED = Path(__file__).parent / "data/version_1"
 

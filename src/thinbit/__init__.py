@@ -5,18 +5,19 @@ from typing import TYPE_CHECKING
 
 from thinbit import hooking
 from thinbit.errors import ThinbitError
+from thinbit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from thinbit import diffusion as diffusion
     from thinbit import train as train
-    from thinbit.io.checkpoint import load, save
+    from thinbit.autotune.autoquant import autoquant
+    from thinbit.io.checkpoint.api import load, save
     from thinbit.io.quantizer import ThinbitConfig
-    from thinbit.kernels.casts.dispatch import encode
+    from thinbit.kernels.quantize.dispatch import encode
     from thinbit.llm.generator import Generator
     from thinbit.nn.fuse import fuse
     from thinbit.nn.plan import Plan
-    from thinbit.rounding.api import quantize
-    from thinbit.tune.autoquant import autoquant
+    from thinbit.quantization.api import quantize
 
 __all__ = [
     "Generator",
@@ -30,19 +31,18 @@ __all__ = [
     "quantize",
     "save",
 ]
-__version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers --help and Ctrl-C without waiting for torch.
 _HOMES = {
     "Generator": "llm.generator",
     "Plan": "nn.plan",
     "ThinbitConfig": "io.quantizer",
-    "autoquant": "tune.autoquant",
-    "encode": "kernels.casts.dispatch",
+    "autoquant": "autotune.autoquant",
+    "encode": "kernels.quantize.dispatch",
     "fuse": "nn.fuse",
-    "load": "io.checkpoint",
-    "quantize": "rounding.api",
-    "save": "io.checkpoint",
+    "load": "io.checkpoint.api",
+    "quantize": "quantization.api",
+    "save": "io.checkpoint.api",
 }
 
 if not TYPE_CHECKING:

@@ -10,8 +10,9 @@ import torch
 from support import save_with_tokenizer, snapshot, tiny
 
 from thinbit import fuse, quantize
-from thinbit.bench import architectures, decode
+from thinbit.bench import decode
 from thinbit.cli.main import run
+from thinbit.io import architectures as architectures
 
 CPU = torch.device("cpu")
 CONFIG = {

@@ -8,12 +8,12 @@ import torch
 from support import save_with_tokenizer, tiny
 
 import thinbit as library
+from thinbit.autotune.curve import survey
+from thinbit.autotune.tuning import Tuning
 from thinbit.cli import data
 from thinbit.cli.options import Effort
 from thinbit.io.text_model import open_model
 from thinbit.report import page, results
-from thinbit.tune.curve import survey
-from thinbit.tune.tuning import Tuning
 
 HOSTILE = '<script>alert(1)</script><img src="x">$\\frac$'
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from sweeps import LLAMA, ScriptedDevice, write_config
 
-from thinbit.bench.architectures import find_config, instantiate
 from thinbit.cli.main import run
+from thinbit.io.architectures import find_config, instantiate
 
 COMMIT = "c" * 40
 

@@ -9,6 +9,9 @@ from support import scheme_of
 
 import thinbit
 from thinbit import ThinbitError
+from thinbit.autotune import sensitivity
+from thinbit.autotune.options import Kind, Option
+from thinbit.autotune.subject import Clock, Subject
 from thinbit.bench.diffusion_models import image_steps
 from thinbit.diffusion import attach, auto, optimize
 from thinbit.diffusion.drawing import plan_drawings
@@ -16,9 +19,6 @@ from thinbit.formats.schemes import parse
 from thinbit.measure.batches import Batch
 from thinbit.measure.divergence import Relative
 from thinbit.nn.sites import find_sites
-from thinbit.tune import sensitivity
-from thinbit.tune.options import Kind, Option
-from thinbit.tune.subject import Clock, Subject
 
 PROMPTS = ["a red fox", "two boats at sea"]
 

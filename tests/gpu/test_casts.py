@@ -6,7 +6,7 @@ from support import DTYPES
 import thinbit
 from thinbit.cli.main import run
 from thinbit.formats import encoding
-from thinbit.kernels.casts.dispatch import refusal
+from thinbit.kernels.quantize.dispatch import refusal
 
 
 def assert_same_bits_as_on_the_cpu(x, name):

@@ -12,8 +12,8 @@ from thinbit.kernels.decoding.sources import Heads
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.decoding import run
-from thinbit.kernels.hopper import fused
-from thinbit.kernels.hopper.fused import HalfNormed
+from thinbit.kernels.gemm.sm90 import fused
+from thinbit.kernels.gemm.sm90.fused import HalfNormed
 from thinbit.llm import fused_layers
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}

@@ -89,7 +89,7 @@ def test_attention_keeps_a_nan_in_its_own_image_and_8_bits_ignore_a_large_channe
 
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
 def test_products_of_many_rows_match_float64_in_each_tiling(scheme, monkeypatch):
-    from thinbit.kernels.hopper import bind, tilings
+    from thinbit.kernels.gemm.sm90 import bind, tilings
 
     layer = torch.nn.Linear(1040, 1100 + 4 * ("fast" in scheme), device=CUDA, dtype=torch.bfloat16).requires_grad_(
         False
@@ -173,14 +173,14 @@ def test_auto_holds_its_budget(name):
 
 def test_flux_is_priced_as_in_float32_though_its_blocks_give_attention_gradients_of_other_strides():
     diffusers = pytest.importorskip("diffusers")
+    from thinbit.autotune import sensitivity
+    from thinbit.autotune.options import Kind, Option
+    from thinbit.autotune.subject import Clock, Subject
     from thinbit.bench.diffusion_models import image_steps
     from thinbit.measure.batches import Batch
     from thinbit.measure.divergence import Relative
     from thinbit.measure.modes import evaluating
     from thinbit.nn.sites import find_sites
-    from thinbit.tune import sensitivity
-    from thinbit.tune.options import Kind, Option
-    from thinbit.tune.subject import Clock, Subject
 
     model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=4).to(CUDA)
     errors = []

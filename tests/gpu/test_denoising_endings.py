@@ -12,8 +12,8 @@ import thinbit
 from thinbit.formats.schemes import for_activations, parse
 from thinbit.kernels.denoising import plain
 from thinbit.kernels.denoising.plain import Bound, Norm, Rounded
-from thinbit.kernels.hopper.recipes import Tiling
-from thinbit.kernels.hopper.tilings import WAVE_COSTS
+from thinbit.kernels.gemm.sm90.recipes import Tiling
+from thinbit.kernels.gemm.sm90.tilings import WAVE_COSTS
 
 TILINGS = pytest.mark.parametrize("tiling", [*WAVE_COSTS, Tiling(64, 1, 1), Tiling(128, 2, 2, crew=2)], ids=str)
 pytestmark = MARKS
@@ -22,7 +22,8 @@ pytestmark = MARKS
 def product(scheme, ending, tiling, shape, dtype=torch.bfloat16):
     """With its first arguments, and its y in float64."""
     from thinbit.diffusion.layers import Layers
-    from thinbit.kernels.denoising import products, rows
+    from thinbit.kernels.denoising import rows
+    from thinbit.kernels.gemm.sm90 import by_image as products
 
     images, tokens, inputs, outputs = shape
     layer = torch.nn.Linear(inputs, outputs, device=CUDA, dtype=dtype).requires_grad_(False)

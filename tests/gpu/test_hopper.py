@@ -13,9 +13,9 @@ from support import assert_is_product, mlp, quantize_with, quantized_linear, rel
 from torch import nn
 
 import thinbit
-from thinbit.kernels.hopper.recipes import recipe_for
-from thinbit.kernels.hopper.tilings import ROWS, measured_tilings
-from thinbit.kernels.kernel import Problem
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.recipes import recipe_for
+from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 FAMILIES = list(measured_tilings())
@@ -48,8 +48,8 @@ def test_default_kernel_matches_float64_on_ragged_shapes(scheme, dtype):
 @pytest.mark.parametrize("steps", [range(3), range(3, len(ROWS))], ids=["few", "many"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_shipped_tiling(family, steps):
-    from thinbit.kernels.hopper.bind import input_cast
-    from thinbit.kernels.hopper.product import Product
+    from thinbit.kernels.gemm.sm90.bind import input_cast
+    from thinbit.kernels.gemm.sm90.product import Product
 
     _, layer = quantized_linear(4224, 1096, family, torch.bfloat16, device="cuda")
     problem = Problem(layer.header.scheme, layer.header.shape, torch.bfloat16, layer.codes.device)

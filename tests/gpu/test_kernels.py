@@ -60,7 +60,7 @@ def test_unaligned_input_graph_replay_and_non_finite_rows(kernel, scheme):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["int8", "fp8", "fp8_e5m2", "int8:tensor", "fp8:tensor"])
 def test_activations_have_the_same_bits_as_on_the_cpu(name, dtype):
-    from thinbit.kernels.cuda.activations import quantizer
+    from thinbit.kernels.gemm.triton.activations import quantizer
 
     x = (torch.randn(67, 5000) * torch.logspace(-4, 3, 67)[:, None]).to(dtype)
     x[3] = 0

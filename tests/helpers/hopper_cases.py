@@ -40,7 +40,7 @@ def some(cases, step, start=0):
 
 
 def assert_compiles(source, architecture="sm_90a"):
-    from thinbit.kernels.nvrtc import compiler
+    from thinbit.kernels.jit import compiler
 
     report = compiler.build(source.text, architecture)[1]
     assert " 0 bytes stack frame, 0 bytes spill stores" in report, source.text + report

@@ -3,7 +3,7 @@
 import torch
 
 from thinbit.formats.elements import E2M1, E4M3, INT8, UINT4
-from thinbit.kernels.rounding.columns import round_columns
+from thinbit.kernels.quantize.gptq import round_columns
 
 
 def correlated(tokens, width, seed=0):
@@ -16,7 +16,7 @@ def correlated(tokens, width, seed=0):
 
 def check_tile(device):
     """Every value is a small multiple of a power of two, so sums are exact in any order, and so must the errors be."""
-    from thinbit.kernels.rounding.tile import launch
+    from thinbit.kernels.quantize.gptq_triton import launch
 
     for element, count, rows, sparse in (
         (UINT4, 32, 70, False),

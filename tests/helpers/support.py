@@ -216,10 +216,10 @@ class ScriptedTimes:
         self.relative = {"float": 1.0, "int8": 0.5, "int8+int8": 0.45, "int4:g32": 0.3, "int4:g128": 0.25}
         self.whole_model = lambda schemes: sum(self.relative.get(scheme, 2.0) for scheme in schemes)
         self.timed = []
-        monkeypatch.setattr("thinbit.tune.stopwatch.microseconds", self.microseconds)
-        monkeypatch.setattr("thinbit.tune.experts_bench.microseconds", self.experts_microseconds)
-        monkeypatch.setattr("thinbit.tune.stopwatch.copies_for_cold_cache", lambda *_: 1)
-        monkeypatch.setattr("thinbit.tune.verify.race", self.race)
+        monkeypatch.setattr("thinbit.autotune.stopwatch.microseconds", self.microseconds)
+        monkeypatch.setattr("thinbit.autotune.experts_bench.microseconds", self.experts_microseconds)
+        monkeypatch.setattr("thinbit.autotune.stopwatch.copies_for_cold_cache", lambda *_: 1)
+        monkeypatch.setattr("thinbit.autotune.verify.race", self.race)
 
     def experts_microseconds(self, calls, device):
         layer = calls[0].func.__self__

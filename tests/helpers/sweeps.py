@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from thinbit.sweep.children import KILLED, Launcher, Outcome
+from thinbit.train.sweep.children import KILLED, Launcher, Outcome
 
 LLAMA = {
     "model_type": "llama",
@@ -52,7 +52,7 @@ class SharedLauncher(Launcher):
     """Serves many sweeps, since its imports take longer than their trials."""
 
     def __init__(self):
-        super().__init__(["thinbit.sweep.survey", "torch._dynamo", "transformers.models.llama.modeling_llama"])
+        super().__init__(["thinbit.train.sweep.survey", "torch._dynamo", "transformers.models.llama.modeling_llama"])
 
     def close(self):
         pass
@@ -79,11 +79,11 @@ class ScriptedDevice:
         self.before = lambda point: None
         self.slowdown = lambda point: 1.0
         self.launcher = self
-        monkeypatch.setattr("thinbit.sweep.api.running", lambda *_: nullcontext(self))
+        monkeypatch.setattr("thinbit.train.sweep.api.running", lambda *_: nullcontext(self))
         for module in ("api", "search"):
-            monkeypatch.setattr(f"thinbit.sweep.{module}.time", self)
-        monkeypatch.setattr("thinbit.sweep.search.rehearsal_slots", lambda: 8)
-        monkeypatch.setattr("thinbit.sweep.api.plot", lambda results: b"plot")
+            monkeypatch.setattr(f"thinbit.train.sweep.{module}.time", self)
+        monkeypatch.setattr("thinbit.train.sweep.search.rehearsal_slots", lambda: 8)
+        monkeypatch.setattr("thinbit.train.sweep.api.plot", lambda results: b"plot")
 
     def monotonic(self):
         return self.clock

@@ -12,9 +12,9 @@ from triton.compiler import ASTSource
 from thinbit.formats.elements import E2M1, UINT4
 from thinbit.formats.encoded import part_types
 from thinbit.formats.schemes import parse
-from thinbit.kernels import registry
-from thinbit.kernels.cuda.common import Launcher
-from thinbit.kernels.kernel import Problem
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.triton.common import Launcher
 
 POINTERS = {
     torch.bfloat16: "*bf16",
@@ -70,7 +70,7 @@ def check(kernel, scheme, rows, dtype=torch.bfloat16, shape=(4096, 4096)):
 
 
 def rounding(capability):
-    from thinbit.kernels.rounding import tile
+    from thinbit.kernels.quantize import gptq_triton as tile
 
     values, kept = torch.empty(0), torch.empty(0, dtype=torch.bool)
     for element, zero, mask in ((UINT4, values, None), (E2M1, None, kept)):

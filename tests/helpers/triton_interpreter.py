@@ -15,9 +15,9 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from thinbit.formats.encoding import encode_activations
 from thinbit.formats.schemes import parse
-from thinbit.kernels import registry
-from thinbit.kernels.cuda import activations, common
-from thinbit.kernels.kernel import Problem
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.triton import activations, common
 
 NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 stock_dot, stock_patch_tensor = InterpreterBuilder.create_dot, interpreter._patch_lang_tensor

@@ -10,7 +10,7 @@ import transformers
 from support import batch_for, on_reference_kernels, python, relative, tiny
 
 import thinbit
-from thinbit.io.huggingface import change_dtype
+from thinbit.io.hub.huggingface import change_dtype
 from thinbit.nn.plan import Layer
 
 FORMAT = "compressed-tensors"

@@ -1,7 +1,7 @@
 import pytest
 
 from thinbit import ThinbitError
-from thinbit.io.text import read_documents
+from thinbit.io.data import read_documents
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

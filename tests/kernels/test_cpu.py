@@ -9,9 +9,9 @@ from torch import nn
 
 from thinbit.formats.encoding import encode
 from thinbit.formats.schemes import parse
-from thinbit.kernels import registry
-from thinbit.kernels.cpu import int4, int8_columns
-from thinbit.kernels.kernel import Problem
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.cpu import int4, int8_columns
+from thinbit.kernels.gemm.kernel import Problem
 
 FAST = ["int8", "int8:tensor", "int8+int8", "int8+int8:tensor", "int4:g32", "int4:g64:sym", "int4:g128"]
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from thinbit.formats.schemes import parse
 from thinbit.kernels.decoding import sources
-from thinbit.kernels.hopper.fused_tilings import ROWS, fused_tiling, measured_tilings
-from thinbit.kernels.hopper.recipes import Fusion, recipe_for
-from thinbit.kernels.kernel import Problem
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.fused_tilings import ROWS, fused_tiling, measured_tilings
+from thinbit.kernels.gemm.sm90.recipes import Fusion, recipe_for
 
 pytest.importorskip("cuda.bindings")
 from thinbit.llm import kernel_loop

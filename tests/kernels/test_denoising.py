@@ -6,8 +6,8 @@ from hopper_cases import assert_compiles
 
 from thinbit.formats.schemes import for_activations, parse
 from thinbit.kernels.denoising import sources
-from thinbit.kernels.hopper.recipes import recipe_for
-from thinbit.kernels.hopper.tilings import WAVE_COSTS, fewest_waves
+from thinbit.kernels.gemm.sm90.recipes import recipe_for
+from thinbit.kernels.gemm.sm90.tilings import WAVE_COSTS, fewest_waves
 
 pytest.importorskip("cuda.bindings")
 BF16, FP16 = torch.bfloat16, torch.float16

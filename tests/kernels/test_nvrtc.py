@@ -10,16 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from thinbit.formats.schemes import Scheme, for_activations, parse
-from thinbit.kernels import registry
-from thinbit.kernels.casts.sources import DTYPES, Cast
-from thinbit.kernels.experts import sources as experts
-from thinbit.kernels.hopper.entries import MAX_EXPERTS
-from thinbit.kernels.hopper.recipes import recipe_for, widening_source
-from thinbit.kernels.hopper.tilings import ROWS, measured_tilings, ranked
-from thinbit.kernels.kernel import Problem
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
+from thinbit.kernels.gemm.sm90.grouped import sources as experts
+from thinbit.kernels.gemm.sm90.recipes import recipe_for, widening_source
+from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings, ranked
+from thinbit.kernels.quantize.sources import DTYPES, Cast
 
 pytest.importorskip("cuda.bindings")
-from thinbit.kernels.nvrtc import compiler
+from thinbit.kernels.jit import compiler
 
 
 @pytest.mark.parametrize("family", measured_tilings())
@@ -73,7 +73,7 @@ def test_casts_compile_for_every_gpu_that_they_claim(name):
         architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*max(capability, cast.oldest_gpu))
         assert_compiles(cast.quantize_groups() if cast.spec.group else cast.quantize_rows(), architecture)
         assert_compiles(cast.dequantize(), architecture)
-    assert_compiles(cast.find_peak(), architecture)
+    assert_compiles(cast.amax(), architecture)
 
 
 @given(
@@ -110,8 +110,8 @@ def test_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
 )
 def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, scheme, inputs, kernel, why):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
-    monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
-    monkeypatch.setattr("thinbit.kernels.cuda.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.gemm.triton.entries.missing_tool", lambda: None)
     problem = Problem(parse(scheme), (64, inputs), dtype, torch.device("cuda", 0))
     route = registry.choose_route(problem)
     reason = registry.why_slow(problem, route)
@@ -132,8 +132,8 @@ def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, sc
 )
 def test_experts_get_the_grouped_kernel_or_a_reason(monkeypatch, scheme, inputs, stored, why):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
-    monkeypatch.setattr("thinbit.kernels.cuda.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.gemm.triton.entries.missing_tool", lambda: None)
     problem = Problem(parse(scheme), (64, inputs), torch.bfloat16, torch.device("cuda", 0), 8)
     route = registry.choose_route(problem, stored)
     reason = registry.why_slow(problem, stored or route)
@@ -141,14 +141,14 @@ def test_experts_get_the_grouped_kernel_or_a_reason(monkeypatch, scheme, inputs,
 
 
 def test_autoquant_compiles_ahead_the_very_products_that_it_will_load(monkeypatch):
-    from thinbit.kernels.hopper import bind, product
+    from thinbit.autotune.capture import problem_of
+    from thinbit.autotune.stopwatch import Stopwatch
+    from thinbit.autotune.subject import Clock
+    from thinbit.kernels.gemm.sm90 import bind, product
     from thinbit.measure.cache import Shape
-    from thinbit.tune.capture import problem_of
-    from thinbit.tune.stopwatch import Stopwatch
-    from thinbit.tune.subject import Clock
 
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr("thinbit.kernels.hopper.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
     built, loaded = [], set()
     monkeypatch.setattr(compiler, "build", lambda source, _: built.append(source) or (b"code", ""))
     monkeypatch.setattr(product, "load", lambda source, *_: loaded.add(source.text) or mock.Mock())

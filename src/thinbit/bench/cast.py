@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from thinbit.formats.schemes import parse
-from thinbit.kernels.casts.dispatch import encode, refusal
+from thinbit.kernels.quantize.dispatch import encode, refusal
 from thinbit.measure.timing import Call, copies_for_cold_cache, in_turns
 
 

@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.bench import architectures
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
+from thinbit.io import architectures as architectures
 from thinbit.llm import llama
 from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from thinbit.autotune.capture import capture
 from thinbit.bench import diffusion_models
 from thinbit.bench.decode import copy_to, release_memory
 from thinbit.diffusion import optimize
@@ -25,7 +26,6 @@ from thinbit.measure.cache import Shape
 from thinbit.measure.divergence import Relative
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import model_bytes
-from thinbit.tune.capture import capture
 
 AUTO = "auto"
 

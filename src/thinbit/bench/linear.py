@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from thinbit.formats.encoding import encode_activations
 from thinbit.measure.timing import Call, copies_for_cold_cache, in_turns
 from thinbit.nn.layers import QuantLinear
-from thinbit.rounding.api import quantize
+from thinbit.quantization.api import quantize
 
 SAMPLED_ROWS, SAMPLED_OUTPUTS = 256, 1024
 

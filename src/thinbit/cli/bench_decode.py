@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from thinbit.bench import architectures, presets
 from thinbit.bench import decode as decoding
+from thinbit.bench import presets
 from thinbit.bench.decode import Measurement, Workload
 from thinbit.cli.bench_results import bench_device, grouped, table, writable, write, written
 from thinbit.cli.flags import with_flags
 from thinbit.cli.output import Output
 from thinbit.cli.workload import Wanted, check_fits, describe, fitted
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory, suggestion
-from thinbit.io.text import read_documents
+from thinbit.io import architectures as architectures
+from thinbit.io.data import read_documents
 from thinbit.io.text_model import open_model
 from thinbit.llm import corpus, llama
 from thinbit.llm.prompts import context_length

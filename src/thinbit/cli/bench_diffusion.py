@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from thinbit.autotune.stopwatch import environment
 from thinbit.bench import diffusion_models
 from thinbit.bench.diffusion import AUTO, RandomWeights, RealWeights, Setting, Source, Sweep, settings
 from thinbit.cli.bench_results import bench_device, grouped, table, writable, write, written
@@ -29,7 +30,6 @@ from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import find_sites, model_bytes
 from thinbit.progress import bar
 from thinbit.report.tables import cache_entries
-from thinbit.tune.stopwatch import environment
 
 SCHEMES = {"cpu": ("float", "int8+int8", AUTO), "cuda": ("float", "fp8+fp8", "int8+int8", AUTO)}
 TIME = (

@@ -10,6 +10,10 @@ from typing import Any
 
 import torch
 
+from thinbit.autotune.arguments import open_sites
+from thinbit.autotune.autoquant import BUDGET
+from thinbit.autotune.curve import survey
+from thinbit.autotune.tuning import Tuning
 from thinbit.bench.decode import Workload
 from thinbit.cli.data import gather
 from thinbit.cli.decoding import Decoding
@@ -19,24 +23,20 @@ from thinbit.cli.workload import Wanted, fitted
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import as_path, check_writable, write_bytes
 from thinbit.formats.schemes import parse
-from thinbit.io import streaming
-from thinbit.io.checkpoint import save
-from thinbit.io.exporting import outline_of
+from thinbit.io.checkpoint import streaming
+from thinbit.io.checkpoint.api import save
+from thinbit.io.checkpoint.exporting import outline_of
+from thinbit.io.checkpoint.writers import COMPRESSED, CompressedWriter, Servable, is_tied
+from thinbit.io.data import read_documents
 from thinbit.io.folder import PLAN, check_output
-from thinbit.io.text import read_documents
 from thinbit.io.text_model import TextModel, device_for, is_causal, open_model, open_source
-from thinbit.io.writers import COMPRESSED, CompressedWriter, Servable, is_tied
 from thinbit.nn.fuse import fuse
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.quantize import choose, match
 from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import find_sites, model_bytes
+from thinbit.quantization import api as quantizing
 from thinbit.report import page, tables
-from thinbit.rounding import api as quantizing
-from thinbit.tune.arguments import open_sites
-from thinbit.tune.autoquant import BUDGET
-from thinbit.tune.curve import survey
-from thinbit.tune.tuning import Tuning
 
 PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}

@@ -16,7 +16,7 @@ from thinbit.diffusion.compare import image_path
 from thinbit.errors import ThinbitError
 from thinbit.files import as_path
 from thinbit.formats.schemes import parse
-from thinbit.io.checkpoint import save
+from thinbit.io.checkpoint.api import save
 from thinbit.io.folder import MANIFEST, PLAN
 from thinbit.io.pipeline_source import models_of, open_pipeline
 from thinbit.nn.plan import Plan

@@ -5,7 +5,7 @@ from typing import Any
 
 from thinbit.cli.output import Output
 from thinbit.errors import ThinbitError
-from thinbit.io.text import read_documents
+from thinbit.io.data import read_documents
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm import corpus
 from thinbit.llm.prompts import context_length

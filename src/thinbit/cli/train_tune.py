@@ -80,7 +80,7 @@ def train_tune(
 
 
 def _run(model: str, options: dict[str, Any], out: Path, fresh: bool, repo: str | None, as_json: bool) -> None:
-    from thinbit.sweep import api, hub, store, summary, team
+    from thinbit.train.sweep import api, hub, store, summary, team
 
     if repo is not None:
         hub.repository(repo)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from thinbit.autotune.arguments import check_numbers, open_sites
+from thinbit.autotune.subject import Clock
 from thinbit.diffusion import auto
 from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, is_tuned
 from thinbit.diffusion.compare import Comparison, image_path
@@ -22,8 +24,6 @@ from thinbit.nn import quantize
 from thinbit.nn.fuse import SIBLINGS, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, describe
 from thinbit.nn.sites import Site, find_sites, model_bytes
-from thinbit.tune.arguments import check_numbers, open_sites
-from thinbit.tune.subject import Clock
 
 SWITCHES = "_thinbit_switches"
 

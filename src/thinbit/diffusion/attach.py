@@ -16,8 +16,8 @@ from thinbit.diffusion.pixart import PixArtStep
 from thinbit.diffusion.runner import Runner
 from thinbit.diffusion.step import Step, device_of
 from thinbit.errors import ThinbitError
-from thinbit.nn.classes import adapt, revert, warn
 from thinbit.nn.fuse import fusing
+from thinbit.nn.patch import Owner, patch, unpatch, warn
 from thinbit.nn.slices import Slice
 from thinbit.nn.stock import is_converted, stock_class
 
@@ -81,7 +81,7 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
         )
     vars(transformer)[ATTRIBUTE] = attached
     renamed = any(isinstance(module, Slice) for module in transformer.modules())
-    adapt(transformer, _forward, _Renamed if renamed else _Moving)
+    patch(transformer, Owner.DIFFUSION, _forward, _Renamed if renamed else _Moving)
     _rebind(transformer)
     innermost = vars(transformer).get("_old_forward", transformer.forward)
     if attached.runner and getattr(innermost, "__func__", None) is not type(transformer).forward:
@@ -94,7 +94,7 @@ def detach(transformer: nn.Module) -> None:
     if attached is not None:
         for block in attached.compiled:
             block._compiled_call_impl = None
-        revert(transformer)
+        unpatch(transformer, Owner.DIFFUSION)
         _rebind(transformer)
 
 

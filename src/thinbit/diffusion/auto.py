@@ -9,13 +9,20 @@ from typing import Any
 
 import torch
 
+from thinbit.autotune import arguments, explain, sensitivity
+from thinbit.autotune.capture import Usage, capture, dtype_of
+from thinbit.autotune.options import Menu, time_options
+from thinbit.autotune.search import MIN_GAIN, Space
+from thinbit.autotune.stopwatch import Stopwatch
+from thinbit.autotune.subject import Clock
+from thinbit.autotune.verify import Verified, Verifier
 from thinbit.diffusion.attach import Switches, attention_refusal, is_tuned
 from thinbit.diffusion.drawing import STEPS, spread
 from thinbit.diffusion.target import joined_sites
 from thinbit.diffusion.trials import Denoiser, Entrant, Finish
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.casts.dispatch import encode
+from thinbit.kernels.quantize.dispatch import encode
 from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.cache import Shape
 from thinbit.measure.device import name_of
@@ -25,14 +32,7 @@ from thinbit.measure.timing import microseconds
 from thinbit.nn.plan import Plan, Result
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site, model_bytes
-from thinbit.rounding.calibrate import Calibration
-from thinbit.tune import arguments, explain, sensitivity
-from thinbit.tune.capture import Usage, capture, dtype_of
-from thinbit.tune.options import Menu, time_options
-from thinbit.tune.search import MIN_GAIN, Space
-from thinbit.tune.stopwatch import Stopwatch
-from thinbit.tune.subject import Clock
-from thinbit.tune.verify import Verified, Verifier
+from thinbit.quantization.calibrate import Calibration
 
 BUDGET = 0.05
 SCHEMES = {"cpu": ("int8", "int8+int8"), "cuda": ("int8", "int8+int8", "fp8+fp8", "fp8+fp8:fast")}

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from thinbit.compat.pytree import tree_flatten, tree_unflatten
 from thinbit.errors import ThinbitError, refusing, suggestion
 from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.progress import bar

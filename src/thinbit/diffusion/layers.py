@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from thinbit.formats.schemes import Spec, for_activations
-from thinbit.kernels import registry
 from thinbit.kernels.denoising.plain import Operand
-from thinbit.kernels.hopper.recipes import ImageEnding
-from thinbit.kernels.kernel import CANONICAL, Problem
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import CANONICAL, Problem
+from thinbit.kernels.gemm.sm90.recipes import ImageEnding
 from thinbit.nn import ops
 from thinbit.nn.layers import QuantLinear
 
@@ -41,7 +41,7 @@ class Layers:
         """One layer's product of x with that ending, if it can have it. It takes `ImageProduct`'s other arguments."""
         if x.scales is None:
             return None
-        from thinbit.kernels.denoising.products import image_product
+        from thinbit.kernels.gemm.sm90.by_image import image_product
 
         (own,) = self.products
         product = image_product(own.problem, ending, *x.values.shape[:2])
@@ -90,7 +90,7 @@ class _Product:
 
 @functools.cache
 def _for_codes(problem: Problem) -> Callable[[int], Any]:
-    from thinbit.kernels.hopper.bind import products
+    from thinbit.kernels.gemm.sm90.bind import products
 
     return products(problem)
 

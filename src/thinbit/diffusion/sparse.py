@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.registry import KERNELS
+from thinbit.kernels.gemm.registry import KERNELS
 
 
 def sparse_twin(scheme: Scheme) -> Scheme | None:

@@ -8,6 +8,8 @@ from functools import partial
 
 from torch import nn
 
+from thinbit.autotune.search import Assignment
+from thinbit.autotune.subject import Subject
 from thinbit.diffusion.attach import Switches, attach, detach, is_tuned
 from thinbit.measure.batches import Batch
 from thinbit.measure.divergence import Estimate
@@ -15,8 +17,6 @@ from thinbit.measure.timing import seconds
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 from thinbit.progress import bar
-from thinbit.tune.search import Assignment
-from thinbit.tune.subject import Subject
 
 ROUNDS = 2
 REPEATS = 3

@@ -15,14 +15,15 @@ from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight
 from thinbit.io import folder as folders
-from thinbit.io import huggingface, model_folder
+from thinbit.io.checkpoint import model_folder
+from thinbit.io.hub import huggingface
+from thinbit.io.hub.source import key_of
 from thinbit.io.shards import Shards
-from thinbit.io.source import key_of
 from thinbit.nn.convert import Transaction
 from thinbit.nn.layers import Stored
 from thinbit.nn.quantize import choose, match
 from thinbit.nn.sites import Site, check_values, find_sites
-from thinbit.rounding.api import quantize
+from thinbit.quantization.api import quantize
 
 IGNORED = "_keys_to_ignore_on_load_unexpected"
 

@@ -9,9 +9,10 @@ from torch import nn
 
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import as_path, read_json
-from thinbit.io import classes, huggingface, pipeline_folder
+from thinbit.io.checkpoint import pipeline_folder
 from thinbit.io.folder import PIPELINE_INDEX, read_manifest
-from thinbit.io.pipeline_parts import Parts, arguments_of, components_of, pipeline_class, read_weightless
+from thinbit.io.hub import classes, huggingface
+from thinbit.io.hub.pipeline_parts import Parts, arguments_of, components_of, pipeline_class, read_weightless
 from thinbit.measure.device import checked_device
 
 

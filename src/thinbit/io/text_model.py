@@ -16,14 +16,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from thinbit.errors import ThinbitError, first_line, refusing
 from thinbit.files import as_path
 from thinbit.formats.encoding import FLOAT_DTYPES
-from thinbit.io import claims, huggingface
-from thinbit.io.checkpoint import load
+from thinbit.io.checkpoint.api import load
+from thinbit.io.checkpoint.importing import foreign_config
 from thinbit.io.folder import PLAN, has_safetensors, read_manifest, weight_files
-from thinbit.io.importing import foreign_config
-from thinbit.io.names import Rearranged
+from thinbit.io.hub import claims, huggingface
+from thinbit.io.hub.names import Rearranged
+from thinbit.io.hub.source import Source
 from thinbit.io.pipeline_source import names_pipeline
 from thinbit.io.shards import Shards
-from thinbit.io.source import Source
 from thinbit.measure.device import checked_device, cpu_multiplies_bfloat16
 
 

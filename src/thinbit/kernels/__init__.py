@@ -1,1 +1,1 @@
-"""The kernels that multiply by an encoded weight, and the one registry that lists them."""
+"""Kernels, by operation and then by backend."""

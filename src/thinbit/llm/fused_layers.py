@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.kernels.decoding.run import add_norm, swiglu
-from thinbit.kernels.hopper import fused
-from thinbit.kernels.hopper.fused import HalfNormed, Weight
-from thinbit.kernels.hopper.fused_tilings import ROWS
-from thinbit.kernels.hopper.units import TILED
-from thinbit.kernels.nvrtc.launch import aligned
+from thinbit.kernels.gemm.sm90 import fused
+from thinbit.kernels.gemm.sm90.fused import HalfNormed, Weight
+from thinbit.kernels.gemm.sm90.fused_tilings import ROWS
+from thinbit.kernels.gemm.sm90.units import TILED
+from thinbit.kernels.jit.launch import aligned
 from thinbit.llm.llama import Llama
 from thinbit.nn.layers import QuantEmbedding, QuantLinear
 

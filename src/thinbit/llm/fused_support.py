@@ -3,7 +3,7 @@
 import torch
 
 from thinbit.kernels.decoding.sources import MOST_COLUMNS, Heads
-from thinbit.kernels.nvrtc.tools import missing_tool
+from thinbit.kernels.jit.tools import missing_tool
 from thinbit.llm.llama import Llama
 
 

@@ -98,7 +98,7 @@ class QuantExperts(nn.Module):
     def _combined(self, y: Tensor, shares: Tensor) -> Tensor:
         fits = y.shape[1] % 8 == 0 and shares.dtype in (y.dtype, torch.float32) and shares.device == y.device
         if fits and grouped.is_direct(self.down._shared.key, y, shares):
-            from thinbit.kernels.experts.run import combine
+            from thinbit.kernels.gemm.sm90.grouped.run import combine
 
             with torch.cuda.device(y.device):
                 return combine(y, shares)

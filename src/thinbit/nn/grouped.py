@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from thinbit.errors import ThinbitError
-from thinbit.kernels import registry
-from thinbit.kernels.kernel import Run
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Run
 from thinbit.nn import ops
 
 ALIGNMENT = 64

@@ -15,9 +15,9 @@ from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme
 from thinbit.formats.stacked import moved, weight_of, weight_types
-from thinbit.kernels import registry
-from thinbit.kernels.kernel import Problem
-from thinbit.kernels.registry import Route
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.registry import Route
 from thinbit.nn import offload, ops
 from thinbit.nn.merging import rounded_again
 from thinbit.nn.record import Record, is_record, read_record

@@ -13,9 +13,9 @@ from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.formats.stacked import Stacked
-from thinbit.kernels import registry
-from thinbit.kernels.kernel import CANONICAL, Problem, Run
-from thinbit.kernels.registry import Route
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import CANONICAL, Problem, Run
+from thinbit.kernels.gemm.registry import Route
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import nn
 from thinbit.errors import ThinbitError, check_version, first_line, suggestion
 from thinbit.files import StrPath, as_path, json_bytes, read_json, write_json
 from thinbit.formats.schemes import parse
-from thinbit.kernels import registry
-from thinbit.kernels.registry import Route
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.registry import Route
 from thinbit.nn.sites import Site, find_sites, unwrap
 
 VERSION = 1

@@ -11,7 +11,7 @@ from thinbit.errors import ThinbitError, first_line, suggestion
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import Scheme, Spec, parse
-from thinbit.kernels.registry import Route, describe
+from thinbit.kernels.gemm.registry import Route, describe
 from thinbit.nn.convert import Transaction
 from thinbit.nn.layers import Stored
 from thinbit.nn.plan import Layer, Plan, describe_site

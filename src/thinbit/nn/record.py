@@ -15,7 +15,7 @@ from thinbit.errors import ThinbitError, check_version, first_line
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.formats.stacked import weight_of, weight_types
-from thinbit.kernels.registry import Route, parse_route
+from thinbit.kernels.gemm.registry import Route, parse_route
 
 VERSION = 1
 MAGIC = b'{"thinbit":'

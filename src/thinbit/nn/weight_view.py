@@ -5,8 +5,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from thinbit.compat.pytree import tree_leaves, tree_map_only
 from thinbit.errors import ThinbitError
 
 

@@ -7,11 +7,11 @@ from importlib import resources
 
 import jinja2
 
-from thinbit.kernels.registry import describe
+from thinbit.autotune.curve import Findings, Point
+from thinbit.kernels.gemm.registry import describe
 from thinbit.measure.cache import winner
 from thinbit.nn.plan import Plan
 from thinbit.report import tables
-from thinbit.tune.curve import Findings, Point
 
 MARKERS = "s^Dv<>PXph"
 SHADED_DECADES = 3

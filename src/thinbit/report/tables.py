@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from thinbit.kernels.registry import describe
+from thinbit.kernels.gemm.registry import describe
 from thinbit.measure.cache import Entry, winner
 from thinbit.nn.plan import Layer, Plan, Result, format_table
 

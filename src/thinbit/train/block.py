@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.kernels.training.operands import GROUP
-from thinbit.nn.classes import warn
+from thinbit.nn.patch import warn
 from thinbit.nn.stock import FAMILIES, alteration, is_converted, stock_class
 from thinbit.train.attention import attend
 from thinbit.train.functions import AfterAttention, BeforeAttention

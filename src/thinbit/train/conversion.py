@@ -9,8 +9,8 @@ from torch import nn
 
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training.backend import why_emulated
-from thinbit.nn.classes import adapt, revert
 from thinbit.nn.convert import keep_calls, release_calls
+from thinbit.nn.patch import Owner, patch, unpatch
 from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import ADAPTER, IN_TRAINING, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
@@ -60,12 +60,12 @@ def convert(
     memo.watch_optimizers()
     for site in converted:
         for layer in site.modules:
-            adapt(layer, rounded_linear)
+            patch(layer, Owner.TRAINING, rounded_linear)
             setattr(layer, RECIPE, chosen)
         keep_calls(site)
     for each, fault in blocks.items():
         if fault is None:
-            adapt(each, block.fused_block)
+            patch(each, Owner.TRAINING, block.fused_block)
     notes = [*_block_notes(blocks, converted), *_fuse_losses(model, fuse_loss), *_recipe_notes(chosen, converted)]
     return Plan(tuple(_row(site, chosen, reasons[site]) for site in sites), notes=tuple(notes))
 
@@ -144,7 +144,7 @@ def _why_unfused(module: nn.Module, open_layers: set[nn.Module], min_features: i
 
 def _undo(model: nn.Module) -> None:
     for module in model.modules():
-        revert(module)
+        unpatch(module, Owner.TRAINING)
         if vars(module).pop(RECIPE, None):
             memo.forget(module._parameters.get("weight"))
             release_calls(module)
@@ -158,7 +158,7 @@ def _fuse_losses(model: nn.Module, wanted: bool) -> list[str]:
         elif fault := loss.obstacle(each) or ("forward" in vars(each) and f"it {alteration(each)}"):
             notes.append(f"The loss is not fused with the head, because {fault}.")
         else:
-            adapt(each, loss.fused_loss)
+            patch(each, Owner.TRAINING, loss.fused_loss)
             notes.append("The head is fused with the loss: in training, a call with labels returns no logits.")
     return notes
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training.backend import kernels
 from thinbit.kernels.training.products import float_product
-from thinbit.nn.classes import warn
+from thinbit.nn.patch import warn
 from thinbit.nn.stock import LANGUAGE_MODELS, alteration, is_converted
 from thinbit.train.linear import is_whole, result_dtype
 from thinbit.train.ops import operator

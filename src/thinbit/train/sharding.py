@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training.operands import Guess
-from thinbit.nn.classes import warn
+from thinbit.nn.patch import warn
 from thinbit.nn.sites import check_model
 from thinbit.train.linear import is_whole, recipe_of
 from thinbit.train.ops import round_matrix

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from thinbit.kernels.decoding import sources
 from thinbit.kernels.decoding.sources import HISTORY, MOST_SPLITS, THREADS, Heads
-from thinbit.kernels.nvrtc.launch import Function, address, load
-from thinbit.kernels.nvrtc.source import Source
+from thinbit.kernels.jit.launch import Function, address, load
+from thinbit.kernels.jit.source import Source
 
 LAYER = "6Q2ifi"
 """`Layer` in heads.cuh."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from thinbit.kernels.nvrtc.source import Source
+from thinbit.kernels.jit.source import Source
 
 THREADS = 256
 MOST_SPLITS = 16

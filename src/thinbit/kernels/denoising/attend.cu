@@ -8,8 +8,8 @@
 // A 16-bit tile is boxes of 64 swizzled columns, and the copy engine pads the head with zeros. With EIGHT_BIT the
 // queries and keys are int8 from pack_heads.cu. With CODES the result is fp8: no mean of values passes their bound.
 #include "denoising/tokens.cuh"
-#include "hopper/ptx.cuh"
-#include "hopper/rounding.cuh"
+#include "gemm/sm90/ptx.cuh"
+#include "gemm/sm90/rounding.cuh"
 
 struct Arguments {
     TensorMap maps[3];

@@ -1,5 +1,5 @@
 // A block holds one token in registers, and stores it as the next product's input: as floats, or with CODES as what
-// casts/quantize_rows.cu would make of those floats.
+// quantize/quantize_rows.cu would make of those floats.
 #pragma once
 #include "denoising/tokens.cuh"
 

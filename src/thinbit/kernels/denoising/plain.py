@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, rms_norm
 
 from thinbit.formats.schemes import Spec
-from thinbit.kernels.kernel import narrow
+from thinbit.kernels.gemm.kernel import narrow
 
 
 class Operand(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from thinbit.formats.schemes import Spec
 from thinbit.kernels.denoising import sources
 from thinbit.kernels.denoising.plain import Change, Norm, Operand
-from thinbit.kernels.nvrtc.launch import address, aligned, load
+from thinbit.kernels.jit.launch import address, aligned, load
 
 MODULATE, ACTIVATE, ROTATE = struct.Struct("18QIf"), struct.Struct("8Q2I"), struct.Struct("22QIf")
 REACH = struct.Struct("4Q4i")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from thinbit.formats.schemes import Spec
-from thinbit.kernels.hopper.instructions import Instruction
-from thinbit.kernels.nvrtc.source import Source
-from thinbit.kernels.nvrtc.tools import missing_tool
+from thinbit.kernels.gemm.sm90.instructions import Instruction
+from thinbit.kernels.jit.source import Source
+from thinbit.kernels.jit.tools import missing_tool
 
 MAX_HEAD, MAX_WIDTH = 128, 1 << 15
 BLOCK_SHARED_BYTES = 227 * 1024
@@ -99,7 +99,7 @@ def _row_kernel(name: str, width: int, dtype: torch.dtype, cast: Spec | None, ow
 
 
 def _elements(dtype: torch.dtype, cast: Spec | None = None) -> dict[str, bool | int | float]:
-    """What casts/elements.cuh needs."""
+    """What quantize/elements.cuh needs."""
     element = cast.format.element if cast else None
     return {
         "FLOAT32": False,

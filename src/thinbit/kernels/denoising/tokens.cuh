@@ -1,6 +1,6 @@
 // A [batch, tokens, width] tensor of 16-bit floats, whose rows are dense and start on 16 bytes.
 #pragma once
-#include "casts/elements.cuh"
+#include "quantize/elements.cuh"
 
 struct Tokens {
     u16* start;

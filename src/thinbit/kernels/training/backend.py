@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.kernels.cuda.entries import missing_tool
+from thinbit.kernels.gemm.triton.entries import missing_tool
 
 
 @functools.cache

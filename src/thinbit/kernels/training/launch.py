@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.kernels.cuda.common import Launcher
+from thinbit.kernels.gemm.triton.common import Launcher
 
 RESIDENT_PROGRAMS = 1056
 """Eight for each of an H100's multiprocessors: the grid of kernels whose programs take several jobs."""

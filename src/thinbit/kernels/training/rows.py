@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinbit.kernels.cuda.common import block_for
+from thinbit.kernels.gemm.triton.common import block_for
 from thinbit.kernels.training.launch import RESIDENT_PROGRAMS, launch
 
 

@@ -1,0 +1,79 @@
+"""`thinbit.autoquant`."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from thinbit.autotune.arguments import check_numbers
+from thinbit.autotune.tuning import Tuning
+from thinbit.errors import ThinbitError
+from thinbit.measure.batches import Workload
+from thinbit.nn.plan import Plan
+
+
+class _Default(float):
+    """Tells a budget that was left out from the same number written down."""
+
+
+BUDGET = _Default(0.02)
+
+
+def autoquant(
+    model: nn.Module,
+    inputs: Iterable[Any] | Workload,
+    *,
+    budget: float | None = BUDGET,
+    metric: str | Callable[[Any, Any], float] | None = None,
+    workload: Workload | None = None,
+    max_bytes: int | None = None,
+    bits: float | None = None,
+    calibration: Iterable[Any] | Workload | None = None,
+    fold: bool = True,
+    time_limit: float | None = None,
+    schemes: Iterable[str] | None = None,
+    skip: Iterable[str] | str = (),
+) -> Plan:
+    """Finds the fastest scheme for each layer that keeps the model's error inside `budget`, and applies it in place.
+
+    Args:
+        inputs: Real batches, each a tensor, a tuple of arguments or a dict of keyword arguments. Half of them
+            choose the plan and the other half verify it. Or a function that runs the model: its calls are recorded.
+        budget: The most error allowed at the model's output. `math.inf` lifts it. None asks for the most accurate
+            plan that fits `max_bytes` or `bits`. The default is 0.02, or None if `bits` is given.
+        metric: "kl", "relative", or `function(float_output, output) -> error`. The default is mean KL in nats per
+            token if the output has `logits`, and relative error otherwise.
+        workload: A function that runs the model the way it should be fast, if that differs from `inputs`.
+        max_bytes: A cap on the size of the model's parameters and buffers. Meeting it comes before speed.
+        bits: A cap on the mean bits for each weight of the layers that may be quantized, as stored, with scales.
+        calibration: Other real batches, for calibrated rounding as in `quantize`. Lower error then buys speed.
+        fold: As for `quantize`.
+        time_limit: Seconds after which the search stops widening. Verification always runs, so it can take longer.
+        schemes: The schemes to choose from. The default is those with fast kernels on the model's device.
+        skip: Whole dotted names or globs of modules to leave in float.
+
+    If no plan is faster than float, the model stays in float and the plan says so. A call that fails leaves the
+    model unchanged.
+    """
+    if budget is BUDGET:
+        budget = float(BUDGET) if bits is None else None
+    if budget is not None:
+        check_numbers(budget=budget)
+    elif max_bytes is None and bits is None:
+        raise ThinbitError("budget: None asks for the most accurate plan of a size. Give bits or max_bytes with it.")
+    tuning = Tuning(
+        model,
+        inputs,
+        metric=metric,
+        workload=workload,
+        max_bytes=max_bytes,
+        bits=bits,
+        calibration=calibration,
+        fold=fold,
+        time_limit=time_limit,
+        schemes=schemes,
+        skip=skip,
+        priced=budget != math.inf,
+    )
+    return tuning.apply(tuning.choose(budget))

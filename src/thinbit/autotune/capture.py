@@ -1,0 +1,68 @@
+"""Step 1: which layers the workload calls, with how many rows, and how often."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.measure.cache import Shape
+from thinbit.nn.experts import routing_of
+from thinbit.nn.record import dtype_name
+from thinbit.nn.sites import Site, is_linear
+
+Usage = dict[Shape, int]
+"""Calls of one weight in one run of the workload."""
+MAX_ROW_COUNTS = 4
+
+
+def capture(run: Callable[[], object], sites: Sequence[Site]) -> dict[Site, Usage]:
+    """Leaves out the sites that are never called."""
+    calls: dict[Site, Counter[Shape]] = defaultdict(Counter)
+
+    def count(site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> None:
+        outputs, inputs = site.weights[0].shape[-2:]
+        if site.stacks and len(chosen := routing_of(args, kwargs)[1]):
+            runs_with = getattr(module.config, "_experts_implementation", None) or "eager"
+            product = (inputs, outputs, len(chosen), dtype_name(output.dtype), bool(module.has_bias), site.transposed)
+            calls[site][Shape(*product, site.shape[0], chosen.shape[-1], f"{type(module).__name__} {runs_with}")] += 1
+        elif not site.stacks and (rows := output.numel() // outputs):
+            bias = module.bias is not None
+            calls[site][Shape(inputs, outputs, rows, dtype_name(output.dtype), bias, site.transposed)] += 1
+
+    with ExitStack() as hooks:
+        for site in sites:
+            for module in site.modules if site.stacks else filter(is_linear, site.modules):
+                hooks.enter_context(module.register_forward_hook(partial(count, site), with_kwargs=True))
+        run()
+    return {site: _coarsen(calls[site]) for site in sites if site in calls}
+
+
+def dtype_of(shape: Shape) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, shape.dtype)
+    return dtype
+
+
+def problem_of(shape: Shape, scheme: Scheme, device: torch.device) -> Problem:
+    return Problem(scheme, (shape.out_features, shape.in_features), dtype_of(shape), device, shape.experts)
+
+
+def rows_of_kernel(shape: Shape, grouped: bool) -> int:
+    """A grouped kernel gets the rows of all experts, and any other those of one."""
+    return -(-shape.rows * shape.chosen // (1 if grouped else shape.experts)) if shape.experts else shape.rows
+
+
+def _coarsen(calls: Counter[Shape]) -> Usage:
+    """Inputs of many lengths are timed at the nearest powers of two."""
+    if len(calls) <= MAX_ROW_COUNTS:
+        return dict(calls)
+    coarse: Counter[Shape] = Counter()
+    for shape, count in calls.items():
+        coarse[replace(shape, rows=1 << (shape.rows * 4 // 3).bit_length() - 1)] += count
+    return dict(coarse)

@@ -1,0 +1,179 @@
+"""Step 2: the time of one kernel at one shape, through a real layer, measured once and kept on disk."""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.autotune.capture import dtype_of, problem_of, rows_of_kernel
+from thinbit.autotune.experts_bench import ExpertsBench
+from thinbit.autotune.subject import Clock
+from thinbit.errors import first_line
+from thinbit.formats.encoded import Encoded
+from thinbit.formats.encoding import encode_weight
+from thinbit.formats.schemes import Scheme, Spec
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
+from thinbit.kernels.gemm.reference import REFERENCE
+from thinbit.measure import device as devices
+from thinbit.measure.cache import Cache, Entry, Shape, Timing
+from thinbit.measure.timing import copies_for_cold_cache, microseconds
+from thinbit.nn.convert import convert
+from thinbit.nn.layers import Stored
+from thinbit.nn.sites import Site
+
+FLOAT_KERNEL = "torch"
+TIME_SHARE = 0.45
+COMPILING_SHARE = 0.2
+CHECKED_ROWS = 64
+TOLERANCE = 0.03
+"""Of the outputs' mean size, plus as much of each output. Several times what bfloat16 rounding can explain."""
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    """What must be the same for a cached timing to apply."""
+    return devices.facts(device) | {"kernels": registry.source_digest()}
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device, clock: Clock) -> None:
+        self.device, self.clock = device, clock
+        self.cache = Cache(environment(device))
+        self.timed = 0
+        self.ran_out = False
+        self.failures: dict[str, str] = {}
+        """The first exception of each kernel that raised one."""
+        self.experts: dict[Shape, Site] = {}
+        """For each shape of experts, a layer that has it."""
+        self._known: dict[tuple[Shape, str, str], Timing] = {}
+        self._bench: _Bench | ExpertsBench | None = None
+
+    def compile_ahead(self, shapes: Iterable[Shape], schemes: Sequence[Scheme]) -> None:
+        """One by one, compiling the candidates would take longer than timing them."""
+        sources = []
+        for shape, scheme in itertools.product(shapes, schemes):
+            problem = problem_of(shape, scheme, self.device)
+            for kernel in registry.meant_for(problem):
+                if (
+                    kernel.source
+                    and not kernel.refusal(problem)
+                    and not self.cache.find(shape, str(scheme), kernel.name)
+                ):
+                    with contextlib.suppress(Exception):  # timing it will report that
+                        sources.append(kernel.source(problem, rows_of_kernel(shape, kernel.grouped)))
+        if texts := [source.text for source in sources if source]:
+            from thinbit.kernels.jit.compiler import compile_ahead
+
+            compile_ahead(texts, "sm_90a", lambda: self.clock.left(COMPILING_SHARE) > 0)
+
+    def float_time(self, shape: Shape) -> float | None:
+        return self._timing(shape, "float", FLOAT_KERNEL, lambda bench: bench.time_float(shape)).microseconds
+
+    def kernel_time(self, shape: Shape, scheme: Scheme, kernel: Kernel) -> float | None:
+        """None if the kernel cannot run this, or time is up."""
+
+        def measure(bench: _Bench | ExpertsBench) -> float | str:
+            if kernel.timed_rows is not None and shape.rows > kernel.timed_rows:
+                return f"not meant for more than {kernel.timed_rows} rows"
+            problem = problem_of(shape, scheme, self.device)
+            return kernel.refusal(problem) or bench.time_kernel(shape, problem, kernel)
+
+        return self._timing(shape, str(scheme), kernel.name, measure).microseconds
+
+    def entries(self) -> list[Entry]:
+        """Every candidate that this run asked about, measured now or earlier."""
+        shapes = sorted({shape for shape, _, _ in self._known})
+        return [Entry(self.cache.environment, s, [t for key, t in self._known.items() if key[0] == s]) for s in shapes]
+
+    def release(self) -> None:
+        self._bench = None
+
+    def _timing(self, shape: Shape, scheme: str, kernel: str, measure: Callable[[Any], float | str]) -> Timing:
+        def fresh() -> Timing:
+            if self._bench is None or not self._bench.fits(shape):
+                self._bench = ExpertsBench(shape, self.experts[shape]) if shape.experts else _Bench(shape, self.device)
+            try:
+                outcome = measure(self._bench)
+            except Exception as error:  # one broken kernel must not end the search
+                failure = f"{type(error).__name__}: {first_line(error)}"
+                self.failures.setdefault(kernel, failure)
+                return Timing(scheme, kernel, refusal=failure, retry=True)
+            if isinstance(outcome, str):
+                return Timing(scheme, kernel, refusal=outcome)
+            self.timed += 1
+            return Timing(scheme, kernel, outcome)
+
+        key = (shape, scheme, kernel)
+        if key not in self._known:
+            found, left = self.cache.find(*key), self.clock.left(TIME_SHARE)
+            if found is None and left > 0:
+                found = self.cache.fill(*key, fresh, left)
+            if found is None:
+                self.ran_out = True
+                return Timing(scheme, kernel, refusal="out of time")
+            self._known[key] = found
+        return self._known[key]
+
+
+class _Bench:
+    """Random data of one weight shape. Timing does not depend on the user's values, so the cache serves any model."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self.shape, self.device = shape, device
+        self.generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(0)
+        self._encoded: dict[Spec, Encoded] = {}
+
+    def fits(self, shape: Shape) -> bool:
+        return all(
+            getattr(shape, name) == getattr(self.shape, name)
+            for name in ("in_features", "out_features", "dtype", "experts")
+        )
+
+    @functools.cached_property
+    def weight(self) -> Tensor:
+        return self._random(self.shape.out_features, self.shape.in_features).mul_(self.shape.in_features**-0.5)
+
+    def time_float(self, shape: Shape) -> float:
+        layer = self._layer(shape, self.weight.t().contiguous().t() if shape.transposed else self.weight)
+        return self._time(layer, self._random(shape.rows, shape.in_features))
+
+    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float:
+        spec = problem.scheme.weights
+        if spec not in self._encoded:
+            self._encoded[spec] = encode_weight(self.weight, spec)
+        encoded, layer = self._encoded[spec], self._layer(shape, self.weight)
+        convert(layer, Stored.of(encoded, problem.scheme, problem.dtype, ((None, kernel.name),)), problem.dtype)
+        x = self._random(shape.rows, shape.in_features)
+
+        # The last rows of the weight are enough to catch a broken operator, and its edge tiles are among them.
+        last = slice(-CHECKED_ROWS, None)
+        tail = encoded.take(last)
+        scheme = Scheme(tail.spec, problem.scheme.activations)
+        reference = REFERENCE.bind(Problem(scheme, (tail.shape[0], tail.shape[1]), problem.dtype, problem.device))
+        expected = reference(x, CANONICAL.pack(tail), layer.bias[last] if shape.bias else None).float()
+        allowed = TOLERANCE * (expected.abs() + max(float(expected.abs().mean()), 1.0))
+        if not ((layer(x)[:, last].float() - expected).abs() <= allowed).all():
+            raise ArithmeticError("its result differs from the reference kernel's")
+        return self._time(layer, x)
+
+    def _layer(self, shape: Shape, weight: Tensor) -> nn.Linear:
+        layer = nn.Linear(shape.in_features, shape.out_features, shape.bias, device="meta")
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+        if shape.bias:
+            layer.bias = nn.Parameter(self._random(shape.out_features), requires_grad=False)
+        return layer
+
+    def _time(self, layer: nn.Module, x: Tensor) -> float:
+        copies = copies_for_cold_cache(sum(parameter.nbytes for parameter in layer.parameters()), self.device)
+        layers = [layer, *(copy.deepcopy(layer) for _ in range(copies - 1))]
+        x = x[None]  # most models pass (batch, tokens, features), and reshaping has its cost
+        return microseconds([functools.partial(each, x) for each in layers], self.device)
+
+    def _random(self, *size: int) -> Tensor:
+        values = torch.randn(size, generator=self.generator, device=self.generator.device, dtype=dtype_of(self.shape))
+        return values.to(self.device)

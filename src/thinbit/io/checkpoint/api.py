@@ -1,0 +1,118 @@
+"""Saving and loading a model or a diffusers pipeline: safetensors and JSON, never pickle."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from thinbit.errors import ThinbitError, first_line
+from thinbit.files import StrPath, as_path, replacing_folder
+from thinbit.io import folder as folders
+from thinbit.io.checkpoint import model_folder, pipeline_folder, writers
+from thinbit.io.checkpoint.exporting import Export
+from thinbit.io.hub import huggingface
+from thinbit.io.hub.pipeline_parts import is_pipeline
+from thinbit.measure.device import checked_device
+from thinbit.nn.sites import unwrap
+
+
+def save(model: Any, path: StrPath, *, tokenizer: Any = None, format: str = "thinbit") -> None:
+    """Writes the model or diffusers pipeline, quantized or not, to the folder `path`: all of it, or nothing.
+
+    A model of transformers or diffusers also gets its config, and the former `tokenizer` or else the tokenizer files
+    that came with it. An earlier checkpoint at `path` is replaced. A folder that holds anything else is refused.
+
+    `format="compressed-tensors"` writes a model of transformers for vLLM, SGLang and transformers to open without
+    thinbit. Layers that this format cannot hold are refused by name.
+    """
+    exported = writers.checked_format(format) != writers.OWN
+    if is_pipeline(model) and exported:
+        raise ThinbitError(f"format: {format} holds models of transformers, not pipelines. Leave it out.")
+    if is_pipeline(model):
+        _save_pipeline(model, as_path(path), tokenizer)
+        return
+    model, folder = unwrap(model), as_path(path)
+    folders.check_output(folder)
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise ThinbitError(f"tokenizer: expected a Hugging Face tokenizer, got {type(tokenizer).__name__}.")
+    export = Export(model) if exported else None
+    tensors = {} if export else model_folder.tensors_of(model)
+    source = str(getattr(model, "name_or_path", "")) if huggingface.is_pretrained(model) else ""
+    with replacing(folder) as new:
+        fields: dict[str, Any] = {"source": original(source)}
+        if export:
+            fields |= export.write(new)
+        else:
+            fields |= model_folder.write_config(model, new) | model_folder.write_weights(model, tensors, new)
+        if tokenizer is not None:
+            folders.write_pretrained(tokenizer, new)
+        elif source:
+            huggingface.copy_tokenizer(source, new)
+        folders.write_manifest(new, fields)
+    for note in export.writer.notes if export else ():
+        warnings.warn(f"thinbit: {note}", stacklevel=2)
+    if source and getattr(model, "main_input_name", "") == "input_ids" and not huggingface.has_tokenizer(folder):
+        warnings.warn(f"{folder} has no tokenizer, since none was found in '{source}'. Pass tokenizer=.", stacklevel=2)
+
+
+def load(path: StrPath, model: torch.nn.Module | None = None, *, device: str | torch.device | None = None) -> Any:
+    """Opens what `save` wrote. A Hugging Face model or pipeline is built on `device` without holding float weights.
+
+    For any other model, pass a `model` of the same architecture to fill. It keeps its dtype and device. `path` may
+    also be what `save_pretrained` wrote for a quantized model, or a safetensors file of its `state_dict()`.
+    Folders in compressed-tensors, block FP8, GPTQ, AWQ and gpt-oss's MXFP4 open too, with the same values.
+
+    A pipeline comes back quantized, with its plan. `thinbit.diffusion.optimize(pipeline)` then makes its step fast.
+    """
+    folder = as_path(path)
+    if not folder.exists():
+        raise ThinbitError(f"{folder}: does not exist. Give a folder written by thinbit.save.")
+    target = checked_device(device or "cpu")
+    manifest = folders.read_manifest(folder) or {}
+    if is_pipeline(model) or (manifest.get("pipeline") and model is not None):
+        raise ThinbitError(
+            "model: a pipeline is built, not filled. Use thinbit.load(path), or fill one of its models, as in "
+            "thinbit.load(path / 'transformer', pipeline.transformer)."
+        )
+    if manifest.get("pipeline"):
+        return pipeline_folder.read(folder, manifest, target)
+    if not manifest and (folder / folders.PIPELINE_INDEX).is_file():
+        raise ThinbitError(f"{folder}: not a thinbit checkpoint. Load it with diffusers, then optimize it.")
+    loaded = model_folder.read(folder, manifest, model, target)
+    return loaded.to(target) if model is not None and device is not None else loaded
+
+
+def _save_pipeline(pipeline: Any, folder: Path, tokenizer: Any) -> None:
+    folders.check_output(folder)
+    if tokenizer is not None:
+        raise ThinbitError("tokenizer: a pipeline is saved with its own. Leave it out, or set pipeline.tokenizer.")
+    source = original(str(pipeline.config.get("_name_or_path") or ""))
+    with replacing(folder) as new:
+        folders.write_manifest(new, {"source": source} | pipeline_folder.write(pipeline, new))
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    try:
+        with replacing_folder(folder) as new:
+            yield new
+            folders.check_output(folder)  # again: writing a large model takes a while
+    except OSError as error:
+        raise ThinbitError(
+            f"{folder}: cannot be written ({first_line(error)}). Nothing was changed. Free some space, or choose "
+            "another folder."
+        ) from error
+
+
+def original(source: str) -> str | None:
+    """Where the float model is, which `thinbit eval` compares with."""
+    if not source or not Path(source).is_dir():
+        return source or None
+    try:
+        earlier = folders.read_manifest(Path(source))
+    except ThinbitError:
+        earlier = None
+    return earlier["source"] if earlier else str(Path(source).resolve())

@@ -1,0 +1,117 @@
+"""Quantizing a checkpoint into another without ever holding the model: one weight is read, rounded and written."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from thinbit.files import write_json
+from thinbit.formats.encoded import Encoded
+from thinbit.formats.encoding import encode_weight
+from thinbit.formats.schemes import Spec
+from thinbit.formats.stacked import Stacked, moved
+from thinbit.io import folder as folders
+from thinbit.io.checkpoint import writers
+from thinbit.io.checkpoint.api import original, replacing
+from thinbit.io.hub import huggingface
+from thinbit.io.hub.source import Source, key_of
+from thinbit.io.shards import ShardWriter
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.nn.fuse import sibling_sites
+from thinbit.nn.plan import Layer, Plan
+from thinbit.nn.quantize import Choice, choose, match, outcome
+from thinbit.nn.sites import Site, check_values, find_sites, model_bytes
+from thinbit.progress import bar
+from thinbit.quantization.api import UNCALIBRATED
+
+
+@dataclass(frozen=True)
+class Streamed:
+    plan: Plan
+    float_bytes: int
+    bytes: int
+
+
+def quantize(
+    name: str,
+    source: Source,
+    tokenizer: Any,
+    out: Path,
+    scheme: str | Plan,
+    skip: Iterable[str],
+    format: str,
+    device: torch.device,
+) -> Streamed:
+    """`name` is what the user calls the source. The result is what `thinbit.quantize` and `save` would give."""
+    model, sites = source.model, find_sites(source.model, skip)
+    for site in sites:
+        if format == writers.COMPRESSED and site.reason is None and writers.is_tied(site):
+            site.reason = writers.TIED
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if format == writers.COMPRESSED and head is not None and head.weight is not table.weight:
+        model.config.tie_word_embeddings = False  # servers go by the config, not by the files
+    wanted = match(scheme, sites)
+    choices = choose(wanted, values=False)[0]
+    rows = {site: _row(site, choice, device) for site, choice in choices.items()}
+    writer: writers.Writer = writers.OwnWriter({s: (c[0], _chosen(s, c, device)) for s, c in choices.items()})
+    if format == writers.COMPRESSED:
+        writer = writers.CompressedWriter(model, {site.name: chosen for site, (chosen, _) in choices.items()})
+    layers = tuple(rows.get(site) or outcome(site, wanted.get(site)) for site in sites)
+    uncalibrated = [UNCALIBRATED] if choices and isinstance(scheme, Plan) and scheme.calibrated else []
+
+    joined = {site for group in sibling_sites(model, sites) for site in group if format == writers.COMPRESSED}
+    done = {id(source.state[key_of(each)]) for site in choices for each in site.weights}
+    tied = getattr(model, "all_tied_weights_keys", {})
+    with replacing(out) as new, bar("Quantizing", sum(site.size for site in choices)) as advance:
+        shards = ShardWriter(new)
+        for key in sorted(source.state, key=tied.__contains__):
+            if id(source.state[key]) not in done:
+                done.add(id(source.state[key]))
+                writer.add_floats(shards, {key: source.floats(key)})
+        for site, (chosen, _) in choices.items():
+            writer.add(
+                shards,
+                site,
+                [_encode(source, site.label, each, chosen.weights, device, site in joined) for each in site.weights],
+            )
+            advance(site.size)
+        shards.finish()
+        plan = Plan(layers, notes=(*uncalibrated, *writer.notes))
+        write_json(new / folders.PLAN, plan.to_dict())
+        details = huggingface.write_config(model, new, writer.quantization_config())
+        folders.write_pretrained(tokenizer, new)
+        fields: dict[str, Any] = {"source": original(name), "transformers": details, "aliases": {}}
+        folders.write_manifest(new, fields if format == writers.OWN else fields | {"layout": format})
+    before = model_bytes(model)
+    return Streamed(plan, before, before + sum((row.bytes or 0) - site.nbytes for site, row in rows.items()))
+
+
+def _encode(source: Source, label: str, site: Site, spec: Spec, device: torch.device, sharing: bool) -> Encoded:
+    def rounded(matrix: torch.Tensor) -> Encoded:
+        matrix = matrix.to(device, matrix.dtype if spec.format.element else site.weight.dtype)
+        check_values(label, matrix)
+        return moved(encode_weight(matrix, spec, search=True, sharing=sharing), torch.device("cpu"))
+
+    matrices = map(rounded, source.matrices(site))
+    return Stacked.of(site.shape[0], matrices) if len(site.shape) == 3 else next(matrices)
+
+
+def _chosen(site: Site, choice: Choice, device: torch.device) -> registry.Route:
+    """Empty if the route is only this device's default, so that another device gets its own."""
+    return () if _row(site, choice, device).kernels == _row(site, (choice[0], ()), device).kernels else choice[1]
+
+
+def _row(site: Site, choice: Choice, device: torch.device) -> Layer:
+    """What the layer will run once it is loaded on `device`."""
+    (scheme, preferred), dtype = choice, site.weight.dtype
+    problems = [Problem(scheme, (w.shape[-2], w.shape[-1]), dtype, device, *w.shape[:-2]) for w in site.weights]
+    routes = [registry.choose_route(problem, preferred) for problem in problems]
+    pairs = list(zip(problems, routes, strict=True))
+    reason = next(filter(None, (registry.why_slow(*pair) for pair in pairs)), None)
+    if preferred and preferred != routes[0]:
+        reason = reason or f"the plan's kernels ({registry.describe(preferred)}) cannot run it here"
+    nbytes = sum(registry.bytes_in_memory(problem, registry.layout_of(route).name) for problem, route in pairs)
+    return replace(outcome(site, None), scheme=str(scheme), kernels=routes[0], bytes=nbytes, reason=reason)

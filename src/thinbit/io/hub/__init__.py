@@ -1,0 +1,1 @@
+"""Models as transformers and diffusers store them: configs, classes and tensor names."""

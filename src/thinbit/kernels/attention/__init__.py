@@ -1,0 +1,1 @@
+"""Attention kernels: decoding, prefill, diffusion and training."""

@@ -1,0 +1,1 @@
+"""Memory-bound kernels between the GEMMs: norms, activations, RoPE and residual adds."""

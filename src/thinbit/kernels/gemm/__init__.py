@@ -1,0 +1,1 @@
+"""GEMMs with a quantized weight, and the one registry that lists them."""

@@ -1,0 +1,105 @@
+"""What a kernel is, and the layouts that it can ask its weight to be in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from thinbit.formats.encoded import Encoded, part_types
+from thinbit.formats.schemes import Scheme, Spec
+from thinbit.kernels.jit.source import Source
+
+FLOAT16_MAX = torch.finfo(torch.float16).max
+FP8 = ("fp8", "fp8_e5m2")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything about a layer that decides which kernels can run it. The row count may be anything."""
+
+    scheme: Scheme
+    shape: tuple[int, int]
+    """(out_features, in_features)"""
+    dtype: torch.dtype
+    device: torch.device
+    experts: int = 0
+    """Above 0, there are this many such weights, and each row of x names its own."""
+
+
+class Layout(Protocol):
+    """An invertible arrangement of a weight in memory: one tensor for each canonical part, in the same order.
+
+    None may be empty: accelerate takes all empty tensors for one tied weight.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def pack(self, weight: Encoded) -> list[Tensor]: ...
+
+    def unpack(
+        self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
+    ) -> Encoded:
+        """The canonical weight, or only some of its rows."""
+
+
+@dataclass(frozen=True)
+class Canonical:
+    """The layout of `formats`, and of files."""
+
+    name: str = "canonical"
+
+    def pack(self, weight: Encoded) -> list[Tensor]:
+        return [weight.parts[name] for name in part_types(weight.spec, weight.shape)]
+
+    def unpack(
+        self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
+    ) -> Encoded:
+        weight = Encoded(spec, shape, dict(zip(part_types(spec, shape), parts, strict=True)))
+        return weight if rows is None else weight.take(rows)
+
+
+CANONICAL = Canonical()
+
+Run = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]
+"""(x, parts, bias) -> y. x is a contiguous matrix with at least one row; bias and y have its dtype."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    serves: Callable[[Scheme], bool]
+    """Whether the kernel is meant for a scheme at all."""
+    bind: Callable[[Problem], Run]
+    refusal: Callable[[Problem], str | None] = lambda _: None
+    """Why it cannot run a problem whose scheme it serves."""
+    device: str | None = None
+    """None runs anywhere."""
+    layout: Layout = CANONICAL
+    default_rows: int | None = None
+    """Unless measurement says otherwise, it is used up to this many rows. None is no limit, and 0 is never."""
+    default_rows_of: Callable[[Scheme], int | None] | None = None
+    """Sets `default_rows`, where that depends on the scheme."""
+    timed_rows: int | None = None
+    """Past this many rows it is not worth timing, though it still works."""
+    source: Callable[[Problem, int], Source | None] | None = None
+    """What it would compile for an H100 at a count of rows, so that autoquant can compile many side by side."""
+    grouped: bool = False
+    """It runs all experts at once: its parts are stacked, and in place of a bias it takes each row's expert.
+    Where there are k times as many of those as rows of x, each row of x stands for k rows."""
+    rounding: str | None = None
+    """What it rounds beyond what the scheme says. Autoquant charges this to the error budget."""
+
+
+def narrow(y: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts a result. float16 saturates, since rounding can carry a value that float would hold past its range."""
+    if y.dtype == dtype:
+        return y
+    return (y.float().clamp(-FLOAT16_MAX, FLOAT16_MAX) if dtype == torch.float16 else y).to(dtype)
+
+
+def is_plain(spec: Spec, *formats: str) -> bool:
+    """Dense, in one of `formats`, with one scale for each row or for the whole tensor."""
+    return spec.format.name in formats and spec.group is None and not spec.sparse

@@ -1,0 +1,155 @@
+"""The list of kernels, and routes: which kernel a layer uses for which row counts."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from thinbit.formats.encoded import Encoded, part_types
+from thinbit.kernels.gemm.cpu import int4, int8, int8_columns, int8_matmul
+from thinbit.kernels.gemm.kernel import Kernel, Layout, Problem
+from thinbit.kernels.gemm.reference import DECODED, REFERENCE
+from thinbit.kernels.gemm.sm90 import entries as hopper
+from thinbit.kernels.gemm.triton import entries as cuda
+
+# Without a measurement, the first kernel that can run a problem gets it.
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        int8.KERNEL,
+        int8_matmul.DYNAMIC,
+        int8_columns.SUMS,
+        int8_columns.WIDENED,
+        int4.KERNEL,
+        hopper.GROUPED,
+        *hopper.KERNELS,
+        cuda.GEMV,
+        cuda.FEW_ROWS,
+        cuda.WIDEN,
+        cuda.SCALED_MM,
+        cuda.DYNAMIC,
+        int8_matmul.SPLIT,
+        DECODED,
+        REFERENCE,
+    )
+}
+LAYOUTS: dict[str, Layout] = {each.name: each for each in (*int4.LAYOUTS, *(k.layout for k in KERNELS.values()))}
+
+Route = tuple[tuple[int | None, str], ...]
+"""(most rows, kernel) in rising order. The last has no limit, and all are of one family."""
+
+
+def meant_for(problem: Problem) -> list[Kernel]:
+    """The kernels for this device and scheme. Some may still refuse the problem."""
+    kernels = [k for k in KERNELS.values() if k.device in (None, problem.device.type) and k.serves(problem.scheme)]
+    kernels = [kernel for kernel in kernels if problem.experts or not kernel.grouped]
+    return [replace(k, default_rows=k.default_rows_of(problem.scheme)) if k.default_rows_of else k for k in kernels]
+
+
+def able(problem: Problem) -> list[Kernel]:
+    return [kernel for kernel in meant_for(problem) if kernel.refusal(problem) is None]
+
+
+def family_of(kernel: Kernel) -> tuple[Layout, bool]:
+    """The kernels of a route have one family. A grouped one counts all experts' rows, and any other those of one."""
+    return kernel.layout, kernel.grouped
+
+
+def layout_of(route: Route) -> Layout:
+    return KERNELS[route[0][1]].layout
+
+
+@functools.cache
+def bytes_in_memory(problem: Problem, layout: str) -> int:
+    """Padding and the like make a layout somewhat larger than the stored form."""
+    spec = problem.scheme.weights
+    types = part_types(spec, problem.shape).items()
+    parts = {name: torch.empty(size, dtype=dtype or problem.dtype, device="meta") for name, (size, dtype) in types}
+    each = sum(part.nbytes for part in LAYOUTS[layout].pack(Encoded(spec, problem.shape, parts)))
+    return each * max(problem.experts, 1)
+
+
+def choose_route(problem: Problem, preferred: Route = ()) -> Route:
+    """`preferred` if its kernels can run the problem here, and the default otherwise."""
+    kernels = {kernel.name: kernel for kernel in able(problem)}
+    usable = all(name in kernels for _, name in preferred)
+    if preferred and usable and len({family_of(kernels[name]) for _, name in preferred}) == 1:
+        return preferred
+    return measured_route(list(kernels.values()), {})
+
+
+def measured_route(kernels: Sequence[Kernel], winners: Mapping[int, str]) -> Route:
+    """Each row count's winner, used from half to twice that count. The defaults among `kernels` fill the rest."""
+    family = family_of(KERNELS[next(iter(winners.values()))] if winners else kernels[0])
+    defaults = [kernel for kernel in kernels if family_of(kernel) == family]
+
+    def choice(rows: int) -> str:
+        near = [tuned for tuned in winners if tuned // 2 < rows <= tuned * 2]
+        if near:
+            return winners[min(near, key=lambda tuned: max(tuned / rows, rows / tuned))]
+        return next(kernel.name for kernel in defaults if kernel.default_rows is None or rows <= kernel.default_rows)
+
+    limits = {kernel.default_rows or 0 for kernel in defaults}
+    limits |= {bound for tuned in winners for bound in (tuned // 2, tuned * 2)}
+    limits |= {math.isqrt(one * other) for one in winners for other in winners}
+    route: list[tuple[int | None, str]] = []
+    for limit in (*sorted(limits - {0}), None):
+        name = choice(max(limits) + 1 if limit is None else limit)
+        if route and route[-1][1] == name:
+            route.pop()
+        route.append((limit, name))
+    return tuple(route)
+
+
+def parse_route(content: object) -> Route:
+    """From JSON: a list of [most rows, kernel]. Raises ValueError."""
+    if not isinstance(content, list) or not all(isinstance(step, list) and len(step) == 2 for step in content):
+        raise ValueError("kernels must be a list of [most rows, name]")
+    limits, names = [step[0] for step in content], [step[1] for step in content]
+    rising = all(type(limit) is int for limit in limits[:-1]) and limits[:-1] == sorted(set(limits[:-1]))
+    if not rising or any(limit is not None for limit in limits[-1:]) or not all(isinstance(n, str) for n in names):
+        raise ValueError("the row limits of kernels must rise and end with null")
+    return tuple(zip(limits, names, strict=True))
+
+
+def describe(route: Route) -> str:
+    return ", ".join(name if limit is None else f"{name} <={limit}" for limit, name in route)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with the source of any kernel or format, so that older timings are not trusted."""
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    patterns = ("kernels/**/*.py", "kernels/**/*.cu*", "kernels/**/*.json", "formats/*.py")
+    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def why_slow(problem: Problem, route: Route) -> str | None:
+    """Why a route lacks the device's first choice of kernel, or holds only those that decode on every call."""
+    if any(name not in KERNELS for _, name in route):  # in a model that an earlier version pickled
+        route = choose_route(problem)
+    if any(KERNELS[name].device for _, name in route):
+        if problem.experts and problem.device.type == "cuda":
+            return None if KERNELS[route[0][1]].grouped else _why_expert_by_expert(problem)
+        first = meant_for(problem)[0]
+        refusal = first.refusal(problem)
+        return refusal and f"not on {first.name}: {refusal}"
+    for kernel in meant_for(problem):
+        if kernel.device and kernel.default_rows != 0 and (refusal := kernel.refusal(problem)):
+            return f"decodes on every call; {kernel.name}: {refusal}"
+    if any(kernel.device and kernel.default_rows != 0 for kernel in able(problem)):
+        return "decodes on every call, as the plan asks"
+    return f"decodes on every call; {problem.device.type} has no fast kernel for this scheme"
+
+
+def _why_expert_by_expert(problem: Problem) -> str:
+    grouped = hopper.GROUPED
+    refusal = grouped.refusal(problem) if grouped.serves(problem.scheme) else "takes no 2:4 weights"
+    why = f"; {grouped.name}: {refusal}" if refusal else f", as the plan asks; {grouped.name} would not"
+    return f"runs expert by expert, and waits for the GPU{why}"

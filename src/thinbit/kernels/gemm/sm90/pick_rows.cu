@@ -1,0 +1,33 @@
+// Some rows of a tiled weight as bfloat16 or float16: an embedding that is tied to a quantized head.
+//
+// A block takes one unit of one row. It starts no kernel early, so all that follow it see what preceded it.
+#include "gemm/sm90/decode.cuh"
+
+struct Arguments {
+    const u8* units;
+    const float* row_scales;
+    const long long* rows;
+    u32* out;
+    u64 inputs;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) pick_rows(const Arguments args) {
+    wait_for_earlier_kernels();
+    const int inputs = args.inputs, across = ceil_div(inputs, 128), index = blockIdx.x / across, k = blockIdx.x % across;
+    const int n = args.rows[index], second = n / 8 % 2;
+    Unit unit;
+    unit.load(args.units + (u64(n / 64) * across + k) * TILE_BYTES);
+    if (threadIdx.x / 4 != n % 64 / 16 * 8 + n % 8) return;
+    const u32 row_scales[2] = {as_bits(args.row_scales[n]), as_bits(args.row_scales[n])};
+    const float scale = scale_of_sums(as_float(row_scales[0]));
+    UNROLLED for (int step = 0; step < 8; ++step) {
+        u32 values[4];
+        decode(unit, step, row_scales, values);
+        UNROLLED for (int half = 0; half < 2; ++half) {
+            const u32 pair = second ? values[2 * half + 1] : values[2 * half];
+            const int column = k * 128 + step * 16 + half * 8 + threadIdx.x % 4 * 2;
+            if (column < inputs)
+                args.out[(u64(index) * inputs + column) / 2] = narrow_pair<FLOAT16>(widen<FLOAT16>(pair, 0) * scale, widen<FLOAT16>(pair, 1) * scale);
+        }
+    }
+}

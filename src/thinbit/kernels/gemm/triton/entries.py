@@ -1,0 +1,86 @@
+"""What each CUDA kernel supports. Its module, and with it Triton, is imported when a layer first runs it."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+
+import torch
+
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels.gemm.kernel import FP8, Kernel, Problem, Run, is_plain
+
+MAX_INT8_FEATURES = (2**31 - 1) // (127 * 127)
+
+
+def _lazy(module: str) -> Callable[[Problem], Run]:
+    def bind(problem: Problem) -> Run:
+        run: Run = importlib.import_module(f"{__package__}.{module}").bind(problem)
+        return run
+
+    return bind
+
+
+@functools.cache
+def missing_tool() -> str | None:
+    if torch.version.hip or importlib.util.find_spec("triton") is None:
+        return "needs an NVIDIA GPU and Triton"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler to build its launcher"
+    return None
+
+
+def _refusal(problem: Problem) -> str | None:
+    if missing := missing_tool():
+        return missing
+    if problem.dtype == torch.float64:
+        return "does not compute in float64"
+    needed = (8, 9) if problem.scheme.weights.format.name in FP8 else (8, 0)
+    if torch.cuda.get_device_capability(problem.device) < needed:
+        return f"needs compute capability {needed[0]}.{needed[1]}"
+    return None
+
+
+def _dynamic_refusal(problem: Problem) -> str | None:
+    if problem.scheme.weights.format.name == "int8" and problem.shape[1] > MAX_INT8_FEATURES:
+        return f"int32 sums could overflow past {MAX_INT8_FEATURES} in_features"
+    return _refusal(problem)
+
+
+def _scaled_mm_refusal(problem: Problem) -> str | None:
+    scheme = problem.scheme
+    if problem.dtype != torch.bfloat16:
+        return "needs bfloat16"
+    if problem.shape[0] % 16 or problem.shape[1] % 16:
+        return "in_features and out_features must be multiples of 16"
+    if scheme.weights.cover != scheme.activations.cover:
+        return "needs both sides scaled by row, or both by tensor"
+    if scheme.accumulation == "acc32":
+        return "cannot promote every 32 products"
+    return _refusal(problem)
+
+
+def _weight_only(scheme: Scheme) -> bool:
+    return is_plain(scheme.weights, "int8", *FP8) and not scheme.dynamic
+
+
+def _both(scheme: Scheme, *formats: str) -> bool:
+    return is_plain(scheme.weights, *formats) and is_plain(scheme.activations, *formats)
+
+
+_kernel = functools.partial(Kernel, device="cuda", refusal=_refusal)
+
+GEMV = _kernel(name="triton_gemv", serves=_weight_only, bind=_lazy("gemv"), default_rows=1, timed_rows=8)
+FEW_ROWS = _kernel(name="triton_few_rows", serves=_weight_only, bind=_lazy("few_rows"), default_rows=64, timed_rows=256)
+WIDEN = _kernel(name="triton_widen", serves=_weight_only, bind=_lazy("dequantize"))
+DYNAMIC = _kernel(
+    name="triton_dynamic",
+    serves=lambda scheme: _both(scheme, "int8") or _both(scheme, *FP8),
+    refusal=_dynamic_refusal,
+    bind=_lazy("dynamic"),
+)
+SCALED_MM = _kernel(
+    name="scaled_mm", serves=lambda scheme: _both(scheme, "fp8"), refusal=_scaled_mm_refusal, bind=_lazy("scaled_mm")
+)

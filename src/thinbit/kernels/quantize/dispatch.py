@@ -1,0 +1,76 @@
+"""`encode` and `decode` that take the cast kernels where they can, and `formats` otherwise. The bits are the same."""
+
+import torch
+from torch import Tensor
+
+from thinbit.formats import encoding
+from thinbit.formats.encoded import Encoded
+from thinbit.formats.scales import E8M0_NAN
+from thinbit.formats.schemes import Spec, parse
+from thinbit.kernels.jit.tools import missing_tool
+from thinbit.kernels.quantize.sources import Cast
+
+
+class _Dispatching(Encoded):
+    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return decode(self, dtype)
+
+
+def encode(tensor: Tensor, format: str) -> Encoded:
+    """Stores `tensor` in a format such as "mxfp4" or "int4:g64", with scales along its last dimension.
+
+    Values round to nearest, ties to even, and float64 is first rounded to float32. An MX format with no rule named
+    follows OCP's `floor`. NaN and inf are refused. While a CUDA graph is captured nothing can be checked, so there
+    they make the values under their scale decode to NaN.
+    """
+    scheme, result = parse(format), None
+    if not scheme.dynamic and _on_gpu(tensor) and refusal(scheme.weights, tensor, quantizing=True) is None:
+        from thinbit.kernels.quantize import run
+
+        with torch.cuda.device(tensor.device):
+            result = run.quantize(tensor, scheme.weights)
+            if not torch.cuda.is_current_stream_capturing() and not _is_finite(result):
+                result = None
+    result = result or encoding.encode(tensor, format)
+    return _Dispatching(result.spec, result.shape, result.parts)
+
+
+def decode(encoded: Encoded, dtype: torch.dtype) -> Tensor:
+    codes = encoded.parts["codes"]
+    if not _on_gpu(codes) or _refusal(Cast(encoded.spec, (1, *encoded.shape)[-1], dtype), codes.device, False):
+        return Encoded.decode(encoded, dtype)
+    from thinbit.kernels.quantize import run
+
+    with torch.cuda.device(codes.device):
+        return run.dequantize(encoded, dtype)
+
+
+def refusal(spec: Spec, floats: Tensor, *, quantizing: bool) -> str | None:
+    """Why no kernel casts between `floats` and `spec`."""
+    return _refusal(Cast(spec, (1, *floats.shape)[-1], floats.dtype), floats.device, quantizing)
+
+
+def _refusal(cast: Cast, device: torch.device, quantizing: bool) -> str | None:
+    if device.type != "cuda":
+        return f"{device.type} has no cast kernels"
+    if reason := missing_tool() or cast.refusal(quantizing=quantizing):
+        return reason
+    if torch.cuda.get_device_capability(device) < cast.oldest_gpu:
+        return "needs compute capability {}.{}".format(*cast.oldest_gpu)
+    return None
+
+
+def _on_gpu(tensor: object) -> bool:
+    """Whether it is a plain tensor with values in a GPU's memory."""
+    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cuda:
+        return False
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    return dense and tensor.numel() > 0 and not torch.compiler.is_compiling()
+
+
+def _is_finite(encoded: Encoded) -> bool:
+    """The scales tell, so the values need no second pass."""
+    scales = encoded.parts.get("tensor_scale", encoded.parts["scales"])
+    if scales.dtype == torch.uint8:
+        return int(scales.max()) != E8M0_NAN
+    return bool(scales.view(torch.float32).max().isfinite())

@@ -1,0 +1,88 @@
+"""Which casts have a kernel, and each kernel's source."""
+
+from dataclasses import dataclass
+
+import torch
+
+from thinbit.formats.schemes import BLOCK, Spec
+from thinbit.kernels.jit.source import Source
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MAX_ROW = 1 << 16
+"""A block holds its row in registers."""
+THREADS = 256
+DEPTH = {"quantize": 2, "dequantize": 1, "amax": 8}
+"""How many loads a thread has in flight."""
+
+
+@dataclass(frozen=True)
+class Cast:
+    spec: Spec
+    columns: int
+    dtype: torch.dtype
+    """Of the floats."""
+
+    @property
+    def oldest_gpu(self) -> tuple[int, int]:
+        """Converting to and from fp8 came with compute capability 8.9."""
+        element = self.spec.format.element
+        fp8 = element is not None and element.bits == 8 and element.exponent_bits > 0
+        return (8, 9) if fp8 or self.spec.format.scale == "e4m3" else (8, 0)
+
+    def refusal(self, *, quantizing: bool) -> str | None:
+        spec, element = self.spec, self.spec.format.element
+        if element is None or element.unsigned or spec.sparse or (quantizing and spec.cover == "block"):
+            return f"no cast kernel stores {spec}"
+        if self.dtype not in DTYPES:
+            return f"no cast kernel takes {self.dtype}"
+        if not self.columns or self.columns % (spec.group or 8):
+            return f"the last dimension must be a multiple of {spec.group or 8}"
+        if quantizing and spec.group is None and self.columns > MAX_ROW:
+            return f"the last dimension must be at most {MAX_ROW}"
+        return None
+
+    def quantize_rows(self, *, feeds_product: bool = False, interleaved: bool = False) -> Source:
+        eights = self.columns // 8
+        threads = 32 * max(min(16, -(-eights // 64)), -(-eights // 256))
+        own = {"COLUMNS": self.columns, "FEEDS_PRODUCT": feeds_product, "INTERLEAVED": interleaved}
+        return self._source("quantize_rows", threads, own)
+
+    def quantize_groups(self, *, feeds_product: bool = False) -> Source:
+        own = {
+            "GROUP": self.spec.group or 0,
+            "COLUMNS": self.columns if feeds_product else 0,
+            "FEEDS_PRODUCT": feeds_product,
+            "CEIL": self.spec.rule == "ceil",
+            "DEPTH": DEPTH["quantize"],
+        }
+        return self._source("quantize_groups", THREADS, own)
+
+    def amax(self) -> Source:
+        return self._source("amax", THREADS, {"DEPTH": DEPTH["amax"]})
+
+    def dequantize(self) -> Source:
+        cover = self.spec.cover
+        own = {
+            "GROUP": 8 if cover == "tensor" else self.spec.group or self.columns,
+            "COLUMNS": self.columns if cover == "block" else 8,
+            "SCALE_ROWS": {"tensor": 0, "block": BLOCK}.get(cover, 1),
+            "DEPTH": DEPTH["dequantize"],
+        }
+        return self._source("dequantize", THREADS, own)
+
+    def _source(self, name: str, threads: int, own: dict[str, int]) -> Source:
+        element = self.spec.format.element
+        assert element is not None
+        constants = {
+            "FLOAT32": self.dtype == torch.float32,
+            "FLOAT16": self.dtype == torch.float16,
+            "BITS": element.bits,
+            "EXPONENT_BITS": element.exponent_bits,
+            "LARGEST": float(element.largest),
+            "MAX_EXPONENT": element.max_exponent,
+            "E8M0_SCALES": self.spec.format.scale == "e8m0",
+            "E4M3_SCALES": self.spec.format.scale == "e4m3",
+        }
+        return Source.of(
+            f"quantize/{name}.cu", constants | own, threads=threads, beside_products=bool(own.get("FEEDS_PRODUCT"))
+        )

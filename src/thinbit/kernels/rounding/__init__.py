@@ -1,1 +1,0 @@
-"""The inner loop of calibrated rounding."""

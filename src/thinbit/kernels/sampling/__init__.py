@@ -1,0 +1,1 @@
+"""Choosing each sequence's next token on the GPU."""

@@ -1,0 +1,1 @@
+"""Descriptions of model architectures: one reader for each family, and the built-in presets."""

@@ -1,0 +1,1 @@
+"""What `thinbit tune` and `thinbit quantize` do, callable from Python."""

@@ -1,5 +1,0 @@
-"""Pickles of converted models name this module."""
-
-from thinbit.nn.classes import _new
-
-__all__ = ["_new"]

@@ -1,0 +1,117 @@
+"""Applying a point to a model, and the lines of Python that do the same in the user's own script."""
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+import thinbit.train
+from thinbit.io.hub.huggingface import is_pretrained
+from thinbit.train.conversion import is_emulated, is_fused
+from thinbit.train.recipes import PLAIN
+from thinbit.train.sharding import stacks
+from thinbit.train.sweep.records import Point, Trial
+from thinbit.train.sweep.subject import LEARNING_RATE
+
+# A CUDA graph for each block would overwrite the outputs that the next block has saved for the backward pass.
+MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
+PARTLY_EAGER = (
+    "Some code ran uncompiled, because it passed torch's recompile limit. To compile it all, raise "
+    "torch._dynamo.config.recompile_limit in the function that builds the model, and in your script."
+)
+
+
+def has_loss_function(model: nn.Module) -> bool:
+    return is_pretrained(model) and bool(model.can_generate())  # type: ignore[operator]
+
+
+def prepare(model: Any, point: Point, *, compile: bool, shard: bool) -> dict[str, Any]:
+    """In place. Returns the fields of a `Trial` that say what was done."""
+    plan = thinbit.train.convert(model, point.precision)
+    low = point.precision != PLAIN
+    fused, emulated = is_fused(model), is_emulated(model)
+    compiled = compile and (point.max_autotune or not fused)
+    compiler = functools.partial(torch.compile, dynamic=False, mode=MAX_AUTOTUNE if point.max_autotune else None)
+    blocks = [block for stack in stacks(model).values() for block in stack]
+    for block in blocks:
+        # The checkpoint is outside the compiled code and FSDP's hooks are outside both, so one graph serves all.
+        if compiled:
+            block.forward = compiler(block.forward)
+        if point.checkpointing:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    if compiled and not blocks:
+        model.forward = compiler(model.forward)
+    if compiled and not fused and has_loss_function(model):
+        model.loss_function = compiler(model.loss_function)
+    if shard:
+        device = next(model.parameters()).device
+        thinbit.train.shard(model, mesh=init_device_mesh(device.type, (torch.distributed.get_world_size(),)))
+    return {
+        "compiled": compiled,
+        "fused": fused,
+        "emulated": emulated,
+        "converted_layers": sum(layer.scheme != "float" for layer in plan) if low else None,
+        "notes": list(plan.notes) if low else [],
+    }
+
+
+def passed_recompile_limit() -> bool:
+    """In this process. Blocks that differ compile one by one, and past the limit torch runs the rest eagerly."""
+    from torch._dynamo.utils import counters
+
+    reasons = [*counters["unimplemented"], *counters["graph_break"]]
+    return any(re.search("recompile.limit", reason) for reason in reasons)
+
+
+def code(trial: Trial, model: dict[str, Any], device_type: str, world_size: int) -> str:
+    """What `prepare` did for `trial`. `model` is the survey's description."""
+    options = "dynamic=False" + (f', mode="{MAX_AUTOTUNE}"' if trial.max_autotune else "")
+    imports = ["import functools"] if trial.checkpointing else []
+    imports += ["import torch", "import thinbit.train"]
+    imports += ["from torch.utils.checkpoint import checkpoint"] if trial.checkpointing else []
+    lines = [*imports, "", f"micro_batch, context = {trial.micro_batch}, {trial.context}"]
+    # A checkpoint loads in eval mode, where the loss is not fused, and often in bf16.
+    lines.append("model.float().train()  # fp32 master weights" if model["from_config"] else "model.train()")
+    if trial.precision != PLAIN:
+        lines.append(f'thinbit.train.convert(model, "{trial.precision}")')
+    for name in model["stacks"] if trial.compiled or trial.checkpointing else ():
+        lines.append(f"for block in {_expression(name)}:")
+        if trial.compiled:
+            lines.append(f"    block.forward = torch.compile(block.forward, {options})")
+        if trial.checkpointing:
+            lines.append("    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)")
+    if trial.compiled and not model["stacks"]:
+        lines.append(f"model.forward = torch.compile(model.forward, {options})")
+    if trial.compiled and not trial.fused and model["has_loss_function"]:
+        lines.append(f"model.loss_function = torch.compile(model.loss_function, {options})")
+    if world_size > 1:
+        lines.append("thinbit.train.shard(model)  # after init_process_group")
+    if model["own_optimizer"]:
+        lines.append("optimizer = make_optimizer(model.parameters())  # your own")
+    else:
+        lines.append(f"optimizer = torch.optim.AdamW(model.parameters(), lr={LEARNING_RATE:g}, fused=True)")
+    if model["own_step"]:
+        argument, loss = "device", "step(model, micro_batch, context, device)"
+    else:
+        argument, loss = "tokens", "model(input_ids=tokens, labels=tokens, use_cache=False).loss"
+    lines += [
+        "",
+        f"def train_step({argument}):",
+        f'    with torch.autocast("{device_type}", torch.bfloat16):',
+        f"        loss = {loss}",
+        "    loss.backward()",
+        "    optimizer.step()",
+        "    optimizer.zero_grad()",
+        "    return loss",
+    ]
+    return "\n".join(lines)
+
+
+def _expression(name: str) -> str:
+    if not name:
+        return "model"
+    return f"model.{name}" if all(part.isidentifier() for part in name.split(".")) else f'model.get_submodule("{name}")'

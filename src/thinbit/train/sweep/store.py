@@ -1,0 +1,132 @@
+"""tune_results.json: written after every trial, and read to resume."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from thinbit.errors import ThinbitError, check_version, first_line
+from thinbit.files import StrPath, as_path, check_writable, json_bytes, read_json, write_together
+from thinbit.train.sweep.children import KILLED
+from thinbit.train.sweep.identity import STATES
+from thinbit.train.sweep.lock import locked
+from thinbit.train.sweep.records import Status, Trial
+from thinbit.train.sweep.results import Results, with_tuples
+
+FORMAT, VERSION = "thinbit-train-tune", 1
+RESULTS, PLOT = "tune_results.json", "tune_results.png"
+ROWS = ("trials", "other_trials", "retries")
+CHECKED = ("key", "peak", "products", *ROWS)
+"""What a later run trusts."""
+MEMORY_DRIFT, FLOPS_DRIFT = 1.02, 0.01
+START_OVER = "Choose another output, or pass fresh=True to replace it."
+
+
+class Store:
+    """Without a folder, it keeps nothing."""
+
+    def __init__(self, folder: Path | None, *, fresh: bool) -> None:
+        self.folder = folder
+        self.earlier: dict[str, Any] | None = None
+        self.trials: list[Trial] = []
+        if self.folder is not None:
+            for path in (self.folder / RESULTS, self.folder / PLOT):
+                if path.is_dir():
+                    raise ThinbitError(f"{path}: is a folder. Choose another output.")
+            if not fresh and (self.folder / RESULTS).exists():
+                self.earlier = _read(self.folder / RESULTS)
+            elif not fresh and (self.folder / PLOT).exists():
+                raise ThinbitError(f"{self.folder / PLOT}: exists, with no {RESULTS} beside it. {START_OVER}")
+
+    def resume(self, results: Results) -> list[Trial]:
+        """The stored trials that still hold. An error, a hang or a kill may have passed, and memory come free."""
+        if self.earlier is None:
+            return []
+        then, now = self.earlier["key"], results.survey["key"]
+        names = [name for name in now | then if name in then or name not in STATES]
+        changed = [name for name in names if then.get(name) != now.get(name)]
+        if changed := changed or _changed_flops(self.earlier, results):
+            raise ThinbitError(f"{self.folder}/{RESULTS}: its trials differ in {', '.join(changed)}. {START_OVER}")
+        if self.earlier["peak"]["source"] == results.survey["peak"]["source"] == "measured":
+            results.survey["peak"] = self.earlier["peak"]  # so that a stored row keeps its MFU
+        stored = {name: [Trial(**with_tuples(row)) for row in self.earlier[name]] for name in ROWS}
+        room = results.survey["available_bytes"] / MEMORY_DRIFT
+        self.trials = [
+            results.rated(trial)
+            for trial in stored["trials"] + stored["other_trials"]
+            if trial.ok or (_ran_out(trial) and (trial.available_bytes or 0) >= room)
+        ]
+        results.retries, results.products = list(map(results.rated, stored["retries"])), self.earlier["products"]
+        return self.trials
+
+    def save(self, results: Results, plot: bytes | None = None) -> None:
+        """Stored trials that this run has not reached, or that lie outside its grid, are kept. An older plot is not."""
+        if self.folder is None:
+            return
+        done = {trial.point for trial in results.trials}
+        content = document(results, [trial for trial in self.trials if trial.point not in done])
+        files = {self.folder / RESULTS: json_bytes(content)} | ({self.folder / PLOT: plot} if plot else {})
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_together(files)
+            if not plot:
+                (self.folder / PLOT).resolve().unlink(missing_ok=True)
+        except OSError as error:
+            raise ThinbitError(f"{self.folder}: cannot be written ({first_line(error)}). Choose another.") from error
+
+
+@contextmanager
+def opened(out: StrPath | None, *, fresh: bool) -> Iterator[Store]:
+    """No other run can open the same folder meanwhile."""
+    if out is None:
+        yield Store(None, fresh=fresh)
+        return
+    folder = as_path(out)
+    check_writable(folder)
+    with locked(folder):
+        yield Store(folder, fresh=fresh)
+
+
+def document(results: Results, others: list[Trial]) -> dict[str, Any]:
+    content = {"format": FORMAT, "version": VERSION, **results.to_dict(), "other_trials": list(map(asdict, others))}
+    plain: dict[str, Any] = json.loads(json_bytes(content))
+    return plain | {"checksum": _checksum(plain)}
+
+
+def _ran_out(trial: Trial) -> bool:
+    """A kill is no proof: it may have come from a person, a scheduler or another process's need."""
+    return trial.status == Status.OUT_OF_MEMORY and KILLED not in (trial.reason or "")
+
+
+def _changed_flops(earlier: Mapping[str, Any], results: Results) -> list[str]:
+    """They show a change that no digest sees, such as one in a file that the step reads."""
+    batches = earlier.get("settings", {}).get("micro_batches", [])
+    if results.survey["model"]["own_step"] and batches[:1] != [results.settings.micro_batches[0]]:
+        return []  # the two were counted at different micro-batches, and a token's share may depend on that
+    return [
+        f"FLOPs at context {context}"
+        for context, then in earlier.get("arithmetic", {}).items()
+        if (now := results.flops(int(context))) is not None
+        and not math.isclose(now, then["weight_flops"] + then["attention_flops"], rel_tol=FLOPS_DRIFT)
+    ]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = read_json(path)
+    except ThinbitError as error:
+        raise ThinbitError(f"{path}: cannot be read ({first_line(error.__cause__ or error)}). {START_OVER}") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ThinbitError(f"{path}: was not written by train-tune. {START_OVER}")
+    check_version(path, content.get("version"), VERSION)
+    if content.get("checksum") != _checksum(content):
+        raise ThinbitError(f"{path}: is damaged, or its trials were edited. {START_OVER}")
+    return content
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps([content.get(name) for name in CHECKED], sort_keys=True).encode()).hexdigest()[:20]

@@ -1,0 +1,104 @@
+"""The tasks that train, in a child: timing one point, and compiling for it ahead of time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thinbit.errors import ThinbitError
+from thinbit.measure.device import checked_device
+from thinbit.measure.timing import seconds
+from thinbit.train.sharding import stacks
+from thinbit.train.sweep import memory, team
+from thinbit.train.sweep.prepare import PARTLY_EAGER, passed_recompile_limit, prepare
+from thinbit.train.sweep.records import Point
+from thinbit.train.sweep.subject import Subject
+
+TIMED_SECONDS = {"cuda": 1.5, "cpu": 0.5}
+MIN_STEPS, MAX_STEPS = 3, 20
+Findings = Iterator[dict[str, Any]]
+
+
+def enter(machine: dict[str, Any]) -> torch.device:
+    """Makes this child's settings those of the sweep."""
+    torch.set_num_threads(machine["threads"])
+    device = checked_device(machine["device"])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if machine["max_memory"]:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, machine["max_memory"] / total), device)
+    torch.manual_seed(0)
+    return device
+
+
+def measure(subject: Subject, machine: dict[str, Any], point: list[Any], group: str | None) -> Findings:
+    device, at = enter(machine), Point(*point)
+    with team.process_group(group, device):
+        model = subject.build(device)
+        prepared = prepare(model, at, compile=machine["compile"], shard=group is not None)
+        yield prepared
+        optimizer, losses = subject.make_optimizer(model), list[Tensor]()
+        torch.manual_seed(1 + team.place()[0])
+
+        def step() -> None:
+            loss = subject.loss(model, at.micro_batch, at.context, device)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+
+        # The first step compiles. The second is the first to run beside the optimizer's state.
+        first, second = seconds(step, device), seconds(step, device)
+        count = torch.tensor(min(max(MIN_STEPS, math.ceil(TIMED_SECONDS[device.type] / second)), MAX_STEPS))
+        if group is not None:
+            count = count.to(device)
+            dist.all_reduce(count, dist.ReduceOp.MAX)
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        steps = _times(step, int(count), device)
+        if prepared["compiled"] and passed_recompile_limit():
+            yield {"notes": [*prepared["notes"], PARTLY_EAGER]}
+
+        # Between steps, the gradients are the one fixed part that is not there.
+        gradients = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
+        peak = memory.peak(device)
+        yield {"peak_bytes": peak, "fixed_bytes": min(peak, memory.held(device) + gradients)}
+        if machine["max_memory"] and peak > machine["max_memory"]:
+            raise MemoryError
+        if not all(loss.isfinite() for loss in losses):
+            raise ThinbitError("the loss is not finite")
+        yield {"steps": steps, "warmup_seconds": first + second}
+
+
+def rehearse(subject: Subject, machine: dict[str, Any], point: list[Any], cores: int) -> Findings:
+    """Fills the compiler's cache on disk. All blocks share one graph, so one block without real weights will do."""
+    from torch._inductor import config
+
+    config.compile_threads = cores
+    device, at = enter(machine), Point(*point)
+    model = subject.build(torch.device("meta"))
+    for stack in stacks(model).values():
+        del stack[1:]
+    model.to_empty(device=device)
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        tensor.detach().zero_()
+    yield prepare(model, at, compile=True, shard=False)
+    seconds(lambda: subject.loss(model, at.micro_batch, at.context, device).backward(), device)
+
+
+def _times(step: Callable[[], None], count: int, device: torch.device) -> list[float]:
+    """As in real training, the host does not wait for the GPU between steps."""
+    if device.type != "cuda":
+        return [seconds(step, device) for _ in range(count)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
+        step()
+        mark.record()
+    marks[-1].synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks)]
