@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.kernels.decoding.run import add_norm, swiglu
 from thinbit.kernels.gemm.sm90 import fused
-from thinbit.kernels.gemm.sm90.fused import HalfNormed, Weight
+from thinbit.kernels.gemm.sm90.fused import HalfNormed as HalfNormed
+from thinbit.kernels.gemm.sm90.fused import Weight
 from thinbit.kernels.gemm.sm90.fused_tilings import ROWS
 from thinbit.kernels.gemm.sm90.units import TILED
 from thinbit.kernels.jit.launch import aligned
-from thinbit.llm.llama import Llama
 from thinbit.nn.layers import QuantEmbedding, QuantLinear
 
 FUSING_KERNELS = ("hopper_weight_only", "hopper_widen", "hopper_8bit", "hopper_int4_fp8")
@@ -21,9 +21,8 @@ FUSING_KERNELS = ("hopper_weight_only", "hopper_widen", "hopper_8bit", "hopper_i
 Layers = Sequence[nn.Linear]
 
 
-def notes(llama: Llama, rows: int) -> tuple[str, ...]:
-    groups: list[tuple[Layers, bool]] = [((llama.head,), False)]
-    groups += [(g, g is b.gate_up) for b in llama.blocks for g in (b.qkv, (b.out,), b.gate_up, (b.down,))]
+def notes(groups: Sequence[tuple[Layers, bool]], rows: int) -> tuple[str, ...]:
+    """`groups` are the layers of each GEMM in a step, and whether SwiGLU follows them."""
     reasons = [_obstacle(layers, rows, gated=gated) for layers, gated in groups]
     return tuple(
         f"{reasons.count(reason)} of {len(groups)} products run apart from their norm, SwiGLU or residual: {reason}."
@@ -32,8 +31,7 @@ def notes(llama: Llama, rows: int) -> tuple[str, ...]:
     )
 
 
-def embed(llama: Llama, ids: Tensor) -> Tensor:
-    table, like = llama.embedding, llama.norm
+def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
     on_hopper = torch.cuda.get_device_capability(like.device) == (9, 0)
     if not (on_hopper and isinstance(table, QuantEmbedding) and table.header.layout == TILED.name):
         values: Tensor = table(ids)

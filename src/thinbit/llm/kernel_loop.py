@@ -59,7 +59,8 @@ class KernelLoop:
         finally:
             torch.cuda.current_stream().synchronize()
         if model not in self._notes:
-            self._notes = {model: fused_layers.notes(llama, len(request.prompts))}
+            groups = [(g, g is b.gate_up) for b in llama.blocks for g in (b.qkv, (b.out,), b.gate_up, (b.down,))]
+            self._notes = {model: fused_layers.notes([*groups, ((llama.head,), False)], len(request.prompts))}
         return self._notes[model]
 
     def _workspace(self, llama: Llama, request: Request, fp8_cache: bool) -> Workspace:

@@ -45,7 +45,7 @@ class Workspace:
 
     def step(self, llama: Llama) -> None:
         """From each row's token to its next. No kernel after the embedding starts before the last step has ended."""
-        hidden, epsilon = fused_layers.embed(llama, self.sampler.tokens), llama.epsilon
+        hidden, epsilon = fused_layers.embed(llama.embedding, self.sampler.tokens, llama.norm), llama.epsilon
         x = HalfNormed(add_norm(hidden, None, llama.blocks[0].attention_norm, epsilon))
         following = [*((block.attention_norm, block.qkv) for block in llama.blocks[1:]), (llama.norm, (llama.head,))]
         for index, (block, (gains, then)) in enumerate(zip(llama.blocks, following, strict=True)):
@@ -57,7 +57,7 @@ class Workspace:
 
     def prefill(self, llama: Llama, chunk: Chunk) -> None:
         """Through the layers' own kernels for many rows."""
-        hidden, epsilon, y = fused_layers.embed(llama, chunk.ids), llama.epsilon, None
+        hidden, epsilon, y = fused_layers.embed(llama.embedding, chunk.ids, llama.norm), llama.epsilon, None
         for index, block in enumerate(llama.blocks):
             qkv = fused_layers.side_by_side(block.qkv, add_norm(hidden, y, block.attention_norm, epsilon))
             self.attention.rotate(self._layer(llama, index), qkv, chunk.rows, chunk.positions, epsilon)
