@@ -16,6 +16,7 @@ from support import scheme_of
 import thinbit
 from thinbit import Plan, ThinbitError
 from thinbit.diffusion import optimize
+from thinbit.diffusion.compare import last_psnr
 
 FAMILIES = pytest.mark.parametrize("build", [pipelines.pixart, pipelines.flux, pipelines.other])
 
@@ -144,6 +145,26 @@ def test_images_stand_side_by_side_and_the_note_gives_the_psnr(tmp_path):
     noise = (draw(pipeline, "a cat") - latents).square().mean().sqrt()
     (stated,) = re.findall(r"PSNR of the final latents .*: ([\d.]+) dB", str(plan))
     assert float(stated) == pytest.approx(20 * math.log10((latents.max() - latents.min()) / noise), abs=0.06)
+    assert last_psnr(pipeline.transformer) == pytest.approx(float(stated), abs=0.05)
+
+
+def test_the_psnr_tells_an_identical_image_from_a_nan_one_and_from_none():
+    pipeline = pipelines.pixart()
+    images = []
+    options = {"fuse": False, "call_options": call_options(pipeline) | {"num_inference_steps": 1}}
+    assert last_psnr(pipeline.transformer) is None
+    optimize(pipeline, "float", **options)
+    assert last_psnr(pipeline.transformer) == last_psnr(torch.compile(pipeline.transformer)) == math.inf
+    optimize(pipeline, "float", fuse=False)
+    assert last_psnr(pipeline.transformer) is None
+
+    def spoil_the_second_image(module, args, output):
+        images.append(output)
+        return output * math.nan if len(images) > 1 else output
+
+    pipeline.transformer.proj_out.register_forward_hook(spoil_the_second_image)
+    plan = optimize(pipeline, "float", **options)
+    assert math.isnan(last_psnr(pipeline.transformer)) and "There is NaN or inf" in str(plan)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from thinbit.autotune.arguments import check_numbers, open_sites
 from thinbit.autotune.subject import Clock
 from thinbit.diffusion import auto
 from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, is_tuned
-from thinbit.diffusion.compare import Comparison, image_path
+from thinbit.diffusion.compare import Comparison, image_path, record_psnr
 from thinbit.diffusion.drawing import plan_drawings
 from thinbit.diffusion.sparse import sparse_twin, sparsified
 from thinbit.diffusion.target import Target, block_sites, open_target
@@ -118,7 +118,10 @@ def optimize(
             undo.enter_context(fusing(transformer))
         notes += [*attach(transformer, switches), *found.notes()]
         notes += [_encoder_note(name, model, text_encoder) for name, (model, _) in encoders.items()]
-        measured = [comparison.note()] if comparison else []
+        psnr, measured = None, []
+        if comparison:
+            psnr = comparison.psnr()
+            measured.append(comparison.note(psnr))
         if comparison and path:
             comparison.write(path)
             notes.append(f"Written: {path}, with the untouched pipeline's image on the left.")
@@ -129,6 +132,7 @@ def optimize(
         setattr(model, ATTRIBUTE, Plan(tuple(quantize.outcome(site, row) for site, row in rows.items())))
     setattr(transformer, ATTRIBUTE, plan)
     setattr(transformer, SWITCHES, switches)
+    record_psnr(transformer, psnr)
     return replace(plan, notes=(*plan.notes, *(() if searching else measured), *notes))
 
 

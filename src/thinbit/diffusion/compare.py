@@ -2,18 +2,34 @@
 
 import io
 import math
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from thinbit.diffusion.drawing import Drawings
+from thinbit.diffusion.target import inside_wrappers
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import StrPath, as_path, check_writable, write_bytes
 from thinbit.progress import bar
 
 IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_LAST_PSNR: weakref.WeakKeyDictionary[nn.Module, float | None] = weakref.WeakKeyDictionary()
+"""Kept outside the model, since it would not hold for a copy that is loaded into another pipeline."""
+
+
+def last_psnr(transformer: nn.Module) -> float | None:
+    """What the last `optimize` measured, in dB.
+
+    inf if the latents are identical, NaN if they are not finite, and None if it compared no image.
+    """
+    return _LAST_PSNR.get(inside_wrappers(transformer))
+
+
+def record_psnr(transformer: nn.Module, value: float | None) -> None:
+    _LAST_PSNR[transformer] = value
 
 
 class Comparison:
@@ -35,8 +51,8 @@ class Comparison:
         with bar("Drawing with the optimized pipeline"):
             return psnr(self.latents, torch.as_tensor(self.drawings.draw(self.index)).cpu())
 
-    def note(self) -> str:
-        value, against = self.psnr(), "the untouched pipeline at the same seed"
+    def note(self, value: float) -> str:
+        against = "the untouched pipeline at the same seed"
         if value == math.inf:
             return f"No difference in the {self.compared} from {against}."
         if math.isnan(value):

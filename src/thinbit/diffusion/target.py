@@ -79,7 +79,7 @@ def open_target(given: object) -> Target:
     diffusers = import_diffusers()
     pipeline = given if isinstance(given, diffusers.DiffusionPipeline) else None
     model = given if pipeline is None else getattr(pipeline, "transformer", getattr(pipeline, "unet", None))
-    model = _inside_wrappers(model)
+    model = inside_wrappers(model)
     name = type(given).__name__
     if "UNet" in type(model).__name__:
         raise ThinbitError(
@@ -99,12 +99,12 @@ def open_target(given: object) -> Target:
     return Target(model, pipeline)
 
 
-def _inside_wrappers(model: Any) -> Any:
+def inside_wrappers(model: Any) -> Any:
     """torch.compile's and peft's, in either order. PixArt's LoRAs come as a PeftModel."""
     if not isinstance(model, nn.Module):
         return model
     model = unwrap(model)
-    return _inside_wrappers(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+    return inside_wrappers(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
 def _refuse_moving_hooks(name: str, model: nn.Module) -> None:
