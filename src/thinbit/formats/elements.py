@@ -22,6 +22,15 @@ class Element:
     """The torch type with the same bits, if there is one."""
 
     @property
+    def is_integer(self) -> bool:
+        return self.exponent_bits == 0
+
+    @property
+    def symmetric_zero_point(self) -> int:
+        """The code of zero where no zero point is stored: the middle of an unsigned range, such as 8 of 0 to 15."""
+        return 1 << (self.bits - 1) if self.unsigned else 0
+
+    @property
     def mantissa_bits(self) -> int:
         return self.bits - 1 - self.exponent_bits
 
@@ -35,13 +44,18 @@ class Element:
         return math.floor(math.log2(self.largest))
 
 
+def unsigned_integer(bits: int) -> Element:
+    return Element(bits=bits, largest=(1 << bits) - 1, unsigned=True)
+
+
 INT8 = Element(bits=8, largest=127, dtype=torch.int8)
-UINT4 = Element(bits=4, largest=15, unsigned=True)
+UINT4 = unsigned_integer(4)
 E4M3 = Element(bits=8, exponent_bits=4, largest=448, dtype=torch.float8_e4m3fn)
 E5M2 = Element(bits=8, exponent_bits=5, largest=57344, dtype=torch.float8_e5m2)
 E2M3 = Element(bits=6, exponent_bits=2, largest=7.5)
 E3M2 = Element(bits=6, exponent_bits=3, largest=28)
 E2M1 = Element(bits=4, exponent_bits=2, largest=6)
+FP8_ELEMENTS = (E4M3, E5M2)
 
 
 def exponent_of(values: Tensor) -> Tensor:
@@ -61,8 +75,9 @@ def to_codes(values: Tensor, element: Element) -> Tensor:
     """
     if element.unsigned:
         return values.round().clamp_(0, element.largest).to(torch.uint8)
-    if not element.exponent_bits:
-        return values.round().clamp_(-element.largest, element.largest).to(torch.int8).view(torch.uint8)
+    if element.is_integer:
+        codes = values.round().clamp_(-element.largest, element.largest).to(torch.int8).view(torch.uint8)
+        return codes if element.bits == 8 else codes & ((1 << element.bits) - 1)
     magnitude = values.abs().clamp_(max=element.largest)
     exponent = exponent_of(magnitude).clamp_(element.min_exponent, element.max_exponent)
     # `steps` holds the implicit leading one, so it adds 1 to the exponent field of a normal value, 0 to that of
@@ -78,7 +93,7 @@ def snap(values: Tensor, element: Element, zero: Tensor | None = None) -> Tensor
     if zero is not None:
         return values.round_().clamp_(-zero, element.largest - zero)
     values.clamp_(-element.largest, element.largest)
-    if not element.exponent_bits:
+    if element.is_integer:
         return values.round_()
     # A sum with this number has the element's last mantissa bit as its own last, so the addition does the rounding.
     binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0**element.min_exponent)
@@ -90,8 +105,12 @@ def from_codes(codes: Tensor, element: Element) -> Tensor:
     """The float32 value of each code."""
     if element.unsigned:
         return codes.float()
+    if element.is_integer:
+        spare = 8 - element.bits  # two's complement: the arithmetic shift extends the sign
+        signed = codes.view(torch.int8)
+        return (signed << spare >> spare if spare else signed).float()
     # torch's own fp8 conversion is slower on the CPU than a table.
-    if element.dtype is not None and (not element.exponent_bits or codes.device.type != "cpu"):
+    if element.dtype is not None and codes.device.type != "cpu":
         return codes.view(element.dtype).float()
     return _table(element, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
 

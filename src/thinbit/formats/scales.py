@@ -15,7 +15,6 @@ from thinbit.formats.schemes import Spec
 STORAGE = {"float32": torch.int32, "bfloat16": torch.int16, "e8m0": torch.uint8, "e4m3": torch.uint8}
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 """A range of zeros has no scale of its own. This one keeps its codes at zero instead of 0/0."""
-SYMMETRIC_ZERO = 8
 E8M0_NAN = 255
 
 
@@ -26,20 +25,21 @@ def choose(low: Tensor, high: Tensor, spec: Spec, element: Element, *, sharing: 
     rounding, but the largest value is no longer exact, which costs accuracy.
     """
     peak = torch.maximum(low.abs(), high.abs())
-    if spec.format.scale == "e8m0":
+    if spec.format.is_mx:
         return {"scales": _mx_exponents(peak, element, spec.rule)}
-    if spec.format.scale == "e4m3":
+    if spec.format.has_tensor_scale:
         overall = tensor_scale(peak.amax(), element)
         if sharing:
             overall = power_of_two(exponent_of(overall) + 1)
         codes = to_codes(_divide(peak, element.largest) / overall, E4M3).clamp(min=1)
         return {"scales": codes, "tensor_scale": overall.view(torch.int32)}
     if not element.unsigned:
-        return {"scales": _divide(peak, element.largest).clamp(min=SMALLEST_SCALE).view(torch.int32)}
-    if spec.zero_point:
+        scale = _divide(peak, element.largest)
+    elif spec.zero_point:
         scale = _divide(high, element.largest) - _divide(low, element.largest)
     else:
-        scale = torch.maximum(_divide(high, element.largest - SYMMETRIC_ZERO), _divide(low, -SYMMETRIC_ZERO))
+        zero = element.symmetric_zero_point
+        scale = torch.maximum(_divide(high, element.largest - zero), _divide(low, -zero))
     scale = storable(scale, {}, spec)
     return write(scale, to_codes(-low / scale, element) if spec.zero_point else None, {}, spec)
 
@@ -52,25 +52,23 @@ def tensor_scale(peak: Tensor, element: Element) -> Tensor:
 def read(parts: Mapping[str, Tensor], spec: Spec, element: Element) -> tuple[Tensor, Tensor | None]:
     """The float32 scale and zero point in `value = (element - zero) * scale`."""
     stored = parts["scales"]
-    if spec.format.scale == "e8m0":
+    if spec.format.is_mx:
         # Code 0 is 2 ** -127, which float32 holds as a subnormal.
         scale = (stored.int() << 23).clamp(min=1 << 22).view(torch.float32)
         return scale.masked_fill(stored == E8M0_NAN, torch.nan), None
-    if spec.format.scale == "e4m3":
+    if spec.format.has_tensor_scale:
         return from_codes(stored, E4M3) * parts["tensor_scale"].view(torch.float32), None
-    if not element.unsigned:
-        return stored.view(torch.float32), None
     scale = stored.view(torch.bfloat16 if spec.format.scale == "bfloat16" else torch.float32).float()
     if spec.zero_point:
         return scale, unpack(parts["zeros"], element.bits, scale.shape[1]).float()
-    return scale, torch.full_like(scale, SYMMETRIC_ZERO)
+    return scale, torch.full_like(scale, element.symmetric_zero_point) if element.unsigned else None
 
 
 def storable(scale: Tensor, parts: Mapping[str, Tensor], spec: Spec) -> Tensor:
     """The nearest float32 scales that the format can store beside the other `parts`. MX takes powers of two."""
-    if spec.format.scale == "e8m0":
+    if spec.format.is_mx:
         return scale.clamp(2.0**-127, 2.0**127)
-    if spec.format.scale == "e4m3":
+    if spec.format.has_tensor_scale:
         overall = parts["tensor_scale"].view(torch.float32)
         return snap(scale / overall, E4M3).clamp_(min=2.0 ** (E4M3.min_exponent - E4M3.mantissa_bits)) * overall
     scale = scale.clamp(min=SMALLEST_SCALE)
@@ -79,9 +77,9 @@ def storable(scale: Tensor, parts: Mapping[str, Tensor], spec: Spec) -> Tensor:
 
 def write(scale: Tensor, zero: Tensor | None, parts: Mapping[str, Tensor], spec: Spec) -> dict[str, Tensor]:
     """The inverse of `read`: `parts` with these `storable` scales and zero points."""
-    if spec.format.scale == "e8m0":
+    if spec.format.is_mx:
         stored = (scale.view(torch.int32) >> 23).to(torch.uint8)
-    elif spec.format.scale == "e4m3":
+    elif spec.format.has_tensor_scale:
         stored = to_codes(scale / parts["tensor_scale"].view(torch.float32), E4M3)
     else:
         stored = scale.bfloat16().view(torch.int16) if spec.format.scale == "bfloat16" else scale.view(torch.int32)

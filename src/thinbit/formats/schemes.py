@@ -1,5 +1,6 @@
 """Formats, and the scheme grammar `WEIGHTS[+ACTIVATIONS]`, each side `FORMAT[:OPTION...]`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,6 +13,7 @@ ACCUMULATIONS = ("acc32", "fast")
 BLOCK = 128
 
 ScaleType = Literal["float32", "bfloat16", "e8m0", "e4m3"]
+FLOAT_SCALES: tuple[ScaleType, ...] = ("float32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,28 @@ class Format:
     """None keeps the values in float, unscaled."""
     scale: ScaleType | None = "float32"
     cover: str = "row"
-    """What one scale covers, unless the scheme says otherwise."""
+    """The default scale granularity: what one scale covers."""
     covers: tuple[str, ...] = COVERS
+    """The granularities that a scheme may ask for."""
+
+    @property
+    def is_mx(self) -> bool:
+        """Its scales are powers of two, stored as E8M0."""
+        return self.scale == "e8m0"
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Its group scales are E4M3, under a second, float32 scale for the whole tensor, as in nvfp4."""
+        return self.scale == "e4m3"
+
+    @property
+    def is_unsigned(self) -> bool:
+        """Its codes are unsigned integers, so it has zero points: stored ones, or with `:sym` a constant."""
+        return self.element is not None and self.element.unsigned
+
+    def is_among(self, elements: Collection[Element], scales: Collection[ScaleType] = ("float32",)) -> bool:
+        """Tests an allow-list. A kernel or an exporter names what it can handle, so it never claims a new format."""
+        return self.element in elements and self.scale in scales
 
 
 FORMATS = {
@@ -78,8 +100,23 @@ class Spec:
             return BLOCK
         return int(self.cover[1:]) if self.cover.startswith("g") else None
 
+    @property
+    def element(self) -> Element:
+        """Of a quantized tensor. Where it may be float, ask `format.element`."""
+        assert self.format.element is not None, f"{self} is not quantized"
+        return self.format.element
+
+    @property
+    def shares_scales_across_rows(self) -> bool:
+        """A row's stored values then depend on the other rows."""
+        return self.cover in ("tensor", "block") or self.format.has_tensor_scale
+
+    def is_rowwise(self, *elements: Element) -> bool:
+        """Dense, in one of `elements`, with a float32 scale for each row or one for the whole tensor."""
+        return self.format.is_among(elements) and self.group is None and not self.sparse
+
     def __str__(self) -> str:
-        unsigned = self.format.element is not None and self.format.element.unsigned
+        unsigned = self.format.is_unsigned
         options = (
             self.cover if unsigned or self.cover != self.format.cover else None,
             "sym" if unsigned and not self.zero_point else None,
@@ -144,14 +181,12 @@ def _parse_side(text: str) -> tuple[Spec, str | None]:
     if form is None:
         hint = suggestion(name, [*FORMATS, *ALIASES])
         raise ThinbitError(f"unknown format '{name}'.{hint} The formats are {', '.join(FORMATS)}.")
-    element = form.element
-    integer = element is not None and not element.exponent_bits
     kinds = dict.fromkeys(form.covers, "cover") | {"2of4": "sparsity"}
-    if integer:
+    if form.element is not None and form.element.is_integer:
         kinds["sym"] = "symmetry"
-        if form.scale == "bfloat16":
+        if form.is_unsigned:
             kinds["f32"] = "precision"
-    elif form.scale == "e8m0":
+    elif form.is_mx:
         kinds |= dict.fromkeys(RULES, "rule")
     elif form.scale == "float32":
         kinds |= dict.fromkeys(ACCUMULATIONS, "accumulation")
@@ -166,7 +201,7 @@ def _parse_side(text: str) -> tuple[Spec, str | None]:
     spec = Spec(
         format=replace(form, scale="float32") if "precision" in chosen else form,
         cover=chosen.get("cover", form.cover),
-        zero_point=element is not None and element.unsigned and "symmetry" not in chosen,
+        zero_point=form.is_unsigned and "symmetry" not in chosen,
         rule=chosen.get("rule"),
         sparse="sparsity" in chosen,
     )
@@ -175,5 +210,5 @@ def _parse_side(text: str) -> tuple[Spec, str | None]:
 
 def for_activations(spec: Spec) -> Spec:
     """`block` is 1 x 128 for activations. Their MX scales round up by default: outliers must not clip."""
-    rule = spec.rule or ("ceil" if spec.format.scale == "e8m0" else None)
+    rule = spec.rule or ("ceil" if spec.format.is_mx else None)
     return replace(spec, cover=f"g{BLOCK}" if spec.cover == "block" else spec.cover, rule=rule)

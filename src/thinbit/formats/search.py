@@ -26,7 +26,7 @@ def search_scales(
         scale = scales.storable(scale * factor, parts, spec)
         if spec.zero_point:
             return scale, (element.largest / 2 - middle / scale).round_().clamp_(0, element.largest)
-        return scale, torch.full_like(scale, scales.SYMMETRIC_ZERO) if element.unsigned else None
+        return scale, torch.full_like(scale, element.symmetric_zero_point) if element.unsigned else None
 
     shared = len(first) < rows
     units, middles = scales_by_row(first, spec, rows), scales_by_row(middle, spec, rows)

@@ -10,6 +10,7 @@ from torch import Tensor
 from thinbit.errors import ThinbitError
 from thinbit.formats import scales as scale_formats
 from thinbit.formats.cutting import float_scales
+from thinbit.formats.elements import UINT4
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.formats.packing import pack, unpack
@@ -114,13 +115,13 @@ def eight_bit(place: str, name: str, cover: str, codes: Tensor, scale: Tensor) -
 
 def int4(place: str, cover: str, codes: Tensor, scale: Tensor, zero: Tensor | None) -> Encoded:
     """One code from 0 to 15 in each uint8. It takes the plainest scheme that keeps every value."""
-    zero = torch.full_like(scale, scale_formats.SYMMETRIC_ZERO, dtype=torch.uint8) if zero is None else zero
+    zero = torch.full_like(scale, UINT4.symmetric_zero_point, dtype=torch.uint8) if zero is None else zero
     if (negative := scale < 0).any():  # (code - zero) * scale stays the same if all three are mirrored
         group = parse(f"int4:{cover}").weights.group or codes.shape[1]
         codes = torch.where(negative.repeat_interleave(group, 1)[:, : codes.shape[1]], 15 - codes, codes)
         zero = torch.where(negative, 15 - zero, zero)
     scale = checked_scales(place, scale, signed=True)
-    options = ["sym"] * bool((zero == scale_formats.SYMMETRIC_ZERO).all()) + ["f32"] * bool(
+    options = ["sym"] * bool((zero == UINT4.symmetric_zero_point).all()) + ["f32"] * bool(
         (scale.bfloat16() != scale).any()
     )
     spec = parse(":".join(["int4", cover, *options])).weights

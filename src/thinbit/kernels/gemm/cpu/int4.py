@@ -13,10 +13,11 @@ from thinbit.formats.elements import UINT4
 from thinbit.formats.encoded import Encoded, row_chunks
 from thinbit.formats.encoding import encode
 from thinbit.formats.packing import pack, pad_to, unpack
-from thinbit.formats.scales import SYMMETRIC_ZERO
 from thinbit.formats.schemes import Scheme, Spec
 from thinbit.kernels.gemm.cpu import BFLOAT16_ROUNDING, aligned_bfloat16, finish
 from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
+
+MIDDLE = UINT4.symmetric_zero_point
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Interleaved:
         packed = (pairs[:, :, 0] | pairs[:, :, 1] << 4).flatten(1, 2).transpose(1, 2).contiguous()
         scale, zero = scale_formats.read(weight.parts, weight.spec, UINT4)
         assert zero is not None
-        affine = torch.stack((scale, (SYMMETRIC_ZERO - zero) * scale), 2).bfloat16()
+        affine = torch.stack((scale, (MIDDLE - zero) * scale), 2).bfloat16()
         affine = affine.view(torch.int16)
         if weight.spec.format.scale == "float32":
             affine = torch.cat((affine, scale.contiguous()[..., None].view(torch.int16)), 1)
@@ -68,7 +69,7 @@ class Interleaved:
         stored = exact if spec.format.scale == "float32" else scale.contiguous().view(torch.int16)
         canonical = {"codes": codes, "scales": stored}
         if spec.zero_point:
-            canonical["zeros"] = pack((SYMMETRIC_ZERO - offset.float() / scale.float()).round().to(torch.uint8), 4)
+            canonical["zeros"] = pack((MIDDLE - offset.float() / scale.float()).round().to(torch.uint8), 4)
         return Encoded(spec, (len(rows), columns), canonical)
 
 
