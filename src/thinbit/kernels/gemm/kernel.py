@@ -65,6 +65,8 @@ CANONICAL = Canonical()
 
 Run = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]
 """(x, parts, bias) -> y. x is a contiguous matrix with at least one row; bias and y have its dtype."""
+GroupedRun = Callable[[Tensor, Sequence[Tensor], Tensor], Tensor]
+"""(x, stacked parts, expert ids) -> y, with a row for each id. With k ids to a row of x, it is used k times."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,11 +88,14 @@ class Kernel:
     """Past this many rows it is not worth timing, though it still works."""
     source: Callable[[Problem, int], Source | None] | None = None
     """What it would compile for an H100 at a count of rows, so that autoquant can compile many side by side."""
-    grouped: bool = False
-    """It runs all experts at once: its parts are stacked, and in place of a bias it takes each row's expert.
-    Where there are k times as many of those as rows of x, each row of x stands for k rows."""
+    bind_grouped: Callable[[Problem], GroupedRun] | None = None
+    """For a grouped GEMM, which runs all experts in one launch."""
     rounding: str | None = None
     """What it rounds beyond what the scheme says. Autoquant charges this to the error budget."""
+
+    @property
+    def grouped(self) -> bool:
+        return self.bind_grouped is not None
 
 
 def narrow(y: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.kernels.gemm.cpu import int4, int8, int8_columns, int8_matmul
-from thinbit.kernels.gemm.kernel import Kernel, Layout, Problem
+from thinbit.kernels.gemm.kernel import GroupedRun, Kernel, Layout, Problem
 from thinbit.kernels.gemm.reference import DECODED, REFERENCE
 from thinbit.kernels.gemm.sm90 import entries as hopper
 from thinbit.kernels.gemm.triton import entries as cuda
@@ -57,6 +57,12 @@ def able(problem: Problem) -> list[Kernel]:
 def family_of(kernel: Kernel) -> tuple[Layout, bool]:
     """The kernels of a route have one family. A grouped one counts all experts' rows, and any other those of one."""
     return kernel.layout, kernel.grouped
+
+
+def bind_grouped(problem: Problem, name: str) -> GroupedRun | None:
+    """None if that kernel runs one expert at a time."""
+    bind = KERNELS[name].bind_grouped
+    return bind(problem) if bind else None
 
 
 def layout_of(route: Route) -> Layout:

@@ -7,18 +7,30 @@ from typing import Any
 
 import torch
 
-from thinbit.formats.schemes import BLOCK, FORMATS, Scheme, for_activations
+from thinbit.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, UINT4, Element
+from thinbit.formats.schemes import BLOCK, FORMATS, ScaleType, Scheme, for_activations
 from thinbit.kernels.gemm.kernel import CANONICAL, FP8, Kernel, Layout, Problem, is_plain
 from thinbit.kernels.gemm.sm90.units import TILED
 from thinbit.kernels.jit.tools import missing_tool
 from thinbit.kernels.quantize.sources import Cast
 
+DEQUANTIZED: dict[Element | None, tuple[ScaleType, ...]] = {
+    INT8: ("float32",),
+    UINT4: ("bfloat16", "float32"),
+    E4M3: ("float32", "e8m0"),
+    E5M2: ("float32", "e8m0"),
+    E2M3: ("e8m0",),
+    E3M2: ("e8m0",),
+    E2M1: ("e8m0", "e4m3"),
+}
+"""The element types that the tiled layout holds and the kernels dequantize, each with its scale types."""
 MAX_EXPERTS = 4000
 """Their counts must fit in the shared memory of the block that sorts rows."""
 
 
 def _tiles(scheme: Scheme) -> bool:
-    return scheme.weights.format.element is not None and not scheme.weights.sparse
+    weights = scheme.weights
+    return weights.format.scale in DEQUANTIZED.get(weights.format.element, ()) and not weights.sparse
 
 
 def _weight_only(scheme: Scheme) -> bool:
@@ -103,5 +115,5 @@ GROUPED = _kernel(
     refusal=_grouped_refusal,
     layout=TILED,
     bind=_lazy("bind", module="gemm.sm90.grouped.run"),
-    grouped=True,
+    bind_grouped=_lazy("bind", module="gemm.sm90.grouped.run"),
 )
