@@ -14,52 +14,8 @@ from thinbit.errors import ThinbitError, suggestion
 from thinbit.files import as_path, read_json
 from thinbit.io.hub.huggingface import CONFIG
 from thinbit.io.text_model import TextModel
+from thinbit.models.presets import BUILT_IN as BUILT_IN
 
-_LLAMA = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": False,
-}
-BUILT_IN: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": {
-        **_LLAMA,
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "max_position_embeddings": 131072,
-        "bos_token_id": 128000,
-        "eos_token_id": 128001,
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "rope_theta": 500000.0,
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        },
-    },
-    "llama-2-7b": {
-        **_LLAMA,
-        "intermediate_size": 11008,
-        "num_key_value_heads": 32,
-        "vocab_size": 32000,
-        "max_position_embeddings": 4096,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
-    },
-    "llama-500m": {
-        "model_type": "llama",
-        "hidden_size": 1280,
-        "intermediate_size": 3584,
-        "num_hidden_layers": 26,
-        "num_attention_heads": 20,
-        "num_key_value_heads": 4,
-        "vocab_size": 32000,
-        "tie_word_embeddings": True,
-    },
-}
 WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*.pt", "*.pth", "*.gguf")
 MAX_MODULES = 4096
 DEPTHS = ("num_hidden_layers", "n_layer")
@@ -79,7 +35,7 @@ def find_config(name: str) -> Any:
 
 
 def instantiate(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """With transformers' own initial weights, drawn on `device`. They are the same at every call."""
+    """With transformers' own random initial weights, made on `device`. They are the same at every call."""
     gpus = [torch.empty(0, device=device).device.index] if device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus), torch.device(device):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
@@ -95,7 +51,8 @@ def _config(content: dict[str, Any]) -> Any:
 
 
 def _read(path: Path) -> Any:
-    content, advice = read_json(path), "Give the config.json of a causal language model."
+    content = read_json(path)
+    advice = "Give the config.json of a causal language model."
     kind = content.get("model_type") if isinstance(content, dict) else None
     if not isinstance(kind, str):
         raise ThinbitError(f"{path}: has no 'model_type'. {advice}")
@@ -104,7 +61,8 @@ def _read(path: Path) -> Any:
         raise ThinbitError(f"{path}: transformers does not know the model_type '{kind}'.{hint} {advice}")
     _check_counts(path, content)
     try:
-        config, known = _config(content), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+        config = _config(content)
+        known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
         causal = known and not config.is_encoder_decoder and known in (config.architectures or [known])
         with warnings.catch_warnings(action="ignore"):  # torch warns of empty tensors, which are refused below
             model = instantiate(config, torch.float32, torch.device("meta")) if causal else None
