@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from thinbit import hooking
+from thinbit import pickles
+from thinbit.compat import imports
 from thinbit.errors import ThinbitError
 from thinbit.version import __version__ as __version__
 
@@ -58,4 +59,6 @@ if not TYPE_CHECKING:
         return [*__all__, "diffusion", "train", "__version__"]
 
 
-hooking.install()
+pickles.install()
+# transformers learns of thinbit's checkpoints as soon as it is imported.
+imports.on_import("transformers.quantizers.auto", lambda _: importlib.import_module("thinbit.io.quantizer"))

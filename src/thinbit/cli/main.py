@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-import thinbit
 from thinbit.cli import bench_commands
 from thinbit.cli.flags import with_flags
 from thinbit.cli.options import (
@@ -36,6 +35,7 @@ from thinbit.cli.options import (
 from thinbit.cli.output import failed, interrupted
 from thinbit.cli.train_tune import train_tune
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory
+from thinbit.version import __version__
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(bench_commands.app, name="bench")
@@ -52,7 +52,7 @@ def _root(
     Example: thinbit tune HuggingFaceTB/SmolLM2-135M-Instruct --out smol
     """
     if version or context.invoked_subcommand is None:
-        print(thinbit.__version__ if version else context.get_help())
+        print(__version__ if version else context.get_help())
         raise typer.Exit
 
 

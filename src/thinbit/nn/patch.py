@@ -63,12 +63,12 @@ def _subclass(base: Any, make_forward: Forward, mixin: Any, owner: Owner) -> typ
     members = {
         "forward": forward,
         "__module__": base.__module__,
-        "__reduce_ex__": lambda self, _: (_new, (base, make_forward, mixin, owner), self.__getstate__()),
+        "__reduce_ex__": lambda self, _: (new_patched, (base, make_forward, mixin, owner), self.__getstate__()),
         STOCK_CLASS: base,
         OWNER: owner,
     }
     return type(base.__name__, (mixin, base) if mixin else (base,), members)
 
 
-def _new(base: Any, forward: Forward, mixin: Any, owner: Owner) -> nn.Module:
+def new_patched(base: Any, forward: Forward, mixin: Any, owner: Owner) -> nn.Module:
     return object.__new__(_subclass(base, forward, mixin, owner))
