@@ -104,7 +104,7 @@ def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_s
     layer.weight.copy_(torch.randn(200, 296, device="cuda") * by_row[:, None] * by_column)
     thinbit.quantize(layer, scheme)
     expected, picked = layer.encoded().decode(), torch.empty(200, 296, device="cuda", dtype=dtype)
-    fused.pick_rows(layer.header.scheme, layer._parts(), torch.arange(200, device="cuda").flip(0), picked)
+    fused.pick_rows(layer.header.scheme, layer.stored_parts(), torch.arange(200, device="cuda").flip(0), picked)
     results = [picked.flip(0).float()]
     for size in (1.0, 2.0 ** (-3 * reach), 2.0 ** (2 * reach)):
         rows = torch.eye(296, device="cuda", dtype=dtype)[:, None] * size

@@ -60,7 +60,7 @@ def test_every_shipped_tiling(family, steps):
             torch.randn(rows, 4224, **BF16),
         )
         operands = input_cast(problem)(x)
-        y = poisoned(lambda _: product(*operands, layer._parts(), layer.bias), x, 1096)  # noqa: B023
+        y = poisoned(lambda _: product(*operands, layer.stored_parts(), layer.bias), x, 1096)  # noqa: B023
         assert_is_product(y, layer, x, precision=precision(family, x.dtype))
 
 

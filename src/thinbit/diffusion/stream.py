@@ -21,7 +21,7 @@ def reach_of(rows: Any, layers: Sequence[Layers], then: Layers) -> Tensor | None
         return None
     reach: Tensor = then.last._like.new_zeros(2, dtype=torch.float32)
     for layer in (each.last for each in layers):
-        rows.measure_reach(layer._parts(), layer.bias, layer.header.scheme.weights, layer._like.dtype, reach)
+        rows.measure_reach(layer.stored_parts(), layer.bias, layer.header.scheme.weights, layer._like.dtype, reach)
     return reach
 
 

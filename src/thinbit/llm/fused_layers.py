@@ -37,7 +37,7 @@ def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
         values: Tensor = table(ids)
         return values.contiguous()
     out = like.new_empty((len(ids), len(like)))
-    fused.pick_rows(table.header.scheme, [aligned(part) for part in table._parts()], ids.long(), out)
+    fused.pick_rows(table.header.scheme, [aligned(part) for part in table.stored_parts()], ids.long(), out)
     return out
 
 
@@ -102,4 +102,6 @@ def _scheme(layer: nn.Linear) -> Scheme:
 
 
 def _weight(layer: nn.Linear) -> Weight:
-    return Weight(layer.out_features, layer._parts() if isinstance(layer, QuantLinear) else [layer.weight], layer.bias)
+    return Weight(
+        layer.out_features, layer.stored_parts() if isinstance(layer, QuantLinear) else [layer.weight], layer.bias
+    )

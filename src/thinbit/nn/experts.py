@@ -48,7 +48,7 @@ class QuantStack(Quantized):
     """One weight of every expert, as [experts, out, in]."""
 
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        return grouped.product(x, ids, self._parts(), self._shared.key)
+        return grouped.product(x, ids, self.stored_parts(), self._shared.key)
 
 
 def _float_weight(child: str) -> property:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.formats.encoded import Encoded
-from thinbit.formats.schemes import BLOCK
 from thinbit.nn.convert import convert
+from thinbit.nn.joining import Join, obstacle
 from thinbit.nn.layers import Quantized, Stored
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
@@ -60,8 +60,8 @@ def fusing(model: nn.Module, wanted: Callable[[Site], bool] = lambda _: True) ->
     try:
         groups = [group for group in _groups(model, find_sites(model)) if wanted(group.sites[0])]
         for group in groups:
-            if obstacle := _obstacle(model, group.sites):
-                notes.append(f"Not fused: {', '.join(site.name for site in group.sites)} ({obstacle}).")
+            if reason := _obstacle(model, group.sites):
+                notes.append(f"Not fused: {', '.join(site.name for site in group.sites)} ({reason}).")
                 continue
             done.append(group)
             _install(group, _joined(group.sites))
@@ -104,17 +104,7 @@ def _obstacle(model: nn.Module, sites: Sequence[Site]) -> str | None:
             return site.reason or f"{site.name} is tied to {site.names[1]}"
         if site.owner._forward_hooks or site.owner._forward_pre_hooks or site.owner._backward_hooks:
             return f"{site.name} has hooks"
-    schemes = {site.quantized.header.scheme if site.quantized else None for site in sites}
-    if len(schemes) > 1:
-        return "their schemes differ"
-    if len({(site.weight.dtype, site.weight.device, _trainable(site)) for site in sites}) > 1:
-        return "their dtypes, devices or trainability differ"
-    if scheme := schemes.pop():
-        spec = scheme.weights
-        ragged = spec.cover == "block" and any(site.shape[0] % BLOCK for site in sites[:-1])
-        if spec.cover == "tensor" or spec.format.scale == "e4m3" or ragged:
-            return "each has a scale of its own that covers several rows: fuse before quantizing"
-    return None
+    return obstacle([site.owner for site in sites], Join.NEW_LAYER)
 
 
 def _joined(sites: Sequence[Site]) -> nn.Linear:

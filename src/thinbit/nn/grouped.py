@@ -1,6 +1,7 @@
 """The operator that a stack of quantized experts calls: each row of x times the weight of the expert that it names."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,22 +11,23 @@ from torch import Tensor
 
 from thinbit.errors import ThinbitError
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import Run
+from thinbit.kernels.gemm.kernel import GroupedRun
 from thinbit.nn import ops
 
 ALIGNMENT = 64
 
 
 @functools.cache
-def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[list[tuple[float, Run]], str]:
+def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[list[tuple[float, GroupedRun]], str]:
     """The route's grouped kernels with their limits, and the key of one expert as a linear layer."""
     header = ops.header_of(key)
     problem = header.problem(dtype, device)
     route = registry.choose_route(problem, header.route)
     usable = registry.layout_of(route).name == header.layout
-    kernels = [(limit or float("inf"), registry.KERNELS[name]) for limit, name in route]
-    runs = [(limit, kernel.bind(problem)) for limit, kernel in kernels if kernel.grouped and usable]
-    return runs, replace(header, experts=0, route=() if kernels[0][1].grouped else route).key
+    if not registry.KERNELS[route[0][1]].grouped:
+        return [], replace(header, experts=0, route=route).key
+    runs = [(limit or math.inf, run) for limit, name in route if (run := registry.bind_grouped(problem, name))]
+    return runs if usable else [], replace(header, experts=0, route=()).key
 
 
 def is_direct(key: str, *tensors: Tensor) -> bool:

@@ -73,23 +73,37 @@ class Quantized(nn.Module):
         return ops.header_of(self._shared.key)
 
     @property
+    def problem(self) -> Problem:
+        """The GEMM as the registry knows it, with the layer's dtype and device."""
+        return self.header.problem(self._like.dtype, self._like.device)
+
+    @property
+    def part_names(self) -> tuple[str, ...]:
+        return self._shared.names
+
+    @property
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
-            values: Tensor = ops.decode(self._parts(), None, self._shared.key, self._like.dtype)
+            values: Tensor = ops.decode(self.stored_parts(), None, self._shared.key, self._like.dtype)
             return values
         like = self._like
-        compute = partial(ops.decode, self._parts(), None, self._shared.key, like.dtype)
+        compute = partial(ops.decode, self.stored_parts(), None, self._shared.key, like.dtype)
         view = WeightView(compute, self.header.whole_shape, like.dtype, like.device)
         vars(view).update(write=self._write, shared=self._shared, _is_param=True)  # the last is for `tie_weights`
         return view
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self._parts())
+        return sum(part.nbytes for part in self.stored_parts())
+
+    def stored_parts(self) -> list[Tensor]:
+        """The weight's Parameters, in the layout that `header` names, and in the order of `part_names`."""
+        parameters: dict[str, Any] = self._parameters
+        return [parameters[name] for name in self._shared.names]
 
     def encoded(self) -> Encoded:
         """The weight in the canonical layout."""
-        return self.header.unpack([part.data for part in self._parts()])
+        return self.header.unpack([part.data for part in self.stored_parts()])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -97,7 +111,7 @@ class Quantized(nn.Module):
                 refuse_write()
             return
         super().__setattr__(name, value)
-        if name == offload.BEFORE_HOOK and not self._owner and not self._parts()[0].is_meta:
+        if name == offload.BEFORE_HOOK and not self._owner and not self.stored_parts()[0].is_meta:
             self._tied_parts = moved(self.encoded(), torch.device("cpu")).parts
         elif name == offload.HOOK:
             for hook in offload.aligning_hooks(value):
@@ -118,10 +132,6 @@ class Quantized(nn.Module):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={self.header.scheme}, kernels=[{registry.describe(self.header.route)}]"
 
-    def _parts(self) -> list[Tensor]:
-        parameters: dict[str, Any] = self._parameters
-        return [parameters[name] for name in self._shared.names]
-
     def _chosen_route(self) -> Route:
         """Empty if the route is only this device's default, so that another device gets its own."""
         header, like = self.header, self._like
@@ -130,11 +140,11 @@ class Quantized(nn.Module):
 
     def _write(self, values: Tensor) -> None:
         header = self.header
-        if header.experts or self._parts()[0].is_meta:
+        if header.experts or self.stored_parts()[0].is_meta:
             refuse_write()
         parts = header.pack(rounded_again(self.encoded(), values.to(self._like.device)))
         with torch.no_grad():
-            for parameter, part in zip(self._parts(), parts, strict=True):
+            for parameter, part in zip(self.stored_parts(), parts, strict=True):
                 parameter.copy_(part)
 
     def _serve(self, hook: Any) -> None:
@@ -156,7 +166,7 @@ class Quantized(nn.Module):
         elif header.layout == old.layout:
             self._shared.key = header.key
             return
-        elif self._parts()[0].is_meta:
+        elif self.stored_parts()[0].is_meta:
             return
         else:
             weight = self.encoded()
@@ -167,7 +177,7 @@ class Quantized(nn.Module):
 
     def _freeze(self) -> None:
         """Lets `model.requires_grad_(True)` pass over the integer Parameters instead of raising."""
-        for part in self._parts():
+        for part in self.stored_parts():
             vars(part)["requires_grad_"] = _stay_frozen
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -177,7 +187,7 @@ class Quantized(nn.Module):
             self._shared.key = replace(header, route=route).key
         else:
             header, parts = _lay_out(self.encoded(), header.scheme, target.dtype, target.device, route)
-            for parameter, part in zip(self._parts(), parts, strict=True):
+            for parameter, part in zip(self.stored_parts(), parts, strict=True):
                 parameter.data = part
             self._shared.key = header.key
 
@@ -196,7 +206,7 @@ class Quantized(nn.Module):
         destination[prefix + "weight"] = record.to_tensor()
         for name in self._shared.names:
             del destination[prefix + name]
-        if self._owner and self._parts()[0].is_meta:  # offloaded: a layout cannot be undone without values
+        if self._owner and self.stored_parts()[0].is_meta:  # offloaded: a layout cannot be undone without values
             types = weight_types(header.scheme.weights, header.whole_shape).items()
             for name, (size, dtype) in types:
                 destination[prefix + name] = torch.empty(size, dtype=dtype or self._like.dtype, device="meta")
@@ -242,7 +252,7 @@ class Quantized(nn.Module):
             return
         weight = record.read_weight(state_dict, prefix)
         loaded, parts = _lay_out(weight, record.scheme, self._like.dtype, self._like.device, record.route)
-        for parameter, part in zip(self._parts(), parts, strict=True):
+        for parameter, part in zip(self.stored_parts(), parts, strict=True):
             if loaded.layout == header.layout:
                 parameter.data.copy_(part)
             else:
@@ -255,7 +265,7 @@ class QuantLinear(Quantized, nn.Linear):  # type: ignore[override]
         if input.is_nested:  # nn.TransformerEncoder nests padded batches
             rows = [self.forward(sequence) for sequence in input.unbind()]
             return torch.nested.as_nested_tensor(rows, layout=input.layout)
-        return ops.linear(input, self._parts(), self.bias, self._shared.key)
+        return ops.linear(input, self.stored_parts(), self.bias, self._shared.key)
 
 
 def for_one_row(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -265,7 +275,7 @@ def for_one_row(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tens
     if hooked or hooks._global_forward_pre_hooks or "forward" in vars(layer):
         return layer
     if type(layer) is QuantLinear:
-        return ops.bound([part.data for part in layer._parts()], layer.bias, layer._shared.key, dtype)
+        return ops.bound([part.data for part in layer.stored_parts()], layer.bias, layer._shared.key, dtype)
     return partial(nn.functional.linear, weight=layer.weight, bias=layer.bias) if type(layer) is nn.Linear else layer
 
 
@@ -273,7 +283,7 @@ class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     """An embedding that is tied to a quantized layer. It decodes only the rows that it looks up."""
 
     def forward(self, input: Tensor) -> Tensor:
-        values: Tensor = ops.decode(self._parts(), input, self._shared.key, self._like.dtype)
+        values: Tensor = ops.decode(self.stored_parts(), input, self._shared.key, self._like.dtype)
         return values
 
 

@@ -29,7 +29,7 @@ class Header:
     experts: int = 0
     """Above 0, each part stacks those of this many weights."""
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return json.dumps([str(self.scheme), self.shape, self.route, self.layout, self.experts])
 

@@ -30,18 +30,18 @@ class ShardedLinear(QuantLinear):
         whole: dict[str, Any] = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
         if self._by_row:
             x = input.redistribute(mesh, [Shard(last)]).to_local()
-            y = DTensor.from_local(ops.linear(x, self._parts(), None, key), mesh, [Partial()], **whole)
+            y = DTensor.from_local(ops.linear(x, self.stored_parts(), None, key), mesh, [Partial()], **whole)
             return y if bias is None else y + bias
         x = input.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-        local = ops.linear(x, self._parts(), bias.to_local() if isinstance(bias, DTensor) else bias, key)
+        local = ops.linear(x, self.stored_parts(), bias.to_local() if isinstance(bias, DTensor) else bias, key)
         return DTensor.from_local(local, mesh, [Shard(last)], **whole)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name not in self._shared.names:  # torch still walks over the parts that the layer had
             nn.Module.register_parameter(self, name, param)
 
-    def _parts(self) -> list[Tensor]:
-        return [part.to_local() if isinstance(part, DTensor) else part for part in super()._parts()]
+    def stored_parts(self) -> list[Tensor]:
+        return [part.to_local() if isinstance(part, DTensor) else part for part in super().stored_parts()]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         target = fn(self._like)
