@@ -13,7 +13,7 @@ NAMES = [name for name in SCHEMES if "+" not in name and "float" not in name and
 def test_snap_gives_the_value_of_the_code(element):
     """The codes themselves are checked against gfloat and ml_dtypes."""
     x = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.float16).float().nan_to_num()
-    snapped = elements.snap(x.clone(), element, torch.zeros(()) if element.unsigned else None)
+    snapped = elements.round_to_grid(x.clone(), element, torch.zeros(()) if element.unsigned else None)
     assert torch.equal(snapped, elements.from_codes(elements.to_codes(x, element), element))
 
 

@@ -1,9 +1,9 @@
-"""Data for calibrated rounding, and the check of its kernel that the interpreter and the GPU share."""
+"""Data for GPTQ, and the check of its kernel that the interpreter and the GPU share."""
 
 import torch
 
 from thinbit.formats.elements import E2M1, E4M3, INT8, UINT4
-from thinbit.kernels.quantize.gptq import round_columns
+from thinbit.kernels.quantize.gptq import quantize_columns
 
 
 def correlated(tokens, width, seed=0):
@@ -25,12 +25,12 @@ def check_tile(device):
         (E4M3, 9, 33, False),
     ):
         columns = torch.randint(-160, 160, (count, rows)) / 16
-        carry = (torch.randint(-1, 2, (64, 64)) * (torch.rand(64, 64) < 0.1)).float()[7 : 7 + count, 7 : 7 + count]
+        lower = (torch.randint(-1, 2, (64, 64)) * (torch.rand(64, 64) < 0.1)).float()[7 : 7 + count, 7 : 7 + count]
         scale = 2.0 ** torch.randint(-4, 1, (count, rows))
         zero = torch.randint(0, 16, (count, rows)).float() if element.unsigned else None
         kept = torch.rand(count, rows) < 0.5 if sparse else None
         targets, expected, errors = columns + 0.25, torch.empty_like(columns), torch.empty_like(columns, device=device)
-        round_columns(targets, carry, columns, expected, element, scale, zero, kept)
-        there = [None if t is None else t.to(device) for t in (targets, carry, columns, scale, zero, kept)]
-        launch(*there[:3], errors, element, *there[3:])
+        quantize_columns(targets, lower, columns, expected, element, scale, zero, kept)
+        there = [None if t is None else t.to(device) for t in (targets, lower, columns, scale, zero, kept)]
+        launch(*there[:3], errors, *there[3:], element=element)
         assert torch.equal(errors.cpu(), expected), element

@@ -1,4 +1,4 @@
-"""Cutting and joining encoded matrices without rounding them again."""
+"""Slicing and concatenating quantized matrices without requantizing them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from thinbit.formats import scales
+from thinbit.arithmetic import cdiv
 from thinbit.formats.elements import E4M3, from_codes, to_codes
 from thinbit.formats.encoded import SCALE_PARTS, Encoded
-from thinbit.formats.encoding import encode_with
+from thinbit.formats.encoding import quantize
 from thinbit.formats.packing import pack, unpack
 from thinbit.formats.schemes import BLOCK
+from thinbit.formats.sparsity import kept_width
 
 
 def cut_rows(weight: Encoded, start: int, stop: int) -> Encoded:
@@ -19,7 +20,7 @@ def cut_rows(weight: Encoded, start: int, stop: int) -> Encoded:
     cover = weight.spec.cover
     if cover != "tensor" and (cover != "block" or start % BLOCK):
         return weight.take(slice(start, stop))
-    shared = slice(None) if cover == "tensor" else slice(start // BLOCK, -(-stop // BLOCK))
+    shared = slice(None) if cover == "tensor" else slice(start // BLOCK, cdiv(stop, BLOCK))
     parts = {name: part[shared if name in SCALE_PARTS else slice(start, stop)] for name, part in weight.parts.items()}
     return Encoded(weight.spec, (stop - start, weight.shape[1]), parts)
 
@@ -37,24 +38,24 @@ def cut_columns(weight: Encoded, start: int, stop: int) -> Encoded:
         if name in parts:
             parts[name] = pack(unpack(parts[name], bits, last)[:, first:last].contiguous(), bits)
 
-    kept = (start // 2, -(-stop // 4) * 2) if spec.sparse else (start, stop)
+    kept = (start // 2, kept_width(stop)) if spec.sparse else (start, stop)
     cut("codes", bits, *kept)
     cut("positions", 2, *kept)
     if spec.group:
-        groups = (start // spec.group, -(-stop // spec.group))
+        groups = (start // spec.group, cdiv(stop, spec.group))
         cut("scales", 8, *groups)
         cut("zeros", bits, *groups)
     return Encoded(spec, (weight.shape[0], stop - start), parts)
 
 
 def join_rows(weights: Sequence[Encoded]) -> Encoded | None:
-    """Scales that covered several rows are repeated where they must be. None if nvfp4's cannot be shared."""
+    """`tensor` and `block` scales are repeated for each row where needed. None if `share_tensor_scale` fails."""
     if len(weights) == 1:
         return weights[0]
     spec = weights[0].spec
     if spec.cover == "tensor" or (spec.cover == "block" and any(each.shape[0] % BLOCK for each in weights[:-1])):
         weights = [each.take(slice(None)) for each in weights]
-    if (shared := under_one_tensor_scale(weights)) is None:
+    if (shared := share_tensor_scale(weights)) is None:
         return None
     parts = {
         name: part if name == "tensor_scale" else torch.cat([each.parts[name] for each in shared])
@@ -63,13 +64,13 @@ def join_rows(weights: Sequence[Encoded]) -> Encoded | None:
     return Encoded(shared[0].spec, (len(parts["codes"]), weights[0].shape[1]), parts)
 
 
-def under_one_tensor_scale(weights: Sequence[Encoded]) -> list[Encoded] | None:
-    """nvfp4 weights under the largest of their tensor scales. None if that would change them noticeably.
+def share_tensor_scale(weights: Sequence[Encoded]) -> list[Encoded] | None:
+    """Gives nvfp4 weights the largest of their tensor scales. None if that would change their values noticeably.
 
-    A power of two between the tensor scales changes only group scales that become subnormal, which are under a
-    ten-thousandth of the largest.
+    If the tensor scales differ by a power of two, the only group scales that change are those that become subnormal:
+    under a ten-thousandth of the largest.
     """
-    if "tensor_scale" not in weights[0].parts:
+    if not weights[0].spec.format.has_tensor_scale:
         return list(weights)
     own = [each.parts["tensor_scale"].view(torch.float32) for each in weights]
     common, result = torch.stack(own).amax(0), []
@@ -82,7 +83,7 @@ def under_one_tensor_scale(weights: Sequence[Encoded]) -> list[Encoded] | None:
     return result
 
 
-def with_zeros(weight: Encoded) -> Encoded:
+def densify(weight: Encoded) -> Encoded:
     """A 2:4 weight as a dense one of the same values."""
     if not weight.spec.sparse:
         return weight
@@ -90,12 +91,6 @@ def with_zeros(weight: Encoded) -> Encoded:
 
 
 def under_scales_of(weight: Encoded, values: Tensor, *, sparse: bool) -> Encoded:
-    """Rounds `values` to nearest on the grid that `weight` has."""
+    """Quantizes `values` with the scales and zero points of `weight`."""
     kept = {name: part for name, part in weight.parts.items() if name in (*SCALE_PARTS, "tensor_scale")}
-    return encode_with(values, replace(weight.spec, sparse=sparse), lambda _: kept)
-
-
-def float_scales(weight: Encoded) -> tuple[Tensor, Tensor | None]:
-    element = weight.spec.format.element
-    assert element is not None
-    return scales.read(weight.parts, weight.spec, element)
+    return quantize(values, replace(weight.spec, sparse=sparse), lambda _: kept)

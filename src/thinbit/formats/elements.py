@@ -14,6 +14,7 @@ class Element:
 
     bits: int
     largest: float
+    """The largest finite value."""
     exponent_bits: int = 0
     """Zero for an integer."""
     unsigned: bool = False
@@ -88,17 +89,17 @@ def to_codes(values: Tensor, element: Element) -> Tensor:
     return (field + steps) | sign
 
 
-def snap(values: Tensor, element: Element, zero: Tensor | None = None) -> Tensor:
-    """Replaces float32 values by those that their codes would have, less the zero point. It skips the codes."""
+def round_to_grid(values: Tensor, element: Element, zero: Tensor | None = None) -> Tensor:
+    """Quantizes and dequantizes float32 values in place, without forming codes. `zero` is the zero point."""
     if zero is not None:
         return values.round_().clamp_(-zero, element.largest - zero)
     values.clamp_(-element.largest, element.largest)
     if element.is_integer:
         return values.round_()
-    # A sum with this number has the element's last mantissa bit as its own last, so the addition does the rounding.
+    # The last mantissa bit of `value + magic` is worth one step of the element, so the addition itself rounds.
     binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0**element.min_exponent)
-    large = binade.mul_(1.5 * 2 ** (23 - element.mantissa_bits))
-    return values.add_(large).sub_(large)
+    magic = binade.mul_(1.5 * 2 ** (23 - element.mantissa_bits))
+    return values.add_(magic).sub_(magic)
 
 
 def from_codes(codes: Tensor, element: Element) -> Tensor:
@@ -112,11 +113,11 @@ def from_codes(codes: Tensor, element: Element) -> Tensor:
     # torch's own fp8 conversion is slower on the CPU than a table.
     if element.dtype is not None and codes.device.type != "cpu":
         return codes.view(element.dtype).float()
-    return _table(element, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+    return _value_table(element, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 @functools.cache
-def _table(element: Element, device: torch.device) -> Tensor:
+def _value_table(element: Element, device: torch.device) -> Tensor:
     magnitudes = []
     for code in range(1 << (element.bits - 1)):
         field, mantissa = divmod(code, 1 << element.mantissa_bits)

@@ -1,6 +1,6 @@
-"""Rounding a tensor to a format: prune, choose scales, round, pack."""
+"""Quantizing a tensor: prune, choose scales, round to nearest, pack."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -15,8 +15,9 @@ from thinbit.formats.encoded import (
     matrix_shape,
     over_shared_rows,
     part_types,
+    read_by_row,
     row_chunks,
-    scales_by_row,
+    stored_group,
     stored_widths,
 )
 from thinbit.formats.packing import pack
@@ -37,27 +38,29 @@ def encode(tensor: Tensor, format: str) -> Encoded:
         raise ThinbitError(f"encode: expected a torch.Tensor, got {type(tensor).__name__}.")
     if fault := unfit(tensor):
         raise ThinbitError(f"encode: the tensor {fault}. Pass a dense tensor of finite floats.")
-    return _encode(tensor, scheme.weights, search=False)
+    return quantize(tensor, scheme.weights, partial(choose_scales, spec=scheme.weights))
 
 
-def encode_weight(weight: Tensor, spec: Spec, *, search: bool = False, sharing: bool = False) -> Encoded:
-    """`search` tries other scales for each block. MX always does, as it has only two. The caller checks `unfit`.
+def encode_weight(weight: Tensor, spec: Spec, *, search: bool = False, shareable: bool = False) -> Encoded:
+    """Round-to-nearest for a matrix, or a stack of experts. The caller checks `unfit` first.
 
-    `sharing` is as in `scales.choose`.
+    `search` tries several scales for each group. MX always does, as it has only two. For `shareable`, see
+    `scales.from_range`.
     """
     if weight.dim() == 3:
         return Stacked.of(len(weight), (encode_weight(matrix, spec, search=search) for matrix in weight))
-    search = search or spec.format.scale == "e8m0"
-    return encode_with(weight, spec, partial(choose_scales, spec=spec, search=search, sharing=sharing))
+    search = search or spec.format.is_mx
+    return quantize(weight, spec, partial(choose_scales, spec=spec, search=search, shareable=shareable))
 
 
 def encode_activations(x: Tensor, spec: Spec) -> Encoded:
-    """Never waits for the device. NaN and inf make everything under the same scale decode to NaN."""
-    return _encode(x, for_activations(spec), search=False)
+    """Never synchronizes with the device. NaN or inf makes all values that share its scale dequantize to NaN."""
+    spec = for_activations(spec)
+    return quantize(x, spec, partial(choose_scales, spec=spec))
 
 
 def unfit(tensor: Tensor) -> str | None:
-    """Why a tensor cannot be encoded, as the rest of a sentence about it."""
+    """Why a tensor cannot be quantized, such as "holds 2 NaN values". None if it can."""
     if tensor.dtype not in FLOAT_DTYPES:
         return f"has dtype {tensor.dtype}"
     if tensor.is_meta:
@@ -73,24 +76,23 @@ def unfit(tensor: Tensor) -> str | None:
 
 
 def choose_scales(
-    matrix: Tensor, spec: Spec, *, search: bool, importance: Tensor | None = None, sharing: bool = False
+    matrix: Tensor, spec: Spec, *, search: bool = False, importance: Tensor | None = None, shareable: bool = False
 ) -> dict[str, Tensor]:
-    """The stored scales for a matrix of the values that `spec` keeps. `importance` weighs each column's error."""
-    element = spec.format.element
-    if element is None:
-        return {}
-    group = _group(matrix, spec)
+    """The stored scales for a matrix, which for 2:4 is already pruned. `importance` weighs each column's error."""
+    group = stored_group(spec, matrix.shape[1])
     ranges = [(values.amin(2), values.amax(2)) for _, values in in_groups(matrix, group)]
-    low = -_widest(-torch.cat([low for low, _ in ranges]), spec)
-    high = _widest(torch.cat([high for _, high in ranges]), spec)
-    parts = scales.choose(low, high, spec, element, sharing=sharing)
+    lows, highs = map(torch.cat, zip(*ranges, strict=True))
+    # Each range includes zero, and spans all the rows that share its scale.
+    low = -over_shared_rows((-lows).clamp(min=0), spec, torch.amax)
+    high = over_shared_rows(highs.clamp(min=0), spec, torch.amax)
+    parts = scales.from_range(low, high, spec, shareable=shareable)
     if not search or spec.rule is not None:
         return parts
     return search_scales(matrix, group, parts, low / 2 + high / 2, spec, importance)
 
 
-def encode_with(tensor: Tensor, spec: Spec, choose: Callable[[Tensor], Mapping[str, Tensor]]) -> Encoded:
-    """Rounds to nearest, under the scales that `choose` gives for the matrix of kept values."""
+def quantize(tensor: Tensor, spec: Spec, scales_for: Callable[[Tensor], scales.Parts]) -> Encoded:
+    """Round-to-nearest, with the scales that `scales_for` returns for the matrix after any pruning."""
     shape = tuple(tensor.shape)
     matrix = tensor.detach().reshape(matrix_shape(shape))
     parts = {
@@ -110,26 +112,11 @@ def encode_with(tensor: Tensor, spec: Spec, choose: Callable[[Tensor], Mapping[s
         parts["codes"].copy_(matrix)
         return Encoded(spec, shape, parts)
 
-    parts |= choose(matrix)
-    scale, zero = scales.read(parts, spec, element)
-    scale = scales_by_row(scale, spec, len(matrix))
-    zero = None if zero is None else scales_by_row(zero, spec, len(matrix))
+    parts |= scales_for(matrix)
+    scale, zero = read_by_row(parts, spec, len(matrix))
     for chunk, values in in_groups(matrix, group):
         scaled = values / scale[chunk, :, None]
         if zero is not None:
             scaled = scaled.round_().add_(zero[chunk, :, None])
         parts["codes"][chunk] = pack(to_codes(scaled, element).flatten(1)[:, :width], element.bits)
     return Encoded(spec, shape, parts)
-
-
-def _encode(tensor: Tensor, spec: Spec, *, search: bool) -> Encoded:
-    return encode_with(tensor, spec, partial(choose_scales, spec=spec, search=search))
-
-
-def _group(kept: Tensor, spec: Spec) -> int:
-    return spec.group // (2 if spec.sparse else 1) if spec.group else kept.shape[1]
-
-
-def _widest(bounds: Tensor, spec: Spec) -> Tensor:
-    """The largest of zero and the rows' bounds, over the rows that share a scale."""
-    return over_shared_rows(bounds.clamp(min=0), spec, torch.amax)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from thinbit.arithmetic import cdiv
+
 
 def pad_to(tensor: Tensor, multiple: int) -> Tensor:
     """Appends zeros to the last dimension. Returns the tensor itself if none are needed."""
@@ -16,7 +18,7 @@ def pad_to(tensor: Tensor, multiple: int) -> Tensor:
 
 def packed_width(count: int, bits: int) -> int:
     codes, size = _unit(bits)
-    return -(-count // codes) * size
+    return cdiv(count, codes) * size
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

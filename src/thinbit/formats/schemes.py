@@ -44,7 +44,7 @@ class Format:
         """Its codes are unsigned integers, so it has zero points: stored ones, or with `:sym` a constant."""
         return self.element is not None and self.element.unsigned
 
-    def is_among(self, elements: Collection[Element], scales: Collection[ScaleType] = ("float32",)) -> bool:
+    def is_among(self, elements: Collection[Element], scales: Collection[str] = ("float32",)) -> bool:
         """Tests an allow-list. A kernel or an exporter names what it can handle, so it never claims a new format."""
         return self.element in elements and self.scale in scales
 
@@ -52,17 +52,17 @@ class Format:
 FORMATS = {
     entry.name: entry
     for entry in (
-        Format("float", None, None, covers=()),
+        Format("float", None, scale=None, covers=()),
         Format("int8", INT8),
-        Format("int4", UINT4, "bfloat16", "g128"),
+        Format("int4", UINT4, scale="bfloat16", cover="g128"),
         Format("fp8", E4M3),
         Format("fp8_e5m2", E5M2),
-        Format("mxfp8", E4M3, "e8m0", "g32", ("g32",)),
-        Format("mxfp8_e5m2", E5M2, "e8m0", "g32", ("g32",)),
-        Format("mxfp6", E2M3, "e8m0", "g32", ("g32",)),
-        Format("mxfp6_e3m2", E3M2, "e8m0", "g32", ("g32",)),
-        Format("mxfp4", E2M1, "e8m0", "g32", ("g32",)),
-        Format("nvfp4", E2M1, "e4m3", "g16", ("g16",)),
+        Format("mxfp8", E4M3, scale="e8m0", cover="g32", covers=("g32",)),
+        Format("mxfp8_e5m2", E5M2, scale="e8m0", cover="g32", covers=("g32",)),
+        Format("mxfp6", E2M3, scale="e8m0", cover="g32", covers=("g32",)),
+        Format("mxfp6_e3m2", E3M2, scale="e8m0", cover="g32", covers=("g32",)),
+        Format("mxfp4", E2M1, scale="e8m0", cover="g32", covers=("g32",)),
+        Format("nvfp4", E2M1, scale="e4m3", cover="g16", covers=("g16",)),
     )
 }
 LONG_NAMES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
@@ -84,7 +84,9 @@ class Spec:
 
     format: Format
     cover: str
+    """The scale granularity: one of `format.covers`."""
     zero_point: bool = False
+    """Asymmetric: each scale has a stored zero point."""
     rule: str | None = None
     """How an MX scale is chosen. None leaves it to the caller."""
     sparse: bool = False
@@ -95,7 +97,7 @@ class Spec:
 
     @property
     def group(self) -> int | None:
-        """Columns under one scale. None means the whole row."""
+        """The group size: how many columns share a scale. None means the whole row."""
         if self.cover == "block":
             return BLOCK
         return int(self.cover[1:]) if self.cover.startswith("g") else None
@@ -110,6 +112,11 @@ class Spec:
     def shares_scales_across_rows(self) -> bool:
         """A row's stored values then depend on the other rows."""
         return self.cover in ("tensor", "block") or self.format.has_tensor_scale
+
+    def per_row(self) -> "Spec":
+        """What it becomes when `tensor` and `block` scales are repeated, so that each row has its own."""
+        cover = {"tensor": "row", "block": f"g{BLOCK}"}.get(self.cover)
+        return self if cover is None else replace(self, cover=cover)
 
     def is_rowwise(self, *elements: Element) -> bool:
         """Dense, in one of `elements`, with a float32 scale for each row or one for the whole tensor."""
@@ -132,12 +139,12 @@ FLOAT = Spec(format=FORMATS["float"], cover="row")
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a layer stores its weight, and what it rounds its input to on each call."""
+    """How a layer stores its weight, and how it quantizes its input on each call."""
 
     weights: Spec
     activations: Spec = FLOAT
     accumulation: str | None = None
-    """How often FP8 tensor cores add into float32. None means every 128 products."""
+    """How often FP8 accumulators are promoted to float32. None means every 128 values of K."""
 
     @property
     def is_float(self) -> bool:
@@ -181,16 +188,7 @@ def _parse_side(text: str) -> tuple[Spec, str | None]:
     if form is None:
         hint = suggestion(name, [*FORMATS, *ALIASES])
         raise ThinbitError(f"unknown format '{name}'.{hint} The formats are {', '.join(FORMATS)}.")
-    kinds = dict.fromkeys(form.covers, "cover") | {"2of4": "sparsity"}
-    if form.element is not None and form.element.is_integer:
-        kinds["sym"] = "symmetry"
-        if form.is_unsigned:
-            kinds["f32"] = "precision"
-    elif form.is_mx:
-        kinds |= dict.fromkeys(RULES, "rule")
-    elif form.scale == "float32":
-        kinds |= dict.fromkeys(ACCUMULATIONS, "accumulation")
-
+    kinds = _options_of(form)
     chosen: dict[str, str] = {}
     for option in options:
         if option not in kinds:
@@ -206,6 +204,20 @@ def _parse_side(text: str) -> tuple[Spec, str | None]:
         sparse="sparsity" in chosen,
     )
     return spec, chosen.get("accumulation")
+
+
+def _options_of(form: Format) -> dict[str, str]:
+    """Each option that the format takes, and its kind. Options of one kind exclude each other."""
+    kinds = dict.fromkeys(form.covers, "cover") | {"2of4": "sparsity"}
+    if form.is_unsigned:
+        kinds |= {"sym": "symmetry", "f32": "precision"}
+    elif form.is_mx:
+        kinds |= dict.fromkeys(RULES, "rule")
+    elif form.element is not None and form.element.is_integer:
+        kinds["sym"] = "symmetry"
+    elif form.scale == "float32":
+        kinds |= dict.fromkeys(ACCUMULATIONS, "accumulation")
+    return kinds
 
 
 def for_activations(spec: Spec) -> Spec:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from thinbit.arithmetic import cdiv
 from thinbit.formats.packing import pack, pad_to, unpack
 
 
 def kept_width(columns: int) -> int:
-    return -(-columns // 4) * 2
+    return cdiv(columns, 4) * 2
 
 
 def prune(matrix: Tensor) -> tuple[Tensor, Tensor]:

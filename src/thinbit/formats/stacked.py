@@ -1,4 +1,4 @@
-"""The weights of a layer's experts: matrices of one shape, each encoded by itself."""
+"""The weights of a layer's experts: matrices of one shape, each quantized separately."""
 
 from collections.abc import Iterable
 from typing import Self
@@ -15,7 +15,7 @@ class Stacked(Encoded):
 
     @classmethod
     def of(cls, count: int, matrices: Iterable[Encoded]) -> Self:
-        """Holds one matrix at a time beside the result."""
+        """Consumes `matrices` one at a time, so that a generator never has more than one in memory."""
         parts: dict[str, Tensor] = {}
         for index, matrix in enumerate(matrices):
             parts = parts or {name: part.new_empty((count, *part.shape)) for name, part in matrix.parts.items()}
@@ -34,7 +34,7 @@ class Stacked(Encoded):
 
 
 def weight_of(spec: Spec, shape: tuple[int, ...], parts: dict[str, Tensor]) -> Encoded:
-    """A linear layer's weight, or with three dimensions that of experts."""
+    """A linear layer's weight, or the experts' weights if `shape` has three dimensions."""
     return (Stacked if len(shape) == 3 else Encoded)(spec, shape, parts)
 
 

@@ -1,1 +1,1 @@
-"""Calibrated rounding: it chooses better codes and scales, and stores nothing new."""
+"""`thinbit.quantize`, and calibration: GPTQ with AWQ or SmoothQuant scaling. It never changes the stored format."""

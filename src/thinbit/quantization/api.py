@@ -1,4 +1,4 @@
-"""`thinbit.quantize`: one scheme or a plan, rounded with or without data, in place."""
+"""`thinbit.quantize`: applies one scheme or a plan in place, with or without calibration."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from thinbit.measure.modes import evaluating, uncompiled
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.quantize import apply, choose, match, outcome, plain
 from thinbit.nn.sites import find_sites, listed, skipped_modules, unwrap
-from thinbit.quantization.calibrate import Calibration, calibrate, changeable_modules
+from thinbit.quantization.calibrate import calibrate, changeable_modules
 
 UNCALIBRATED = "The plan was made with calibration. Without it the error is larger, and may pass the plan's budget."
 
@@ -35,11 +35,12 @@ def quantize(
     Args:
         scheme: One scheme such as "int8" or "fp8+fp8", or a `Plan`.
         skip: Whole dotted names or globs of modules to leave as they are, with everything inside them.
-        calibration: Real batches, or a function that runs the model. Rounding then keeps each layer's output close
+        calibration: Real batches, or a function that runs the model. GPTQ then keeps each layer's output close
             on such inputs. The stored format is the same.
-        search: Without calibration, tries several scales for each block. False is quicker, and less accurate.
-        fold: Lets calibration rescale channels between a layer and the norm or layer before it. Turn it off if an
-            adapter that was trained on the float model is to be loaded afterwards.
+        search: Without calibration, tries several scales for each group. False takes the min-max scale, which is
+            quicker and less accurate.
+        fold: Lets calibration rescale a layer's input channels, as in AWQ and SmoothQuant, and fold the scales into
+            the norm or layer before it. Turn it off to load an adapter that was trained on the float model.
         device: Where calibration computes. Each block goes there for its turn, and the model stays where it is.
 
     A call that fails leaves the model unchanged.
@@ -50,19 +51,20 @@ def quantize(
     sites = find_sites(model, skip)
     wanted = match(scheme, sites)
     choices, notes = choose(wanted)
-    made, rounding = list[str](), Calibration()
+    stored_notes: list[str] = []
+    calibrated = False
     if calibration is None:
         apply(choices, partial(plain, search=search))
         if choices and isinstance(scheme, Plan) and scheme.calibrated:
-            made.append(UNCALIBRATED)
+            stored_notes.append(UNCALIBRATED)
     elif choices:
         changeable = changeable_modules(model, sites, skipped_modules(model, skip)) if fold else {}
         with evaluating(model), uncompiled(), same_random_numbers(next(iter(choices)).weight.device):
             batches = batches_of(model, calibration, "calibration")
         schemes = {site: [chosen] for site, (chosen, _) in choices.items()}
-        rounding = calibrate(model, schemes, batches, changeable, None if device is None else checked_device(device))
-        made = rounding.describe(choices)
-        rounding.apply(choices)
+        result = calibrate(model, schemes, batches, changeable, None if device is None else checked_device(device))
+        stored_notes, calibrated = result.describe(choices), result.reached(choices)
+        result.apply(choices)
     elif any(site.quantized for site in sites):
         notes.append("Nothing was calibrated: the layers are already quantized. Start from the float model.")
 
@@ -71,12 +73,7 @@ def quantize(
         plan = Plan.of(model)
     else:
         attention = scheme.attention if isinstance(scheme, Plan) else None
-        plan = Plan(
-            tuple(outcome(site, wanted.get(site)) for site in sites),
-            None,
-            tuple(made),
-            attention,
-            rounding.reached(choices),
-        )
+        layers = tuple(outcome(site, wanted.get(site)) for site in sites)
+        plan = Plan(layers, notes=tuple(stored_notes), attention=attention, calibrated=calibrated)
         setattr(model, ATTRIBUTE, plan)
     return replace(plan, notes=(*plan.notes, *notes))

@@ -1,4 +1,4 @@
-"""What calibration learns about a layer's input: the sum of x x' over tokens, its Cholesky factor, and its peaks."""
+"""The statistics of a layer's input: its Hessian (the sum of x x' over tokens), and its outlier channels."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,34 +7,37 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-LOUDEST = 4.0
-"""No token counts as more than this many median ones. A language model's first can be a million times as loud."""
+from thinbit.arithmetic import cdiv
+
+MAX_TOKEN_WEIGHT = 4.0
+"""No token's squared norm counts as more than this many median ones. A language model's first can be a million."""
 BAND = 384
-"""The fewest columns in a band of the upper triangle, which is all that is summed."""
+"""Only the upper triangle is accumulated, in bands of at least this many rows."""
+DAMPING = 1e-3
+"""This share of the mean diagonal is added to the diagonal, so that the weights of idle channels move little."""
 SHRINKAGE = 0.6
-"""Added to the diagonal, as a share of it, when there are as many tokens as channels. More tokens need less."""
-FLOOR = 1e-3
-"""Of the mean diagonal. It keeps the weights of a channel that calibration never saw close to what they were."""
-PEAKS = 4
-"""How many of a token's values are its peaks, in a layer with 64 channels or more for each."""
-HIGHEST = 1e4
-"""No peak counts as more than this many times the rest of its token."""
+"""Each diagonal entry also grows by this share of itself, times sqrt(channels / tokens): less data, more damping."""
+OUTLIERS = 4
+"""How many of a token's largest values count as outliers: one for each 64 channels, up to this many."""
+MAX_OUTLIER_RATIO = 1e4
+"""No outlier counts as more than this many times the rms of the rest of its token."""
 
 
 @dataclass(frozen=True)
-class Factor:
-    """A row's error e costs the sum over j of `costs[j] * (e[j] + carry[j, :j] @ e[:j]) ** 2`, with columns in `order`.
+class Cholesky:
+    """The damped Hessian as L' D L, with its columns in `order`, L = `lower` and D = diag(`pivots`).
 
-    So column j is best rounded from its value plus `carry[j, :j] @ e[:j]`.
+    A weight row's error e costs the sum over j of `pivots[j] * (e[j] + lower[j, :j] @ e[:j]) ** 2`. So GPTQ quantizes
+    column j from its value plus `lower[j, :j] @ e[:j]`.
     """
 
     order: Tensor
-    carry: Tensor
-    costs: Tensor
-    energy: Tensor
-    """The damped diagonal, in the layer's own order."""
+    lower: Tensor
+    pivots: Tensor
+    diagonal: Tensor
+    """Of the damped Hessian, in the layer's own order."""
 
-    def in_place(self, ordered: Tensor) -> Tensor:
+    def unpermute(self, ordered: Tensor) -> Tensor:
         """Puts the first dimension back into the layer's own order."""
         return torch.empty_like(ordered).index_copy_(0, self.order, ordered)
 
@@ -42,74 +45,77 @@ class Factor:
         """For the input divided by `scales`, and the weight's columns multiplied by them."""
         scales = pad(scales, (0, len(self.order) - len(scales)), value=1.0)
         ordered = scales[self.order]
-        carry = (self.carry * ordered[:, None]).div_(ordered)
-        return replace(self, carry=carry, costs=self.costs / ordered.square(), energy=self.energy / scales.square())
+        lower = (self.lower * ordered[:, None]).div_(ordered)
+        pivots = self.pivots / ordered.square()
+        return replace(self, lower=lower, pivots=pivots, diagonal=self.diagonal / scales.square())
 
 
-class Moments:
+class Hessian:
     """Layers that read the same input share one."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.total = torch.zeros((width, width), dtype=torch.float32, device=device)
-        self._peaks = self.total.new_zeros(width)
+        self._upper = torch.zeros((width, width), dtype=torch.float32, device=device)
+        self._outliers = self._upper.new_zeros(width)
         self.tokens = 0
 
     def add(self, x: Tensor) -> None:
         """`x` is [tokens, width]."""
         if not len(x):
             return
-        x = x.to(self.total)
+        x = x.to(self._upper)
         norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-        typical = norms.masked_fill(norms == 0, torch.nan).nanmedian()
-        x = x * (typical * LOUDEST**0.5 / norms).nan_to_num_(1.0, 1.0).clamp_(max=1)
-        step = max(BAND, -(-x.shape[1] // 512) * 64)
+        median = norms.masked_fill(norms == 0, torch.nan).nanmedian()
+        x = x * (median * MAX_TOKEN_WEIGHT**0.5 / norms).nan_to_num_(1.0, 1.0).clamp_(max=1)
+        step = max(BAND, cdiv(x.shape[1], 512) * 64)
         with torch.autocast(x.device.type, enabled=False):
             for start in range(0, x.shape[1], step):
-                self.total[start : start + step, start:].addmm_(x[:, start : start + step].t(), x[:, start:])
-        self._add_peaks(x.square_())
+                self._upper[start : start + step, start:].addmm_(x[:, start : start + step].t(), x[:, start:])
+        self._add_outliers(x.square_())
         self.tokens += len(x)
 
-    def _add_peaks(self, squares: Tensor) -> None:
-        values, channels = squares.topk(min(PEAKS, squares.shape[1] // 64), dim=1)
+    def _add_outliers(self, squares: Tensor) -> None:
+        values, channels = squares.topk(min(OUTLIERS, squares.shape[1] // 64), dim=1)
         rest = squares.scatter_(1, channels, 0).mean(1, keepdim=True)
-        heights = (values / rest).nan_to_num_(0.0, 0.0).clamp_(max=HIGHEST**2)  # a rest of zeros has nothing to lose
-        self._peaks += squares.zero_().scatter_(1, channels, heights).sum(0)
+        # Where the rest are all zero, they have nothing to lose.
+        ratios = (values / rest).nan_to_num_(0.0, 0.0).clamp_(max=MAX_OUTLIER_RATIO**2)
+        self._outliers += squares.zero_().scatter_(1, channels, ratios).sum(0)
 
     @property
-    def peaks(self) -> Tensor:
-        """Each channel's square over the mean square of the rest, where it is a peak, averaged over all tokens."""
-        return self._peaks / self.tokens
+    def outliers(self) -> Tensor:
+        """For each channel, the mean over tokens of (value / rms of the rest) ** 2, or of 0 where it is no outlier."""
+        return self._outliers / self.tokens
 
     @property
-    def finite(self) -> bool:
-        return bool(self.total.diagonal().isfinite().all())
+    def is_finite(self) -> bool:
+        return bool(self._upper.diagonal().isfinite().all())
 
     @property
-    def silent(self) -> bool:
-        return not self.total.diagonal().any()
+    def is_zero(self) -> bool:
+        return not self._upper.diagonal().any()
 
-    def factor(self, *, together: int = 1, floor: float = FLOOR) -> Factor:
-        """The loudest columns come first, while the most others are left to make up for their error.
+    def cholesky(self, *, together: int = 1, damping: float = DAMPING) -> Cholesky:
+        """In act-order: the columns with the largest diagonal come first, while many are left to absorb their error.
 
-        Runs of `together` columns stay neighbours, and the width is padded to a multiple of it.
+        Runs of `together` columns stay neighbours, and the width is padded to a multiple of that.
         """
-        width = len(self.total)
-        matrix = self.total.triu().div_(self.total.diagonal().amax())
+        width = len(self._upper)
+        matrix = self._upper.triu().div_(self._upper.diagonal().amax())
         matrix += matrix.triu(1).t()
         if missing := -width % together:
             matrix = pad(matrix, (0, missing, 0, missing))
         diagonal = matrix.diagonal()
         shrinkage = min(SHRINKAGE * (width / self.tokens) ** 0.5, 10.0)
-        diagonal += diagonal * shrinkage + diagonal.mean() * floor
-        energy = diagonal.clone()
-        runs = energy.view(-1, together).sum(1).argsort(descending=True, stable=True)
+        diagonal += diagonal * shrinkage + diagonal.mean() * damping
+        diagonal = diagonal.clone()
+        runs = diagonal.view(-1, together).sum(1).argsort(descending=True, stable=True)
         order = (runs[:, None] * together + torch.arange(together, device=runs.device)).flatten()
-        backwards = order.flip(0)
-        matrix = matrix[backwards[:, None], backwards]
-        lower, failed = torch.linalg.cholesky_ex(matrix)
-        while failed:  # float32's own rounding, with very many tokens. It ends once the diagonal dominates
+        # Factoring in reverse order gives L' D L directly, so the Hessian is never inverted.
+        reverse = order.flip(0)
+        matrix = matrix[reverse[:, None], reverse]
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        while failed:  # from float32 rounding, with very many tokens. It ends once the diagonal dominates
             matrix.diagonal().mul_(1.25)
-            lower, failed = torch.linalg.cholesky_ex(matrix)
+            factor, failed = torch.linalg.cholesky_ex(matrix)
         del matrix
-        pivots = lower.diagonal().flip(0)
-        return Factor(order, lower.t().flip(0, 1).div_(pivots[:, None]).contiguous(), pivots.square(), energy)
+        roots = factor.diagonal().flip(0)
+        return Cholesky(order, factor.t().flip(0, 1).div_(roots[:, None]).contiguous(), roots.square(), diagonal)

@@ -1,49 +1,54 @@
-"""Finding where a layer's input channels can be rescaled for free, in the norm or layer that makes them.
+"""Finding where AWQ or SmoothQuant scales can be folded: a norm or layer, and the layers that consume its output.
 
-Nothing is assumed about the architecture: each candidate is tried on the block, which must compute the same.
+Nothing is assumed about the architecture: each candidate is tried on the block, whose results must not change.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from thinbit.compat.modules import own_parameters
 from thinbit.measure.batches import same_random_numbers
 from thinbit.measure.divergence import float_tensors
 from thinbit.nn.convert import set_data
 from thinbit.nn.sites import Site, is_linear
 from thinbit.quantization.blocks import Visit, first_input, version
 
+Changeable = Mapping[nn.Module, Site | None]
+"""The modules whose parameters may be rescaled, and their sites."""
 TRIES = 2
+"""How many of the nearest earlier modules are tried as the producer."""
 TOLERANCE = 1e-3
-"""The trial's scales are powers of two, so a true link changes no bit, and a false one changes a third."""
+"""Trial scales are powers of two, so a valid group changes no bit, and an invalid one errs by about a third."""
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
-    source: nn.Module
+class ScalingGroup:
+    producer: nn.Module
     """Has a `weight` and maybe a `bias`, each with one entry or row for each of its output channels."""
-    source_site: Site | None
-    readers: list[Site]
+    producer_site: Site | None
+    consumers: list[Site]
     channels: Tensor
-    """For each input column of the readers, the source's channel. Grouped attention repeats them."""
+    """For each input column of the consumers, the producer's channel. Grouped-query attention repeats them."""
 
     @property
     def width(self) -> int:
-        return self.source_site.shape[0] if self.source_site else len(_parameter(self.source, "weight"))
+        return self.producer_site.shape[0] if self.producer_site else len(_weight(self.producer))
 
     def factors(self, scales: Tensor) -> Iterator[tuple[nn.Parameter, Tensor]]:
-        """What multiplies each float parameter, so that the source's channels come out divided by `scales`."""
-        rows = self.source_site is not None and not self.source_site.transposed
-        yield _parameter(self.source, "weight"), 1 / (scales[:, None] if rows else scales)
-        if (bias := self.source._parameters.get("bias")) is not None:
+        """What multiplies each float parameter, so that the producer's channels come out divided by `scales`."""
+        rows = self.producer_site is not None and not self.producer_site.transposed
+        yield _weight(self.producer), 1 / (scales[:, None] if rows else scales)
+        if (bias := own_parameters(self.producer).get("bias")) is not None:
             yield bias, 1 / scales
         columns = scales[self.channels.to(scales.device)]
-        for site in self.readers:
-            yield _parameter(site.owner, "weight"), columns[:, None] if site.transposed else columns
+        for site in self.consumers:
+            yield _weight(site.owner), columns[:, None] if site.transposed else columns
 
 
 @dataclass
@@ -54,40 +59,44 @@ class _Trace:
 
 
 class Probe:
-    """Runs a block with rescaled parameters, beside what it computes with its own."""
+    """Runs a block with rescaled parameters, and compares with what it computes unchanged."""
 
     def __init__(self, visit: Visit) -> None:
         self._visit, self._before = visit, _trace(visit)
         self.complete = all(m in self._before.inputs for m in filter(_has_parameters, visit.block.modules()))
-        """A part that did not run, such as an expert without tokens, might read the same channels on another input."""
+        """Whether every part ran. One that did not, such as an idle expert, might consume the same channels."""
 
-    def links(self, changeable: Mapping[nn.Module, Site | None]) -> list[Link]:
-        """`changeable` has the modules whose parameters may be rescaled, and their sites."""
-        groups: dict[int, list[Site]] = {}
+    def find_groups(self, changeable: Changeable) -> list[ScalingGroup]:
+        if not self.complete:
+            return []
+        by_input: dict[int, list[Site]] = {}
         for module, inputs in self._before.inputs.items():
             if (site := changeable.get(module)) is not None and len(inputs) == 1:
-                groups.setdefault(id(inputs[0]), []).append(site)
-        links: list[Link] = []
+                by_input.setdefault(id(inputs[0]), []).append(site)
+        groups: list[ScalingGroup] = []
         order, block = list(self._before.inputs), self._visit.block
-        for readers in groups.values() if self.complete else ():
-            if not any(site in self._visit.moments for site in readers):
+        for consumers in by_input.values():
+            if not any(site in self._visit.hessians for site in consumers):
                 continue
-            taken = {link.source for link in links}
-            earlier = [m for m in order[: order.index(readers[0].owner)] if m in changeable and m not in taken]
-            candidates = [link for m in reversed(earlier) if (link := _candidate(block, m, changeable[m], readers))]
-            if found := next((link for link in candidates[:TRIES] if self.holds({link: _random(link)})), None):
-                links.append(found)
-        return links
+            taken = {group.producer for group in groups}
+            earlier = [m for m in order[: order.index(consumers[0].owner)] if m in changeable and m not in taken]
+            candidates = filter(None, (_candidate(block, m, changeable[m], consumers) for m in reversed(earlier)))
+            for group in islice(candidates, TRIES):
+                if self.is_equivalent({group: _random_scales(group)}):
+                    groups.append(group)
+                    break
+        return groups
 
-    def holds(self, scaled: Mapping[Link, Tensor]) -> bool:
-        """Each scale is tried as the next power of two away from 1, which also shows a clamp that it would reach."""
-        before, undo = self._before, dict[nn.Module, Tensor]()
+    def is_equivalent(self, scaled: Mapping[ScalingGroup, Tensor]) -> bool:
+        """Each scale is tried as the next power of two away from 1, which also reveals a clamp that it would hit."""
+        before = self._before
+        undo: dict[nn.Module, Tensor] = {}
         with ExitStack() as stack:
-            for link, scales in scaled.items():
+            for group, scales in scaled.items():
                 exponents = scales.log2()
                 trial = (exponents.sign() * exponents.abs().ceil()).exp2()
-                stack.enter_context(_rescaled(link, trial))
-                undo |= {site.owner: trial[link.channels] for site in link.readers}
+                stack.enter_context(_rescaled(group, trial))
+                undo |= {site.owner: trial[group.channels] for site in group.consumers}
             after = _trace(self._visit)
         if [len(inputs) for inputs in after.inputs.values()] != [len(inputs) for inputs in before.inputs.values()]:
             return False
@@ -101,31 +110,33 @@ class Probe:
         return 0 < len(before.outputs) == len(after.outputs) and all(map(_same, after.outputs, before.outputs))
 
 
-def _candidate(block: nn.Module, source: nn.Module, site: Site | None, readers: list[Site]) -> Link | None:
-    columns, weight, bias = readers[0].shape[1], source._parameters.get("weight"), source._parameters.get("bias")
+def _candidate(block: nn.Module, producer: nn.Module, site: Site | None, consumers: list[Site]) -> ScalingGroup | None:
+    columns = consumers[0].shape[1]
     if site is None:
+        weight, bias = map(own_parameters(producer).get, ("weight", "bias"))
         fits = weight is not None and weight.shape == (columns,) and (bias is None or bias.shape == (columns,))
-        return Link(source, None, readers, torch.arange(columns, device="cpu")) if fits else None
+        return ScalingGroup(producer, None, consumers, torch.arange(columns, device="cpu")) if fits else None
     rows = site.shape[0]
-    if rows >= columns:  # of a fused layer, v and up come last
-        return Link(source, site, readers, torch.arange(rows - columns, rows, device="cpu"))
-    parent = next((module for module in block.modules() if source in module.children()), None)
+    if rows >= columns:  # in a fused q/k/v or gate/up, v and up come last
+        return ScalingGroup(producer, site, consumers, torch.arange(rows - columns, rows, device="cpu"))
+    parent = next((module for module in block.modules() if producer in module.children()), None)
     head = getattr(parent, "head_dim", None)
     if columns % rows or not isinstance(head, int) or rows % head:
         return None
     heads = torch.arange(rows, device="cpu").view(-1, head)
-    return Link(source, site, readers, heads.repeat_interleave(columns // rows, 0).flatten())
+    return ScalingGroup(producer, site, consumers, heads.repeat_interleave(columns // rows, 0).flatten())
 
 
-def _random(link: Link) -> Tensor:
-    signs = 2 * torch.randint(0, 2, (link.width,), generator=torch.Generator().manual_seed(0), device="cpu") - 1
-    return torch.zeros_like(signs).index_copy_(0, link.channels, signs[link.channels]).float().exp2()
+def _random_scales(group: ScalingGroup) -> Tensor:
+    signs = 2 * torch.randint(0, 2, (group.width,), generator=torch.Generator().manual_seed(0), device="cpu") - 1
+    return torch.zeros_like(signs).index_copy_(0, group.channels, signs[group.channels]).float().exp2()
 
 
 def _trace(visit: Visit) -> _Trace:
-    trace, copies = _Trace(), dict[tuple[int, object], tuple[Tensor, Tensor]]()
+    trace = _Trace()
+    copies: dict[tuple[int, object], tuple[Tensor, Tensor]] = {}
 
-    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = trace.inputs.setdefault(module, [])
         # Siblings get the same copy, and holding the original keeps its id from being reused.
         for x in [first_input(args, kwargs)] if is_linear(module) else float_tensors((args, kwargs)).values():
@@ -136,7 +147,7 @@ def _trace(visit: Visit) -> _Trace:
     with ExitStack() as stack:
         stack.enter_context(same_random_numbers(next(visit.block.parameters()).device))
         for module in filter(_has_parameters, visit.block.modules()):
-            stack.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         if _has_parameters(visit.block):  # `rerun` calls its forward, and not its hooks
             trace.inputs[visit.block] = []
         trace.outputs = list(float_tensors(visit.rerun()).values())
@@ -144,8 +155,8 @@ def _trace(visit: Visit) -> _Trace:
 
 
 @contextmanager
-def _rescaled(link: Link, scales: Tensor) -> Iterator[None]:
-    originals = [(parameter, parameter.detach(), factor) for parameter, factor in link.factors(scales)]
+def _rescaled(group: ScalingGroup, scales: Tensor) -> Iterator[None]:
+    originals = [(parameter, parameter.detach(), factor) for parameter, factor in group.factors(scales)]
     try:
         for parameter, data, factor in originals:
             set_data(parameter, data * factor.to(data))
@@ -156,7 +167,7 @@ def _rescaled(link: Link, scales: Tensor) -> Iterator[None]:
 
 
 def _same(actual: Tensor, expected: Tensor) -> bool:
-    """Token by token, or one that is a thousand times as loud would hide the rest."""
+    """Token by token, or one with a thousand times the norm would hide the rest."""
     if actual.shape != expected.shape:
         return False
     return torch.equal(actual, expected) or bool(
@@ -165,10 +176,10 @@ def _same(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return any(parameter is not None for parameter in module._parameters.values())
+    return any(parameter is not None for parameter in own_parameters(module).values())
 
 
-def _parameter(module: nn.Module, name: str) -> nn.Parameter:
-    parameter = module._parameters[name]
+def _weight(module: nn.Module) -> nn.Parameter:
+    parameter = own_parameters(module)["weight"]
     assert parameter is not None
     return parameter

@@ -1,4 +1,4 @@
-"""Encoded weights that wait to be used. What does not fit in memory waits in a temporary file."""
+"""Calibrated weights until they are applied. What does not fit in memory is spilled to a temporary file."""
 
 import contextlib
 import tempfile
@@ -21,35 +21,34 @@ GPU_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class _Filed:
+class _Spilled:
     offset: int
     like: Tensor
 
 
 class Store:
     def __init__(self) -> None:
-        self._entries: dict[tuple[Site, Spec], tuple[tuple[int, ...], dict[str, Tensor | _Filed]]] = {}
-        self._held = 0
+        self._entries: dict[tuple[Site, Spec], tuple[tuple[int, ...], dict[str, Tensor | _Spilled]]] = {}
+        self._host_bytes = 0
         self._file: IO[bytes] | None = None
 
     def put(self, site: Site, weight: Encoded, home: torch.device) -> None:
-        self._entries[site, weight.spec] = (
-            weight.shape,
-            {name: self._keep(part, home) for name, part in weight.parts.items()},
-        )
+        parts = {name: self._keep(part, home) for name, part in weight.parts.items()}
+        self._entries[site, weight.spec] = weight.shape, parts
 
     def get(self, site: Site, spec: Spec) -> Encoded | None:
         """On the site's device."""
         if (site, spec) not in self._entries:
             return None
-        (shape, parts), device = self._entries[site, spec], site.weight.device
+        shape, parts = self._entries[site, spec]
+        device = site.weight.device
         return weight_of(spec, shape, {name: self._read(part).to(device) for name, part in parts.items()})
 
-    def _keep(self, part: Tensor, home: torch.device) -> Tensor | _Filed:
+    def _keep(self, part: Tensor, home: torch.device) -> Tensor | _Spilled:
         if home.type == "cuda" and _has_room(home):
             return part.to(home)
         part = part.cpu()
-        if self._held + part.nbytes > HOST_BYTES:
+        if self._host_bytes + part.nbytes > HOST_BYTES:
             with contextlib.suppress(OSError):  # no room on disk: more memory is better than a failure
                 if self._file is None:
                     self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -57,11 +56,11 @@ class Store:
                 offset = self._file.seek(0, 2)
                 self._file.write(bytes_of(part.contiguous()))
                 self._file.flush()
-                return _Filed(offset, torch.empty(part.shape, dtype=part.dtype, device="meta"))
-        self._held += part.nbytes
+                return _Spilled(offset, torch.empty(part.shape, dtype=part.dtype, device="meta"))
+        self._host_bytes += part.nbytes
         return part
 
-    def _read(self, part: Tensor | _Filed) -> Tensor:
+    def _read(self, part: Tensor | _Spilled) -> Tensor:
         if isinstance(part, Tensor):
             return part
         assert self._file is not None

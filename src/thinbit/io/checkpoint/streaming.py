@@ -93,7 +93,7 @@ def _encode(source: Source, label: str, site: Site, spec: Spec, device: torch.de
     def rounded(matrix: torch.Tensor) -> Encoded:
         matrix = matrix.to(device, matrix.dtype if spec.format.element else site.weight.dtype)
         check_values(label, matrix)
-        return moved(encode_weight(matrix, spec, search=True, sharing=sharing), torch.device("cpu"))
+        return moved(encode_weight(matrix, spec, search=True, shareable=sharing), torch.device("cpu"))
 
     matrices = map(rounded, source.matrices(site))
     return Stacked.of(site.shape[0], matrices) if len(site.shape) == 3 else next(matrices)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, suggestion
-from thinbit.formats.cutting import cut_rows, under_one_tensor_scale
+from thinbit.formats.cutting import cut_rows, share_tensor_scale
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme
 from thinbit.formats.stacked import Stacked
@@ -176,7 +176,7 @@ class CompressedWriter:
         self._waiting[site.name] = weights[0]
         if all(each.name in self._waiting for each in group):
             own = [self._waiting.pop(each.name) for each in group]
-            if (shared := under_one_tensor_scale(own)) is None and APART not in self.notes:
+            if (shared := share_tensor_scale(own)) is None and APART not in self.notes:
                 self.notes.append(APART)
             for each, weight in zip(group, shared or own, strict=True):
                 self._write(out, each, scheme, weight)

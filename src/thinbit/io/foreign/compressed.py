@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
-from thinbit.formats.cutting import float_scales, with_zeros
+from thinbit.formats import scales as scale_formats
+from thinbit.formats.cutting import densify
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.packing import pack, pad_to, unpack
 from thinbit.formats.scales import E8M0_NAN
@@ -78,7 +79,7 @@ def group_of(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 
 def tensors_of(scheme: Scheme, weight: Encoded, dtype: torch.dtype) -> dict[str, Tensor]:
     """`dtype` is the model's. Readers decode in the type of the scales."""
-    weight, (rows, columns) = with_zeros(weight), weight.shape
+    weight, (rows, columns) = densify(weight), weight.shape
     weight = weight.take(slice(None)) if weight.spec.format.name == "int4" else weight
     name, codes, form = weight.spec.format.name, weight.parts["codes"], _format_of(scheme)
     if name in BLOCK_FORMATS:
@@ -87,7 +88,7 @@ def tensors_of(scheme: Scheme, weight: Encoded, dtype: torch.dtype) -> dict[str,
         if name == "nvfp4":
             result["weight_global_scale"] = 1 / weight.parts["tensor_scale"].view(torch.float32)
         return result
-    scale, zero = float_scales(weight)
+    scale, zero = scale_formats.read(weight.parts, weight.spec)
     scale = scale.bfloat16() if weight.spec.format.scale == "bfloat16" and dtype == torch.bfloat16 else scale
     result = {"weight_scale": scale.flatten() if weight.spec.cover == "tensor" else scale}
     zero = zero.to(torch.uint8) if zero is not None and weight.spec.zero_point else None

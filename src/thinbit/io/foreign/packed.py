@@ -9,7 +9,6 @@ from torch import Tensor
 
 from thinbit.errors import ThinbitError
 from thinbit.formats import scales as scale_formats
-from thinbit.formats.cutting import float_scales
 from thinbit.formats.elements import UINT4
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import FLOAT_DTYPES
@@ -141,7 +140,7 @@ def widened(place: str, weights: Sequence[Encoded]) -> list[Encoded]:
 
 def _respelled(weight: Encoded, spec: Spec) -> Encoded:
     """An int4 weight with float32 scales or zero points that it did not need."""
-    parts = scale_formats.write(*float_scales(weight), {"codes": weight.parts["codes"]}, spec)
+    parts = scale_formats.write(*scale_formats.read(weight.parts, weight.spec), {"codes": weight.parts["codes"]}, spec)
     return Encoded(spec, weight.shape, parts)
 
 

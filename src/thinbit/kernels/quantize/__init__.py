@@ -1,1 +1,1 @@
-"""One-pass casts between floats and the formats on a GPU, with the same bits as `formats`."""
+"""Single-pass GPU kernels that quantize and dequantize, with the same bits as `formats`, and GPTQ's inner loop."""

@@ -1,4 +1,4 @@
-// Codes to floats, in one pass. Bound by memory. A scale covers GROUP columns of SCALE_ROWS rows; 0 rows means all.
+// Dequantizes in one pass. Bound by memory. A scale covers GROUP columns of SCALE_ROWS rows; 0 rows means all.
 #include "quantize/elements.cuh"
 
 struct Arguments {
@@ -6,7 +6,7 @@ struct Arguments {
     const u8* codes;
     const void* scales;
     const float* tensor_scale;  // nvfp4's
-    u64 eights;
+    u64 vectors;
 };
 
 DEVICE u64 load_codes(const u8* from, u64 index) {
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
     u64 codes[DEPTH];
     u32 scales[DEPTH];
     UNROLLED for (int i = 0; i < DEPTH; ++i) {
-        const u64 index = min(first + i * THREADS, args.eights - 1);
+        const u64 index = min(first + i * THREADS, args.vectors - 1);
         codes[i] = load_codes(args.codes, index), scales[i] = load_scale(args.scales, index);
     }
     UNROLLED for (int i = 0; i < DEPTH; ++i) {
@@ -48,6 +48,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
         if constexpr (E4M3_SCALES) scale = from_fp8_pair<4>(scales[i], 0) * *args.tensor_scale;
         float values[8];
         UNROLLED for (int j = 0; j < 8; ++j) values[j] = from_codes(codes[i], j) * scale;
-        if (first + i * THREADS < args.eights) args.values[first + i * THREADS] = to_eight(values);
+        if (first + i * THREADS < args.vectors) args.values[first + i * THREADS] = to_eight(values);
     }
 }

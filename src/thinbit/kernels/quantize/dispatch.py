@@ -1,4 +1,4 @@
-"""`encode` and `decode` that take the cast kernels where they can, and `formats` otherwise. The bits are the same."""
+"""Quantizing and dequantizing with a GPU kernel where there is one, and with `formats` otherwise. The bits agree."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from thinbit.kernels.quantize.sources import Cast
 
 class _Dispatching(Encoded):
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return decode(self, dtype)
+        return dequantize(self, dtype)
 
 
 def encode(tensor: Tensor, format: str) -> Encoded:
@@ -21,7 +21,7 @@ def encode(tensor: Tensor, format: str) -> Encoded:
 
     Values round to nearest, ties to even, and float64 is first rounded to float32. An MX format with no rule named
     follows OCP's `floor`. NaN and inf are refused. While a CUDA graph is captured nothing can be checked, so there
-    they make the values under their scale decode to NaN.
+    they make the values that share their scale decode to NaN.
     """
     scheme, result = parse(format), None
     if not scheme.dynamic and _on_gpu(tensor) and refusal(scheme.weights, tensor, quantizing=True) is None:
@@ -35,9 +35,9 @@ def encode(tensor: Tensor, format: str) -> Encoded:
     return _Dispatching(result.spec, result.shape, result.parts)
 
 
-def decode(encoded: Encoded, dtype: torch.dtype) -> Tensor:
+def dequantize(encoded: Encoded, dtype: torch.dtype) -> Tensor:
     codes = encoded.parts["codes"]
-    if not _on_gpu(codes) or _refusal(Cast(encoded.spec, (1, *encoded.shape)[-1], dtype), codes.device, False):
+    if not _on_gpu(codes) or _refusal(encoded.spec, encoded.shape, dtype, codes.device, quantizing=False):
         return Encoded.decode(encoded, dtype)
     from thinbit.kernels.quantize import run
 
@@ -46,13 +46,16 @@ def decode(encoded: Encoded, dtype: torch.dtype) -> Tensor:
 
 
 def refusal(spec: Spec, floats: Tensor, *, quantizing: bool) -> str | None:
-    """Why no kernel casts between `floats` and `spec`."""
-    return _refusal(Cast(spec, (1, *floats.shape)[-1], floats.dtype), floats.device, quantizing)
+    """Why no kernel converts between `floats` and `spec`."""
+    return _refusal(spec, floats.shape, floats.dtype, floats.device, quantizing=quantizing)
 
 
-def _refusal(cast: Cast, device: torch.device, quantizing: bool) -> str | None:
+def _refusal(
+    spec: Spec, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, quantizing: bool
+) -> str | None:
     if device.type != "cuda":
-        return f"{device.type} has no cast kernels"
+        return f"{device.type} has no quantization kernels"
+    cast = Cast(spec, shape[-1] if shape else 1, dtype)
     if reason := missing_tool() or cast.refusal(quantizing=quantizing):
         return reason
     if torch.cuda.get_device_capability(device) < cast.oldest_gpu:
@@ -69,7 +72,7 @@ def _on_gpu(tensor: object) -> bool:
 
 
 def _is_finite(encoded: Encoded) -> bool:
-    """The scales tell, so the values need no second pass."""
+    """NaN and inf show in the scales, so the values need no second pass."""
     scales = encoded.parts.get("tensor_scale", encoded.parts["scales"])
     if scales.dtype == torch.uint8:
         return int(scales.max()) != E8M0_NAN

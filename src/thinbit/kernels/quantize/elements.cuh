@@ -1,4 +1,4 @@
-// Eight neighbouring values at a time, between memory, floats and codes. The bits are those of formats/elements.py.
+// Quantizing and dequantizing vectors of eight consecutive values. The bits are those of formats/elements.py.
 #pragma once
 
 constexpr bool INTEGER = EXPONENT_BITS == 0;
@@ -19,9 +19,9 @@ DEVICE float larger(float a, float b) {
 
 DEVICE float peak_of(const Eight& eight) {
     if constexpr (FLOAT32 || __CUDA_ARCH__ < 860) {
-        float peak = 0;
-        UNROLLED for (int i = 0; i < 8; ++i) peak = larger(peak, fabsf(value_at(eight, i)));
-        return peak;
+        float amax = 0;
+        UNROLLED for (int i = 0; i < 8; ++i) amax = larger(amax, fabsf(value_at(eight, i)));
+        return amax;
     } else {
         u32 pair = eight.at[0];
         UNROLLED for (int i = 1; i < 4; ++i) {
@@ -32,12 +32,12 @@ DEVICE float peak_of(const Eight& eight) {
     }
 }
 
-template <int LANES> DEVICE float peak_across(float peak) {
-    UNROLLED for (int step = 1; step < LANES; step *= 2) peak = larger(peak, __shfl_xor_sync(~0u, peak, step));
-    return peak;
+template <int LANES> DEVICE float amax_across(float amax) {
+    UNROLLED for (int step = 1; step < LANES; step *= 2) amax = larger(amax, __shfl_xor_sync(~0u, amax, step));
+    return amax;
 }
 
-// Correctly rounded quotients. One correction of the product with the reciprocal gives them, unless it underflows.
+// Correctly rounded quotients. Multiplying by the reciprocal needs one Newton step, unless that underflows.
 DEVICE void divide(const Eight& eight, float divisor, float (&quotients)[8]) {
     if (divisor > 1e-18f && divisor < 1e18f) {
         const float reciprocal = __frcp_rn(divisor);
@@ -72,7 +72,7 @@ DEVICE u64 to_codes(const float (&values)[8]) {
         u32& codes = fours[half];
         if constexpr (INTEGER) {
             // Next to 1.5 * 2^23 a float has no fraction, so the addition rounds and leaves the integer in the low bits.
-            // No clamp: the scale is the peak over 127.
+            // No clamp: the scale is the amax over 127.
             u32 bits[4];
             UNROLLED for (int i = 0; i < 4; ++i) bits[i] = as_bits(__fadd_rn(four[i], 12582912.0f));
             codes = permute(permute(bits[0], bits[1], 0x40), permute(bits[2], bits[3], 0x40), 0x5410);
@@ -81,9 +81,9 @@ DEVICE u64 to_codes(const float (&values)[8]) {
         } else {
             UNROLLED for (int i = 3; i >= 0; --i) {
                 // Adding and removing a multiple of the value's binade rounds it to the element's step there.
-                const float magnitude = fminf(fabsf(four[i]), LARGEST), far = 1 << (23 - MANTISSA_BITS);
+                const float magnitude = fminf(fabsf(four[i]), LARGEST), magic = 1 << (23 - MANTISSA_BITS);
                 const float binade = fmaxf(as_float(as_bits(magnitude) & 0x7F800000), power_of_two(1 - BIAS));
-                const float rounded = fmaf(binade, -far, fmaf(binade, far, magnitude));
+                const float rounded = fmaf(binade, -magic, fmaf(binade, magic, magnitude));
                 const u32 fields = as_bits(rounded * power_of_two(BIAS - 127)) << (9 - EXPONENT_BITS);
                 codes = __funnelshift_l(fields, __funnelshift_l(as_bits(four[i]), codes, 1), BITS - 1);
             }

@@ -1,34 +1,34 @@
-// Floats to 8-bit codes with a scale for each row, in one pass: a block holds its row in registers. Bound by memory.
+// Quantizes to 8 bits with a scale for each row, in one pass: a block holds its row in registers. Bound by memory.
 #include "quantize/elements.cuh"
 
 struct Arguments {
     const Eight* values;
     u64* codes;
     float* scales;
-    const float* overall_peak;  // if given, every row gets its scale
+    const float* tensor_amax;  // if given, every row uses it as its amax
 };
 
-constexpr int EIGHTS = COLUMNS / 8, DEPTH = ceil_div(EIGHTS, THREADS);
+constexpr int VECTORS = COLUMNS / 8, DEPTH = ceil_div(VECTORS, THREADS);
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Arguments args) {
-    __shared__ float peaks[THREADS / 32];
-    if constexpr (FEEDS_PRODUCT) let_next_kernel_start();
+    __shared__ float warp_amax[THREADS / 32];
+    if constexpr (FEEDS_GEMM) let_next_kernel_start();
     wait_for_earlier_kernels();
-    const u64 start = u64(blockIdx.x) * EIGHTS;
-    Eight eights[DEPTH];
-    UNROLLED for (int i = 0; i < DEPTH; ++i) eights[i] = args.values[start + min(i * THREADS + threadIdx.x, EIGHTS - 1)];
-    float peak = args.overall_peak ? *args.overall_peak : 0;
-    UNROLLED for (int i = 0; i < DEPTH; ++i) peak = larger(peak, peak_of(eights[i]));
-    peak = peak_across<32>(peak);
-    if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = peak;
+    const u64 start = u64(blockIdx.x) * VECTORS;
+    Eight vectors[DEPTH];
+    UNROLLED for (int i = 0; i < DEPTH; ++i) vectors[i] = args.values[start + min(i * THREADS + threadIdx.x, VECTORS - 1)];
+    float amax = args.tensor_amax ? *args.tensor_amax : 0;
+    UNROLLED for (int i = 0; i < DEPTH; ++i) amax = larger(amax, peak_of(vectors[i]));
+    amax = amax_across<32>(amax);
+    if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;
     __syncthreads();
-    UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) peak = larger(peak, peaks[warp]);
+    UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) amax = larger(amax, warp_amax[warp]);
 
-    const float scale = larger(__fdiv_rn(peak, LARGEST), SMALLEST_SCALE);
+    const float scale = larger(__fdiv_rn(amax, LARGEST), SMALLEST_SCALE);
     if (threadIdx.x == 0) args.scales[blockIdx.x] = scale;
     UNROLLED for (int i = 0; i < DEPTH; ++i) {
         float scaled[8];
-        divide(eights[i], scale, scaled);
+        divide(vectors[i], scale, scaled);
         u64 codes = to_codes(scaled);
         if constexpr (INTERLEAVED) {  // each 16 columns in the order 0, 8, 1, 9, ... 7, 15
             const bool odd = threadIdx.x % 2;
@@ -36,6 +36,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Argume
             const u32 low = odd ? other : u32(codes), high = odd ? u32(codes >> 32) : other;
             codes = permute(low, high, 0x5140) | u64(permute(low, high, 0x7362)) << 32;
         }
-        if (i * THREADS + threadIdx.x < EIGHTS) args.codes[start + i * THREADS + threadIdx.x] = codes;
+        if (i * THREADS + threadIdx.x < VECTORS) args.codes[start + i * THREADS + threadIdx.x] = codes;
     }
 }

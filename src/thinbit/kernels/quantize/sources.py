@@ -1,40 +1,50 @@
-"""Which casts have a kernel, and each kernel's source."""
+"""Which formats the quantize and dequantize kernels support, and each kernel's source."""
 
 from dataclasses import dataclass
 
 import torch
 
+from thinbit.arithmetic import cdiv
+from thinbit.formats.elements import E2M1, E2M3, E3M2, FP8_ELEMENTS, INT8
 from thinbit.formats.schemes import BLOCK, Spec
 from thinbit.kernels.jit.source import Source
 
+SUPPORTED = {
+    *((element, "float32") for element in (INT8, *FP8_ELEMENTS)),
+    *((element, "e8m0") for element in (*FP8_ELEMENTS, E2M3, E3M2, E2M1)),
+    (E2M1, "e4m3"),
+}
+"""The element types and kinds of scale that elements.cuh and the kernels implement."""
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_ROW = 1 << 16
 """A block holds its row in registers."""
 THREADS = 256
 DEPTH = {"quantize": 2, "dequantize": 1, "amax": 8}
 """How many loads a thread has in flight."""
+GPTQ_TILE = 32
+"""How many columns one step of GPTQ's inner loop quantizes."""
 
 
 @dataclass(frozen=True)
 class Cast:
+    """A conversion between `spec` and a float tensor with this many `columns` and this `dtype`, in either direction."""
+
     spec: Spec
     columns: int
     dtype: torch.dtype
-    """Of the floats."""
 
     @property
     def oldest_gpu(self) -> tuple[int, int]:
         """Converting to and from fp8 came with compute capability 8.9."""
-        element = self.spec.format.element
-        fp8 = element is not None and element.bits == 8 and element.exponent_bits > 0
-        return (8, 9) if fp8 or self.spec.format.scale == "e4m3" else (8, 0)
+        form = self.spec.format
+        return (8, 9) if form.element in FP8_ELEMENTS or form.has_tensor_scale else (8, 0)
 
     def refusal(self, *, quantizing: bool) -> str | None:
-        spec, element = self.spec, self.spec.format.element
-        if element is None or element.unsigned or spec.sparse or (quantizing and spec.cover == "block"):
-            return f"no cast kernel stores {spec}"
+        spec, form = self.spec, self.spec.format
+        if (form.element, form.scale) not in SUPPORTED or spec.sparse or (quantizing and spec.cover == "block"):
+            return f"no quantization kernel stores {spec}"
         if self.dtype not in DTYPES:
-            return f"no cast kernel takes {self.dtype}"
+            return f"no quantization kernel takes {self.dtype}"
         if not self.columns or self.columns % (spec.group or 8):
             return f"the last dimension must be a multiple of {spec.group or 8}"
         if quantizing and spec.group is None and self.columns > MAX_ROW:
@@ -42,16 +52,17 @@ class Cast:
         return None
 
     def quantize_rows(self, *, feeds_product: bool = False, interleaved: bool = False) -> Source:
-        eights = self.columns // 8
-        threads = 32 * max(min(16, -(-eights // 64)), -(-eights // 256))
-        own = {"COLUMNS": self.columns, "FEEDS_PRODUCT": feeds_product, "INTERLEAVED": interleaved}
+        # A thread holds two vectors of eight values. Past 16 warps it holds up to eight, before more warps are added.
+        vectors = self.columns // 8
+        threads = 32 * max(min(16, cdiv(vectors, 64)), cdiv(vectors, 256))
+        own = {"COLUMNS": self.columns, "FEEDS_GEMM": feeds_product, "INTERLEAVED": interleaved}
         return self._source("quantize_rows", threads, own)
 
     def quantize_groups(self, *, feeds_product: bool = False) -> Source:
         own = {
             "GROUP": self.spec.group or 0,
             "COLUMNS": self.columns if feeds_product else 0,
-            "FEEDS_PRODUCT": feeds_product,
+            "FEEDS_GEMM": feeds_product,
             "CEIL": self.spec.rule == "ceil",
             "DEPTH": DEPTH["quantize"],
         }
@@ -71,8 +82,7 @@ class Cast:
         return self._source("dequantize", THREADS, own)
 
     def _source(self, name: str, threads: int, own: dict[str, int]) -> Source:
-        element = self.spec.format.element
-        assert element is not None
+        element = self.spec.element
         constants = {
             "FLOAT32": self.dtype == torch.float32,
             "FLOAT16": self.dtype == torch.float16,
@@ -80,9 +90,9 @@ class Cast:
             "EXPONENT_BITS": element.exponent_bits,
             "LARGEST": float(element.largest),
             "MAX_EXPONENT": element.max_exponent,
-            "E8M0_SCALES": self.spec.format.scale == "e8m0",
-            "E4M3_SCALES": self.spec.format.scale == "e4m3",
+            "E8M0_SCALES": self.spec.format.is_mx,
+            "E4M3_SCALES": self.spec.format.has_tensor_scale,
         }
         return Source.of(
-            f"quantize/{name}.cu", constants | own, threads=threads, beside_products=bool(own.get("FEEDS_PRODUCT"))
+            f"quantize/{name}.cu", constants | own, threads=threads, beside_products=bool(own.get("FEEDS_GEMM"))
         )

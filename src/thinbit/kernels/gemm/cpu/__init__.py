@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor
 
+from thinbit.formats.elements import INT8
+from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import narrow
 
 BFLOAT16_ROUNDING = "computes with bfloat16 activations, scales and results"
+
+
+def is_int8_weight_only(scheme: Scheme) -> bool:
+    return scheme.weights.is_rowwise(INT8) and not scheme.dynamic
 
 
 def aligned_bfloat16(x: Tensor) -> Tensor:
@@ -16,7 +22,7 @@ def aligned_bfloat16(x: Tensor) -> Tensor:
 
 
 def finish(y: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Adds the bias after widening, so that it is not rounded to bfloat16."""
+    """The epilogue. It adds the bias in float32, so that it is not rounded to bfloat16."""
     if dtype != torch.bfloat16:
         y = y.float()
     return narrow(y if bias is None else y.add_(bias), dtype)

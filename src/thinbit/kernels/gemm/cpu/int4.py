@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from thinbit.formats import scales as scale_formats
+from thinbit.compat import aten
+from thinbit.formats import scales
 from thinbit.formats.elements import UINT4
 from thinbit.formats.encoded import Encoded, row_chunks
 from thinbit.formats.encoding import encode
 from thinbit.formats.packing import pack, pad_to, unpack
-from thinbit.formats.schemes import Scheme, Spec
+from thinbit.formats.schemes import FLOAT_SCALES, Scheme, Spec
 from thinbit.kernels.gemm.cpu import BFLOAT16_ROUNDING, aligned_bfloat16, finish
 from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
 
@@ -26,7 +27,7 @@ class Interleaved:
 
     codes:  [out / block, in, block / 2] bytes. The two nibbles of a byte belong to rows `distance` apart.
     scales: [groups, out, 2] bfloat16 bits: the scale, and the offset in `value = (code - 8) * scale + offset`.
-            float32 scales follow as as many groups again, only to be read back.
+            With float32 scales, their exact bits follow as [groups, out, 2] more, which only `unpack` reads.
     zeros:  one spare byte. An offset is a multiple of its scale, so the zero point can be read back exactly.
     """
 
@@ -43,14 +44,14 @@ class Interleaved:
         codes = pad(codes, (0, 0, 0, -rows % self.block))
         pairs = codes.view(-1, self.block // 2 // self.distance, 2, self.distance, codes.shape[1])
         packed = (pairs[:, :, 0] | pairs[:, :, 1] << 4).flatten(1, 2).transpose(1, 2).contiguous()
-        scale, zero = scale_formats.read(weight.parts, weight.spec, UINT4)
+        scale, zero = scales.read(weight.parts, weight.spec)
         assert zero is not None
         affine = torch.stack((scale, (MIDDLE - zero) * scale), 2).bfloat16()
         affine = affine.view(torch.int16)
         if weight.spec.format.scale == "float32":
             affine = torch.cat((affine, scale.contiguous()[..., None].view(torch.int16)), 1)
         affine = pad(affine.transpose(0, 1), (0, 0, 0, -rows % self.block)).contiguous()
-        return [packed, affine, *([packed.new_zeros(1)] if weight.spec.zero_point else [])]
+        return [packed, affine, packed.new_zeros(1)] if weight.spec.zero_point else [packed, affine]
 
     def unpack(
         self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
@@ -77,19 +78,19 @@ LAYOUTS = (Interleaved(64, 32), Interleaved(32, 16), Interleaved(32, 1))
 _LAYOUT = {"AVX512": LAYOUTS[0], "AVX2": LAYOUTS[1]}.get(torch.backends.cpu.get_cpu_capability(), LAYOUTS[2])
 
 
-def _product(x: Tensor, parts: Sequence[Tensor], group: int) -> Tensor:
+def _gemm(x: Tensor, parts: Sequence[Tensor], group: int) -> Tensor:
     codes, affine = parts[0], parts[1].view(torch.bfloat16)
     x = aligned_bfloat16(pad_to(x, group))
     if len(affine) * group > x.shape[1]:
         affine = affine[: len(affine) // 2]
-    return torch._weight_int4pack_mm_for_cpu(x, codes.view(affine.shape[1], -1), group, affine)
+    return aten.int4_weight_mm(x, codes.view(affine.shape[1], -1), group, affine)
 
 
 def _bind(problem: Problem) -> Run:
     outputs, group = problem.shape[0], problem.scheme.weights.group or 0
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        y = _product(x, parts, group)
+        y = _gemm(x, parts, group)
         return finish(y if y.shape[1] == outputs else y[:, :outputs].contiguous(), bias, x.dtype)
 
     return run
@@ -101,12 +102,13 @@ def _layout_matches() -> bool:
     values = torch.randint(0, 16, (128, 32), generator=torch.Generator().manual_seed(0), device="cpu").float()
     values[:, 0] = 15
     identity = torch.eye(32, dtype=torch.bfloat16, device="cpu")
-    return torch.equal(_product(identity, _LAYOUT.pack(encode(values, "int4:g32")), 32).float(), values.t())
+    return torch.equal(_gemm(identity, _LAYOUT.pack(encode(values, "int4:g32")), 32).float(), values.t())
 
 
 def _serves(scheme: Scheme) -> bool:
     weights = scheme.weights
-    return weights.format.name == "int4" and weights.cover[0] == "g" and not weights.sparse and not scheme.dynamic
+    supported = weights.format.is_among([UINT4], FLOAT_SCALES) and weights.cover in ("g32", "g64", "g128")
+    return supported and not weights.sparse and not scheme.dynamic
 
 
 KERNEL = Kernel(

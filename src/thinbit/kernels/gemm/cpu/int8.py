@@ -5,22 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from thinbit.kernels.gemm.cpu import BFLOAT16_ROUNDING, aligned_bfloat16, finish
-from thinbit.kernels.gemm.kernel import Kernel, Problem, Run, is_plain
+from thinbit.compat import aten
+from thinbit.kernels.gemm.cpu import BFLOAT16_ROUNDING, aligned_bfloat16, finish, is_int8_weight_only
+from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
 
 
 def _bind(problem: Problem) -> Run:
     outputs = problem.shape[0]
-    one_scale = problem.scheme.weights.cover == "tensor"
+    per_tensor = problem.scheme.weights.cover == "tensor"
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         codes, scales = parts
         if codes.data_ptr() % 16:  # a view into a mapped file
             codes = codes.clone()
         scales = scales.view(torch.float32).bfloat16().view(-1)
-        if one_scale:
+        if per_tensor:
             scales = scales.repeat(outputs)
-        return finish(torch._weight_int8pack_mm(aligned_bfloat16(x), codes.view(torch.int8), scales), bias, x.dtype)
+        return finish(aten.int8_weight_mm(aligned_bfloat16(x), codes.view(torch.int8), scales), bias, x.dtype)
 
     return run
 
@@ -28,7 +29,7 @@ def _bind(problem: Problem) -> Run:
 KERNEL = Kernel(
     name="cpu_int8",
     device="cpu",
-    serves=lambda scheme: is_plain(scheme.weights, "int8") and not scheme.dynamic,
+    serves=is_int8_weight_only,
     # The operator does not check this: it reads past the end of each row.
     refusal=lambda problem: "in_features must be a multiple of 16" if problem.shape[1] % 16 else None,
     bind=_bind,

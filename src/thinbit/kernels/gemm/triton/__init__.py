@@ -1,1 +1,1 @@
-"""CUDA kernels. Only `entries` is imported with thinbit: the others need Triton."""
+"""8-bit GEMMs for any NVIDIA GPU. Only `entries` is imported with thinbit: the others need Triton."""

@@ -1,4 +1,4 @@
-"""Rounding activations to int8 or fp8, with the same bits as `formats`."""
+"""Quantizing activations to int8 or fp8, with the same bits as `formats`."""
 
 from collections.abc import Callable
 
@@ -13,14 +13,14 @@ from thinbit.kernels.gemm.triton.common import ELEMENT_TYPES, Launcher, block_fo
 
 
 @triton.jit
-def _larger(one: tl.tensor, other: tl.tensor) -> tl.tensor:
+def _max_or_nan(one: tl.tensor, other: tl.tensor) -> tl.tensor:
     return tl.maximum(one, other, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def quantize_rows(
     x: tl.tensor,
-    overall_peak: tl.tensor,
+    tensor_amax: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     K: tl.constexpr,
@@ -29,17 +29,19 @@ def quantize_rows(
     SMALLEST_SCALE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One program a row: it finds the row's peak, then reads the row again, from cache, to round it."""
+    """One program a row: it finds the row's amax, then reads the row again, from cache, to quantize it."""
     row = tl.program_id(0).to(tl.int64)
-    if overall_peak is None:
-        peaks = tl.zeros([BLOCK_K], tl.float32)
+    if tensor_amax is None:
+        running_amax = tl.zeros([BLOCK_K], tl.float32)
         for start in range(0, K, BLOCK_K):
             k = start + tl.arange(0, BLOCK_K)
-            peaks = _larger(peaks, tl.abs(load_columns(x + row * K + k, k, K, BLOCK_K).to(tl.float32)))
-        peak = tl.reduce(peaks, 0, _larger)
+            running_amax = _max_or_nan(
+                running_amax, tl.abs(load_columns(x + row * K + k, k, K, BLOCK_K).to(tl.float32))
+            )
+        amax = tl.reduce(running_amax, 0, _max_or_nan)
     else:
-        peak = tl.load(overall_peak).to(tl.float32)
-    scale = _larger(tl.div_rn(peak, LARGEST), tl.full([], SMALLEST_SCALE, tl.float32))
+        amax = tl.load(tensor_amax).to(tl.float32)
+    scale = _max_or_nan(tl.div_rn(amax, LARGEST), tl.full([], SMALLEST_SCALE, tl.float32))
     tl.store(scales + row, scale)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
@@ -55,13 +57,12 @@ def quantize_rows(
 
 def quantizer(spec: Spec, columns: int) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """A function from a matrix to its uint8 codes and its float32 scales, [rows, 1] even where all are the same."""
-    assert spec.format.element is not None
     block = block_for(columns, 128, 4096)
     launch = Launcher(
         quantize_rows,
         K=columns,
-        ELEMENT=ELEMENT_TYPES[spec.format.name],
-        LARGEST=float(spec.format.element.largest),
+        ELEMENT=ELEMENT_TYPES[spec.element],
+        LARGEST=float(spec.element.largest),
         SMALLEST_SCALE=SMALLEST_SCALE,
         BLOCK_K=block,
         num_warps=max(1, block // 256),

@@ -7,15 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thinbit.formats.elements import E4M3, E5M2, INT8
 from thinbit.formats.schemes import Spec
 
-ELEMENT_TYPES = {"int8": tl.int8, "fp8": tl.float8e4nv, "fp8_e5m2": tl.float8e5}
+ELEMENT_TYPES = {INT8: tl.int8, E4M3: tl.float8e4nv, E5M2: tl.float8e5}
 
 
 class Launcher:
     """A kernel with its constants fixed, for tensors of one set of dtypes on one device.
 
-    Triton's own launch works out a cache key on every call, which takes longer than a small product. This
+    Triton's own launch works out a cache key on every call, which takes longer than a small GEMM. This
     compiles once instead. The kernel takes pointers, then perhaps `rows` (`do_not_specialize`), then constants.
     """
 
@@ -40,12 +41,13 @@ def weight_constants(spec: Spec, shape: tuple[int, int]) -> dict[str, object]:
     return {
         "N": shape[0],
         "K": shape[1],
-        "ELEMENT": ELEMENT_TYPES[spec.format.name],
+        "ELEMENT": ELEMENT_TYPES[spec.element],
         "SCALE_STRIDE": int(spec.cover == "row"),
     }
 
 
 def block_for(size: int, smallest: int, largest: int) -> int:
+    """The next power of two from `size`, clamped."""
     return max(smallest, min(largest, 1 << (size - 1).bit_length()))
 
 

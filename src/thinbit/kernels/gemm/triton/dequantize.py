@@ -1,4 +1,4 @@
-"""8-bit weights times many rows: the weight is decoded in one pass, and cuBLAS multiplies."""
+"""8-bit weights times many rows: the weight is dequantized in one pass, and cuBLAS does the GEMM."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def widen(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """out = decode(w). Bound by memory."""
+    """out = dequantize(w). Bound by memory."""
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     offsets, inside = n.to(tl.int64) * K + k, (n < N) & (k < K)

@@ -1,4 +1,4 @@
-"""int8 times int8 and fp8 times fp8, with both scales and the bias fused."""
+"""int8 times int8 and fp8 times fp8, with both scales and the bias in the epilogue."""
 
 import functools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thinbit.arithmetic import cdiv
 from thinbit.kernels.gemm.kernel import Problem, Run
 from thinbit.kernels.gemm.triton.activations import quantizer
 from thinbit.kernels.gemm.triton.common import (
@@ -23,7 +24,7 @@ from thinbit.kernels.gemm.triton.common import (
 # (most rows, BLOCK_M, BLOCK_N, BLOCK_K, warps, stages), from a sweep over Llama-3.1-8B's shapes on an H100
 INT8_TILES = ((16, 16, 64, 256, 4, 4), (64, 32, 64, 256, 4, 4), (256, 64, 64, 128, 4, 5), (None, 128, 128, 128, 8, 3))
 FP8_TILES = ((16, 16, 32, 256, 2, 5), (64, 32, 32, 256, 4, 4), (256, 64, 64, 128, 4, 5), (None, 128, 128, 128, 8, 3))
-BAND = tl.constexpr(8)
+GROUP_M = tl.constexpr(8)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -45,27 +46,27 @@ def dynamic_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """y = decode(x) @ decode(w).T. Bound by reading w at few rows, and by the tensor cores at many.
+    """y = dequantize(x) @ dequantize(w).T. Bound by reading w at few rows, and by the tensor cores at many.
 
-    The weight is the left operand. Programs walk down a band of row tiles before they move along N, so that
-    neighbours share their tiles of w through L2.
+    The weight is the left operand. Tiles are swizzled: programs cover GROUP_M tiles along M before they move along N,
+    so that neighbours share their tiles of w through L2.
     """
-    band_size: tl.constexpr = BAND * ((N + BLOCK_N - 1) // BLOCK_N)
-    first = tl.program_id(0) // band_size * BAND
-    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - first, BAND)
-    place = tl.program_id(0) % band_size
+    group_size: tl.constexpr = GROUP_M * ((N + BLOCK_N - 1) // BLOCK_N)
+    first = tl.program_id(0) // group_size * GROUP_M
+    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - first, GROUP_M)
+    place = tl.program_id(0) % group_size
     m = ((first + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     n = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
     safe_m, safe_n = tl.minimum(m, rows - 1), tl.minimum(n, N - 1)
     weights = codes + safe_n.to(tl.int64)[:, None] * K
     inputs = x + safe_m[None, :] * K
-    sums = tl.zeros([BLOCK_N, BLOCK_M], tl.int32 if tl.int8 == ELEMENT else tl.float32)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.int32 if tl.int8 == ELEMENT else tl.float32)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
         left = load_columns(weights + k[None, :], k[None, :], K, BLOCK_K).to(ELEMENT, bitcast=True)
         right = load_columns(inputs + k[:, None], k[:, None], K, BLOCK_K).to(X_ELEMENT, bitcast=True)
-        sums = tl.dot(left, right, sums, max_num_imprecise_acc=PROMOTE_EVERY, out_dtype=sums.dtype)
-    result = sums.to(tl.float32) * load_scales(scales, safe_n, SCALE_STRIDE)[:, None]
+        acc = tl.dot(left, right, acc, max_num_imprecise_acc=PROMOTE_EVERY, out_dtype=acc.dtype)
+    result = acc.to(tl.float32) * load_scales(scales, safe_n, SCALE_STRIDE)[:, None]
     result *= tl.load(x_scales + safe_m)[None, :]
     if bias is not None:
         result += tl.load(bias + safe_n).to(tl.float32)[:, None]
@@ -74,7 +75,7 @@ def dynamic_product(
 
 def bind(problem: Problem) -> Run:
     scheme, (outputs, inputs) = problem.scheme, problem.shape
-    integer = scheme.weights.format.name == "int8"
+    integer = scheme.weights.element.is_integer
     tiles = INT8_TILES if integer else FP8_TILES
     quantize = quantizer(scheme.activations, inputs)
 
@@ -86,7 +87,7 @@ def bind(problem: Problem) -> Run:
         return Launcher(
             dynamic_product,
             **weight_constants(scheme.weights, problem.shape),
-            X_ELEMENT=ELEMENT_TYPES[scheme.activations.format.name],
+            X_ELEMENT=ELEMENT_TYPES[scheme.activations.element],
             PROMOTE_EVERY=None if integer else promote,
             BLOCK_M=block_m,
             BLOCK_N=block_n,
@@ -98,7 +99,8 @@ def bind(problem: Problem) -> Run:
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         rows, y = x.shape[0], new_output(x, outputs)
         tile = next(tile[1:] for tile in tiles if tile[0] is None or rows <= tile[0])
-        launcher(*tile)((-(-rows // tile[0]) * -(-outputs // tile[1]), 1), *quantize(x), *parts, bias, y, rows)
+        grid = (cdiv(rows, tile[0]) * cdiv(outputs, tile[1]), 1)
+        launcher(*tile)(grid, *quantize(x), *parts, bias, y, rows)
         return y
 
     return run

@@ -1,4 +1,4 @@
-"""What each CUDA kernel supports. Its module, and with it Triton, is imported when a layer first runs it."""
+"""What each Triton kernel supports. Its module, and with it Triton, is imported when a layer first runs it."""
 
 import functools
 import importlib
@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 import torch
 
+from thinbit.formats.elements import E4M3, FP8_ELEMENTS, INT8, Element
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.gemm.kernel import FP8, Kernel, Problem, Run, is_plain
+from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
 
 MAX_INT8_FEATURES = (2**31 - 1) // (127 * 127)
 
@@ -37,15 +38,15 @@ def _refusal(problem: Problem) -> str | None:
         return missing
     if problem.dtype == torch.float64:
         return "does not compute in float64"
-    needed = (8, 9) if problem.scheme.weights.format.name in FP8 else (8, 0)
+    needed = (8, 9) if problem.scheme.weights.element in FP8_ELEMENTS else (8, 0)
     if torch.cuda.get_device_capability(problem.device) < needed:
         return f"needs compute capability {needed[0]}.{needed[1]}"
     return None
 
 
 def _dynamic_refusal(problem: Problem) -> str | None:
-    if problem.scheme.weights.format.name == "int8" and problem.shape[1] > MAX_INT8_FEATURES:
-        return f"int32 sums could overflow past {MAX_INT8_FEATURES} in_features"
+    if problem.scheme.weights.element == INT8 and problem.shape[1] > MAX_INT8_FEATURES:
+        return f"int32 accumulators could overflow past {MAX_INT8_FEATURES} in_features"
     return _refusal(problem)
 
 
@@ -58,16 +59,16 @@ def _scaled_mm_refusal(problem: Problem) -> str | None:
     if scheme.weights.cover != scheme.activations.cover:
         return "needs both sides scaled by row, or both by tensor"
     if scheme.accumulation == "acc32":
-        return "cannot promote every 32 products"
+        return "cannot promote its accumulators every 32 values of K"
     return _refusal(problem)
 
 
 def _weight_only(scheme: Scheme) -> bool:
-    return is_plain(scheme.weights, "int8", *FP8) and not scheme.dynamic
+    return scheme.weights.is_rowwise(INT8, *FP8_ELEMENTS) and not scheme.dynamic
 
 
-def _both(scheme: Scheme, *formats: str) -> bool:
-    return is_plain(scheme.weights, *formats) and is_plain(scheme.activations, *formats)
+def _both(scheme: Scheme, *elements: Element) -> bool:
+    return scheme.weights.is_rowwise(*elements) and scheme.activations.is_rowwise(*elements)
 
 
 _kernel = functools.partial(Kernel, device="cuda", refusal=_refusal)
@@ -77,10 +78,10 @@ FEW_ROWS = _kernel(name="triton_few_rows", serves=_weight_only, bind=_lazy("few_
 WIDEN = _kernel(name="triton_widen", serves=_weight_only, bind=_lazy("dequantize"))
 DYNAMIC = _kernel(
     name="triton_dynamic",
-    serves=lambda scheme: _both(scheme, "int8") or _both(scheme, *FP8),
+    serves=lambda scheme: _both(scheme, INT8) or _both(scheme, *FP8_ELEMENTS),
     refusal=_dynamic_refusal,
     bind=_lazy("dynamic"),
 )
 SCALED_MM = _kernel(
-    name="scaled_mm", serves=lambda scheme: _both(scheme, "fp8"), refusal=_scaled_mm_refusal, bind=_lazy("scaled_mm")
+    name="scaled_mm", serves=lambda scheme: _both(scheme, E4M3), refusal=_scaled_mm_refusal, bind=_lazy("scaled_mm")
 )

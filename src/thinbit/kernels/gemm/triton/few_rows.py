@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thinbit.arithmetic import cdiv
 from thinbit.kernels.gemm.kernel import Problem, Run
 from thinbit.kernels.gemm.triton.common import (
     Launcher,
@@ -37,10 +38,10 @@ def few_rows(
     BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> None:
-    """y = x @ decode(w).T on tensor cores. Bound by reading w once.
+    """y = x @ dequantize(w).T on tensor cores. Bound by reading w once.
 
-    The weight is the left operand, so the tensor core's wide side runs along N. Each warp takes its own slice
-    of K, which keeps many loads in flight on a narrow tile. The slices meet in float32, in a fixed order.
+    The weight is the left operand, so the tensor core's wide side runs along N. Split-K across warps keeps many
+    loads in flight on a narrow tile. Their accumulators are reduced in float32, in a fixed order.
     """
     row_blocks = tl.cdiv(rows, BLOCK_M)
     m = (tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
@@ -48,7 +49,7 @@ def few_rows(
     safe_n = tl.minimum(n, N - 1)
     weights = codes + safe_n.to(tl.int64)[None, :, None] * K
     inputs = x + m[None, None, :] * K
-    sums = tl.zeros([SLICES, BLOCK_N, BLOCK_M], tl.float32)
+    acc = tl.zeros([SLICES, BLOCK_N, BLOCK_M], tl.float32)
     for start in range(0, K, SLICES * BLOCK_K):
         k = start + tl.arange(0, SLICES)[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         block = load_columns(weights + k[:, None, :], k[:, None, :], K, SLICES * BLOCK_K)
@@ -56,8 +57,8 @@ def few_rows(
         if K % (SLICES * BLOCK_K) != 0:
             inside = inside & (k[:, :, None] < K)
         values = tl.load(inputs + k[:, :, None], mask=inside, other=0.0)
-        sums = tl.dot(block.to(ELEMENT, bitcast=True).to(values.dtype), values, sums, input_precision="tf32x3")
-    result = tl.sum(sums, 0) * load_scales(scales, safe_n, SCALE_STRIDE)[:, None]
+        acc = tl.dot(block.to(ELEMENT, bitcast=True).to(values.dtype), values, acc, input_precision="tf32x3")
+    result = tl.sum(acc, 0) * load_scales(scales, safe_n, SCALE_STRIDE)[:, None]
     if bias is not None:
         result += tl.load(bias + safe_n).to(tl.float32)[:, None]
     store_narrow(y + m[None, :] * N + n[:, None], result, (m[None, :] < rows) & (n[:, None] < N))
@@ -75,7 +76,7 @@ def bind(problem: Problem) -> Run:
             **weight_constants(problem.scheme.weights, problem.shape),
             BLOCK_M=block_m,
             BLOCK_N=block_m,
-            BLOCK_K=block_for(triton.cdiv(inputs, 4), 32, widest if block_m == 16 else min(widest, 64)),
+            BLOCK_K=block_for(cdiv(inputs, 4), 32, widest if block_m == 16 else min(widest, 64)),
             SLICES=4,
             num_warps=4,
             num_stages=3,
@@ -84,7 +85,7 @@ def bind(problem: Problem) -> Run:
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         rows, y = x.shape[0], new_output(x, outputs)
         block = 16 if rows <= 16 else 32
-        launcher(block)((-(-rows // block) * -(-outputs // block), 1), x, *parts, bias, y, rows)
+        launcher(block)((cdiv(rows, block) * cdiv(outputs, block), 1), x, *parts, bias, y, rows)
         return y
 
     return run

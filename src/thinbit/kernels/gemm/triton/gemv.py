@@ -1,4 +1,4 @@
-"""8-bit weights times one row of float activations."""
+"""GEMV: 8-bit weights times one row of float activations."""
 
 from collections.abc import Sequence
 
@@ -32,9 +32,9 @@ def gemv(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """y = x @ decode(w).T in float32, without tensor cores. Bound by reading w once for each row of x.
+    """y = x @ dequantize(w).T in float32, without tensor cores. Bound by reading w once for each row of x.
 
-    A program takes a few whole rows of w, so even a small layer fills every SM and no partial sums have to meet.
+    A program takes a few whole rows of w, so even a small layer fills every SM without split-K.
     """
     blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     row = (tl.program_id(0) // blocks).to(tl.int64)
@@ -42,8 +42,8 @@ def gemv(
     safe_n = tl.minimum(n, N - 1)
     weights = codes + safe_n.to(tl.int64)[:, None] * K
     scale = load_scales(scales, safe_n, SCALE_STRIDE)
-    # A thread loads 16 neighbouring codes at once, and keeps one sum for them.
-    sums = tl.zeros([BLOCK_N, BLOCK_K // 16], tl.float32)
+    # A thread loads 16 neighbouring codes at once, and keeps one accumulator for them.
+    acc = tl.zeros([BLOCK_N, BLOCK_K // 16], tl.float32)
     for start in tl.range(0, K, BLOCK_K, loop_unroll_factor=2):
         k = start + tl.arange(0, BLOCK_K)[None, :]
         block = load_columns(weights + k, k, K, BLOCK_K)
@@ -55,8 +55,8 @@ def gemv(
         else:
             values = block.to(ELEMENT, bitcast=True).to(tl.float32)
         products = values * load_columns(x + row * K + k, k, K, BLOCK_K).to(tl.float32)
-        sums += tl.sum(tl.reshape(products, [BLOCK_N, BLOCK_K // 16, 16]), 2)
-    result = tl.sum(sums, 1) * scale
+        acc += tl.sum(tl.reshape(products, [BLOCK_N, BLOCK_K // 16, 16]), 2)
+    result = tl.sum(acc, 1) * scale
     if bias is not None:
         result += tl.load(bias + safe_n).to(tl.float32)
     store_narrow(y + row * N + n, result, n < N)
@@ -65,7 +65,7 @@ def gemv(
 def bind(problem: Problem) -> Run:
     outputs, inputs = problem.shape
     block_k = block_for(inputs, 512, 2048)
-    block_n = 4 if problem.scheme.weights.format.name == "int8" or block_k < 2048 else 2
+    block_n = 4 if problem.scheme.weights.element.is_integer or block_k < 2048 else 2
     launch = Launcher(
         gemv,
         **weight_constants(problem.scheme.weights, problem.shape),

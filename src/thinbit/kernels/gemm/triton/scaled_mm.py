@@ -1,10 +1,11 @@
-"""fp8 times fp8 through PyTorch's cuBLASLt and CUTLASS products, after our own rounding of the activations."""
+"""fp8 times fp8 through PyTorch's cuBLASLt and CUTLASS GEMMs. Our own kernel quantizes the activations."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from thinbit.compat import aten
 from thinbit.kernels.gemm.kernel import Problem, Run
 from thinbit.kernels.gemm.triton.activations import quantizer
 
@@ -16,7 +17,7 @@ def bind(problem: Problem) -> Run:
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         codes, scales = quantize(x)
-        return torch._scaled_mm(
+        return aten.scaled_mm(
             codes.view(torch.float8_e4m3fn),
             parts[0].view(torch.float8_e4m3fn).t(),
             scales if by_row else scales[:1],

@@ -10,11 +10,11 @@ from torch import nn
 
 import thinbit
 from thinbit import ThinbitError
-from thinbit.quantization import hessian as moments
+from thinbit.quantization import hessian as hessians
 
 
 def twins(inputs, outputs, scheme, data, dtype=torch.float32):
-    """A float layer, and it rounded without and with data."""
+    """A float layer, and it quantized without and with data."""
     plain = nn.Linear(inputs, outputs, dtype=dtype).requires_grad_(False)
     blind, calibrated = copy.deepcopy(plain), copy.deepcopy(plain)
     thinbit.quantize(blind, scheme)
@@ -30,13 +30,15 @@ def twins(inputs, outputs, scheme, data, dtype=torch.float32):
 )
 def test_codes_are_those_of_the_optimal_brain_surgeons_update(monkeypatch, scheme, nearest):
     """The textbook form, in float64: after each column, the rest move along a row of the shrinking inverse."""
-    monkeypatch.setattr(moments, "BAND", 32)
+    monkeypatch.setattr(hessians, "BAND", 32)
     x = nn.functional.normalize(correlated(400, 80))
     plain, _, layer, _ = twins(80, 12, scheme, list(x.split(150)))
     scale = layer.encoded().parts["scales"].view(torch.float32).double().numpy()[:, 0]
     weight, hessian = plain.weight.double().numpy(), (x.double().T @ x.double()).numpy()
     energy = hessian.diagonal().copy()
-    inverse = np.linalg.inv(hessian + np.diag(energy * moments.SHRINKAGE * 0.2**0.5 + energy.mean() * moments.FLOOR))
+    inverse = np.linalg.inv(
+        hessian + np.diag(energy * hessians.SHRINKAGE * 0.2**0.5 + energy.mean() * hessians.DAMPING)
+    )
     for column in np.argsort(-energy):
         error = weight[:, column] - nearest(weight[:, column] / scale) * scale
         weight -= np.outer(error / inverse[column, column], inverse[column])
