@@ -27,8 +27,10 @@ import thinbit
 from thinbit.bench.linear import float_layer
 from thinbit.bench.presets import LINEAR, ROWS, SCHEMES
 from thinbit.formats.schemes import parse
-from thinbit.kernels.gemm.kernel import Problem
-from thinbit.kernels.gemm.sm90.bind import input_cast, products
+from thinbit.kernels.gemm.kernel import Operand, Problem, Weight
+from thinbit.kernels.gemm.sm90.config import Config
+from thinbit.kernels.gemm.sm90.launch import Gemm
+from thinbit.kernels.gemm.sm90.tilings import tiling_for
 from thinbit.measure.timing import copies_for_cold_cache, in_turns
 from thinbit.nn.plan import format_table
 
@@ -53,7 +55,18 @@ def ours(scheme: str, w: Tensor) -> Layer:
 def ours_alone(scheme: str, w: Tensor) -> Layer:
     problem = Problem(parse(scheme), tuple(w.shape), w.dtype, CUDA)
     parts = list(thinbit.encode(w, str(problem.scheme.weights)).parts.values())
-    return lambda x: [partial(products(problem)(len(x)), *input_cast(problem)(x), parts, None)]
+
+    def calls(x: Tensor) -> list[Callable[[], object]]:
+        gemm, y = Gemm(Config(problem, tiling_for(problem, len(x)))), x.new_empty((len(x), len(w)))
+        codes = Operand(*gemm.prepare(x))
+
+        def call() -> Tensor:
+            gemm(codes, [Weight(len(w), parts, None)], y)
+            return y
+
+        return [call]
+
+    return calls
 
 
 def scaled_mm(w: Tensor, *, by_row: bool, fast: bool) -> Layer:

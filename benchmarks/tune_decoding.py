@@ -24,8 +24,8 @@ from torch import nn
 import thinbit
 from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm.sm90 import fused
-from thinbit.kernels.gemm.sm90.fused_tilings import ROWS, SMS, TABLE, for_rows
-from thinbit.kernels.gemm.sm90.recipes import Fusion, Tiling, recipe_for
+from thinbit.kernels.gemm.sm90.config import Fusion, Tiling, recipe_for
+from thinbit.kernels.gemm.sm90.decode_tilings import ROWS, SMS, TABLE, for_rows
 from thinbit.kernels.jit import compiler
 from thinbit.llm.fused_support import heads_of
 from thinbit.llm.llama import Block, Llama

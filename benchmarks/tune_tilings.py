@@ -17,15 +17,17 @@ from pathlib import Path
 
 import torch
 
+from thinbit.arithmetic import cdiv
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import Problem
-from thinbit.kernels.gemm.sm90.bind import input_cast
-from thinbit.kernels.gemm.sm90.product import Product
-from thinbit.kernels.gemm.sm90.recipes import Recipe, Tiling, recipe_for
+from thinbit.kernels.gemm.kernel import Operand, Problem, Weight
+from thinbit.kernels.gemm.sm90.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.launch import Gemm
+from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 from thinbit.kernels.gemm.sm90.tilings import ROWS, TABLE
 from thinbit.kernels.jit import compiler
+from thinbit.kernels.jit.source import Source
 from thinbit.measure.timing import copies_for_cold_cache, microseconds
 
 FAMILIES = {
@@ -53,36 +55,39 @@ NOISE = 1.015
 """Tilings this close to the fastest count as equal, and the most widely useful of them is taken."""
 
 
-@functools.cache
-def recipe_of(scheme: str, dtype: torch.dtype = torch.bfloat16) -> Recipe:
-    return recipe_for(parse(scheme), dtype)
+def source_of(scheme: str, tiling: Tiling, outputs: int, dtype: torch.dtype = torch.bfloat16) -> Source | None:
+    return Config(Problem(parse(scheme), (outputs, 4096), dtype, torch.device("cuda", 0)), tiling).source()
 
 
-def tilings_for(rows: int, dynamic: bool, decodes: bool) -> Iterator[Tiling]:
+def tilings_for(rows: int, dynamic: bool, dequantizes: bool) -> Iterator[Tiling]:
     if rows <= 32:
-        blocks = [(1, 1, 1), (1, 2, 1), (2, 1, 1), *([(1, 1, 2), (1, 1, 3), (1, 2, 2)] if decodes else [])]
-        for (groups, tiles, teams), split, resident in itertools.product(blocks, (1, 2, 4, 8), (1, 2, 3)):
-            registers = resident * (128 * groups * teams + 32) * (36 + tiles * (20 + rows // 2))
-            if registers <= 65536 and (teams == 1 or split in (2, 4)) and (resident > 1 or split <= 2):
-                yield Tiling(rows, groups, tiles, split, 1, teams, resident)
+        blocks = [(1, 1, 1), (1, 2, 1), (2, 1, 1), *([(1, 1, 2), (1, 1, 3), (1, 2, 2)] if dequantizes else [])]
+        for (warpgroups, tiles, slices), split, resident in itertools.product(blocks, (1, 2, 4, 8), (1, 2, 3)):
+            registers = resident * (128 * warpgroups * slices + 32) * (36 + tiles * (20 + rows // 2))
+            if registers <= 65536 and (slices == 1 or split in (2, 4)) and (resident > 1 or split <= 2):
+                yield Tiling(rows, warpgroups, tiles, split, 1, slices, resident)
                 if dynamic and resident == 2:
-                    yield Tiling(rows, groups, tiles, split, 1, teams, resident, 1)
+                    yield Tiling(rows, warpgroups, tiles, split, 1, slices, resident, 1)
     if rows >= 32:
         clusters = [(1, 2), (1, 4), (2, 1), (2, 2), (3, 2), (4, 1), (8, 1)] if rows <= 512 else [(1, 2)]
         heights = {32: [32], 64: [64], 128: [64, 128], 256: [64, 128, 256]}.get(rows, [128, 256])
         blocks = [(1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 2, 1)] if rows < 2048 else [(2, 1, 1), (2, 2, 1)]
-        for height, (groups, tiles, resident), (split, crew) in itertools.product(heights, blocks, clusters):
-            if (height < 256 or (groups, tiles) == (2, 1)) and (rows > 32 or crew == 2):
-                yield Tiling(height, groups, tiles, split, crew, 1, resident, int(rows > 32))
+        for height, (warpgroups, tiles, resident), (split, multicast) in itertools.product(heights, blocks, clusters):
+            if (height < 256 or (warpgroups, tiles) == (2, 1)) and (rows > 32 or multicast == 2):
+                yield Tiling(height, warpgroups, tiles, split, multicast, 1, resident, int(rows > 32))
 
 
 def candidates(family: str, rows: int, inputs: int, outputs: int) -> list[Tiling]:
     """Those with about enough blocks for the GPU. A split must fit in one wave."""
-    recipe, blocks = recipe_of(family), {}
-    for tiling in tilings_for(rows, parse(family).dynamic, recipe.instruction.w_in_registers):
-        count = -(-rows // tiling.block_m) * -(-outputs // tiling.block_n) * tiling.split
-        one_wave = tiling.split == 1 or count <= SMS * tiling.resident or (tiling.split == 2 and rows <= 32)
-        if one_wave and tiling.split * tiling.teams <= inputs // recipe.stage_k and recipe.source(tiling, outputs):
+    mainloop, blocks = mainloop_for(parse(family), torch.bfloat16), {}
+    for tiling in tilings_for(rows, parse(family).dynamic, mainloop.instruction.w_in_registers):
+        count = cdiv(rows, tiling.block_m) * cdiv(outputs, tiling.block_n) * tiling.split_k
+        one_wave = tiling.split_k == 1 or count <= SMS * tiling.resident or (tiling.split_k == 2 and rows <= 32)
+        if (
+            one_wave
+            and tiling.split_k * tiling.slices <= inputs // mainloop.stage_k
+            and source_of(family, tiling, outputs)
+        ):
             blocks[tiling] = count
     enough = min(90, max(blocks.values()) // 4)
     return [tiling for tiling, count in blocks.items() if count >= enough and (count <= 900 or rows > 256)]
@@ -90,7 +95,7 @@ def candidates(family: str, rows: int, inputs: int, outputs: int) -> list[Tiling
 
 def compile_all() -> None:
     cases = itertools.product(FAMILIES, ROWS, SHAPES)
-    texts = {recipe_of(f).source(t, n).text for f, rows, (k, n) in cases for t in candidates(f, rows, k, n)}
+    texts = {source_of(f, t, n).text for f, rows, (k, n) in cases for t in candidates(f, rows, k, n)}
     print(len(texts), "kernels", flush=True)
     with multiprocessing.get_context("fork").Pool() as pool:
         pool.starmap(compiler.cubin, [(text, "sm_90a") for text in texts], 4)
@@ -100,14 +105,15 @@ def measure(family: str, inputs: int, outputs: int) -> Iterator[tuple[int, Tilin
     device = torch.device("cuda", 0)
     problem = Problem(parse(family), (outputs, inputs), torch.bfloat16, device)
     weight = encode_weight(torch.randn(problem.shape, dtype=problem.dtype, device=device), problem.scheme.weights)
-    parts, cast = registry.able(problem)[0].layout.pack(weight), input_cast(problem)
-    copies = [[part.clone() for part in parts] for _ in range(copies_for_cold_cache(weight.nbytes, device))]
+    parts = registry.able(problem)[0].layout.pack(weight)
+    count = min(48, copies_for_cold_cache(weight.nbytes, device))
+    copies = [Weight(outputs, [part.clone() for part in parts], None) for _ in range(count)]
     for rows in ROWS:
         x, first = torch.randn(rows, inputs, dtype=problem.dtype, device=device), None
         for tiling in candidates(family, rows, inputs, outputs):
-            product = Product(problem, recipe_of(family), tiling)
-            calls = [lambda copy=copy, x=x, product=product: product(*cast(x), copy, None) for copy in copies[:48]]
-            y = calls[0]()
+            gemm, y = Gemm(Config(problem, tiling)), x.new_empty((rows, outputs))
+            calls = [functools.partial(gemm, Operand(x), [copy], y) for copy in copies]
+            calls[0]()
             first = y if first is None else first
             if not float((y - first).abs().max()) < 0.5 * inputs**0.5:
                 raise ArithmeticError(f"{family}, {rows} x {inputs} x {outputs}: {tiling} differs from the first")
@@ -118,8 +124,7 @@ def measure(family: str, inputs: int, outputs: int) -> Iterator[tuple[int, Tilin
 def is_clean(family: str, tiling: Tiling) -> bool:
     """Whether the whole family compiles in this tiling without spills or serialized tensor core instructions."""
     for scheme, dtype in [(family, torch.bfloat16), *((member, torch.float16) for member in FAMILIES[family])]:
-        recipe = recipe_of(scheme, dtype)
-        source = recipe.source(recipe.fitted(tiling, 4096), 4096)
+        source = source_of(scheme, tiling.fitted(mainloop_for(parse(scheme), dtype), 4096), 4096, dtype)
         if source and re.search(r"[1-9]\d* bytes spill|serialized", compiler.build(source.text, "sm_90a")[1]):
             return False
     return True

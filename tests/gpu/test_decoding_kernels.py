@@ -12,8 +12,10 @@ from thinbit.kernels.decoding.sources import Heads
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.decoding import run
-from thinbit.kernels.gemm.sm90 import fused
-from thinbit.kernels.gemm.sm90.fused import HalfNormed
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Operand
+from thinbit.kernels.gemm.sm90 import decode_tilings
+from thinbit.kernels.gemm.sm90.bind import gather_rows
 from thinbit.llm import fused_layers
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
@@ -22,6 +24,16 @@ ON_HOPPER = pytest.mark.skipif(
 )
 FUSED = ["float", *NATIVE]
 WEIGHT_ONLY = [scheme for scheme in NATIVE if "+" not in scheme]
+
+
+@pytest.fixture(params=["small", "pipelined"])
+def either_gemm(request, monkeypatch):
+    """These shapes get small_gemm.cu, unless it is taken away."""
+    if request.param == "pipelined":
+        monkeypatch.setattr(decode_tilings, "small_config", lambda *_: None)
+    registry.bind_fused.cache_clear()
+    yield
+    registry.bind_fused.cache_clear()
 
 
 def linear(inputs, outputs, scheme, dtype):
@@ -47,7 +59,7 @@ def assert_close(actual, expected, rounding):
 @ON_HOPPER
 @pytest.mark.parametrize("one_row", [True, False])
 @pytest.mark.parametrize("scheme", FUSED)
-def test_fused_products_match_float64_on_ragged_shapes(scheme, one_row):
+def test_fused_gemms_match_float64_on_ragged_shapes(scheme, one_row, either_gemm):
     width, inner = (1152, 384) if "+" in scheme else (1096, 200)
     count = 1 if one_row else (2, 8, 13, 17, 32)[FUSED.index(scheme) % 5]
     for dtype in (torch.bfloat16, torch.float16)[: 1 + (FUSED.index(scheme) % 2 == one_row)]:
@@ -63,14 +75,14 @@ def test_fused_products_match_float64_on_ragged_shapes(scheme, one_row):
         assert (normed.squares is not None) == (dtype == torch.bfloat16)
         factor = (expected.square().mean(1, keepdim=True) + 0.1).rsqrt()
         left = 1.0 if normed.squares is None else factor
-        assert_close(normed.x * left, expected * factor * gains, rounding)
+        assert_close(normed.values * left, expected * factor * gains, rounding)
 
         guarded = torch.full((count + 1, 304), torch.nan, device="cuda", dtype=dtype)
         y = fused_layers.project(qkv, normed, guarded[:count, :301])
-        assert_close(y, torch.cat([exact(layer, normed.x, left) for layer in qkv], 1), rounding)
+        assert_close(y, torch.cat([exact(layer, normed.values, left) for layer in qkv], 1), rounding)
         assert guarded[count].isnan().all() and guarded[:, 301:].isnan().all()
         for layers in (gate_up, [joined]):
-            gate, up = torch.cat([exact(layer, normed.x, left) for layer in layers], 1).chunk(2, 1)
+            gate, up = torch.cat([exact(layer, normed.values, left) for layer in layers], 1).chunk(2, 1)
             y = fused_layers.gate(layers, normed)
             assert_close(y, silu(gate) * up, 3 * rounding)
             assert torch.equal(y, fused_layers.gate(layers, normed))
@@ -79,14 +91,14 @@ def test_fused_products_match_float64_on_ragged_shapes(scheme, one_row):
 @ON_HOPPER
 @pytest.mark.parametrize("family", ["float", "fp8", "mxfp6", "mxfp4", "int4", "fp8+fp8", "int4+fp8"])
 def test_tilings_of_llama_8b(family):
-    """At its real shapes, where the ring goes round many times."""
+    """At its real shapes, where the pipeline's stages are reused many times."""
     qkv, out = linear(4096, 6144, family, torch.bfloat16), linear(4096, 4096, family, torch.bfloat16)
     gate_up, down = linear(4096, 28672, family, torch.bfloat16), linear(14336, 4096, family, torch.bfloat16)
     rounding, gains = precision(family, torch.bfloat16), torch.ones(4096, **BF16)
     for rows in (1, 7, 16, 30):
         x = torch.randn(rows, 4096, **BF16)
-        assert_close(fused_layers.project([qkv], HalfNormed(x)), exact(qkv, x), rounding)
-        (gate, up), inner = exact(gate_up, x).chunk(2, 1), fused_layers.gate([gate_up], HalfNormed(x))
+        assert_close(fused_layers.project([qkv], Operand(x)), exact(qkv, x), rounding)
+        (gate, up), inner = exact(gate_up, x).chunk(2, 1), fused_layers.gate([gate_up], Operand(x))
         assert_close(inner, silu(gate) * up, 3 * rounding)
         for layer, operand in ((out, x), (down, inner)):
             hidden = torch.zeros_like(x)
@@ -97,29 +109,29 @@ def test_tilings_of_llama_8b(family):
 @ON_HOPPER
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("scheme", WEIGHT_ONLY)
-def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_scales(scheme, dtype):
+def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_scales(scheme, dtype, either_gemm):
     layer = nn.Linear(296, 200, bias=False, device="cuda", dtype=dtype).requires_grad_(False)
     reach = 2 if dtype == torch.float16 else 9
     by_row, by_column = torch.logspace(-reach, reach, 200, device="cuda"), torch.logspace(-2, 0, 296, device="cuda")
     layer.weight.copy_(torch.randn(200, 296, device="cuda") * by_row[:, None] * by_column)
     thinbit.quantize(layer, scheme)
     expected, picked = layer.encoded().decode(), torch.empty(200, 296, device="cuda", dtype=dtype)
-    fused.pick_rows(layer.header.scheme, layer.stored_parts(), torch.arange(200, device="cuda").flip(0), picked)
+    gather_rows(layer.header.scheme, layer.stored_parts(), torch.arange(200, device="cuda").flip(0), picked)
     results = [picked.flip(0).float()]
     for size in (1.0, 2.0 ** (-3 * reach), 2.0 ** (2 * reach)):
         rows = torch.eye(296, device="cuda", dtype=dtype)[:, None] * size
-        results.append(torch.cat([fused_layers.project([layer], HalfNormed(x)) for x in rows]).T.float() / size)
+        results.append(torch.cat([fused_layers.project([layer], Operand(x)) for x in rows]).T.float() / size)
     floor = expected.abs().amax(1, keepdim=True) * 2**-20 + (2**-18 if dtype == torch.float16 else 0)
     for result in results:
         assert ((result - expected).abs() <= 2 * torch.finfo(dtype).eps * expected.abs() + floor).all()
 
 
 @ON_HOPPER
-def test_a_row_of_nan_stays_in_its_row():
+def test_a_row_of_nan_stays_in_its_row(either_gemm):
     layers, x = [linear(256, 128, "int4", torch.bfloat16)], torch.randn(3, 256, **BF16)
-    expected = fused_layers.gate(layers, HalfNormed(x))
+    expected = fused_layers.gate(layers, Operand(x))
     x[1, 9] = torch.nan
-    y = fused_layers.gate(layers, HalfNormed(x))
+    y = fused_layers.gate(layers, Operand(x))
     assert y[1].isnan().all() and torch.equal(y[::2], expected[::2])
 
 

@@ -89,14 +89,14 @@ def test_attention_keeps_a_nan_in_its_own_image_and_8_bits_ignore_a_large_channe
 
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
 def test_products_of_many_rows_match_float64_in_each_tiling(scheme, monkeypatch):
-    from thinbit.kernels.gemm.sm90 import bind, tilings
+    from thinbit.kernels.gemm.sm90 import tilings
 
     layer = torch.nn.Linear(1040, 1100 + 4 * ("fast" in scheme), device=CUDA, dtype=torch.bfloat16).requires_grad_(
         False
     )
     thinbit.quantize(layer, scheme)
     for rows, tiling in enumerate(tilings.WAVE_COSTS, 5001):
-        monkeypatch.setattr(bind, "fewest_waves", lambda *_, tiling=tiling, **__: tiling)
+        monkeypatch.setattr(tilings, "fewest_waves", lambda *_, tiling=tiling, **__: tiling)
         x = random(rows, 1040)
         rounded = thinbit.encode(x, scheme.split("+")[0]).decode(torch.float64)
         assert row_error(layer(x), rounded @ layer.encoded().decode(torch.float64).T + layer.bias) < 0.01

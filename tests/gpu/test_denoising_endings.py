@@ -12,18 +12,20 @@ import thinbit
 from thinbit.formats.schemes import for_activations, parse
 from thinbit.kernels.denoising import plain
 from thinbit.kernels.denoising.plain import Bound, Norm, Rounded
-from thinbit.kernels.gemm.sm90.recipes import Tiling
+from thinbit.kernels.gemm.kernel import Weight
+from thinbit.kernels.gemm.sm90.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.epilogues import GATED_ADD, GELU_FP8
+from thinbit.kernels.gemm.sm90.launch import Gemm
 from thinbit.kernels.gemm.sm90.tilings import WAVE_COSTS
 
-TILINGS = pytest.mark.parametrize("tiling", [*WAVE_COSTS, Tiling(64, 1, 1), Tiling(128, 2, 2, crew=2)], ids=str)
+TILINGS = pytest.mark.parametrize("tiling", [*WAVE_COSTS, Tiling(64, 1, 1), Tiling(128, 2, 2, multicast=2)], ids=str)
 pytestmark = MARKS
 
 
-def product(scheme, ending, tiling, shape, dtype=torch.bfloat16):
+def gemm(scheme, epilogue, tiling, shape, dtype=torch.bfloat16):
     """With its first arguments, and its y in float64."""
     from thinbit.diffusion.layers import Layers
     from thinbit.kernels.denoising import rows
-    from thinbit.kernels.gemm.sm90 import by_image as products
 
     images, tokens, inputs, outputs = shape
     layer = torch.nn.Linear(inputs, outputs, device=CUDA, dtype=dtype).requires_grad_(False)
@@ -32,8 +34,8 @@ def product(scheme, ending, tiling, shape, dtype=torch.bfloat16):
     (own,), x = Layers(layer).products, random(images, tokens, inputs, dtype=dtype)
     rounded = thinbit.encode(x.flatten(0, 1), str(own.cast)).decode(torch.float64).view(x.shape)
     y = rounded @ layer.encoded().decode(torch.float64).T + layer.bias
-    arguments = rows.activate(x, None, own.cast), own.parts, own.bias
-    return products.ImageProduct(own.problem, tiling, ending), arguments, y
+    arguments = rows.activate(x, None, own.cast), [Weight(outputs, own.parts, own.bias)]
+    return Gemm(Config(own.problem, tiling, epilogue)), arguments, y
 
 
 def rounded_like(expected, left=16):
@@ -59,12 +61,12 @@ def assert_rounds(into, wide, expected, noise):
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "int8+int8"])
 def test_a_product_adds_to_each_token_once_with_its_own_images_gate(scheme, tiling):
     for shape in ((3, 301, 272, 200), (2, 4100, 1040, 1160)):
-        kernel, arguments, y = product(scheme, "adds", tiling, shape)
+        kernel, arguments, y = gemm(scheme, GATED_ADD, tiling, shape)
         for gate in (None, random(len(y), 2 * shape[3])[:, shape[3] :]):
             stream = random(len(y), shape[1] + 9, shape[3])
             expected = stream.double()
             expected[:, 4:-5] += y if gate is None else y * gate[:, None]
-            kernel.add(*arguments, stream[:, 4:-5], gate)
+            kernel(*arguments, stream[:, 4:-5], gate=gate, gate_stride=2 * shape[3])
             torch.testing.assert_close(stream.double(), expected, rtol=0.01, atol=0.06)
             assert torch.equal(stream[:, -5:].double(), expected[:, -5:])
 
@@ -92,10 +94,10 @@ def test_a_sparse_product_adds_and_float16_is_left_to_the_kernel_that_saturates(
 )
 def test_a_product_stores_its_gelu_as_codes(scheme, dtype, tiling):
     for shape in ((3, 301, 272, 208), (2, 4100, 1040, 1168)):
-        kernel, arguments, y = product(scheme, "gelu", tiling, shape, dtype)
+        kernel, arguments, y = gemm(scheme, GELU_FP8, tiling, shape, dtype)
         expected = gelu(y, approximate="tanh")
         into, wide = rounded_like(expected)
-        kernel.activate(*arguments, into)
+        kernel(*arguments, into.codes, bounded=into.bound.arguments(into.scales))
         assert_rounds(into, wide, expected, 0.01)
 
 

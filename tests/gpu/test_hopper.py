@@ -8,13 +8,14 @@ from pathlib import Path
 import hopper_cases
 import pytest
 import torch
-from hopper_cases import KERNEL_OF, precision
+from hopper_cases import KERNEL_OF, precision, problem_of
 from support import assert_is_product, mlp, quantize_with, quantized_linear, relative
 from torch import nn
 
 import thinbit
-from thinbit.kernels.gemm.kernel import Problem
-from thinbit.kernels.gemm.sm90.recipes import recipe_for
+from thinbit.kernels.gemm.kernel import Operand, Weight
+from thinbit.kernels.gemm.sm90.config import Config
+from thinbit.kernels.gemm.sm90.launch import Gemm
 from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
@@ -48,19 +49,12 @@ def test_default_kernel_matches_float64_on_ragged_shapes(scheme, dtype):
 @pytest.mark.parametrize("steps", [range(3), range(3, len(ROWS))], ids=["few", "many"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_shipped_tiling(family, steps):
-    from thinbit.kernels.gemm.sm90.bind import input_cast
-    from thinbit.kernels.gemm.sm90.product import Product
-
     _, layer = quantized_linear(4224, 1096, family, torch.bfloat16, device="cuda")
-    problem = Problem(layer.header.scheme, layer.header.shape, torch.bfloat16, layer.codes.device)
+    problem, weight = problem_of(family, (1096, 4224)), Weight(1096, layer.stored_parts(), layer.bias)
     rows_of = {tilings[step]: ROWS[step] - 5 for tilings in measured_tilings()[family].values() for step in steps}
     for tiling, rows in rows_of.items():
-        product, x = (
-            Product(problem, recipe_for(problem.scheme, problem.dtype), tiling),
-            torch.randn(rows, 4224, **BF16),
-        )
-        operands = input_cast(problem)(x)
-        y = poisoned(lambda _: product(*operands, layer.stored_parts(), layer.bias), x, 1096)  # noqa: B023
+        x, y = torch.randn(rows, 4224, **BF16), torch.full((rows, 1096), torch.nan, **BF16)
+        Gemm(Config(problem, tiling))(Operand(x), [weight], y)
         assert_is_product(y, layer, x, precision=precision(family, x.dtype))
 
 
@@ -150,7 +144,7 @@ def test_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 @pytest.mark.parametrize("case", ["run_small", "run_decoding", "run_experts", "run_denoising"])
 def test_clean_under_compute_sanitizer(tool, case):
-    code, kernels = f"import hopper_cases; hopper_cases.{case}()", Path(thinbit.__file__).parent.glob("kernels/*/*.cu")
+    code, kernels = f"import hopper_cases; hopper_cases.{case}()", Path(thinbit.__file__).parent.rglob("*.cu")
     ours = f"regex=^({'|'.join(path.stem for path in kernels)})$"
     # cuda.bindings probes the driver for functions that it may lack, which would count as errors.
     options = f"--tool {tool} --kernel-name {ours} --report-api-errors no --error-exitcode 1 --print-limit 4"

@@ -7,6 +7,8 @@ import torch
 from support import quantized_linear
 
 import thinbit
+from thinbit.formats.schemes import parse
+from thinbit.kernels.gemm.kernel import Problem
 
 KERNEL_OF = {
     scheme: kernel
@@ -31,6 +33,10 @@ CAST_FORMATS = [
 def precision(scheme, dtype):
     """Hopper's FP8 accumulator keeps about 14 bits of its largest term."""
     return max(torch.finfo(dtype).eps, 1e-5, (2**-8 if "fast" in scheme else 2**-10) if "+fp8" in scheme else 0)
+
+
+def problem_of(scheme, shape=(4096, 4096), dtype=torch.bfloat16):
+    return Problem(parse(scheme), shape, dtype, torch.device("cuda", 0))
 
 
 def some(cases, step, start=0):
@@ -103,6 +109,7 @@ def run_denoising():
     from thinbit.diffusion.stream import Stream, reach_of
     from thinbit.kernels.denoising import rows
     from thinbit.kernels.denoising.plain import Norm
+    from thinbit.kernels.gemm.sm90.epilogues import GELU_FP8
 
     torch.set_grad_enabled(False)
     for width, heads in ((144, 2), (128, 1)):
@@ -116,7 +123,7 @@ def run_denoising():
         stream = Stream(x, rows, 1)
         normed, bound = stream.read(Norm(shift, scale, 1e-6), qkv, up, reach=reach_of(rows, [qkv, up], down))
         ready = Heads(_in_own_kernel, (*qkv(normed)[0].chunk(3, -1), heads, None))
-        assert up.ending("gelu", normed)
+        assert up.with_epilogue(GELU_FP8, normed)
         stream.add(down, stream.operand(down, bound, ready, (up, normed)), gate)
         assert stream.change is None
     torch.cuda.synchronize()

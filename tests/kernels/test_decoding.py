@@ -2,63 +2,14 @@
 
 import pytest
 import torch
-from hopper_cases import NATIVE, assert_compiles, some
+from hopper_cases import assert_compiles
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thinbit.formats.schemes import parse
 from thinbit.kernels.decoding import sources
-from thinbit.kernels.gemm.kernel import Problem
-from thinbit.kernels.gemm.sm90.fused_tilings import ROWS, fused_tiling, measured_tilings
-from thinbit.kernels.gemm.sm90.recipes import Fusion, recipe_for
 
 pytest.importorskip("cuda.bindings")
 from thinbit.llm import kernel_loop
-
-
-def fused_source(name, dtype, fusion, shape, rows):
-    problem = Problem(parse(name), shape, dtype, torch.device("cuda", 0))
-    fusion, tiling = fused_tiling(problem, fusion, rows)
-    recipe = recipe_for(problem.scheme, dtype)
-    assert tiling.block_m >= rows and (tiling.split * tiling.teams - 1) * recipe.stage_k < shape[1]
-    assert fusion.ending != "gated" or tiling.block_n % 128 == 0
-    return recipe.source(tiling, shape[0], fusion)
-
-
-@pytest.mark.parametrize("family", sorted({family for family, _, _ in measured_tilings()}))
-def test_every_shipped_tiling_compiles_without_spills(family):
-    cases = [
-        (Fusion(ending), (outputs, inputs), rows)
-        for (own, rows, ending), shapes in measured_tilings().items()
-        for inputs, outputs in shapes
-        if own == family
-    ]
-    for source in some(dict.fromkeys(fused_source(family, torch.bfloat16, *case) for case in cases), 8):
-        assert_compiles(source)
-
-
-@pytest.mark.parametrize("name", NATIVE)
-def test_every_scheme_compiles_without_spills(name):
-    cases = [
-        (torch.bfloat16, Fusion("normed", 3), (6144, 4096), 1),
-        (torch.float16, Fusion("gated", 2), (28672, 4096), 1),
-        (torch.bfloat16, Fusion("residual"), (4096, 14336), 16),
-    ]
-    for case in some(cases, 3, NATIVE.index(name)):
-        assert_compiles(fused_source(name, *case))
-
-
-@given(
-    name=st.sampled_from(["float", *NATIVE]),
-    ending=st.sampled_from(["normed", "gated", "residual"]),
-    tiles=st.integers(1, 50) | st.integers(1, 5000),
-    eights=st.integers(1, 100) | st.integers(1, 20_000),
-)
-def test_any_shape_gets_a_tiling(name, ending, tiles, eights):
-    for rows in (*ROWS, 3):
-        assert (
-            fused_source(name, torch.bfloat16, Fusion(ending), (64 * tiles, 8 * eights), rows).shared_bytes < 228 << 10
-        )
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from hopper_cases import assert_compiles
+from hopper_cases import assert_compiles, problem_of
 
 from thinbit.formats.schemes import for_activations, parse
 from thinbit.kernels.denoising import sources
-from thinbit.kernels.gemm.sm90.recipes import recipe_for
+from thinbit.kernels.gemm.sm90.config import Config
 from thinbit.kernels.gemm.sm90.tilings import WAVE_COSTS, fewest_waves
 
 pytest.importorskip("cuda.bindings")
@@ -40,13 +40,7 @@ def test_row_kernels_compile_without_spills(width, dtype, scheme):
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
 def test_each_tiling_for_many_rows_compiles_without_spills(scheme):
     for tiling in WAVE_COSTS:
-        assert_compiles(recipe_for(parse(scheme), BF16).source(tiling, 1152))
-
-
-@pytest.mark.parametrize("ending", ["adds", "gelu"])
-def test_each_tiling_compiles_with_an_ending_without_spills(ending):
-    for tiling in WAVE_COSTS:
-        assert_compiles(recipe_for(parse("fp8+fp8"), BF16).source(tiling, 1152, by_image=ending))
+        assert_compiles(Config(problem_of(scheme, (1152, 1152)), tiling).source())
 
 
 def test_a_tiling_whose_last_wave_is_nearly_empty_is_passed_over():
@@ -57,4 +51,4 @@ def test_a_tiling_whose_last_wave_is_nearly_empty_is_passed_over():
 
 def test_images_that_each_start_a_block_get_a_tiling_that_wastes_no_rows_on_them():
     assert fewest_waves(132 * 192, 384, 132, promotes=True).block_m == 192
-    assert fewest_waves(132 * 192, 384, 132, promotes=True, images=99).block_m in (128, 256)
+    assert fewest_waves(132 * 192, 384, 132, promotes=True, batch=99).block_m in (128, 256)

@@ -5,16 +5,17 @@ from unittest import mock
 
 import pytest
 import torch
-from hopper_cases import CAST_FORMATS, KERNEL_OF, NATIVE, assert_compiles, some
+from hopper_cases import CAST_FORMATS, KERNEL_OF, NATIVE, assert_compiles, problem_of, some
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thinbit.formats.schemes import Scheme, for_activations, parse
+from thinbit.formats.schemes import for_activations, parse
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.config import Config
 from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
-from thinbit.kernels.gemm.sm90.grouped import sources as experts
-from thinbit.kernels.gemm.sm90.recipes import recipe_for, widening_source
+from thinbit.kernels.gemm.sm90.grouped import run as grouped
+from thinbit.kernels.gemm.sm90.mainloops import dequantizer, mainloop_for
 from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings, ranked
 from thinbit.kernels.quantize.sources import DTYPES, Cast
 
@@ -24,46 +25,47 @@ from thinbit.kernels.jit import compiler
 
 @pytest.mark.parametrize("family", measured_tilings())
 def test_every_shipped_tiling_compiles_without_spills(family):
-    recipe = recipe_for(parse(family), torch.bfloat16)
     for tiling in some(sorted({tiling for each in measured_tilings()[family].values() for tiling in each}), 10):
-        assert_compiles(recipe.source(tiling, 4096))
+        assert_compiles(Config(problem_of(family), tiling).source())
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp6", "nvfp4", "int4:g32"])
 def test_shortened_tilings_compile_without_spills(name):
-    recipe = recipe_for(parse(name), torch.bfloat16)
     tilings = {
-        ranked(parse(name), recipe, (outputs, 4096), ROWS.index(256))[0].shortened(rows)
+        ranked(problem_of(name, (outputs, 4096)), ROWS.index(256))[0].shortened(rows)
         for outputs in (4096, 28672)
         for rows in (150, 190, 220)
     }
     assert {tiling.block_m for tiling in tilings} - {64, 128, 256}
     for tiling in some(sorted(tilings), 3):
-        assert_compiles(recipe.source(tiling, 4096))
+        assert_compiles(Config(problem_of(name), tiling).source())
 
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_every_scheme_compiles_without_spills(name):
     scheme, turn = parse(name), NATIVE.index(name)
     for dtype, step in some(((torch.bfloat16, 0), (torch.float16, 4), (torch.float16, len(ROWS) - 1)), 3, turn):
-        recipe = recipe_for(scheme, dtype)
-        assert_compiles(recipe.source(ranked(scheme, recipe, (4096, 4096), step)[0], 4096))
+        problem = problem_of(name, dtype=dtype)
+        assert_compiles(Config(problem, ranked(problem, step)[0]).source())
     if scheme.dynamic:
         cast = Cast(for_activations(scheme.activations), 14336, torch.bfloat16)
         by_row = cast.quantize_rows(feeds_product=True, interleaved="int4" in name)
         assert_compiles(cast.quantize_groups(feeds_product=True) if cast.spec.group else by_row)
     else:
-        sources = [widening_source(scheme, torch.bfloat16), widening_source(scheme, torch.float16, "pick_rows")]
-        cuts = dict.fromkeys(experts.cut_for(2**power, 128, (1536, 2048)) for power in range(16))
-        sources += [experts.product(scheme, dtype, 128, cut) for cut in cuts for dtype in DTYPES[1:]]
+        sources = [
+            dequantizer("dequantize_tiles", scheme, torch.bfloat16),
+            dequantizer("gather_rows", scheme, torch.float16),
+        ]
+        tilings = dict.fromkeys(grouped.tiling_for(2**power, 128, (1536, 2048)) for power in range(16))
+        sources += [grouped.gemm_source(scheme, dtype, 128, tiling) for tiling in tilings for dtype in DTYPES[1:]]
         for source in some(sources, 11, turn):
             assert_compiles(source)
 
 
-def test_the_kernels_around_a_product_of_experts_compile():
-    assert_compiles(experts.sort_rows(MAX_EXPERTS))
-    assert_compiles(experts.combine(torch.bfloat16, torch.float32, 8))
-    assert_compiles(experts.combine(torch.float16, torch.float16, 2))
+def test_the_kernels_around_a_grouped_gemm_compile():
+    assert_compiles(grouped.sort_source(MAX_EXPERTS))
+    assert_compiles(grouped.combine_source(torch.bfloat16, torch.float32, 8))
+    assert_compiles(grouped.combine_source(torch.float16, torch.float16, 2))
 
 
 @pytest.mark.parametrize("name", CAST_FORMATS)
@@ -80,15 +82,15 @@ def test_casts_compile_for_every_gpu_that_they_claim(name):
     name=st.sampled_from(NATIVE), outputs=st.integers(1, 300_000), inputs=st.integers(1, 2000) | st.integers(1, 65536)
 )
 def test_any_shape_gets_tilings_that_leave_no_block_without_work(name, outputs, inputs):
-    recipe = recipe_for(parse(name), torch.float16)
+    stage_k = mainloop_for(parse(name), torch.float16).stage_k
     for step in range(len(ROWS)):
-        tilings = ranked(parse(name), recipe, (outputs, inputs), step)
-        assert tilings and all((t.split * t.teams - 1) * recipe.stage_k < inputs for t in tilings)
+        tilings = ranked(problem_of(name, (outputs, inputs), torch.float16), step)
+        assert tilings and all((t.split_k * t.slices - 1) * stage_k < inputs for t in tilings)
 
 
 def test_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("THINBIT_CACHE_DIR", str(tmp_path))
-    text = widening_source(Scheme(parse("int8").weights), torch.float16).text
+    text = dequantizer("dequantize_tiles", parse("int8"), torch.float16).text
     binary = compiler.cubin(text, "sm_90a")
     (file,) = (tmp_path / "kernels").iterdir()
     file.write_bytes(file.read_bytes()[:-9])
@@ -140,23 +142,23 @@ def test_experts_get_the_grouped_kernel_or_a_reason(monkeypatch, scheme, inputs,
     assert why in reason if why else (route, reason) == (((None, "hopper_grouped"),), None)
 
 
-def test_autoquant_compiles_ahead_the_very_products_that_it_will_load(monkeypatch):
-    from thinbit.autotune.capture import problem_of
+def test_autoquant_compiles_ahead_the_very_gemms_that_it_will_load(monkeypatch):
+    from thinbit.autotune import capture
     from thinbit.autotune.stopwatch import Stopwatch
     from thinbit.autotune.subject import Clock
-    from thinbit.kernels.gemm.sm90 import bind, product
+    from thinbit.kernels.gemm.sm90 import bind
     from thinbit.measure.cache import Shape
 
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
     built, loaded = [], set()
     monkeypatch.setattr(compiler, "build", lambda source, _: built.append(source) or (b"code", ""))
-    monkeypatch.setattr(product, "load", lambda source, *_: loaded.add(source.text) or mock.Mock())
+    monkeypatch.setattr(bind, "_gemm", lambda config: loaded.add(config.source().text) or mock.Mock())
     stopwatch, schemes = Stopwatch(torch.device("cpu"), Clock(None)), [parse("int4"), parse("fp8+fp8")]
     stopwatch.device = torch.device("cuda", 0)
     shapes = [Shape(rows=rows, in_features=4096, out_features=1024, dtype="bfloat16", bias=False) for rows in (1, 200)]
     for _ in range(2):
         stopwatch.compile_ahead(shapes, schemes)
     for shape, scheme, rank in itertools.product(shapes, schemes, range(3)):
-        bind.products(problem_of(shape, scheme, stopwatch.device), rank)(shape.rows)
+        bind.bind(capture.problem_of(shape, scheme, stopwatch.device), rank=rank)(torch.empty(shape.rows, 0), [], None)
     assert sorted(built) == sorted(loaded) and len(built) > 4

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import thinbit
-from thinbit.kernels.gemm.sm90.units import TILED
+from thinbit.kernels.gemm.sm90.layout import TILED
 
 FORMATS = [
     *("int8", "int8:g32", "fp8:tensor", "fp8:block", "int4", "int4:g32", "int4:g64:sym", "int4:row", "int4:tensor"),

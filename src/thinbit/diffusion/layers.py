@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from thinbit.formats.schemes import Spec, for_activations
-from thinbit.kernels.denoising.plain import Operand
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import CANONICAL, Problem
-from thinbit.kernels.gemm.sm90.recipes import ImageEnding
+from thinbit.kernels.gemm.kernel import CANONICAL, Epilogue, Fusion, Operand, Problem, Weight
+from thinbit.kernels.gemm.sm90.epilogues import STORE
 from thinbit.nn import ops
 from thinbit.nn.layers import QuantLinear
 
-CODES_KERNEL = "hopper_8bit"
 JOINED = "_thinbit_joined"
 """On a parameter's storage: the tensor that it is a part of."""
 
@@ -37,17 +35,10 @@ class Layers:
     def __call__(self, x: Operand) -> list[Tensor]:
         return [y for product in self.products for y in product(x).split(product.widths, -1)]
 
-    def ending(self, ending: ImageEnding, x: Operand) -> Callable[..., None] | None:
-        """One layer's product of x with that ending, if it can have it. It takes `ImageProduct`'s other arguments."""
-        if x.scales is None:
-            return None
-        from thinbit.kernels.gemm.sm90.by_image import image_product
-
+    def with_epilogue(self, epilogue: Epilogue, x: Operand) -> Callable[..., None] | None:
+        """One layer's GEMM of x, if it can have that epilogue. It takes y, and the epilogue's arguments."""
         (own,) = self.products
-        product = image_product(own.problem, ending, *x.values.shape[:2])
-        if product is None:
-            return None
-        return functools.partial(product.add if ending == "adds" else product.activate, x, own.parts, own.bias)
+        return None if x.scales is None else own.with_epilogue(epilogue, x)
 
 
 def common_cast(readers: Sequence["Layers | _Product"]) -> Spec | None:
@@ -74,25 +65,27 @@ class _Product:
                 header.key,
                 Problem(header.scheme, header.shape, first._like.dtype, first._like.device),
             )
-            takes_codes = any(kernel.name == CODES_KERNEL for kernel in registry.able(self.problem))
+            self.route = header.route
+            takes_codes = header.layout == CANONICAL.name and registry.fusing_kernel(self.problem, self.route, 1)
             spec = for_activations(header.scheme.activations) if takes_codes else None
-            self.cast = spec if spec and spec.cover == "row" and header.layout == CANONICAL.name else None
+            self.cast = spec if spec and spec.cover == "row" else None
+
+    def with_epilogue(self, epilogue: Epilogue, x: Operand) -> Callable[..., None] | None:
+        batch, tokens, _ = x.values.shape
+        run = registry.bind_fused(self.problem, self.route, Fusion(epilogue, tokens, batch=batch))
+        return run and functools.partial(run, x, [Weight(sum(self.widths), self.parts, self.bias)])
 
     def __call__(self, x: Operand) -> Tensor:
         if x.scales is not None:
-            codes = x.values.flatten(0, 1)
-            y: Tensor = _for_codes(self.problem)(len(codes))(codes, x.scales, self.parts, self.bias)
-            return y.view(*x.values.shape[:2], -1)
+            rows = Operand(x.values.flatten(0, 1)[None], x.scales)
+            y = x.values.new_empty((*x.values.shape[:2], sum(self.widths)), dtype=self.problem.dtype)
+            store = self.with_epilogue(STORE, rows)
+            assert store is not None
+            store(y)
+            return y
         if self.key is None:
             return linear(x.values, self.parts[0], self.bias)
         return ops.linear(x.values, self.parts, self.bias, self.key)
-
-
-@functools.cache
-def _for_codes(problem: Problem) -> Callable[[int], Any]:
-    from thinbit.kernels.gemm.sm90.bind import products
-
-    return products(problem)
 
 
 def _kind(layer: Any) -> object:

@@ -13,6 +13,7 @@ from thinbit.diffusion.attention import Heads
 from thinbit.diffusion.layers import Layers, common_cast
 from thinbit.kernels.denoising import plain
 from thinbit.kernels.denoising.plain import Bound, Change, Norm, Operand, Rounded
+from thinbit.kernels.gemm.sm90.epilogues import GATED_ADD, GELU_FP8
 
 
 def reach_of(rows: Any, layers: Sequence[Layers], then: Layers) -> Tensor | None:
@@ -50,8 +51,8 @@ class Stream:
         self.read(None)
 
     def add(self, layer: Layers, operand: Operand, gate: Tensor | None = None) -> None:
-        if adding := layer.ending("adds", operand):
-            adding(self.x, gate)
+        if adding := layer.with_epilogue(GATED_ADD, operand):
+            adding(self.x, gate=gate, gate_stride=0 if gate is None else gate.stride(0))
         else:
             self.change = Change(layer(operand)[0], gate)
 
@@ -64,7 +65,7 @@ class Stream:
     ) -> Operand:
         """For `layer`: the result of attention, and beside it the GELU of `up`'s product. `bound` covers both."""
         bound = None if heads and not heads.rounds else bound
-        activating = bound and up and up[0].ending("gelu", up[1])
+        activating = bound and up and up[0].with_epilogue(GELU_FP8, up[1])
         if bound and (activating or not up):
             size, left = self.x.shape[:2], self.x.shape[2] if heads else 0
             codes = self.x.new_empty((*size, layer.last.in_features), dtype=torch.uint8)
@@ -72,7 +73,7 @@ class Stream:
             if heads:
                 heads.attend(Rounded(codes[..., :left], scales, bound))
             if activating:
-                activating(Rounded(codes[..., left:], scales, bound))
+                activating(codes[..., left:], bounded=bound.arguments(scales))
             return Operand(codes, scales)
         operand: Operand = self.rows.activate(heads and heads.attend(), up and up[0](up[1])[0], layer.cast)
         return operand

@@ -1,33 +1,30 @@
-"""A decoding step's products on a GPU: fused with what surrounds them where they can be, and else one by one."""
+"""A decoding step's GEMMs on a GPU. Each takes the norm, SwiGLU or residual beside it as its epilogue where it can."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.kernels.decoding.run import add_norm, swiglu
-from thinbit.kernels.gemm.sm90 import fused
-from thinbit.kernels.gemm.sm90.fused import HalfNormed as HalfNormed
-from thinbit.kernels.gemm.sm90.fused import Weight
-from thinbit.kernels.gemm.sm90.fused_tilings import ROWS
-from thinbit.kernels.gemm.sm90.units import TILED
-from thinbit.kernels.jit.launch import aligned
-from thinbit.nn.layers import QuantEmbedding, QuantLinear
+from thinbit.kernels.gemm.kernel import Operand
+from thinbit.kernels.gemm.sm90.bind import gather_rows
+from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU, squares_for
+from thinbit.kernels.gemm.sm90.layout import TILED
+from thinbit.nn.fused import FusedGemm
+from thinbit.nn.layers import QuantEmbedding
 
-FUSING_KERNELS = ("hopper_weight_only", "hopper_widen", "hopper_8bit", "hopper_int4_fp8")
-"""The routes whose layout and arithmetic the fused products share."""
-
+HalfNormed = Operand
 Layers = Sequence[nn.Linear]
 
 
 def notes(groups: Sequence[tuple[Layers, bool]], rows: int) -> tuple[str, ...]:
     """`groups` are the layers of each GEMM in a step, and whether SwiGLU follows them."""
-    reasons = [_obstacle(layers, rows, gated=gated) for layers, gated in groups]
+    obstacles = Counter(FusedGemm(layers, SWIGLU if gated else NORM, rows).obstacle for layers, gated in groups)
     return tuple(
-        f"{reasons.count(reason)} of {len(groups)} products run apart from their norm, SwiGLU or residual: {reason}."
-        for reason in dict.fromkeys(reasons)
-        if reason
+        f"{count} of {len(groups)} GEMMs run apart from their norm, SwiGLU or residual: {obstacle.value}."
+        for obstacle, count in obstacles.items()
+        if obstacle
     )
 
 
@@ -37,35 +34,45 @@ def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
         values: Tensor = table(ids)
         return values.contiguous()
     out = like.new_empty((len(ids), len(like)))
-    fused.pick_rows(table.header.scheme, [aligned(part) for part in table.stored_parts()], ids.long(), out)
+    gather_rows(table.header.scheme, table.stored_parts(), ids.long(), out)
     return out
 
 
-def project(layers: Layers, x: HalfNormed, out: Tensor | None = None) -> Tensor:
+def project(layers: Layers, x: Operand, out: Tensor | None = None) -> Tensor:
     """The layers' results, side by side."""
-    if _obstacle(layers, len(x.x)):
-        return side_by_side(layers, x.x) if out is None else out.copy_(side_by_side(layers, x.x))
-    out = x.x.new_empty((len(x.x), sum(layer.out_features for layer in layers))) if out is None else out
-    fused.normed(_scheme(layers[0]), [_weight(layer) for layer in layers], x, out)
-    return out
+    gemm = FusedGemm(layers, NORM, len(x.values))
+    if not gemm.obstacle:
+        return gemm(x, out)
+    y = side_by_side(layers, x.values)
+    return y if out is None else out.copy_(y)
 
 
-def gate(layers: Layers, x: HalfNormed) -> Tensor:
-    if _obstacle(layers, len(x.x), gated=True):
-        return gate_apart(layers, x.x)
-    return fused.gated(_scheme(layers[0]), [_weight(layer) for layer in layers], x)
+def gate(layers: Layers, x: Operand) -> Tensor:
+    gemm = FusedGemm(layers, SWIGLU, len(x.values))
+    return gate_apart(layers, x.values) if gemm.obstacle else gemm(x)
 
 
 def add(
-    layer: nn.Linear, x: Tensor, hidden: Tensor, gains: Tensor, epsilon: float, *, then: Layers, gated: bool = False
-) -> HalfNormed:
+    layer: nn.Linear,
+    x: Tensor,
+    hidden: Tensor,
+    norm_weight: Tensor,
+    epsilon: float,
+    *,
+    then: Layers,
+    gated: bool = False,
+) -> Operand:
     """Adds the layer's result to `hidden`, and returns the input of the layers that come `then`."""
-    if _obstacle((layer,), len(x)):
-        return HalfNormed(add_norm(hidden, layer(x).contiguous(), gains, epsilon))
-    if hidden.dtype == torch.bfloat16 and not _obstacle(then, len(x), gated=gated):
-        return fused.add_and_half_norm(_scheme(layer), _weight(layer), x, hidden, gains, epsilon)
-    fused.add(_scheme(layer), _weight(layer), x, hidden)
-    return HalfNormed(add_norm(hidden, None, gains, epsilon))
+    gemm = FusedGemm((layer,), RESIDUAL, len(x))
+    if gemm.obstacle:
+        return Operand(add_norm(hidden, layer(x).contiguous(), norm_weight, epsilon))
+    # Until it is divided by its rms, the weighted hidden state may be too large for float16.
+    if hidden.dtype == torch.bfloat16 and not FusedGemm(then, SWIGLU if gated else NORM, len(x)).obstacle:
+        weighted, squares = torch.empty_like(hidden), squares_for(hidden)
+        gemm(Operand(x), hidden, norm_weight=norm_weight, weighted=weighted, squares=squares)
+        return Operand(weighted, squares=squares, epsilon=epsilon)
+    gemm(Operand(x), hidden, norm_weight=None, weighted=None, squares=None)
+    return Operand(add_norm(hidden, None, norm_weight, epsilon))
 
 
 def side_by_side(layers: Layers, x: Tensor) -> Tensor:
@@ -76,32 +83,3 @@ def side_by_side(layers: Layers, x: Tensor) -> Tensor:
 def gate_apart(layers: Layers, x: Tensor) -> Tensor:
     results = [layer(x).contiguous() for layer in layers]
     return swiglu(*(results[0].chunk(2, 1) if len(layers) == 1 else results))
-
-
-def _obstacle(layers: Layers, rows: int, *, gated: bool = False) -> str | None:
-    weights = [_weight(layer) for layer in layers]
-    if torch.cuda.get_device_capability(weights[0].parts[0].device) != (9, 0):
-        return "fusing them needs compute capability 9.0, as in an H100 or H200"
-    if rows > ROWS[-1]:
-        return f"the batch has more than {ROWS[-1]} rows"
-    if len({_scheme(layer) for layer in layers}) > 1:
-        return "q/k/v or gate/up differ in their schemes"
-    for layer in layers:
-        if isinstance(layer, QuantLinear) and not layer.header.route[0][1].startswith(FUSING_KERNELS):
-            return f"they are on {layer.header.route[0][1]}"
-    tensors = [tensor for weight in weights for tensor in (*weight.parts, weight.bias) if tensor is not None]
-    if not all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in tensors):
-        return "their weights are not contiguous, or do not start on 16 bytes"
-    if gated and len(layers) == 1 and weights[0].outputs % 128:
-        return "gate and up are one layer, whose halves are not multiples of 64"
-    return None
-
-
-def _scheme(layer: nn.Linear) -> Scheme:
-    return layer.header.scheme if isinstance(layer, QuantLinear) else Scheme(FLOAT)
-
-
-def _weight(layer: nn.Linear) -> Weight:
-    return Weight(
-        layer.out_features, layer.stored_parts() if isinstance(layer, QuantLinear) else [layer.weight], layer.bias
-    )

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from thinbit.kernels.decoding.run import Attention, Layer, Sampler, add_norm
 from thinbit.kernels.decoding.sources import Heads
-from thinbit.kernels.gemm.sm90.fused import HalfNormed
 from thinbit.llm import fused_layers
+from thinbit.llm.fused_layers import HalfNormed
 from thinbit.llm.kv_cache import Cache
 from thinbit.llm.llama import Llama
 

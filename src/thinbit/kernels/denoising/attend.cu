@@ -9,7 +9,7 @@
 // queries and keys are int8 from pack_heads.cu. With CODES the result is fp8: no mean of values passes their bound.
 #include "denoising/tokens.cuh"
 #include "gemm/sm90/ptx.cuh"
-#include "gemm/sm90/rounding.cuh"
+#include "gemm/sm90/bounded_scale.cuh"
 
 struct Arguments {
     TensorMap maps[3];
@@ -17,7 +17,7 @@ struct Arguments {
     const float *query_scales, *key_scales;
     const int* key_counts;  // if given, each batch attends to only this many of its keys
     void* out;
-    Rounding rounding;
+    BoundedScale bounded;
     int batch, heads, queries, keys;
     int out_stride;  // with CODES
     float factor;    // with log2(e)
@@ -61,7 +61,7 @@ struct Job {
 template <int PART, int BYTES> DEVICE void copy_tile(u8 (&to)[BYTES], const Arguments& args, const Job& job, int token, Barrier& landed) {
     landed.arrive_expecting(BYTES);
     if constexpr (EIGHT_BIT && PART < 2) {
-        copy_bytes(to, args.packed[PART] + (job.first_packed_tile(args) * KEYS + token) * ROW_BYTES, BYTES, landed, cache_policy(false));
+        bulk_copy(to, args.packed[PART] + (job.first_packed_tile(args) * KEYS + token) * ROW_BYTES, BYTES, landed, cache_policy(false));
     } else {
         UNROLLED for (int box = 0; box < BOXES; ++box)
             asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];" ::
@@ -101,15 +101,6 @@ template <int ROWS, bool PACKED> struct Tile {
 DEVICE float two_to(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
-}
-
-// Of four neighbouring lanes, lane i gets every lane's word i.
-DEVICE void transpose_in_quad(u32 (&words)[4], int lane) {
-    UNROLLED for (int i = 0; i < 4; ++i) {
-        const int step = 1 + i / 2, low = step == 1 ? i * 2 : i - 2;
-        const u32 got = __shfl_xor_sync(~0u, lane & step ? words[low] : words[low + step], step);
-        words[low] = lane & step ? got : words[low], words[low + step] = lane & step ? words[low + step] : got;
-    }
 }
 
 // One warpgroup's share of a job. Of every 8 columns a thread holds two, in a row and in the row 8 below.
@@ -238,10 +229,10 @@ struct Queries {
 
     // A word holds two codes of each row, and a lane gets the same piece of both.
     __device__ void store_codes(const Arguments& args, const Job& job, int query) {
-        const float scale = args.rounding.scale(job.batch), by[2] = {__fdividef(1.0f, totals[0] * scale), __fdividef(1.0f, totals[1] * scale)};
+        const float scale = args.bounded.scale(job.batch), by[2] = {__fdividef(1.0f, totals[0] * scale), __fdividef(1.0f, totals[1] * scale)};
         const u64 token = u64(job.batch) * args.queries + query;
         uint2* const row = reinterpret_cast<uint2*>(static_cast<u8*>(args.out) + token * args.out_stride) + job.head * PIECES;
-        if (job.head == 0 && lane % 4 < 2 && query + lane % 4 * 8 < args.queries) args.rounding.scales[token + lane % 4 * 8] = scale;
+        if (job.head == 0 && lane % 4 < 2 && query + lane % 4 * 8 < args.queries) args.bounded.scales[token + lane % 4 * 8] = scale;
         UNROLLED for (int first = 0; first < PIECES; first += 4) {
             u32 words[4];
             UNROLLED for (int i = 0; i < 4; ++i) {
@@ -285,7 +276,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     if (threadIdx.x == 0) {
         UNROLLED for (int i = 0; i < GROUPS; ++i) shared().q_full[i].init(1), shared().q_empty[i].init(4);
         UNROLLED for (int i = 0; i < 2 * STAGES; ++i) shared().full[i % 2][i / 2].init(1), shared().empty[i % 2][i / 2].init(4 * GROUPS);
-        publish_barriers();
+        fence_barrier_init();
         UNROLLED for (int part = EIGHT_BIT ? 2 : 0; part < 3; ++part) prefetch(args.maps[part]);
     }
     __syncthreads();

@@ -11,7 +11,8 @@ from thinbit.kernels.denoising import sources
 from thinbit.kernels.denoising.plain import Rounded
 from thinbit.kernels.denoising.rows import tokens_fields
 from thinbit.kernels.denoising.sources import Tiling
-from thinbit.kernels.jit.launch import MAP_BYTES, address, load, strided_map
+from thinbit.kernels.jit.launch import address, load, strided_map
+from thinbit.kernels.jit.structs import MAP_BYTES
 
 ATTEND, PACK = struct.Struct(f"{MAP_BYTES}s" * 3 + "9Q5if32x"), struct.Struct("10Q2I")
 _attend, _pack_heads = functools.cache(sources.attend), functools.cache(sources.pack_heads)

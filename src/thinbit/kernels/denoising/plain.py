@@ -8,14 +8,8 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, rms_norm
 
 from thinbit.formats.schemes import Spec
+from thinbit.kernels.gemm.kernel import Operand as Operand
 from thinbit.kernels.gemm.kernel import narrow
-
-
-class Operand(NamedTuple):
-    """A product's input: floats, or 8-bit codes with a scale for each token."""
-
-    values: Tensor
-    scales: Tensor | None = None
 
 
 class Bound(NamedTuple):
@@ -23,6 +17,10 @@ class Bound(NamedTuple):
 
     lengths: Tensor
     reach: Tensor | None = None
+
+    def arguments(self, scales: Tensor) -> dict[str, Tensor | None]:
+        """`BoundedScale` in bounded_scale.cuh."""
+        return {"input_norms": self.lengths, "weight_bound": self.reach, "scales": scales}
 
 
 class Rounded(NamedTuple):

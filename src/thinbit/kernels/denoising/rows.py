@@ -33,7 +33,7 @@ def modulate(
     parts = {"adds": bool(change), "gated": gate is not None, "normed": bool(norm), "measures": lengths is not None}
     function = load(_modulate(width, x.dtype, cast, **parts), x.device, MODULATE)
     fields = tokens_fields(x, added, gate, shift, scale)
-    function(batch * tokens, *fields, *map(address, (*out, lengths)), tokens, epsilon)
+    function(batch * tokens, *fields, *map(address, (*out[:2], lengths)), tokens, epsilon)
     return out
 
 
@@ -45,7 +45,7 @@ def activate(plain: Tensor | None, gated: Tensor | None, cast: Spec | None) -> O
     widths = [0 if part is None else part.shape[2] for part in (plain, gated)]
     out, (batch, tokens, _) = _operand(x, sum(widths), cast), x.shape
     function = load(_activate(*widths, x.dtype, cast), x.device, ACTIVATE)
-    function(batch * tokens, *tokens_fields(plain, gated), *map(address, out), tokens, 0)
+    function(batch * tokens, *tokens_fields(plain, gated), *map(address, out[:2]), tokens, 0)
     return out
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from thinbit.formats.schemes import Spec
-from thinbit.kernels.gemm.sm90.instructions import Instruction
+from thinbit.kernels.gemm.sm90.wgmma import Instruction
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.jit.tools import missing_tool
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -69,12 +69,66 @@ GroupedRun = Callable[[Tensor, Sequence[Tensor], Tensor], Tensor]
 """(x, stacked parts, expert ids) -> y, with a row for each id. With k ids to a row of x, it is used k times."""
 
 
+@dataclass(frozen=True)
+class Epilogue:
+    """What a GEMM does with its result. The fields after the name are all that the mainloop knows about it."""
+
+    name: str
+    """Of its file in sm90/epilogues/."""
+    by_fragment: bool = False
+    """It is a `FragmentEpilogue`, for the few rows of a decoding step. Otherwise it is a `TileEpilogue`."""
+    divides_by_rms: bool = False
+    """Each row's accumulators are divided by the rms that `Operand.squares` gives."""
+    paired: bool = False
+    """Two weights, or the halves of one, give two terms for each value of y."""
+    batched: bool = False
+    """x and y are [batch, rows, columns], and no tile spans two entries of the batch."""
+    adjacent_outputs: bool = False
+    """A thread's two outputs are neighbours, as 8-bit stores need. Only for dense 8-bit GEMMs with row scales."""
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+
+
+class Operand(NamedTuple):
+    """A GEMM's x: floats, or 8-bit codes with their `scales`."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    squares: Tensor | None = None
+    """Sums of squares, from which the GEMM finishes an RMS norm. None if x is already normed."""
+    epsilon: float = 0.0
+
+
+class Weight(NamedTuple):
+    """A layer's tensors, in its layout. A float weight is its only part."""
+
+    outputs: int
+    parts: Sequence[Tensor]
+    bias: Tensor | None
+
+
+class Fusion(NamedTuple):
+    """One launch that does more than `Run` does."""
+
+    epilogue: Epilogue
+    rows: int
+    """Of each entry of the batch."""
+    weights: int = 1
+    """Layers that share x. The problem's outputs count them all, each padded to a multiple of 64."""
+    batch: int = 1
+
+
+class FusedRun(Protocol):
+    def __call__(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> None:
+        """Writes or updates y. `epilogue` has the arguments that the epilogue's struct declares."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
     name: str
     serves: Callable[[Scheme], bool]
     """Whether the kernel is meant for a scheme at all."""
     bind: Callable[[Problem], Run]
+    """For one weight, even where the kernel is grouped."""
     refusal: Callable[[Problem], str | None] = lambda _: None
     """Why it cannot run a problem whose scheme it serves."""
     device: str | None = None
@@ -90,6 +144,8 @@ class Kernel:
     """What it would compile for an H100 at a count of rows, so that autoquant can compile many side by side."""
     bind_grouped: Callable[[Problem], GroupedRun] | None = None
     """For a grouped GEMM, which runs all experts in one launch."""
+    bind_fused: Callable[[Problem, Fusion], FusedRun | None] | None = None
+    """For a kernel that takes epilogues. It gives None where this one does not suit the problem."""
     rounding: str | None = None
     """What it rounds beyond what the scheme says. Autoquant charges this to the error budget."""
 

@@ -11,7 +11,7 @@ import torch
 
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.kernels.gemm.cpu import int4, int8, int8_columns, int8_matmul
-from thinbit.kernels.gemm.kernel import GroupedRun, Kernel, Layout, Problem
+from thinbit.kernels.gemm.kernel import FusedRun, Fusion, GroupedRun, Kernel, Layout, Problem
 from thinbit.kernels.gemm.reference import DECODED, REFERENCE
 from thinbit.kernels.gemm.sm90 import entries as hopper
 from thinbit.kernels.gemm.triton import entries as cuda
@@ -63,6 +63,28 @@ def bind_grouped(problem: Problem, name: str) -> GroupedRun | None:
     """None if that kernel runs one expert at a time."""
     bind = KERNELS[name].bind_grouped
     return bind(problem) if bind else None
+
+
+@functools.lru_cache(4096)
+def fusing_kernel(problem: Problem, route: Route, rows: int) -> Kernel | None:
+    """The kernel that runs a layer with an epilogue: the route's own, or else one that reads the same layout.
+
+    A float layer has an empty route.
+    """
+    if not route:
+        usable = problem.device.type == hopper.FLOAT.device and not hopper.FLOAT.refusal(problem)
+        return hopper.FLOAT if usable else None
+    own = KERNELS[next(name for limit, name in route if limit is None or rows <= limit)]
+    able_here = [kernel for kernel in able(problem) if kernel.bind_fused and kernel.layout == own.layout]
+    if not own.device or not able_here:
+        return None
+    return next((kernel for kernel in able_here if kernel.name == own.name), able_here[0])
+
+
+@functools.lru_cache(4096)
+def bind_fused(problem: Problem, route: Route, fusion: Fusion) -> FusedRun | None:
+    kernel = fusing_kernel(problem, route, fusion.batch * fusion.rows)
+    return kernel.bind_fused(problem, fusion) if kernel and kernel.bind_fused else None
 
 
 def layout_of(route: Route) -> Layout:

@@ -6,15 +6,14 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from thinbit.files import write_bytes
+from thinbit.kernels.jit.source import files
 from thinbit.measure import cache
 
-KERNELS = Path(__file__).parent.parent
 DIGEST_BYTES = hashlib.sha256().digest_size
 MAX_THREADS = 16
 
@@ -48,8 +47,8 @@ def compile_ahead(sources: Iterable[str], architecture: str, in_time: Callable[[
 
 def build(source: str, architecture: str) -> tuple[bytes, str]:
     """The cubin, and the compiler's report of registers, spills and warnings."""
-    files = _files()
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(files), [*files.values()], [*files]))
+    names, headers = ([text.encode() for text in texts] for texts in (files(), files().values()))
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), headers, names))
     try:
         options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
         options.append(b"--diag-suppress=177")  # not every constant is used by every variant
@@ -67,13 +66,8 @@ def build(source: str, architecture: str) -> tuple[bytes, str]:
 
 
 @functools.cache
-def _files() -> dict[bytes, bytes]:
-    return {path.relative_to(KERNELS).as_posix().encode(): path.read_bytes() for path in sorted(KERNELS.rglob("*.cu*"))}
-
-
-@functools.cache
 def _files_digest() -> str:
-    return hashlib.sha256(repr(_files()).encode()).hexdigest()
+    return hashlib.sha256(repr(files()).encode()).hexdigest()
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

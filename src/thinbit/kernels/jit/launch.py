@@ -1,90 +1,35 @@
-"""Loading a cubin and launching it on torch's current stream. The current device must be the tensors'."""
+"""Launching kernels. Importing this needs no CUDA library: the driver is imported with the first kernel."""
 
-import ctypes
 import functools
-import struct
-import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from cuda.bindings import driver
 from torch import Tensor
 
-from thinbit.kernels.jit import compiler
 from thinbit.kernels.jit.source import Source
-
-ATTRIBUTES = driver.CUlaunchAttributeID
-MAP_BYTES = 128
-WORDS = struct.Struct("5Q")
+from thinbit.kernels.jit.structs import address as address
 
 
-class Function:
-    """A loaded kernel. Its one parameter is a struct, whose fields `arguments` describes.
+class Function(Protocol):
+    """A loaded kernel. It runs on torch's current stream, and the current device must be the tensors'.
 
-    On an H100 it may start while the kernel before it still runs, so it must call `wait_for_earlier_kernels`
-    before it writes anything, or reads what that kernel may have written.
+    On an H100 it uses programmatic dependent launch: it may start while the kernel before it still runs. So it must
+    call `wait_for_earlier_kernels` before it writes anything, or reads what that kernel may have written.
     """
 
-    def __init__(self, source: Source, device: torch.device, arguments: struct.Struct) -> None:
-        major, minor = torch.cuda.get_device_capability(device)
-        binary = compiler.cubin(source.text, "sm_90a" if major == 9 else f"sm_{major}{minor}")
-        self.source, self.index, self.pack = source, device.index, arguments.pack
-        self.function = _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, binary), source.name.encode())
-        if source.shared_bytes:
-            option = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _call(driver.cuFuncSetAttribute, self.function, option, source.shared_bytes)
-        if source.shared_bytes or source.beside_products:
-            option = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            _call(driver.cuFuncSetAttribute, self.function, option, 100)
-        self.attributes: list[Any] = []
-        if major >= 9:
-            overlap = self._attribute(ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
-            overlap.value.programmaticStreamSerializationAllowed = 1
-        if source.cluster > 1:
-            size = self._attribute(ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).value.clusterDim
-            size.x, size.y, size.z = source.cluster, 1, 1
-        self.config = functools.lru_cache(256)(self._config)
+    def __call__(self, blocks: int, /, *old: Any, **arguments: Any) -> None:
+        """`arguments` are the fields of the kernel's `Arguments`."""
 
-    def __call__(self, blocks: int, *fields: bytes | float) -> None:
-        argument = ctypes.c_char_p(self.pack(*fields))
-        config = self.config(blocks, torch._C._cuda_getCurrentRawStream(self.index))
-        _call(driver.cuLaunchKernelEx, config, self.function, ctypes.addressof(argument), 0)
-
-    @functools.cached_property
+    @property
     def resident_clusters(self) -> int:
-        """How many the GPU holds at once. A cluster cannot span two of its processing clusters, so cards differ."""
-        source = self.source
-        if source.cluster > 1:
-            config = self._config(source.cluster, 0)
-            config.attrs, config.numAttrs = self.attributes[-1:], 1
-            return int(_call(driver.cuOccupancyMaxActiveClusters, self.function, config))
-        query = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        each = _call(query, self.function, source.threads, source.shared_bytes)
-        return int(each * torch.cuda.get_device_properties(self.index).multi_processor_count)
-
-    def _attribute(self, kind: Any) -> Any:
-        attribute = driver.CUlaunchAttribute()
-        attribute.id = kind
-        self.attributes.append(attribute)
-        return attribute
-
-    def _config(self, blocks: int, stream: int) -> Any:
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.source.threads, 1, 1
-        config.sharedMemBytes, config.hStream = self.source.shared_bytes, driver.CUstream(stream)
-        config.attrs, config.numAttrs = self.attributes, len(self.attributes)
-        return config
+        """How many the GPU holds at once. A cluster cannot span two of its GPCs, so cards differ."""
 
 
 @functools.cache
-def load(source: Source, device: torch.device, arguments: struct.Struct = WORDS) -> Function:
-    return Function(source, device, arguments)
+def load(source: Source, device: torch.device, old: Any = None) -> Function:
+    from thinbit.kernels.jit.driver import LoadedFunction
 
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return LoadedFunction(source, device, old)
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -95,10 +40,9 @@ def aligned(tensor: Tensor) -> Tensor:
 
 @functools.lru_cache(8192)
 def tensor_map(pointer: int, rows: int, columns: int, item_bytes: int, box_rows: int, box_bytes: int = 128) -> bytes:
-    """Describes a dense matrix to the tensor copy engine. Boxes of 128 bytes a row are swizzled in shared memory."""
-    return strided_map(
-        pointer, item_bytes, (columns, rows), (columns,), (box_bytes // item_bytes, box_rows), box_bytes == 128
-    )
+    """The TMA descriptor of a dense matrix. Boxes of 128 bytes a row are swizzled in shared memory."""
+    box = (box_bytes // item_bytes, box_rows)
+    return strided_map(pointer, item_bytes, (columns, rows), (columns,), box, swizzled=box_bytes == 128)
 
 
 @functools.lru_cache(1024)
@@ -108,53 +52,13 @@ def strided_map(
     sizes: tuple[int, ...],
     strides: tuple[int, ...],
     box: tuple[int, ...],
+    *,
     swizzled: bool,
 ) -> bytes:
     """Dimensions go from the dense one outwards, and `strides`, in items, leaves that one out.
 
-    A copy moves any items of their size. One that adds takes two bytes for a bfloat16.
+    A copy moves any items of their size. A reduction takes two bytes for a bfloat16.
     """
-    rank, swizzle = len(sizes), f"{box[0] * item_bytes}B" if swizzled else "NONE"
-    types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
-    buffer = ctypes.create_string_buffer(MAP_BYTES + 64)
-    start = -(-ctypes.addressof(buffer) // 64) * 64
-    _call(
-        _encode_map,
-        ctypes.c_void_p(start),
-        int(types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if item_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
-        rank,
-        ctypes.c_void_p(pointer),
-        struct.pack(f"{rank}Q", *sizes),
-        struct.pack(f"{rank - 1}Q", *(stride * item_bytes for stride in strides)),
-        struct.pack(f"{rank}I", *box),
-        struct.pack(f"{rank}I", *[1] * rank),
-        int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
-        int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
-        int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-    )
-    return ctypes.string_at(start, MAP_BYTES)
+    from thinbit.kernels.jit.driver import encode_map
 
-
-def _encode_map(*arguments: object) -> tuple[Any]:
-    """cuda.bindings has this function too, but does not align its result to the 64 bytes that the driver asks for."""
-    return (driver.CUresult(_driver_library().cuTensorMapEncodeTiled(*arguments)),)
-
-
-@functools.cache
-def _driver_library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
-    result = function(*arguments)
-    if result[0]:
-        if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # torch has not yet used the GPU from this thread
-            torch.cuda.set_device(torch.cuda.current_device())
-            torch.cuda.current_stream().query()
-            result = function(*arguments)
-        if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError(f"{function.__name__}: out of GPU memory")
-        if result[0]:
-            raise RuntimeError(f"{function.__name__}: {result[0].name}")
-    return result[-1]
+    return encode_map(pointer, item_bytes, sizes, strides, box, swizzled=swizzled)

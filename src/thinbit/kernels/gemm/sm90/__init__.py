@@ -1,1 +1,1 @@
-"""The H100's products: CUDA C++ on its tensor copy engine and its warpgroup matrix instructions."""
+"""GEMMs for the H100 and H200, in CUDA C++ with TMA and wgmma."""

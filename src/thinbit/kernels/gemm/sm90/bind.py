@@ -1,91 +1,89 @@
-"""From a problem to a function of x: the cast of the activations, then the product in the tiling for its rows."""
+"""From a problem to a function that runs it. Each GEMM is compiled when it is first needed."""
 
-import bisect
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 from thinbit.formats.schemes import Scheme, for_activations
-from thinbit.kernels.gemm.kernel import Problem, Run
-from thinbit.kernels.gemm.sm90.product import Product
-from thinbit.kernels.gemm.sm90.recipes import Tiling, recipe_for, widening_source
-from thinbit.kernels.gemm.sm90.tilings import ROWS, WAVE_ROWS, fewest_waves, ranked
-from thinbit.kernels.gemm.sm90.units import COLUMNS as UNIT_COLUMNS
-from thinbit.kernels.gemm.sm90.units import ROWS as UNIT_ROWS
+from thinbit.kernels.gemm.kernel import Fusion, Operand, Problem, Run, Weight
+from thinbit.kernels.gemm.sm90 import layout
+from thinbit.kernels.gemm.sm90.config import Config
+from thinbit.kernels.gemm.sm90.decode_tilings import decode_config
+from thinbit.kernels.gemm.sm90.launch import Gemm
+from thinbit.kernels.gemm.sm90.mainloops import dequantizer
+from thinbit.kernels.gemm.sm90.tilings import tiling_for
 from thinbit.kernels.jit.launch import aligned, load
 from thinbit.kernels.jit.source import Source
-from thinbit.kernels.quantize import run as casts
-from thinbit.kernels.quantize.sources import Cast
+from thinbit.kernels.quantize import run as quantizers
+
+_gemm = functools.cache(Gemm)
 
 
-def bind(problem: Problem, rank: int = 0) -> Run:
+def bind(problem: Problem, *, rank: int = 0) -> Run:
     """`rank` counts down the likeliest tilings."""
-    prepare, product = input_cast(problem), products(problem, rank)
+    outputs = problem.shape[0]
+
+    @functools.lru_cache(1024)
+    def gemm(rows: int) -> Gemm:
+        return _gemm(Config(problem, tiling_for(problem, rows, rank)))
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        return product(x.shape[0])(*prepare(x), parts, bias)
+        rows = x.shape[0]
+        y = x.new_empty((rows, outputs))
+        gemm(rows)(Operand(x), (Weight(outputs, parts, bias),), y)
+        return y
 
     return run
 
 
-def bind_rounded(problem: Problem) -> Run:
-    """For pairs of formats that no tensor core multiplies: x is rounded to its format and widened again."""
+def source(problem: Problem, rows: int, *, rank: int = 0) -> Source | None:
+    """Of the GEMM that `bind` runs for this count of rows."""
+    return Config(problem, tiling_for(problem, rows, rank)).source()
+
+
+def bind_fused(problem: Problem, fusion: Fusion, *, rank: int = 0) -> Gemm | None:
+    epilogue, outputs = fusion.epilogue, problem.shape[0]
+    if problem.dtype not in epilogue.dtypes:
+        return None
+    if epilogue.by_fragment:
+        chosen = decode_config(problem, fusion)
+        return None if chosen is None else _gemm(chosen)
+    config = Config(problem, tiling_for(problem, fusion.batch * fusion.rows, rank, batch=fusion.batch), epilogue)
+    if epilogue.adjacent_outputs and (outputs % 16 or not config.mainloop.is_dense_by_row):
+        return None
+    if epilogue.batched and (fusion.rows < config.tiling.block_m or not config.tiling.stores_by_tma(outputs)):
+        return None
+    return _gemm(config)
+
+
+def bind_fake_quantized(problem: Problem) -> Run:
+    """For pairs of formats that no tensor core multiplies: x is quantized to its format and dequantized again."""
     spec = for_activations(problem.scheme.activations)
     weight_only = bind(replace(problem, scheme=Scheme(problem.scheme.weights)))
-    return lambda x, parts, bias: weight_only(casts.dequantize(casts.quantize(x, spec), x.dtype), parts, bias)
+    return lambda x, parts, bias: weight_only(quantizers.dequantize(quantizers.quantize(x, spec), x.dtype), parts, bias)
 
 
-def bind_widened(problem: Problem) -> Run:
-    """With thousands of rows, decoding the weight once for cuBLAS costs less than decoding it for every block of x."""
-    function, (outputs, inputs) = load(widening_source(problem.scheme, problem.dtype), problem.device), problem.shape
+def bind_dequantized(problem: Problem) -> Run:
+    """With thousands of rows, dequantizing the weight once for cuBLAS costs less than doing so for every block of x."""
+    function = load(dequantizer("dequantize_tiles", problem.scheme, problem.dtype), problem.device)
+    outputs, inputs = problem.shape
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        units, (down, across, _) = aligned(parts[0]), parts[0].shape
-        weight = x.new_empty((down * UNIT_ROWS, across * UNIT_COLUMNS))
-        function(down * across, units.data_ptr(), parts[1].data_ptr(), weight.data_ptr(), outputs, across)
+        down, across, _ = parts[0].shape
+        weight = x.new_empty((down * layout.ROWS, across * layout.COLUMNS))
+        function(
+            down * across, tiles=aligned(parts[0]), row_scales=parts[1], out=weight, outputs=outputs, across=across
+        )
         return linear(x, weight[:outputs, :inputs], bias)
 
     return run
 
 
-def products(problem: Problem, rank: int = 0) -> Callable[[int], Product]:
-    """The product for a count of rows. Each is compiled when it is first needed."""
-    recipe = recipe_for(problem.scheme, problem.dtype)
-
-    @functools.cache
-    def tiled(tiling: Tiling) -> Product:
-        return Product(problem, recipe, tiling)
-
-    return functools.lru_cache(1024)(lambda rows: tiled(tiling_for(problem, rows, rank)))
-
-
-def source(problem: Problem, rows: int, rank: int = 0) -> Source | None:
-    """Of the product that `bind` runs for this count of rows."""
-    return recipe_for(problem.scheme, problem.dtype).source(tiling_for(problem, rows, rank), problem.shape[0])
-
-
-def tiling_for(problem: Problem, rows: int, rank: int = 0, *, images: int = 1) -> Tiling:
-    """The rows are shared equally by `images`, each of which starts a new block."""
-    recipe = recipe_for(problem.scheme, problem.dtype)
-    if rank == 0 and rows > WAVE_ROWS and recipe.is_dense_by_row and min(problem.shape) >= 1024:
-        processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
-        return fewest_waves(rows, problem.shape[0], processors, promotes=recipe.promotes, images=images)
-    step = bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1)
-    tiling = ranked(problem.scheme, recipe, problem.shape, step)[: rank + 1][-1]
-    short = tiling if problem.scheme.dynamic else tiling.shortened(rows)
-    return short if recipe.source(short, problem.shape[0]) else tiling
-
-
-def input_cast(problem: Problem) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
-    """From x to what `Product` takes, and its scales."""
-    scheme, inputs = problem.scheme, problem.shape[1]
-    if scheme.dynamic:
-        cast = Cast(for_activations(scheme.activations), inputs, problem.dtype)
-        return casts.product_input(cast, problem.device, interleaved=scheme.weights.format.name == "int4")
-    if inputs % 8:
-        return lambda x: (pad(x, (0, -inputs % 8)), None)
-    return lambda x: (aligned(x), None)
+def gather_rows(scheme: Scheme, parts: Sequence[Tensor], rows: Tensor, out: Tensor) -> None:
+    """Dequantizes some rows of a weight in the tiled layout. The caller vouches for `rows`, which are int64."""
+    function = load(dequantizer("gather_rows", Scheme(scheme.weights), out.dtype), out.device)
+    blocks = len(rows) * parts[0].shape[1]
+    function(blocks, tiles=aligned(parts[0]), row_scales=parts[1], rows=rows, out=out, inputs=out.shape[1])

@@ -1,16 +1,16 @@
-"""What the H100 products support. Their launcher is imported when a layer first runs one."""
+"""The H100 kernels' entries in the registry: what each supports."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
 from thinbit.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, UINT4, Element
-from thinbit.formats.schemes import BLOCK, FORMATS, ScaleType, Scheme, for_activations
-from thinbit.kernels.gemm.kernel import CANONICAL, FP8, Kernel, Layout, Problem, is_plain
-from thinbit.kernels.gemm.sm90.units import TILED
+from thinbit.formats.schemes import BLOCK, ScaleType, Scheme, for_activations
+from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Layout, Problem
+from thinbit.kernels.gemm.sm90 import bind
+from thinbit.kernels.gemm.sm90.grouped import run as grouped
+from thinbit.kernels.gemm.sm90.layout import TILED, tile_of
 from thinbit.kernels.jit.tools import missing_tool
 from thinbit.kernels.quantize.sources import Cast
 
@@ -24,6 +24,7 @@ DEQUANTIZED: dict[Element | None, tuple[ScaleType, ...]] = {
     E2M1: ("e8m0", "e4m3"),
 }
 """The element types that the tiled layout holds and the kernels dequantize, each with its scale types."""
+FP8 = {E4M3, E5M2}
 MAX_EXPERTS = 4000
 """Their counts must fit in the shared memory of the block that sorts rows."""
 
@@ -37,26 +38,28 @@ def _weight_only(scheme: Scheme) -> bool:
     return _tiles(scheme) and not scheme.dynamic
 
 
-def _fused_rows(scheme: Scheme) -> int | None:
-    """With many rows, the formats that take the most instructions to decode are faster through `hopper_widen`."""
-    weights = scheme.weights
-    light = weights.group is None or weights.format.name in ("int4", "mxfp4")
+def _most_rows(scheme: Scheme) -> int | None:
+    """With many rows, the formats that take the most instructions to dequantize are faster through `hopper_widen`."""
+    tile = tile_of(scheme.weights)
+    light = not tile.group or (tile.element.bits == 4 and tile.group >= 32)
     return None if light else 4096
 
 
 def _eight_bit(scheme: Scheme) -> bool:
     weights, activations = scheme.weights, scheme.activations
-    names = {weights.format.name, activations.format.name}
+    elements = {weights.format.element, activations.format.element}
     groups = (None,) if weights.sparse else (None, BLOCK)
-    return (names == {"int8"} or names <= set(FP8)) and weights.group == activations.group and weights.group in groups
+    scaled_alike = weights.group == activations.group and weights.format.scale == activations.format.scale == "float32"
+    return (elements == {INT8} or elements <= FP8) and scaled_alike and weights.group in groups
 
 
 def _int4_fp8(scheme: Scheme) -> bool:
-    int4 = scheme.weights.format == FORMATS["int4"] and not scheme.weights.sparse
-    return int4 and is_plain(scheme.activations, *FP8) and scheme.accumulation != "acc32"
+    weights, activations = scheme.weights, scheme.activations
+    int4 = weights.format.element == UINT4 and weights.format.scale == "bfloat16" and not weights.sparse
+    return int4 and activations.format.element in FP8 and activations.group is None and scheme.accumulation != "acc32"
 
 
-def _rounded(scheme: Scheme) -> bool:
+def _fake_quantized(scheme: Scheme) -> bool:
     return _tiles(scheme) and scheme.dynamic and not _eight_bit(scheme) and not _int4_fp8(scheme)
 
 
@@ -70,8 +73,8 @@ def _refusal(problem: Problem) -> str | None:
         return "needs bfloat16 or float16"
     if not scheme.dynamic:
         return None
-    # The copy engine needs every row of codes, and of 2:4 positions, to start on 16 bytes.
-    multiple = 1 if _rounded(scheme) else 128 if scheme.weights.sparse else 16
+    # TMA needs every row of codes, and of 2:4 positions, to start on 16 bytes.
+    multiple = 1 if _fake_quantized(scheme) else 128 if scheme.weights.sparse else 16
     if inputs % multiple:
         return f"in_features must be a multiple of {multiple}"
     return Cast(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
@@ -86,10 +89,6 @@ def _grouped_refusal(problem: Problem) -> str | None:
     return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
 
 
-def _lazy(function: str, *last: int, module: str = "gemm.sm90.bind") -> Callable[..., Any]:
-    return lambda *first: getattr(importlib.import_module(f"thinbit.kernels.{module}"), function)(*first, *last)
-
-
 _kernel = partial(Kernel, device="cuda", refusal=_refusal)
 
 
@@ -98,22 +97,33 @@ def _with_runners_up(
 ) -> Iterator[Kernel]:
     """`NAME_2` and `NAME_3` take the second and third likeliest tilings, so that autoquant can measure those too."""
     for rank in range(3):
-        kernel = partial(_kernel, serves=serves, layout=layout, bind=_lazy("bind", rank), source=_lazy("source", rank))
-        yield kernel(name=f"{name}_{rank + 1}", default_rows=0) if rank else kernel(name=name, default_rows_of=limit)
+        yield _kernel(
+            name=f"{name}_{rank + 1}" if rank else name,
+            serves=serves,
+            layout=layout,
+            bind=partial(bind.bind, rank=rank),
+            bind_fused=partial(bind.bind_fused, rank=rank),
+            source=partial(bind.source, rank=rank),
+            default_rows=0 if rank else None,
+            default_rows_of=None if rank else limit,
+        )
 
 
+# Plans store these names.
 KERNELS = (
-    *_with_runners_up("hopper_weight_only", _weight_only, TILED, _fused_rows),
+    *_with_runners_up("hopper_weight_only", _weight_only, TILED, _most_rows),
     *_with_runners_up("hopper_8bit", _eight_bit, CANONICAL),
     *_with_runners_up("hopper_int4_fp8", _int4_fp8, TILED),
-    _kernel(name="hopper_rounded", serves=_rounded, layout=TILED, bind=_lazy("bind_rounded")),
-    _kernel(name="hopper_widen", serves=_weight_only, layout=TILED, bind=_lazy("bind_widened")),
+    _kernel(name="hopper_rounded", serves=_fake_quantized, layout=TILED, bind=bind.bind_fake_quantized),
+    _kernel(name="hopper_widen", serves=_weight_only, layout=TILED, bind=bind.bind_dequantized),
 )
 GROUPED = _kernel(
     name="hopper_grouped",
     serves=_tiles,
     refusal=_grouped_refusal,
     layout=TILED,
-    bind=_lazy("bind", module="gemm.sm90.grouped.run"),
-    bind_grouped=_lazy("bind", module="gemm.sm90.grouped.run"),
+    bind=bind.bind,
+    bind_grouped=grouped.bind,
 )
+FLOAT = _kernel(name="hopper_float", serves=lambda scheme: scheme.is_float, bind=bind.bind, bind_fused=bind.bind_fused)
+"""Only for decoding's epilogues. Otherwise a float layer is left to cuBLAS."""

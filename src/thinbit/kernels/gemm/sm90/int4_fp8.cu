@@ -1,16 +1,16 @@
-// y = decode(x) @ decode(w).T for int4 w and fp8 x. Bound by reading w up to 64 rows, and by the tensor cores past 256.
+// y = dequantize(x) @ dequantize(w).T for int4 w and fp8 x. Bound by reading w up to 64 rows, and by the tensor cores past 256.
 //
 // code - zero point lies between -15 and 15. As the low bits of an e4m3 byte, its magnitude reads as exactly
-// itself times 2^-9. A group's scale is applied when its sum is added into float32. The weight is in the tiled
-// layout, whose order of columns suits 16-bit operands, so the cast of x interleaves each 16 columns to match.
-#include "gemm/sm90/product.cuh"
-#include "gemm/sm90/units.cuh"
+// itself times 2^-9. A group's scale is applied when its accumulator is promoted to float32. The weight is in the tiled
+// layout, whose order of columns suits 16-bit operands, so x is quantized with each 16 columns interleaved to match.
+#include "gemm/sm90/gemm.cuh"
+#include "gemm/sm90/layout.cuh"
 
 struct Int4Fp8 {
-    using Sum = float;
+    using Accumulator = float;
 
-    DEVICE void copy_weights(const Arguments& args, u8* to, const Strip& strip, int k, Barrier& landed, u64 policy) {
-        copy_unit(args, to, strip, k, landed, policy);
+    DEVICE void copy_weights(const Operands& gemm, u8* to, const WeightTile& w_tile, int k, Barrier& landed, u64 policy) {
+        copy_packed(gemm, to, w_tile, k, landed, policy);
     }
 
     DEVICE float row_scale(const Weight&, int) { return 512.0f; }
@@ -22,18 +22,18 @@ struct Int4Fp8 {
         return select_bits(permute(below, 0, 0xBA98), below, above & 0x0F0F0F0F);
     }
 
-    DEVICE void multiply(const Arguments&, const Job& job, const Thread& thread, Ring& ring, Sum (&sums)[TILES][SUMS]) {
+    DEVICE void multiply(const Operands&, const Work& work, const Thread& thread, Pipeline& pipeline, Accumulator (&acc)[TILES][ACCUMULATORS]) {
         constexpr int STEPS = 4 / SCALES, PIECES = BLOCK_M / MMA_ROWS;
-        _Pragma("unroll 1") for (int k = job.begin; k < job.end; k += TEAMS, ring.advance()) {
-            ring.wait_until_full();
-            const Operand x(shared().x[ring.stage]);
+        _Pragma("unroll 1") for (int k = work.begin; k < work.end; k += SLICES, pipeline.advance()) {
+            pipeline.wait_until_full();
+            const Descriptor x(shared().x[pipeline.stage]);
             UNROLLED for (int tile = 0; tile < TILES; ++tile) {
-                Unit unit;
-                unit.load(shared().w(ring.stage, thread.group * TILES + tile));
+                PackedTile packed;
+                packed.load(shared().w(pipeline.stage, thread.group * TILES + tile));
                 UNROLLED for (int group = 0; group < SCALES; ++group) {
                     u32 values[STEPS][4];
                     UNROLLED for (int i = 0; i < 4 * STEPS; ++i)
-                        values[i / 4][i % 4] = centred(unit.words[group * STEPS * 2 + i / 2] >> i % 2 * 4, unit.zero(i % 2, group));
+                        values[i / 4][i % 4] = centred(packed.words[group * STEPS * 2 + i / 2] >> i % 2 * 4, packed.zero(i % 2, group));
                     UNROLLED for (int step = 0; step < STEPS; ++step) pin(values[step]);
                     UNROLLED for (int m = 0; m < BLOCK_M; m += MMA_ROWS) {
                         float partial[MMA_ROWS / 2];
@@ -44,12 +44,12 @@ struct Int4Fp8 {
                         mma_commit();
                         mma_wait<0>();
                         pin(partial);
-                        if (tile == TILES - 1 && group == SCALES - 1 && m / MMA_ROWS == PIECES - 1) Ring::release(ring.stage, thread.lane);
+                        if (tile == TILES - 1 && group == SCALES - 1 && m / MMA_ROWS == PIECES - 1) Pipeline::release(pipeline.stage, thread.lane);
                         UNROLLED for (int j = 0; j < MMA_ROWS / 2; ++j) {
                             const int index = j / 2 % 2 * SCALES + group;
-                            sums[tile][m / 2 + j] += partial[j] * widen<false>(unit.scales.at[index / 2], index % 2);
+                            acc[tile][m / 2 + j] += partial[j] * widen<false>(packed.scales.at[index / 2], index % 2);
                         }
-                        pin(sums[tile]);
+                        pin(acc[tile]);
                     }
                 }
             }
@@ -57,4 +57,4 @@ struct Int4Fp8 {
     }
 };
 
-PRODUCT_KERNEL(int4_fp8, Int4Fp8)
+GEMM_KERNEL(int4_fp8, Int4Fp8)

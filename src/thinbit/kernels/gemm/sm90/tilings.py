@@ -1,13 +1,19 @@
-"""Which tiling a product gets. tilings.json holds the ones that benchmarks/tune_tilings.py measured on an H100."""
+"""Which tiling a GEMM gets. tilings.json holds the ones that benchmarks/tune_tilings.py measured on an H100."""
 
+import bisect
 import functools
 import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+
+from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.gemm.sm90.recipes import Recipe, Tiling, promote_steps
+from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.mainloops import mainloop_for, promote_steps
 
 TABLE = Path(__file__).with_name("tilings.json")
 """{family: {"KxN": a tiling for each of ROWS, as its fields joined by commas, with spaces between tilings}}"""
@@ -15,16 +21,16 @@ ROWS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 """A call takes the tiling of the first count that is not below its own, or else of the last."""
 WAVE_ROWS = 2048
 WAVE_COSTS = {
-    Tiling(256, 2, 1, crew=2, eager=1): (1.0, 1.08),
-    Tiling(224, 2, 1, crew=2, eager=1): (1.05, 1.1),
-    Tiling(192, 3, 1, crew=2, eager=1): (1.01, 1.03),
-    Tiling(128, 3, 1, crew=2, eager=1): (1.11, 1.11),
+    Tiling(256, 2, 1, multicast=2, early_launch=1): (1.0, 1.08),
+    Tiling(224, 2, 1, multicast=2, early_launch=1): (1.05, 1.1),
+    Tiling(192, 3, 1, multicast=2, early_launch=1): (1.01, 1.03),
+    Tiling(128, 3, 1, multicast=2, early_launch=1): (1.11, 1.11),
 }
-"""An 8-bit product's relative time for each result on an H100, without and with promotion of its sums."""
+"""An 8-bit GEMM's relative time for each result on an H100, without and with promotion of its accumulators."""
 
 
 def family_of(scheme: Scheme) -> str:
-    """The scheme that was measured for this one: the two move as many bytes, and decode them alike."""
+    """The scheme that was measured for this one: the two move as many bytes, and dequantize them alike."""
     element = scheme.weights.format.element
     assert element is not None
     if not scheme.dynamic:
@@ -34,19 +40,31 @@ def family_of(scheme: Scheme) -> str:
     return "fp8:2of4+fp8" if scheme.weights.sparse else "fp8+fp8" if promote_steps(scheme) else "fp8+fp8:fast"
 
 
-def ranked(scheme: Scheme, recipe: Recipe, shape: tuple[int, int], step: int) -> list[Tiling]:
+def tiling_for(problem: Problem, rows: int, rank: int = 0, *, batch: int = 1) -> Tiling:
+    """`rank` counts down the likeliest tilings. Each entry of the batch has an equal share of the rows."""
+    mainloop = mainloop_for(problem.scheme, problem.dtype)
+    if rank == 0 and rows > WAVE_ROWS and mainloop.is_dense_by_row and min(problem.shape) >= 1024:
+        processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
+        return fewest_waves(rows, problem.shape[0], processors, promotes=mainloop.promotes, batch=batch)
+    tiling = ranked(problem, bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1))[: rank + 1][-1]
+    short = tiling if problem.scheme.dynamic else tiling.shortened(rows)
+    return short if Config(problem, short).source() else tiling
+
+
+def ranked(problem: Problem, step: int) -> list[Tiling]:
     """The tilings for ROWS[step] that can run this weight, from the measured shape most like it to the least."""
-    (outputs, inputs), shapes = shape, measured_tilings()[family_of(scheme)]
-    tilings = [recipe.fitted(shapes[measured][step], inputs) for measured in most_alike(shapes, outputs, inputs)]
-    return [tiling for tiling in dict.fromkeys(tilings) if recipe.source(tiling, outputs)]
+    (outputs, inputs), shapes = problem.shape, measured_tilings()[family_of(problem.scheme)]
+    mainloop = mainloop_for(problem.scheme, problem.dtype)
+    tilings = [shapes[measured][step].fitted(mainloop, inputs) for measured in most_alike(shapes, outputs, inputs)]
+    return [tiling for tiling in dict.fromkeys(tilings) if Config(problem, tiling).source()]
 
 
-def fewest_waves(rows: int, outputs: int, processors: int, *, promotes: bool, images: int = 1) -> Tiling:
-    """For a dense 8-bit product of more than WAVE_ROWS rows, where a last wave that is nearly empty costs the most."""
+def fewest_waves(rows: int, outputs: int, processors: int, *, promotes: bool, batch: int = 1) -> Tiling:
+    """For a dense 8-bit GEMM of more than WAVE_ROWS rows, where wave quantization costs the most."""
 
     def cost(tiling: Tiling) -> float:
-        jobs = images * -(-rows // images // tiling.block_m) * -(-outputs // (tiling.block_n * tiling.crew))
-        return -(-jobs // (processors // tiling.crew)) * tiling.block_m * tiling.block_n * WAVE_COSTS[tiling][promotes]
+        waves = cdiv(batch * tiling.work_tiles(rows // batch, outputs), processors // tiling.multicast)
+        return waves * tiling.block_m * tiling.block_n * WAVE_COSTS[tiling][promotes]
 
     return min(WAVE_COSTS, key=cost)
 

@@ -1,10 +1,10 @@
-// out[t] = the sum over j of shares[t, j] * y[t, j], taken in float32. Bound by memory.
+// out[t] = the sum over j of routing weights[t, j] * y[t, j], taken in float32. Bound by memory.
 
 using Eight = Vector<u32, 4>;
 
 struct Arguments {
     const Eight* y;
-    const typename Choice<WIDE_SHARES, float, u16>::Type* shares;
+    const typename Choice<FLOAT32_WEIGHTS, float, u16>::Type* weights;
     Eight* out;
     u32 eights, in_row;  // both count eights
 };
@@ -14,11 +14,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine(const Arguments ar
     const u32 index = blockIdx.x * THREADS + threadIdx.x, token = index / args.in_row;
     if (index >= args.eights) return;
     float sums[8] = {};
-    _Pragma("unroll 8") for (int j = 0; j < CHOSEN; ++j) {
-        const u64 row = u64(token) * CHOSEN + j;
+    _Pragma("unroll 8") for (int j = 0; j < TOP_K; ++j) {
+        const u64 row = u64(token) * TOP_K + j;
         const Eight y = args.y[row * args.in_row + index % args.in_row];
-        const float share = WIDE_SHARES ? args.shares[row] : widen<FLOAT16>(args.shares[row], 0);
-        UNROLLED for (int i = 0; i < 8; ++i) sums[i] += share * widen<FLOAT16>(y.at[i / 2], i % 2);
+        const float weight = FLOAT32_WEIGHTS ? args.weights[row] : widen<FLOAT16>(args.weights[row], 0);
+        UNROLLED for (int i = 0; i < 8; ++i) sums[i] += weight * widen<FLOAT16>(y.at[i / 2], i % 2);
     }
     Eight out;
     UNROLLED for (int i = 0; i < 4; ++i) out.at[i] = narrow_pair<FLOAT16>(sums[2 * i], sums[2 * i + 1]);

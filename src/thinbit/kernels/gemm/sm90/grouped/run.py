@@ -1,72 +1,127 @@
-"""Launching the products of a stack of experts in the tiled layout, and the sum over a token's experts."""
+"""The grouped GEMM of a stack of experts in the tiled layout, and the weighted sum over a token's experts."""
 
 import functools
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from thinbit.arithmetic import cdiv, round_up
+from thinbit.formats.elements import INT8
 from thinbit.formats.schemes import Scheme, for_activations
-from thinbit.kernels.gemm.kernel import Problem, Run
-from thinbit.kernels.gemm.sm90.grouped import sources
-from thinbit.kernels.gemm.sm90.grouped.sources import BAND, Few, Many
-from thinbit.kernels.gemm.sm90.units import ROWS
-from thinbit.kernels.jit.launch import Function, address, aligned, load
+from thinbit.kernels.gemm.kernel import GroupedRun, Problem
+from thinbit.kernels.gemm.sm90.config import SM_SHARED_BYTES
+from thinbit.kernels.gemm.sm90.layout import ROWS
+from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
+from thinbit.kernels.jit.launch import aligned, load
 from thinbit.kernels.jit.source import Source
-from thinbit.kernels.quantize import run as casts
+from thinbit.kernels.quantize import run as quantizers
 
-FEW, MANY, SORT, COMBINE = map(struct.Struct, ("5Q4i", "6Q3i4x", "3Q3i4x", "3Q2I"))
+THREADS = 128
+BAND = 4
+MAX_STAGES = 4
 
 
-def bind(problem: Problem) -> Run:
-    (outputs, inputs), experts, rounded = problem.shape, problem.experts, _rounding(problem.scheme)
-    strips = -(-outputs // ROWS)
+class Few(NamedTuple):
+    """A tiling of few_rows.cu. `resident` blocks fit on an SM."""
 
-    @functools.cache
-    def product(cut: Few | Many) -> Function:
-        source = sources.product(problem.scheme, problem.dtype, experts, cut)
-        return load(source, problem.device, FEW if isinstance(cut, Few) else MANY)
+    warpgroups: int
+    resident: int
 
-    def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor | None) -> Tensor:
-        assert ids is not None
-        rows, operands = len(ids), (aligned(parts[0]), parts[1], aligned(rounded(x)))
-        cut, y = sources.cut_for(rows, experts, problem.shape), x.new_empty((rows, outputs))
-        sizes = (rows // len(x), inputs, outputs)
-        if isinstance(cut, Few):
-            product(cut)(rows * strips, *map(address, (*operands, ids, y)), rows, *sizes)
+
+class Many(NamedTuple):
+    """A tiling of many_rows.cu, which explains the fields. A group has at most `slots` rows."""
+
+    slots: int
+    warpgroups: int
+    resident: int
+    steps: int
+
+
+MANY = (Many(16, 1, 4, 4), Many(32, 2, 2, 4), Many(64, 2, 2, 4), Many(96, 4, 1, 2), Many(128, 4, 1, 1))
+
+
+def tiling_for(rows: int, experts: int, shape: tuple[int, int]) -> Few | Many:
+    """As measured at the shapes of Qwen3-30B-A3B and Mixtral-8x7B. A group has room for 1.5 times the mean."""
+    if rows > min(64, experts):
+        return next((tiling for tiling in MANY if 1.5 * rows <= tiling.slots * experts), MANY[-1])
+    one_wave = rows * shape[0] <= 64 * 2 * 132
+    return Few(3, 2) if one_wave or shape[1] >= 4096 else Few(1, 5)
+
+
+def bind(problem: Problem) -> GroupedRun:
+    scheme, experts, (outputs, inputs) = problem.scheme, problem.experts, problem.shape
+    n_tiles, activations = cdiv(outputs, ROWS), for_activations(scheme.activations)
+    kernel = functools.cache(lambda tiling: load(gemm_source(scheme, problem.dtype, experts, tiling), problem.device))
+
+    def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor) -> Tensor:
+        if scheme.dynamic:  # fake quantization, since reading the weights bounds these GEMMs
+            x = quantizers.dequantize(quantizers.quantize(x, activations), x.dtype)
+        rows = len(ids)
+        tiling, y = tiling_for(rows, experts, problem.shape), x.new_empty((rows, outputs))
+        tensors = {"tiles": aligned(parts[0]), "row_scales": parts[1], "x": aligned(x), "y": y}
+        sizes = {"repeats": rows // len(x), "inputs": inputs, "outputs": outputs}
+        if isinstance(tiling, Few):
+            kernel(tiling)(rows * n_tiles, ids=ids, rows=rows, **tensors, **sizes)
         else:
-            order, groups = _grouped_rows(ids, experts, cut.slots)
-            product(cut)(len(groups) * -(-strips // cut.teams), *map(address, (*operands, order, groups, y)), *sizes)
+            order, groups = _sorted_rows(ids, experts, tiling.slots)
+            kernel(tiling)(
+                len(groups) * cdiv(n_tiles, tiling.warpgroups), order=order, groups=groups, **tensors, **sizes
+            )
         return y
 
     return run
 
 
-def _grouped_rows(ids: Tensor, experts: int, slots: int) -> tuple[Tensor, Tensor]:
-    """The rows by expert, and as many groups as any routing could need."""
-    count = -(-min(len(ids), len(ids) // slots + experts + 1) // BAND) * BAND
-    order, groups = (ids.new_empty(size, dtype=torch.int32) for size in ((len(ids),), (count, 4)))
-    function = _loaded(ids.device, SORT, sources.sort_rows, experts)
-    function(1, *map(address, (ids, order, groups)), len(ids), slots, count)
-    return order, groups
+def combine(y: Tensor, weights: Tensor) -> Tensor:
+    """Each token's rows of y, summed with its routing weights, which are float32 or of y's type.
 
-
-def combine(y: Tensor, shares: Tensor) -> Tensor:
-    """Each token's rows of y, summed by their shares, which are float32 or of y's type. A row is whole eights."""
-    y, shares, out = aligned(y), shares.contiguous(), y.new_empty((len(shares), y.shape[1]))
-    function = _loaded(y.device, COMBINE, sources.combine, y.dtype, shares.dtype, shares.shape[1])
-    eights = out.numel() // 8
-    function(-(-eights // sources.THREADS), *map(address, (y, shares, out)), eights, y.shape[1] // 8)
+    The length of a row is a multiple of 8.
+    """
+    out = y.new_empty((len(weights), y.shape[1]))
+    function, eights = load(combine_source(y.dtype, weights.dtype, weights.shape[1]), y.device), out.numel() // 8
+    tensors = {"y": aligned(y), "weights": weights.contiguous(), "out": out}
+    function(cdiv(eights, THREADS), eights=eights, in_row=y.shape[1] // 8, **tensors)
     return out
 
 
+def gemm_source(scheme: Scheme, dtype: torch.dtype, experts: int, tiling: Few | Many) -> Source:
+    mainloop = mainloop_for(Scheme(scheme.weights), dtype)
+    if tiling == Few(3, 2) and scheme.weights.format.element == INT8 and scheme.weights.group:
+        tiling = Few(2, 2)  # three warpgroups would spill
+    constants = {**mainloop.constants, "EXPERTS": experts}
+    constants |= {name.upper(): value for name, value in tiling._asdict().items()}
+    if isinstance(tiling, Few):
+        return Source.of("gemm/sm90/grouped/few_rows.cu", constants, threads=128 * tiling.warpgroups)
+    stage_bytes, index_bytes = tiling.slots * 256 + tiling.warpgroups * mainloop.tile_bytes, tiling.slots * 8
+    stages = min(MAX_STAGES, (SM_SHARED_BYTES // tiling.resident - 1024 - index_bytes) // stage_bytes)
+    return Source.of(
+        "gemm/sm90/grouped/many_rows.cu",
+        constants | {"STAGES": stages, "BAND": BAND},
+        threads=128 * tiling.warpgroups,
+        shared_bytes=max(stages * stage_bytes, tiling.slots * (128 * tiling.warpgroups + 16)) + index_bytes,
+        generated=mainloop.instruction.function(tiling.slots),
+    )
+
+
 @functools.cache
-def _loaded(device: torch.device, fields: struct.Struct, source: Callable[..., Source], *arguments: object) -> Function:
-    return load(source(*arguments), device, fields)
+def sort_source(experts: int) -> Source:
+    return Source.of("gemm/sm90/grouped/sort_rows.cu", {"EXPERTS": experts}, threads=1024, beside_products=True)
 
 
-def _rounding(scheme: Scheme) -> Callable[[Tensor], Tensor]:
-    """Activations are rounded to their format and widened again: the weights' bytes bound these products."""
-    spec = for_activations(scheme.activations)
-    return (lambda x: casts.dequantize(casts.quantize(x, spec), x.dtype)) if scheme.dynamic else (lambda x: x)
+@functools.cache
+def combine_source(dtype: torch.dtype, weights: torch.dtype, top_k: int) -> Source:
+    constants = {"FLOAT16": dtype == torch.float16, "FLOAT32_WEIGHTS": weights == torch.float32, "TOP_K": top_k}
+    return Source.of("gemm/sm90/grouped/combine.cu", constants, threads=THREADS)
+
+
+def _sorted_rows(ids: Tensor, experts: int, slots: int) -> tuple[Tensor, Tensor]:
+    """The rows by expert, and as many groups as any routing could need."""
+    rows = len(ids)
+    count = round_up(min(rows, rows // slots + experts + 1), BAND)
+    order, groups = ids.new_empty(rows, dtype=torch.int32), ids.new_empty((count, 4), dtype=torch.int32)
+    load(sort_source(experts), ids.device)(
+        1, ids=ids, order=order, groups=groups, rows=rows, slots=slots, group_count=count
+    )
+    return order, groups

@@ -1,9 +1,9 @@
 """The tiled layout: a weight in the order in which the tensor core's threads need it.
 
-A unit holds 64 rows by 128 columns, so one copy fetches it. Both dimensions are padded with zeros. A pair is rows
+A tile holds 64 rows by 128 columns, so one copy fetches it. Both dimensions are padded with zeros. A pair is rows
 r and r + 8 of each 16. Four threads share a pair: of every 8 columns, thread t has 2t and 2t + 1 in both rows.
 
-codes:  [rows / 64, columns / 128, bytes of a unit], where a unit is
+codes:  [rows / 64, columns / 128, bytes of a tile], where a tile is
         [16-byte vector, 128 threads, 16]  each thread's 64 codes, in the order of `_ORDER`
         [32 pairs, 2 rows, groups]         the groups' scales, as they are stored elsewhere, if there are groups
         [32 pairs, groups]                 their zero points, the first row's in the low nibble
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from thinbit.arithmetic import cdiv
 from thinbit.formats import scales as scale_formats
 from thinbit.formats.elements import Element
 from thinbit.formats.encoded import Encoded, row_chunks, scales_by_row
@@ -26,18 +27,18 @@ from thinbit.formats.schemes import BLOCK, Spec
 
 ROWS, COLUMNS = 64, 128
 PAIRS = ROWS // 2
-# From (pair, row, unit, step of 16 columns, half of the step, thread, neighbour) to the order in memory. A word's
+# From (pair, row, tile, step of 16 columns, half of the step, thread, neighbour) to the order in memory. A word's
 # low and high 16 bits then hold neighbouring columns, and one shift reaches each register's two codes.
 _ORDER = {8: (0, 2, 5, 3, 4, 6, 1), 6: (0, 2, 5, 3, 4, 6, 1), 4: (0, 2, 5, 3, 6, 4, 1)}
 
 
 @dataclass(frozen=True)
-class Unit:
-    """The sizes in a unit of one format."""
+class PackedTile:
+    """The sizes in a tile of one format."""
 
     element: Element
     group: int
-    """Columns under one of the unit's scales. 0 if it has none."""
+    """Columns under one of the tile's scales. 0 if it has none."""
     scale_bytes: int
     zero_point: bool
 
@@ -53,12 +54,12 @@ class Unit:
         return codes, ROWS * self.scales * self.scale_bytes, PAIRS * self.scales * self.zero_point
 
 
-def unit_of(spec: Spec) -> Unit:
+def tile_of(spec: Spec) -> PackedTile:
     element, scale = spec.format.element, spec.format.scale
     assert element is not None and scale is not None
     # int4 has no kernel without groups, so a row's one scale is repeated.
     group = spec.group or (COLUMNS if element.unsigned else 0)
-    return Unit(element, group, scale_formats.STORAGE[scale].itemsize if group else 0, spec.zero_point)
+    return PackedTile(element, group, scale_formats.STORAGE[scale].itemsize if group else 0, spec.zero_point)
 
 
 @dataclass(frozen=True)
@@ -66,19 +67,19 @@ class Tiled:
     name: str = "tiled"
 
     def pack(self, weight: Encoded) -> list[Tensor]:
-        unit, (rows, columns) = unit_of(weight.spec), weight.shape
-        units = weight.parts["codes"].new_empty((-(-rows // ROWS), -(-columns // COLUMNS), sum(unit.sections)))
-        for tiles in row_chunks(len(units), ROWS * columns // 4, units.device):
-            units[tiles] = _to_units(weight.take(slice(tiles.start * ROWS, tiles.stop * ROWS)), unit)
-        others = {"zeros": units.new_zeros(1), "tensor_scale": weight.parts.get("tensor_scale", units)}
-        return [units, _row_scales(weight, unit), *(part for name, part in others.items() if name in weight.parts)]
+        tile, (rows, columns) = tile_of(weight.spec), weight.shape
+        tiles = weight.parts["codes"].new_empty((cdiv(rows, ROWS), cdiv(columns, COLUMNS), sum(tile.sections)))
+        for chunk in row_chunks(len(tiles), ROWS * columns // 4, tiles.device):
+            tiles[chunk] = _to_tiles(weight.take(slice(chunk.start * ROWS, chunk.stop * ROWS)), tile)
+        others = {"zeros": tiles.new_zeros(1), "tensor_scale": weight.parts.get("tensor_scale", tiles)}
+        return [tiles, _row_scales(weight, tile), *(part for name, part in others.items() if name in weight.parts)]
 
     def unpack(
         self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
     ) -> Encoded:
         index = torch.arange(shape[0], device=parts[0].device) if rows is None else rows
         chunks = row_chunks(max(len(index), 1), shape[1] // 2 + 1, index.device)
-        pieces = [_from_units(parts[0], index[chunk], spec, shape[1]) for chunk in chunks]
+        pieces = [_from_tiles(parts[0], index[chunk], spec, shape[1]) for chunk in chunks]
         result = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
         if "scales" not in result:
             result["scales"] = parts[1][index, None]
@@ -94,9 +95,9 @@ class Tiled:
 TILED = Tiled()
 
 
-def _row_scales(weight: Encoded, unit: Unit) -> Tensor:
+def _row_scales(weight: Encoded, tile: PackedTile) -> Tensor:
     spec, rows = weight.spec, weight.shape[0]
-    if not unit.group or spec.format.scale == "e4m3":
+    if not tile.group or spec.format.scale == "e4m3":
         return weight.parts.get("tensor_scale", weight.parts["scales"]).flatten().expand(rows).clone()
     largest = scales_by_row(weight.parts["scales"].amax(1, keepdim=True), spec, rows).flatten().int()
     if spec.format.scale == "e8m0":
@@ -105,54 +106,54 @@ def _row_scales(weight: Encoded, unit: Unit) -> Tensor:
     return ((bits + (1 << 23) - 1) >> 23).clamp(1, 253) << 23
 
 
-def _to_units(weight: Encoded, unit: Unit) -> Tensor:
+def _to_tiles(weight: Encoded, tile: PackedTile) -> Tensor:
     """`weight` has scales for each of its rows."""
-    (rows, columns), bits = weight.shape, unit.element.bits
-    across = -(-columns // COLUMNS)
+    (rows, columns), bits = weight.shape, tile.element.bits
+    across = cdiv(columns, COLUMNS)
 
     def by_pair(matrix: Tensor, width: int) -> Tensor:
-        """[pair, row, unit, width]"""
+        """[pair, row, tile, width]"""
         padded = pad(matrix, (0, across * width - matrix.shape[1], 0, -rows % ROWS))
         return padded.reshape(-1, 2, 8, across, width).transpose(1, 2).flatten(0, 1)
 
-    def by_unit(pairs: Tensor) -> Tensor:
-        """From [pair, unit, ...] to [tile, unit, pair, ...]"""
+    def by_tile(pairs: Tensor) -> Tensor:
+        """From [pair, tile, ...] to [64 rows, tile, pair, ...]"""
         return pairs.reshape(-1, PAIRS, *pairs.shape[1:]).transpose(1, 2)
 
     def of_groups(matrix: Tensor) -> Tensor:
-        return by_pair(matrix if weight.spec.group else matrix[:, :1].expand(-1, across), unit.scales)
+        return by_pair(matrix if weight.spec.group else matrix[:, :1].expand(-1, across), tile.scales)
 
     codes = by_pair(unpack(weight.parts["codes"], bits, columns), COLUMNS)
     threads = codes.reshape(-1, 2, across, 8, 2, 4, 2).permute(_ORDER[bits]).flatten(3)
-    vectors = by_unit(_to_bytes(threads, unit.element)).unflatten(4, (-1, 16))
+    vectors = by_tile(_to_bytes(threads, tile.element)).unflatten(4, (-1, 16))
     sections = [vectors.permute(0, 1, 4, 2, 3, 5).flatten(2)]
-    if unit.group:
-        scales = by_unit(of_groups(weight.parts["scales"]).transpose(1, 2)).flatten(2)
+    if tile.group:
+        scales = by_tile(of_groups(weight.parts["scales"]).transpose(1, 2)).flatten(2)
         sections.append(scales.contiguous().view(torch.uint8))
-    if unit.zero_point:
+    if tile.zero_point:
         zeros = of_groups(unpack(weight.parts["zeros"], 4, weight.parts["scales"].shape[1]))
-        sections.append(by_unit(zeros[:, 0] | zeros[:, 1] << 4).flatten(2))
+        sections.append(by_tile(zeros[:, 0] | zeros[:, 1] << 4).flatten(2))
     return torch.cat(sections, 2)
 
 
-def _from_units(units: Tensor, rows: Tensor, spec: Spec, columns: int) -> dict[str, Tensor]:
+def _from_tiles(tiles: Tensor, rows: Tensor, spec: Spec, columns: int) -> dict[str, Tensor]:
     """The canonical parts of some rows, each with scales of its own."""
-    unit, across = unit_of(spec), units.shape[1]
-    bits, tile, pair, second = unit.element.bits, rows // ROWS, rows % ROWS // 16 * 8 + rows % 8, rows // 8 % 2
-    codes, scales, zeros = units.split(list(unit.sections), 2)
-    vectors = codes.unflatten(2, (-1, PAIRS, 4, 16))[tile, :, :, pair]
-    threads = _from_bytes(vectors.transpose(2, 3).flatten(3), unit.element)
+    tile, across = tile_of(spec), tiles.shape[1]
+    bits, down, pair, second = tile.element.bits, rows // ROWS, rows % ROWS // 16 * 8 + rows % 8, rows // 8 % 2
+    codes, scales, zeros = tiles.split(list(tile.sections), 2)
+    vectors = codes.unflatten(2, (-1, PAIRS, 4, 16))[down, :, :, pair]
+    threads = _from_bytes(vectors.transpose(2, 3).flatten(3), tile.element)
     order = _ORDER[bits]
     both = threads.view(len(rows), across, 4, 8, 2, 2, 2).permute([order.index(axis) for axis in range(7)])
     own = both[torch.arange(len(rows), device=rows.device), second].flatten(1)
     result = {"codes": pack(own[:, :columns], bits)}
-    groups = -(-columns // spec.group) if spec.group else 1
-    if unit.group:
+    groups = cdiv(columns, spec.group) if spec.group else 1
+    if tile.group:
         assert spec.format.scale is not None
-        stored = scales.unflatten(2, (PAIRS, 2, -1))[tile, :, pair, second].flatten(1).contiguous()
+        stored = scales.unflatten(2, (PAIRS, 2, -1))[down, :, pair, second].flatten(1).contiguous()
         result["scales"] = stored.view(scale_formats.STORAGE[spec.format.scale])[:, :groups]
-    if unit.zero_point:
-        nibbles = zeros.unflatten(2, (PAIRS, -1))[tile, :, pair].flatten(1)[:, :groups]
+    if tile.zero_point:
+        nibbles = zeros.unflatten(2, (PAIRS, -1))[down, :, pair].flatten(1)[:, :groups]
         result["zeros"] = pack(nibbles >> (4 * second[:, None]).to(torch.uint8) & 15, 4)
     return result
 

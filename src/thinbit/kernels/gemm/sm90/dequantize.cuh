@@ -1,11 +1,11 @@
-// From a unit's codes to pairs of bfloat16 or float16 values, without a conversion instruction.
+// From a tile's codes to pairs of bfloat16 or float16 values, without a conversion instruction.
 //
 // A small float's bits are put where the wide type has its own. That reads as the value times 2^-DEFICIT, subnormals
 // included, and one multiplication both makes that up and applies the group's scale. For the multiplier to stay in
 // range it is taken relative to the row's scale, a power of two that no group's exceeds:
-//     multiplier = group scale / row scale * 2^GAIN,    y = sums * row scale * 2^(DEFICIT - GAIN)
+//     multiplier = group scale / row scale * 2^GAIN,    y = accumulator * row scale * 2^(DEFICIT - GAIN)
 #pragma once
-#include "gemm/sm90/units.cuh"
+#include "gemm/sm90/layout.cuh"
 
 constexpr bool INTEGER = EXPONENT_BITS == 0;
 constexpr bool E8M0_SCALES = GROUP == 32 && SCALE_BYTES == 1, E4M3_SCALES = GROUP == 16;
@@ -42,22 +42,22 @@ DEVICE u32 spread(u32 pair, int half) {
 }
 
 // Register r holds two neighbouring columns of row r % 2. Four registers make one step of 16 columns.
-DEVICE u32 unscaled(const Unit& unit, int r, u32 zero) {
+DEVICE u32 unscaled(const PackedTile& packed, int r, u32 zero) {
     constexpr u32 MASK = twice(0x8000 | ((1 << (BITS - 1)) - 1) << (INTEGER ? 0 : PLACE));
     if constexpr (BITS == 4) {
-        const u32 word = unit.words[r / 4];
+        const u32 word = packed.words[r / 4];
         if constexpr (INTEGER) return minus(mask_or(word >> r % 4 * 4, twice(15), INTEGER_BASE), zero);
         // The sign is the nibble's lowest bit. One multiplication makes two copies: one for it, one for the rest.
         const int at = r % 2 * 4;
         return (word >> r / 2 % 2 * 8 & twice(15 << at)) * ((1 << (PLACE - 1 - at)) + (1 << (15 - at))) & MASK;
     } else if constexpr (INTEGER) {
-        const u32 word = unit.words[r / 2] >> r % 2 * 8;
+        const u32 word = packed.words[r / 2] >> r % 2 * 8;
         // (base + the low 7 bits) - (base + 128 if negative), both of which bfloat16 holds.
         return minus(mask_or(word, twice(0x7F), INTEGER_BASE), mask_or(word, twice(0x80), INTEGER_BASE));
     } else {
-        u32 word = unit.words[BITS == 8 ? r / 2 : 0];
+        u32 word = packed.words[BITS == 8 ? r / 2 : 0];
         if constexpr (BITS == 6) {
-            const u32* three = unit.words + r / 8 * 3;
+            const u32* three = packed.words + r / 8 * 3;
             word = r / 2 % 4 < 3 ? three[r / 2 % 4]
                                  : select_bits(0xC0C0C0C0, three[0] << 6, select_bits(0x30303030, three[1] << 4, three[2] << 2));
         }
@@ -66,9 +66,9 @@ DEVICE u32 unscaled(const Unit& unit, int r, u32 zero) {
 }
 
 // `row_scales` are the bits of the two rows' scales.
-DEVICE u32 multiplier(const Unit& unit, int row, int group, const u32 (&row_scales)[2]) {
+DEVICE u32 multiplier(const PackedTile& packed, int row, int group, const u32 (&row_scales)[2]) {
     const int index = row * SCALES + group;
-    const u32 word = unit.scales.at[index * SCALE_BYTES / 4];
+    const u32 word = packed.scales.at[index * SCALE_BYTES / 4];
     if constexpr (SCALES_AS_STORED) {
         return spread(word, index % 2);
     } else if constexpr (E4M3_SCALES) {
@@ -87,13 +87,13 @@ DEVICE u32 multiplier(const Unit& unit, int row, int group, const u32 (&row_scal
     }
 }
 
-DEVICE void decode(const Unit& unit, int step, const u32 (&row_scales)[2], u32 (&values)[4]) {
+DEVICE void dequantize(const PackedTile& packed, int step, const u32 (&row_scales)[2], u32 (&values)[4]) {
     const int group = step * SCALES / 8;
     UNROLLED for (int i = 0; i < 4; ++i) {
-        values[i] = unscaled(unit, 4 * step + i, twice(unit.zero(i % 2, group)) + INTEGER_BASE);
-        if constexpr (GROUP > 0) values[i] = times(values[i], multiplier(unit, i % 2, group, row_scales));
+        values[i] = unscaled(packed, 4 * step + i, twice(packed.zero(i % 2, group)) + INTEGER_BASE);
+        if constexpr (GROUP > 0) values[i] = times(values[i], multiplier(packed, i % 2, group, row_scales));
         else if constexpr (GAIN > 0) values[i] = times(values[i], pair_of_power(GAIN));
     }
 }
 
-DEVICE float scale_of_sums(float row_scale) { return SCALES_AS_STORED ? 1.0f : row_scale * power_of_two(DEFICIT - GAIN); }
+DEVICE float accumulator_scale(float row_scale) { return SCALES_AS_STORED ? 1.0f : row_scale * power_of_two(DEFICIT - GAIN); }

@@ -1,0 +1,191 @@
+"""One compiled GEMM: a mainloop, a tiling and an epilogue, and how they share out an SM's shared memory."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from thinbit.arithmetic import cdiv, round_up
+from thinbit.formats.schemes import parse
+from thinbit.kernels.gemm.kernel import Epilogue, Problem
+from thinbit.kernels.gemm.sm90.epilogues import STORE
+from thinbit.kernels.gemm.sm90.mainloops import Mainloop, layout_constants, mainloop_for
+from thinbit.kernels.jit.source import Source
+
+SM_SHARED_BYTES = 228 * 1024
+"""Each block on an SM also costs 1024 of them."""
+MAX_STAGES, MAX_DECODE_STAGES = 16, 32
+
+
+class Tiling(NamedTuple):
+    """How a GEMM is cut into blocks. pipeline.cuh explains the first six fields."""
+
+    block_m: int
+    warpgroups: int
+    tiles: int
+    split_k: int = 1
+    multicast: int = 1
+    slices: int = 1
+    resident: float = 1
+    """How many blocks fit on an SM. Room for a second lets the next GEMM fetch its weights while this one runs.
+    1.5 leaves that room without letting two of this kernel's blocks share an SM."""
+    early_launch: int = 0
+    """When the next kernel may start. 0: once the one before this has ended. 1: at once. 2, for decoding: once this
+    one has asked for the last of its weights. A GEMV takes 1 or 2."""
+    in_flight_kb: int = 0
+    """For a GEMV: how much of the weight a block has on its way."""
+
+    @property
+    def block_n(self) -> int:
+        return 64 * self.warpgroups * self.tiles
+
+    @property
+    def box_rows(self) -> int:
+        return self.block_m if self.block_m % 64 else 64
+
+    def work_tiles(self, rows: int, outputs: int) -> int:
+        """How many tiles of y there are for clusters to take."""
+        return cdiv(rows, self.block_m) * cdiv(outputs, self.block_n * self.multicast)
+
+    def shortened(self, rows: int) -> "Tiling":
+        """As many blocks, each only as tall as its share of `rows`: the tensor cores' time goes by height."""
+        share = cdiv(rows, cdiv(rows, self.block_m))
+        return self._replace(block_m=max(64, round_up(share, 16))) if self.block_m > 64 else self
+
+    def fitted(self, mainloop: Mainloop, inputs: int) -> "Tiling":
+        """The nearest tiling that suits this mainloop and row length. Every part of K needs a stage."""
+        enough = self.split_k * self.slices <= cdiv(inputs, mainloop.stage_k)
+        tiling = self if enough else self._replace(split_k=1, slices=1)
+        return tiling._replace(tiles=1) if mainloop.crowded and self.block_m >= 128 else tiling
+
+    def stores_by_tma(self, outputs: int) -> bool:
+        """TMA needs rows that start on 16 bytes."""
+        return outputs % 8 == 0 and self.split_k == 1 and self.block_m >= 64
+
+
+@dataclass(frozen=True)
+class Config:
+    """A kernel on gemm.cuh's pipeline."""
+
+    problem: Problem
+    tiling: Tiling
+    epilogue: Epilogue = STORE
+    weights: int = 1
+    gemv: bool = False
+    """gemv.cu takes the place of the scheme's mainloop."""
+
+    @property
+    def mainloop(self) -> Mainloop:
+        return mainloop_for(self.problem.scheme, self.problem.dtype)
+
+    def source(self) -> Source | None:
+        """None if the tiling does not fit in shared memory."""
+        mainloop, tiling, memory = self.mainloop, self.tiling, self._shared_memory()
+        if memory is None:
+            return None
+        shared_bytes, resident = memory.pop("SHARED_BYTES"), int(tiling.resident)
+        mma_rows = tiling.block_m // 2 if mainloop.promotes and tiling.block_m > 128 else tiling.block_m
+        most_rows = {2: 128, 3: 64}.get(tiling.warpgroups, math.inf)
+        moves_registers = resident == 1 and tiling.tiles * tiling.block_m > most_rows
+        constants = {
+            **mainloop.constants,
+            **{name.upper(): getattr(tiling, name) for name in Tiling._fields[:6]},
+            **_epilogue_constants(self.epilogue, self.weights),
+            **memory,
+            "RESIDENT": resident,
+            "GEMV": self.gemv,
+            "STAGE_K": mainloop.stage_k,
+            "TILE_BYTES": mainloop.tile_bytes,
+            "X_ITEM_BYTES": mainloop.x_item_bytes,
+            "X_ROW_SCALES": mainloop.x_scales == "row",
+            "X_GROUP_SCALES": mainloop.x_scales == "group",
+            "MMA_ROWS": mma_rows,
+            "MOVES_REGISTERS": moves_registers,
+        }
+        return Source.of(
+            f"gemm/sm90/{'gemv' if self.gemv else mainloop.name}.cu",
+            constants,
+            threads=128 * tiling.warpgroups * tiling.slices + (128 if moves_registers else 32),
+            shared_bytes=shared_bytes,
+            cluster=tiling.split_k * tiling.multicast,
+            generated=f"{mainloop.instruction.function(mma_rows)}\n{_include(self.epilogue)}",
+        )
+
+    def _shared_memory(self) -> dict[str, int] | None:
+        """The sizes in pipeline.cuh's `Shared`: four stages if they fit, then boxes of y, then more stages."""
+        mainloop, tiling, epilogue = self.mainloop, self.tiling, self.epilogue
+        (outputs, inputs), block_m, slices = self.problem.shape, tiling.block_m, tiling.slices
+        w_bytes = tiling.block_n // 64 * mainloop.tile_bytes
+        row_bytes = 256 * cdiv(inputs, 128 * tiling.split_k) if self.gemv else 0
+        if self.gemv:
+            stage_bytes, enough = slices * w_bytes, cdiv(row_bytes // 256, slices)
+            stage_counts = range(min(2, enough), min(enough, MAX_DECODE_STAGES) + 1)
+        else:
+            stage_bytes = block_m * mainloop.stage_k * mainloop.x_item_bytes + w_bytes
+            stage_counts = range(2 * slices, (MAX_DECODE_STAGES if epilogue.by_fragment else MAX_STAGES) + 1, slices)
+
+        terms, partial_bytes = 1 + epilogue.paired, 0
+        if tiling.split_k > 1 or epilogue.by_fragment:
+            fragments = cdiv(tiling.block_n * block_m // 128, terms * tiling.split_k)
+            partial_bytes = fragments * terms * tiling.split_k * slices * 512
+        reuses_stages = partial_bytes > 0 and block_m >= 32
+        boxes_in_tile = tiling.tiles * block_m // tiling.box_rows
+        box_counts = [n for n in (1, 2, 4) if boxes_in_tile % n == 0] if tiling.stores_by_tma(outputs) else [0]
+
+        def sizes(stages: int, boxes: int) -> dict[str, int]:
+            scale_copies = {None: 0, "row": tiling.warpgroups * slices, "group": stages}[mainloop.x_scales]
+            extra_bytes = (scale_copies + epilogue.divides_by_rms) * block_m * 4 + 16 * stages + 64
+            extra_bytes += 0 if reuses_stages else partial_bytes
+            y_bytes = tiling.warpgroups * boxes * tiling.box_rows * 128
+            return {
+                "STAGES": stages,
+                "BOXES": boxes,
+                "BOX_ROWS": tiling.box_rows,
+                "ROW_BYTES": row_bytes,
+                "X_SCALE_COPIES": scale_copies,
+                "PARTIALS_REUSE_STAGES": reuses_stages,
+                "EXTRA_BYTES": extra_bytes,
+                "SHARED_BYTES": row_bytes + stages * stage_bytes + y_bytes + extra_bytes,
+            }
+
+        usable = [stages for stages in stage_counts if not reuses_stages or partial_bytes <= stages * stage_bytes]
+        options = [sizes(stages, boxes) for stages in usable for boxes in box_counts]
+        fitting = [each for each in options if each["SHARED_BYTES"] <= SM_SHARED_BYTES // tiling.resident - 1024]
+        return max(fitting, key=lambda each: (min(each["STAGES"], 4), each["BOXES"], each["STAGES"]), default=None)
+
+
+@dataclass(frozen=True)
+class SmallConfig:
+    """small_gemm.cu, which explains the fields."""
+
+    problem: Problem
+    epilogue: Epilogue
+    weights: int
+    rows: int
+    k_tiles: int
+
+    @property
+    def blocks(self) -> int:
+        return self.problem.shape[0] // (32 if self.epilogue.paired else 16)
+
+    def source(self) -> Source:
+        scheme = self.problem.scheme
+        threads = 32 * (cdiv(self.problem.shape[1], 128 * self.k_tiles) + cdiv(self.rows, 8))
+        constants = {
+            **layout_constants(parse("int8") if scheme.is_float else scheme, self.problem.dtype),  # unused for float
+            **_epilogue_constants(self.epilogue, self.weights),
+            "FLOAT_WEIGHTS": scheme.is_float,
+            "ROWS": self.rows,
+            "K_TILES": self.k_tiles,
+            "RESIDENT": 2 if threads <= 320 and self.k_tiles == 1 else 1,
+        }
+        file = "gemm/sm90/small_gemm.cu"
+        return Source.of(file, constants, threads=threads, beside_products=True, generated=_include(self.epilogue))
+
+
+def _epilogue_constants(epilogue: Epilogue, weights: int) -> dict[str, int]:
+    traits = {name.upper(): value for name, value in vars(epilogue).items() if isinstance(value, bool)}
+    return traits | {"WEIGHTS": weights}
+
+
+def _include(epilogue: Epilogue) -> str:
+    return f'#include "gemm/sm90/epilogues/{epilogue.name}.cuh"'

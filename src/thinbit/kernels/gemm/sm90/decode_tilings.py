@@ -1,0 +1,89 @@
+"""Which kernel and tiling a decoding step's GEMM gets. benchmarks/tune_decoding.py writes decode_tilings.json."""
+
+import functools
+import json
+from pathlib import Path
+
+from thinbit.arithmetic import cdiv, round_up
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels.gemm.kernel import Epilogue, Fusion, Problem
+from thinbit.kernels.gemm.sm90 import tilings
+from thinbit.kernels.gemm.sm90.config import Config, SmallConfig, Tiling
+from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU
+from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
+
+TABLE = Path(__file__).with_name("decode_tilings.json")
+"""{"FAMILY ROWS EPILOGUE KxN": a tiling's fields, joined by commas}"""
+ROWS = (1, 8, 16, 32)
+"""A call takes the tiling of the first count that is not below its own."""
+SMS = 132
+
+
+def family_of(scheme: Scheme) -> str:
+    if scheme.is_float:
+        return "float"
+    family = tilings.family_of(scheme)
+    return "fp8+fp8" if family.startswith("fp8") and scheme.dynamic else family
+
+
+def has_gemv(scheme: Scheme) -> bool:
+    return not scheme.dynamic and not scheme.is_float
+
+
+def decode_config(problem: Problem, fusion: Fusion) -> Config | SmallConfig | None:
+    """None for more rows than any tiling has."""
+    if fusion.rows > ROWS[-1]:
+        return None
+    return small_config(problem, fusion) or pipelined_config(problem, fusion)
+
+
+def small_config(problem: Problem, fusion: Fusion) -> SmallConfig | None:
+    """For a weight so small that the GPU's registers hold it, beside that of the GEMM before it.
+
+    The limits are where the pipelined kernels were measured to win. A float weight's bytes reach them sooner, but
+    its rows must be long enough to fill a pipeline at all.
+    """
+    (outputs, inputs), scheme = problem.shape, problem.scheme
+    if scheme.is_float:
+        small = outputs * inputs < 2 << 20 or inputs <= 640
+    else:
+        small = outputs * inputs <= 5 << 20 and min(outputs, inputs) <= 1024
+    if not small or scheme.dynamic or inputs % 8 or inputs > 6144:
+        return None
+    rows = 1 if fusion.rows == 1 else round_up(fusion.rows, 8)
+    return SmallConfig(problem, fusion.epilogue, fusion.weights, rows, k_tiles=cdiv(inputs, 128 * 16))
+
+
+def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
+    """The tiling of the most similar shape, with K split so that it has about as many blocks."""
+    (outputs, inputs), mainloop = problem.shape, mainloop_for(problem.scheme, problem.dtype)
+    rows = next(count for count in ROWS if count >= fusion.rows)
+    shapes = measured_tilings()[family_of(problem.scheme), rows, _measured_like(fusion.epilogue).name]
+    measured = tilings.most_alike(shapes, outputs, inputs)[0]
+    tiling = shapes[measured]
+    if measured != (inputs, outputs):
+        blocks = round_up(cdiv(measured[1], tiling.block_n) * tiling.split_k, SMS)
+        most = min(blocks // cdiv(outputs, tiling.block_n), cdiv(inputs, mainloop.stage_k) // tiling.slices)
+        tiling = tiling._replace(split_k=max(split for split in (1, 2, 4, 8) if split <= max(most, 1)))
+    tiling = tiling.fitted(mainloop, inputs)
+    # A long row, or a format with larger tiles than its family's, may need the whole SM, and then fewer slices.
+    configs = [
+        Config(problem, tiling._replace(resident=resident, slices=slices), fusion.epilogue, fusion.weights, gemv)
+        for gemv in (rows == 1 and has_gemv(problem.scheme), False)
+        for resident, slices in ((tiling.resident, tiling.slices), (1, tiling.slices), (1, 1))
+    ]
+    return next(config for config in configs if config.source())
+
+
+def _measured_like(epilogue: Epilogue) -> Epilogue:
+    return SWIGLU if epilogue.paired else NORM if epilogue.divides_by_rms else RESIDUAL
+
+
+@functools.cache
+def measured_tilings() -> dict[tuple[str, int, str], dict[tuple[int, int], Tiling]]:
+    result: dict[tuple[str, int, str], dict[tuple[int, int], Tiling]] = {}
+    for case, text in json.loads(TABLE.read_bytes()).items():
+        family, rows, epilogue, shape = case.split()
+        inputs, outputs = map(int, shape.split("x"))
+        result.setdefault((family, int(rows), epilogue), {})[inputs, outputs] = Tiling(*json.loads(f"[{text}]"))
+    return result

@@ -1,0 +1,6 @@
+// Stores y, which DIVIDES_BY_RMS has made the GEMM of an RMS-normed x.
+#include "gemm/sm90/fragment.cuh"
+
+struct Epilogue : FragmentEpilogue {
+    __device__ void store(const Operands& gemm, const Fragment& at, State&, const float4 (&y)[1]) const { at.store(gemm, gemm.y, y[0]); }
+};

@@ -1,0 +1,117 @@
+"""The one launcher of every GEMM with an epilogue."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from thinbit.formats.schemes import for_activations
+from thinbit.kernels.gemm.kernel import Operand, Problem, Weight
+from thinbit.kernels.gemm.sm90.config import Config, SmallConfig, Tiling
+from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
+from thinbit.kernels.jit.launch import Function, aligned, load, strided_map, tensor_map
+from thinbit.kernels.quantize import run as quantizers
+from thinbit.kernels.quantize.sources import Cast
+
+UNUSED_MAP = b""
+
+
+class Gemm:
+    """A `FusedRun`. It is compiled on its first call."""
+
+    def __init__(self, config: Config | SmallConfig) -> None:
+        problem, source = config.problem, config.source()
+        assert source is not None, f"{config} does not fit in shared memory"
+        self.source = source
+        self.outputs, self.inputs = problem.shape
+        self.epilogue, self.instruction = config.epilogue, mainloop_for(problem.scheme, problem.dtype).instruction
+        if isinstance(config, Config):
+            self.tiling, self.blocks = config.tiling, 0
+        else:
+            self.tiling, self.blocks = Tiling(8, 1, 1), config.blocks
+        # In decoding, each row gets a scale of its own, as it would if its prompt ran alone.
+        if self.epilogue.by_fragment and problem.scheme.activations.cover == "tensor":
+            by_row = replace(problem.scheme.activations, cover="row")
+            problem = replace(problem, scheme=replace(problem.scheme, activations=by_row))
+        self.problem = problem
+
+    @functools.cached_property
+    def function(self) -> Function:
+        return load(self.source, self.problem.device)
+
+    @functools.cached_property
+    def prepare(self) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
+        return input_quantizer(self.problem)
+
+    def __call__(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> None:
+        """Codes in x are contiguous. Their rows start on 16 bytes, and so do those of a batched y."""
+        values, scales = self.prepare(x.values) if x.scales is None else (x.values, x.scales)
+        tiling, batch_rows, columns = self.tiling, *values.shape[-2:]
+        rows = values.numel() // columns
+        batch = rows // batch_rows if self.epilogue.batched else 1
+        clusters = batch * tiling.work_tiles(rows // batch, self.outputs)
+        if tiling.split_k == 1 and not self.epilogue.by_fragment:  # the blocks are persistent
+            clusters = min(clusters, self.function.resident_clusters)
+        operands = {
+            "x_map": tensor_map(values.data_ptr(), rows, columns, values.element_size(), min(rows, tiling.block_m)),
+            "y_map": self._y_map(y, rows) if tiling.stores_by_tma(self.outputs) else UNUSED_MAP,
+            "weights": [self._weight(*weight) for weight in weights],
+            "x": values,
+            "x_scales": scales,
+            "x_squares": x.squares,
+            "y": y,
+            "rows": rows,
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "y_stride": y.stride(-2),
+            "batch_rows": batch_rows,
+            "epsilon": x.epsilon,
+            "early_launch": tiling.early_launch,
+            "in_flight_kb": tiling.in_flight_kb,
+        }
+        self.function(self.blocks or clusters * tiling.split_k * tiling.multicast, gemm=operands, epilogue=epilogue)
+
+    def _y_map(self, y: Tensor, rows: int) -> bytes:
+        if not self.epilogue.batched:
+            return tensor_map(y.data_ptr(), rows, self.outputs, 2, self.tiling.box_rows)
+        sizes, strides = (self.outputs, y.shape[1], y.shape[0]), (y.stride(1), y.stride(0))
+        return strided_map(y.data_ptr(), y.element_size(), sizes, strides, (64, self.tiling.box_rows, 1), swizzled=True)
+
+    def _weight(self, outputs: int, parts: Sequence[Tensor], bias: Tensor | None) -> dict[str, Any]:
+        data, scales = aligned(parts[0]), parts[1] if len(parts) > 1 else None
+        codes = positions = UNUSED_MAP
+        metadata = None
+        if self.epilogue.adjacent_outputs:  # for `tma_load_even_rows_first`
+            width = data.shape[1]
+            sizes, strides = (width, 8, 2, outputs // 16), (2 * width, width, 16 * width)
+            codes = strided_map(data.data_ptr(), 1, sizes, strides, (128, 8, 2, 4), swizzled=True)
+        elif not self.instruction.w_in_registers:
+            codes = tensor_map(data.data_ptr(), outputs, data.nbytes // outputs, 1, 64)
+        if self.instruction.sparse:
+            metadata = aligned(parts[-1])
+            positions = tensor_map(metadata.data_ptr(), outputs, metadata.shape[1], 1, 64, 32)
+        return {
+            "codes": codes,
+            "positions": positions,
+            "data": data,
+            "metadata": metadata,
+            "scales": scales,
+            "bias": bias,
+            "outputs": outputs,
+            "scale_stride": scales is not None and scales.numel() > 1,
+        }
+
+
+def input_quantizer(problem: Problem) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
+    """From a float matrix to what the mainloop reads, and its scales."""
+    scheme, inputs = problem.scheme, problem.shape[1]
+    if scheme.dynamic:
+        cast = Cast(for_activations(scheme.activations), inputs, problem.dtype)
+        tiled = mainloop_for(scheme, problem.dtype).instruction.w_in_registers
+        return quantizers.product_input(cast, problem.device, interleaved=tiled)
+    if inputs % 8:
+        return lambda x: (pad(x, (0, -inputs % 8)), None)
+    return lambda x: (aligned(x), None)
