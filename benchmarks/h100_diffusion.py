@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/h100_diffusion.py RESULTS.json pixart-sigma|flux-dev IMAGES[,IMAGES...] [CASE...]
 
-A case is bf16, torchao, a scheme, or SCHEME/ATTENTION. Each has a process of its own, and they take turns to draw. A
+A case is bf16, torchao, a scheme, or SCHEME/ATTENTION. Each has a process of its own, and they take turns to run. A
 step's time is a whole image's, by the wall clock, over its steps. thinbit's first case starts from an empty cache.
 """
 
@@ -45,7 +45,7 @@ def kind_of(kernel: str) -> str:
         word in name for word in ("flash", "sdpa", "fmha", "attend", "pack_heads")
     ):
         return "attention"
-    return "products" if any(word in name for word in ("nvjet", "gemm", "cutlass", "eight_bit")) else "other"
+    return "GEMMs" if any(word in name for word in ("nvjet", "gemm", "cutlass", "eight_bit")) else "other"
 
 
 def serve(pipe, name: str, case: str, batches: list[int]) -> None:
@@ -55,7 +55,7 @@ def serve(pipe, name: str, case: str, batches: list[int]) -> None:
     model = build(name, CUDA, torch.bfloat16)
     inputs = {images: image_steps(model, images, steps=STEPS[name]) for images in batches}
 
-    def draw(images: int) -> list[torch.Tensor]:
+    def denoise(images: int) -> list[torch.Tensor]:
         return [model(**step)[0] for step in inputs[images]]
 
     start = time.perf_counter()
@@ -66,7 +66,7 @@ def serve(pipe, name: str, case: str, batches: list[int]) -> None:
     else:
         scheme, _, attention = case.partition("/")
         thinbit.diffusion.optimize(model, scheme, attention=attention or "auto")
-    outputs = {batches[0]: draw(batches[0])[-1].float().cpu().numpy()}
+    outputs = {batches[0]: denoise(batches[0])[-1].float().cpu().numpy()}
     first = time.perf_counter() - start
     outputs |= {images: model(**inputs[images][-1])[0].float().cpu().numpy() for images in batches[1:]}
     torch.cuda.empty_cache()
@@ -76,7 +76,7 @@ def serve(pipe, name: str, case: str, batches: list[int]) -> None:
     while request := pipe.recv():
         images, profiled = request
         if not profiled:
-            pipe.send(seconds(lambda images=images: draw(images), CUDA) / STEPS[name] * 1e3)
+            pipe.send(seconds(lambda images=images: denoise(images), CUDA) / STEPS[name] * 1e3)
             continue
         for step in inputs[images][:2]:
             model(**step)

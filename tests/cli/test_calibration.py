@@ -8,8 +8,10 @@ import torch
 from support import save_with_tokenizer, tiny
 
 import thinbit as library
+from thinbit.autotune.arguments import make_job
+from thinbit.autotune.autoquant import apply_decision, decide
 from thinbit.autotune.curve import survey
-from thinbit.autotune.tuning import Tuning
+from thinbit.autotune.pipeline import analyze
 from thinbit.cli import data
 from thinbit.cli.options import Effort
 from thinbit.io.text_model import open_model
@@ -92,10 +94,10 @@ def test_names_stay_text_in_the_report(scripted):
 
     model, metric.__name__ = torch.nn.Sequential(), HOSTILE
     model.add_module(HOSTILE, torch.nn.Linear(64, 64))
-    tuning = Tuning(model, list(torch.randn(4, 8, 64)), metric=metric, every_option=True)
-    decision = tuning.choose(0.1)
-    findings = survey(tuning, decision)
-    shown = Page(page.render(HOSTILE, tuning.apply(decision), findings, [HOSTILE]).decode())
+    analysis = analyze(make_job(model, list(torch.randn(4, 8, 64)), metric=metric), every_option=True)
+    decision = decide(analysis, 0.1)
+    findings = survey(analysis, decision)
+    shown = Page(page.render(HOSTILE, apply_decision(analysis, decision), findings, [HOSTILE]).decode())
     assert not {"script", "img"} & set(shown.tags) and shown.texts.count(HOSTILE) >= 3
 
 

@@ -281,3 +281,16 @@ def test_layers_whose_hooks_were_removed_are_quantized():
     attach_align_device_hook(model, "cpu")
     remove_hook_from_module(model, recurse=True)
     assert optimize(model, "int8")["transformer_blocks.0.ff.net.2"].scheme == "int8"
+
+
+@FAMILIES
+@pytest.mark.parametrize("scheme", [None, "float", "int8", "auto"])
+def test_a_transformer_converted_for_training_is_refused_and_stays_converted(build, scheme):
+    pipeline = build()
+    thinbit.train.convert(pipeline.transformer, "mxfp4")
+    classes = [type(module) for module in pipeline.transformer.modules()]
+    with pytest.raises(ThinbitError, match="is converted for training"):
+        optimize(pipeline, scheme)
+    assert [type(module) for module in pipeline.transformer.modules()] == classes
+    thinbit.train.convert(pipeline.transformer, "bf16")  # what the message advises
+    assert optimize(pipeline, "int8")["transformer_blocks.0.ff.net.2"].scheme == "int8"

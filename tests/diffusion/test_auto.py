@@ -169,7 +169,7 @@ def test_recorded_steps_span_the_timesteps_and_share_their_prompt():
     assert len(steps.fit) == len(steps.held_out) == 4 and not set(steps.fit) & set(steps.held_out)
 
 
-def test_the_backward_pass_holds_one_blocks_activations_and_prices_as_without_that(times, monkeypatch):
+def test_the_backward_pass_holds_one_blocks_activations_and_gives_the_same_estimates(times, monkeypatch):
     def errors_and_saved_bytes():
         pipeline, sizes = pipelines.flux(), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
@@ -197,5 +197,5 @@ def test_flux_is_differentiated_without_cudnn_attention_which_cannot_take_its_tw
     site = next(site for site in find_sites(model) if site.name == "x_embedder")
     subject = Subject(model, torch.device("cpu"), Relative(), Clock(None))
     steps = [Batch(kwargs=step) for step in image_steps(model, 1, size=32, steps=1)]
-    sensitivity.price(subject, {site: [Option(Kind(parse("int8")), (), 0.0, 0)]}, steps)
+    sensitivity.estimate(subject, {site: [Option(Kind(parse("int8")), (), 0.0, 0)]}, steps)
     assert [enabled for enabled, _ in set(seen)] == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()

@@ -171,7 +171,7 @@ def test_auto_holds_its_budget(name):
     assert plan.result.error <= 0.05 and any("at the same seed" in note for note in plan.notes)
 
 
-def test_flux_is_priced_as_in_float32_though_its_blocks_give_attention_gradients_of_other_strides():
+def test_flux_sensitivity_matches_float32_though_its_blocks_give_attention_gradients_of_other_strides():
     diffusers = pytest.importorskip("diffusers")
     from thinbit.autotune import sensitivity
     from thinbit.autotune.options import Kind, Option
@@ -190,6 +190,6 @@ def test_flux_is_priced_as_in_float32_though_its_blocks_give_attention_gradients
         option = Option(Kind(parse("int4:g32")), (), 0.0, 0)
         with evaluating(model):
             steps = [Batch(kwargs=step) for step in image_steps(model, 4, size=512)]
-            sensitivity.price(Subject(model, CUDA, Relative(), Clock(None)), {site: [option]}, steps)
-        errors.append(option.error)
+            estimates = sensitivity.estimate(Subject(model, CUDA, Relative(), Clock(None)), {site: [option]}, steps)
+        errors.append(estimates.errors[option])
     assert errors[1] == pytest.approx(errors[0], rel=0.5)

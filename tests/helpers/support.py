@@ -219,7 +219,7 @@ class ScriptedTimes:
         monkeypatch.setattr("thinbit.autotune.stopwatch.microseconds", self.microseconds)
         monkeypatch.setattr("thinbit.autotune.experts_bench.microseconds", self.experts_microseconds)
         monkeypatch.setattr("thinbit.autotune.stopwatch.copies_for_cold_cache", lambda *_: 1)
-        monkeypatch.setattr("thinbit.autotune.verify.race", self.race)
+        monkeypatch.setattr("thinbit.autotune.verify.benchmark", self.benchmark)
 
     def experts_microseconds(self, calls, device):
         layer = calls[0].func.__self__
@@ -242,7 +242,7 @@ class ScriptedTimes:
     slowdown = 1.2
     """Of the portable kernels. It is mild, so that the tests mean the same on a CPU that lacks the fast ones."""
 
-    def race(self, call, setups, device, *, allowed):
+    def benchmark(self, call, setups, device, *, allowed):
         samples = {}
         for name, setup in setups.items():
             seen = []

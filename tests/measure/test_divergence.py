@@ -38,7 +38,7 @@ def test_relative_error_is_that_of_the_worst_output():
 
 
 @pytest.mark.parametrize("metric", [KL(), Relative()])
-def test_probe_directions_price_a_small_change(metric):
+def test_probe_directions_predict_the_error_of_a_small_change(metric):
     output, change, generator = torch.randn(2, 3, 20), 0.02 * torch.randn(2, 3, 20), torch.Generator().manual_seed(0)
     probes = [metric.probe(output, None, generator) for _ in range(2000)]
     predicted = sum(float((directions[0] * change).sum()) ** 2 / weight for _, directions, weight in probes) / len(

@@ -1,1 +1,1 @@
-"""Autoquant: capture, time, sensitivity, solve, verify."""
+"""The autotuner. pipeline.py has its stages in order."""

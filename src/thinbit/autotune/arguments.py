@@ -1,24 +1,88 @@
-"""Checking what autoquant is given, before any long work."""
+"""Validating what autoquant is given, before any long work, and making a `Job` of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from thinbit.autotune.capture import capture
+from thinbit.autotune.job import Job, Size
 from thinbit.autotune.options import DEFAULT_SCHEMES, SMALL_SCHEMES
-from thinbit.autotune.subject import Subject
+from thinbit.autotune.subject import Clock, Subject
 from thinbit.compat.pytree import tree_leaves
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
-from thinbit.measure.batches import Batch, blaming
+from thinbit.measure.batches import Batch, Workload, batches_of, blaming, hold_out
 from thinbit.measure.divergence import KL, Custom, Metric, Relative, default_metric, float_tensors
-from thinbit.nn.sites import Site
+from thinbit.measure.modes import measuring
+from thinbit.nn.fuse import sibling_sites
+from thinbit.nn.sites import Site, find_sites, listed, skipped_modules, unwrap
 from thinbit.progress import bar
+from thinbit.quantization.calibrate import changeable_modules
 
 METRICS: dict[str, type[Metric]] = {"kl": KL, "relative": Relative}
+Refusal = Callable[[Site, Scheme], str | None]
+"""Why a layer may not have a scheme in an export, if it may not."""
+
+
+def make_job(
+    model: nn.Module,
+    inputs: Iterable[Any] | Workload,
+    *,
+    metric: str | Callable[[Any, Any], float] | None = None,
+    workload: Workload | None = None,
+    max_bytes: int | None = None,
+    bits: float | None = None,
+    calibration: Iterable[Any] | Workload | None = None,
+    fold: bool = True,
+    time_limit: float | None = None,
+    schemes: Iterable[str] | None = None,
+    skip: Iterable[str] | str = (),
+    refusal: Refusal | None = None,
+) -> Job:
+    """Takes `autoquant`'s arguments. With a `refusal`, the plan is for an export, and all experts share a scheme."""
+    check_numbers(max_bytes=max_bytes, bits=bits, time_limit=time_limit)
+    if workload is not None and not callable(workload):
+        raise ThinbitError(f"workload: expected a function of the model, got {type(workload).__name__}.")
+    clock = Clock(time_limit)
+    model, skip = unwrap(model), listed(skip)
+    sites = find_sites(model, skip)
+    tunable, device = open_sites(model, sites)
+    if refusal is not None:
+        capped = max_bytes is not None or bits is not None
+        schemes = _restrict_to_export(schemes, tunable, device, refusal, capped=capped)
+        tunable = [site for site in tunable if site.reason is None]
+    size = Size(model, tunable, max_bytes, bits)
+    candidates = _schemes(schemes, device, shrink=size.must_shrink)
+
+    with measuring(model, device):
+        batches = batches_of(model, inputs, "inputs")
+        subject = Subject(model, device, _metric(metric, model, batches[0]), clock)
+        fit, held_out = hold_out(batches, model)
+        calibrating = None
+        if calibration is not None:
+            calibrating = _not_held_out(batches_of(model, calibration, "calibration"), held_out)
+        called = check_batches(subject, batches if len(batches) > 1 else fit + held_out, tunable)
+    run = inputs if callable(inputs) else partial(_run_all, batches)
+    return Job(
+        subject=subject,
+        sites=sites,
+        siblings=sibling_sites(model, tunable),
+        experts_alike=refusal is not None,
+        schemes=candidates,
+        size=size,
+        workload=partial(workload or run, model),
+        own_workload=workload is not None,
+        fit=fit,
+        held_out=held_out,
+        reached={site for batch in fit for site in called[batch]},
+        revise=lambda site, _, option: None if refusal and refusal(site, option.kind.scheme) else option,
+        calibration=calibrating,
+        foldable=changeable_modules(model, sites, skipped_modules(model, skip)) if calibrating and fold else {},
+    )
 
 
 def check_numbers(**numbers: object) -> None:
@@ -47,19 +111,37 @@ def open_sites(model: nn.Module, sites: Sequence[Site]) -> tuple[list[Site], tor
     return tunable, devices.pop() if devices else next(model.parameters(), torch.empty(0)).device
 
 
-def read_schemes(
+def read_schemes(names: Iterable[str] | str) -> list[Scheme]:
+    """Without repeats, and without float, which is always a candidate."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        names = [names]
+    return [scheme for scheme in dict.fromkeys(map(parse, names)) if not scheme.is_float]
+
+
+def _schemes(
     names: Iterable[str] | None, device: torch.device, *, shrink: bool, symmetric: bool = False
 ) -> list[Scheme]:
     """`symmetric` adds int4 without zero points to the defaults, since servers take no other for experts."""
     if names is None:
         names = [*DEFAULT_SCHEMES.get(device.type, ()), *(SMALL_SCHEMES if shrink else ())]
         names += [f"{name}:sym" for name in names if symmetric and name.startswith("int4")]
-    elif isinstance(names, str) or not isinstance(names, Iterable):
-        names = [names]
-    return [scheme for scheme in dict.fromkeys(map(parse, names)) if not scheme.is_float]
+    return read_schemes(names)
 
 
-def read_metric(choice: object, model: nn.Module, batch: Batch) -> Metric:
+def _restrict_to_export(
+    names: Iterable[str] | None, tunable: Sequence[Site], device: torch.device, refusal: Refusal, *, capped: bool
+) -> list[str]:
+    """The schemes that some layer may have. Gives a `reason` to each layer that may have none of them."""
+    schemes = _schemes(names, device, shrink=capped, symmetric=any(site.stacks for site in tunable))
+    schemes = [scheme for scheme in schemes if any(not refusal(site, scheme) for site in tunable)] or schemes
+    for site in tunable:
+        reasons = [refusal(site, scheme) for scheme in schemes]
+        if reasons and all(reasons):
+            site.reason = reasons[0]
+    return list(map(str, schemes))
+
+
+def _metric(choice: object, model: nn.Module, batch: Batch) -> Metric:
     if isinstance(choice, str) and choice.lower() in METRICS:
         return METRICS[choice.lower()]()
     if choice is not None and not callable(choice):
@@ -71,7 +153,8 @@ def read_metric(choice: object, model: nn.Module, batch: Batch) -> Metric:
 
 def check_batches(subject: Subject, batches: Sequence[Batch], sites: Sequence[Site]) -> dict[Batch, set[Site]]:
     """Makes sure that every batch gives something to compare. Returns the sites that each batch calls."""
-    called, outputs = {}, []
+    called = {}
+    outputs = []
 
     def run(batch: Batch) -> None:
         outputs.append(subject.reference(batch))
@@ -86,7 +169,7 @@ def check_batches(subject: Subject, batches: Sequence[Batch], sites: Sequence[Si
     return called
 
 
-def not_held_out(calibration: Sequence[Batch], held_out: Sequence[Batch]) -> list[Batch]:
+def _not_held_out(calibration: Sequence[Batch], held_out: Sequence[Batch]) -> list[Batch]:
     """Calibrated weights fit their own data best, so verifying on it would flatter them."""
 
     def tensors(batch: Batch) -> list[Tensor]:
@@ -102,3 +185,8 @@ def not_held_out(calibration: Sequence[Batch], held_out: Sequence[Batch]) -> lis
     if not kept:
         raise ThinbitError("calibration: holds only batches that must verify the plan. Give other ones than `inputs`.")
     return kept
+
+
+def _run_all(batches: Sequence[Batch], model: nn.Module) -> None:
+    for batch in batches:
+        batch.run(model)

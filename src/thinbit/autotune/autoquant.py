@@ -1,16 +1,20 @@
-"""`thinbit.autoquant`."""
+"""`thinbit.autoquant`: the autotuner for any module, with plans benchmarked on its workload."""
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from thinbit.autotune.arguments import check_numbers
-from thinbit.autotune.tuning import Tuning
+from thinbit.autotune import explain
+from thinbit.autotune.arguments import check_numbers, make_job
+from thinbit.autotune.pipeline import Analysis, Decision, analyze, solve_and_verify, write_plan
+from thinbit.autotune.search import choices_of, is_faster
+from thinbit.autotune.verify import FLOAT, time_plans
 from thinbit.errors import ThinbitError
 from thinbit.measure.batches import Workload
-from thinbit.nn.plan import Plan
+from thinbit.nn.plan import ATTRIBUTE, Plan
 
 
 class _Default(float):
@@ -47,7 +51,7 @@ def autoquant(
         workload: A function that runs the model the way it should be fast, if that differs from `inputs`.
         max_bytes: A cap on the size of the model's parameters and buffers. Meeting it comes before speed.
         bits: A cap on the mean bits for each weight of the layers that may be quantized, as stored, with scales.
-        calibration: Other real batches, for calibrated rounding as in `quantize`. Lower error then buys speed.
+        calibration: Other real batches, for calibration as in `quantize`. Lower error then buys speed.
         fold: As for `quantize`.
         time_limit: Seconds after which the search stops widening. Verification always runs, so it can take longer.
         schemes: The schemes to choose from. The default is those with fast kernels on the model's device.
@@ -62,7 +66,7 @@ def autoquant(
         check_numbers(budget=budget)
     elif max_bytes is None and bits is None:
         raise ThinbitError("budget: None asks for the most accurate plan of a size. Give bits or max_bytes with it.")
-    tuning = Tuning(
+    job = make_job(
         model,
         inputs,
         metric=metric,
@@ -74,6 +78,42 @@ def autoquant(
         time_limit=time_limit,
         schemes=schemes,
         skip=skip,
-        priced=budget != math.inf,
     )
-    return tuning.apply(tuning.choose(budget))
+    analysis = analyze(job, estimate_errors=budget != math.inf)
+    return apply_decision(analysis, decide(analysis, budget))
+
+
+def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False) -> Decision:
+    """Solves, verifies, and benchmarks the plans that pass against float. See `solve_and_verify`."""
+    job = analysis.job
+    candidates = solve_and_verify(analysis, budget, cap_first=cap_first)
+    plans = candidates.plans
+    seconds = time_plans(job, {name: plan.assignment for name, plan in plans.items()})
+
+    winner = min(plans, key=seconds.__getitem__, default="float")
+    notes = []
+    if budget is None and not job.size.must_shrink:
+        notes.append("Kept float: it fits, and nothing is more accurate.")
+    elif not job.size.must_shrink and not is_faster(seconds[winner], seconds["float"]):
+        if plans:
+            notes.append(explain.why_float_won(seconds["float"] / seconds[winner], job.subject.device))
+        else:
+            notes.append(explain.why_no_plan(analysis.space, cut_short=analysis.cut_short))
+        winner = "float"
+    if winner == "uniform" and "mixed" in plans:
+        notes.append("One scheme for every layer was faster as a whole than each layer's own winner.")
+    elif seconds[winner] > seconds["float"]:
+        cap = "bits" if job.size.bits else "max_bytes"
+        notes.append(f"This plan is slower than float, which does not fit in {cap}.")
+    return Decision(plans.get(winner, FLOAT), candidates, seconds[winner], seconds["float"], notes)
+
+
+def apply_decision(analysis: Analysis, decision: Decision) -> Plan:
+    """The only step that changes the model."""
+    subject, assignment = analysis.job.subject, decision.chosen.assignment
+    notes = subject.calibration.describe(assignment)
+    subject.calibration.apply(choices_of(assignment))
+    plan = write_plan(analysis, decision)
+    plan = replace(plan, notes=(*notes, *plan.notes), calibrated=subject.calibration.reached(assignment))
+    setattr(subject.model, ATTRIBUTE, plan)
+    return plan

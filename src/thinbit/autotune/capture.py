@@ -1,4 +1,4 @@
-"""Step 1: which layers the workload calls, with how many rows, and how often."""
+"""Stage 1: which layers the workload calls, with how many rows, and how often."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinbit.arithmetic import cdiv
+from thinbit.compat.runtime import experts_implementation
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import Problem
 from thinbit.measure.cache import Shape
@@ -28,13 +30,16 @@ def capture(run: Callable[[], object], sites: Sequence[Site]) -> dict[Site, Usag
 
     def count(site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> None:
         outputs, inputs = site.weights[0].shape[-2:]
-        if site.stacks and len(chosen := routing_of(args, kwargs)[1]):
-            runs_with = getattr(module.config, "_experts_implementation", None) or "eager"
-            product = (inputs, outputs, len(chosen), dtype_name(output.dtype), bool(module.has_bias), site.transposed)
-            calls[site][Shape(*product, site.shape[0], chosen.shape[-1], f"{type(module).__name__} {runs_with}")] += 1
-        elif not site.stacks and (rows := output.numel() // outputs):
-            bias = module.bias is not None
-            calls[site][Shape(inputs, outputs, rows, dtype_name(output.dtype), bias, site.transposed)] += 1
+        dtype = dtype_name(output.dtype)
+        if site.stacks:
+            routing = routing_of(args, kwargs)[1]
+            shape = Shape(inputs, outputs, len(routing), dtype, bool(module.has_bias), site.transposed)
+            implementation = f"{type(module).__name__} {experts_implementation(module)}"
+            shape = replace(shape, experts=site.shape[0], chosen=routing.shape[-1], implementation=implementation)
+        else:
+            shape = Shape(inputs, outputs, output.numel() // outputs, dtype, module.bias is not None, site.transposed)
+        if shape.rows:
+            calls[site][shape] += 1
 
     with ExitStack() as hooks:
         for site in sites:
@@ -53,9 +58,11 @@ def problem_of(shape: Shape, scheme: Scheme, device: torch.device) -> Problem:
     return Problem(scheme, (shape.out_features, shape.in_features), dtype_of(shape), device, shape.experts)
 
 
-def rows_of_kernel(shape: Shape, grouped: bool) -> int:
+def rows_of_kernel(shape: Shape, *, grouped: bool) -> int:
     """A grouped kernel gets the rows of all experts, and any other those of one."""
-    return -(-shape.rows * shape.chosen // (1 if grouped else shape.experts)) if shape.experts else shape.rows
+    if not shape.experts:
+        return shape.rows
+    return cdiv(shape.rows * shape.chosen, 1 if grouped else shape.experts)
 
 
 def _coarsen(calls: Counter[Shape]) -> Usage:
@@ -64,5 +71,5 @@ def _coarsen(calls: Counter[Shape]) -> Usage:
         return dict(calls)
     coarse: Counter[Shape] = Counter()
     for shape, count in calls.items():
-        coarse[replace(shape, rows=1 << (shape.rows * 4 // 3).bit_length() - 1)] += count
+        coarse[replace(shape, rows=2 ** ((shape.rows * 4 // 3).bit_length() - 1))] += count
     return dict(coarse)

@@ -1,13 +1,16 @@
-"""What a report shows beside the plan: other plans, measured whole, and every option's price."""
+"""What a report shows beside the plan: other plans, measured whole, and every option's estimated error."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from torch import nn
+
 from thinbit.autotune.options import Kind
+from thinbit.autotune.pipeline import Analysis, Decision
 from thinbit.autotune.search import Assignment, Space
-from thinbit.autotune.tuning import Decision, Tuning
+from thinbit.autotune.verify import measure_error, time_plans
 from thinbit.measure.cache import Entry
 from thinbit.nn.fuse import sibling_sites
 from thinbit.progress import bar
@@ -37,41 +40,45 @@ class Findings:
     shapes: list[Entry]
 
 
-def survey(tuning: Tuning, decision: Decision) -> Findings:
-    """Runs before the decision is applied. The tuning must have priced every option."""
-    chosen, size = decision.chosen, lambda assignment: tuning.float_bytes - Space.saved_bytes(assignment)
-    points = [Point("float", "float", 0.0, 1.0, tuning.float_bytes)]
+def survey(analysis: Analysis, decision: Decision) -> Findings:
+    """Runs before the decision is applied. The analysis needs `every_option`."""
+    job, space, chosen = analysis.job, analysis.space, decision.chosen
+    subject = job.subject
+
+    def point(role: Role, label: str, assignment: Assignment) -> Point:
+        size = job.size.float_bytes - Space.saved_bytes(assignment)
+        if assignment == chosen.assignment:
+            return Point(role, label, chosen.error, decision.float_seconds / decision.seconds, size)
+        error = measure_error(job, assignment).value
+        seconds = time_plans(job, {"plan": assignment})
+        return Point(role, label, error, seconds["float"] / seconds["plan"], size)
+
+    points = [Point("float", "float", 0.0, 1.0, job.size.float_bytes)]
     if chosen.assignment:
-        speed = decision.float_seconds / decision.seconds
-        points.append(Point("chosen", "chosen", chosen.error, speed, size(chosen.assignment)))
-    others = list(_others(tuning, chosen.assignment))
+        points.append(point("chosen", "chosen", chosen.assignment))
+    others = list(_others(subject.model, space, chosen.assignment))
     with bar("Measuring other plans for the report", len(others)) as advance:
-        for role, label, assignment in others:
-            if assignment == chosen.assignment:
-                points.append(Point(role, label, chosen.error, points[1].speed, points[1].bytes))
-            else:
-                measured = tuning.measure(assignment)
-                seconds = tuning.race({"plan": measured})
-                points.append(Point(role, label, measured.error, seconds["float"] / seconds["plan"], size(assignment)))
+        for other in others:
+            points.append(point(*other))
             advance()
-    scale, power = decision.bias or 1.0, tuning.subject.metric.power
-    errors = {
-        site.name: {
-            _name(kind): (o.error * scale) ** (1 / power) for kind, o in menu.options.items() if o.error is not None
-        }
-        for site, menu in tuning.space.menus.items()
-    }
-    return Findings(points, errors, tuning.stopwatch.entries())
+    errors: dict[str, dict[str, float]] = {site.name: {} for site in space.menus}
+    for site, menu in space.menus.items():
+        for kind, option in menu.options.items():
+            error = option.error_at_output(decision.candidates.bias or 1.0, subject.metric.power)
+            if error is not None:
+                errors[site.name][_name(kind)] = error
+    return Findings(points, errors, analysis.stopwatch.entries())
 
 
-def _others(tuning: Tuning, chosen: Assignment) -> Iterator[tuple[Role, str, Assignment]]:
+def _others(model: nn.Module, space: Space, chosen: Assignment) -> Iterator[tuple[Role, str, Assignment]]:
     """Each scheme on every layer. Then the fastest plans for other budgets, or the best of other sizes under a cap."""
-    menus, siblings = tuning.space.menus, sibling_sites(tuning.model, list(tuning.space.menus))
+    menus = space.menus
+    siblings = sibling_sites(model, list(menus))
     free = Space(menus, siblings, math.inf)
     for assignment in free.uniform():
         yield "uniform", _name(next(iter(assignment.values())).kind), assignment
-    if tuning.space.spare_bytes < 0:
-        most = tuning.space.most_saved_bytes()
+    if space.spare_bytes < 0:
+        most = space.most_saved_bytes()
         mixed = [Space(menus, siblings, -most * share).most_accurate() for share in SIZE_SHARES]
     else:
         most_error = free.error(free.best(math.inf) or {})

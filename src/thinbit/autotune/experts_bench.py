@@ -1,6 +1,5 @@
 """Timing a whole layer of experts, gate and sum included, on tokens that are routed at random."""
 
-import copy
 import functools
 import math
 from dataclasses import replace
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.autotune.capture import dtype_of
+from thinbit.compat.runtime import shallow_copy
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import Scheme
 from thinbit.formats.stacked import Stacked
@@ -16,7 +16,7 @@ from thinbit.kernels.gemm.kernel import Kernel, Problem
 from thinbit.kernels.gemm.reference import REFERENCE
 from thinbit.measure.cache import Shape
 from thinbit.measure.graphs import waiting_refused
-from thinbit.measure.timing import Call, in_turns, microseconds
+from thinbit.measure.timing import Call, microseconds
 from thinbit.nn.experts import convert_experts
 from thinbit.nn.layers import Stored
 from thinbit.nn.sites import Site
@@ -24,7 +24,7 @@ from thinbit.nn.sites import Site
 ROUTINGS = 8
 """Each reads other experts, so that the weights do not stay in the cache."""
 DISTINCT = 3
-"""Only this many experts are encoded. The others repeat them."""
+"""Only this many experts are quantized. The others repeat them."""
 TOLERANCE = 0.05
 
 
@@ -39,45 +39,42 @@ class ExpertsBench:
     def time_float(self, shape: Shape) -> float:
         return self._time(self.site.owner, shape)
 
-    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float | str:
-        outputs, inputs = self.site.stacks[1].shape[1:]
-        if refusal := kernel.refusal(replace(problem, shape=(outputs, inputs))):
-            return refusal
+    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float:
         checked = min(shape.rows, 128 if kernel.grouped else 2)  # a grouped kernel has other code for many rows
-        layer, call = self._layer(problem.scheme, kernel), self._call(replace(shape, rows=checked))
+        layer = self._layer(problem.scheme, kernel)
+        call = self._call(replace(shape, rows=checked))
         expected = self._layer(problem.scheme, REFERENCE).forward(*call).float()
         if not (layer.forward(*call) - expected).norm() <= TOLERANCE * expected.norm():
             raise ArithmeticError("its result differs from the reference kernel's")
         return self._time(layer, shape)
 
     def _layer(self, scheme: Scheme, kernel: Kernel) -> nn.Module:
-        layer, stacks, dtype = copy.copy(self.site.owner), [], self.site.weight.dtype
-        layer._parameters, layer._modules = dict(layer._parameters), dict(layer._modules)
+        dtype = self.site.weight.dtype
+        stacks = []
         for stack in self.site.stacks:
-            few, count = encode_weight(stack.weight[:DISTINCT], scheme.weights), stack.shape[0]
-            index = torch.arange(count, device=self.device) % few.shape[0]
+            few = encode_weight(stack.weight[:DISTINCT], scheme.weights)
+            index = torch.arange(stack.shape[0], device=self.device) % few.shape[0]
             weight = Stacked(few.spec, stack.shape, {name: part[index] for name, part in few.parts.items()})
             stacks.append(Stored.of(weight, scheme, dtype, ((None, kernel.name),)))
+        layer = shallow_copy(self.site.owner)
         convert_experts(layer, stacks, dtype)
         return layer
 
     def _time(self, layer: nn.Module, shape: Shape) -> float:
-        """What waits for the GPU cannot be captured in a graph, so it is timed by the clock."""
         count = min(ROUTINGS, math.ceil(shape.experts / (shape.rows * shape.chosen)))
         calls = [functools.partial(layer.forward, *self._call(shape)) for _ in range(count)]
-        if self.device.type != "cuda" or not _waits(calls[0]):
-            return microseconds(calls, self.device)
-        return in_turns({"": calls}, self.device, rounds=1, by_clock=[""])[""]
+        if self.device.type == "cuda" and _syncs(calls[0]):
+            return microseconds(calls, self.device, graph=False)
+        return microseconds(calls, self.device)
 
     def _call(self, shape: Shape) -> tuple[Tensor, ...]:
         x = torch.randn(shape.rows, shape.in_features, generator=self.generator, device="cpu")
-        shares, chosen = torch.rand(shape.rows, shape.experts, generator=self.generator, device="cpu").topk(
-            shape.chosen
-        )
+        scores = torch.rand(shape.rows, shape.experts, generator=self.generator, device="cpu")
+        shares, chosen = scores.topk(shape.chosen)
         return x.to(self.device, dtype_of(shape)), chosen.to(self.device), shares.to(self.device, dtype_of(shape))
 
 
-def _waits(call: Call) -> bool:
+def _syncs(call: Call) -> bool:
     call()
     try:
         with waiting_refused():

@@ -1,12 +1,13 @@
-"""What each layer could run: for every scheme, its fastest kernels at the layer's own row counts."""
+"""Stage 2: what each layer could run. For every scheme, that is its fastest kernels at the layer's own row counts."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from thinbit.autotune.capture import Usage, problem_of, rows_of_kernel
 from thinbit.autotune.stopwatch import Stopwatch
-from thinbit.formats.schemes import Scheme
+from thinbit.formats.schemes import Scheme, parse
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
 from thinbit.kernels.gemm.reference import REFERENCE
@@ -31,13 +32,14 @@ class Kind:
     rounding_kernel: str | None = None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Option:
     kind: Kind
     route: registry.Route
     microseconds: float
     nbytes: int
     exact_route: registry.Route = ()
+    """The fastest route without a kernel that rounds further."""
     error: float | None = None
     """Estimated, in the power of the metric in which errors add up."""
 
@@ -47,67 +49,68 @@ class Option:
 
     @property
     def worst_choice(self) -> Choice:
-        """For judging error: the kernel that rounds further runs at every row count, or no such kernel at any."""
+        """For measuring error: the kernel that rounds further runs at every row count, or no such kernel at any."""
         kernel = self.kind.rounding_kernel
         return self.kind.scheme, ((None, kernel),) if kernel else self.exact_route
 
+    def error_at_output(self, bias: float | None, power: int) -> float | None:
+        """In the metric's own unit, if only this layer were quantized. `bias` is measured error over predicted."""
+        return None if bias is None or self.error is None else float((self.error * bias) ** (1 / power))
 
-@dataclass
+
+@dataclass(frozen=True)
 class Menu:
+    """A layer's time in float, and its options. Times are for one run of the workload."""
+
     float_microseconds: float
     options: dict[Kind, Option]
+
+    def revised(self, revise: Callable[[Option], Option | None]) -> "Menu":
+        options = filter(None, map(revise, self.options.values()))
+        return Menu(self.float_microseconds, {option.kind: option for option in options})
 
 
 def time_options(
     usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwatch: Stopwatch, *, as_stored: bool = False
 ) -> dict[Site, Menu]:
     """Leaves out the sites whose float time is unknown. Sizes are those in memory, or `as_stored` in a checkpoint."""
-    work: dict[Shape, int] = {}
+    layers: dict[Shape, list[Site]] = defaultdict(list)
+    work: Counter[tuple[int, int]] = Counter()
     for site, calls in usage.items():
         for shape, count in calls.items():
-            if site.stacks:
-                stopwatch.experts.setdefault(shape, site)
+            layers[shape].append(site)
             size = (shape.in_features, shape.out_features)
-            work[shape] = work.get(shape, 0) + count * size[0] * size[1] * max(shape.chosen, 1)
+            work[size] += count * math.prod(size) * max(shape.chosen, 1)
     # The heaviest weight shapes come first, in case time runs out. Row counts of one weight shape stay together.
-    weight_work: dict[tuple[int, int], int] = {}
-    for shape, amount in work.items():
-        size = (shape.in_features, shape.out_features)
-        weight_work[size] = weight_work.get(size, 0) + amount
-    shapes = sorted(work, key=lambda shape: (-weight_work[shape.in_features, shape.out_features], shape))
+    shapes = sorted(layers, key=lambda shape: (-work[shape.in_features, shape.out_features], shape))
 
-    floats: dict[Shape, float | None] = {}
-    times: dict[tuple[Shape, Scheme], dict[str, float]] = {}
+    floats: dict[Shape, float] = {}
+    times: dict[Scheme, dict[Shape, dict[str, float]]] = defaultdict(dict)
     with bar("Timing kernels", len(shapes) * len(schemes)) as advance:
         stopwatch.compile_ahead(shapes, schemes)
         for shape in shapes:
-            floats[shape] = stopwatch.float_time(shape)
+            if (time := stopwatch.time_layers(layers[shape], shape, parse("float"), None)) is not None:
+                floats[shape] = time
             for scheme in schemes:
-                times[shape, scheme] = _time_kernels(shape, scheme, stopwatch)
+                times[scheme][shape] = _time_kernels(layers[shape], shape, scheme, stopwatch)
                 advance()
-    stopwatch.release()
 
     menus = {}
     for site, calls in usage.items():
-        if all(floats[shape] is not None for shape in calls):
-            options = [
-                option
-                for scheme in schemes
-                for option in _options(
-                    site, calls, scheme, {shape: times[shape, scheme] for shape in calls}, stopwatch.failures, as_stored
-                )
-            ]
-            total = sum(count * (floats[shape] or 0.0) for shape, count in calls.items())
-            menus[site] = Menu(total, {option.kind: option for option in options})
+        if calls.keys() <= floats.keys():
+            options: dict[Kind, Option] = {}
+            for scheme in schemes:
+                options |= _options(site, calls, scheme, times[scheme], stopwatch.failures, as_stored=as_stored)
+            menus[site] = Menu(sum(count * floats[shape] for shape, count in calls.items()), options)
     return menus
 
 
-def _time_kernels(shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:
+def _time_kernels(layers: Sequence[Site], shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:
     times: dict[str, float] = {}
     for kernel in registry.meant_for(problem_of(shape, scheme, stopwatch.device)):
         if kernel is REFERENCE and times:
             continue
-        if (time := stopwatch.kernel_time(shape, scheme, kernel)) is not None:
+        if (time := stopwatch.time_layers(layers, shape, scheme, kernel)) is not None:
             times[kernel.name] = time
     return times
 
@@ -118,8 +121,9 @@ def _options(
     scheme: Scheme,
     times: Mapping[Shape, Mapping[str, float]],
     failed: Container[str],
+    *,
     as_stored: bool,
-) -> list[Option]:
+) -> dict[Kind, Option]:
     weight = site.weight
     problems = [
         Problem(scheme, (each.shape[-2], each.shape[-1]), weight.dtype, weight.device, *each.shape[:-2])
@@ -136,13 +140,14 @@ def _options(
         for extra in (None, *(kernel for kernel in able if kernel.rounding)):
             winners, total = _fastest(exact if extra is None else [extra, *exact], calls, times)
             kind = Kind(scheme, extra.name if extra else None)
-            if (extra is None or extra.name in winners.values()) and total < _time_of(options.get(kind)):
-                nbytes = sum(
-                    registry.bytes_in_memory(each, (CANONICAL if as_stored else layout).name) for each in problems
-                )
+            if extra and extra.name not in winners.values():
+                continue
+            if total < (options[kind].microseconds if kind in options else math.inf):
+                counted = CANONICAL if as_stored else layout
+                nbytes = sum(registry.bytes_in_memory(problem, counted.name) for problem in problems)
                 exact_route = () if extra else registry.measured_route(exact, winners)
                 options[kind] = Option(kind, registry.measured_route(able, winners), total, nbytes, exact_route)
-    return list(options.values())
+    return options
 
 
 def _fastest(
@@ -154,10 +159,7 @@ def _fastest(
         timed = {kernel.name: times[shape][kernel.name] for kernel in kernels if kernel.name in times[shape]}
         if not timed:
             return {}, math.inf
-        winner = winners[rows_of_kernel(shape, kernels[0].grouped)] = min(timed, key=timed.__getitem__)
+        winner = min(timed, key=timed.__getitem__)
+        winners[rows_of_kernel(shape, grouped=kernels[0].grouped)] = winner
         total += count * timed[winner]
     return winners, total
-
-
-def _time_of(option: Option | None) -> float:
-    return math.inf if option is None else option.microseconds

@@ -1,11 +1,13 @@
 """The plans that can be put together from the layers' options, and what each is predicted to cost."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 
-from thinbit.autotune.options import Kind, Menu, Option
+from thinbit.autotune.options import Menu, Option
 from thinbit.autotune.solve import Cost, solve
 from thinbit.formats.schemes import Scheme
+from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 
 Assignment = dict[Site, Option]
@@ -14,23 +16,39 @@ MIN_GAIN = 0.03
 """Less than this share of a time is within what timing cannot tell apart."""
 
 
+def is_faster(seconds: float, float_seconds: float) -> bool:
+    return seconds <= float_seconds * (1 - MIN_GAIN)
+
+
+def choices_of(assignment: Assignment) -> dict[Site, Choice]:
+    return {site: option.choice for site, option in assignment.items()}
+
+
 class Space:
     def __init__(self, menus: Mapping[Site, Menu], siblings: Sequence[Sequence[Site]], spare_bytes: float) -> None:
         """`spare_bytes` is the cap less the float model's size. Siblings can be fused, so they share a scheme."""
-        self.menus, self.spare_bytes = menus, spare_bytes
-        together = [list(group) for group in siblings if all(site in menus for site in group)]
+        self.menus, self.siblings, self.spare_bytes = menus, siblings, spare_bytes
+        together = [list(group) for group in siblings if group and all(site in menus for site in group)]
         grouped = {site for group in together for site in group}
         self.groups = together + [[site] for site in menus if site not in grouped]
         self.candidates = [self._candidates(group) for group in self.groups]
 
     def options(self) -> dict[Site, list[Option]]:
-        """The options that a plan could use: only these need a price."""
+        """The options that a plan could use: only these need an estimate of their error."""
         result: dict[Site, list[Option]] = {}
         for candidates in self.candidates:
             for candidate in candidates:
                 for site, option in candidate.items():
                     result.setdefault(site, []).append(option)
         return result
+
+    def with_errors(self, errors: Mapping[Option, float], without: Container[Site] = ()) -> "Space":
+        menus = {
+            site: menu.revised(lambda option: replace(option, error=errors.get(option)))
+            for site, menu in self.menus.items()
+            if site not in without
+        }
+        return Space(menus, self.siblings, self.spare_bytes)
 
     def best(self, allowance: float) -> Assignment | None:
         """The fastest assignment whose predicted errors add up to at most `allowance`."""
@@ -43,22 +61,23 @@ class Space:
         """
         fastest: dict[tuple[Site, Scheme], Assignment] = {}
         for group, candidates in zip(self.groups, self.candidates, strict=True):
-            for each in sorted(filter(_priced, candidates), key=lambda each: self._cost(group, each).time):
+            for each in sorted(filter(_is_estimated, candidates), key=lambda each: self._cost(group, each).time):
                 fastest.setdefault((group[0], each[group[0]].kind.scheme), each)
 
-        def swapped(group: Sequence[Site], choice: Assignment) -> Cost:
+        def error_as_time(group: Sequence[Site], choice: Assignment) -> Cost:
+            """The solver minimizes time, so the two change places."""
             cost = self._cost(group, choice)
             return Cost(cost.error, cost.time, cost.nbytes) if math.isfinite(cost.error) else Cost(0, math.inf, 0)
 
         def if_fastest(group: Sequence[Site], choice: Assignment) -> Cost:
             slower = choice and choice is not fastest[group[0], choice[group[0]].kind.scheme]
-            return Cost(0, math.inf, 0) if slower else swapped(group, choice)
+            return Cost(0, math.inf, 0) if slower else error_as_time(group, choice)
 
         found = self._solve(if_fastest, math.inf)
-        return self._solve(swapped, math.inf) if found is None else found
+        return self._solve(error_as_time, math.inf) if found is None else found
 
     def _solve(self, cost: Callable[[Sequence[Site], Assignment], Cost], allowance: float) -> Assignment | None:
-        choices = [[{}, *filter(_priced, candidates)] for candidates in self.candidates]
+        choices = [[{}, *filter(_is_estimated, candidates)] for candidates in self.candidates]
         costs = [[cost(group, choice) for choice in each] for group, each in zip(self.groups, choices, strict=True)]
         picks = solve(costs, allowance, self.spare_bytes + sum(site.nbytes for site in self.menus))
         if picks is None:
@@ -71,20 +90,21 @@ class Space:
         plans = [{site: m.options[kind] for site, m in self.menus.items() if kind in m.options} for kind in kinds]
         return sorted((plan for plan in plans if self.saved_bytes(plan) + self.spare_bytes >= 0), key=self.time)
 
-    def fastest_menus(self) -> dict[Site, Menu]:
+    def fastest_only(self) -> "Space":
         """Only the options of the fastest mixed and uniform assignments. Without a budget, no other can win."""
         plans = [self.best(math.inf) or {}, *self.uniform()[:1]]
-        return {
+        menus = {
             site: Menu(menu.float_microseconds, {plan[site].kind: plan[site] for plan in plans if site in plan})
             for site, menu in self.menus.items()
         }
+        return Space(menus, self.siblings, self.spare_bytes)
 
     def worthwhile(self, assignment: Assignment) -> bool:
         """Whether it is needed for the cap, or promises a gain. Without a promise, a measured gain is only noise."""
         return bool(assignment) and (self.spare_bytes < 0 or self.time(assignment) < self.time({}) * (1 - MIN_GAIN))
 
-    def most_saved_bytes(self, *, priced: bool = True) -> int:
-        usable = (filter(_priced, each) if priced else each for each in self.candidates)
+    def most_saved_bytes(self, *, estimated: bool = True) -> int:
+        usable = (filter(_is_estimated, each) if estimated else each for each in self.candidates)
         return sum(max(map(self.saved_bytes, [{}, *each])) for each in usable)
 
     def time(self, assignment: Assignment) -> float:
@@ -92,7 +112,7 @@ class Space:
 
     @staticmethod
     def error(assignment: Assignment) -> float:
-        """Options without a price count as free."""
+        """Options without an estimate count as free."""
         return math.fsum(option.error or 0.0 for option in assignment.values())
 
     @staticmethod
@@ -100,7 +120,7 @@ class Space:
         return sum(site.nbytes - option.nbytes for site, option in assignment.items())
 
     def _candidates(self, group: Sequence[Site]) -> list[Assignment]:
-        kinds: list[Kind] = [k for k in self.menus[group[0]].options if all(k in self.menus[s].options for s in group)]
+        kinds = [k for k in self.menus[group[0]].options if all(k in self.menus[s].options for s in group)]
         candidates = [{site: self.menus[site].options[kind] for site in group} for kind in kinds]
         limit = self._cost(group, {}).time * (1 - MIN_GAIN)
         return [
@@ -114,5 +134,5 @@ class Space:
         return Cost(time, self.error(assignment), sum(site.nbytes for site in group) - self.saved_bytes(assignment))
 
 
-def _priced(assignment: Assignment) -> bool:
+def _is_estimated(assignment: Assignment) -> bool:
     return all(option.error is not None for option in assignment.values())

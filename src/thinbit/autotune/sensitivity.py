@@ -1,12 +1,13 @@
-"""Step 3: what each option would cost in error at the model's output.
+"""Stage 3: what each option would cost in error at the model's output.
 
 To first order, a layer whose output changes by d moves the error by (g . d) ** 2, where g is the gradient of a
-random projection of the model's output. So one backward pass per batch prices every layer and every option.
+random projection of the model's output. So one backward pass per batch covers every layer and every option.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,6 @@ from thinbit.autotune.options import Option
 from thinbit.autotune.subject import Subject
 from thinbit.errors import ThinbitError
 from thinbit.measure.batches import Batch
-from thinbit.measure.divergence import Custom
 from thinbit.nn import ops
 from thinbit.nn.convert import trial
 from thinbit.nn.experts import routing_of
@@ -25,39 +25,46 @@ from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
 
 TIME_SHARE = 0.7
+"""Of the time limit."""
 PROBE_BATCHES = 2
 
 
-def price(subject: Subject, options: Mapping[Site, Sequence[Option]], batches: Sequence[Batch]) -> set[Site]:
-    """Sets the `error` of every option that can be priced in time.
+@dataclass(frozen=True)
+class Estimates:
+    errors: dict[Option, float]
+    """Of every option that there was time for, in the power of the metric in which errors add up."""
+    unseen: set[Site]
+    """No compared output depends on these. They seem free, but may feed an output that is not compared."""
 
-    Returns the sites that no compared output depends on. They seem free, but may feed one that is not compared.
-    """
+
+def estimate(subject: Subject, options: Mapping[Site, Sequence[Option]], batches: Sequence[Batch]) -> Estimates:
     called: set[Site] = set()
     try:
-        priced = _by_gradient(subject, options, batches, called)
+        found = _by_gradient(subject, options, batches, called) if any(options.values()) else {}
     except torch.AcceleratorError:  # the device is lost, and probing would only hide where
         raise
     except (RuntimeError, ThinbitError):  # an operator has no backward, the output has no tensor, or memory ran out
-        priced = set()
-    probed = {site: options[site] for site in options if site in called - priced}
-    _by_probing(subject, probed, batches)
-    if isinstance(subject.metric, Custom):  # it sees the whole output, and may well be zero
-        return set()
-    return {site for site in probed if all(option.error == 0 for option in probed[site])}
+        found = {}
+    probed = {site: options[site] for site in options if site in called and site not in found}
+    errors = {option: error for own in found.values() for option, error in own.items()}
+    errors |= _by_probing(subject, probed, batches)
+    unseen = {site for site in probed if all(errors.get(option) == 0 for option in probed[site])}
+    return Estimates(errors, set() if subject.compares_whole_output else unseen)
 
 
 def _by_gradient(
     subject: Subject, options: Mapping[Site, Sequence[Option]], batches: Sequence[Batch], called: set[Site]
-) -> set[Site]:
+) -> dict[Site, dict[Option, float]]:
+    """Adds the sites that the batches call to `called`, even if it fails later."""
     totals: dict[Option, Tensor | float] = defaultdict(float)
     reached: set[Site] = set()
     anchor = torch.zeros((), requires_grad=True)
     generator = torch.Generator(subject.device if subject.device.type == "cuda" else "cpu").manual_seed(0)
 
-    def settle(site: Site, module: nn.Module, x: Tensor, y: Tensor, grad: Tensor) -> None:
+    def accumulate(site: Site, module: nn.Module, x: Tensor, y: Tensor, grad: Tensor) -> None:
         reached.add(site)
-        columns, rows = subject.rounding.folds.columns(site), subject.rounding.folds.rows(site)
+        folds = subject.calibration.folds
+        columns, rows = folds.columns(site), folds.rows(site)
         bias = getattr(module, "bias", None)
         x = x if columns is None else x / columns
         bias = bias if rows is None or bias is None else bias / rows
@@ -71,7 +78,7 @@ def _by_gradient(
             changed = changed.float() if rows is None else changed * rows
             totals[option] += _squared_effect((changed - y).mul_(grad).sum(-1))
 
-    def settle_experts(site: Site, routing: Sequence[Tensor], x: Tensor, y: Tensor, grad: Tensor) -> None:
+    def accumulate_experts(site: Site, routing: Sequence[Tensor], x: Tensor, y: Tensor, grad: Tensor) -> None:
         reached.add(site)
         for option in options[site]:
             with trial({site: subject.store(site, option.worst_choice)}):
@@ -85,12 +92,13 @@ def _by_gradient(
         # The model may go on to change its input in place, as a residual stream does.
         given = routing_of(args, kwargs) if site.stacks else [args[0] if args else next(iter(kwargs.values()))]
         x, *routing = (each.detach().clone() for each in given)
-        receive = partial(settle_experts, site, routing) if site.stacks else partial(settle, site, module)
+        receive = partial(accumulate_experts, site, routing) if site.stacks else partial(accumulate, site, module)
         tapped: Tensor = _Tap.apply(x, y, anchor, receive)
         return tapped
 
     weight = 0.0
     with ExitStack() as stack, bar("Measuring sensitivity", len(batches)) as advance:
+        stack.enter_context(subject.differentiating())
         stack.enter_context(_frozen(subject.model))
         stack.enter_context(_without_cudnn_attention())
         for site in options:
@@ -101,14 +109,12 @@ def _by_gradient(
                 break
             weight += _backward(subject, batch, anchor, generator)
             advance()
-    priced = set()
+    found = {}
     for site in reached:
-        errors = [float(totals[option]) / weight if weight else 0.0 for option in options[site]]
-        if torch.tensor(errors).isfinite().all():  # float16 gradients can overflow
-            priced.add(site)
-            for option, error in zip(options[site], errors, strict=True):
-                option.error = error
-    return priced
+        errors = {option: float(totals[option]) / weight if weight else 0.0 for option in options[site]}
+        if torch.tensor(list(errors.values())).isfinite().all():  # float16 gradients can overflow
+            found[site] = errors
+    return found
 
 
 def _backward(subject: Subject, batch: Batch, anchor: Tensor, generator: torch.Generator) -> float:
@@ -129,18 +135,22 @@ def _squared_effect(effects: Tensor) -> Tensor:
     return (by_sample.square().sum() + effects.square().sum()) / 2
 
 
-def _by_probing(subject: Subject, options: Mapping[Site, Sequence[Option]], batches: Sequence[Batch]) -> None:
+def _by_probing(
+    subject: Subject, options: Mapping[Site, Sequence[Option]], batches: Sequence[Batch]
+) -> dict[Option, float]:
     """Where no gradient arrives: quantizes one layer at a time and runs the model."""
+    errors: dict[Option, float] = {}
     if not options:
-        return
+        return errors
     with bar("Probing layers without gradients", len(options)) as advance:
         for site in sorted(options, key=lambda site: -site.nbytes):
             if subject.clock.left(TIME_SHARE) <= 0:
-                return
+                break
             for option in options[site]:
                 error = subject.error({site: option.worst_choice}, batches[:PROBE_BATCHES]).value
-                option.error = error**subject.metric.power
+                errors[option] = error**subject.metric.power
             advance()
+    return errors
 
 
 class _Tap(torch.autograd.Function):

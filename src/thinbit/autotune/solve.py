@@ -1,4 +1,4 @@
-"""Step 4: one choice per group, for the least time under an error allowance and a size cap."""
+"""Stage 4: one choice per group, for the least time under an error allowance and a size cap."""
 
 import math
 from collections.abc import Sequence
@@ -52,8 +52,8 @@ def solve(groups: Sequence[Sequence[Cost]], allowance: float, max_bytes: float) 
         return None
     if error[fastest].sum() > 0:
         constraints.append(LinearConstraint(time[None] / (time[fastest].sum() or 1.0), ub=1 + TIME_SLACK))
-        tidier = least(error)
-        if tidier is not None and error[tidier].sum() < error[fastest].sum():
-            fastest = tidier
+        more_accurate = least(error)
+        if more_accurate is not None and error[more_accurate].sum() < error[fastest].sum():
+            fastest = more_accurate
     starts = np.cumsum([0, *(len(group) for group in groups[:-1])])
     return [int(index) for index in np.flatnonzero(fastest) - starts]

@@ -1,11 +1,11 @@
-"""Step 2: the time of one kernel at one shape, through a real layer, measured once and kept on disk."""
+"""The time of one kernel at one shape, through a real layer, measured once and kept on disk."""
 
 import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ from thinbit.nn.sites import Site
 FLOAT_KERNEL = "torch"
 TIME_SHARE = 0.45
 COMPILING_SHARE = 0.2
+"""Both are shares of the time limit."""
 CHECKED_ROWS = 64
 TOLERANCE = 0.03
 """Of the outputs' mean size, plus as much of each output. Several times what bfloat16 rounding can explain."""
@@ -48,10 +49,8 @@ class Stopwatch:
         self.ran_out = False
         self.failures: dict[str, str] = {}
         """The first exception of each kernel that raised one."""
-        self.experts: dict[Shape, Site] = {}
-        """For each shape of experts, a layer that has it."""
         self._known: dict[tuple[Shape, str, str], Timing] = {}
-        self._bench: _Bench | ExpertsBench | None = None
+        self._bench: LinearBench | ExpertsBench | None = None
 
     def compile_ahead(self, shapes: Iterable[Shape], schemes: Sequence[Scheme]) -> None:
         """One by one, compiling the candidates would take longer than timing them."""
@@ -59,68 +58,71 @@ class Stopwatch:
         for shape, scheme in itertools.product(shapes, schemes):
             problem = problem_of(shape, scheme, self.device)
             for kernel in registry.meant_for(problem):
-                if (
-                    kernel.source
-                    and not kernel.refusal(problem)
-                    and not self.cache.find(shape, str(scheme), kernel.name)
-                ):
-                    with contextlib.suppress(Exception):  # timing it will report that
-                        sources.append(kernel.source(problem, rows_of_kernel(shape, kernel.grouped)))
+                if not kernel.source or kernel.refusal(problem) or self.cache.find(shape, str(scheme), kernel.name):
+                    continue
+                with contextlib.suppress(Exception):  # timing it will report that
+                    sources.append(kernel.source(problem, rows_of_kernel(shape, grouped=kernel.grouped)))
         if texts := [source.text for source in sources if source]:
             from thinbit.kernels.jit.compiler import compile_ahead
 
             compile_ahead(texts, "sm_90a", lambda: self.clock.left(COMPILING_SHARE) > 0)
 
-    def float_time(self, shape: Shape) -> float | None:
-        return self._timing(shape, "float", FLOAT_KERNEL, lambda bench: bench.time_float(shape)).microseconds
+    def time_layers(self, layers: Sequence[Site], shape: Shape, scheme: Scheme, kernel: Kernel | None) -> float | None:
+        """Microseconds for one call at `shape`, which all of `layers` have. Every layer timing goes through here.
 
-    def kernel_time(self, shape: Shape, scheme: Scheme, kernel: Kernel) -> float | None:
-        """None if the kernel cannot run this, or time is up."""
-
-        def measure(bench: _Bench | ExpertsBench) -> float | str:
-            if kernel.timed_rows is not None and shape.rows > kernel.timed_rows:
-                return f"not meant for more than {kernel.timed_rows} rows"
-            problem = problem_of(shape, scheme, self.device)
-            return kernel.refusal(problem) or bench.time_kernel(shape, problem, kernel)
-
-        return self._timing(shape, str(scheme), kernel.name, measure).microseconds
+        Float has no `kernel`. The result is None if the kernel cannot run this, or time is up.
+        """
+        key = (shape, str(scheme), kernel.name if kernel else FLOAT_KERNEL)
+        if key not in self._known:
+            found = self.cache.find(*key)
+            left = self.clock.left(TIME_SHARE)
+            if found is None and left > 0:
+                found = self.cache.fill(*key, lambda: self._measure(layers, shape, scheme, kernel), left)
+            if found is None:
+                self.ran_out = True
+                return None
+            self._known[key] = found
+        return self._known[key].microseconds
 
     def entries(self) -> list[Entry]:
         """Every candidate that this run asked about, measured now or earlier."""
         shapes = sorted({shape for shape, _, _ in self._known})
         return [Entry(self.cache.environment, s, [t for key, t in self._known.items() if key[0] == s]) for s in shapes]
 
-    def release(self) -> None:
-        self._bench = None
+    def notes(self) -> list[str]:
+        notes = [f"The kernel {name} failed and was left out ({failure})." for name, failure in self.failures.items()]
+        if self.cache.write_error:
+            notes.append(f"Timings could not be kept in {self.cache.folder} ({self.cache.write_error}).")
+        return notes
 
-    def _timing(self, shape: Shape, scheme: str, kernel: str, measure: Callable[[Any], float | str]) -> Timing:
-        def fresh() -> Timing:
-            if self._bench is None or not self._bench.fits(shape):
-                self._bench = ExpertsBench(shape, self.experts[shape]) if shape.experts else _Bench(shape, self.device)
-            try:
-                outcome = measure(self._bench)
-            except Exception as error:  # one broken kernel must not end the search
-                failure = f"{type(error).__name__}: {first_line(error)}"
-                self.failures.setdefault(kernel, failure)
-                return Timing(scheme, kernel, refusal=failure, retry=True)
-            if isinstance(outcome, str):
-                return Timing(scheme, kernel, refusal=outcome)
-            self.timed += 1
-            return Timing(scheme, kernel, outcome)
-
-        key = (shape, scheme, kernel)
-        if key not in self._known:
-            found, left = self.cache.find(*key), self.clock.left(TIME_SHARE)
-            if found is None and left > 0:
-                found = self.cache.fill(*key, fresh, left)
-            if found is None:
-                self.ran_out = True
-                return Timing(scheme, kernel, refusal="out of time")
-            self._known[key] = found
-        return self._known[key]
+    def _measure(self, layers: Sequence[Site], shape: Shape, scheme: Scheme, kernel: Kernel | None) -> Timing:
+        if self._bench is None or not self._bench.fits(shape):
+            self._bench = ExpertsBench(shape, layers[0]) if shape.experts else LinearBench(shape, self.device)
+        timing = Timing(str(scheme), kernel.name if kernel else FLOAT_KERNEL)
+        problem = problem_of(shape, scheme, self.device)
+        try:
+            if kernel and (refusal := _refusal(kernel, layers[0], shape, problem)):
+                return replace(timing, refusal=refusal)
+            time = self._bench.time_kernel(shape, problem, kernel) if kernel else self._bench.time_float(shape)
+        except Exception as error:  # one broken kernel must not end the search
+            failure = f"{type(error).__name__}: {first_line(error)}"
+            self.failures.setdefault(timing.kernel, failure)
+            return replace(timing, refusal=failure, retry=True)
+        self.timed += 1
+        return replace(timing, microseconds=time)
 
 
-class _Bench:
+def _refusal(kernel: Kernel, layer: Site, shape: Shape, problem: Problem) -> str | None:
+    if kernel.timed_rows is not None and shape.rows > kernel.timed_rows:
+        return f"not meant for more than {kernel.timed_rows} rows"
+    refusal = kernel.refusal(problem)
+    if not refusal and shape.experts:
+        outputs, inputs = layer.stacks[1].shape[1:]
+        return kernel.refusal(replace(problem, shape=(outputs, inputs)))
+    return refusal
+
+
+class LinearBench:
     """Random data of one weight shape. Timing does not depend on the user's values, so the cache serves any model."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
@@ -146,7 +148,8 @@ class _Bench:
         spec = problem.scheme.weights
         if spec not in self._encoded:
             self._encoded[spec] = encode_weight(self.weight, spec)
-        encoded, layer = self._encoded[spec], self._layer(shape, self.weight)
+        encoded = self._encoded[spec]
+        layer = self._layer(shape, self.weight)
         convert(layer, Stored.of(encoded, problem.scheme, problem.dtype, ((None, kernel.name),)), problem.dtype)
         x = self._random(shape.rows, shape.in_features)
 

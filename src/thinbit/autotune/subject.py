@@ -1,9 +1,9 @@
-"""The model being tuned, with what every step needs: its inputs, its metric, its encoded weights and the clock."""
+"""The model being tuned, with what every stage needs: its metric, its quantized weights and the clock."""
 
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from thinbit.compat.pytree import tree_map_only
 from thinbit.measure.batches import Batch, same_random_numbers
-from thinbit.measure.divergence import Estimate, Metric, float_tensors
+from thinbit.measure.divergence import Custom, Estimate, Metric, float_tensors
 from thinbit.measure.modes import layer_by_layer
 from thinbit.nn.convert import trial
 from thinbit.nn.layers import Stored
@@ -36,25 +36,35 @@ class Clock:
 class Subject:
     def __init__(self, model: nn.Module, device: torch.device, metric: Metric, clock: Clock) -> None:
         self.model, self.device, self.metric, self.clock = model, device, metric, clock
-        self.rounding = Calibration()
+        self.calibration = Calibration()
         self._references: dict[Batch, Any] = {}
         self._reference_bytes = 0
+
+    @property
+    def compares_whole_output(self) -> bool:
+        """If so, a layer that causes no error is free. Otherwise it may feed an output that is not compared."""
+        return isinstance(self.metric, Custom)
+
+    def differentiating(self) -> AbstractContextManager[object]:
+        """Entered around the backward passes that estimate sensitivity."""
+        return nullcontext()
 
     def run(self, batch: Batch) -> Any:
         with same_random_numbers(self.device), layer_by_layer():
             return batch.run(self.model)
 
     def store(self, site: Site, choice: Choice) -> list[Stored]:
-        return store(site, *choice, self.rounding.weight)
+        return store(site, *choice, self.calibration.weight)
 
     def trial(self, choices: Mapping[Site, Choice]) -> Callable[[], AbstractContextManager[None]]:
         """Each call gives a block inside which the model has these layers quantized, in the very same tensors."""
         weights = {site: self.store(site, choice) for site, choice in choices.items()}
-        return partial(trial, weights, list(self.rounding.folds.float_changes(choices)))
+        return partial(trial, weights, list(self.calibration.folds.float_changes(choices)))
 
     def error(self, choices: Mapping[Site, Choice], batches: Sequence[Batch]) -> Estimate:
         """The error at the model's output with these layers quantized."""
-        quantized, samples = self.trial(choices), []
+        quantized = self.trial(choices)
+        samples = []
         for batch in batches:
             reference = self.reference(batch)
             with quantized():

@@ -1,16 +1,17 @@
-"""Step 5: measuring whole plans. Predictions propose a plan; only measurement accepts one."""
+"""Stage 5: measuring whole plans. Predictions propose a plan; only measurement accepts one."""
 
 import contextlib
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from thinbit.autotune.search import Assignment, Space
-from thinbit.autotune.subject import Subject
-from thinbit.measure.batches import Batch, same_random_numbers
+from thinbit.autotune.job import Job
+from thinbit.autotune.search import Assignment, Space, choices_of
+from thinbit.measure.batches import same_random_numbers
 from thinbit.measure.divergence import Estimate
-from thinbit.measure.timing import race
+from thinbit.measure.modes import evaluating, measuring
+from thinbit.measure.timing import Setup, benchmark
 from thinbit.progress import bar
 
 ROUNDS = 8
@@ -24,8 +25,9 @@ SPENT = 0.92
 HUGE_BUDGET = 1e30
 """Its square still fits a float."""
 TIME_SHARE = 0.9
-RACE_SECONDS = 10.0
-"""For each plan that races against float."""
+"""Of the time limit."""
+BENCHMARK_SECONDS = 10.0
+"""For each plan that is timed against float."""
 
 
 @dataclass(frozen=True)
@@ -37,30 +39,33 @@ class Verified:
 FLOAT = Verified({}, 0.0)
 
 
-@dataclass
 class Verifier:
-    subject: Subject
-    space: Space
-    budget: float
-    held_out: Sequence[Batch]
-    own_workload: bool
-    """The workload's row counts, and so its kernels, differ from those of the batches."""
-    bias: float = 1.0
-    """Measured error over predicted error, as last seen."""
+    """Solves, measures the solution's error on the held-out batches, and corrects the solver's allowance."""
 
-    def __post_init__(self) -> None:
-        self.budget = self.budget if math.isinf(self.budget) else min(self.budget, HUGE_BUDGET)
+    def __init__(self, job: Job, space: Space, budget: float) -> None:
+        self.job, self.space = job, space
+        self.clock, self.power = job.subject.clock, job.subject.metric.power
+        self.budget = budget if math.isinf(budget) else min(budget, HUGE_BUDGET)
+        self.bias = 1.0
+        """Measured error over predicted error, as last seen."""
 
-    def mixed(self) -> Verified | None:
+    def inside_budget(self) -> dict[str, Verified]:
+        mixed = self._mixed()
+        found = {"mixed": mixed, "uniform": self._uniform(mixed)}
+        return {name: plan for name, plan in found.items() if plan and self.space.worthwhile(plan.assignment)}
+
+    def _mixed(self) -> Verified | None:
         """The fastest assignment found inside the budget. None if the size cap leaves none, or time ran out."""
-        space, best = self.space, None
-        first = space.best(self.budget**self.subject.metric.power)
+        space = self.space
+        first = space.best(self.budget**self.power)
         assignment = first or self._least_error() or first
-        too_much, failures, loosenings = math.inf, 0, 0
+        best = None
+        too_much = math.inf  # the least predicted error of a plan that failed
+        failures = loosenings = 0
         for attempt in range(ROUNDS):
-            if assignment is None or (attempt and self.subject.clock.left(TIME_SHARE if best else 1) <= 0):
+            if assignment is None or (attempt and self.clock.left(TIME_SHARE if best else 1) <= 0):
                 break
-            error = self.error(assignment)
+            error = measure_error(self.job, assignment)
             allowance = self._corrected(assignment, error)
             if error.upper <= self.budget:
                 best = Verified(assignment, error.value)
@@ -71,7 +76,8 @@ class Verifier:
                 allowance *= 0.9 ** (2**failures - 1)
                 failures += 1
             if best is not None:
-                enough, loosenings = space.error(best.assignment), loosenings + 1
+                loosenings += 1
+                enough = space.error(best.assignment)
                 if too_much < math.inf and not enough < allowance < too_much:
                     allowance = (enough + too_much) / 2
             assignment = space.best(allowance)
@@ -83,24 +89,24 @@ class Verifier:
         """Of the assignments that fit the size cap, whatever their speed."""
         if (assignment := self.space.most_accurate()) is None:
             return None
-        error, predicted = self.error(assignment), self.space.error(assignment)
+        error = measure_error(self.job, assignment)
+        predicted = self.space.error(assignment)
         if predicted > 0 and math.isfinite(error.value):
-            self.bias = error.value**self.subject.metric.power / predicted
+            self.bias = error.value**self.power / predicted
         return Verified(assignment, error.value)
 
-    def uniform(self, mixed: Verified | None) -> Verified | None:
+    def _uniform(self, mixed: Verified | None) -> Verified | None:
         """The fastest single scheme that is inside the budget, unless that is the mixed plan itself."""
-        power = self.subject.metric.power
-        hopeful = [
+        promising = [
             assignment
             for assignment in self.space.uniform()
-            if self.space.error(assignment) * self.bias <= 1.5 * self.budget**power
+            if self.space.error(assignment) * self.bias <= 1.5 * self.budget**self.power
             and self.space.worthwhile(assignment)
         ]
-        for assignment in hopeful[:UNIFORM_TRIES]:
-            if (mixed and assignment == mixed.assignment) or self.subject.clock.left(TIME_SHARE) <= 0:
+        for assignment in promising[:UNIFORM_TRIES]:
+            if (mixed and assignment == mixed.assignment) or self.clock.left(TIME_SHARE) <= 0:
                 break
-            error = self.error(assignment)
+            error = measure_error(self.job, assignment)
             if error.upper <= self.budget:
                 return Verified(assignment, error.value)
         return None
@@ -115,7 +121,7 @@ class Verifier:
 
     def _corrected(self, assignment: Assignment, error: Estimate) -> float:
         """The allowance that would have met the budget, if measured error grows in proportion to predicted."""
-        predicted, power = self.space.error(assignment), self.subject.metric.power
+        predicted, power = self.space.error(assignment), self.power
         if not math.isfinite(error.upper):
             return predicted / 4
         if error.upper <= 0:
@@ -124,24 +130,28 @@ class Verifier:
             self.bias = error.value**power / predicted
         return predicted * min((AIM * self.budget / error.upper) ** power, 1e4)
 
-    def error(self, assignment: Assignment) -> Estimate:
-        if not assignment:
-            return Estimate(0.0, 0.0)
-        routed = {site: option.choice for site, option in assignment.items()}
-        worst = {site: option.worst_choice for site, option in assignment.items()}
-        variants = [routed, worst] if self.own_workload and worst != routed else [routed]
-        with bar("Verifying error"):
-            errors = [self.subject.error(choices, self.held_out) for choices in variants]
-        return Estimate(max(error.value for error in errors), max(error.upper for error in errors))
+
+def measure_error(job: Job, assignment: Assignment) -> Estimate:
+    """On the held-out batches. Where the workload may take other kernels, the least accurate ones are measured too."""
+    if not assignment:
+        return Estimate(0.0, 0.0)
+    routed = choices_of(assignment)
+    worst = {site: option.worst_choice for site, option in assignment.items()}
+    variants = [routed, worst] if job.own_workload and worst != routed else [routed]
+    with bar("Verifying error"), measuring(job.subject.model, job.subject.device):
+        errors = [job.subject.error(choices, job.verifying) for choices in variants]
+    return Estimate(max(error.value for error in errors), max(error.upper for error in errors))
 
 
-def time_plans(subject: Subject, run: Callable[[], object], plans: dict[str, Verified]) -> dict[str, float]:
+def time_plans(job: Job, plans: Mapping[str, Assignment]) -> dict[str, float]:
     """Seconds for one run of the workload: float's median, and each plan's median ratio to float, round by round."""
-    setups: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {"float": contextlib.nullcontext}
-    for name, plan in plans.items():
-        setups[name] = subject.trial({site: option.choice for site, option in plan.assignment.items()})
-    with bar("Timing the whole model"), same_random_numbers(subject.device):
-        samples = race(run, setups, subject.device, allowed=min(RACE_SECONDS * len(plans), subject.clock.left()))
+    subject = job.subject
+    with evaluating(subject.model):
+        setups: dict[str, Setup] = {"float": contextlib.nullcontext}
+        setups |= {name: subject.trial(choices_of(assignment)) for name, assignment in plans.items()}
+        allowed = min(BENCHMARK_SECONDS * len(plans), subject.clock.left())
+        with bar("Timing the whole model"), same_random_numbers(subject.device):
+            samples = benchmark(job.workload, setups, subject.device, allowed=allowed)
     base = statistics.median(samples["float"])
     return {
         name: base * statistics.median(time / other for time, other in zip(times, samples["float"], strict=True))

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from thinbit.autotune.arguments import open_sites
-from thinbit.autotune.autoquant import BUDGET
+from thinbit.autotune.arguments import make_job, open_sites
+from thinbit.autotune.autoquant import BUDGET, apply_decision, decide
 from thinbit.autotune.curve import survey
-from thinbit.autotune.tuning import Tuning
+from thinbit.autotune.pipeline import analyze
 from thinbit.bench.decode import Workload
 from thinbit.cli.data import gather
 from thinbit.cli.decoding import Decoding
@@ -108,7 +108,7 @@ def tune(
             decoding = Decoding(model, workload, data.rows)
     else:
         amount, unit = sum(len(batch["input_ids"]) for batch in data.batches), "texts"
-    tuning = Tuning(
+    tuning = make_job(
         model,
         data.batches,
         workload=decoding,
@@ -120,17 +120,18 @@ def tune(
         schemes=schemes,
         skip=skip,
         refusal=offer,
-        priced=budget != math.inf or report is not None,
-        every_option=report is not None,
+    )
+    analysis = analyze(
+        tuning, estimate_errors=budget != math.inf or report is not None, every_option=report is not None
     )
     share = OWN_TEXT_SHARE if opened.causal and not documents else 1.0
-    decision = tuning.choose(budget and budget * share, cap_first=limits.budget is None)
-    findings = report and survey(tuning, decision)
-    bits = tuning.bits_of(decision.chosen.assignment)
-    plan = tuning.apply(decision)
+    decision = decide(analysis, budget and budget * share, cap_first=limits.budget is None)
+    findings = report and survey(analysis, decision)
+    bits = tuning.size.bits_of(decision.chosen.assignment)
+    plan = apply_decision(analysis, decision)
     if data.calibration is None and effort is not Effort.fast and decision.chosen.assignment:
         plan = replace(plan, notes=(*plan.notes, TOO_SHORT))
-    del tuning
+    del tuning, analysis
     assert plan.result is not None and plan.result.seconds and plan.result.float_seconds
     result = replace(plan.result, budget=None if plan.result.budget is None else budget)
     speeds = {"speed": amount / plan.result.seconds, "float_speed": amount / plan.result.float_seconds}

@@ -1,4 +1,4 @@
-"""`optimize`: checks the request, then quantizes and attaches the fast step, all or nothing."""
+"""`optimize`: checks the request, then quantizes and attaches the fused step, all or nothing."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from thinbit.autotune.arguments import check_numbers, open_sites
+from thinbit.autotune.arguments import check_numbers, open_sites, read_schemes
+from thinbit.autotune.pipeline import write_plan
+from thinbit.autotune.search import choices_of
 from thinbit.autotune.subject import Clock
 from thinbit.diffusion import auto
-from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, is_tuned
+from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, has_fused_step
 from thinbit.diffusion.compare import Comparison, image_path, record_psnr
 from thinbit.diffusion.drawing import plan_drawings
 from thinbit.diffusion.sparse import sparse_twin, sparsified
@@ -51,7 +53,7 @@ def optimize(
     Args:
         scheme: One scheme for the blocks' layers, such as "fp8+fp8" or "float"; a `Plan`; or "auto", which measures.
             None keeps the layers as they are, as after `thinbit.load`.
-        fuse: Joins q/k/v. PixArt and FLUX.1 also get fused norms and casts, and do prompt-only work once an image.
+        fuse: Joins q/k/v. PixArt and FLUX.1 also get fused norms and quantization, and reuse prompt-only work.
         compile: A CUDA graph for PixArt and FLUX.1, and `torch.compile` for other blocks. The default is on for CUDA.
         sparsify: Prunes the blocks' weights to 2:4. "auto" does so only where the budget allows.
         attention: "torch", "thinbit" or "8bit". "auto" takes the plan's, or else the fastest that keeps 16 bits.
@@ -61,21 +63,25 @@ def optimize(
         schemes: For "auto": the schemes to choose from.
         time_limit: For "auto": seconds after which the search stops widening.
         inputs: For "auto": calls of the transformer, each a dict of keyword arguments, in place of recorded ones.
-        prompts: What to draw for recording steps and for the PSNR. The default is four built-in ones.
+        prompts: What to generate for recording steps and for the PSNR. The default is four built-in ones.
         call_options: The pipeline's other arguments for that, such as `height` and `num_inference_steps`.
         images: A file that gets the untouched and the optimized pipeline's image, side by side.
 
     With "auto" or any of the last three, the plan's notes give the final latents' PSNR. The plan describes the
     transformer. A call that fails leaves the pipeline as it was.
     """
-    found, clock = open_target(target), _clock(budget, time_limit)
-    transformer, skip = found.transformer, list(skip) if isinstance(skip, Iterator) else skip
+    found = open_target(target)
+    transformer = found.transformer
+    limit = auto.BUDGET if budget is None else budget
+    check_numbers(budget=limit, time_limit=time_limit)
+    clock = Clock(time_limit)
+    skip = list(skip) if isinstance(skip, Iterator) else skip
     drop_leftover_forwards(transformer)
     searching = isinstance(scheme, str) and scheme.strip().lower() == "auto"
-    _check_flags(fuse=fuse, compile=False if compile is None else compile, sparsify=sparsify)
-    switches = Switches(fuse=fuse, compile=found.device.type == "cuda" if compile is None else compile)
+    compile = found.device.type == "cuda" if compile is None else compile
+    _check_flags(fuse=fuse, compile=compile, sparsify=sparsify)
     stored = None if searching else _stored_attention(transformer, scheme)
-    switches, notes = _with_attention(transformer, switches, attention, stored)
+    switches, notes = _with_attention(transformer, Switches(fuse=fuse, compile=compile), attention, stored)
     if searching:
         found.check_measurable()
         candidates = _candidates(schemes, found, sparsify=sparsify)
@@ -92,53 +98,53 @@ def optimize(
     encoders = {} if text_encoder is None else _encoder_layers(found, text_encoder)
     encoder_choices, _ = quantize.choose({site: row for _, rows in encoders.values() for site, row in rows.items()})
     path = None if images is None else image_path(images)
-    draws = (searching and inputs is None) or any(given is not None for given in (prompts, call_options, images))
-    drawings = plan_drawings(found.pipeline, found.device, prompts, call_options) if draws else None
+    generates = (searching and inputs is None) or any(given is not None for given in (prompts, call_options, images))
+    drawings = plan_drawings(found.pipeline, found.device, prompts, call_options) if generates else None
 
     with _restoring_step(transformer), ExitStack() as undo:
-        comparison = drawings and Comparison(drawings, images=path is not None)
+        comparison = Comparison(drawings, images=path is not None) if drawings else None
         undo.enter_context(_fusing_first(transformer, scheme, skip, fuse=fuse))
         sites = block_sites(transformer, skip) if isinstance(scheme, str) else find_sites(transformer, skip)
         if searching:
             steps = auto.Steps.of(drawings.record(transformer) if drawings and not batches else [batches or []])
-            limit = auto.BUDGET if budget is None else budget
-            search = auto.Search(transformer, sites, steps, switches, candidates, limit, clock)
-            undo.enter_context(quantize.applying(search.choices | encoder_choices))
-            plan, switches = search.plan(), search.winner.switches
+            analysis, decision, switches = auto.search(
+                transformer, sites, steps, switches, schemes=candidates, budget=limit, clock=clock
+            )
+            undo.enter_context(quantize.applying(choices_of(decision.chosen.assignment) | encoder_choices))
+            plan = write_plan(analysis, decision)
         else:
             wanted = {} if scheme is None else quantize.match(scheme, sites)
             choices, kept = quantize.choose(wanted)
             undo.enter_context(quantize.applying(choices | encoder_choices))
-            plan, notes = _plan_after(transformer, sites, wanted, changed=bool(choices)), notes + kept
+            plan = _plan_after(transformer, sites, wanted, changed=bool(choices))
+            notes += kept
         chosen = stored if switches.attention == "auto" else switches.attention
         if not searching and chosen != plan.attention:  # what was measured no longer applies
             plan = Plan(plan.layers)
 
-        if fuse and not is_tuned(transformer):  # as `attach` would, but with a way back
+        if fuse and not has_fused_step(transformer):  # as `attach` would, but with a way back
             undo.enter_context(fusing(transformer))
         notes += [*attach(transformer, switches), *found.notes()]
         notes += [_encoder_note(name, model, text_encoder) for name, (model, _) in encoders.items()]
-        psnr, measured = None, []
+        psnr = None
         if comparison:
             psnr = comparison.psnr()
-            measured.append(comparison.note(psnr))
-        if comparison and path:
-            comparison.write(path)
-            notes.append(f"Written: {path}, with the untouched pipeline's image on the left.")
+            if searching:  # it is kept with the other measurements
+                plan = replace(plan, notes=(*plan.notes, comparison.note(psnr)))
+            else:
+                notes.insert(0, comparison.note(psnr))
+            if path:
+                comparison.write(path)
+                notes.append(f"Written: {path}, with the untouched pipeline's image on the left.")
         layers = describe(find_sites(transformer), plan).layers  # some may have been fused since
-        plan = Plan(layers, plan.result, (*plan.notes, *measured) if searching else plan.notes, chosen)
+        plan = Plan(layers, plan.result, plan.notes, chosen)
 
     for model, rows in encoders.values():
         setattr(model, ATTRIBUTE, Plan(tuple(quantize.outcome(site, row) for site, row in rows.items())))
     setattr(transformer, ATTRIBUTE, plan)
     setattr(transformer, SWITCHES, switches)
     record_psnr(transformer, psnr)
-    return replace(plan, notes=(*plan.notes, *(() if searching else measured), *notes))
-
-
-def _clock(budget: float | None, time_limit: float | None) -> Clock:
-    check_numbers(budget=auto.BUDGET if budget is None else budget, time_limit=time_limit)
-    return Clock(time_limit)
+    return replace(plan, notes=(*plan.notes, *notes))
 
 
 def _check_flags(**flags: object) -> None:
@@ -162,11 +168,7 @@ def _checked(scheme: str | Plan | None, *, sparsify: bool) -> str | Plan | None:
 
 
 def _candidates(names: Iterable[str] | str | None, target: Target, *, sparsify: bool) -> list[Scheme]:
-    if names is None:
-        names = auto.SCHEMES.get(target.device.type, ())
-    elif isinstance(names, str) or not isinstance(names, Iterable):
-        names = [names]
-    dense = [scheme for scheme in map(parse, names) if not scheme.is_float]
+    dense = read_schemes(auto.SCHEMES.get(target.device.type, ()) if names is None else names)
     sparse = list(filter(None, map(sparse_twin, dense))) if sparsify else []
     if sparsify and not sparse:
         raise ThinbitError("sparsify: none of the schemes can be 2:4. Add 'fp8+fp8' or 'int8+int8' to them.")
@@ -181,7 +183,7 @@ def _stored_attention(transformer: nn.Module, scheme: object) -> str | None:
 def _with_attention(
     transformer: nn.Module, switches: Switches, asked: object, stored: str | None
 ) -> tuple[Switches, list[str]]:
-    """What was asked for must run. What a plan holds may come from another machine, as its kernels may."""
+    """An attention that the call names must run. A plan's may come from another machine, so it only gets a note."""
     place, name = ("the plan's attention", stored) if asked == "auto" and stored else ("attention", asked)
     if not isinstance(name, str) or name not in ATTENTIONS:
         hint = suggestion(str(name), ATTENTIONS)
@@ -211,17 +213,19 @@ def _fusing_first(
     transformer: nn.Module, scheme: str | Plan | None, skip: Iterable[str] | str, *, fuse: bool
 ) -> AbstractContextManager[object]:
     """Where fusing renames layers, a plan needs their new names, and a scale for a whole tensor needs them joined."""
-    if scheme is None or (is_tuned(transformer) and not isinstance(scheme, Plan)):
+    if scheme is None or (has_fused_step(transformer) and not isinstance(scheme, Plan)):
         return nullcontext()
     first = set()
     for group in sibling_sites(transformer, find_sites(transformer, skip)):
-        parent, children = group[0].name.rpartition(".")[0], tuple(site.name.rpartition(".")[2] for site in group)
-        if not isinstance(scheme, Plan):
-            wanted = fuse and not any(site.reason for site in group)
-        elif (wanted := f"{parent}.{SIBLINGS.get(children)}" in scheme) and not fuse:
-            raise ThinbitError("fuse: is off, but the plan is for fused layers. Turn it on, or use another plan.")
-        if wanted:
+        if isinstance(scheme, Plan):
+            parent = group[0].name.rpartition(".")[0]
+            children = tuple(site.name.rpartition(".")[2] for site in group)
+            if f"{parent}.{SIBLINGS.get(children)}" in scheme:
+                first.add(group[0].name)
+        elif fuse and not any(site.reason for site in group):
             first.add(group[0].name)
+    if first and not fuse:
+        raise ThinbitError("fuse: is off, but the plan is for fused layers. Turn it on, or use another plan.")
     return fusing(transformer, lambda site: site.name in first)
 
 

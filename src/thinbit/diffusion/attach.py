@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinbit.compat import runtime
+from thinbit.compat.diffusers import WRAPPED_FORWARD
 from thinbit.diffusion import watch
 from thinbit.diffusion.flux import FluxStep
 from thinbit.diffusion.layers import can_join
 from thinbit.diffusion.pixart import PixArtStep
-from thinbit.diffusion.runner import Runner
+from thinbit.diffusion.runner import Runner, UnsupportedCallError
 from thinbit.diffusion.step import Step, device_of
 from thinbit.errors import ThinbitError
 from thinbit.nn.fuse import fusing
@@ -24,8 +26,6 @@ from thinbit.nn.stock import is_converted, stock_class
 ATTENTIONS = ("auto", "torch", "thinbit", "8bit")
 STEPS: dict[str, type[Step]] = {"PixArtTransformer2DModel": PixArtStep, "FluxTransformer2DModel": FluxStep}
 ATTRIBUTE = "_thinbit_speed"
-FORWARDS = ("forward", "_old_forward")
-"""Where accelerate's offloading leaves a model's bound forward."""
 WHOLE_GRAPH = "thinbit's fused step replaces torch.compile. Leave that out, or optimize with fuse=False, compile=False"
 
 
@@ -43,7 +43,7 @@ class Attached:
     """The blocks that were given to torch.compile."""
 
 
-def is_tuned(transformer: nn.Module) -> bool:
+def has_fused_step(transformer: nn.Module) -> bool:
     return _step_of(transformer) is not None
 
 
@@ -56,24 +56,24 @@ def attention_refusal(transformer: nn.Module, switches: Switches) -> str | None:
     if obstacle := watch.obstacle(transformer, step):
         return obstacle
     refusal = step.kernel_refusal(transformer)
-    return refusal and f"thinbit's attention kernels {refusal}"
+    return f"thinbit's attention kernels {refusal}" if refusal else None
 
 
 def attach(transformer: nn.Module, switches: Switches) -> list[str]:
     """Replaces whatever was attached before. Returns the plan's notes."""
     detach(transformer)
-    step, attached, notes = _step_of(transformer), Attached(), list[str]()
+    step = _step_of(transformer)
+    attached = Attached()
+    notes: list[str] = []
     if switches.fuse and step:
         attached.runner = Runner(step, switches.attention, switches.compile)
         notes += _step_notes(transformer, step, switches)
     elif switches.fuse:
         with fusing(transformer) as unfused:
-            notes += [
-                f"thinbit has no fused step for {type(transformer).__name__}, so fuse only joins q/k/v.",
-                *unfused,
-            ]
+            notes.append(f"thinbit has no fused step for {type(transformer).__name__}, so fuse only joins q/k/v.")
+            notes += unfused
     if switches.compile and not attached.runner:
-        attached.compiled = [block for block in _blocks(transformer) if block._compiled_call_impl is None]
+        attached.compiled = [block for block in _blocks(transformer) if not runtime.is_compiled(block)]
         for block in attached.compiled:
             block.compile(dynamic=False)
         notes.append(
@@ -83,7 +83,7 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
     renamed = any(isinstance(module, Slice) for module in transformer.modules())
     patch(transformer, Owner.DIFFUSION, _forward, _Renamed if renamed else _Moving)
     _rebind(transformer)
-    innermost = vars(transformer).get("_old_forward", transformer.forward)
+    innermost = vars(transformer).get(WRAPPED_FORWARD, transformer.forward)
     if attached.runner and getattr(innermost, "__func__", None) is not type(transformer).forward:
         notes.append("The transformer's forward is replaced, which may bypass the fused step. Optimize it first.")
     return notes
@@ -93,22 +93,21 @@ def detach(transformer: nn.Module) -> None:
     attached: Attached | None = vars(transformer).pop(ATTRIBUTE, None)
     if attached is not None:
         for block in attached.compiled:
-            block._compiled_call_impl = None
+            runtime.uncompile(block)
         unpatch(transformer, Owner.DIFFUSION)
         _rebind(transformer)
 
 
 def attention_timings(transformer: nn.Module) -> list[dict[str, Any]]:
     runner = vars(transformer).get(ATTRIBUTE, Attached()).runner
-    return list(runner.step.attention.timings) if runner and isinstance(runner.step, Step) else []
+    return list(runner.step.attention.timings) if runner and runner.step else []
 
 
-class _Moving:
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
+class _Moving(runtime.NoticesMoves):
+    def before_move(self) -> None:
         """Graphs hold the weights, which would stay on the GPU after `.to("cpu")`."""
         if runner := vars(self)[ATTRIBUTE].runner:
             runner.forget()
-        return super()._apply(*arguments, **options)  # type: ignore[misc]
 
 
 class _Renamed(_Moving):
@@ -132,11 +131,13 @@ def _forward(base: Any) -> Callable[..., Any]:
     def fused(model: Any, runner: Runner, *arguments: Any, **options: Any) -> Any:
         call = signature.bind(model, *arguments, **options)
         call.apply_defaults()
-        output = runner(model, call.arguments)
-        if isinstance(output, str):
-            warn(f"{base.__name__} runs its own, slower forward, because {output}.")
-            return base.forward(model, *arguments, **options)
-        return Transformer2DModelOutput(sample=output) if call.arguments["return_dict"] else (output,)
+        try:
+            output = runner(model, call.arguments)
+        except UnsupportedCallError as reason:
+            warn(f"{base.__name__} runs its own, slower forward, because {reason}.")
+        else:
+            return Transformer2DModelOutput(sample=output) if call.arguments["return_dict"] else (output,)
+        return base.forward(model, *arguments, **options)
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         attached = vars(self)[ATTRIBUTE] if is_converted(self) else Attached()
@@ -145,14 +146,15 @@ def _forward(base: Any) -> Callable[..., Any]:
         if not attached.compiled or torch.compiler.is_compiling():
             return base.forward(self, *arguments, **options)
         # Blocks whose plans differ compile one by one.
-        with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+        with runtime.highest_recompile_limit():
             return base.forward(self, *arguments, **options)
 
     return forward
 
 
 def _rebind(transformer: nn.Module) -> None:
-    for name in FORWARDS:
+    """accelerate's offloading keeps the forward of the class that the model had then."""
+    for name in ("forward", WRAPPED_FORWARD):
         bound = vars(transformer).get(name)
         if isinstance(bound, types.MethodType) and bound.__func__ is stock_class(transformer).forward:
             vars(transformer)[name] = types.MethodType(type(transformer).forward, transformer)
@@ -160,7 +162,7 @@ def _rebind(transformer: nn.Module) -> None:
 
 def _step_of(transformer: nn.Module) -> type[Step] | None:
     kind = stock_class(transformer)
-    return STEPS.get(kind.__name__) if kind.__module__.startswith(watch.HOMES) else None
+    return STEPS.get(kind.__name__) if kind.__module__.startswith(watch.STOCK_PACKAGES) else None
 
 
 def _blocks(transformer: nn.Module) -> list[nn.Module]:

@@ -19,7 +19,7 @@ TORCH_BACKENDS = {
     "FlashAttention": SDPBackend.FLASH_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-LEAD = 1.03
+MIN_SPEEDUP = 1.03
 """A later backend must be this much faster, so that noise does not change an image's rounding between runs."""
 
 
@@ -52,7 +52,7 @@ class Heads:
 
     @property
     def rounds(self) -> bool:
-        """Whether it can store its result as codes."""
+        """Whether it can store its result quantized."""
         return self.backend in (_in_own_kernel, _in_eight_bits)
 
     def attend(self, into: Rounded | None = None) -> Tensor:
@@ -63,7 +63,8 @@ class Attention:
     """Tensors are [batch, tokens, heads x head size]."""
 
     def __init__(self, choice: str, *, own_kernel: bool) -> None:
-        self.choice, self.own_kernel = choice, own_kernel and choice != "torch"
+        self.choice = choice
+        self.own_kernel = own_kernel and choice != "torch"
         self.chosen: dict[Shape, Backend] = {}
         self.timings: list[dict[str, Any]] = []
 
@@ -74,7 +75,8 @@ class Attention:
         return Heads(self.chosen[shape], (q, k, v, heads, mask))
 
     def _fastest(self, shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Backend:
-        (batch, heads, queries, keys, head), backends = shape[:5], self._backends(q, k, v, shape[1], mask)
+        batch, heads, queries, keys, head = shape[:5]
+        backends = self._backends(q, k, v, heads, mask)
         if not backends:
             return _in_torch
         for name, backend in backends.items():
@@ -82,7 +84,8 @@ class Attention:
                 _TIMES[shape, name] = microseconds([functools.partial(backend, q, k, v, heads, mask)], q.device)
         winner, *others = backends
         for name in others:
-            winner = name if _TIMES[shape, name] * LEAD < _TIMES[shape, winner] else winner
+            if _TIMES[shape, name] * MIN_SPEEDUP < _TIMES[shape, winner]:
+                winner = name
         label = f"{batch} x {heads} heads of {head}, {queries} x {keys}" + (", masked" if mask else "")
         self.timings += [
             {"shape": label, "backend": name, "microseconds": _TIMES[shape, name], "chosen": name == winner}

@@ -1,46 +1,45 @@
-"""The scheme "auto": autoquant's search over recorded denoising steps, verified with the fast step attached."""
+"""The scheme "auto": the autotuner's stages on recorded denoising steps, with the fused step attached to verify."""
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
+from torch import nn
 
-from thinbit.autotune import arguments, explain, sensitivity
-from thinbit.autotune.capture import Usage, capture, dtype_of
-from thinbit.autotune.options import Menu, time_options
-from thinbit.autotune.search import MIN_GAIN, Space
-from thinbit.autotune.stopwatch import Stopwatch
+from thinbit.autotune.arguments import check_batches, open_sites
+from thinbit.autotune.capture import Usage, dtype_of
+from thinbit.autotune.job import Job, Size
+from thinbit.autotune.options import Option
+from thinbit.autotune.pipeline import Analysis, Candidates, Decision, analyze, solve_and_verify
+from thinbit.autotune.search import is_faster
 from thinbit.autotune.subject import Clock
-from thinbit.autotune.verify import Verified, Verifier
-from thinbit.diffusion.attach import Switches, attention_refusal, is_tuned
+from thinbit.autotune.verify import Verified
+from thinbit.diffusion.attach import Switches, attention_refusal, has_fused_step
 from thinbit.diffusion.drawing import STEPS, spread
 from thinbit.diffusion.target import joined_sites
-from thinbit.diffusion.trials import Denoiser, Entrant, Finish
+from thinbit.diffusion.trials import Denoiser, Outcome, Trial
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.quantize.dispatch import encode
-from thinbit.measure.batches import Batch, same_random_numbers
+from thinbit.measure.batches import Batch
 from thinbit.measure.cache import Shape
-from thinbit.measure.device import name_of
 from thinbit.measure.divergence import Relative
-from thinbit.measure.modes import evaluating, uncompiled
+from thinbit.measure.modes import measuring
 from thinbit.measure.timing import microseconds
-from thinbit.nn.plan import Plan, Result
-from thinbit.nn.quantize import Choice
-from thinbit.nn.sites import Site, model_bytes
+from thinbit.nn.sites import Site
 from thinbit.quantization.calibrate import Calibration
 
 BUDGET = 0.05
 SCHEMES = {"cpu": ("int8", "int8+int8"), "cuda": ("int8", "int8+int8", "fp8+fp8", "fp8+fp8:fast")}
-"""Steps have thousands of rows, where only 8-bit products gain. int8 weights serve FLUX's modulation, with one row."""
+"""Steps have thousands of rows, where only 8-bit GEMMs gain. int8 weights serve FLUX's modulation, with one row."""
 FIT_STEPS, HELD_OUT_STEPS = 6, 16
 PROMPT_ONLY = (".attn2.to_k", ".attn2.to_v")
-OWN_CAST = (".to_out.0", ".to_add_out", ".linear")
-"""Even in the fused step, what follows attention, and FLUX's modulation, needs a kernel to cast its input."""
+FUSED_ACTIVATIONS = ("fp8", "int8")
+"""What the fused step's kernels can quantize their outputs to: these formats, with a scale for each row."""
+QUANTIZES_OWN_INPUT = (".to_out.0", ".to_add_out", ".linear")
+"""Even in the fused step, what follows attention, and FLUX's modulation, needs a kernel to quantize its input."""
 
 
 @dataclass(frozen=True)
@@ -61,160 +60,114 @@ class Steps:
         return cls(spread(fit, FIT_STEPS), spread(held_out, HELD_OUT_STEPS), spread(images[0], STEPS))
 
 
-class Search:
-    """Chooses on construction, and leaves the transformer as it found it: float, and with its own forward."""
+def search(
+    transformer: nn.Module,
+    sites: Sequence[Site],
+    steps: Steps,
+    switches: Switches,
+    *,
+    schemes: Sequence[Scheme],
+    budget: float,
+    clock: Clock,
+) -> tuple[Analysis, Decision, Switches]:
+    """Leaves the transformer as it found it: in float, and with its own forward."""
+    fused = switches.fuse and has_fused_step(transformer)
+    for site in sites:
+        if fused and site.reason is None and site.name.endswith(PROMPT_ONLY):
+            site.reason = "runs once for each image, not at every step"
+    tunable, device = open_sites(transformer, sites)
+    subject = Denoiser(transformer, device, Relative(), clock)
+    job = Job(
+        subject=subject,
+        sites=sites,
+        siblings=joined_sites(tunable) if fused else [],
+        schemes=schemes,
+        size=Size(transformer, tunable),
+        workload=functools.partial(subject.run, steps.timed[0]),
+        fit=steps.fit,
+        held_out=steps.held_out,
+        reached=set(tunable),
+    )
+    if fused and device.type == "cuda":
+        job = replace(job, revise=_without_quantizing_inputs(device))
+    with measuring(transformer, device):
+        check_batches(subject, steps.fit + steps.held_out, ())
+        analysis = analyze(job, estimate_errors=math.isfinite(budget))
+        trials, candidates = _trials(subject, analysis, switches, budget)
+    outcomes = subject.benchmark(trials, job.verifying, steps.timed)
+    subject.calibration = Calibration()  # frees the quantized weights
 
-    def __init__(
-        self,
-        transformer: torch.nn.Module,
-        sites: Sequence[Site],
-        steps: Steps,
-        switches: Switches,
-        schemes: Sequence[Scheme],
-        budget: float,
-        clock: Clock,
-    ) -> None:
-        self.sites, self.steps, self.budget = sites, steps, budget
-        self.fused = switches.fuse and is_tuned(transformer)
-        for site in sites:
-            if self.fused and site.reason is None and site.name.endswith(PROMPT_ONLY):
-                site.reason = "runs once for each image, not at every step"
-        tunable, device = arguments.open_sites(transformer, sites)
-        self.subject = Denoiser(transformer, device, Relative(), clock)
-        self.stopwatch, self.float_bytes = Stopwatch(device, clock), model_bytes(transformer)
-        self.notes: list[str] = []
-        self.bias = 1.0
+    baseline = trials[0]
+    winner, notes = _winner(outcomes, baseline, budget)
+    chosen = Verified(winner.assignment, outcomes[winner].error)
+    decision = Decision(chosen, candidates, outcomes[winner].seconds, outcomes[baseline].seconds, notes)
+    return analysis, decision, winner.switches
 
-        with evaluating(transformer), same_random_numbers(device):
-            with uncompiled():
-                space = self._price(tunable, schemes)
-                entrants = self._entrants(space, switches)
-            finishes = self.subject.race(entrants, steps.held_out or steps.fit, steps.timed)
-        self.subject.rounding = Calibration()  # lets the weights go
-        self.finishes = dict(zip(entrants, finishes, strict=True))
-        self.baseline, self.winner = entrants[0], self._winner(entrants[0])
 
-    @property
-    def choices(self) -> dict[Site, Choice]:
-        return self.winner.choices
+def _trials(subject: Denoiser, analysis: Analysis, switches: Switches, budget: float) -> tuple[list[Trial], Candidates]:
+    """Float comes first. Each attention gets its own search, since 8 bits there use up part of the budget."""
+    variants = [switches]
+    eight_bit = replace(switches, attention="8bit")
+    if switches.attention == "auto" and attention_refusal(subject.model, eight_bit) is None:
+        variants.append(eight_bit)
+    trials = []
+    plans: dict[str, Verified] = {}
+    bias: float | None = 1.0
+    notes = []
+    for variant in variants:
+        subject.switches = variant
+        floor = subject.error({}, analysis.job.verifying).upper
+        if variant is switches or floor <= budget:
+            trials.append(Trial({}, variant))
+        if floor > budget:
+            notes.append(_over_budget(variant, floor, budget, asked=variant is switches))
+            continue
+        found = solve_and_verify(analysis, budget)
+        trials += [Trial(plan.assignment, variant) for plan in found.plans.values()]
+        plans |= found.plans
+        if variant is switches:
+            bias = found.bias
+    return trials, Candidates(plans, budget, bias, notes)
 
-    def plan(self) -> Plan:
-        """Once `choices` are applied."""
-        finish, metric = self.finishes[self.winner], self.subject.metric
-        chosen = Verified(self.winner.assignment, finish.error)
-        lost = not chosen.assignment and any(entrant.assignment for entrant in self.finishes)
-        scale, rows = self.bias if math.isfinite(self.budget) else None, []
-        for site in self.sites:
-            options = self.offered.get(site)
-            reason = explain.why_layer_is_float(site, self.usage, self.menus, self.menus, options, lost=lost)
-            rows.append(explain.plan_row(site, self.menus.get(site), chosen, reason, scale, metric.power))
-        result = Result(
-            device=name_of(self.subject.device),
-            metric=metric.name,
-            budget=float(self.budget) if math.isfinite(self.budget) else None,
-            error=finish.error if math.isfinite(finish.error) else None,
-            seconds=finish.seconds,
-            float_seconds=self.finishes[self.baseline].seconds,
-            bytes=model_bytes(self.subject.model),
-            float_bytes=self.float_bytes,
-            kernels_timed=self.stopwatch.timed,
+
+def _over_budget(switches: Switches, error: float, budget: float, *, asked: bool) -> str:
+    """The note for a step whose error is too high even with float layers."""
+    if switches.attention != "8bit":
+        return f"Rounding in the float step alone gives an error of up to {error:.3g}, over the budget."
+    if asked:
+        raise ThinbitError(
+            f"attention: '8bit' alone gives an error of up to {error:.3g}, over the budget of {budget:g}. "
+            "Raise the budget, or leave attention at 'auto'."
         )
-        return Plan(tuple(rows), result, tuple(self.notes))
-
-    def _price(self, sites: Sequence[Site], schemes: Sequence[Scheme]) -> Space:
-        subject, steps = self.subject, self.steps
-        arguments.check_batches(subject, steps.fit + steps.held_out, ())
-        self.usage = capture(functools.partial(subject.run, steps.timed[0]), sites)
-        self.menus = time_options(self.usage, schemes, self.stopwatch)
-        if self.fused and subject.device.type == "cuda":
-            _discount_casts(self.menus, self.usage, subject.device)
-        siblings = joined_sites(sites) if self.fused else []
-        self.offered = Space(self.menus, siblings, math.inf).options()
-        if math.isinf(self.budget):
-            for option in (option for options in self.offered.values() for option in options):
-                option.error = 0.0
-        elif self.offered:
-            with _checkpointing(subject.model):
-                sensitivity.price(subject, self.offered, steps.fit)
-        cut_short = self.stopwatch.ran_out or subject.clock.left(sensitivity.TIME_SHARE) <= 0
-        self.notes += explain.search_notes(self.stopwatch, cut_short=cut_short, unverified=not steps.held_out)
-        return Space(self.menus, siblings, math.inf)
-
-    def _entrants(self, space: Space, switches: Switches) -> list[Entrant]:
-        """Float comes first. Each attention gets its own search, since 8 bits there use up part of the budget."""
-        subject, held_out = self.subject, self.steps.held_out or self.steps.fit
-        variants, eight_bit = [switches], replace(switches, attention="8bit")
-        if switches.attention == "auto" and attention_refusal(subject.model, eight_bit) is None:
-            variants.append(eight_bit)
-        entrants, limit = [], self.budget
-        for variant in variants:
-            subject.switches = variant
-            floor = subject.error({}, held_out)
-            if variant is switches or floor.upper <= limit:
-                entrants.append(Entrant({}, variant))
-            if floor.upper > limit:
-                self._too_tight(variant, floor.upper, asked=variant is switches)
-                continue
-            verifier = Verifier(subject, space, limit, held_out, own_workload=False)
-            mixed = verifier.mixed()
-            found = filter(None, (mixed, verifier.uniform(mixed)))
-            entrants += [Entrant(plan.assignment, variant) for plan in found if space.worthwhile(plan.assignment)]
-            if variant is switches:
-                self.bias = verifier.bias
-        return entrants
-
-    def _too_tight(self, switches: Switches, error: float, *, asked: bool) -> None:
-        if switches.attention != "8bit":
-            self.notes.append(f"Rounding in the float step alone gives an error of up to {error:.3g}, over the budget.")
-        elif asked:
-            raise ThinbitError(
-                f"attention: '8bit' alone gives an error of up to {error:.3g}, over the budget of {self.budget:g}. "
-                "Raise the budget, or leave attention at 'auto'."
-            )
-        else:
-            self.notes.append(f"8-bit attention was left out: alone it gives an error of up to {error:.3g}.")
-
-    def _winner(self, baseline: Entrant) -> Entrant:
-        finishes: Mapping[Entrant, Finish] = self.finishes
-        inside = [entrant for entrant in finishes if entrant is not baseline and finishes[entrant].error <= self.budget]
-        best = min(inside, key=lambda entrant: finishes[entrant].seconds, default=None)
-        if best is None:
-            self.notes.append("Kept float: no faster plan was found inside the budget.")
-            return baseline
-        speed = finishes[baseline].seconds / finishes[best].seconds
-        if speed * (1 - MIN_GAIN) < 1:
-            self.notes.append(
-                f"Kept float: the best plan inside the budget is not faster ({speed:.2f}x float's speed)."
-            )
-            return baseline
-        if best.switches.attention != "8bit" and any(entrant.switches.attention == "8bit" for entrant in inside):
-            self.notes.append("8-bit attention was left out: inside the budget, the step is faster without it.")
-        return best
+    return f"8-bit attention was left out: alone it gives an error of up to {error:.3g}."
 
 
-def _discount_casts(menus: Mapping[Site, Menu], usage: Mapping[Site, Usage], device: torch.device) -> None:
-    """A layer's own time includes casting its input, which the fused step does in the kernel that makes the input."""
+def _winner(outcomes: Mapping[Trial, Outcome], baseline: Trial, budget: float) -> tuple[Trial, list[str]]:
+    inside = [trial for trial, outcome in outcomes.items() if trial is not baseline and outcome.error <= budget]
+    if not inside:
+        return baseline, ["Kept float: no faster plan was found inside the budget."]
+    best = min(inside, key=lambda trial: outcomes[trial].seconds)
+    if not is_faster(outcomes[best].seconds, outcomes[baseline].seconds):
+        speed = outcomes[baseline].seconds / outcomes[best].seconds
+        return baseline, [f"Kept float: the best plan inside the budget is not faster ({speed:.2f}x float's speed)."]
+    if best.switches.attention != "8bit" and any(trial.switches.attention == "8bit" for trial in inside):
+        return best, ["8-bit attention was left out: inside the budget, the step is faster without it."]
+    return best, []
+
+
+def _without_quantizing_inputs(device: torch.device) -> Callable[[Site, Usage, Option], Option]:
+    """A layer's own time includes quantizing its input, which the fused step does in the kernel that makes it."""
 
     @functools.cache
-    def cast_time(shape: Shape, format: str) -> float:
+    def quantizing_time(shape: Shape, format: str) -> float:
         x = torch.ones(shape.rows, shape.in_features, dtype=dtype_of(shape), device=device)
         return microseconds([functools.partial(encode, x, format)], device)
 
-    for site, menu in menus.items():
-        for kind, option in menu.options.items():
-            if str(kind.scheme.activations) in ("fp8", "int8") and not site.name.endswith(OWN_CAST):
-                casts = sum(n * cast_time(shape, str(kind.scheme.activations)) for shape, n in usage[site].items())
-                option.microseconds -= min(casts, option.microseconds / 2)
+    def revise(site: Site, usage: Usage, option: Option) -> Option:
+        activations = str(option.kind.scheme.activations)
+        if activations not in FUSED_ACTIVATIONS or site.name.endswith(QUANTIZES_OWN_INPUT):
+            return option
+        saved = sum(count * quantizing_time(shape, activations) for shape, count in usage.items())
+        return replace(option, microseconds=option.microseconds - min(saved, option.microseconds / 2))
 
-
-@contextmanager
-def _checkpointing(transformer: Any) -> Iterator[None]:
-    """The backward pass then holds one block's activations at a time. All of FLUX's would not fit on a GPU."""
-    if not transformer._supports_gradient_checkpointing or transformer.is_gradient_checkpointing:
-        yield
-        return
-    transformer.enable_gradient_checkpointing()
-    try:
-        yield
-    finally:
-        transformer.disable_gradient_checkpointing()
+    return revise

@@ -1,4 +1,4 @@
-"""One image drawn before and after a change, at the same seed: its latents' PSNR, and the two side by side."""
+"""One image generated before and after a change, at the same seed: its latents' PSNR, and the two side by side."""
 
 import io
 import math
@@ -33,12 +33,13 @@ def record_psnr(transformer: nn.Module, value: float | None) -> None:
 
 
 class Comparison:
-    """Made while the pipeline is untouched. It draws the last of the images, which "auto" holds out."""
+    """Made while the pipeline is untouched. It generates the last of the images, which "auto" holds out."""
 
     def __init__(self, drawings: Drawings, *, images: bool) -> None:
-        self.drawings, self.index = drawings, len(drawings.calls) - 1
-        with bar("Drawing with the untouched pipeline"):
-            latents = drawings.draw(self.index)
+        self.drawings = drawings
+        self.index = len(drawings.calls) - 1
+        with bar("Generating with the untouched pipeline"):
+            latents = drawings.generate(self.index)
             self.image = self._image() if images else None
         # A pipeline that cannot stop at its latents gives the decoded image as an array.
         self.compared = "final latents" if isinstance(latents, Tensor) else "final image"
@@ -48,8 +49,8 @@ class Comparison:
 
     def psnr(self) -> float:
         """Of the pipeline as it is now."""
-        with bar("Drawing with the optimized pipeline"):
-            return psnr(self.latents, torch.as_tensor(self.drawings.draw(self.index)).cpu())
+        with bar("Generating with the optimized pipeline"):
+            return psnr(self.latents, torch.as_tensor(self.drawings.generate(self.index)).cpu())
 
     def note(self, value: float) -> str:
         against = "the untouched pipeline at the same seed"
@@ -64,11 +65,12 @@ class Comparison:
         from PIL import Image
 
         assert self.image is not None
-        with bar("Drawing with the optimized pipeline"):
+        with bar("Generating with the optimized pipeline"):
             left, right = self.image, self._image()
-        both, content = Image.new("RGB", (left.width + right.width, left.height)), io.BytesIO()
+        both = Image.new("RGB", (left.width + right.width, left.height))
         both.paste(left, (0, 0))
         both.paste(right, (left.width, 0))
+        content = io.BytesIO()
         both.save(content, IMAGE_FORMATS[path.suffix.lower()])
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,9 +81,9 @@ class Comparison:
     def _image(self) -> Any:
         from PIL import Image
 
-        image = self.drawings.draw(self.index, "pil")[0]
+        image = self.drawings.generate(self.index, "pil")[0]
         if not isinstance(image, Image.Image):
-            raise ThinbitError("images: this pipeline does not draw still images. Leave the argument out.")
+            raise ThinbitError("images: this pipeline does not generate still images. Leave the argument out.")
         return image
 
 

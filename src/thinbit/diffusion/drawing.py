@@ -1,17 +1,17 @@
 """Running the user's pipeline at fixed seeds, and recording the steps that its transformer takes."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from thinbit.compat.diffusers import without_progress_bar
 from thinbit.compat.pytree import tree_flatten, tree_unflatten
 from thinbit.errors import ThinbitError, refusing, suggestion
-from thinbit.measure.batches import Batch, same_random_numbers
+from thinbit.measure.batches import Batch, EvenSample, same_random_numbers
 from thinbit.progress import bar
 
 Item = TypeVar("Item")
@@ -22,7 +22,7 @@ PROMPTS = (
     "Portrait of an old fisherman, oil on canvas",
     "An isometric drawing of a busy harbour town with cranes, ferries, market stalls and a lighthouse, in flat colours",
 )
-OURS = ("prompt", "generator", "output_type", "return_dict")
+RESERVED_OPTIONS = ("prompt", "generator", "output_type", "return_dict")
 STEPS = 8
 """Kept of each image."""
 MAX_RECORDED = 32
@@ -30,17 +30,21 @@ MAX_RECORDED = 32
 
 @dataclass(frozen=True)
 class Drawings:
-    """The images to draw. Each has its place in the list as its seed."""
+    """The images to generate. Each has its place in the list as its seed."""
 
     pipeline: Any
     device: torch.device
     calls: list[dict[str, Any]]
 
-    def draw(self, index: int, output_type: str = "latent") -> Any:
+    def generate(self, index: int, output_type: str = "latent") -> Any:
         options = self.calls[index] | {"output_type": output_type, "return_dict": False}
         options["generator"] = torch.Generator().manual_seed(index)
         advice = "Check that it runs by itself, and pass what it needs as call_options={...}."
-        with same_random_numbers(self.device), _quiet(self.pipeline), refusing("the pipeline fails", advice):
+        with (
+            same_random_numbers(self.device),
+            without_progress_bar(self.pipeline),  # it would tear ours
+            refusing("the pipeline fails", advice),
+        ):
             return self.pipeline(**options)[0]
 
     def record(self, transformer: nn.Module) -> list[list[Batch]]:
@@ -50,10 +54,10 @@ class Drawings:
             for index in range(len(self.calls)):
                 recorder = _Recorder()
                 with transformer.register_forward_pre_hook(recorder, with_kwargs=True):
-                    self.draw(index)
-                if not recorder.kept:
+                    self.generate(index)
+                if not recorder.sample.kept:
                     raise ThinbitError("the pipeline never calls its transformer. Check call_options, or give inputs.")
-                images.append(spread(list(dict.fromkeys([*recorder.kept, recorder.last])), STEPS))
+                images.append(spread(list(dict.fromkeys([*recorder.sample.kept, recorder.last])), STEPS))
                 advance()
         return images
 
@@ -61,9 +65,10 @@ class Drawings:
 def plan_drawings(pipeline: Any, device: torch.device, prompts: object, options: object) -> Drawings:
     if not isinstance(options, Mapping | None):
         raise ThinbitError(f"call_options: expected a dict of the pipeline's arguments, got {type(options).__name__}.")
-    options, known = dict(options or {}), inspect.signature(pipeline.__call__).parameters
+    options = dict(options or {})
+    known = inspect.signature(pipeline.__call__).parameters
     for name in options:
-        if name in OURS:
+        if name in RESERVED_OPTIONS:
             advice = "Give prompts=[...]." if name == "prompt" else "Leave it out."
             raise ThinbitError(f"call_options: thinbit sets '{name}' itself. {advice}")
         if name not in known:  # many pipelines would pass over it in silence
@@ -73,7 +78,9 @@ def plan_drawings(pipeline: Any, device: torch.device, prompts: object, options:
         if prompts is not None:
             raise ThinbitError("prompts: this call of the pipeline takes no text. Leave them out.")
         return Drawings(pipeline, device, [options] * 2)
-    texts = PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts
+    if isinstance(prompts, str):
+        prompts = [prompts]
+    texts = PROMPTS if prompts is None else prompts
     if not isinstance(texts, Sequence) or not texts or not all(isinstance(text, str) for text in texts):
         raise ThinbitError("prompts: expected a list of one or more strings.")
     return Drawings(pipeline, device, [options | {"prompt": text} for text in texts])
@@ -92,36 +99,20 @@ class _Recorder:
     last: Batch
 
     def __init__(self) -> None:
-        self.kept: list[Batch] = []
+        self.sample = EvenSample(MAX_RECORDED)
         self._leaves: list[Any] = []
-        self._calls, self._stride = 0, 1
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         leaves, structure = tree_flatten((args, kwargs))
         earlier = self._leaves if len(self._leaves) == len(leaves) else [None] * len(leaves)
         self._leaves = list(map(_copy, leaves, earlier))
         self.last = Batch(*tree_unflatten(self._leaves, structure))
-        if self._calls % self._stride == 0:
-            self.kept.append(self.last)
-            if len(self.kept) == MAX_RECORDED:
-                del self.kept[1::2]
-                self._stride *= 2
-        self._calls += 1
+        self.sample.offer(lambda: self.last)
 
 
 def _copy(leaf: object, earlier: object) -> object:
     if not isinstance(leaf, Tensor):
         return leaf
-    alike = isinstance(earlier, Tensor) and (earlier.dtype, earlier.device) == (leaf.dtype, leaf.device)
-    return earlier if alike and isinstance(earlier, Tensor) and torch.equal(earlier, leaf) else leaf.detach().clone()
-
-
-@contextmanager
-def _quiet(pipeline: Any) -> Iterator[None]:
-    """The pipeline's own progress bar would tear ours."""
-    config = getattr(pipeline, "_progress_bar_config", {})
-    pipeline.set_progress_bar_config(disable=True)
-    try:
-        yield
-    finally:
-        pipeline.set_progress_bar_config(**config)
+    if isinstance(earlier, Tensor) and (earlier.dtype, earlier.device) == (leaf.dtype, leaf.device):
+        return earlier if torch.equal(earlier, leaf) else leaf.detach().clone()
+    return leaf.detach().clone()

@@ -19,7 +19,8 @@ class Side:
     """The text's or the image's half of a double block."""
 
     def __init__(self, block: Any, *, text: bool) -> None:
-        attn, first, ff = block.attn, *((block.norm1_context, block.ff_context) if text else (block.norm1, block.ff))
+        attn = block.attn
+        first, ff = (block.norm1_context, block.ff_context) if text else (block.norm1, block.ff)
         self.modulation, self.qkv = Layers(first.linear), Layers(*_qkv(attn, text=text))
         self.out = Layers(attn.to_add_out if text else attn.to_out[0])
         self.up, self.down = Layers(ff.net[0].proj), Layers(ff.net[2])
@@ -28,6 +29,8 @@ class Side:
 
 
 class Single:
+    """A single-stream block."""
+
     def __init__(self, block: Any) -> None:
         self.modulation, self.epsilon = Layers(block.norm.linear), block.norm.norm.eps
         self.qkv, self.up, self.down = Layers(*_qkv(block.attn)), Layers(block.proj_mlp), Layers(block.proj_out)
@@ -38,7 +41,8 @@ class Prepared(NamedTuple):
     text: Tensor
     cos: Tensor
     sin: Tensor
-    reaches: dict[Side | Single, Tensor | None]
+    amax_bounds: dict[Side | Single, Tensor | None]
+    """What bounds the amax of each feed-forward's activations, from its weights."""
 
 
 class FluxStep(Step):
@@ -48,14 +52,14 @@ class FluxStep(Step):
     def __init__(self, model: Any, attention: str) -> None:
         super().__init__(model, attention)
         self.doubles = [(Side(block, text=True), Side(block, text=False)) for block in model.transformer_blocks]
-        self.singles, self.head = [Single(block) for block in model.single_transformer_blocks], Layers(model.proj_out)
+        self.singles = [Single(block) for block in model.single_transformer_blocks]
+        self.head = Layers(model.proj_out)
 
     @classmethod
     def kernel_refusal(cls, model: Any) -> str | None:
-        head = model.config.attention_head_dim
-        return super().kernel_refusal(model) or (
-            None if head.bit_count() == 1 else "need a head size that is a power of 2"
-        )
+        if refusal := super().kernel_refusal(model):
+            return refusal
+        return None if model.config.attention_head_dim.bit_count() == 1 else "need a head size that is a power of 2"
 
     @staticmethod
     def siblings(model: Any) -> Iterator[tuple[nn.Module, ...]]:
@@ -85,16 +89,16 @@ class FluxStep(Step):
     def prepare(self, model: Any, call: Call) -> Prepared:
         ids = torch.cat((call.prompt["txt_ids"], call.prompt["img_ids"]))
         cos, sin = model.pos_embed(ids)
-        reaches: dict[Side | Single, Tensor | None] = {
+        amax_bounds: dict[Side | Single, Tensor | None] = {
             **{side: reach_of(self.rows, [side.up], side.down) for sides in self.doubles for side in sides},
             **{block: reach_of(self.rows, [block.qkv, block.up], block.down) for block in self.singles},
         }
-        return Prepared(model.context_embedder(call.prompt["text"]), cos, sin, reaches)
+        return Prepared(model.context_embedder(call.prompt["text"]), cos, sin, amax_bounds)
 
-    def run(self, model: Any, moving: Tensors, prepared: Prepared) -> Tensor:
-        x = torch.cat((prepared.text, model.x_embedder(moving["latents"])), 1)
-        times = [moving[name].to(x.dtype) * TIME_SCALE for name in ("timestep", "guidance") if name in moving]
-        time = Operand(silu(model.time_text_embed(*times, moving["pooled"])))
+    def run(self, model: Any, per_step: Tensors, prepared: Prepared) -> Tensor:
+        x = torch.cat((prepared.text, model.x_embedder(per_step["latents"])), 1)
+        times = [per_step[name].to(x.dtype) * TIME_SCALE for name in ("timestep", "guidance") if name in per_step]
+        time = Operand(silu(model.time_text_embed(*times, per_step["pooled"])))
         spans = slice(prepared.text.shape[1]), slice(prepared.text.shape[1], None)
 
         streams = [Stream(x[:, span], self.rows, len(self.doubles)) for span in spans]
@@ -107,7 +111,7 @@ class FluxStep(Step):
         for block in self.singles:
             shift, scale, gate = block.modulation(time)[0].chunk(3, 1)
             norm = Norm(shift, scale, block.epsilon)
-            normed, bound = stream.read(norm, block.qkv, block.up, reach=prepared.reaches[block])
+            normed, bound = stream.read(norm, block.qkv, block.up, reach=prepared.amax_bounds[block])
             q, k, v = block.qkv(normed)
             self._rotate(block.head_norms, (q, k, v), None, prepared, slice(None))
             heads = self.attention(q, k, v, self.heads)
@@ -127,22 +131,22 @@ class FluxStep(Step):
         prepared: Prepared,
     ) -> None:
         modulations = [side.modulation(time)[0].chunk(6, 1) for side in sides]
-        halves, (q, k, v) = list(zip(sides, spans, streams, modulations, strict=True)), x.new_empty((3, *x.shape))
+        halves = list(zip(sides, spans, streams, modulations, strict=True))
+        q, k, v = x.new_empty((3, *x.shape))
         for side, span, stream, (shift, scale, *_) in halves:
             own = side.qkv(stream.read(Norm(shift, scale, side.epsilons[0]), side.qkv)[0])
             self._rotate(side.head_norms, own, [each[:, span] for each in (q, k, v)], prepared, span)
         attended = self.attention(q, k, v, self.heads).attend()
         for side, span, stream, (*_, gate, shift, scale, mlp_gate) in halves:
             stream.add(side.out, self.rows.activate(attended[:, span], None, side.out.cast), gate)
-            stream.feed_forward(
-                Norm(shift, scale, side.epsilons[1]), side.up, side.down, prepared.reaches[side], mlp_gate
-            )
+            norm = Norm(shift, scale, side.epsilons[1])
+            stream.feed_forward(norm, side.up, side.down, prepared.amax_bounds[side], mlp_gate)
 
     def _rotate(
         self, norms: Sequence[Any], qkv: Sequence[Tensor], out: Sequence[Tensor] | None, prepared: Prepared, span: slice
     ) -> None:
-        gains = [norm.weight for norm in norms]
-        self.rows.rotate_heads(qkv, out, gains, prepared.cos[span], prepared.sin[span], norms[0].eps)
+        norm_weights = [norm.weight for norm in norms]
+        self.rows.rotate_heads(qkv, out, norm_weights, prepared.cos[span], prepared.sin[span], norms[0].eps)
 
 
 def _qkv(attn: Any, *, text: bool = False) -> tuple[nn.Module, ...]:

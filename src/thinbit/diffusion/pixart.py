@@ -19,25 +19,24 @@ CONDITIONS = ("resolution", "aspect_ratio")
 class Block:
     def __init__(self, block: Any) -> None:
         self.qkv, self.caption_kv = (Layers(*layers) for layers in _siblings(block))
-        self.out, self.caption_q, self.caption_out = map(
-            Layers, (block.attn1.to_out[0], block.attn2.to_q, block.attn2.to_out[0])
-        )
+        self.out = Layers(block.attn1.to_out[0])
+        self.caption_q, self.caption_out = Layers(block.attn2.to_q), Layers(block.attn2.to_out[0])
         self.up, self.down = Layers(block.ff.net[0].proj), Layers(block.ff.net[2])
         self.epsilons = block.norm1.eps, block.norm2.eps
 
     def prepare(self, rows: Any, text: Tensor) -> "PreparedBlock":
         keys, values = self.caption_kv(Operand(text))
         bound = Bound(values.abs().amax((1, 2)).float()) if self.caption_out.takes_bounded else None
-        reaches = reach_of(rows, [self.qkv], self.out), reach_of(rows, [self.up], self.down)
-        return PreparedBlock(keys, values, bound, *reaches)
+        amax_bounds = reach_of(rows, [self.qkv], self.out), reach_of(rows, [self.up], self.down)
+        return PreparedBlock(keys, values, bound, *amax_bounds)
 
 
 class PreparedBlock(NamedTuple):
     caption_keys: Tensor
     caption_values: Tensor
     caption_bound: Bound | None
-    values_reach: Tensor | None
-    up_reach: Tensor | None
+    values_amax_bound: Tensor | None
+    up_amax_bound: Tensor | None
 
 
 class Prepared(NamedTuple):
@@ -53,7 +52,8 @@ class PixArtStep(Step):
 
     def __init__(self, model: Any, attention: str) -> None:
         super().__init__(model, attention)
-        self.blocks, self.head = [Block(block) for block in model.transformer_blocks], Layers(model.proj_out)
+        self.blocks = [Block(block) for block in model.transformer_blocks]
+        self.head = Layers(model.proj_out)
 
     @classmethod
     def config_refusal(cls, model: Any) -> str | None:
@@ -83,8 +83,8 @@ class PixArtStep(Step):
         conditions = {name: given.get(name) for name in CONDITIONS if model.use_additional_conditions}
         if not all(isinstance(each, Tensor) for each in conditions.values()):
             return None
-        moving: dict[str, Any] = {"latents": latents, "timestep": timestep, **conditions}
-        return Call({"text": text} | ({} if mask is None else {"mask": mask}), moving)
+        per_step: dict[str, Any] = {"latents": latents, "timestep": timestep, **conditions}
+        return Call({"text": text} | ({} if mask is None else {"mask": mask}), per_step)
 
     def prepare(self, model: Any, call: Call) -> Prepared:
         text, mask = call.prompt["text"], call.prompt.get("mask")
@@ -95,33 +95,33 @@ class PixArtStep(Step):
             text = text.take_along_dim(counted.byte().argsort(dim=1, descending=True, stable=True)[..., None], 1)
         text = text if model.caption_projection is None else model.caption_projection(text)
         return Prepared(
-            _positions(model.pos_embed, call.moving["latents"]),
+            _positions(model.pos_embed, call.per_step["latents"]),
             torch.stack([block.scale_shift_table for block in model.transformer_blocks]),
             [block.prepare(self.rows, text) for block in self.blocks],
             None if mask is None else Mask.of(counted.sum(1), text.shape[1], text.dtype),
         )
 
-    def run(self, model: Any, moving: Tensors, prepared: Prepared) -> Tensor:
-        latents, size, patcher = moving["latents"], model.config.patch_size, model.pos_embed.proj
+    def run(self, model: Any, per_step: Tensors, prepared: Prepared) -> Tensor:
+        latents, size, patch_conv = per_step["latents"], model.config.patch_size, model.pos_embed.proj
         patches = latents.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
         batch, height, width = patches.shape[:3]
-        x = linear(patches.reshape(batch, height * width, -1), patcher.weight.flatten(1), patcher.bias)
+        x = linear(patches.reshape(batch, height * width, -1), patch_conv.weight.flatten(1), patch_conv.bias)
         x += prepared.positions
-        conditions = {name: moving.get(name) for name in CONDITIONS}
-        time, embedded = model.adaln_single(moving["timestep"], conditions, batch_size=batch, hidden_dtype=x.dtype)
+        conditions = {name: per_step.get(name) for name in CONDITIONS}
+        time, embedded = model.adaln_single(per_step["timestep"], conditions, batch_size=batch, hidden_dtype=x.dtype)
 
         stream = Stream(x, self.rows, 2 * len(self.blocks))
         modulations = prepared.tables[:, None] + time.reshape(batch, 6, -1)
         for block, modulation, own in zip(self.blocks, modulations, prepared.blocks, strict=True):
             shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.unbind(1)
-            normed, bound = stream.read(Norm(shift, scale, block.epsilons[0]), block.qkv, reach=own.values_reach)
+            normed, bound = stream.read(Norm(shift, scale, block.epsilons[0]), block.qkv, reach=own.values_amax_bound)
             q, k, v = block.qkv(normed)
             stream.add(block.out, stream.operand(block.out, bound, self.attention(q, k, v, self.heads)), gate)
             (q,) = block.caption_q(stream.read(None, block.caption_q)[0])
             heads = self.attention(q, own.caption_keys, own.caption_values, self.heads, prepared.mask)
             stream.add(block.caption_out, stream.operand(block.caption_out, own.caption_bound, heads))
             norm = Norm(mlp_shift, mlp_scale, block.epsilons[1])
-            stream.feed_forward(norm, block.up, block.down, own.up_reach, mlp_gate)
+            stream.feed_forward(norm, block.up, block.down, own.up_amax_bound, mlp_gate)
 
         shift, scale = (model.scale_shift_table + embedded[:, None]).unbind(1)
         (y,) = self.head(stream.read(Norm(shift, scale, model.norm_out.eps), self.head)[0])

@@ -13,8 +13,12 @@ from thinbit.diffusion.step import Call, Step, Tensors, device_of
 from thinbit.measure.graphs import run_and_capture
 from thinbit.nn.ops import is_traced
 
-MOST_SHAPES = 4
+MAX_SHAPES = 4
 """Each keeps its prompt's work, and its graph's memory."""
+
+
+class UnsupportedCallError(Exception):
+    """The model's own forward has to compute this call. The message says why."""
 
 
 class Runner:
@@ -29,101 +33,103 @@ class Runner:
         return type(self), (self.kind, self.attention, self.graphs)
 
     def forget(self) -> None:
-        self.marks: list[object] | None = None
-        self.step: Step | str | None = None
-        self.shapes: dict[object, Shape] = {}
+        self.fingerprint: list[object] | None = None
+        self.obstacle: str | None = None
+        self.step: Step | None = None
+        self.shapes: dict[object, ShapeRunner] = {}
 
-    def __call__(self, model: Any, arguments: Mapping[str, Any]) -> Tensor | str:
-        """The model's output, or why its own forward has to compute it."""
+    def __call__(self, model: Any, arguments: Mapping[str, Any]) -> Tensor:
+        """The model's output. Raises `UnsupportedCallError` before any of the step has run."""
         with self.lock:
-            if self.marks != watch.fingerprint(model):
+            if self.fingerprint != watch.fingerprint(model):
                 self.forget()
-                watch.drop_leftover_forwards(model)
-                self.step = watch.obstacle(model, self.kind) or self.kind(model, self.attention)
-                self.marks = watch.fingerprint(model)  # joining layers moves their weights
-            if not isinstance(self.step, Step):
-                return str(self.step)
+                self.obstacle = watch.obstacle(model, self.kind)
+                self.step = None if self.obstacle else self.kind(model, self.attention)
+                self.fingerprint = watch.fingerprint(model)  # joining layers moves their weights
+            if self.step is None:
+                raise UnsupportedCallError(self.obstacle)
             call = self._read(model, arguments)
-            if isinstance(call, str):
-                return call
-            tensors = call.prompt | call.moving
+            tensors = call.prompt | call.per_step
             key = tuple((name, each.shape, each.dtype) for name, each in tensors.items())
-            device = call.moving["latents"].device
-            place = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+            device = call.per_step["latents"].device
+            on_gpu = device.type == "cuda"
+            place = torch.cuda.device(device) if on_gpu else contextlib.nullcontext()
             with torch.inference_mode(False), torch.no_grad(), place:
                 # Taken out while it runs, so that an interrupted call leaves nothing half done.
-                shape = self.shapes.pop(key, None) or Shape(self.step, call, self.graphs and device.type == "cuda")
-                while len(self.shapes) >= MOST_SHAPES:
+                shape = self.shapes.pop(key, None) or ShapeRunner(self.step, call, graphed=self.graphs and on_gpu)
+                while len(self.shapes) >= MAX_SHAPES:
                     del self.shapes[next(iter(self.shapes))]
                 output = shape.run(model, call)
             self.shapes[key] = shape
             return output
 
-    def _read(self, model: Any, arguments: Mapping[str, Any]) -> Call | str:
+    def _read(self, model: Any, arguments: Mapping[str, Any]) -> Call:
         for name in self.kind.UNSUPPORTED:
             if not (arguments[name] is None or (isinstance(arguments[name], dict) and not arguments[name])):
-                return f"the call has {name}"
+                raise UnsupportedCallError(f"the call has {name}")
         call = self.kind.read(model, arguments)
         if call is None:
-            return "the call's tensors have unusual shapes, dtypes or mask values"
-        tensors, device = [*call.prompt.values(), *call.moving.values()], device_of(model)
+            raise UnsupportedCallError("the call's tensors have unusual shapes, dtypes or mask values")
+        tensors = [*call.prompt.values(), *call.per_step.values()]
+        device = device_of(model)
         if any(each.device != device for each in tensors):
-            return f"some of the call's tensors are not on {device}"
+            raise UnsupportedCallError(f"some of the call's tensors are not on {device}")
         if torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *model.parameters())):
-            return "gradients are on; call it under torch.no_grad()"
+            raise UnsupportedCallError("gradients are on; call it under torch.no_grad()")
         if torch.is_autocast_enabled(device.type):
-            return "autocast is on"
+            raise UnsupportedCallError("autocast is on")
         if any(map(is_traced, tensors)) or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return "the call is being traced or captured"
+            raise UnsupportedCallError("the call is being traced or captured")
         return call
 
 
-class Shape:
-    """What is kept for calls of one size. The graphs read their inputs from `held`."""
+class ShapeRunner:
+    """What is kept for calls of one size. The graphs read their inputs from `static`."""
 
-    def __init__(self, step: Step, call: Call, graphed: bool) -> None:
+    def __init__(self, step: Step, call: Call, *, graphed: bool) -> None:
         self.step, self.graphed = step, graphed
-        self.held = Call(
-            *({name: each.new_empty(each.shape) for name, each in part.items()} for part in (call.prompt, call.moving))
-        )
+        self.static = Call(_empty_like(call.prompt), _empty_like(call.per_step))
         self.results: dict[str, Any] = {}
         self.graphs: dict[str, torch.cuda.CUDAGraph] = {}
-        self.done = torch.cuda.Event() if call.moving["latents"].is_cuda else None
+        self.done = torch.cuda.Event() if call.per_step["latents"].is_cuda else None
         self.last_prompt: Tensors = {}
         self.steps = self.steps_before = 0
         """Of this image so far, and of the one before it."""
 
     def run(self, model: Any, call: Call) -> Tensor:
-        """A GPU would idle while the host learns whether the image continues. So the step starts on a guess, and a
-        wrong one is made good afterwards."""
+        """A GPU would idle while the host learns whether the image continues. So the step starts on a guess, and runs
+        again if that was wrong."""
         if self.done:
             self.done.wait()  # the call before may have been on another stream
-        continues = _arriving(self._continues(call))
+        continues = _read_later(self._continues(call))
         same_tensors = all(each is self.last_prompt.get(name) for name, each in call.prompt.items())
-        guess = self.steps > 0 and same_tensors and (self.steps != self.steps_before if self.done else continues())
-        _copy(call.moving, self.held.moving)
+        guess = self.steps > 0 and same_tensors
+        if guess:  # on a GPU: that this image has as many steps as the last. A CPU can simply look.
+            guess = self.steps != self.steps_before if self.done else continues()
+        _copy(call.per_step, self.static.per_step)
         output = self._step(model, None if guess else call.prompt)
         if guess and not continues():
             output = self._step(model, call.prompt)
         if not (self.steps and continues()):
             self.steps_before, self.steps = self.steps, 0
-        self.last_prompt, self.steps = call.prompt, self.steps + 1
+        self.last_prompt = call.prompt
+        self.steps += 1
         if self.done:
             self.done.record()
         return output
 
     def _step(self, model: Any, new_prompt: Tensors | None) -> Tensor:
         if new_prompt:
-            _copy(new_prompt, self.held.prompt)
-            self._do("prepare", model, self.held)
-        output: Tensor = self._do("run", model, self.held.moving, self.results["prepare"])
+            _copy(new_prompt, self.static.prompt)
+            self._do("prepare", model, self.static)
+        output: Tensor = self._do("run", model, self.static.per_step, self.results["prepare"])
         return output.clone()
 
     def _continues(self, call: Call) -> Tensor:
         """The prompt is compared by value. A timestep that does not fall starts a new image, which covers a weight
         that was changed through `.data`: that leaves no trace in the fingerprint."""
-        checks = [(each == self.held.prompt[name]).all() for name, each in call.prompt.items()]
-        return torch.stack([*checks, (call.moving["timestep"] < self.held.moving["timestep"]).all()]).all()
+        checks = [(each == self.static.prompt[name]).all() for name, each in call.prompt.items()]
+        return torch.stack([*checks, (call.per_step["timestep"] < self.static.per_step["timestep"]).all()]).all()
 
     def _do(self, name: str, *arguments: Any) -> Any:
         def compute() -> None:
@@ -133,22 +139,27 @@ class Shape:
             compute()
         else:
             if name not in self.graphs:
-                self.graphs[name] = run_and_capture(compute, self.held.moving["latents"].device)
+                self.graphs[name] = run_and_capture(compute, self.static.per_step["latents"].device)
             self.graphs[name].replay()
         return self.results[name]
 
 
-def _arriving(flag: Tensor) -> Callable[[], bool]:
+def _read_later(flag: Tensor) -> Callable[[], bool]:
     """Reading it waits only for the work that was queued before this call."""
     if not flag.is_cuda:
         return lambda: bool(flag)
-    on_host, arrived = flag.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+    on_host = flag.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream().record_event()
 
     def read() -> bool:
         arrived.synchronize()
         return bool(on_host)
 
     return read
+
+
+def _empty_like(tensors: Tensors) -> Tensors:
+    return {name: tensor.new_empty(tensor.shape) for name, tensor in tensors.items()}
 
 
 def _copy(source: Tensors, target: Tensors) -> None:

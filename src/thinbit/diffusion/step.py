@@ -16,10 +16,10 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Call:
-    """A call's tensors. `moving` changes at every step, and holds `latents` and `timestep`."""
+    """A call's tensors. `per_step` changes at every step, and holds `latents` and `timestep`."""
 
     prompt: Tensors
-    moving: Tensors
+    per_step: Tensors
 
 
 class Step(ABC):
@@ -42,7 +42,7 @@ class Step(ABC):
 
     @classmethod
     def kernel_refusal(cls, model: Any) -> str | None:
-        """Why our kernels cannot run it, as the rest of a sentence about them."""
+        """Why thinbit's kernels cannot run the model, such as "need a width of at most ...". None if they can."""
         head = model.config.attention_head_dim
         if 5 * head * model.config.num_attention_heads > sources.MAX_WIDTH:
             return f"need a width of at most {sources.MAX_WIDTH // 5}"
@@ -65,10 +65,10 @@ class Step(ABC):
 
     @abstractmethod
     def prepare(self, model: Any, call: Call) -> Any:
-        """The work for a whole image. Of `call.moving` it may use only the shapes."""
+        """The work for a whole image. Of `call.per_step` it may use only the shapes."""
 
     @abstractmethod
-    def run(self, model: Any, moving: Tensors, prepared: Any) -> Tensor: ...
+    def run(self, model: Any, per_step: Tensors, prepared: Any) -> Tensor: ...
 
 
 def device_of(model: Any) -> torch.device:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinbit.compat.diffusers import has_cpu_offload, hook_names
 from thinbit.errors import ThinbitError, first_line
+from thinbit.nn.patch import Owner, owner_of
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 
 OUTSIDE = "outside the blocks: small and sensitive"
@@ -16,7 +18,7 @@ JOINED = (
     ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
     ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
 )
-"""Within a block, the layers that share one cast, and but for proj_mlp one product, if they share a scheme."""
+"""Within a block, the layers whose input is quantized once if they share a scheme. All but proj_mlp are one GEMM."""
 MOVING_HOOKS = {"group_offloading": "group offloading", "layerwise_casting": "layerwise casting"}
 """diffusers' names for hooks that keep the weights elsewhere, or in another form, between calls."""
 
@@ -41,7 +43,7 @@ class Target:
         if not found:
             raise ThinbitError("text_encoder: this pipeline has none. Load it with one, or leave the argument out.")
         for name, model in found.items():
-            _refuse_moving_hooks(name, model)
+            _check_modules(name, model)
         return found
 
     def check_measurable(self) -> None:
@@ -51,7 +53,7 @@ class Target:
                 "'auto' cannot measure a transformer whose cache skips work. Call its disable_cache(), and turn the "
                 "cache on after optimize."
             )
-        if type(getattr(self.transformer, "_hf_hook", None)).__name__ == "CpuOffload":
+        if has_cpu_offload(self.transformer):
             raise ThinbitError(
                 "'auto' needs the transformer to stay on its device. Call enable_model_cpu_offload after optimize."
             )
@@ -78,8 +80,8 @@ def import_diffusers() -> Any:
 def open_target(given: object) -> Target:
     diffusers = import_diffusers()
     pipeline = given if isinstance(given, diffusers.DiffusionPipeline) else None
-    model = given if pipeline is None else getattr(pipeline, "transformer", getattr(pipeline, "unet", None))
-    model = inside_wrappers(model)
+    denoiser = getattr(pipeline, "transformer", getattr(pipeline, "unet", None))
+    model = inside_wrappers(given if pipeline is None else denoiser)
     name = type(given).__name__
     if "UNet" in type(model).__name__:
         raise ThinbitError(
@@ -95,7 +97,7 @@ def open_target(given: object) -> Target:
         raise ThinbitError(
             f"{name}: has weights on the meta device. Load them first, and turn offloading on after optimize."
         )
-    _refuse_moving_hooks(name, model)
+    _check_modules(name, model)
     return Target(model, pipeline)
 
 
@@ -107,10 +109,14 @@ def inside_wrappers(model: Any) -> Any:
     return inside_wrappers(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
-def _refuse_moving_hooks(name: str, model: nn.Module) -> None:
+def _check_modules(name: str, model: nn.Module) -> None:
     for module in model.modules():
-        hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
-        for key in MOVING_HOOKS.keys() & hooks.keys():
+        if owner_of(module) is Owner.TRAINING:
+            raise ThinbitError(
+                f"{name}: is converted for training, which optimize would undo. Undo that first, with "
+                "thinbit.train.convert(model, 'bf16')."
+            )
+        for key in MOVING_HOOKS.keys() & hook_names(module):
             raise ThinbitError(
                 f"{name}: has {MOVING_HOOKS[key]} on, which hides its weights. Start again, and turn that on after "
                 "optimize."

@@ -1,19 +1,22 @@
-"""Whole plans on trial with the fast step attached: their error, and the time of a step."""
+"""Whole plans on trial with the fused step attached: their error, and the time of a step."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch import nn
 
-from thinbit.autotune.search import Assignment
+from thinbit.autotune.search import Assignment, choices_of
 from thinbit.autotune.subject import Subject
-from thinbit.diffusion.attach import Switches, attach, detach, is_tuned
-from thinbit.measure.batches import Batch
+from thinbit.compat.diffusers import supports_checkpointing
+from thinbit.diffusion.attach import Switches, attach, detach, has_fused_step
+from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.divergence import Estimate
-from thinbit.measure.timing import seconds
+from thinbit.measure.modes import evaluating
+from thinbit.measure.timing import interleave, seconds
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 from thinbit.progress import bar
@@ -23,27 +26,40 @@ REPEATS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class Trial:
     assignment: Assignment
     switches: Switches
 
-    @property
-    def choices(self) -> dict[Site, Choice]:
-        return {site: option.choice for site, option in self.assignment.items()}
-
 
 @dataclass(frozen=True)
-class Finish:
+class Outcome:
     error: float
     seconds: float
     """Of one step."""
 
 
 class Denoiser(Subject):
-    """Its references come from the model's own forward, so an error includes what the fast step itself rounds."""
+    """Its references come from the model's own forward, so an error includes what the fused step itself rounds."""
 
     switches: Switches | None = None
     """What `error` attaches. None keeps the model's own forward."""
+
+    @property
+    def compares_whole_output(self) -> bool:
+        return True
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """With gradient checkpointing, since all of FLUX's activations would not fit on a GPU."""
+        model: Any = self.model
+        if not supports_checkpointing(model) or model.is_gradient_checkpointing:
+            yield
+            return
+        model.enable_gradient_checkpointing()
+        try:
+            yield
+        finally:
+            model.disable_gradient_checkpointing()
 
     def error(self, choices: Mapping[Site, Choice], batches: Sequence[Batch]) -> Estimate:
         if self.switches is None:
@@ -53,28 +69,30 @@ class Denoiser(Subject):
         with self._running(choices, replace(self.switches, compile=False)):
             return self._against(references, batches)
 
-    def race(self, entrants: Sequence[Entrant], batches: Sequence[Batch], image: Sequence[Batch]) -> list[Finish]:
-        """Each as the user would get it: its error on `batches`, and its time over the steps of `image`.
+    def benchmark(
+        self, trials: Sequence[Trial], batches: Sequence[Batch], image: Sequence[Batch]
+    ) -> dict[Trial, Outcome]:
+        """Each as the user would get it: its error on `batches`, and its time over the steps of `image`."""
+        errors: dict[Trial, float] = {}
 
-        Every other round runs backwards, so that a GPU that slows as it warms favours nobody.
-        """
-        references = [self.reference(batch) for batch in batches]
-        errors: dict[Entrant, float] = {}
-        times: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
-        with bar("Timing whole steps", ROUNDS * len(entrants)) as advance:
-            for turn in range(ROUNDS):
-                for entrant in reversed(entrants) if turn % 2 else entrants:
-                    with self._running(entrant.choices, entrant.switches):
-                        if entrant not in errors:
-                            errors[entrant] = self._against(references, batches).value
-                        times[entrant].append(step_seconds(self.model, image))
-                    advance()
-        return [Finish(errors[entrant], statistics.mean(times[entrant])) for entrant in entrants]
+        def sample(trial: Trial) -> float:
+            with self._running(choices_of(trial.assignment), trial.switches):
+                if trial not in errors:
+                    errors[trial] = self._against(references, batches).value
+                time = step_seconds(self.model, image)
+            advance()
+            return time
+
+        with evaluating(self.model), same_random_numbers(self.device):
+            references = [self.reference(batch) for batch in batches]
+            with bar("Timing whole steps", ROUNDS * len(trials)) as advance:
+                times = interleave({trial: partial(sample, trial) for trial in trials}, rounds=ROUNDS)
+        return {trial: Outcome(errors[trial], statistics.mean(times[trial])) for trial in trials}
 
     @contextmanager
     def _running(self, choices: Mapping[Site, Choice], switches: Switches) -> Iterator[None]:
         # Other models are fused before the search: `detach` could not give their layers back.
-        fuse = switches.fuse and is_tuned(self.model)
+        fuse = switches.fuse and has_fused_step(self.model)
         with self.trial(choices)():
             try:
                 attach(self.model, replace(switches, fuse=fuse))
@@ -92,7 +110,8 @@ class Denoiser(Subject):
 
 def step_seconds(transformer: nn.Module, image: Sequence[Batch]) -> float:
     """The mean over an image's steps, by the wall clock: the median of `REPEATS` images, after one that warms up."""
-    device, run = next(transformer.parameters()).device, partial(_denoise, transformer, image)
+    device = next(transformer.parameters()).device
+    run = partial(_denoise, transformer, image)
     run()
     return statistics.median(seconds(run, device) for _ in range(REPEATS)) / len(image)
 

@@ -1,57 +1,50 @@
 """Noticing that a model is no longer the one that its fused step was built from, or no longer one that it can run."""
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from thinbit.compat.diffusers import CHUNK_SIZE, processor_settings
+from thinbit.compat.modules import has_global_forward_hooks, own_children
+from thinbit.compat.runtime import add_fingerprint, submodules
 from thinbit.diffusion.step import Step, device_of, dtype_of
 from thinbit.nn.layers import QuantLinear
+from thinbit.nn.patch import owner_of
 from thinbit.nn.slices import Slice
 from thinbit.nn.stock import alteration, stock_class
 
-HOMES = ("diffusers.models.", "torch.nn.modules.")
+STOCK_PACKAGES = ("diffusers.models.", "torch.nn.modules.")
 """Of the classes that a stock model is made of."""
 DEPTHS = ("num_layers", "num_single_layers")
 
 
 def fingerprint(model: nn.Module) -> list[object]:
-    """Changes with any module, hook or processor, and any tensor's place or version. It is taken at every step."""
-    hooks = nn.modules.module
-    marks: list[object] = [len(hooks._global_forward_hooks), len(hooks._global_forward_pre_hooks)]
-    marks.append(stock_class(model).forward)
-    for module in _modules(model):
+    """Changes with any module, hook or processor, and any tensor's address or version. It is taken at every step."""
+    marks: list[object] = [has_global_forward_hooks(), stock_class(model).forward]
+    for module in submodules(model):
         state, kind = vars(module), type(module)
-        marks += (id(module), kind, kind.forward, module.training, state.get("_chunk_size"))
-        marks.append("forward" in state and (True, _is_leftover(module)))
-        marks += (len(module._forward_hooks), len(module._forward_pre_hooks))
+        marks += (id(module), kind, kind.forward, module.training, state.get("forward"), state.get(CHUNK_SIZE))
         if processor := state.get("processor"):
-            marks += (type(processor), *_processor_settings(processor), state.get("fused_projections"))
-        if shared := state.get("_shared"):
-            marks.append(shared.key)
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None:
-                marks += (
-                    (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-                    if _is_plain(tensor)
-                    else (id(tensor),)
-                )
+            marks += (type(processor), processor_settings(processor), state.get("fused_projections"))
+        if kind is QuantLinear:
+            marks.append(module.header)
+        add_fingerprint(module, marks)
     return marks
 
 
 def drop_leftover_forwards(model: nn.Module) -> None:
-    """diffusers and accelerate take a hook off by binding the old forward to the module, where it looks replaced."""
-    for module in filter(_is_leftover, _modules(model)):
-        del vars(module)["forward"]
+    """diffusers and accelerate remove a hook by binding the class's forward to the module. A quantized layer would
+    go on to call that."""
+    for module in submodules(model):
+        bound = vars(module).get("forward")
+        if inspect.ismethod(bound) and bound.__self__ is module and bound.__func__ is type(module).forward:
+            del vars(module)["forward"]
 
 
 def obstacle(model: Any, step: type[Step]) -> str | None:
-    """Why the step would not compute what the model's forward does."""
-    hooks = nn.modules.module
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-        return "a hook is set on all modules"
+    """Why the step would not compute what the model's forward does. Hooks on the model itself run either way."""
     kind = stock_class(model)
     if getattr(kind.forward, "__module__", None) != kind.__module__:
         return "its class has its forward replaced"
@@ -61,31 +54,34 @@ def obstacle(model: Any, step: type[Step]) -> str | None:
     if rebuilt := _rebuilt_part(model):
         return f"{rebuilt} is not what the model's config builds"
     for name, parameter in model.named_parameters():
-        if not _is_plain(parameter):
+        if type(parameter) not in (nn.Parameter, Tensor):
             return f"{name} is a {type(parameter).__name__}"
-        if parameter.device != device_of(model) or (
-            parameter.is_floating_point() and parameter.dtype != dtype_of(model)
-        ):
+        other_dtype = parameter.is_floating_point() and parameter.dtype != dtype_of(model)
+        if other_dtype or parameter.device != device_of(model):
             return f"{name} has another device or dtype than the rest"
     return step.config_refusal(model)
 
 
 def _module_obstacle(module: nn.Module, step: type[Step]) -> str | None:
-    kind, processor = type(module), vars(module).get("processor", module._modules.get("processor"))
+    kind = type(module)
+    if owner := owner_of(module):
+        return f"was changed by {owner.value}"
     if kind.__module__.startswith("peft."):
         return "has a LoRA or another adapter"
     if kind is Slice:
         return "was joined by thinbit.fuse, which the fused step does not need"
-    if kind is not QuantLinear and not kind.__module__.startswith(HOMES):
+    if kind is not QuantLinear and not kind.__module__.startswith(STOCK_PACKAGES):
         return f"is a {kind.__name__}"
     if isinstance(module, nn.Dropout) and module.training and module.p:
         return "is in training mode"
-    if processor is not None:
-        if type(processor).__name__ != step.PROCESSOR or not type(processor).__module__.startswith(HOMES):
+    if (processor := getattr(module, "processor", None)) is not None:
+        if type(processor).__name__ != step.PROCESSOR or not type(processor).__module__.startswith(STOCK_PACKAGES):
             return f"has the processor {type(processor).__name__}"
-        if any(_processor_settings(processor)) or vars(module).get("fused_projections"):
+        if any(processor_settings(processor)) or vars(module).get("fused_projections"):
             return "has an attention backend, parallelism or fused projections of diffusers"
-    return "has a chunked feed-forward" if vars(module).get("_chunk_size") else alteration(module, backward=False)
+    if vars(module).get(CHUNK_SIZE):
+        return "has a chunked feed-forward"
+    return alteration(module, backward=False)
 
 
 def _rebuilt_part(model: Any) -> str | None:
@@ -95,11 +91,12 @@ def _rebuilt_part(model: Any) -> str | None:
     with torch.device("meta"):
         stock = kind(**config)
     for name, expected in stock.named_children():
-        child, stacked = model._modules.get(name), isinstance(expected, nn.ModuleList)
+        child = own_children(model).get(name)
         if child is None:
             return name
+        stacked = isinstance(expected, nn.ModuleList)
         wanted = _outline(next(expected.children()) if stacked else expected, widths=stacked)
-        for prefix, part in child._modules.items() if stacked else [("", child)]:
+        for prefix, part in child.named_children() if stacked else [("", child)]:
             found = _outline(part, widths=stacked)
             for inner in wanted | found:
                 if wanted.get(inner) != found.get(inner):
@@ -117,25 +114,3 @@ def _outline(part: nn.Module, *, widths: bool) -> dict[str, object]:
             settings = None if isinstance(module, nn.Dropout) else module.extra_repr()
             outline[name] = (type(module), settings, vars(module).get("approximate"))
     return outline
-
-
-def _is_leftover(module: nn.Module) -> bool:
-    bound = vars(module).get("forward")
-    return inspect.ismethod(bound) and bound.__self__ is module and bound.__func__ is type(module).forward
-
-
-def _processor_settings(processor: object) -> tuple[object, object]:
-    return getattr(processor, "_attention_backend", None), getattr(processor, "_parallel_config", None)
-
-
-def _is_plain(tensor: object) -> bool:
-    return type(tensor) in (nn.Parameter, nn.Parameter.__base__)
-
-
-def _modules(model: nn.Module) -> Iterator[nn.Module]:
-    """Those below the model, at a fraction of the time of `modules()`."""
-    waiting = list(model._modules.values())
-    while waiting:
-        if (module := waiting.pop()) is not None:
-            waiting += module._modules.values()
-            yield module

@@ -49,6 +49,23 @@ class Batch:
         return model(*args, **kwargs)
 
 
+class EvenSample:
+    """Keeps fewer than `limit` batches, evenly spaced over a stream of unknown length."""
+
+    def __init__(self, limit: int) -> None:
+        self.kept: list[Batch] = []
+        self._limit = limit
+        self._offered, self._stride = 0, 1
+
+    def offer(self, make: Callable[[], Batch]) -> None:
+        if self._offered % self._stride == 0:
+            self.kept.append(make())
+            if len(self.kept) == self._limit:
+                del self.kept[1::2]
+                self._stride *= 2
+        self._offered += 1
+
+
 def batches_of(model: nn.Module, inputs: Iterable[Any] | Workload, argument: str) -> list[Batch]:
     return record_batches(model, inputs, argument) if callable(inputs) else read_batches(inputs, argument)
 
@@ -79,23 +96,16 @@ def record_batches(model: nn.Module, workload: Workload, argument: str = "inputs
     """An even sample of the calls that `workload` makes to the model.
 
     Replaying them gives both models the same inputs, even where the workload feeds outputs back in. A workload
-    that never calls the model as a whole is its own one batch, judged by what it returns.
+    that never calls the model as a whole is itself the only batch, and what it returns is compared.
     """
-    recorded: list[Batch] = []
-    calls, stride = 0, 1
+    sample = EvenSample(MAX_RECORDED)
 
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        nonlocal calls, stride
-        if calls % stride == 0:
-            recorded.append(Batch(*fresh((args, kwargs))))
-            if len(recorded) == MAX_RECORDED:
-                del recorded[1::2]
-                stride *= 2
-        calls += 1
+        sample.offer(lambda: Batch(*fresh((args, kwargs))))
 
     with model.register_forward_pre_hook(record, with_kwargs=True), blaming(argument):
         workload(model)
-    return recorded or [Batch(function=workload)]
+    return sample.kept or [Batch(function=workload)]
 
 
 def hold_out(batches: Sequence[Batch], model: nn.Module) -> tuple[list[Batch], list[Batch]]:

@@ -23,7 +23,7 @@ QUIET_SECONDS = 20.0
 
 @dataclass(frozen=True, order=True)
 class Shape:
-    """One product: `rows` x `in_features` activations against a weight of `out_features` rows."""
+    """One GEMM: `rows` x `in_features` activations against a weight of `out_features` rows."""
 
     in_features: int
     out_features: int
@@ -33,7 +33,7 @@ class Shape:
     transposed: bool = False
     """The float weight is stored as [in, out], as in GPT-2, which changes its speed."""
     experts: int = 0
-    """Above 0, this is a whole layer of experts, and the sizes are those of its first product."""
+    """Above 0, this is a whole layer of experts, and the sizes are those of its first GEMM."""
     chosen: int = 0
     """Experts for each row."""
     implementation: str = ""

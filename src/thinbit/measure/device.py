@@ -1,17 +1,22 @@
-"""Facts about a device that decide whether an earlier timing still applies."""
+"""Devices: the facts that decide whether an earlier timing still applies, and the lock for timing and capture."""
 
 import functools
 import importlib.metadata
 import os
 import platform
+import threading
 from pathlib import Path
 
 import torch
 
+from thinbit.compat.runtime import cpu_has_avx512_bf16
 from thinbit.errors import ThinbitError, first_line
 
 # These cap the instructions that torch's CPU libraries use.
 ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
+DEVICE_LOCK = threading.RLock()
+"""Held to time kernels, to capture a CUDA graph and to sync a device. The first two share a stream, and a sync from
+another thread breaks a capture. It is re-entrant, since the run before a capture may time its own kernels."""
 
 
 def name_of(device: torch.device) -> str:
@@ -35,12 +40,13 @@ def facts(device: torch.device) -> dict[str, str]:
 
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        with DEVICE_LOCK:
+            torch.accelerator.synchronize(device)
 
 
 def cpu_multiplies_bfloat16() -> bool:
-    """Whether the CPU has bfloat16 instructions. Without them, float32 products are several times faster."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu._is_avx512_bf16_supported())
+    """Whether the CPU has bfloat16 instructions. Without them, float32 GEMMs are several times faster."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu_has_avx512_bf16()
 
 
 def _float32_precision(device: torch.device) -> str:

@@ -116,8 +116,8 @@ class Relative(Metric):
             expected, actual = torch.atleast_1d(expected), torch.atleast_1d(output[key])
             weights = _token_weights(expected, mask)
             difference = (actual.float() - expected.float()).masked_fill(actual == expected, 0)
-            errors = _energy(difference).masked_fill(weights == 0, 0)
-            result[key] = _by_sample(errors, _energy(expected.nan_to_num(0, 0, 0)) * weights)
+            errors = _squared_norm(difference).masked_fill(weights == 0, 0)
+            result[key] = _by_sample(errors, _squared_norm(expected.nan_to_num(0, 0, 0)) * weights)
         return result
 
     def probe(
@@ -128,8 +128,8 @@ class Relative(Metric):
         directions = []
         for tensor in tensors:
             weights = _token_weights(tensor, mask)
-            energy = float((_energy(tensor.detach().nan_to_num(0, 0, 0)) * weights).sum())
-            size = math.sqrt(count / energy) if energy else 0.0
+            squared = float((_squared_norm(tensor.detach().nan_to_num(0, 0, 0)) * weights).sum())
+            size = math.sqrt(count / squared) if squared else 0.0
             directions.append((_signs(tensor, generator) * size * weights[..., None]).to(tensor.dtype))
         return tensors, directions, float(count)
 
@@ -208,7 +208,7 @@ def _token_weights(tensor: Tensor, mask: Tensor | None) -> Tensor:
     return torch.ones(tensor.shape[:-1], dtype=torch.float32, device=tensor.device)
 
 
-def _energy(tensor: Tensor) -> Tensor:
+def _squared_norm(tensor: Tensor) -> Tensor:
     return tensor.float().square().sum(-1)
 
 

@@ -1,15 +1,16 @@
-"""Capturing GPU work, so that the GPU does not wait for Python when it is repeated."""
+"""Capturing CUDA graphs, so that the GPU does not wait for Python when work is repeated."""
 
 import contextlib
-import threading
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
-from thinbit.measure.timing import capture_stream, make_room_for_capture
+from thinbit.measure.device import DEVICE_LOCK
 
-_CAPTURING = threading.Lock()
+IDLE_BYTES = 2 << 30
+"""More unused memory than this in the allocator's cache is released before a capture."""
 
 
 def run_and_capture(
@@ -17,32 +18,55 @@ def run_and_capture(
 ) -> torch.cuda.CUDAGraph:
     """`call` takes effect once. That run also compiles its kernels, which Triton cannot do during a capture.
 
-    The graph shares the memory of its temporaries with `beside`, so the two must not run at once.
+    The graph shares its memory pool with `beside`, so the two must not run at once.
     """
-    with _CAPTURING:
-        stream, current, graph = capture_stream(device), torch.cuda.current_stream(device), torch.cuda.CUDAGraph()
+    with on_capture_stream(device):
+        call()
+        return capture_graph(call, beside)
+
+
+@contextlib.contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Runs the block on the stream that graphs are captured on, in order with the current stream's work."""
+    with DEVICE_LOCK:
+        stream, current = _capture_stream(device), torch.cuda.current_stream(device)
         stream.wait_stream(current)
         try:
             with torch.cuda.stream(stream):
-                call()
-                make_room_for_capture()
-                graph.capture_begin(pool=beside.pool() if beside else None, capture_error_mode="thread_local")
-                try:
-                    call()
-                finally:
-                    graph.capture_end()
+                yield
         finally:
             current.wait_stream(stream)
+
+
+def capture_graph(call: Callable[[], object], beside: torch.cuda.CUDAGraph | None = None) -> torch.cuda.CUDAGraph:
+    """Call it inside `on_capture_stream`."""
+    # Each earlier graph left its memory behind, and during a capture the allocator cannot take that back.
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if idle > min(IDLE_BYTES, torch.cuda.mem_get_info()[0]):
+        torch.cuda.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=beside.pool() if beside else None, capture_error_mode="thread_local")
+    try:
+        call()
+    finally:
+        graph.capture_end()
     return graph
 
 
 @contextlib.contextmanager
 def waiting_refused() -> Iterator[None]:
-    """Raises where the host would wait for the GPU. Finding that out by a failed capture breaks torch's generator."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    """Raises where the host would sync with the GPU. Finding that out by a failed capture breaks torch's generator."""
+    with DEVICE_LOCK:  # the mode holds for all threads
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)

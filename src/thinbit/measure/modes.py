@@ -1,11 +1,20 @@
 """The modes that a model is measured in. Each is put back afterwards."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
+
+from thinbit.compat.runtime import dynamo_is_imported
+from thinbit.measure.batches import same_random_numbers
+
+
+@contextmanager
+def measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """The model's outputs are repeatable, and all of its hooks run."""
+    with evaluating(model), same_random_numbers(device), uncompiled():
+        yield
 
 
 @contextmanager
@@ -25,7 +34,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Compiled code does not call hooks that were added after it first ran. Dynamo takes seconds to import."""
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+    with torch.compiler.set_stance("force_eager") if dynamo_is_imported() else nullcontext():
         yield
 
 

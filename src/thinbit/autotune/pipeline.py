@@ -1,0 +1,176 @@
+"""The autotuner's stages in order: capture, time, sensitivity, solve, verify. They leave the model in float.
+
+`analyze` runs the first three, whose results hold for any budget. `solve_and_verify` runs the last two.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from thinbit.autotune import explain, sensitivity
+from thinbit.autotune.capture import capture
+from thinbit.autotune.job import Job
+from thinbit.autotune.options import Menu, Option, time_options
+from thinbit.autotune.search import Space
+from thinbit.autotune.stopwatch import Stopwatch
+from thinbit.autotune.verify import Verified, Verifier
+from thinbit.errors import ThinbitError
+from thinbit.measure.batches import blaming
+from thinbit.measure.device import name_of
+from thinbit.measure.modes import measuring
+from thinbit.nn.plan import Plan, Result, describe_site
+from thinbit.nn.sites import Site, model_bytes
+from thinbit.progress import bar
+from thinbit.quantization.calibrate import calibrate
+
+CALIBRATION_SHARE = 0.6
+"""Of the time limit."""
+
+
+@dataclass(frozen=True)
+class Analysis:
+    job: Job
+    stopwatch: Stopwatch
+    menus: dict[Site, Menu]
+    """Everything that was timed."""
+    space: Space
+    """The options that plans can use, with their times and errors."""
+    estimated: bool
+    """If not, every option's error counts as zero."""
+    reasons: dict[Site, str | None]
+    """Why a site stays in float whatever the budget, if it does."""
+    cut_short: bool
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Plans that passed verification, and are yet to be benchmarked end to end."""
+
+    plans: dict[str, Verified]
+    """The "mixed" one, the "uniform" one, both or neither."""
+    budget: float | None
+    """None if the size cap overruled it."""
+    bias: float | None
+    """Measured error over predicted. None if nothing was predicted."""
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Decision:
+    chosen: Verified
+    candidates: Candidates
+    seconds: float
+    float_seconds: float
+    notes: list[str]
+
+
+def analyze(job: Job, *, estimate_errors: bool = True, every_option: bool = False) -> Analysis:
+    """Without a budget there is no need to `estimate_errors`.
+
+    `every_option` also calibrates and estimates the options that no plan could use, for a report.
+    """
+    subject = job.subject
+    stopwatch = Stopwatch(subject.device, subject.clock)
+    with measuring(subject.model, subject.device):
+        with bar("Capturing shapes"), blaming("workload" if job.own_workload else "inputs"):
+            usage = capture(job.workload, [site for site in job.sites if site.reason is None])
+
+        menus = time_options(usage, job.schemes, stopwatch, as_stored=job.size.as_stored)
+        menus = {site: menu.revised(partial(job.revise, site, usage[site])) for site, menu in menus.items()}
+        reached = {site: menu for site, menu in menus.items() if site in job.reached}
+        experts = [site for site in reached if site.stacks and job.experts_alike]
+        space = Space(reached, [*job.siblings, experts], job.size.spare_bytes)
+        if space.most_saved_bytes(estimated=False) + space.spare_bytes < 0:
+            raise ThinbitError(explain.why_too_large(space, job.size, ran_out=stopwatch.ran_out, estimated=False))
+
+        offered = space.options()
+        wanted = {site: list(menu.options.values()) for site, menu in reached.items()} if every_option else offered
+        if estimate_errors:
+            _calibrate(job, space, wanted, offered)
+            estimates = sensitivity.estimate(subject, {site: wanted.get(site, []) for site in reached}, job.fit)
+            space = space.with_errors(estimates.errors, without=estimates.unseen)
+        else:
+            estimates = sensitivity.Estimates({option: 0.0 for own in wanted.values() for option in own}, set())
+            space = space.with_errors(estimates.errors).fastest_only()
+            _calibrate(job, space, wanted, offered)
+
+    reasons = {
+        site: explain.why_layer_is_float(site, job, usage, menus.get(site), offered.get(site), estimates)
+        for site in job.sites
+    }
+    cut_short = stopwatch.ran_out or subject.clock.left(sensitivity.TIME_SHARE) <= 0
+    return Analysis(job, stopwatch, menus, space, estimate_errors, reasons, cut_short)
+
+
+def solve_and_verify(analysis: Analysis, budget: float | None, *, cap_first: bool = False) -> Candidates:
+    """With `cap_first`, a budget that no plan of the capped size can meet is given up."""
+    job, space = analysis.job, analysis.space
+    verifier = Verifier(job, space, math.inf if budget is None else budget)
+    plans = {} if budget is None else verifier.inside_budget()
+    notes = []
+    if job.size.must_shrink and not plans:
+        closest = verifier.most_accurate() if budget is None or cap_first else None
+        if closest is None:
+            ran_out = analysis.cut_short or job.subject.clock.left() <= 0
+            raise ThinbitError(explain.why_too_large(space, job.size, ran_out=ran_out))
+        missed = "" if budget is None else f"No plan of this size is inside the budget of {budget:g}. "
+        notes.append(f"{missed}This is the most accurate plan that fits.")
+        plans, budget = {"mixed": closest}, None
+    return Candidates(plans, budget, verifier.bias if analysis.estimated else None, notes)
+
+
+def write_plan(analysis: Analysis, decision: Decision) -> Plan:
+    """Describes the model once the decision is applied."""
+    job, chosen, candidates = analysis.job, decision.chosen, decision.candidates
+    subject = job.subject
+    lost = bool(candidates.plans) and not chosen.assignment
+    not_chosen = "the whole model was not faster" if lost else "its gain is not worth its error"
+    rows = []
+    for site in job.sites:
+        menu = analysis.menus.get(site)
+        row = replace(describe_site(site), float_microseconds=menu.float_microseconds if menu else None)
+        if option := chosen.assignment.get(site):
+            error = option.error_at_output(candidates.bias, subject.metric.power)
+            rows.append(replace(row, microseconds=option.microseconds, error=error))
+        else:
+            rows.append(replace(row, microseconds=row.float_microseconds, reason=analysis.reasons[site] or not_chosen))
+    result = Result(
+        device=name_of(subject.device),
+        metric=subject.metric.name,
+        budget=_finite(candidates.budget),
+        error=_finite(chosen.error),
+        seconds=decision.seconds,
+        float_seconds=decision.float_seconds,
+        bytes=model_bytes(subject.model),
+        float_bytes=job.size.float_bytes,
+        kernels_timed=analysis.stopwatch.timed,
+    )
+    notes = analysis.stopwatch.notes()
+    if not job.held_out:
+        notes.append("The input that chose the plan also verified it. Give two or more batches to hold one out.")
+    if analysis.cut_short:
+        notes.append("The time limit cut the search short. Timings are cached, so another run gets further.")
+    return Plan(tuple(rows), result, (*notes, *candidates.notes, *decision.notes))
+
+
+def _calibrate(
+    job: Job, space: Space, wanted: Mapping[Site, Sequence[Option]], offered: Mapping[Site, Sequence[Option]]
+) -> None:
+    if job.calibration is None:
+        return
+    # A uniform plan gives a scheme to every layer, even to one that gains nothing from it.
+    used = {option.kind.scheme for options in wanted.values() for option in options}
+    schemes = {site: [k.scheme for k in menu.options if k.scheme in used] for site, menu in space.menus.items()}
+    job.subject.calibration = calibrate(
+        job.subject.model,
+        {site: own for site, own in schemes.items() if own},
+        job.calibration,
+        job.foldable,
+        in_time=lambda: job.subject.clock.left(CALIBRATION_SHARE) > 0,
+        likely={option.kind.scheme for options in offered.values() for option in options},
+    )
+
+
+def _finite(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -1,0 +1,40 @@
+"""Private state of diffusers' models and pipelines, and of the hooks that accelerate puts on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+WRAPPED_FORWARD = "_old_forward"
+"""The attribute in which accelerate's offloading keeps a model's bound forward."""
+CHUNK_SIZE = "_chunk_size"
+"""The attribute of a block that is set when its feed-forward runs in chunks."""
+
+
+def hook_names(module: nn.Module) -> set[str]:
+    """The hooks of diffusers that are on this module, such as "group_offloading"."""
+    return set(getattr(vars(module).get("_diffusers_hook"), "hooks", ()))
+
+
+def has_cpu_offload(model: nn.Module) -> bool:
+    return type(getattr(model, "_hf_hook", None)).__name__ == "CpuOffload"
+
+
+def processor_settings(processor: object) -> tuple[object, object]:
+    """An attention processor's backend and its parallelism. Both are None by default."""
+    return getattr(processor, "_attention_backend", None), getattr(processor, "_parallel_config", None)
+
+
+def supports_checkpointing(model: Any) -> bool:
+    return bool(model._supports_gradient_checkpointing)
+
+
+@contextmanager
+def without_progress_bar(pipeline: Any) -> Iterator[None]:
+    config = getattr(pipeline, "_progress_bar_config", {})
+    pipeline.set_progress_bar_config(disable=True)
+    try:
+        yield
+    finally:
+        pipeline.set_progress_bar_config(**config)

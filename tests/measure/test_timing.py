@@ -1,0 +1,71 @@
+import contextlib
+import itertools
+import threading
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from thinbit.measure import graphs, timing
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def fake_cuda(monkeypatch):
+    """Streams and graphs that do nothing, so that a capture's locking runs without a GPU."""
+    for name in ("CUDAGraph", "current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 1))
+    monkeypatch.setattr(graphs, "_capture_stream", mock.MagicMock())
+    monkeypatch.setattr(timing, "HOST_SECONDS", 0)
+
+
+def capture(call):
+    graphs.run_and_capture(call, torch.device("cuda"))
+
+
+def time_kernel(call):
+    timing.microseconds([call], CPU)
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product([capture, time_kernel], repeat=2)))
+def test_timing_and_capture_in_two_threads_never_overlap(fake_cuda, first, second):
+    second_ran = threading.Event()
+    thread = threading.Thread(target=second, args=[second_ran.set])
+    overlapped = []
+
+    def call():
+        if not overlapped:
+            thread.start()
+            overlapped.append(second_ran.wait(0.3))
+
+    first(call)
+    thread.join(30)
+    assert overlapped == [False] and second_ran.is_set()
+
+
+def test_the_run_before_a_capture_may_time_its_own_kernels(fake_cuda):
+    thread = threading.Thread(target=capture, args=[partial(time_kernel, lambda: None)], daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_a_timed_workload_may_wait_for_a_thread_that_captures(fake_cuda):
+    thread = threading.Thread(target=capture, args=[lambda: None], daemon=True)
+    alive = []
+    timing.seconds(lambda: (thread.start(), thread.join(10), alive.append(thread.is_alive())), CPU)
+    assert alive == [False]
+
+
+def test_a_machine_that_slows_steadily_favours_no_timer():
+    ticks = itertools.count()
+    samples = timing.interleave(dict.fromkeys("abc", lambda: next(ticks)), rounds=6)
+    assert [sum(times) for times in samples.values()] == [sum(range(18)) / 3] * 3
+
+
+def test_a_benchmark_out_of_time_still_samples_each_setup_three_times():
+    samples = timing.benchmark(lambda: None, dict.fromkeys("ab", contextlib.nullcontext), CPU, allowed=0)
+    assert [len(times) for times in samples.values()] == [3, 3]
