@@ -18,8 +18,8 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 import thinbit
-from thinbit.io.architectures import find_config
 from thinbit.measure.timing import seconds
+from thinbit.models.presets import find_config
 
 CASES = ("bf16", "torchao:tensorwise", "fp8", "fp8:row", "mxfp8", "mxfp6", "mxfp4")
 CONTEXT, WARM_STEPS, STEPS = 1024, 3, 8

@@ -19,6 +19,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from thinbit.llm.fused_support import heads_of
+from thinbit.llm.llama import Block, Llama
+from thinbit.llm.workspace import Workspace
 from torch import nn
 
 import thinbit
@@ -27,9 +30,6 @@ from thinbit.kernels.gemm.sm90 import fused
 from thinbit.kernels.gemm.sm90.config import Fusion, Tiling, recipe_for
 from thinbit.kernels.gemm.sm90.decode_tilings import ROWS, SMS, TABLE, for_rows
 from thinbit.kernels.jit import compiler
-from thinbit.llm.fused_support import heads_of
-from thinbit.llm.llama import Block, Llama
-from thinbit.llm.workspace import Workspace
 
 FAMILIES = {
     "int4": "int4:g32",

@@ -12,7 +12,7 @@ from support import save_with_tokenizer, snapshot, tiny
 from thinbit import fuse, quantize
 from thinbit.bench import decode
 from thinbit.cli.main import run
-from thinbit.io import architectures as architectures
+from thinbit.models import presets
 
 CPU = torch.device("cpu")
 CONFIG = {
@@ -87,7 +87,7 @@ def test_random_model_is_what_fuse_and_quantize_give_and_leaves_the_rng(monkeypa
     model = decode.random_model(config, "nvfp4", torch.bfloat16, CPU, skip=["*.o_proj"])
     assert torch.equal(state, torch.get_rng_state())
     torch.manual_seed(1)
-    expected = architectures.instantiate(config, torch.bfloat16, CPU)
+    expected = presets.instantiate(config, torch.bfloat16, CPU)
     fuse(expected)
     quantize(expected, "nvfp4", skip=["*.o_proj"], search=False)
     assert snapshot(model) == snapshot(expected) and "lm_head.codes" in model.state_dict()
@@ -95,7 +95,7 @@ def test_random_model_is_what_fuse_and_quantize_give_and_leaves_the_rng(monkeypa
 
 @pytest.mark.parametrize(("name", "parameters"), [("llama-3.1-8b", 8_030_261_248), ("Llama-2-7B", 6_738_415_616)])
 def test_built_in_architecture_has_the_published_size(name, parameters):
-    model = architectures.instantiate(architectures.find_config(name), torch.bfloat16, torch.device("meta"))
+    model = presets.instantiate(presets.find_config(name), torch.bfloat16, torch.device("meta"))
     assert model.num_parameters() == parameters
 
 

@@ -9,7 +9,7 @@ import torch
 from sweeps import LLAMA, ScriptedDevice, write_config
 
 from thinbit.cli.main import run
-from thinbit.io.architectures import find_config, instantiate
+from thinbit.models.presets import find_config, instantiate
 
 COMMIT = "c" * 40
 

@@ -8,14 +8,18 @@ from torch.nn.functional import rms_norm, silu
 
 import thinbit
 from thinbit.formats.encoding import encode_activations
-from thinbit.kernels.decoding.sources import Heads
 
 pytest.importorskip("cuda.bindings")
-from thinbit.kernels.decoding import run
+from thinbit.kernels.attention.decode_attention import DecodeAttention
+from thinbit.kernels.attention.kv_heads import Heads, LayerCache
+from thinbit.kernels.attention.prefill import rope_and_cache
+from thinbit.kernels.elementwise.add_norm import add_norm
+from thinbit.kernels.elementwise.swiglu import swiglu
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Operand
 from thinbit.kernels.gemm.sm90 import decode_tilings
 from thinbit.kernels.gemm.sm90.bind import gather_rows
+from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_layers
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
@@ -149,7 +153,7 @@ def test_a_row_of_nan_stays_in_its_row(either_gemm):
 )
 @pytest.mark.parametrize("window", [None, 300])
 def test_attention_matches_float64_at_any_length(count, kv_count, size, normed, dtype, fp8, window):
-    heads = Heads(count=count, kv_count=kv_count, size=size, normed=normed, dtype=dtype, fp8_cache=fp8)
+    heads = Heads(count=count, kv_count=kv_count, size=size, qk_norm=normed, dtype=dtype, fp8_cache=fp8)
     like, length = {"device": "cuda", "dtype": dtype}, 5003
     angles = (torch.rand(length, size // 2, device="cuda") * 6).repeat(1, 2)
     gains = [torch.randn(size, **like) + 1 for _ in range(2 * normed)]
@@ -161,18 +165,20 @@ def test_attention_matches_float64_at_any_length(count, kv_count, size, normed, 
         parts[index] = part * angles.cos()[:, None] + turned * angles.sin()[:, None]
 
     for positions in ([0, 1, 16], [255, 257, 777], [5002, 129, 4096]):
-        attention = run.Attention(heads, 3, angles[:, : size // 2].cos(), angles[:, : size // 2].sin())
+        attention = DecodeAttention(heads, 3, qkv.device)
         cache = torch.full((2, 3, kv_count, length, size), torch.nan, **like)
         cache = cache.to(torch.float8_e4m3fn) if fp8 else cache
         scales = torch.full((2, 3, kv_count, length, 1), torch.nan, device="cuda") if fp8 else None
-        layer, at = run.Layer(cache, scales, gains, window), torch.arange(length, device="cuda", dtype=torch.int32)
+        cos, sin = angles[:, : size // 2].cos(), angles[:, : size // 2].sin()
+        layer = LayerCache(cache, scales, gains, cos, sin, 0.01, window)
+        at = torch.arange(length, device="cuda", dtype=torch.int32)
         for row, position in enumerate(positions):
-            attention.rotate(layer, qkv.clone().flatten(1), torch.where(at < position, row, -1).int(), at, 0.01)
+            rope_and_cache(heads, layer, qkv.clone().flatten(1), torch.where(at < position, row, -1).int(), at)
         at = torch.tensor(positions, device="cuda", dtype=torch.int32)
         new = qkv[positions].flatten(1)
-        y = attention.attend(layer, new, at, 0.01)
+        y = attention(layer, new, at)
         torch.cuda.synchronize()
-        assert torch.equal(y, attention.attend(layer, new, at, 0.01))
+        assert torch.equal(y, attention(layer, new, at))
 
         stored = cache.double() * (scales if fp8 else 1)
         for row, position in enumerate(positions):
@@ -191,14 +197,14 @@ def test_attention_matches_float64_at_any_length(count, kv_count, size, normed, 
 def test_norm_and_swiglu_match_float64(columns):
     (hidden, y), gains = torch.randn(2, 5, columns, **BF16), torch.randn(columns, **BF16)
     total = hidden.double() + y
-    assert_close(run.add_norm(hidden, y, gains, 0.5), rms_norm(total, (columns,), gains.double(), 0.5), 2**-8)
+    assert_close(add_norm(hidden, y, gains, 0.5), rms_norm(total, (columns,), gains.double(), 0.5), 2**-8)
     assert torch.equal(hidden, total.bfloat16())
     gate, up = (torch.randn(5, 2 * columns, **BF16) * 40).chunk(2, 1)
-    assert_close(run.swiglu(gate, up), silu(gate.double()) * up, 2**-8)
+    assert_close(swiglu(gate, up), silu(gate.double()) * up, 2**-8)
 
 
 def draw(logits, rounds=1, **settings):
-    sampler = run.Sampler(*logits.shape, logits)
+    sampler = Sampler(*logits.shape, logits)
     sampler.logits.copy_(logits)
     sampler.start([4] * len(logits), **{"temperature": 0.0, "top_k": 0, "top_p": 1.0, "seed": 2**64 - 1} | settings)
     tokens = []

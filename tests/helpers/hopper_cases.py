@@ -60,9 +60,9 @@ def run_decoding():
     """
     from families import build, random_prompts
 
-    from thinbit.llm import kernel_loop
+    from thinbit.llm import backend
 
-    kernel_loop.run_and_capture = lambda call, *_: call()
+    backend.Backend.replay = lambda self, graph, call: call()
     torch.nn.functional.linear = lambda x, weight, bias=None: (x[..., None, :] * weight).sum(-1)
     for scheme, lengths, kv_cache in (
         ("int4", (300,), "float"),

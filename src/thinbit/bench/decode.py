@@ -21,12 +21,13 @@ from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
-from thinbit.io import architectures as architectures
-from thinbit.llm import llama
 from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
 from thinbit.llm.rows import OnStep
 from thinbit.measure.device import synchronize
+from thinbit.models import presets
+from thinbit.models.decoder import UnsupportedError
+from thinbit.models.reading import read_decoder
 from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fuse, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Plan
@@ -71,12 +72,12 @@ def random_model(
     architecture: Any, scheme: str, dtype: torch.dtype, device: torch.device, skip: Sequence[str] = ()
 ) -> Any:
     """`architecture` is a built-in name, the path of a config.json, or a config of transformers."""
-    config = architectures.find_config(architecture) if isinstance(architecture, str) else architecture
+    config = presets.find_config(architecture) if isinstance(architecture, str) else architecture
     if config is None:
-        known = ", ".join(architectures.BUILT_IN)
+        known = ", ".join(presets.BUILT_IN)
         raise ThinbitError(f"{architecture}: is not an architecture. Give a config.json, or one of {known}.")
     release_memory(device)
-    return convert(architectures.instantiate(config, dtype, device), scheme, skip)
+    return convert(presets.instantiate(config, dtype, device), scheme, skip)
 
 
 def copy_to(model: Any, device: torch.device) -> Any:
@@ -140,10 +141,12 @@ def step_bytes(model: Any) -> int | None:
 
 
 def kv_cache_bytes(model: Any, workload: Workload) -> int | None:
-    if llama.obstacle(model):
+    try:
+        decoder = read_decoder(model)
+    except UnsupportedError:
         return None
     length = workload.prompt_tokens + workload.new_tokens
-    return cache_bytes(llama.describe(model), workload.batch, length, fp8=workload.kv_cache == "fp8")
+    return cache_bytes(decoder, workload.batch, length, fp8=workload.kv_cache == "fp8")
 
 
 def release_memory(device: torch.device) -> None:

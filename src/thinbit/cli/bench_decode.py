@@ -15,13 +15,15 @@ from thinbit.cli.flags import with_flags
 from thinbit.cli.output import Output
 from thinbit.cli.workload import Wanted, check_fits, describe, fitted
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory, suggestion
-from thinbit.io import architectures as architectures
 from thinbit.io.data import read_documents
 from thinbit.io.text_model import open_model
-from thinbit.llm import corpus, llama
+from thinbit.llm import corpus
 from thinbit.llm.prompts import context_length
 from thinbit.llm.score import score
 from thinbit.measure.device import facts
+from thinbit.models import presets
+from thinbit.models.decoder import UnsupportedError
+from thinbit.models.reading import read_decoder
 from thinbit.nn.fuse import fuse
 from thinbit.nn.sites import find_sites, model_bytes
 from thinbit.progress import bar
@@ -100,7 +102,7 @@ def _job(
     name: str, skip: list[str], wanted: Wanted, text: Path | None, tokens: int, device: torch.device, dtype: str
 ) -> Job:
     """Finds every mistake that can be found before the long work."""
-    config, original, windows = architectures.find_config(name), None, None
+    config, original, windows = presets.find_config(name), None, None
     if text and config is not None:
         raise ThinbitError(f"--text: {name} gets random weights, whose perplexity means nothing. Give a real model.")
     documents = read_documents(text) if text else None
@@ -108,7 +110,7 @@ def _job(
         try:
             opened = open_model(name, "cpu", dtype)
         except ThinbitError as error:
-            hint = suggestion(name.lower(), architectures.BUILT_IN) if "/" not in name else ""
+            hint = suggestion(name.lower(), presets.BUILT_IN) if "/" not in name else ""
             raise ThinbitError(f"{error}{hint}") from error.__cause__
         original = opened.model
         if not opened.causal:
@@ -120,12 +122,15 @@ def _job(
             windows = corpus.windows(original, opened.tokenizer, documents, round(tokens / length), length)
 
     floats = getattr(torch, dtype)
-    outline = architectures.instantiate(config, floats, META) if original is None else decoding.copy_to(original, META)
+    outline = presets.instantiate(config, floats, META) if original is None else decoding.copy_to(original, META)
     check_fits(f"{name}: in {dtype} it", model_bytes(outline), device, "Every scheme starts from that float model.")
     fuse(outline)
     find_sites(outline, skip)
-    if wanted.kv_cache == "fp8" and (reason := llama.obstacle(outline)):
-        raise ThinbitError(f"--kv-cache: fp8 needs thinbit's own loop, but {reason}. Leave it at 'float'.")
+    if wanted.kv_cache == "fp8":
+        try:
+            read_decoder(outline)
+        except UnsupportedError as why:
+            raise ThinbitError(f"--kv-cache: fp8 needs thinbit's own loop, but {why}. Leave it at 'float'.") from None
     workload = fitted(wanted, Workload(), outline, device)
     return Job(
         config=config, original=original, skip=skip, workload=workload, windows=windows, dtype=floats, device=device

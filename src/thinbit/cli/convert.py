@@ -29,7 +29,8 @@ from thinbit.io.checkpoint.exporting import outline_of
 from thinbit.io.checkpoint.writers import COMPRESSED, CompressedWriter, Servable, is_tied
 from thinbit.io.data import read_documents
 from thinbit.io.folder import PLAN, check_output
-from thinbit.io.text_model import TextModel, device_for, is_causal, open_model, open_source
+from thinbit.io.text_model import TextModel, device_for, open_model, open_source
+from thinbit.models.causal import is_causal
 from thinbit.nn.fuse import fuse
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.quantize import choose, match

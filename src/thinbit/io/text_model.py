@@ -25,6 +25,7 @@ from thinbit.io.hub.source import Source
 from thinbit.io.pipeline_source import names_pipeline
 from thinbit.io.shards import Shards
 from thinbit.measure.device import checked_device, cpu_multiplies_bfloat16
+from thinbit.models.causal import is_causal
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,6 @@ class TextModel:
     def running(self) -> AbstractContextManager[None]:
         advice = "Check that its tokenizer is its own, and that its --dtype does not overflow."
         return refusing(f"{self.name}: fails on this text", advice)
-
-
-def is_causal(model: Any) -> bool:
-    config = model.config
-    decodes = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:  # the class serves both ways
-        return False
-    return bool(model.can_generate()) and type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
 def device_for(device: str | None) -> torch.device:

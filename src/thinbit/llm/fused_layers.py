@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from thinbit.kernels.decoding.run import add_norm, swiglu
+from thinbit.kernels.elementwise.add_norm import add_norm
+from thinbit.kernels.elementwise.swiglu import swiglu
 from thinbit.kernels.gemm.kernel import Operand
 from thinbit.kernels.gemm.sm90.bind import gather_rows
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU, squares_for
@@ -14,7 +15,6 @@ from thinbit.kernels.gemm.sm90.layout import TILED
 from thinbit.nn.fused import FusedGemm
 from thinbit.nn.layers import QuantEmbedding
 
-HalfNormed = Operand
 Layers = Sequence[nn.Linear]
 
 

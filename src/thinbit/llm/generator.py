@@ -10,19 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
-from thinbit.llm import fused_support, llama, torch_loop, transformers_loop
+from thinbit.kernels.jit.tools import missing_tool
+from thinbit.llm import transformers_loop
 from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_prompts
 from thinbit.llm.request import Request
 from thinbit.llm.rows import Rows, Streamer, ending
+from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import checked_sampling
+from thinbit.llm.torch_backend import TorchBackend
+from thinbit.models.decoder import Decoder, UnsupportedError
+from thinbit.models.reading import read_decoder
 from thinbit.nn.sites import unwrap
 
 if TYPE_CHECKING:
-    from thinbit.llm.kernel_loop import KernelLoop
+    from thinbit.llm.cuda_backend import CudaBackend
 
 NEW_TOKENS = 128
 FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
-KERNELS, LLAMA, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transformers"
+FUSED, TORCH, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transformers"
+"""The values of `Generator.loop`."""
 
 
 class SlowLoopWarning(UserWarning):
@@ -43,7 +49,7 @@ class Generator:
         model: Llama, Mistral, Qwen2 and Qwen3 models get thinbit's own loop. Any other goes through transformers,
             with a warning.
         tokenizer: Needed for `chat`. Its end token becomes one of the default stop tokens.
-        kv_cache: "float" is the model's dtype. "fp8" takes about half of 16 bits' memory, and rounds keys and values.
+        kv_cache: "float" is the model's dtype. "fp8" quantizes keys and values, to about half of 16 bits' memory.
 
     Attributes:
         loop: What runs the model: "fused", "Llama", "CUDA graph" or "transformers".
@@ -52,7 +58,8 @@ class Generator:
 
     def __init__(self, model: nn.Module, tokenizer: Any = None, *, kv_cache: str = "float") -> None:
         self._model = cast(Any, unwrap(model))
-        self._tokenizer, self._fp8_cache = tokenizer, kv_cache == "fp8"
+        self._tokenizer = tokenizer
+        self._fp8_cache = kv_cache == "fp8"
         if kv_cache not in ("float", "fp8"):
             raise ThinbitError(f"kv_cache: got {kv_cache!r}. Give 'float' or 'fp8'.")
         if not hasattr(self._model, "can_generate") or not self._model.can_generate():
@@ -61,8 +68,9 @@ class Generator:
             raise ThinbitError("model: is an encoder-decoder, which continues no prompt. Call its own generate.")
         self.loop = TRANSFORMERS
         self.notes: tuple[str, ...] = ()
-        self._kernels: KernelLoop | None = None
-        self._lock, self._running = threading.RLock(), False
+        self._cuda: CudaBackend | None = None
+        self._lock = threading.RLock()
+        self._running = False
         self._choose_loop()
 
     def generate(
@@ -97,16 +105,13 @@ class Generator:
         with ending(streamer):
             if (ids is None) == (input_ids is None):
                 raise ThinbitError("ids: give the prompts once, as ids or as input_ids.")
-            ids, vocabulary = (
-                cast(Ids, input_ids if ids is None else ids),
-                self._model.get_input_embeddings().num_embeddings,
-            )
+            ids = cast(Ids, input_ids if ids is None else ids)
+            vocabulary = self._model.get_input_embeddings().num_embeddings
             prompts = read_prompts(ids, attention_mask, vocabulary)
-            count, sampling = (
-                self._new_tokens(prompts, max_new_tokens),
-                checked_sampling(temperature, top_k, top_p, seed),
-            )
-            stop, padding = set(self._stop_tokens(stop_tokens, vocabulary)), self._padding(vocabulary)
+            count = self._new_tokens(prompts, max_new_tokens)
+            sampling = checked_sampling(temperature, top_k, top_p, seed)
+            stop = set(self._stop_tokens(stop_tokens, vocabulary))
+            padding = self._padding(vocabulary)
             rows = Rows([[] for _ in prompts], count, stop, padding, streamer)
             if streamer is not None:
                 width = max(map(len, prompts))
@@ -131,10 +136,10 @@ class Generator:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kernels": None, "_lock": None, "_running": False}
+        return vars(self) | {"_cuda": None, "_lock": None, "_running": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, _cuda=None, _lock=threading.RLock())
 
     def _chat_ids(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
         if self._tokenizer is None:
@@ -161,54 +166,69 @@ class Generator:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._kernels = None
+                self._cuda = None
             finally:
                 self._running = False
         # Raised out here, since the other error's traceback holds on to the memory.
-        smaller = "" if self._fp8_cache or self.loop not in (KERNELS, LLAMA) else FP8_ADVICE
+        smaller = "" if self._fp8_cache or self.loop not in (FUSED, TORCH) else FP8_ADVICE
         raise ThinbitError(
             f"out of memory on {self._model.device} for {len(request.prompts)} prompt(s) of up to {request.length} "
             f"tokens, new ones included. Lower max_new_tokens or the batch{smaller}."
         )
 
     def _decode(self, request: Request) -> None:
-        parts = self._choose_loop(request.length)
+        decoder = self._choose_loop(request.length)
         with _plain_torch(self._model.device):
-            if parts is None:
-                if transformers_loop.replay(self._model, request):
-                    self.loop = GRAPH
-                else:
-                    transformers_loop.run(self._model, request)
-            elif self.loop == KERNELS:
-                from thinbit.llm.kernel_loop import KernelLoop  # it imports CUDA's libraries
-
-                self._kernels = self._kernels or KernelLoop()
-                self.notes = self._kernels.run(parts, request, fp8_cache=self._fp8_cache)
+            if self.loop == FUSED and decoder:
+                self._decode_fused(decoder, request)
+            elif decoder:
+                backend = TorchBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
+                Runner(decoder, backend, request).generate()
+            elif transformers_loop.replay(self._model, request):
+                self.loop = GRAPH
             else:
-                torch_loop.run(parts, request, fp8_cache=self._fp8_cache)
+                transformers_loop.run(self._model, request)
 
-    def _choose_loop(self, length: int = 0) -> llama.Llama | None:
-        parts, note = None, None
+    def _decode_fused(self, decoder: Decoder, request: Request) -> None:
+        from thinbit.llm.cuda_backend import CudaBackend
+
+        if self._cuda is None or not self._cuda.fits(decoder, request):
+            self._cuda = None  # frees its memory first
+            self._cuda = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
+        try:
+            Runner(decoder, self._cuda, request).generate()
+        finally:
+            torch.cuda.current_stream().synchronize()  # steps may still be queued
+        self.notes = self._cuda.notes
+
+    def _choose_loop(self, length: int = 0) -> Decoder | None:
+        """Sets `loop` and `notes`. Returns None for a model that goes through transformers."""
         if self._model.device.type == "meta":
             raise ThinbitError("model: is on the meta device, and has no weights. Load them first.")
-        if reason := llama.obstacle(self._model, length):
-            if self._fp8_cache:
-                raise ThinbitError(f"kv_cache: fp8 needs thinbit's own loop, but {reason}. Leave it at 'float'.")
-            self.loop, note = TRANSFORMERS, f"Generating through transformers, which is slower: {reason}."
-            if self._model.training:
-                note += " It is in training mode, so any dropout is on: call model.eval()."
-        else:
-            parts = llama.describe(self._model)
-            reason = fused_support.refusal(parts, fp8_cache=self._fp8_cache)
-            self.loop = LLAMA if reason else KERNELS
-            if reason and parts.norm.is_cuda:
+        decoder, note = None, None
+        try:
+            decoder = read_decoder(self._model, length)
+            self.loop = TORCH
+            if decoder.like.is_cuda:
+                _check_cuda_support(decoder, fp8_cache=self._fp8_cache)
+                self.loop = FUSED
+        except UnsupportedError as reason:
+            if decoder:
                 note = f"Generating with torch's operators, which is slower: the fused loop {reason}."
-        if self.loop != KERNELS:
-            self._kernels = None
+            elif self._fp8_cache:
+                message = f"kv_cache: fp8 needs thinbit's own loop, but {reason}. Leave it at 'float'."
+                raise ThinbitError(message) from None
+            else:
+                self.loop = TRANSFORMERS
+                note = f"Generating through transformers, which is slower: {reason}."
+                if self._model.training:
+                    note += " It is in training mode, so any dropout is on: call model.eval()."
+        if self.loop != FUSED:
+            self._cuda = None
         told, self.notes = self.notes, (note,) if note else ()
         if note and note not in told:
             warnings.warn(note, SlowLoopWarning, stacklevel=3)
-        return parts
+        return decoder
 
     def _new_tokens(self, prompts: list[list[int]], count: int | None) -> int:
         longest, context = max(map(len, prompts)), context_length(self._model)
@@ -237,6 +257,14 @@ class Generator:
         own = (self._model.generation_config.pad_token_id, getattr(self._tokenizer, "pad_token_id", None))
         tokens = [token for token in own if token is not None and 0 <= token < vocabulary]
         return int([*tokens, *self._stop_tokens(None, vocabulary), 0][0])
+
+
+def _check_cuda_support(decoder: Decoder, *, fp8_cache: bool) -> None:
+    if missing := missing_tool():
+        raise UnsupportedError(missing)
+    from thinbit.llm.cuda_backend import check_support
+
+    check_support(decoder, fp8_cache=fp8_cache)
 
 
 @contextlib.contextmanager

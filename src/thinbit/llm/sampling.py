@@ -1,4 +1,4 @@
-"""From logits to the next token, in plain torch. kernels/decoding/sample.cu follows the same rules."""
+"""From logits to the next token, in plain torch. kernels/sampling/sample.cu follows the same rules."""
 
 import math
 import numbers
@@ -49,20 +49,21 @@ def checked_sampling(temperature: float, top_k: int | None, top_p: float, seed: 
     return Sampling(temperature=min(float(temperature), HOTTEST), top_k=int(top_k or 0), top_p=float(top_p), seed=seed)
 
 
-def picker(sampling: Sampling, device: torch.device) -> Callable[[Tensor], Tensor]:
+def sampler(sampling: Sampling, device: torch.device) -> Callable[[Tensor], Tensor]:
     """A function from [rows, vocabulary] logits to [rows] tokens. It has random numbers of its own."""
     random = torch.Generator(device).manual_seed(sampling.seed ^ sampling.seed >> 32)  # a CPU uses 32 bits
 
-    def pick(logits: Tensor) -> Tensor:
-        peaks, tokens = logits.max(-1)
+    def sample(logits: Tensor) -> Tensor:
+        largest, tokens = logits.max(-1)
         if not sampling.greedy:
-            weights = ((logits.float() - peaks[:, None]) / sampling.temperature).exp()
+            weights = ((logits.float() - largest[:, None]) / sampling.temperature).exp()
             weights = weights.masked_fill(logits < _lowest_kept(logits, weights, sampling), 0)
-            waits = torch.empty_like(weights).exponential_(generator=random).clamp(min=1e-30)
-            tokens = (weights / waits).argmax(-1)
-        return tokens.where(peaks.isfinite(), NOT_FINITE)
+            # The Gumbel-max trick, with exponential noise.
+            noise = torch.empty_like(weights).exponential_(generator=random).clamp(min=1e-30)
+            tokens = (weights / noise).argmax(-1)
+        return tokens.where(largest.isfinite(), NOT_FINITE)
 
-    return pick
+    return sample
 
 
 def _lowest_kept(logits: Tensor, weights: Tensor, sampling: Sampling) -> Tensor | float:

@@ -1,4 +1,4 @@
-"""Decoding through transformers, for the models that thinbit's own loops do not cover."""
+"""Decoding through transformers, for the models that thinbit's own loop does not cover."""
 
 import contextlib
 import inspect
@@ -9,13 +9,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StaticCache
+from transformers import StaticCache
 from transformers.cache_utils import StaticLayer
 
+from thinbit.compat.generation import has_static_step, own_settings
 from thinbit.errors import is_out_of_memory
 from thinbit.llm.request import Request
-from thinbit.llm.sampling import NOT_FINITE, picker
+from thinbit.llm.sampling import NOT_FINITE, sampler
 from thinbit.measure.graphs import run_and_capture, waiting_refused
+from thinbit.nn.stock import alteration
 
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""
@@ -53,18 +55,17 @@ def _run_padded(model: Any, request: Request) -> None:
     width, device = max(map(len, request.prompts)), model.device
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in request.prompts], device=device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in request.prompts], device=device)
-    pick, picked = picker(request.sampling, device), []
+    sample, sampled = sampler(request.sampling, device), []
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        picked.append(pick(logits))
-        return torch.zeros_like(logits).scatter_(1, picked[-1].clamp(min=0)[:, None], 1.0)
+        sampled.append(sample(logits))
+        return torch.zeros_like(logits).scatter_(1, sampled[-1].clamp(min=0)[:, None], 1.0)
 
     def is_done(*_: object, **__: object) -> Tensor:
-        return ids.new_full((len(ids),), not request.emit(picked.pop().tolist()), dtype=torch.bool)
+        return ids.new_full((len(ids),), not request.emit(sampled.pop().tolist()), dtype=torch.bool)
 
     # The model's own penalties and stop tokens are unset for this call alone.
-    known = vars(GenerationConfig()).keys() - {"transformers_version", "_from_model_config", "_commit_hash"}
-    settings = dict.fromkeys(known & model.generation_config.to_diff_dict().keys()) | PLAIN
+    settings = dict.fromkeys(own_settings(model)) | PLAIN
     settings |= {"max_new_tokens": request.new_tokens, "pad_token_id": 0}
     model.generate(
         input_ids=ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[is_done], **settings
@@ -73,18 +74,14 @@ def _run_padded(model: Any, request: Request) -> None:
 
 def replay(model: Any, request: Request) -> bool:
     """For one prompt on a GPU, the model's forward in a CUDA graph. False, with nothing emitted, if it cannot be."""
-    if (
-        model.device.type != "cuda"
-        or len(request.prompts) > 1
-        or not (_CAPTURES.get(model, True) and _can_capture(model))
-    ):
+    if model.device.type != "cuda" or len(request.prompts) > 1 or not can_capture(model):
         return False
     cache = StaticCache(config=model.config, max_cache_len=request.length + 2)
     if any(type(layer) is not StaticLayer for layer in cache.layers):
         return False
     # transformers has renamed the argument.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    pick = picker(request.sampling, model.device)
+    sample = sampler(request.sampling, model.device)
 
     def forward(ids: Tensor) -> Tensor:
         result: Tensor = model(input_ids=ids, use_cache=True, logits_to_keep=1, **{name: cache}).logits[:, -1]
@@ -96,7 +93,7 @@ def replay(model: Any, request: Request) -> bool:
         _CAPTURES[model] = True
 
     logits = forward(torch.tensor(request.prompts, device=model.device)).clone()
-    token = pick(logits)
+    token = sample(logits)
     current = token.clamp(min=0)[None]
     if request.new_tokens == 1:
         request.emit(token.tolist())
@@ -109,20 +106,14 @@ def replay(model: Any, request: Request) -> bool:
         _CAPTURES[model] = False
         return False
     if request.emit(token.tolist()):
-        while request.emit((token := pick(logits)).tolist()):
+        while request.emit((token := sample(logits)).tolist()):
             current.copy_(token.clamp(min=0))
             graph.replay()
     return True
 
 
-def _can_capture(model: Any) -> bool:
+def can_capture(model: Any) -> bool:
     """A replay would skip hooks, and anything else that Python decides during a step."""
-    hooks = torch.nn.modules.module
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+    if not _CAPTURES.get(model, True) or model.training or not type(model).__module__.startswith("transformers."):
         return False
-    if any(
-        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) for module in model.modules()
-    ):
-        return False
-    own_class = type(model).__module__.startswith("transformers.")
-    return own_class and not model.training and model._can_compile_fullgraph and bool(model._supports_logits_to_keep())
+    return has_static_step(model) and not any(alteration(module, backward=False) for module in model.modules())

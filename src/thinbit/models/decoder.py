@@ -90,6 +90,9 @@ class Decoder:
         """The first block's, which has the head counts and head size of all."""
         return self.blocks[0].mixer
 
+    def norms(self) -> list[RMSNorm]:
+        return [*(norm for block in self.blocks for norm in block.norms()), self.norm]
+
     def rope_tables(self, length: int) -> tuple[Tensor, Tensor]:
         """Cosines and sines in float32, each [length, head_size]."""
         like = self.like.new_empty(0, dtype=torch.float32)

@@ -1,6 +1,19 @@
-"""The configs of the built-in architectures, which benchmarks instantiate with random weights."""
+"""Causal language models that are known only by their config: built in, or from a config.json."""
 
+import copy
+import re
+import warnings
+from pathlib import Path
 from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import CONFIG_NAME
+
+from thinbit.errors import ThinbitError, suggestion
+from thinbit.files import as_path, read_json
+from thinbit.models.causal import is_causal
 
 _LLAMA = {
     "model_type": "llama",
@@ -47,3 +60,73 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
+WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*.pt", "*.pth", "*.gguf")
+MAX_MODULES = 4096
+DEPTHS = ("num_hidden_layers", "n_layer")
+MODULE_COUNT = re.compile(r"(n|num|decoder)_(\w+_)?(layers?|experts|blocks)")
+
+
+def find_config(name: str) -> Any:
+    """The config of a built-in architecture, a file, or a folder without weights. None for any other name."""
+    path = as_path(name) if name else None
+    if path is not None and (path / CONFIG_NAME).is_file():
+        return None if any(any(path.glob(pattern)) for pattern in WEIGHT_FILES) else _read(path / CONFIG_NAME)
+    if name.lower() in BUILT_IN:
+        return _config(copy.deepcopy(BUILT_IN[name.lower()]))
+    if path is not None and not path.is_dir() and (path.exists() or path.suffix.lower() == ".json"):
+        return _read(path)
+    return None
+
+
+def instantiate(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """With transformers' own random initial weights, made on `device`. They are the same at every call."""
+    gpus = [torch.empty(0, device=device).device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus), torch.device(device):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+            generator.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=False
+        )
+    return model.eval().requires_grad_(False)
+
+
+def _config(content: dict[str, Any]) -> Any:
+    return transformers.CONFIG_MAPPING[content["model_type"]].from_dict(content)
+
+
+def _read(path: Path) -> Any:
+    content = read_json(path)
+    advice = "Give the config.json of a causal language model."
+    kind = content.get("model_type") if isinstance(content, dict) else None
+    if not isinstance(kind, str):
+        raise ThinbitError(f"{path}: has no 'model_type'. {advice}")
+    if kind not in transformers.CONFIG_MAPPING:
+        hint = suggestion(kind, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        raise ThinbitError(f"{path}: transformers does not know the model_type '{kind}'.{hint} {advice}")
+    _check_counts(path, content)
+    try:
+        config = _config(content)
+        known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+        causal = known and not config.is_encoder_decoder and known in (config.architectures or [known])
+        with warnings.catch_warnings(action="ignore"):  # torch warns of empty tensors, which are refused below
+            model = instantiate(config, torch.float32, torch.device("meta")) if causal else None
+    except Exception as error:
+        reason = " ".join(str(error).split())  # transformers gives the cause on a later line
+        raise ThinbitError(f"{path}: describes no model that can be built ({reason[:300]}). Correct it.") from error
+    if model is None or not is_causal(model):
+        raise ThinbitError(f"{path}: is not the config of a causal language model. Give one that is.")
+    for name, parameter in model.named_parameters():
+        if not parameter.numel():
+            raise ThinbitError(f"{path}: makes {name} empty. Give sizes above 0.")
+    return config
+
+
+def _check_counts(path: Path, content: dict[str, Any]) -> None:
+    """Even without weights, a billion layers would take all the memory there is."""
+    for key, value in content.items():
+        if isinstance(value, dict):
+            _check_counts(path, value)
+        elif isinstance(value, int) and (
+            (MODULE_COUNT.fullmatch(key) and value > MAX_MODULES) or (key in DEPTHS and value < 1)
+        ):
+            raise ThinbitError(f"{path}: its {key} is {value}. Give a number from 1 to {MAX_MODULES}.")

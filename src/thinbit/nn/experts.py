@@ -87,7 +87,7 @@ class QuantExperts(nn.Module):
         if not self.has_gate:
             result = self.act_fn(hidden)
         elif grouped.is_direct(self.down._shared.key, hidden) and _is_swiglu(self):
-            from thinbit.kernels.decoding.run import swiglu
+            from thinbit.kernels.elementwise.swiglu import swiglu
 
             with torch.cuda.device(hidden.device):
                 result = swiglu(*hidden.contiguous().chunk(2, 1))

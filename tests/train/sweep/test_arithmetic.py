@@ -10,7 +10,7 @@ from support import tiny
 from sweeps import LLAMA, blocks, squares
 from torch.utils.flop_counter import FlopCounterMode
 
-from thinbit.io.architectures import find_config, instantiate
+from thinbit.models.presets import find_config, instantiate
 from thinbit.train.sharding import stacks
 from thinbit.train.sweep import identity, peaks, products, survey
 from thinbit.train.sweep.prepare import code, has_loss_function, passed_recompile_limit, prepare

@@ -40,12 +40,12 @@ class Subject:
     def modules(self) -> list[str]:
         """The libraries that a child will need."""
         if self.config is not None:
-            return ["thinbit.io.architectures", type(self.config).__module__.replace("configuration_", "modeling_")]
+            return ["thinbit.models.presets", type(self.config).__module__.replace("configuration_", "modeling_")]
         return [name for name in list(sys.modules) if name.startswith("transformers.models.") and ".modeling_" in name]
 
     def build(self, device: torch.device) -> nn.Module:
         if self.config is not None:
-            from thinbit.io.architectures import instantiate
+            from thinbit.models.presets import instantiate
 
             model = instantiate(self.config, torch.float32, device).requires_grad_(True)
         elif isinstance(self.model, nn.Module):
@@ -107,7 +107,7 @@ def _check_call(name: str, function: Any, arguments: int, description: str) -> N
 def _config(name: str) -> Any:
     from huggingface_hub import hf_hub_download
 
-    from thinbit.io.architectures import BUILT_IN, find_config
+    from thinbit.models.presets import BUILT_IN, find_config
 
     config, path = find_config(name), as_path(name or "./")
     if config is not None:

@@ -1,27 +1,28 @@
-// hidden += y, if y is given, and x = rms_norm(hidden) * gains. Bound by memory: a block holds its row in registers.
+// Residual add and RMSNorm: hidden += y, if y is given, and x = rms_norm(hidden) * weight.
+// Bound by memory. A block holds its row in registers.
 
-using Eight = Vector<u32, 4>;
+using Vec8 = Vector<u32, 4>;  // eight 16-bit floats
 
 struct Arguments {
-    Eight* hidden;
-    const Eight* y;
-    const Eight* gains;
-    Eight* x;
+    Vec8* hidden;
+    const Vec8* y;
+    const Vec8* weight;
+    Vec8* x;
     float epsilon;
 };
 
-constexpr int EIGHTS = COLUMNS / 8, DEPTH = ceil_div(EIGHTS, THREADS);
+constexpr int VECTORS = COLUMNS / 8, DEPTH = ceil_div(VECTORS, THREADS);
 
 extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const Arguments args) {
     __shared__ float squares[THREADS / 32];
     let_next_kernel_start();
     wait_for_earlier_kernels();
-    const u64 start = u64(blockIdx.x) * EIGHTS;
-    Eight hidden[DEPTH] = {}, y[DEPTH] = {}, gains[DEPTH] = {};
+    const u64 start = u64(blockIdx.x) * VECTORS;
+    Vec8 hidden[DEPTH] = {}, y[DEPTH] = {}, weight[DEPTH] = {};
     UNROLLED for (int i = 0; i < DEPTH; ++i) {
         const int index = i * THREADS + threadIdx.x;
-        if (index < EIGHTS) hidden[i] = args.hidden[start + index], gains[i] = args.gains[index];
-        if (index < EIGHTS && args.y) y[i] = args.y[start + index];
+        if (index < VECTORS) hidden[i] = args.hidden[start + index], weight[i] = args.weight[index];
+        if (index < VECTORS && args.y) y[i] = args.y[start + index];
     }
     float square = 0;
     UNROLLED for (int i = 0; i < 4 * DEPTH; ++i) {
@@ -38,11 +39,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const Arguments a
     UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) square += squares[warp];
     const float factor = rsqrtf(square * (1.0f / COLUMNS) + args.epsilon);
     UNROLLED for (int i = 0; i < DEPTH; ++i) {
-        const auto normed = [&](int j, int half) { return widen<FLOAT16>(hidden[i].at[j], half) * factor * widen<FLOAT16>(gains[i].at[j], half); };
-        Eight x;
+        const auto normed = [&](int j, int half) { return widen<FLOAT16>(hidden[i].at[j], half) * factor * widen<FLOAT16>(weight[i].at[j], half); };
+        Vec8 x;
         UNROLLED for (int j = 0; j < 4; ++j) x.at[j] = narrow_pair<FLOAT16>(normed(j, 0), normed(j, 1));
         const int index = i * THREADS + threadIdx.x;
-        if (index < EIGHTS) args.x[start + index] = x;
-        if (index < EIGHTS && args.y) args.hidden[start + index] = hidden[i];
+        if (index < VECTORS) args.x[start + index] = x;
+        if (index < VECTORS && args.y) args.hidden[start + index] = hidden[i];
     }
 }

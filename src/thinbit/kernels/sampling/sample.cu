@@ -11,12 +11,12 @@ struct Settings {
 };
 
 struct Arguments {
-    const Vector<u32, 4>* logits;  // rows are padded to whole eights with -inf
+    const Vector<u32, 4>* logits;  // rows are padded to a multiple of 8 with -inf
     const Settings* settings;
     long long* tokens;
     int* positions;
     int* history;  // [position % HISTORY][row], in the host's memory
-    u64 eights;
+    u64 vectors;  // in a row
 };
 
 static_assert(THREADS == 1024);
@@ -30,12 +30,12 @@ DEVICE float logit_of(u32 rank) { return widen<FLOAT16>(rank_of(rank), 0); }
 // Calls visit(token, rank) for the logits of one thread.
 template <class Visit> DEVICE void for_logits(const Arguments& args, int thread, Visit visit) {
     constexpr int DEPTH = 4;
-    const int eights = args.eights;
-    for (int first = thread; first < eights; first += DEPTH * THREADS) {
+    const int vectors = args.vectors;
+    for (int first = thread; first < vectors; first += DEPTH * THREADS) {
         Vector<u32, 4> loaded[DEPTH];
-        UNROLLED for (int i = 0; i < DEPTH; ++i) loaded[i] = args.logits[u64(blockIdx.x) * eights + min(first + i * THREADS, eights - 1)];
+        UNROLLED for (int i = 0; i < DEPTH; ++i) loaded[i] = args.logits[u64(blockIdx.x) * vectors + min(first + i * THREADS, vectors - 1)];
         UNROLLED for (int i = 0; i < DEPTH; ++i) {
-            if (first + i * THREADS >= eights) break;
+            if (first + i * THREADS >= vectors) break;
             UNROLLED for (int j = 0; j < 8; ++j) visit((first + i * THREADS) * 8 + j, rank_of(loaded[i].at[j / 2] >> j % 2 * 16 & 0xFFFF));
         }
     }
@@ -97,17 +97,17 @@ DEVICE u64 mixed(u64 bits) {
     return bits ^ bits >> 31;
 }
 
-DEVICE int drawn(const Arguments& args, const Settings& settings, float peak, int position) {
-    u32 lowest = 65535;
-    if (settings.top_k) lowest = cut(args, [](u32) { return 1u; }, settings.top_k, 0);
-    const float coldness = __fdividef(1.44269504f, settings.temperature);
-    const auto chance = [&](u32 rank) { return rank <= lowest ? exp2f(__fmul_rn(logit_of(rank) - peak, coldness)) : 0; };
+DEVICE int sample_token(const Arguments& args, const Settings& settings, float max_logit, int position) {
+    u32 cutoff = 65535;
+    if (settings.top_k) cutoff = cut(args, [](u32) { return 1u; }, settings.top_k, 0);
+    const float logit_scale = __fdividef(1.44269504f, settings.temperature);
+    const auto probability = [&](u32 rank) { return rank <= cutoff ? exp2f(__fmul_rn(logit_of(rank) - max_logit, logit_scale)) : 0; };
     float sum = 0;
-    for_logits(args, threadIdx.x, [&](int, u32 rank) { sum += chance(rank); });
+    for_logits(args, threadIdx.x, [&](int, u32 rank) { sum += probability(rank); });
     sum = as_float(across_block(as_bits(sum), [](u64 a, u64 b) { return u64(as_bits(as_float(a) + as_float(b))); }));
     const float unit = __fdividef(2147483648.0f, sum);
-    const auto weight = [&](u32 rank) { return __float2uint_rn(__fmul_rn(chance(rank), unit)); };
-    if (settings.top_p < 1) lowest = cut(args, weight, 0, settings.top_p);
+    const auto weight = [&](u32 rank) { return __float2uint_rn(__fmul_rn(probability(rank), unit)); };
+    if (settings.top_p < 1) cutoff = cut(args, weight, 0, settings.top_p);
 
     u32 own = 0, target = 0;
     for_logits(args, threadIdx.x, [&](int, u32 rank) { own += weight(rank); });
@@ -133,9 +133,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const Arguments arg
     u32 top = ~0u, place = 0;
     for_logits(args, threadIdx.x, [&](int token, u32 rank) { if (rank < top) top = rank, place = token; });
     const u64 best = across_block(u64(top) << 32 | place, [](u64 a, u64 b) { return min(a, b); });
-    const float peak = logit_of(best >> 32);
-    const bool finite = fabsf(peak) < as_float(0x7F800000);
-    const int token = finite && settings.temperature > 0 ? drawn(args, settings, peak, position) : u32(best);
+    const float max_logit = logit_of(best >> 32);
+    const bool finite = fabsf(max_logit) < as_float(0x7F800000);
+    const int token = finite && settings.temperature > 0 ? sample_token(args, settings, max_logit, position) : u32(best);
     if (threadIdx.x == 0) {
         args.tokens[blockIdx.x] = finite ? token : 0, args.positions[blockIdx.x] = position;
         args.history[position % HISTORY * gridDim.x + blockIdx.x] = finite ? token : -1;

@@ -1,1 +1,0 @@
-"""The kernels of a decoding step other than its products. They run on compute capability 8.0 and later."""

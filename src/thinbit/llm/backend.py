@@ -1,0 +1,65 @@
+"""What a runner needs from a device: the operations of a forward pass, a KV cache, and a sampler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.llm.batch import Slots
+from thinbit.llm.forward import Ops
+from thinbit.llm.kv_cache import KVCache
+from thinbit.llm.request import Request
+from thinbit.measure.graphs import run_and_capture
+from thinbit.models.decoder import Decoder
+
+
+class Backend(ABC):
+    """The memory of `slots` sequences of up to `length` tokens."""
+
+    chunk_tokens = 512
+    """The most tokens of prompts in one pass."""
+    graphed_tokens = 0
+    """Prompts that are this short together are padded, and prefilled by a CUDA graph."""
+    steps_ahead = 0
+    """Steps that are queued behind the one whose tokens the host waits for."""
+    logits: Tensor
+    tokens: Tensor
+    """Each slot's last sampled token, and in `positions` its position: the input of the next step."""
+    positions: Tensor
+
+    def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8_cache: bool) -> None:
+        like = decoder.like
+        self.cache = KVCache(decoder, slots, length, fp8=fp8_cache)
+        self.prompt_ends = like.new_empty((slots, len(like)))
+        """The head's input for each prompt's last token."""
+        self.graph_inputs = like.new_empty(3 * self.graphed_tokens + slots + 2, dtype=torch.int32)
+        self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    @abstractmethod
+    def start(self, decoder: Decoder, request: Request) -> None: ...
+
+    @abstractmethod
+    def ops(self, positions: Tensor, slots: Slots | None) -> Ops[Any]: ...
+
+    @abstractmethod
+    def compute_logits(self, head: nn.Linear, x: Any) -> None:
+        """Fills `logits`, from a row for each slot."""
+
+    @abstractmethod
+    def sample(self, fill_logits: Callable[[], None], graph: Hashable = None) -> None:
+        """Queues `fill_logits` and the choice of each slot's next token. Calls with one `graph` do the same work."""
+
+    @abstractmethod
+    def next_tokens(self) -> list[int]:
+        """Waits for the oldest `sample` that has not been read."""
+
+    def replay(self, graph: Hashable, call: Callable[[], None]) -> None:
+        """Runs `call`, on a GPU as the CUDA graph of that name. All graphs share one memory pool."""
+        if graph is None or not self.tokens.is_cuda:
+            call()
+        elif graph in self.graphs:
+            self.graphs[graph].replay()
+        else:
+            self.graphs[graph] = run_and_capture(call, self.tokens.device, next(iter(self.graphs.values()), None))

@@ -1,0 +1,77 @@
+"""The host's side of generating: chunked prefill, and then a decoding loop that stays ahead of the device."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from thinbit.arithmetic import round_up
+from thinbit.llm.backend import Backend
+from thinbit.llm.batch import PADDING, Slots, Span, chunks, pack
+from thinbit.llm.forward import forward
+from thinbit.llm.request import Request
+from thinbit.models.decoder import Decoder
+
+PADDING_STEP = 32
+"""Short prompts are padded to a multiple of this, so that a few CUDA graphs serve them all."""
+STEP = "step"
+"""The name of a decoding step's graph. That of a prefill is its count of tokens."""
+
+
+class Runner:
+    """Serves one request, with prompt i in slot i."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, request: Request) -> None:
+        self.decoder, self.backend, self.request = decoder, backend, request
+        backend.start(decoder, request)
+
+    def forward(self, tokens: Tensor, positions: Tensor, slots: Slots | None) -> Any:
+        """Adds the tokens to the KV cache, and returns the head's input for each.
+
+        `pack` makes the arguments, for any number of tokens a sequence. None for `slots` is one token for every slot,
+        in order. Then the host need not know the tokens or positions, and the backend may use its decoding kernels.
+        """
+        return forward(self.decoder, self.backend.ops(positions, slots), tokens)
+
+    def generate(self) -> None:
+        backend, count = self.backend, self.request.new_tokens
+        self._prefill(self.request.prompts)
+        queued = 1
+        for step in range(count):
+            # The first token does not wait for a step's kernels to be compiled.
+            ahead = backend.steps_ahead if step or STEP in backend.graphs else 0
+            while queued < min(step + 1 + ahead, count):
+                backend.sample(self._step, graph=STEP)
+                queued += 1
+            if not self.request.emit(backend.next_tokens()):
+                return
+
+    def _step(self) -> None:
+        x = self.forward(self.backend.tokens, self.backend.positions, None)
+        self.backend.compute_logits(self.decoder.head, x)
+
+    def _prefill(self, prompts: Sequence[Sequence[int]]) -> None:
+        backend, device = self.backend, self.decoder.like.device
+        tokens = sum(map(len, prompts))
+        batches: Iterable[tuple[Tensor, Tensor, Slots]]
+        if tokens <= backend.graphed_tokens:
+            graph = round_up(tokens, PADDING_STEP)
+            (spans,) = chunks(prompts, tokens)
+            padding = Span(PADDING, 0, [prompts[-1][-1]] * (graph - tokens))
+            batches = [pack([*spans, padding], device, backend.graph_inputs)]
+        else:
+            graph = None
+            batches = (pack(spans, device) for spans in chunks(prompts, backend.chunk_tokens))
+
+        def fill_logits() -> None:
+            for batch in batches:
+                self._prefill_chunk(*batch)
+            backend.compute_logits(self.decoder.head, backend.prompt_ends)
+
+        backend.sample(fill_logits, graph=graph)
+
+    def _prefill_chunk(self, tokens: Tensor, positions: Tensor, slots: Slots) -> None:
+        x = self.forward(tokens, positions, slots)
+        own = [span.slot for span in slots.spans if span.slot != PADDING]
+        last_tokens = slots.bounds[1 : len(own) + 1] - 1
+        self.backend.prompt_ends[own[0] : own[-1] + 1] = x.index_select(0, last_tokens)
