@@ -14,6 +14,8 @@ MOVED: dict[str, dict[str, str]] = {
     "thinbit.kernels.casts": {},
     "thinbit.kernels.casts.dispatch": {"_Dispatching": "thinbit.kernels.quantize.dispatch._Dispatching"},
     "thinbit.nn.classes": {"_new": "thinbit.pickles.new_patched"},
+    "thinbit.nn.experts": {"_new": "thinbit.pickles.new_experts"},
+    "thinbit.nn.slices": {"SharedProduct": "thinbit.nn.slices.SharedGemm"},
     "thinbit.train.classes": {"_new": "thinbit.pickles.new_patched"},
 }
 """For each old module, the new home of each name that left it. A package that is gone needs an empty entry."""
@@ -31,6 +33,12 @@ def new_patched(base: type, forward: Callable[..., Any], mixin: type | None = No
 
     owner = patch.Owner.DIFFUSION if forward.__module__.startswith("thinbit.diffusion.") else patch.Owner.TRAINING
     return patch.new_patched(base, forward, mixin, owner)
+
+
+def new_experts(base: type) -> Any:
+    from thinbit.nn import experts, patch
+
+    return patch.new_extended(base, experts.QuantExperts, experts.CLASS_PREFIX)
 
 
 def _add_old_names(module: ModuleType) -> None:

@@ -1,15 +1,19 @@
-"""The tables inside an `nn.Module`, and a tensor's version counter.
+"""The tables and private methods of an `nn.Module`, and a tensor's version counter.
 
 The dictionaries are the module's own: writing to one changes the module, without `__setattr__`'s checks.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
 Hooks = dict[int, Callable[..., Any]]
+TensorMap = Callable[[Tensor], Tensor]
+PARAMETERS = "_parameters"
+TABLES = (PARAMETERS, "_modules", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
+"""The containers among a module's attributes that converting it may change."""
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -49,6 +53,49 @@ def has_global_backward_hooks() -> bool:
     return bool(registry._global_backward_pre_hooks or registry._global_backward_hooks)
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside a `torch.compile` wrapper, or else the model itself."""
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
 def version(tensor: Tensor) -> int:
     """Grows with each in-place write. Inference tensors have none, and raise."""
     return tensor._version
+
+
+class CustomState(nn.Module):
+    """A module with `state_dict` entries that are not its parameters and buffers."""
+
+    def write_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Edits the entries that torch has written for this module."""
+        raise NotImplementedError
+
+    def read_state(self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]) -> Collection[str]:
+        """Returns the keys that it has taken care of. torch loads the rest."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.write_state(destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        metadata, strict, missing, unexpected, errors = arguments
+        taken = self.read_state(state_dict, prefix, missing, errors)
+        rest = {key: value for key, value in state_dict.items() if key not in taken}
+        absent: list[str] = []
+        super()._load_from_state_dict(rest, prefix, metadata, strict, absent, unexpected, errors)
+        missing.extend(key for key in absent if key not in taken)
+
+
+class CustomMove(nn.Module):
+    """A module that takes part in `.to()`, `.cuda()`, `.half()` and the like."""
+
+    def move(self, convert: TensorMap, proceed: Callable[[TensorMap], object]) -> None:
+        """`convert` is what was asked for. `proceed` has torch apply a function to the module's tensors."""
+        raise NotImplementedError
+
+    def _apply(self, fn: TensorMap, recurse: bool = True) -> Self:
+        apply = super()._apply
+        self.move(fn, lambda convert: apply(convert, recurse))
+        return self

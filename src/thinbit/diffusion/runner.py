@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.compat.tensors import is_traced
 from thinbit.diffusion import watch
 from thinbit.diffusion.step import Call, Step, Tensors, device_of
 from thinbit.measure.graphs import run_and_capture
-from thinbit.nn.ops import is_traced
 
 MAX_SHAPES = 4
 """Each keeps its prompt's work, and its graph's memory."""

@@ -17,7 +17,7 @@ from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_layers
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import Slots
-from thinbit.llm.fused_layers import HalfNormed
+from thinbit.kernels.gemm.kernel import Operand
 from thinbit.llm.request import Request
 from thinbit.models.decoder import Attention, Decoder, Layers, RMSNorm, UnsupportedError
 from thinbit.nn.layers import Quantized
@@ -94,8 +94,8 @@ class CudaBackend(Backend):
     def ops(self, positions: Tensor, slots: Slots | None) -> "DecodeOps | PrefillOps":
         return DecodeOps(self, positions) if slots is None else PrefillOps(self, positions, slots)
 
-    def compute_logits(self, head: nn.Linear, x: Tensor | HalfNormed) -> None:
-        fused_layers.project((head,), HalfNormed(x) if isinstance(x, Tensor) else x, self.logits)
+    def compute_logits(self, head: nn.Linear, x: Tensor | Operand) -> None:
+        fused_layers.project((head,), Operand(x) if isinstance(x, Tensor) else x, self.logits)
 
     def sample(self, fill_logits: Callable[[], None], graph: Hashable = None) -> None:
         def work() -> None:
@@ -134,15 +134,15 @@ class DecodeOps:
     def embed(self, table: nn.Module, tokens: Tensor) -> Tensor:
         return fused_layers.embed(table, tokens, self.backend.like)
 
-    def norm(self, hidden: Tensor, norm: RMSNorm) -> HalfNormed:
-        return HalfNormed(add_norm(hidden, None, norm.weight, norm.epsilon))
+    def norm(self, hidden: Tensor, norm: RMSNorm) -> Operand:
+        return Operand(add_norm(hidden, None, norm.weight, norm.epsilon))
 
     def attend(self, index: int, attention: Attention, qkv: Tensor) -> Tensor:
         return self.backend.decode_attention(self.backend.layer_cache(index, attention), qkv, self.positions)
 
     def add_norm(
         self, layer: nn.Linear, x: Tensor, hidden: Tensor, norm: RMSNorm, then: Layers, gated: bool
-    ) -> HalfNormed:
+    ) -> Operand:
         return fused_layers.add(layer, x, hidden, norm.weight, norm.epsilon, then=then, gated=gated)
 
 

@@ -3,15 +3,18 @@
 import contextlib
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from types import TracebackType
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import torch
 from torch import Tensor, nn
 
+from thinbit.compat.modules import PARAMETERS, TABLES, forward_pre_hooks, own_parameters
 from thinbit.nn.experts import convert_experts
 from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding, Stored
+from thinbit.nn.patch import set_class
 from thinbit.nn.sites import Site, is_linear, is_scaled_embedding
 
 KEEP_BYTES = 16 << 20
@@ -19,10 +22,9 @@ KEEP_BYTES = 16 << 20
 
 
 def convert(module: nn.Module, stored: Stored, dtype: torch.dtype, *, owner: bool = True) -> None:
-    """Changes the module's class, so that its hooks, its parents and other references to it stay valid."""
     embedding = QuantScaledEmbedding if is_scaled_embedding(module) else QuantEmbedding
-    del module._parameters["weight"]
-    module.__class__ = QuantLinear if is_linear(module) else embedding
+    set_class(module, QuantLinear if is_linear(module) else embedding)
+    del own_parameters(module)["weight"]
     assert isinstance(module, QuantLinear | QuantEmbedding)
     module.hold(stored, dtype, owner=owner)
     if isinstance(module, QuantLinear):
@@ -30,14 +32,15 @@ def convert(module: nn.Module, stored: Stored, dtype: torch.dtype, *, owner: boo
 
 
 def keep_calls(site: Site) -> None:
-    """Any hook turns off the fused path of nn.TransformerEncoderLayer, which would decode on every call."""
+    """Any hook turns off the fused path of nn.TransformerEncoderLayer, which would dequantize on every call."""
     if site.in_encoder_layer:
         site.owner.register_forward_pre_hook(_no_op)
 
 
 def release_calls(module: nn.Module) -> None:
-    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _no_op]:
-        del module._forward_pre_hooks[key]
+    hooks = forward_pre_hooks(module)
+    for key in [key for key, hook in hooks.items() if hook is _no_op]:
+        del hooks[key]
 
 
 class Transaction:
@@ -51,9 +54,7 @@ class Transaction:
         self._spill = spill
         self._held = 0
         self._file: IO[bytes] | None = None
-        self._undo: list[tuple[list[_Snapshot], dict[str, nn.Parameter | _Spilled]]] = []
-        self._turned: list[Any] = []
-        self._assigned: list[tuple[nn.Parameter, Tensor]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -62,45 +63,37 @@ class Transaction:
         if kind is not None:
             self.roll_back()
         self._undo.clear()
-        self._assigned.clear()
-        self._turned.clear()
         if self._file is not None:
             with contextlib.suppress(OSError):  # a full disk fails the last flush, of data that nobody needs
                 self._file.close()
 
     def install(self, site: Site, stored: Sequence[Stored], dtype: torch.dtype | None = None) -> None:
         """`stored` has one for each of the site's `weights`."""
-        dtype, names = dtype or site.weight.dtype, [each.attribute for each in site.weights]
+        dtype = dtype or site.weight.dtype
+        names = [each.attribute for each in site.weights]
         kept = {name: self._set_aside(site.owner.get_parameter(name)) for name in names}
-        self._undo.append(([_Snapshot(module, names) for module in site.modules], kept))
+        self._undo.append(partial(_restore, [_Snapshot(module, names) for module in site.modules], kept))
         if site.stacks:
             convert_experts(site.owner, stored, dtype)
             return
         for module in site.modules:
             convert(module, stored[0], dtype, owner=module is site.owner)
         keep_calls(site)
-        # peft turns its changes round for a Conv1D, whose weight is no longer stored that way.
+        # peft transposes its updates for a Conv1D, whose weight is no longer stored that way.
         for module in (module for adapter in site.adapters if site.transposed for module in adapter.modules()):
             if vars(module).get("fan_in_fan_out"):
-                self._turned.append(module)
+                self._undo.append(partial(setattr, module, "fan_in_fan_out", True))
                 vars(module)["fan_in_fan_out"] = False
 
     def assign(self, changes: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
         """Gives float parameters new values."""
         for parameter, values in changes:
-            self._assigned.append((parameter, parameter.data))
+            self._undo.append(partial(set_data, parameter, parameter.data))
             set_data(parameter, values)
 
     def roll_back(self) -> None:
-        while self._assigned:
-            set_data(*self._assigned.pop())
         while self._undo:
-            snapshots, kept = self._undo.pop()
-            weights = {name: each.restore() if isinstance(each, _Spilled) else each for name, each in kept.items()}
-            for snapshot in snapshots:
-                snapshot.restore(weights)
-        while self._turned:
-            self._turned.pop().fan_in_fan_out = True
+            self._undo.pop()()
 
     def _set_aside(self, weight: nn.Parameter) -> "nn.Parameter | _Spilled":
         if self._spill and not weight.is_meta and self._held + weight.nbytes > KEEP_BYTES:
@@ -133,20 +126,17 @@ class _Snapshot:
     def __init__(self, module: nn.Module, weights: Iterable[str]) -> None:
         self.module, self.kind = module, type(module)
         self.attributes = dict(vars(module))
-        self.contents: dict[str, Any] = {
-            name: self.attributes[name].copy()
-            for name in ("_parameters", "_modules", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
-        }
-        self.contents["_parameters"].update(dict.fromkeys(weights))
+        self.contents = {name: self.attributes[name].copy() for name in TABLES}
+        self.contents[PARAMETERS].update(dict.fromkeys(weights))
 
     def restore(self, weights: Mapping[str, nn.Parameter]) -> None:
-        self.module.__class__ = self.kind
+        set_class(self.module, self.kind)
         vars(self.module).clear()
         vars(self.module).update(self.attributes)
         for name, content in self.contents.items():  # in place, since hook handles point at these dictionaries
             self.attributes[name].clear()
             self.attributes[name].update(content)
-        self.module._parameters.update(weights)
+        own_parameters(self.module).update(weights)
 
 
 class _Spilled:
@@ -174,6 +164,12 @@ class _Spilled:
         weight.grad = self.grad
         vars(weight).update(self.attributes)
         return weight
+
+
+def _restore(snapshots: Sequence[_Snapshot], kept: Mapping[str, nn.Parameter | _Spilled]) -> None:
+    weights = {name: each.restore() if isinstance(each, _Spilled) else each for name, each in kept.items()}
+    for snapshot in snapshots:
+        snapshot.restore(weights)
 
 
 def set_data(parameter: nn.Parameter, values: Tensor) -> None:

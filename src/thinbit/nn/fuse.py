@@ -1,20 +1,23 @@
-"""Joining layers that read the same input, q/k/v and gate/up, into one product each."""
+"""Joining layers that read the same input, q/k/v and gate/up, into one GEMM each."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from thinbit.formats.encoded import Encoded
+from thinbit.compat.modules import own_children
+from thinbit.formats.cutting import join_rows
 from thinbit.nn.convert import convert
 from thinbit.nn.joining import Join, obstacle
-from thinbit.nn.layers import Quantized, Stored
+from thinbit.nn.layers import Stored
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
-from thinbit.nn.slices import SharedProduct, Slice
+from thinbit.nn.slices import SharedGemm, Slice
+from thinbit.nn.stock import Alteration, alteration
 
 SIBLINGS = {
     ("q_proj", "k_proj", "v_proj"): "qkv_fused",
@@ -38,7 +41,7 @@ class Group:
 
 
 def fuse(model: nn.Module) -> Plan:
-    """Joins q/k/v, and gate/up, into one product each, in place, before or after quantizing.
+    """Joins q/k/v, and gate/up, into one GEMM each, in place, before or after quantizing.
 
     The new layers are called `qkv_fused` and `gate_up_fused`, and the old names give their share of the result.
     Cross-attention is left alone, and the plan's notes name any other siblings that had to stay apart.
@@ -56,25 +59,18 @@ def fuse(model: nn.Module) -> Plan:
 def fusing(model: nn.Module, wanted: Callable[[Site], bool] = lambda _: True) -> Iterator[list[str]]:
     """Fuses the groups whose first site is wanted, and takes them apart again if anything raises."""
     notes: list[str] = []
-    done: list[Group] = []
-    try:
-        groups = [group for group in _groups(model, find_sites(model)) if wanted(group.sites[0])]
+    groups = [group for group in _groups(model, find_sites(model)) if wanted(group.sites[0])]
+    if not groups and not any(isinstance(module, Slice) for module in model.modules()):
+        notes.append("Nothing fused: no module has layers named like q/k/v or gate/up that read one input.")
+    with ExitStack() as undo:
         for group in groups:
             if reason := _obstacle(model, group.sites):
                 notes.append(f"Not fused: {', '.join(site.name for site in group.sites)} ({reason}).")
-                continue
-            done.append(group)
-            _install(group, _joined(group.sites))
-        if not groups and not any(isinstance(module, Slice) for module in model.modules()):
-            notes.append("Nothing fused: no module has layers named like q/k/v or gate/up that read one input.")
+            else:
+                undo.callback(_take_apart, group)
+                _install(group, _joined(group.sites))
         yield notes
-    except BaseException:
-        for group in done:
-            group.parent._modules.pop(SIBLINGS[group.children], None)
-            group.parent._modules.update(
-                {name: site.owner for name, site in zip(group.children, group.sites, strict=True)}
-            )
-        raise
+        undo.pop_all()
 
 
 def sibling_sites(model: nn.Module, sites: Sequence[Site]) -> list[list[Site]]:
@@ -91,7 +87,8 @@ def _groups(model: nn.Module, sites: Sequence[Site]) -> Iterator[Group]:
         if isinstance(parent, nn.Sequential):  # it would call the fused layer too
             continue
         for children, name in SIBLINGS.items():
-            members = [by_module[key] for child in children if (key := id(parent._modules.get(child))) in by_module]
+            keys = [id(own_children(parent).get(child)) for child in children]
+            members = [by_module[key] for key in keys if key in by_module]
             one_input = len({site.shape[1] for site in members}) == 1
             if len(set(members)) == len(children) and one_input and not hasattr(parent, name):
                 yield Group(parent, children, members)
@@ -102,40 +99,39 @@ def _obstacle(model: nn.Module, sites: Sequence[Site]) -> str | None:
         parents = {model.get_submodule(name.rpartition(".")[0]) for name in site.names}
         if site.reason or len(site.modules) > 1 or len(parents) > 1:
             return site.reason or f"{site.name} is tied to {site.names[1]}"
-        if site.owner._forward_hooks or site.owner._forward_pre_hooks or site.owner._backward_hooks:
-            return f"{site.name} has hooks"
+        if (altered := alteration(site.owner)) in (Alteration.FORWARD, Alteration.HOOK):
+            return f"{site.name} {altered}"
     return obstacle([site.owner for site in sites], Join.NEW_LAYER)
 
 
 def _joined(sites: Sequence[Site]) -> nn.Linear:
-    first, shape = sites[0], (sum(site.shape[0] for site in sites), sites[0].shape[1])
-    layer = nn.Linear(shape[1], shape[0], bias=False, device="meta").train(first.owner.training)
-    biases = [site.owner.bias for site in sites]
-    if present := [bias for bias in biases if isinstance(bias, Tensor)]:
-        filled = [
-            b if isinstance(b, Tensor) else present[0].new_zeros(s.shape[0]) for b, s in zip(biases, sites, strict=True)
-        ]
-        layer.bias = nn.Parameter(torch.cat(filled).detach(), present[0].requires_grad)
+    first = sites[0]
+    layer = nn.Linear(first.shape[1], sum(site.shape[0] for site in sites), bias=False, device="meta")
+    layers: list[Any] = [site.owner for site in sites]
+    if present := [each.bias for each in layers if each.bias is not None]:
+        biases = [present[0].new_zeros(each.out_features) if each.bias is None else each.bias for each in layers]
+        layer.bias = nn.Parameter(torch.cat(biases).detach(), present[0].requires_grad)
     if first.quantized is None:
-        layer.weight = nn.Parameter(torch.cat([site.weight for site in sites]), _trainable(first))
-        return layer
-    header = first.quantized.header
-    weights = [site.owner.encoded() for site in sites if isinstance(site.owner, Quantized)]
-    parts = {name: torch.cat([weight.parts[name] for weight in weights]) for name in weights[0].parts}
-    dtype = first.weight.dtype
-    convert(layer, Stored.of(Encoded(header.scheme.weights, shape, parts), header.scheme, dtype, header.route), dtype)
-    return layer
+        layer.weight = nn.Parameter(torch.cat([site.weight for site in sites]), layers[0].weight.requires_grad)
+    else:
+        weight = join_rows([each.encoded() for each in layers])
+        assert weight is not None
+        header, dtype = first.quantized.header, first.weight.dtype
+        convert(layer, Stored.of(weight, header.scheme, dtype, header.route), dtype)
+    return layer.train(first.owner.training)
 
 
 def _install(group: Group, layer: nn.Linear) -> None:
     name = SIBLINGS[group.children]
-    product, start = SharedProduct(layer, name, len(group.sites)), 0
-    group.parent._modules[name] = layer
+    gemm = SharedGemm(layer, name, len(group.sites))
+    start = 0
+    own_children(group.parent)[name] = layer
     for index, (child, site) in enumerate(zip(group.children, group.sites, strict=True)):
-        group.parent._modules[child] = Slice(product, index, start, site.shape).train(layer.training)
+        own_children(group.parent)[child] = Slice(gemm, index, start, site.shape).train(layer.training)
         start += site.shape[0]
 
 
-def _trainable(site: Site) -> bool:
-    weight = site.owner._parameters.get("weight")
-    return weight is not None and weight.requires_grad
+def _take_apart(group: Group) -> None:
+    children = own_children(group.parent)
+    children.pop(SIBLINGS[group.children], None)
+    children.update(zip(group.children, (site.owner for site in group.sites), strict=True))

@@ -1,14 +1,15 @@
-"""The operator that a stack of quantized experts calls: each row of x times the weight of the expert that it names."""
+"""The grouped GEMM that a stack of quantized experts calls: each row of x times the weight of its own expert."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thinbit.compat.tensors import is_traced
 from thinbit.errors import ThinbitError
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import GroupedRun
@@ -34,7 +35,7 @@ def is_direct(key: str, *tensors: Tensor) -> bool:
     """Whether a stack is on the grouped kernels, and nothing records what is done with these tensors."""
     if not tensors[0].is_cuda or torch.compiler.is_compiling() or not tensors[0].numel():
         return False
-    if any(ops.is_traced(each) or (each.requires_grad and torch.is_grad_enabled()) for each in tensors):
+    if any(is_traced(each) or (each.requires_grad and torch.is_grad_enabled()) for each in tensors):
         return False
     return bool(_runs(key, tensors[0].dtype, tensors[0].device)[0])
 
@@ -49,7 +50,7 @@ def _by_expert(ids: Tensor, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, l
             yield rows, [part.clone() if part.data_ptr() % ALIGNMENT else part for part in own]
 
 
-def _product(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
+def _gemm(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
     outputs, inputs = ops.header_of(key).shape
     repeats = len(ids) // max(len(x), 1) or 1
     fits = x.shape[1:] == (inputs,) and len(x) * repeats == len(ids)
@@ -73,23 +74,17 @@ def _gradient(grad: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> T
     single = _runs(key, grad.dtype, grad.device)[1]
     result = grad.new_zeros((len(grad), ops.header_of(key).shape[1]))
     for rows, own in _by_expert(ids, parts) if len(grad) else ():
-        result[rows] = grad[rows] @ ops.decode(own, None, single, grad.dtype)
+        result[rows] = grad[rows] @ ops.dequantize(own, None, single, grad.dtype)
     return result
 
 
-def _define(name: str, function: Callable[..., Tensor], side: int) -> Any:
-    def fake(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
-        return x.new_empty((ids.shape[0], ops.header_of(key).shape[side]))
-
-    _LIBRARY.define(f"{name}(Tensor x, Tensor ids, Tensor[] parts, str key) -> Tensor")
-    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"thinbit::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.thinbit, name).default
+def _fake(side: int, x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
+    return x.new_empty((ids.shape[0], ops.header_of(key).shape[side]))
 
 
-_LIBRARY = torch.library.Library("thinbit", "FRAGMENT")
-_product_op = _define("grouped", _product, 0)
-_gradient_op = _define("grouped_gradient", _gradient, 1)
+_ARGUMENTS = "Tensor x, Tensor ids, Tensor[] parts, str key"
+_gemm_op = ops.define("grouped", _ARGUMENTS, _gemm, functools.partial(_fake, 0))
+_gradient_op = ops.define("grouped_gradient", _ARGUMENTS, _gradient, functools.partial(_fake, 1))
 
 
 class _WithGradient(torch.autograd.Function):
@@ -97,32 +92,28 @@ class _WithGradient(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, ids: Tensor, key: str, *parts: Tensor) -> Tensor:
         ctx.key, ctx.tokens = key, x.shape[0]
         ctx.save_for_backward(ids, *parts)
-        y: Tensor = _product_op(x.detach(), ids, parts, key)
+        y: Tensor = _gemm_op(x.detach(), ids, parts, key)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ids, *parts = ctx.saved_tensors
         rows = _gradient_op(grad, ids, parts, ctx.key)
-        return (
-            rows.unflatten(0, (ctx.tokens, len(ids) // max(ctx.tokens, 1))).sum(1),
-            None,
-            None,
-            *(None for _ in parts),
-        )
+        grad_x = rows.unflatten(0, (ctx.tokens, len(ids) // max(ctx.tokens, 1))).sum(1)
+        return grad_x, None, None, *(None for _ in parts)
 
 
-def product(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
+def gemm(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
     """A row for each id, of which each row of x has equally many. An id that names no expert gives zeros."""
     y: Tensor
     if torch.is_autocast_enabled(x.device.type):
         x = x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
         with torch.autocast(x.device.type, enabled=False):
-            return product(x, ids, parts, key)
+            return gemm(x, ids, parts, key)
     if torch.is_grad_enabled() and x.requires_grad:
         y = _WithGradient.apply(x, ids, key, *parts)
-    elif torch.compiler.is_compiling() or ops.is_traced(x):
-        y = _product_op(x, ids, parts, key)
+    elif torch.compiler.is_compiling() or is_traced(x):
+        y = _gemm_op(x, ids, parts, key)
     else:
-        y = _product(x, ids, parts, key)
+        y = _gemm(x, ids, parts, key)
     return y

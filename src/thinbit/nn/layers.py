@@ -1,6 +1,5 @@
-"""Layers that hold an encoded weight. They stay instances of nn.Linear and nn.Embedding."""
+"""Layers that hold a quantized weight. They stay instances of nn.Linear and nn.Embedding."""
 
-import importlib
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -11,6 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from thinbit.compat import offload
+from thinbit.compat.modules import CustomMove, CustomState, TensorMap, own_parameters
+from thinbit.compat.tensors import IS_PARAMETER
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme
@@ -18,9 +20,10 @@ from thinbit.formats.stacked import moved, weight_of, weight_types
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Problem
 from thinbit.kernels.gemm.registry import Route
-from thinbit.nn import offload, ops
-from thinbit.nn.merging import rounded_again
+from thinbit.nn import ops
+from thinbit.nn.merging import requantize
 from thinbit.nn.record import Record, is_record, read_record
+from thinbit.nn.stock import alteration
 from thinbit.nn.weight_view import WeightView, refuse_write
 
 FROZEN = (
@@ -53,7 +56,7 @@ class Stored:
         return cls(Shared(header.key, names), dict(zip(names, parameters, strict=True)))
 
 
-class Quantized(nn.Module):
+class Quantized(CustomState, CustomMove):
     """Holds a weight as frozen integer Parameters, which `.to(dtype)` cannot round."""
 
     _shared: Shared
@@ -64,7 +67,7 @@ class Quantized(nn.Module):
 
     def hold(self, stored: Stored, dtype: torch.dtype, *, owner: bool) -> None:
         self._shared, self._owner = stored.shared, owner
-        self._parameters.update(stored.parameters)
+        own_parameters(self).update(stored.parameters)
         self.register_buffer("_like", stored.parameters["codes"].new_empty(0, dtype=dtype), persistent=False)
         self._freeze()
 
@@ -78,18 +81,23 @@ class Quantized(nn.Module):
         return self.header.problem(self._like.dtype, self._like.device)
 
     @property
+    def weight_id(self) -> int:
+        """Equal for layers that are tied."""
+        return id(self._shared)
+
+    @property
     def part_names(self) -> tuple[str, ...]:
         return self._shared.names
 
     @property
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
-            values: Tensor = ops.decode(self.stored_parts(), None, self._shared.key, self._like.dtype)
+            values: Tensor = ops.dequantize(self.stored_parts(), None, self._shared.key, self._like.dtype)
             return values
         like = self._like
-        compute = partial(ops.decode, self.stored_parts(), None, self._shared.key, like.dtype)
+        compute = partial(ops.dequantize, self.stored_parts(), None, self._shared.key, like.dtype)
         view = WeightView(compute, self.header.whole_shape, like.dtype, like.device)
-        vars(view).update(write=self._write, shared=self._shared, _is_param=True)  # the last is for `tie_weights`
+        vars(view).update({"write": self._write, "shared": self._shared, IS_PARAMETER: True})
         return view
 
     @property
@@ -98,12 +106,17 @@ class Quantized(nn.Module):
 
     def stored_parts(self) -> list[Tensor]:
         """The weight's Parameters, in the layout that `header` names, and in the order of `part_names`."""
-        parameters: dict[str, Any] = self._parameters
+        parameters: dict[str, Any] = own_parameters(self)
         return [parameters[name] for name in self._shared.names]
 
     def encoded(self) -> Encoded:
         """The weight in the canonical layout."""
         return self.header.unpack([part.data for part in self.stored_parts()])
+
+    def laid_out(self, weight: Encoded) -> Stored:
+        """Another weight, such as a piece of this one, for this layer's activations, dtype and kernels."""
+        scheme = replace(self.header.scheme, weights=weight.spec)
+        return Stored.of(weight, scheme, self._like.dtype, self._chosen_route())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -121,7 +134,9 @@ class Quantized(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """torch's tensor parallelism comes here with a DTensor for the weight, or for each part."""
         if hasattr(param, "device_mesh") and name in ("weight", *self._shared.names):
-            importlib.import_module("thinbit.nn.sharded").shard(self, param)
+            from thinbit.nn.sharded import shard  # torch.distributed.tensor is slow to import
+
+            shard(self, param)
         else:
             super().register_parameter(name, param)
 
@@ -134,23 +149,22 @@ class Quantized(nn.Module):
 
     def _chosen_route(self) -> Route:
         """Empty if the route is only this device's default, so that another device gets its own."""
-        header, like = self.header, self._like
-        default = registry.choose_route(header.problem(like.dtype, like.device))
-        return () if header.route == default else header.route
+        route = self.header.route
+        return () if route == registry.choose_route(self.problem) else route
 
     def _write(self, values: Tensor) -> None:
         header = self.header
         if header.experts or self.stored_parts()[0].is_meta:
             refuse_write()
-        parts = header.pack(rounded_again(self.encoded(), values.to(self._like.device)))
+        parts = header.pack(requantize(self.encoded(), values.to(self._like.device)))
         with torch.no_grad():
             for parameter, part in zip(self.stored_parts(), parts, strict=True):
                 parameter.copy_(part)
 
     def _serve(self, hook: Any) -> None:
         """Makes the layer ready for the device on which one of accelerate's hooks runs it."""
-        old, dtype, device = self.header, self._like.dtype, offload.device_of(hook) or self._like.device
-        spec, shape = old.scheme.weights, old.whole_shape
+        old, dtype = self.header, self._like.dtype
+        device = offload.device_of(hook) or self._like.device
         # accelerate has already moved the tensors, so nothing else tells that the route was only the host's default.
         on_host = registry.choose_route(old.problem(dtype, torch.device("cpu")))
         route = registry.choose_route(old.problem(dtype, device), () if old.route == on_host else old.route)
@@ -161,8 +175,7 @@ class Quantized(nn.Module):
                 return
             source = ChainMap(vars(self).get("_tied_parts", {}), hook.weights_map)
             hook.weights_map = offload.LaidOut(source, self._shared.names, partial(_packed, header, device))
-            types = weight_types(spec, shape).items()
-            weight = weight_of(spec, shape, {n: torch.empty(s, dtype=t or dtype, device="meta") for n, (s, t) in types})
+            weight = self._on_meta()
         elif header.layout == old.layout:
             self._shared.key = header.key
             return
@@ -173,15 +186,22 @@ class Quantized(nn.Module):
         if header != old:  # a layer that is tied to this one has its own hook, and its own turn
             parts = [nn.Parameter(part, requires_grad=False) for part in header.pack(weight)]
             self._shared, self._owner = Shared(header.key, self._shared.names), True
-            self._parameters.update(zip(self._shared.names, parts, strict=True))
+            own_parameters(self).update(zip(self._shared.names, parts, strict=True))
+
+    def _on_meta(self) -> Encoded:
+        """The weight in the canonical layout, without values."""
+        spec, shape, dtype = self.header.scheme.weights, self.header.whole_shape, self._like.dtype
+        types = weight_types(spec, shape).items()
+        parts = {name: torch.empty(size, dtype=own or dtype, device="meta") for name, (size, own) in types}
+        return weight_of(spec, shape, parts)
 
     def _freeze(self) -> None:
         """Lets `model.requires_grad_(True)` pass over the integer Parameters instead of raising."""
         for part in self.stored_parts():
             vars(part)["requires_grad_"] = _stay_frozen
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        target, header = fn(self._like), self.header
+    def move(self, convert: TensorMap, proceed: Callable[[TensorMap], object]) -> None:
+        target, header = convert(self._like), self.header
         route = registry.choose_route(header.problem(target.dtype, target.device), self._chosen_route())
         if registry.layout_of(route).name == header.layout:
             self._shared.key = replace(header, route=route).key
@@ -192,49 +212,32 @@ class Quantized(nn.Module):
             self._shared.key = header.key
 
         def keep_bits(tensor: Tensor) -> Tensor:  # `Module.type` casts integers too
-            result = fn(tensor)
+            result = convert(tensor)
             return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
 
-        super()._apply(keep_bits, recurse)
+        proceed(keep_bits)
         self._freeze()
-        return self
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def write_state(self, state: dict[str, Any], prefix: str) -> None:
         header = self.header
         record = Record(header.scheme, header.whole_shape, self._like.dtype, self._chosen_route())
-        destination[prefix + "weight"] = record.to_tensor()
+        state[prefix + "weight"] = record.to_tensor()
         for name in self._shared.names:
-            del destination[prefix + name]
-        if self._owner and self.stored_parts()[0].is_meta:  # offloaded: a layout cannot be undone without values
-            types = weight_types(header.scheme.weights, header.whole_shape).items()
-            for name, (size, dtype) in types:
-                destination[prefix + name] = torch.empty(size, dtype=dtype or self._like.dtype, device="meta")
-        elif self._owner:
-            destination.update({prefix + name: part for name, part in self.encoded().parts.items()})
+            del state[prefix + name]
+        if self._owner:
+            # An offloaded layer has no values, without which a layout cannot be undone.
+            weight = self._on_meta() if self.stored_parts()[0].is_meta else self.encoded()
+            state.update({prefix + name: part for name, part in weight.parts.items()})
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        own = {prefix + name for name in ("weight", *self._shared.names)}
-        if prefix + "weight" not in state_dict:
-            missing_keys.append(prefix + "weight")
+    def read_state(self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]) -> set[str]:
+        if prefix + "weight" not in state:
+            missing.append(prefix + "weight")
         else:
             try:
-                self._load_weight(state_dict, prefix)
+                self._load_weight(state, prefix)
             except ThinbitError as error:
-                error_msgs.append(str(error))
-        missing: list[str] = []
-        rest = {key: value for key, value in state_dict.items() if key not in own}
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs)
-        missing_keys.extend(key for key in missing if key not in own)
+                errors.append(str(error))
+        return {prefix + name for name in ("weight", *self._shared.names)}
 
     def _load_weight(self, state_dict: Mapping[str, Tensor], prefix: str) -> None:
         name, header = prefix + "weight", self.header
@@ -270,20 +273,18 @@ class QuantLinear(Quantized, nn.Linear):  # type: ignore[override]
 
 def for_one_row(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """The layer as a bare function of a contiguous [1, in] matrix, without autograd. A hooked layer stays itself."""
-    hooks = nn.modules.module
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or hooks._global_forward_hooks
-    if hooked or hooks._global_forward_pre_hooks or "forward" in vars(layer):
+    if alteration(layer, backward=False):
         return layer
     if type(layer) is QuantLinear:
-        return ops.bound([part.data for part in layer.stored_parts()], layer.bias, layer._shared.key, dtype)
+        return ops.bound([part.data for part in layer.stored_parts()], layer.bias, layer.header.key, dtype)
     return partial(nn.functional.linear, weight=layer.weight, bias=layer.bias) if type(layer) is nn.Linear else layer
 
 
 class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
-    """An embedding that is tied to a quantized layer. It decodes only the rows that it looks up."""
+    """An embedding that is tied to a quantized layer. It dequantizes only the rows that it looks up."""
 
     def forward(self, input: Tensor) -> Tensor:
-        values: Tensor = ops.decode(self.stored_parts(), input, self._shared.key, self._like.dtype)
+        values: Tensor = ops.dequantize(self.stored_parts(), input, self._shared.key, self._like.dtype)
         return values
 
 

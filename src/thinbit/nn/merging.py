@@ -10,12 +10,12 @@ from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight, unfit
 
 LOST = (
-    "thinbit: a change to a quantized weight is smaller than its rounding, so much of it is lost. Keep the adapter "
-    "unmerged, or merge it into the float model and quantize that."
+    "thinbit: a change to a quantized weight is smaller than its quantization error, so much of it is lost. Keep the "
+    "adapter unmerged, or merge it into the float model and quantize that."
 )
 
 
-def rounded_again(old: Encoded, values: Tensor) -> Encoded:
+def requantize(old: Encoded, values: Tensor) -> Encoded:
     """On the old scales or on new ones, whichever loses less. A small change then leaves most codes as they are."""
     if values.shape != old.shape:
         raise ThinbitError(f"weight: has shape {old.shape}, so it cannot take values of shape {tuple(values.shape)}.")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.compat.tensors import is_traced
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
@@ -109,13 +110,13 @@ def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -
 
 
 def bound(parts: Sequence[Tensor], bias: Tensor | None, key: str, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """The one-row kernel with nothing around it. The caller vouches for its input: contiguous, [1, in], of `dtype`."""
+    """The GEMV kernel with nothing around it. The caller vouches for its input: contiguous, [1, in], of `dtype`."""
     run = _runs(key, dtype, parts[0].device)[1][0][1]
     bias = None if bias is None else bias.to(dtype).contiguous()
     return lambda x: run(x, parts, bias)
 
 
-def _decode(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
+def _dequantize(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
     header = header_of(key)
     if rows is None:
         return header.unpack(parts).decode(dtype)
@@ -128,26 +129,29 @@ def _fake_linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: s
     return x.new_empty((*x.shape[:-1], header_of(key).shape[0]))
 
 
-def _fake_decode(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
+def _fake_dequantize(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
     shape = header_of(key).whole_shape
     return parts[0].new_empty(shape if rows is None else (*rows.shape, shape[1]), dtype=dtype)
 
 
 # A plain Library costs a quarter of what torch.library.custom_op does on each call.
 _LIBRARY = torch.library.Library("thinbit", "DEF")
-_LIBRARY.define("linear(Tensor x, Tensor[] parts, Tensor? bias, str key) -> Tensor")
-_LIBRARY.define("decode(Tensor[] parts, Tensor? rows, str key, ScalarType dtype) -> Tensor")
-_LIBRARY.impl("linear", _linear, "CompositeExplicitAutograd")
-_LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
-torch.library.register_fake("thinbit::linear", _fake_linear, lib=_LIBRARY)
-torch.library.register_fake("thinbit::decode", _fake_decode, lib=_LIBRARY)
 
-_linear_op = torch.ops.thinbit.linear.default
-decode = torch.ops.thinbit.decode.default
+
+def define(name: str, arguments: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"thinbit::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.thinbit, name).default
+
+
+_linear_op = define("linear", "Tensor x, Tensor[] parts, Tensor? bias, str key", _linear, _fake_linear)
+# Exported programs hold the operator's name.
+dequantize = define("decode", "Tensor[] parts, Tensor? rows, str key, ScalarType dtype", _dequantize, _fake_dequantize)
 
 
 class _WithGradient(torch.autograd.Function):
-    """Gradients for the input and the bias. They pass straight through the rounding of activations."""
+    """Gradients for the input and the bias. They pass straight through the quantization of activations."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, key: str, *parts: Tensor) -> Tensor:
@@ -160,7 +164,7 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         parts = ctx.saved_tensors
-        grad_x = grad @ decode(parts, None, ctx.key, grad.dtype) if ctx.needs_input_grad[0] else None
+        grad_x = grad @ dequantize(parts, None, ctx.key, grad.dtype) if ctx.needs_input_grad[0] else None
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
         return grad_x, grad_bias, None, *(None for _ in parts)
 
@@ -173,23 +177,11 @@ def linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) ->
             x = x.to(torch.get_autocast_dtype(device_type))
         with torch.autocast(device_type, enabled=False):
             return linear(x, parts, bias, key)
-    # Autograd is attached here, not to the operator, where it would cost as much as a small product on every call.
+    # Autograd is attached here, not to the operator, where it would cost as much as a small GEMM on every call.
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = _WithGradient.apply(x, bias, key, *parts)
     elif torch.compiler.is_compiling() or is_traced(x):
         y = _linear_op(x, parts, bias, key)
-    else:  # the dispatcher's trip from Python to C++ and back takes as long as a small product
+    else:  # the dispatcher's trip from Python to C++ and back takes as long as a small GEMM
         y = _linear(x, parts, bias, key)
     return y
-
-
-def is_traced(x: Tensor) -> bool:
-    """Whether something records or transforms operators, and so has to see ours whole."""
-    state = torch._C
-    return (
-        type(x) is not Tensor
-        or x.is_meta
-        or state._len_torch_dispatch_stack() > 0
-        or state._is_tracing()
-        or state._are_functorch_transforms_active()
-    )

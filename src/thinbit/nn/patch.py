@@ -1,7 +1,4 @@
-"""Giving a module another forward, and taking it back, without touching its parameters, hooks or name.
-
-transformers, FSDP and peft know modules by their class and its name, so the module gets a subclass of that name.
-"""
+"""Changing a module's class in place, so that its parameters, its hooks and all references to it stay valid."""
 
 import enum
 import functools
@@ -14,7 +11,7 @@ import torch
 from torch import nn
 
 from thinbit.errors import ThinbitError
-from thinbit.nn.stock import STOCK_CLASS, stock_class
+from thinbit.nn.stock import STOCK_CLASS, has_instance_forward, stock_class
 
 Forward = Callable[[Any], Callable[..., Any]]
 """Makes the new forward for a class. It must check `is_converted`: a wrapper may still call it after `unpatch`."""
@@ -30,18 +27,35 @@ class Owner(enum.Enum):
 OWNER = "_thinbit_owner"
 
 
+def set_class(module: nn.Module, kind: type[nn.Module], owner: Owner | None = None) -> None:
+    """The only place where a class is swapped. Only its owner may replace a patch."""
+    current = owner_of(module)
+    if current and current is not owner and kind is not type(module):
+        raise ThinbitError(f"{type(module).__name__} is already patched by {current.value}.")
+    if not has_instance_forward(module):
+        vars(module).pop("forward", None)  # the old class's, left by accelerate, would hide the new one
+    module.__class__ = kind
+
+
+def extend(module: nn.Module, mixin: Any, prefix: str) -> None:
+    """For good: the module becomes a subclass of `mixin` and of its own class, whose name gets the prefix."""
+    kind: Any = type(module)
+    set_class(module, _extended(kind, mixin, prefix))
+
+
 def patch(module: nn.Module, owner: Owner, forward: Forward, mixin: type | None = None) -> None:
-    """`mixin` overrides other methods. A module has one patch at a time, and only its owner may replace it."""
-    if owner_of(module) not in (None, owner):
-        raise ThinbitError(f"{type(module).__name__} is already patched by {getattr(module, OWNER).value}.")
+    """Until `unpatch`: gives the module another forward. `mixin` overrides other methods.
+
+    transformers, FSDP and peft know modules by their class and its name, so the module gets a subclass of that name.
+    """
     kind: Any = stock_class(module)
-    module.__class__ = _subclass(kind, forward, mixin, owner)
+    set_class(module, _subclass(kind, forward, mixin, owner), owner)
 
 
 def unpatch(module: nn.Module, owner: Owner) -> None:
     """Leaves another owner's patch in place."""
     if owner_of(module) is owner:
-        module.__class__ = stock_class(module)
+        set_class(module, stock_class(module), owner)
 
 
 def owner_of(module: nn.Module) -> Owner | None:
@@ -72,3 +86,16 @@ def _subclass(base: Any, make_forward: Forward, mixin: Any, owner: Owner) -> typ
 
 def new_patched(base: Any, forward: Forward, mixin: Any, owner: Owner) -> nn.Module:
     return object.__new__(_subclass(base, forward, mixin, owner))
+
+
+@functools.cache
+def _extended(base: Any, mixin: Any, prefix: str) -> type[nn.Module]:
+    members = {
+        "__module__": mixin.__module__,
+        "__reduce_ex__": lambda self, _: (new_extended, (base, mixin, prefix), self.__getstate__()),
+    }
+    return type(prefix + base.__name__, (mixin, base), members)
+
+
+def new_extended(base: Any, mixin: Any, prefix: str) -> nn.Module:
+    return object.__new__(_extended(base, mixin, prefix))

@@ -65,7 +65,7 @@ class Plan:
     attention: str | None = None
     """The attention of a diffusion transformer, such as "8bit". None leaves it to be measured."""
     calibrated: bool = False
-    """The weights were rounded with data, which the plan does not hold."""
+    """The weights were quantized with calibration data, which the plan does not hold."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "Plan":

@@ -20,13 +20,13 @@ from thinbit.progress import bar
 
 Choice = tuple[Scheme, Route]
 """A scheme, and the kernels to prefer for it."""
-Rounder = Callable[[Site, Spec], Encoded]
+Quantizer = Callable[[Site, Spec], Encoded]
 Changes = Iterable[tuple[nn.Parameter, Tensor]]
 """New values for parameters that stay in float."""
 
 
 def plain(site: Site, spec: Spec, *, search: bool = True) -> Encoded:
-    """Rounds without data."""
+    """Round-to-nearest, without calibration data."""
     return encode_weight(site.weight, spec, search=search)
 
 
@@ -64,21 +64,21 @@ def choose(wanted: Mapping[Site, Layer], *, values: bool = True) -> tuple[dict[S
     return choices, notes
 
 
-def apply(choices: Mapping[Site, Choice], rounder: Rounder = plain, changes: Changes = ()) -> None:
-    """Converts every site or none. Each float weight is let go before the next one is encoded."""
-    with applying(choices, rounder, changes):
+def apply(choices: Mapping[Site, Choice], quantizer: Quantizer = plain, changes: Changes = ()) -> None:
+    """Converts every site or none. Each float weight is let go before the next one is quantized."""
+    with applying(choices, quantizer, changes):
         pass
 
 
 @contextmanager
-def applying(choices: Mapping[Site, Choice], rounder: Rounder = plain, changes: Changes = ()) -> Iterator[None]:
+def applying(choices: Mapping[Site, Choice], quantizer: Quantizer = plain, changes: Changes = ()) -> Iterator[None]:
     """`apply`, undone if the block raises."""
     with Transaction(spill=True) as transaction:
         transaction.assign(changes)
         with bar("Quantizing", len(choices)) as advance:
             for site, (scheme, route) in choices.items():
                 try:
-                    transaction.install(site, store(site, scheme, route, rounder))
+                    transaction.install(site, store(site, scheme, route, quantizer))
                 except (torch.OutOfMemoryError, MemoryError) as error:
                     raise ThinbitError(
                         f"{site.label}: out of memory ({first_line(error)}). The model is unchanged. "
@@ -88,8 +88,8 @@ def applying(choices: Mapping[Site, Choice], rounder: Rounder = plain, changes: 
         yield
 
 
-def store(site: Site, scheme: Scheme, route: Route = (), rounder: Rounder = plain) -> list[Stored]:
-    return [Stored.of(rounder(each, scheme.weights), scheme, site.weight.dtype, route) for each in site.weights]
+def store(site: Site, scheme: Scheme, route: Route = (), quantizer: Quantizer = plain) -> list[Stored]:
+    return [Stored.of(quantizer(each, scheme.weights), scheme, site.weight.dtype, route) for each in site.weights]
 
 
 def outcome(site: Site, wanted: Layer | None) -> Layer:

@@ -7,10 +7,12 @@ otherwise start from random weights. It also makes any saved `state_dict` enough
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from thinbit.compat.modules import CustomState
 from thinbit.errors import ThinbitError, check_version, first_line
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
@@ -30,14 +32,7 @@ class Record:
     route: Route
 
     def to_tensor(self) -> Tensor:
-        content = {
-            "thinbit": VERSION,
-            "scheme": str(self.scheme),
-            "shape": self.shape,
-            "dtype": dtype_name(self.dtype),
-            "kernels": self.route,
-        }
-        return torch.tensor(list(json.dumps(content, separators=(",", ":")).encode()), dtype=torch.uint8, device="cpu")
+        return json_tensor(scheme=str(self.scheme), shape=self.shape, dtype=dtype_name(self.dtype), kernels=self.route)
 
     def read_weight(self, tensors: Mapping[str, Tensor], prefix: str) -> Encoded:
         """The parts stored under `prefix`, checked."""
@@ -53,6 +48,35 @@ class Record:
                 )
             parts[name] = part
         return weight_of(self.scheme.weights, self.shape, parts)
+
+
+class Marked(CustomState):
+    """A module whose weight is stored by another. In its place, the `state_dict` has a marker."""
+
+    MARKED: str
+    """The weight's name."""
+
+    @staticmethod
+    def marker() -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def is_marker(cls, tensor: Tensor | None) -> bool:
+        if tensor is None or tensor.dtype != torch.uint8 or tensor.shape != cls.marker().shape:
+            return False
+        return tensor.tolist() == cls.marker().tolist()
+
+    def write_state(self, state: dict[str, Any], prefix: str) -> None:
+        state[prefix + self.MARKED] = self.marker()
+
+    def read_state(self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]) -> list[str]:
+        key = prefix + self.MARKED
+        return [key] if self.is_marker(state.get(key)) else []
+
+
+def json_tensor(**fields: object) -> Tensor:
+    content = json.dumps({"thinbit": VERSION, **fields}, separators=(",", ":"))
+    return torch.tensor(list(content.encode()), dtype=torch.uint8, device="cpu")
 
 
 def dtype_name(dtype: torch.dtype) -> str:

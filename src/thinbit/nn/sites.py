@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from thinbit.compat.experts import is_expert_parallel
+from thinbit.compat.modules import own_parameters, uncompiled
 from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.encoding import FLOAT_DTYPES, unfit
 from thinbit.nn.experts import STACKS, QuantExperts, QuantStack, is_experts, weight_names
 from thinbit.nn.layers import Quantized
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import is_converted, stock_class
+from thinbit.nn.stock import has_instance_forward, is_converted, stock_class
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
 LONE_TABLE = "a lookup table that no linear layer shares"
@@ -108,33 +110,28 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
         if is_experts(module):
             users[id(module)].append(name)
         elif isinstance(module, Quantized):
-            users[id(module._shared)].append(name)
+            users[module.weight_id].append(name)
         elif weights := _weights(module):
             users[id(weights[0])].append(name)
         elif is_linear(module):  # its weight is computed, or does not exist yet
             users[id(module)].append(name)
     held_by = defaultdict(set)
     for name, module in named.items():
-        for key, parameter in module._parameters.items():
+        for key, parameter in own_parameters(module).items():
             held_by[id(parameter)].add(f"{name}.{key}".lstrip("."))
 
     sites = []
-    for key, names in users.items():
+    for names in users.values():
         names.sort(key=lambda name: not is_linear(named[name]))
         modules = list({id(named[name]): named[name] for name in names}.values())
         parents = [named[name.rpartition(".")[0]] for name in names if name]
         site = _experts_site(names, modules[0]) if is_experts(modules[0]) else _matrix_site(names, modules)
         site.adapters = [parent for parent in parents if hasattr(parent, "adapter_layer_names")]
         site.in_encoder_layer = any(isinstance(parent, nn.TransformerEncoderLayer) for parent in parents)
-        others = held_by[key] - {f"{name}.weight".lstrip(".") for name in names}
-        for stack in site.stacks if site.quantized is None else ():
-            others |= held_by[id(site.owner._parameters[stack.attribute])] - {
-                f"{n}.{stack.attribute}".lstrip(".") for n in names
-            }
         if hit := next((name for name in names if name in skipped), None):
             site.reason = "skipped" if hit == site.name else f"tied to {hit}, which is skipped"
         elif site.quantized is None:
-            site.reason = _obstacle(site, named, parents, others)
+            site.reason = _obstacle(site, named, parents, held_by)
         sites.append(site)
     return sites
 
@@ -173,8 +170,7 @@ def check_model(model: object) -> None:
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside a `torch.compile` wrapper, whose layer names are the ones that the user knows."""
     check_model(model)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
+    return uncompiled(model)
 
 
 def model_bytes(model: nn.Module) -> int:
@@ -192,7 +188,7 @@ def is_linear(module: nn.Module) -> bool:
 def is_scaled_embedding(module: nn.Module) -> bool:
     """T5Gemma2's has the same name, but also replaces one token's row with a parameter of its own."""
     named_so = _name_in_transformers(module).endswith("ScaledWordEmbedding")
-    return named_so and hasattr(module, "embed_scale") and module._parameters.keys() <= {"weight"}
+    return named_so and hasattr(module, "embed_scale") and own_parameters(module).keys() <= {"weight"}
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -207,36 +203,31 @@ def _name_in_transformers(module: nn.Module) -> str:
 
 def _weights(module: nn.Module) -> list[nn.Parameter]:
     """Its own matrices, the one called `weight` first."""
-    own = sorted(module._parameters.items(), key=lambda item: item[0] != "weight")
+    own = sorted(own_parameters(module).items(), key=lambda item: item[0] != "weight")
     return [p for _, p in own if p is not None and not nn.parameter.is_lazy(p) and p.dim() >= 2]
 
 
-def _obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module], others: set[str]) -> str | None:
-    owner = site.owner
+def _obstacle(
+    site: Site, named: dict[str, nn.Module], parents: list[nn.Module], held_by: dict[int, set[str]]
+) -> str | None:
+    """`held_by` has every name of each parameter."""
     if _in_adapter(site.name, named):
         return ADAPTER
-    if site.stacks:
-        return _experts_obstacle(site, others)
-    if not is_linear(owner) and not isinstance(owner, nn.Embedding):
-        return f"{type(owner).__name__} is not a linear layer"
-    if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
-        return "MultiheadAttention reads this weight and never calls the layer"
-    for name in site.names:
-        if fault := _unconvertible(named[name], site.transposed):
-            return fault if named[name] is owner else f"tied to {name}: {fault}"
-    if others:
-        return f"tied to {min(others)}"
-    weight = owner._parameters["weight"]
-    assert weight is not None
-    if type(weight.data) is not Tensor:
-        return f"its weight is a {type(weight.data).__name__}"
-    if weight.dtype not in FLOAT_DTYPES:
-        return f"its weight has dtype {weight.dtype}"
-    if not weight.numel():
-        return "its weight is empty"
+    if fault := _experts_obstacle(site) if site.stacks else _layer_obstacle(site, named, parents):
+        return fault
+    for attribute in (each.attribute for each in site.weights):
+        weight = site.owner.get_parameter(attribute)
+        if others := held_by[id(weight)] - {f"{name}.{attribute}".lstrip(".") for name in site.names}:
+            return f"tied to {min(others)}"
+        if type(weight.data) is not Tensor:
+            return f"its weight is a {type(weight.data).__name__}"
+        if weight.dtype not in FLOAT_DTYPES:
+            return f"its weight has dtype {weight.dtype}"
+        if not weight.numel():
+            return "its weight is empty"
     if any(map(is_converted, site.modules)):
         return IN_TRAINING
-    return None if is_linear(owner) else LONE_TABLE
+    return LONE_TABLE if isinstance(site.owner, nn.Embedding) else None
 
 
 def _in_adapter(name: str, named: dict[str, nn.Module]) -> bool:
@@ -244,29 +235,35 @@ def _in_adapter(name: str, named: dict[str, nn.Module]) -> bool:
     return bool(name) and (child in getattr(named[parent], "adapter_layer_names", ()) or _in_adapter(parent, named))
 
 
-def _experts_obstacle(site: Site, others: set[str]) -> str | None:
+def _experts_obstacle(site: Site) -> str | None:
     owner = site.owner
-    if "forward" in vars(owner) or site.adapters:
+    if has_instance_forward(owner) or site.adapters:
         return "its forward has been replaced"
-    if others:
-        return f"tied to {min(others)}"
     if any(hasattr(owner, name) for name in STACKS):
         return f"{type(owner).__name__} has behaviour of its own"
-    if getattr(owner, "_is_expert_parallel", False) or any(type(s.weight) is not Tensor for s in site.stacks):
-        return "its experts are sharded"
-    if site.weight.dtype not in FLOAT_DTYPES:
-        return f"its weight has dtype {site.weight.dtype}"
-    return None if site.size else "its weight is empty"
+    return "its experts are sharded" if is_expert_parallel(owner) else None
 
 
-def _unconvertible(module: nn.Module, transposed: bool) -> str | None:
+def _layer_obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module]) -> str | None:
+    owner = site.owner
+    if not is_linear(owner) and not isinstance(owner, nn.Embedding):
+        return f"{type(owner).__name__} is not a linear layer"
+    if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
+        return "MultiheadAttention reads this weight and never calls the layer"
+    for name in site.names:
+        if fault := _unconvertible(named[name], transposed=site.transposed):
+            return fault if named[name] is owner else f"tied to {name}: {fault}"
+    return None
+
+
+def _unconvertible(module: nn.Module, *, transposed: bool) -> str | None:
     """Conversion replaces a module's class, so it must do nothing that its torch base class does not."""
     kind = stock_class(module)
     if _is_conv1d(module) != transposed:
         return "the weight is used both ways round"
-    if "forward" in vars(module):
+    if has_instance_forward(module):
         return "its forward has been replaced"
-    if (weight := module._parameters.get("weight")) is None:
+    if (weight := own_parameters(module).get("weight")) is None:
         return "its weight is computed on each call"
     if nn.parameter.is_lazy(weight):
         return "its weight has not been initialized"

@@ -10,7 +10,7 @@ FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 """The models of transformers whose blocks differ only in biases, windows and head norms."""
 LANGUAGE_MODELS = tuple(f"{family}ForCausalLM" for family in FAMILIES)
 STOCK_CLASS = "_thinbit_stock_class"
-"""On the classes that patch.py gives to modules: the class that they had before."""
+"""On the classes that `patch` gives to modules: the class that they had before."""
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
@@ -31,29 +31,35 @@ class Alteration(enum.StrEnum):
 
 
 def alteration(module: nn.Module, *, backward: bool = True) -> Alteration | None:
-    """What would be missed by code that computes the module's result without calling it.
+    """What would be missed by code that computes the module's result without calling it. Its own changes come first.
 
     `backward` counts hooks on its gradients too.
     """
     if has_replaced_forward(module):
         return Alteration.FORWARD
-    if modules.has_global_forward_hooks() or (backward and modules.has_global_backward_hooks()):
-        return Alteration.GLOBAL_HOOK
     for hooks in (*modules.forward_hooks(module), *(modules.backward_hooks(module) if backward else ())):
         for hook in hooks.values():
             # transformers leaves hooks behind once it was asked for hidden states. They change nothing.
             if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
                 return Alteration.HOOK
+    if modules.has_global_forward_hooks() or (backward and modules.has_global_backward_hooks()):
+        return Alteration.GLOBAL_HOOK
     return None
 
 
 def has_replaced_forward(module: nn.Module) -> bool:
+    """On the module itself, or on its class."""
     kind = stock_class(module)
-    if getattr(kind.forward, "__module__", None) not in (kind.__module__, nn.Module.__module__):
+    home = getattr(kind.forward, "__module__", None)
+    if home not in (kind.__module__, nn.Module.__module__) and home not in [base.__module__ for base in kind.__mro__]:
         return True
+    return has_instance_forward(module)
+
+
+def has_instance_forward(module: nn.Module) -> bool:
+    """When accelerate removes its hooks, it leaves the class's own forward on the instance. That does not count."""
     if "forward" not in module.__dict__:
         return False
-    # When accelerate removes its hooks, it leaves the class's own forward on the instance, as a bound method.
     bound = module.__dict__["forward"]
     return (
         getattr(bound, "__self__", None) is not module or getattr(bound, "__func__", None) is not type(module).forward

@@ -1,4 +1,4 @@
-"""What `.weight` gives on a quantized layer: a tensor with no storage, which decodes when its values are read."""
+"""What `.weight` gives on a quantized layer: a tensor with no storage, which dequantizes when its values are read."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thinbit.compat.pytree import tree_leaves, tree_map_only
+from thinbit.compat.tensors import WrapperTensor, always_gives_view, make_wrapper_subclass, written_arguments
 from thinbit.errors import ThinbitError
 
 
@@ -22,20 +23,16 @@ WRITES = (ATEN.add_.Tensor, ATEN.sub_.Tensor, ATEN.copy_.default)
 """What peft merges an adapter with."""
 
 
-class WeightView(Tensor):
-    """Much code reads `layer.weight.dtype`, `.device` or `.shape`. That must not cost a decoding.
+class WeightView(WrapperTensor):
+    """Much code reads `layer.weight.dtype`, `.device` or `.shape`. That must not dequantize anything.
 
-    Views of it, such as `.data`, `.T` and `[0]`, are of this class too: a write to a decoded copy would be lost.
+    Views of it, such as `.data`, `.T` and `[0]`, are of this class too: a write to a dequantized copy would be lost.
     """
 
     compute: Callable[[], Tensor]
     write: Callable[[Tensor], None] | None = None
     """Only a view of the whole weight has it."""
 
-    _is_hf_initialized = True
-    """transformers draws random values for every weight that does not say so."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __setitem__ = refuse_write
 
     def __new__(
@@ -46,7 +43,7 @@ class WeightView(Tensor):
         device: torch.device,
         strides: Sequence[int] | None = None,
     ) -> Self:
-        view = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        view = make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
         view.compute = compute
         return view
 
@@ -85,18 +82,14 @@ class WeightView(Tensor):
             values, *others = tree_map_only(cls, lambda view: view.compute(), args)
             args[0].write(func(values.float(), *others, **kwargs))
             return args[0]
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        for argument in func._schema.arguments:
-            written = argument.alias_info is not None and argument.alias_info.is_write
-            if written and any(isinstance(leaf, cls) for leaf in tree_leaves(given.get(argument.name))):
-                refuse_write()
+        if any(isinstance(each, cls) for each in written_arguments(func, args, kwargs)):
+            refuse_write()
 
         def run() -> Any:
-            decoded_args, decoded_kwargs = tree_map_only(cls, lambda view: view.compute(), (args, kwargs))
-            return func(*decoded_args, **decoded_kwargs)
+            plain_args, plain_kwargs = tree_map_only(cls, lambda view: view.compute(), (args, kwargs))
+            return func(*plain_args, **plain_kwargs)
 
-        # In inference mode, operators that only sometimes give a view, such as `to`, arrive here undecomposed.
-        if not func.is_view or func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if not always_gives_view(func):
             return run()
         # Collectives read a tensor's memory without coming here. With true strides, torch copies a slice first.
         whole = torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="meta")

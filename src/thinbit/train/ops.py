@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.compat.tensors import is_traced
 from thinbit.kernels.training.backend import kernels
 from thinbit.kernels.training.operands import Cast, Guess, Heads, Operand, allocate, rounding_of
 from thinbit.kernels.training.products import multiply
-from thinbit.nn.ops import is_traced
 from thinbit.train import memo
 
 

@@ -1,0 +1,45 @@
+"""Below the public face of a tensor: subclasses without storage, operators' schemas, and tracing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.compat.pytree import tree_leaves
+
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+IS_PARAMETER = "_is_param"
+"""A tensor subclass with this attribute is an instance of nn.Parameter, which `tie_weights` asks for."""
+
+
+class WrapperTensor(Tensor):
+    """Every operation on it goes to `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_hf_initialized = True
+    """transformers draws random values for every weight that does not say so."""
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    arguments = operator._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
+
+
+def always_gives_view(operator: Any) -> bool:
+    """In inference mode, operators that only sometimes give a view, such as `to`, are dispatched undecomposed."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(operator.is_view) and not operator.has_kernel_for_dispatch_key(composite)
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something records or transforms operators, and so has to see thinbit's own ones whole."""
+    state = torch._C
+    return (
+        type(x) is not Tensor
+        or x.is_meta
+        or state._len_torch_dispatch_stack() > 0
+        or state._is_tracing()
+        or state._are_functorch_transforms_active()
+    )
