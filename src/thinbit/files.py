@@ -1,12 +1,14 @@
 """Reading JSON, and writing files and folders so that a failure leaves what was there before."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ def as_path(path: StrPath) -> Path:
 
 
 def check_writable(folder: Path) -> None:
-    """Finds out before any long work."""
+    """Call it before any long work."""
     try:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not nearest.is_dir():
@@ -55,6 +57,23 @@ def read_json(path: Path) -> Any:
         raise ThinbitError(f"{path}: cannot be read ({first_line(error)}). Check the path.") from error
     except (ValueError, RecursionError) as error:
         raise ThinbitError(f"{path}: not valid JSON ({first_line(error)}). Repair or replace the file.") from error
+
+
+def json_safe(value: Any) -> Any:
+    """Turns dataclasses and paths into JSON's types. JSON has no inf or NaN, so such a value becomes null, and its
+    object gains a key that tells which it was: {"psnr": null, "not_finite": {"psnr": "inf"}}.
+    """
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        safe = {key: json_safe(item) for key, item in value.items()}
+        lost = {key: str(item) for key, item in value.items() if item is not None and safe[key] is None}
+        return safe | {"not_finite": lost} if lost else safe
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
 
 
 def json_bytes(content: object) -> bytes:

@@ -29,7 +29,7 @@ TABLE, LINEARS, NORMS = 320 * 64, 2 * (128 + 64 + 256 + 128) * 64, 5 * 64
 
 @pytest.fixture
 def bench(thinbit, monkeypatch):
-    monkeypatch.setattr("thinbit.bench.decode.gc", SimpleNamespace(collect=lambda: None))  # it is most of the time
+    monkeypatch.setattr("thinbit.bench.common.gc", SimpleNamespace(collect=lambda: None))  # it is most of the time
     Path("config.json").write_text(json.dumps(CONFIG))
     return lambda line: thinbit("bench", "decode", "--new-tokens", "2", *line.split())
 
@@ -175,5 +175,5 @@ def test_mistake_is_found_before_any_scheme_is_built(bench, refusal, monkeypatch
         model = tiny("llama" if name == "int8" else name)
         quantize(model, "int8" if name == "int8" else "float")
         save_with_tokenizer(model, tmp_path / name)
-    monkeypatch.delattr("thinbit.cli.bench_decode._row")
+    monkeypatch.delattr("thinbit.bench.common.Results.adding")
     assert words in refusal("bench", "decode", *line.split())

@@ -26,7 +26,7 @@ def tiny(monkeypatch):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr("thinbit.diffusion.trials.REPEATS", 1)
-    monkeypatch.setattr("thinbit.bench.decode.gc.collect", lambda: 0)
+    monkeypatch.setattr("thinbit.bench.common.gc.collect", lambda: 0)
 
 
 def read_csv():
@@ -39,7 +39,7 @@ def test_built_in_models_have_their_published_size_and_inputs(name, millions, to
     model = diffusion_models.build(name, "meta", torch.bfloat16)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6) == millions
     assert torch.get_default_dtype() == torch.float32
-    inputs = diffusion_models.step_inputs(model, 1)
+    inputs = diffusion_models.image_steps(model, 1)[0]
     assert inputs["encoder_hidden_states"].shape[1] == tokens
     assert inputs["hidden_states"].shape == {"pixart-sigma": (2, 4, 128, 128), "flux-dev": (1, 4096, 64)}[name]
     first, *_, last = diffusion_models.image_steps(model, 1)

@@ -12,9 +12,9 @@ from thinbit.autotune.arguments import make_job
 from thinbit.autotune.autoquant import apply_decision, decide
 from thinbit.autotune.curve import survey
 from thinbit.autotune.pipeline import analyze
-from thinbit.cli import data
-from thinbit.cli.options import Effort
 from thinbit.io.text_model import open_model
+from thinbit.recipes import data
+from thinbit.recipes.effort import OWN_TEXT, Amount, Effort
 from thinbit.report import page, results
 
 HOSTILE = '<script>alert(1)</script><img src="x">$\\frac$'
@@ -49,7 +49,7 @@ def test_effort_decides_whether_tune_calibrates(thinbit, folder):
 
 
 def test_quantize_calibrates_on_text_and_again_for_a_calibrated_plan(thinbit, folder, monkeypatch):
-    monkeypatch.setitem(data.OWN_TEXT, Effort.normal, data.Amount(2, 4, 32))
+    monkeypatch.setitem(OWN_TEXT, Effort.normal, Amount(2, 4, 32))
     assert "folded" in thinbit(*shlex.split("quantize float --scheme int4 --text text.txt --out one"))
     again = thinbit(*shlex.split("quantize float --plan one/plan.json --no-fold --out two"))
     assert "Calibrated on 128 tokens." in again
@@ -67,7 +67,7 @@ def test_no_text_both_calibrates_and_judges(folder):
             for ids in batch["input_ids"]
             for start in range(400)
         }
-        for part in (parts.batches, parts.calibration)
+        for part in (parts.evaluation, parts.calibration)
     )
     assert judged and calibrated and not judged & calibrated
 
@@ -82,7 +82,7 @@ def test_bits_and_a_report(thinbit, folder):
 
 
 def test_size_alone_gives_up_the_default_budget_but_not_a_given_one(thinbit, refusal, folder, monkeypatch):
-    monkeypatch.setattr("thinbit.cli.convert.BUDGET", 1e-9)
+    monkeypatch.setattr("thinbit.recipes.tune.BUDGET", 1e-9)
     command = shlex.split("tune float --out out --text text.txt --effort fast --max-size 150kB")
     assert "--max-size: no plan" in refusal(*command, "--budget", "1e-9")
     assert "most accurate plan that fits" in thinbit(*command)

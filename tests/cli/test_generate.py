@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import save_with_tokenizer, tiny
 
+START = ["startup_seconds", "first_token_seconds"]
 TEMPLATES = {
     "chat": "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}",
     "deaf": "{{ messages[-1].content }}",
@@ -30,9 +31,10 @@ def generate(thinbit, models):
 
 def test_one_prompt_streams_its_text_and_nothing_else(generate, thinbit):
     result = generate("--prompt Hello --json")
-    assert list(result) == ["text", "tokens", "prompt_tokens", "tokens_per_second", "loop", "notes"]
+    assert list(result) == ["text", "tokens", "prompt_tokens", "tokens_per_second", "loop", "notes", *START]
     assert generate("--prompt Hello") == result["text"] + "\n"
-    assert thinbit.err.startswith("[8 tokens, ") and thinbit.err.endswith("tokens/s, Llama loop]\n")
+    speed, start = thinbit.err.splitlines()
+    assert speed.startswith("[8 tokens, ") and speed.endswith("tokens/s, Llama loop]") and "start-up" in start
 
 
 def test_each_answer_of_a_batch_is_that_of_its_prompt_alone(generate):
@@ -73,7 +75,7 @@ def test_system_message_goes_through_the_template(generate):
 def test_notes_reach_stderr_and_json(generate, thinbit):
     (note,) = generate("--prompt Hi --json", "gpt2")["notes"]
     generate("--prompt Hi", "gpt2")
-    assert "GPT2LMHeadModel is not one of" in note and thinbit.err.splitlines()[1:] == [f"[{note}]"]
+    assert "GPT2LMHeadModel is not one of" in note and thinbit.err.splitlines()[2:] == [f"[{note}]"]
 
 
 def test_out_of_memory_names_flags(refusal, models, monkeypatch):

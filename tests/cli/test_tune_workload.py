@@ -49,6 +49,6 @@ def test_defaults_shrink_to_the_context(tune, context, line, prompt, new):
     ],
 )
 def test_workload_is_refused_before_calibration(refusal, tmp_path, monkeypatch, kind, settings, line, words):
-    monkeypatch.delattr("thinbit.cli.convert.gather")
+    monkeypatch.delattr("thinbit.recipes.tune.gather")
     save_with_tokenizer(tiny(kind, **settings), tmp_path / "float")
     assert words in refusal("tune", "float", "--out", "out", *line.split())

@@ -1,1 +1,1 @@
-"""Benchmarks of layers, casts and decoding, as `thinbit bench` runs them."""
+"""What `thinbit bench` does. The module of each benchmark has a `run` that returns its `Results`."""

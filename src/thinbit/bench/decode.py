@@ -1,31 +1,27 @@
-"""A language model in one scheme: how fast it generates, and in how much memory.
+"""A language model in each scheme: its decoding speed and memory, and with real weights its perplexity and KL."""
 
-    model = random_model("llama-3.1-8b", "int8", torch.bfloat16, torch.device("cuda"))
-    print(measure(model, Workload(batch=16)))
-
-Let go of one model before building the next, or it counts towards that one's peak memory.
-"""
-
-import copy
-import gc
 import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from thinbit.errors import ThinbitError
-from thinbit.formats.schemes import Scheme, parse
+from thinbit.bench import presets
+from thinbit.bench.common import Results, copy_to, release_memory
+from thinbit.errors import ThinbitError, suggestion
+from thinbit.io.data import read_documents
+from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm.generator import Generator, told_by_notes
-from thinbit.llm.kv_cache import cache_bytes
 from thinbit.llm.rows import OnStep
+from thinbit.llm.score import score
 from thinbit.measure.device import synchronize
-from thinbit.models import presets
+from thinbit.models import presets as architectures
 from thinbit.models.decoder import UnsupportedError
 from thinbit.models.reading import read_decoder
 from thinbit.nn.convert import Transaction
@@ -33,17 +29,13 @@ from thinbit.nn.fuse import fuse, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.quantize import plain, store
 from thinbit.nn.sites import LONE_TABLE, find_sites, model_bytes
+from thinbit.progress import bar
+from thinbit.recipes.evaluate import TOKENS, batches_for
+from thinbit.recipes.workload import Workload, check_fits
 
 RUNS = 3
 FUSING_ROUNDS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    batch: int = 1
-    prompt_tokens: int = 32
-    new_tokens: int = 200
-    kv_cache: str = "float"
+META = torch.device("meta")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,41 +48,105 @@ class Measurement:
     cold_first_token_seconds: float
     """From building the Generator, so with whatever it compiles and captures."""
     peak_bytes: int | None
-    """The most that torch had allocated on the GPU, the model included. None on a CPU."""
+    """Allocated on the GPU, the model included. None on a CPU."""
     model_bytes: int
     kv_cache_bytes: int | None
-    """None where transformers keeps the cache."""
     loop: str
     notes: tuple[str, ...]
 
 
-def scheme_of(name: str) -> Scheme:
-    return parse("float" if name.strip().lower() == "bf16" else name)
+def run(
+    results: Results,
+    model: str,
+    *,
+    schemes: Sequence[str] = presets.DECODE_SCHEMES,
+    skip: Sequence[str] = (),
+    kv_cache: str = "float",
+    text: Path | None = None,
+    tokens: int | None = None,
+    **sizes: int,
+) -> None:
+    """`model` is a float model, or an architecture that gets random weights. `sizes` go to `Workload.fit`."""
+    device, dtype = results.device, results.dtype
+    if tokens and not text:
+        raise ThinbitError("`tokens`: counts the tokens of `text`. Give text=..., or use `new_tokens`.")
+    names = ["float" if name.lower() == "bf16" and dtype != torch.bfloat16 else name for name in schemes]
+    parsed = {name: presets.scheme_of(name) for name in names}
+    config, original, batches = architectures.find_config(model), None, []
+    if config is None:
+        documents = read_documents(text) if text else None
+        opened = _open_float(model, results.about["dtype"])
+        original = opened.model
+        batches = batches_for(opened, opened, documents, tokens or TOKENS) if documents else []
+    elif text:
+        raise ThinbitError(f"`text`: {model} gets random weights, whose perplexity means nothing. Give a real model.")
+
+    outline = architectures.instantiate(config, dtype, META) if original is None else copy_to(original, META)
+    check_fits(f"{model}: in float it", model_bytes(outline), device, "Every scheme starts from that float model.")
+    fuse(outline)
+    find_sites(outline, skip)  # refuses a wrong name
+    if kv_cache == "fp8":
+        try:
+            read_decoder(outline)
+        except UnsupportedError as why:
+            raise ThinbitError(f"`kv_cache`: fp8 needs thinbit's own loop, but {why}. Leave it at 'float'.") from None
+    workload = Workload(kv_cache=kv_cache).fit(outline, device, **sizes)
+    weights = "random" if original is None else "real"
+    results.about |= {"model": model, "weights": weights, "skip": skip, "workload": workload, "text": text}
+    results.about["text_tokens"] = sum(batch["input_ids"].numel() for batch in batches) or None
+
+    def fill(row: dict[str, Any], scheme: str) -> None:
+        if original is None:
+            converted = random_model(config, scheme, dtype, device, skip)
+        else:
+            converted = convert(copy_to(original, device), scheme, skip)
+        row |= asdict(measure(converted, workload))
+        if batches:
+            reference = None if parsed[scheme].is_float else copy_to(original, device)
+            on_device = [batch | {"input_ids": batch["input_ids"].to(device)} for batch in batches]
+            scores = score(converted, reference, on_device, causal=True)
+            row |= {"perplexity": scores["perplexity"], "kl": scores.get("kl", 0.0)}
+
+    keys = ("scheme", *(field.name for field in fields(Measurement)), "perplexity", "kl", "error")
+    with bar("Decoding in each scheme", len(parsed)) as advance:
+        for scheme in parsed:
+            row: dict[str, Any] = dict.fromkeys(keys) | {"scheme": scheme, "notes": ()}
+            with results.adding(row, scheme, failure_key="error"):
+                fill(row, scheme)
+            if speeds := {row["scheme"]: row["tokens_per_second"] for row in results.rows if row["tokens_per_second"]}:
+                bars = {f"{Path(model).name}, {weights} weights\n{workload}": speeds}
+                results.write(bars, "tok/s", baseline=next(iter(speeds.values())))
+            advance()
+    if not speeds:
+        raise ThinbitError(results.failure)
+
+
+def _open_float(name: str, dtype: str) -> TextModel:
+    try:
+        opened = open_model(name, "cpu", dtype)
+    except ThinbitError as error:
+        hint = suggestion(name.lower(), architectures.BUILT_IN) if "/" not in name else ""
+        raise ThinbitError(f"{error}{hint}") from error.__cause__
+    if not opened.causal:
+        raise ThinbitError(f"{name}: is not a causal language model, so it cannot generate. Give one that is.")
+    if any(site.quantized for site in find_sites(opened.model)):
+        raise ThinbitError(f"{name}: is already quantized. Give the float model, {opened.source or 'its source'}.")
+    return opened
 
 
 def random_model(
     architecture: Any, scheme: str, dtype: torch.dtype, device: torch.device, skip: Sequence[str] = ()
 ) -> Any:
-    """`architecture` is a built-in name, the path of a config.json, or a config of transformers."""
-    config = presets.find_config(architecture) if isinstance(architecture, str) else architecture
-    if config is None:
-        known = ", ".join(presets.BUILT_IN)
-        raise ThinbitError(f"{architecture}: is not an architecture. Give a config.json, or one of {known}.")
+    """`architecture` is a built-in name or a config. Drop the last model first, or it counts in the peak memory."""
+    config = architectures.find_config(architecture) if isinstance(architecture, str) else architecture
     release_memory(device)
-    return convert(presets.instantiate(config, dtype, device), scheme, skip)
-
-
-def copy_to(model: Any, device: torch.device) -> Any:
-    """A copy that may be converted. Weights that are on `device` already are shared."""
-    release_memory(device)
-    moved: dict[int, Any] = {id(buffer): buffer.to(device) for buffer in model.buffers()}
-    moved |= {id(p): nn.Parameter(p.detach().to(device), requires_grad=False) for p in model.parameters()}
-    return copy.deepcopy(model, moved)
+    return convert(architectures.instantiate(config, dtype, device), scheme, skip)
 
 
 def convert(model: Any, scheme: str, skip: Sequence[str] = ()) -> Any:
-    """Fuses and quantizes in place, head included. Unlike `quantize`, it sets nothing aside to undo a failure."""
-    chosen, notes = scheme_of(scheme), _fuse(model)
+    """Fuses and quantizes in place, head included. Unlike `quantize`, it keeps no copy to undo a failure."""
+    chosen = presets.scheme_of(scheme)
+    notes = _fuse(model)
     sites = [] if chosen.is_float else find_sites(model, skip)
     for site in sites:
         if site.reason is None:
@@ -109,15 +165,14 @@ def measure(model: Any, workload: Workload) -> Measurement:
     size = (workload.batch, workload.prompt_tokens)
     prompts = torch.randint(vocabulary, size, generator=torch.Generator().manual_seed(0), device="cpu")
     release_memory(device)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
     with told_by_notes():
         start = time.perf_counter()
         generator = Generator(model, kv_cache=workload.kv_cache)
         building = time.perf_counter() - start
-        warm_up, *runs = (_run(generator, prompts, workload.new_tokens, device) for _ in range(1 + RUNS))
+        warm_up, *runs = (_time(generator, prompts, workload.new_tokens, device) for _ in range(1 + RUNS))
     first_token, whole = map(statistics.median, zip(*runs, strict=True))
-    steps_per_second, read, plan = workload.new_tokens / whole, step_bytes(model), Plan.of(model)
+    steps_per_second = workload.new_tokens / whole
+    read, plan = step_bytes(model), Plan.of(model)
     slow = Counter(layer.reason for layer in plan if layer.reason and layer.kernels)
     return Measurement(
         tokens_per_second=workload.batch * steps_per_second,
@@ -126,7 +181,7 @@ def measure(model: Any, workload: Workload) -> Measurement:
         cold_first_token_seconds=building + warm_up[0],
         peak_bytes=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
         model_bytes=model_bytes(model),
-        kv_cache_bytes=kv_cache_bytes(model, workload),
+        kv_cache_bytes=workload.kv_cache_bytes(model),
         loop=generator.loop,
         notes=(*generator.notes, *(f"{_layers(n)} slow: {reason}." for reason, n in slow.items()), *plan.notes),
     )
@@ -138,22 +193,6 @@ def step_bytes(model: Any) -> int | None:
         return None
     tables = sum(site.nbytes for site in find_sites(model) if isinstance(site.owner, nn.Embedding))
     return int(sum(parameter.nbytes for parameter in model.parameters()) - tables)
-
-
-def kv_cache_bytes(model: Any, workload: Workload) -> int | None:
-    try:
-        decoder = read_decoder(model)
-    except UnsupportedError:
-        return None
-    length = workload.prompt_tokens + workload.new_tokens
-    return cache_bytes(decoder, workload.batch, length, fp8=workload.kv_cache == "fp8")
-
-
-def release_memory(device: torch.device) -> None:
-    """Of models and graphs that only a cycle of references still holds."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
 
 
 def _fuse(model: nn.Module) -> tuple[str, ...]:
@@ -169,7 +208,7 @@ def _fuse(model: nn.Module) -> tuple[str, ...]:
     return fuse(model).notes
 
 
-def _run(generator: Generator, prompts: Tensor, new_tokens: int, device: torch.device) -> tuple[float, float]:
+def _time(generator: Generator, prompts: Tensor, new_tokens: int, device: torch.device) -> tuple[float, float]:
     """Seconds until the first token, and until the end."""
     steps: list[float] = []
     streamer = OnStep(lambda _: steps.append(time.perf_counter()))

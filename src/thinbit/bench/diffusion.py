@@ -1,9 +1,8 @@
 """A diffusion transformer under each setting of `optimize`'s switches: a step's time, its memory and its error."""
 
 import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,23 +10,61 @@ from typing import Any
 import torch
 
 from thinbit.autotune.capture import capture
-from thinbit.bench import diffusion_models
-from thinbit.bench.decode import copy_to, release_memory
-from thinbit.diffusion import optimize
+from thinbit.autotune.stopwatch import environment
+from thinbit.bench import diffusion_models, presets
+from thinbit.bench.common import Results, copy_to, release_memory
+from thinbit.diffusion import auto, optimize
 from thinbit.diffusion.attach import attention_timings, detach
 from thinbit.diffusion.compare import Comparison
-from thinbit.diffusion.drawing import Drawings, plan_drawings
-from thinbit.diffusion.sparse import sparse_twin
-from thinbit.diffusion.target import block_sites
+from thinbit.diffusion.drawing import STEPS, Drawings, plan_drawings
+from thinbit.diffusion.sparse import sparse_twin, sparsified
+from thinbit.diffusion.target import block_sites, open_target
 from thinbit.diffusion.trials import step_seconds
+from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.schemes import parse
+from thinbit.io.pipeline_source import names_pipeline, open_pipeline
+from thinbit.measure import cache
 from thinbit.measure.batches import Batch
-from thinbit.measure.cache import Shape
 from thinbit.measure.divergence import Relative
 from thinbit.nn.plan import Plan
-from thinbit.nn.sites import model_bytes
+from thinbit.nn.sites import find_sites, model_bytes
+from thinbit.progress import bar
+from thinbit.recipes.images import call_options, disable_binning
+from thinbit.recipes.workload import check_fits
 
 AUTO = "auto"
+TIME = (
+    f"time: seconds for one call of the transformer, by the wall clock. It is the mean of up to {STEPS} steps of one "
+    "image, with falling timesteps and that image's prompt-only work. It leaves out the text encoders, the scheduler, "
+    "the VAE and compiling."
+)
+MEMORY = {
+    "cpu": "memory: GB of the transformer's weights.",
+    "cuda": "memory: the most GB allocated on the GPU for the transformer, weights included.",
+}
+ERROR = "error: relative, of the transformer's output over those steps, against the untouched transformer."
+PSNR = "psnr: dB, of one image's final latents against the untouched pipeline at the same seed. inf means identical."
+KEYS = ("ckpt_id", "batch_size", "fuse", "compile", "quantization", "sparsify", "memory", "time", "error", "psnr")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A switch that is None is tried both ways."""
+
+    model: str
+    schemes: Sequence[str] = ()
+    batch_sizes: Sequence[int] = (1,)
+    fuse: bool | None = None
+    compile: bool | None = None
+    sparsify: bool | None = None
+    attention: str = "auto"
+    budget: float | None = None
+    size: int | None = None
+    # For real weights
+    steps: int | None = None
+    prompts: Sequence[str] | None = None
+    call_options: Mapping[str, Any] | None = None
+    images: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,60 +75,92 @@ class Setting:
     compile: bool
 
     def __str__(self) -> str:
-        return ", ".join(
-            [self.quantization, *(name for name in ("sparsify", "fuse", "compile") if getattr(self, name))]
-        )
+        switches = [name for name in ("sparsify", "fuse", "compile") if getattr(self, name)]
+        return ", ".join([self.quantization, *switches])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Measurement:
-    seconds: float
-    nbytes: int
-    error: float
-    psnr: float | None
-    plan: Plan
-    attention: list[dict[str, Any]]
+def run(results: Results, job: Job) -> None:
+    device = results.device
+    settings, batch_sizes = _settings(job, device), list(dict.fromkeys(job.batch_sizes))
+    built_in = job.model.lower() in diffusion_models.BUILT_IN
+    real = not built_in or (Path(job.model).is_dir() and names_pipeline(job.model))
+    source = RealWeights(job, results) if real else RandomWeights(job, results)
+    about = results.about
+    about |= {"model": job.model, "weights": "real" if real else "random", "size": source.size, "budget": None}
+    about |= {"columns": [TIME, MEMORY[device.type], ERROR, *([PSNR] if real else [])], "candidates": []}
+    if any(setting.quantization == AUTO for setting in settings):
+        about["budget"] = auto.BUDGET if job.budget is None else job.budget
+
+    attention: dict[tuple[int, str, str], dict[str, Any]] = {}
+    bars: dict[str, dict[str, float]] = {}
+    with bar("Timing each setting", len(batch_sizes) * len(settings)) as advance:
+        for batch_size in batch_sizes:
+            sweep = Sweep(source, job, batch_size)
+            for setting in settings:
+                label = f"[{setting}]" if len(batch_sizes) == 1 else f"[{setting}, batch {batch_size}]"
+                image = f"diffusion-{setting}-batch{batch_size}.png".replace(", ", "-").replace(":", "_")
+                row: dict[str, Any] = dict.fromkeys(KEYS) | {"attention": None, "notes": (), "failure": None}
+                row |= {"ckpt_id": job.model, "batch_size": batch_size, **asdict(setting)}
+                with results.adding(row, label, failure_key="failure"):
+                    row |= sweep.measure(setting, results.stem.with_name(image))
+                    bars.setdefault(f"batch {batch_size}", {})[str(setting)] = row["time"] * 1e3
+                    for timing in attention_timings(sweep.transformer):
+                        key = (batch_size, timing["shape"], timing["backend"])
+                        attention.setdefault(key, {"batch_size": batch_size} | timing)
+                if row["failure"]:
+                    sweep.release()
+                if setting.quantization == AUTO:
+                    about["candidates"] += sweep.candidates()
+                about["attention"] = list(attention.values())
+                if bars:
+                    first = next(row["time"] for row in results.rows if row["time"])
+                    results.write(bars, "ms for a step", baseline=first * 1e3)
+                advance()
+            sweep.release()
+    if not bars:
+        raise ThinbitError(results.failure)
 
 
-def settings(
-    schemes: Sequence[str], sparsify: Sequence[bool], fuse: Sequence[bool], compile: Sequence[bool]
-) -> list[Setting]:
+def _settings(job: Job, device: torch.device) -> list[Setting]:
     """Those that share weights are neighbours, unfused first. A search takes long, so "auto" gets one setting."""
-    result = []
-    for scheme in schemes:
+    if job.attention in ("thinbit", "8bit") and job.fuse is False:
+        raise ThinbitError(f"`attention`: {job.attention} is part of the fused step. Leave `fuse` on.")
+    names = [name.strip().lower() for name in job.schemes]
+    schemes = [name if name == AUTO else str(presets.scheme_of(name)) for name in names]
+    if job.sparsify:
+        for scheme in set(schemes) - {AUTO, "float"}:
+            sparsified(parse(scheme))  # refuses a scheme that has no 2:4 kernel
+    if job.budget is not None and schemes and AUTO not in schemes:
+        raise ThinbitError("`budget`: is for scheme='auto'. Add that, or leave it out.")
+
+    both_on_gpu = [False, True] if device.type == "cuda" else [False]
+    fuse = [False, True] if job.fuse is None else [job.fuse]
+    compile = both_on_gpu if job.compile is None else [job.compile]
+    sparsify = both_on_gpu if job.sparsify is None else [job.sparsify]
+    settings = []
+    for scheme in dict.fromkeys(schemes or presets.DIFFUSION_SCHEMES[device.type]):
         if scheme == AUTO:
-            result.append(Setting(quantization=scheme, sparsify=all(sparsify), fuse=any(fuse), compile=any(compile)))
+            settings.append(Setting(quantization=scheme, sparsify=all(sparsify), fuse=any(fuse), compile=any(compile)))
             continue
-        prunings = sorted(sparsify) if sparse_twin(parse(scheme)) else [False]
-        for pruned, fused, compiled in itertools.product(prunings, sorted(fuse), sorted(compile)):
-            result.append(Setting(quantization=scheme, sparsify=pruned, fuse=fused, compile=compiled))
-    return result
+        prunings = sparsify if sparse_twin(parse(scheme)) else [False]
+        for pruned, fused, compiled in itertools.product(prunings, fuse, compile):
+            settings.append(Setting(quantization=scheme, sparsify=pruned, fuse=fused, compile=compiled))
+    return settings
 
 
-class Source(ABC):
-    """Where float transformers, and the steps of an image, come from."""
+class RandomWeights:
+    comparison = None
 
-    device: torch.device
-    comparison: Comparison | None = None
-
-    @abstractmethod
-    def fresh(self) -> Any:
-        """An untouched transformer on the device."""
-
-    @abstractmethod
-    def steps(self, transformer: Any, batch_size: int) -> list[Batch]: ...
-
-    @abstractmethod
-    def search(self, transformer: Any, batch_size: int, **arguments: Any) -> Plan:
-        """Runs "auto". It chooses on other inputs than `steps` gives."""
-
-    def release(self) -> None:  # noqa: B027
-        """Lets go of the last transformer."""
-
-
-class RandomWeights(Source):
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype, size: int) -> None:
-        self.name, self.device, self.dtype, self.size = name, device, dtype, size
+    def __init__(self, job: Job, results: Results) -> None:
+        self.name, self.device, self.dtype = job.model.lower(), results.device, results.dtype
+        self.size = job.size or diffusion_models.SIZE
+        for name in ("images", "prompts", "steps", "call_options"):
+            if getattr(job, name):
+                raise ThinbitError(f"`{name}`: {self.name} gets random weights, and makes no image. Give a pipeline.")
+        if self.size % diffusion_models.TOKEN_PIXELS:
+            raise ThinbitError(f"`size`: must be a multiple of {diffusion_models.TOKEN_PIXELS}, such as 512 or 1024.")
+        nbytes = model_bytes(diffusion_models.build(self.name, "meta", self.dtype))
+        check_fits(f"{self.name}: in float it", nbytes, self.device, "Every row starts from that float model.")
 
     def fresh(self) -> Any:
         return diffusion_models.build(self.name, self.device, self.dtype)
@@ -100,19 +169,31 @@ class RandomWeights(Source):
         return [Batch(kwargs=step) for step in diffusion_models.image_steps(transformer, batch_size, size=self.size)]
 
     def search(self, transformer: Any, batch_size: int, **arguments: Any) -> Plan:
-        inputs = diffusion_models.image_steps(transformer, batch_size, size=self.size, seed=1)
+        inputs = diffusion_models.image_steps(transformer, batch_size, size=self.size, seed=1)  # not the timed ones
         return optimize(transformer, AUTO, inputs=inputs, **arguments)
 
 
-class RealWeights(Source):
+class RealWeights:
     """The float transformer stays on the host, and the rest of the pipeline goes to the device."""
 
-    def __init__(
-        self, pipeline: Any, device: torch.device, prompts: Sequence[str] | None, options: dict[str, Any], images: bool
-    ) -> None:
-        self.pipeline, self.device, self.prompts, self.options, self.images = pipeline, device, prompts, options, images
-        self.original, pipeline.transformer = pipeline.transformer, None
-        pipeline.to(device)
+    def __init__(self, job: Job, results: Results) -> None:
+        name, known = job.model, diffusion_models.BUILT_IN
+        if not names_pipeline(name):
+            raise ThinbitError(
+                f"{name}: no diffusers pipeline was found there.{suggestion(name.lower(), known)} Give a folder or hub "
+                f"name with a model_index.json, or one of {', '.join(known)}."
+            )
+        self.prompts, self.images, self.size, self.device = job.prompts, job.images, job.size, results.device
+        self.options = call_options(job.call_options, steps=job.steps, height=job.size, width=job.size)
+        if "num_images_per_prompt" in self.options:
+            raise ThinbitError("`call_options`: num_images_per_prompt is the batch size. Give it as `batch_sizes`.")
+        self.pipeline = open_pipeline(name, "cpu", results.about["dtype"])
+        if any(site.quantized for site in find_sites(open_target(self.pipeline).transformer)):
+            raise ThinbitError(f"{name}: is already quantized. Give the float pipeline.")
+        if job.size:
+            disable_binning(self.pipeline, self.options)
+        self.original, self.pipeline.transformer = self.pipeline.transformer, None
+        self.pipeline.to(self.device)
 
     def fresh(self) -> Any:
         self.pipeline.transformer = copy_to(self.original, self.device)
@@ -127,9 +208,6 @@ class RealWeights(Source):
     def search(self, transformer: Any, batch_size: int, **arguments: Any) -> Plan:
         return optimize(self.pipeline, AUTO, prompts=self.prompts, call_options=self._options(batch_size), **arguments)
 
-    def release(self) -> None:
-        self.pipeline.transformer = None
-
     def _options(self, batch_size: int) -> dict[str, Any]:
         return self.options | ({"num_images_per_prompt": batch_size} if batch_size > 1 else {})
 
@@ -137,65 +215,63 @@ class RealWeights(Source):
 class Sweep:
     """One batch size. It holds one transformer at a time, and keeps it while only `fuse` and `compile` change."""
 
-    def __init__(self, source: Source, batch_size: int, *, attention: str, budget: float | None) -> None:
-        self.source, self.batch_size, self.attention, self.budget = source, batch_size, attention, budget
-        self._transformer: Any = None
+    def __init__(self, source: RandomWeights | RealWeights, job: Job, batch_size: int) -> None:
+        self.source, self.job, self.batch_size = source, job, batch_size
+        self.transformer: Any = None
         self._weights: tuple[str, bool] | None = None
         self._run_untouched(source.fresh())
         self.release()
 
-    def measure(self, setting: Setting, image: Path | None) -> Measurement:
-        plan, transformer = self._optimized(setting), self._transformer
-        device, metric, comparison = self.source.device, Relative(), self.source.comparison
+    def measure(self, setting: Setting, image: Path) -> dict[str, Any]:
+        plan = self._optimized(setting)
+        transformer, device, comparison = self.transformer, self.source.device, self.source.comparison
+        metric = Relative()
         release_memory(device)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
         with torch.no_grad():
             seconds = step_seconds(transformer, self.steps)
             on_gpu = device.type == "cuda"
-            nbytes = torch.cuda.max_memory_allocated(device) - self._others if on_gpu else model_bytes(transformer)
+            nbytes = torch.cuda.max_memory_allocated(device) - self._other_bytes if on_gpu else model_bytes(transformer)
             samples = [
                 metric.samples(reference, metric.select(step.run(transformer)), None)
                 for reference, step in zip(self.references, self.steps, strict=True)
             ]
         psnr = comparison.psnr() if comparison else None
-        if comparison and image:
+        if comparison and self.job.images:
             comparison.write(image)
-        return Measurement(
-            seconds=seconds,
-            nbytes=nbytes,
-            error=metric.estimate(samples).value,
-            psnr=psnr,
-            plan=plan,
-            attention=attention_timings(transformer),
-        )
+        slow = dict.fromkeys(f"Slow: {layer.reason}." for layer in plan if layer.kernels and layer.reason)
+        backends = dict.fromkeys(timing["backend"] for timing in attention_timings(transformer) if timing["chosen"])
+        row = {"memory": nbytes / 1e9, "time": seconds, "error": metric.estimate(samples).value, "psnr": psnr}
+        return row | {"attention": ", ".join(backends) or None, "notes": (*plan.notes, *slow)}
+
+    def candidates(self) -> list[cache.Entry]:
+        """What "auto" timed for this transformer's shapes."""
+        here = environment(self.source.device)
+        return [entry for entry in cache.entries() if entry.environment == here and entry.shape in self.shapes]
 
     def release(self) -> None:
-        if self._transformer is not None:
-            detach(self._transformer)
-        self._transformer = self._weights = None
-        self.source.release()
+        if self.transformer is not None:
+            detach(self.transformer)
+        self.transformer = self._weights = None
+        if isinstance(self.source, RealWeights):
+            self.source.pipeline.transformer = None
         release_memory(self.source.device)
 
     def _optimized(self, setting: Setting) -> Plan:
         # thinbit's own attention is part of the fused step.
-        attention = self.attention if setting.fuse or self.attention == "torch" else "auto"
+        attention = self.job.attention if setting.fuse or self.job.attention == "torch" else "auto"
         switches: dict[str, Any] = {"fuse": setting.fuse, "compile": setting.compile, "attention": attention}
         if self._weights == (setting.quantization, setting.sparsify):
-            return optimize(self._transformer, **switches)
-        self._start_over()
-        switches["sparsify"] = setting.sparsify
-        if setting.quantization == AUTO:
-            return self.source.search(self._transformer, self.batch_size, budget=self.budget, **switches)
-        plan = optimize(self._transformer, setting.quantization, **switches)
-        self._weights = (setting.quantization, setting.sparsify)
-        return plan
-
-    def _start_over(self) -> None:
+            return optimize(self.transformer, **switches)
         self.release()
         device = self.source.device
-        self._others = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-        self._transformer = self.source.fresh()
+        self._other_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+        self.transformer = self.source.fresh()
+        switches["sparsify"] = setting.sparsify
+        if setting.quantization == AUTO:
+            return self.source.search(self.transformer, self.batch_size, budget=self.job.budget, **switches)
+        plan = optimize(self.transformer, setting.quantization, **switches)
+        self._weights = (setting.quantization, setting.sparsify)
+        return plan
 
     def _run_untouched(self, transformer: Any) -> None:
         sites = [site for site in block_sites(transformer, ()) if site.reason is None]
@@ -203,4 +279,4 @@ class Sweep:
             self.steps = self.source.steps(transformer, self.batch_size)
             self.references = [Relative().select(step.run(transformer)) for step in self.steps]
             usage = capture(partial(self.steps[0].run, transformer), sites)
-        self.shapes: set[Shape] = {shape for calls in usage.values() for shape in calls}
+        self.shapes = {shape for calls in usage.values() for shape in calls}

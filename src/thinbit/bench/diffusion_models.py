@@ -1,9 +1,4 @@
-"""Diffusion transformers with random weights, and inputs like those that their pipelines give them.
-
-transformer = build("pixart-sigma", torch.device("cuda"), torch.bfloat16)
-for inputs in image_steps(transformer, 1):
-    transformer(**inputs)
-"""
+"""Diffusion transformers with random weights, and inputs like those that their pipelines give them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +9,6 @@ from torch import Tensor
 
 from thinbit.diffusion.drawing import STEPS
 from thinbit.diffusion.target import import_diffusers
-from thinbit.errors import ThinbitError, suggestion
 from thinbit.measure.batches import same_random_numbers
 
 BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
@@ -27,14 +21,13 @@ BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
 SIZE = 1024
 PIXART_TEXT_TOKENS, FLUX_TEXT_TOKENS = 300, 512
 LATENT_PIXELS, TOKEN_PIXELS = 8, 16
-"""The side of what one latent, and one token, stands for."""
+"""The side of the square of pixels that one latent, and one token, covers."""
 
 
 def build(name: str, device: torch.device | str, dtype: torch.dtype) -> Any:
-    """With diffusers' own initial weights, drawn on `device` in `dtype`. They are the same at every call."""
-    if name not in BUILT_IN:
-        raise ThinbitError(f"{name}: is not built in.{suggestion(name, BUILT_IN)} Give one of {', '.join(BUILT_IN)}.")
-    (kind, config), device = BUILT_IN[name], torch.empty(0, device=device).device
+    """With diffusers' own initial weights, made on `device` in `dtype`. They are the same at every call."""
+    kind, config = BUILT_IN[name]
+    device = torch.empty(0, device=device).device
     constructor = getattr(import_diffusers(), kind)
     with same_random_numbers(device if device.type == "cuda" else torch.device("cpu")), device, _default_dtype(dtype):
         model = constructor(**config)
@@ -42,24 +35,17 @@ def build(name: str, device: torch.device | str, dtype: torch.dtype) -> Any:
     return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
 
 
-def step_inputs(transformer: Any, batch_size: int, *, size: int = SIZE, seed: int = 0) -> dict[str, Any]:
-    """The keyword arguments of the first step for `batch_size` square images. Guidance doubles PixArt's batch."""
-    return image_steps(transformer, batch_size, size=size, steps=1, seed=seed)[0]
-
-
-def image_steps(
-    transformer: Any, batch_size: int, *, size: int = SIZE, steps: int = STEPS, seed: int = 0
-) -> list[dict[str, Any]]:
-    """As in a real image, the timestep falls, the latents change, and all steps share the prompt's tensors."""
+def image_steps(transformer: Any, batch_size: int, *, size: int = SIZE, seed: int = 0) -> list[dict[str, Any]]:
+    """Each step's keyword arguments: the timestep falls, the latents change, and the prompt's tensors are shared."""
     config, device, dtype = transformer.config, transformer.device, transformer.dtype
     generator = torch.Generator().manual_seed(seed)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    noises = [1 - step / steps for step in range(steps)]
+    noises = [1 - step / STEPS for step in range(STEPS)]
     if type(transformer).__name__ == "PixArtTransformer2DModel":
-        batch, side = 2 * batch_size, size // LATENT_PIXELS
+        batch, side = 2 * batch_size, size // LATENT_PIXELS  # guidance doubles the batch
         shape: tuple[int, ...] = (batch, config.in_channels, side, side)
         timesteps = [torch.full((batch,), round(999 * noise), device=device) for noise in noises]
         prompt = {

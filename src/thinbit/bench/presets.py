@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from thinbit.formats.schemes import Scheme, parse
+
 
 class Preset(NamedTuple):
     cases: dict[tuple[int, int], tuple[int, ...]]
@@ -26,15 +28,11 @@ LINEAR = {
 }
 CAST_SHAPE = (4096, 11008)
 CAST_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "nvfp4", "fp8", "int8")
-DECODE_SCHEMES = (
-    "int8wo",
-    "int8dq",
-    "int4wo-64",
-    "float8wo",
-    "float8dq-tensor",
-    "float8dq-row",
-    "mxfp8",
-    "mxfp6",
-    "mxfp4",
-    "nvfp4",
-)
+TORCHAO_SCHEMES = ("int8wo", "int8dq", "int4wo-64", "float8wo", "float8dq-tensor", "float8dq-row")
+DECODE_SCHEMES = ("bf16", *TORCHAO_SCHEMES, "mxfp8", "mxfp6", "mxfp4", "nvfp4")
+DIFFUSION_SCHEMES = {"cpu": ("float", "int8+int8", "auto"), "cuda": ("float", "fp8+fp8", "int8+int8", "auto")}
+
+
+def scheme_of(name: str) -> Scheme:
+    """Also takes "bf16", the usual name of a benchmark's float row."""
+    return parse("float" if name.strip().lower() == "bf16" else name)

@@ -1,1 +1,1 @@
-"""The `thinbit` command."""
+"""The command line: arguments and printing. recipes/ and bench/ do the work."""

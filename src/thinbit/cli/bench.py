@@ -1,123 +1,175 @@
-"""`thinbit bench linear` and `thinbit bench cast`."""
+"""The commands under `thinbit bench`, and their options."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict
+import re
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import torch
+import typer
+from typer import Context, Option
 
-from thinbit.bench import cast as casts
-from thinbit.bench import linear as linears
-from thinbit.bench import presets
-from thinbit.cli.bench_results import bench_device, table, writable, write, written
-from thinbit.cli.output import Output
-from thinbit.errors import ThinbitError, suggestion
-from thinbit.formats.schemes import parse
-from thinbit.measure.device import facts
-from thinbit.nn.plan import format_table
-from thinbit.progress import bar
-from thinbit.report import results
+from thinbit.cli import options
+from thinbit.cli.flags import with_flags
+from thinbit.cli.options import MAX_BATCH, MAX_PIXELS, MAX_SIDE, Device, Dtype, Json, given, not_negative
+from thinbit.errors import ThinbitError
 
-LINEAR_COLUMNS = {
-    "rows": ("rows", "d"),
-    "inputs": ("in", "d"),
-    "outputs": ("out", "d"),
-    "scheme": ("scheme", "s"),
-    "kernel": ("kernel", "s"),
-    "microseconds": ("us", ",.1f"),
-    "terabytes_per_second": ("TB/s", ".3g"),
-    "teraflops": ("TFLOP/s", ".4g"),
-    "speedup": ("speed", ".2f"),
-    "error": ("error", ".2e"),
-    "arithmetic_error": ("of arithmetic", ".2e"),
-    "note": ("note", "s"),
-}
-CAST_COLUMNS = {
-    "rows": ("rows", "d"),
-    "columns": ("columns", "d"),
-    "format": ("format", "s"),
-    "direction": ("direction", "s"),
-    "microseconds": ("us", ",.1f"),
-    "terabytes_per_second": ("TB/s", ".3g"),
-    "share_of_copy": ("of a copy", ".0%"),
-    "note": ("note", "s"),
-}
+app = typer.Typer(
+    help="Time single layers, casts, decoding and denoising.\n\nExample: thinbit bench linear --rows 1",
+    rich_markup_mode=None,
+)
+Floats = Annotated[Dtype, Option(help="Of the floats.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Gets the results as JSON, CSV and a plot.")]
+OUT = Path("bench")
 
 
+class Attention(StrEnum):
+    auto = "auto"
+    torch = "torch"
+    thinbit = "thinbit"
+    eight_bit = "8bit"
+
+
+def _shape(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9}) *[x,] *([0-9]{1,9})", text.strip().lower())
+    if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups()):
+        raise ThinbitError(f"--shape: '{text}' is not two sizes from 1 to {MAX_SIDE}, such as 4096x6144.")
+    return int(match[1]), int(match[2])
+
+
+@app.command()
 def linear(
-    preset: str | None,
-    shapes: list[tuple[int, int]],
-    rows: list[int],
-    schemes: list[str],
-    out: Path,
-    device_name: str | None,
-    dtype: str,
-) -> Output:
-    if preset and shapes:
-        raise ThinbitError("give either --preset or --shape.")
-    name = (preset or next(iter(presets.LINEAR))).lower()
-    if name not in presets.LINEAR:
-        hint = suggestion(name, presets.LINEAR)
-        raise ThinbitError(f"--preset: '{preset}' is unknown.{hint} The presets are {', '.join(presets.LINEAR)}.")
-    chosen, device = (
-        presets.Preset(dict.fromkeys(shapes, ())) if shapes else presets.LINEAR[name],
-        bench_device(device_name),
-    )
-    schemes = list(
-        dict.fromkeys(str(parse(text)) for text in schemes or chosen.schemes or presets.SCHEMES[device.type])
-    )
-    cases = {shape: sorted({*(rows or own or presets.ROWS[device.type])}) for shape, own in chosen.cases.items()}
-    out = writable(out)
+    context: Context,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="llama-3.1-8b (the default), qwen2.5-7b or accumulation.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, Option("--shape", parser=_shape, metavar="INxOUT", help="Such as 4096x6144. Repeatable.")
+    ] = None,
+    rows: Annotated[list[int] | None, Option(min=1, max=MAX_SIDE, help="Rows of the input. Repeatable.")] = None,
+    schemes: Annotated[list[str] | None, Option("--scheme", help="Repeatable. The default is the fast ones.")] = None,
+    out: Out = OUT,
+    device: Device = None,
+    dtype: Floats = Dtype.bfloat16,
+    json: Json = False,
+) -> None:
+    """Time and error of a linear layer in each scheme, beside the float layer.
 
-    measured: list[linears.Row] = []
-    with bar("Timing layers", sum(map(len, cases.values()))) as advance:
-        for shape, counts in cases.items():
-            for group in linears.measure(shape, counts, schemes, getattr(torch, dtype), device):
-                measured += group
-                advance()
-    measured.sort(key=lambda row: row.rows)
+    Example: thinbit bench linear --shape 4096x14336 --rows 1 --rows 128 --scheme int8 --scheme int4
+    """
+    results, arguments = _start(context, given(locals()))
+    from thinbit.bench.linear import run
+    from thinbit.cli import bench_summaries
 
-    totals: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for row in measured:
-        totals[row.rows][row.scheme] += row.microseconds
-    bars = {
-        f"{count} row{'s' * (count > 1)}": {scheme: times[dtype] / times[scheme] for scheme in schemes}
-        for count, times in totals.items()
-    }
-    sums = [("us, all shapes", *bars), *((s, *(f"{t[s]:,.1f}" for t in totals.values())) for s in (dtype, *schemes))]
-    summary = ["", *format_table(sums, right=range(1, len(bars) + 1))] if len(cases) > 1 else []
-    return _finish(out / "linear", device, dtype, measured, LINEAR_COLUMNS, summary, bars, f"speed over {dtype}")
+    run(results, **arguments)
+    bench_summaries.linear(results).show(json)
 
 
-def cast(shapes: list[tuple[int, int]], formats: list[str], out: Path, device_name: str | None, dtype: str) -> Output:
-    formats = list(dict.fromkeys(str(parse(text)) for text in formats or presets.CAST_FORMATS))
-    if both := [text for text in formats if parse(text).dynamic]:
-        raise ThinbitError(f"--format: a cast stores one tensor, so '{both[0]}' has a side too many.")
-    shapes, device, out = list(dict.fromkeys(shapes)) or [presets.CAST_SHAPE], bench_device(device_name), writable(out)
-    measured: list[casts.Row] = []
-    with bar("Timing casts", len(shapes) * len(formats)) as advance:
-        for shape in shapes:
-            for text in formats:
-                measured += casts.measure(shape, text, getattr(torch, dtype), device)
-                advance()
-    bars: dict[str, dict[str, float]] = defaultdict(dict)
-    for row in measured:
-        bars[row.format + f"\n{row.rows}x{row.columns}" * (len(shapes) > 1)][row.direction] = row.share_of_copy
-    return _finish(out / "cast", device, dtype, measured, CAST_COLUMNS, [], bars, "share of a copy's bandwidth")
+@app.command()
+def cast(
+    context: Context,
+    shapes: Annotated[
+        list[str] | None,
+        Option("--shape", parser=_shape, metavar="ROWSxCOLUMNS", help="The default is 4096x11008. Repeatable."),
+    ] = None,
+    formats: Annotated[list[str] | None, Option("--format", help="Such as mxfp4. Repeatable.")] = None,
+    out: Out = OUT,
+    device: Device = None,
+    dtype: Floats = Dtype.bfloat16,
+    json: Json = False,
+) -> None:
+    """Bandwidth of quantizing and dequantizing each format, beside a plain copy.
+
+    Example: thinbit bench cast --format mxfp4
+    """
+    results, arguments = _start(context, given(locals()))
+    from thinbit.bench.cast import run
+    from thinbit.cli import bench_summaries
+
+    run(results, **arguments)
+    bench_summaries.cast(results).show(json)
 
 
-def _finish(
-    stem: Path,
-    device: torch.device,
-    dtype: str,
-    measured: Sequence[Any],
-    columns: dict[str, tuple[str, str]],
-    summary: list[str],
-    bars: results.Bars,
-    label: str,
-) -> Output:
-    about, rows = facts(device) | {"dtype": dtype}, [asdict(row) for row in measured]
-    write(stem, about, rows, bars, label)
-    return Output([*table(rows, columns), *summary, "", written(stem, about)], about | {"results": rows})
+@app.command()
+def decode(
+    context: Context,
+    model: options.Model,
+    schemes: Annotated[
+        list[str] | None, Option("--scheme", help="Repeatable. bf16 is the float model. The default is 11 rows.")
+    ] = None,
+    skip: options.Skip = None,
+    batch: options.Batch = None,
+    prompt_tokens: Annotated[int | None, Option(min=1, max=MAX_SIDE, help="The default is 32.")] = None,
+    new_tokens: Annotated[int | None, Option(min=1, max=MAX_SIDE, help="The default is 200.")] = None,
+    kv_cache: options.Cache = options.KvCache.float,
+    text: options.Text = None,
+    tokens: options.Tokens = None,
+    out: Out = OUT,
+    device: Device = None,
+    dtype: Floats = Dtype.bfloat16,
+    json: Json = False,
+) -> None:
+    """Speed and memory of a language model in each scheme. With real weights and --text, also perplexity and KL.
+
+    For random weights, MODEL is llama-3.1-8b, llama-2-7b or a config.json.
+
+    Example: thinbit bench decode llama-3.1-8b --scheme bf16 --scheme int4wo-64
+    """
+    results, arguments = _start(context, given(locals()))
+    from thinbit.bench.decode import run
+    from thinbit.cli import bench_summaries
+
+    run(results, **arguments)
+    bench_summaries.decode(results).show(json)
+
+
+@app.command()
+def diffusion(
+    context: Context,
+    model: options.Model,
+    schemes: Annotated[
+        list[str] | None, Option("--scheme", help="Repeatable. The default is float, the 8-bit ones and auto.")
+    ] = None,
+    batch_sizes: Annotated[
+        list[int] | None, Option("--batch", min=1, max=MAX_BATCH, help="Images at once. Repeatable. The default is 1.")
+    ] = None,
+    fuse: Annotated[bool | None, Option(help="The default is both.")] = None,
+    compile: Annotated[bool | None, Option(help="The default is both on a GPU, and off on a CPU.")] = None,
+    sparsify: Annotated[bool | None, Option(help="The default is both on a GPU, and off on a CPU.")] = None,
+    attention: Annotated[Attention, Option(help="thinbit and 8bit apply to the fused rows.")] = Attention.auto,
+    budget: Annotated[
+        float | None, Option(callback=not_negative, help="Relative error, for auto. The default is 0.05.")
+    ] = None,
+    size: Annotated[
+        int | None, Option(min=16, max=MAX_PIXELS, help="Height and width. The default is the model's.")
+    ] = None,
+    steps: options.Steps = None,
+    prompts: options.ImagePrompts = None,
+    call_options: options.CallOptions = None,
+    images: Annotated[bool, Option("--images", help="Write each row's image beside the untouched one.")] = False,
+    out: Out = OUT,
+    device: Device = None,
+    dtype: Floats = Dtype.bfloat16,
+    json: Json = False,
+) -> None:
+    """Time, memory and error of a denoising step for each scheme and switch. With real weights, also PSNR.
+
+    For random weights, MODEL is pixart-sigma or flux-dev.
+
+    Example: thinbit bench diffusion pixart-sigma --scheme float --scheme fp8+fp8 --batch 1 --batch 4
+    """
+    results, arguments = _start(context, given(locals()))
+    from thinbit.bench.diffusion import Job, run
+    from thinbit.cli import bench_summaries
+
+    run(results, Job(**arguments))
+    bench_summaries.diffusion(results).show(json)
+
+
+def _start(context: Context, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Makes empty `Results` from the arguments that all benchmarks share. Also returns the other arguments."""
+    from thinbit.bench.common import Results
+
+    stem = arguments.pop("out") / context.command.name
+    device, dtype = arguments.pop("device", None), arguments.pop("dtype").value
+    return Results(stem, device, dtype, reword=partial(with_flags, command=context.command)), arguments

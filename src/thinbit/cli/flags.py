@@ -1,51 +1,39 @@
-"""The library names its own arguments. On the command line, a message must name the flags."""
+"""Respells the Python arguments in a message as the flags of the command that is running.
+
+Only identifiers are matched, never the wording around them. A message can name an argument in four ways:
+in backticks, as a `snake_case` word, as the subject before its first colon, or as `name=value`.
+"""
 
 import re
+from typing import Any
 
-FLAGS = {
-    "max_bytes": "--max-size",
-    "bits": "--bits",
-    "time_limit": "--time-limit",
-    "skip": "--skip",
-    "kv_cache": "--kv-cache",
-    "max_new_tokens": "--new-tokens",
-    "temperature": "--temperature",
-    "top_k": "--top-k",
-    "top_p": "--top-p",
-    "ids": "MODEL",
-}
-PIPELINE_FLAGS = {
-    "text_encoder": "--text-encoder",
-    "prompts": "--prompt",
-    "call_options": "--call-option",
-    "images": "--images",
-}
-OWN_FLAGS = {
-    "tune": PIPELINE_FLAGS,
-    "quantize": PIPELINE_FLAGS,
-    "bench": PIPELINE_FLAGS,
-    "generate": {"max_new_tokens": "--max-new-tokens", "ids": "--prompt"},
-    "train-tune": {
-        "micro_batches": "--micro-batch",
-        "contexts": "--context",
-        "precisions": "--precision",
-        "tokens": "--tokens",
-        "price": "--price",
-        "trial_timeout": "--trial-timeout",
-        "max_memory": "--max-memory",
-        "peak_tflops": "--peak-tflops",
-        "device": "--device",
-        "repo": "--push-to-hub",
-    },
-}
-FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
-# Inside a sentence, only a name with an underscore is surely an argument, and only if it is no part of a path.
-NAME = re.compile(r"^\w+(?=:)|(?<= )\w+_\w+(?=[.,]?(?: |$))")
+RENAMED = {"max_new_tokens": "--new-tokens", "fold": "--no-fold", "repo": "--push-to-hub"}
+RENAMED |= {"micro_batches": "--micro-batch", "contexts": "--context", "precisions": "--precision"}
+"""For a command that has no parameter or flag of the argument's name."""
+SUBJECTS = "ids|bits|skip|temperature|prompts|images|contexts|precisions|tokens|price|device|repo"
+"""Any other plain word before a colon may be the name of a folder or a layer."""
+NAME = re.compile(rf"`(\w+)`|^({SUBJECTS}|\w+_\w+)(?=:)|(?<= )(\w+_\w+)(?=[.,]?(?: |$))")
+KEYWORD = re.compile(r"(, or pass )?\b(\w+)=(?:True|'([\w-]+)'|([\[{]?\.\.\.[\]}]?))(?: to the [A-Z]\w+)?")
 
 
-def with_flags(message: str, command: str) -> str:
-    flags = FLAGS | OWN_FLAGS.get(command, {})
-    message = message.replace(FP8_ADVICE, ", or pass --kv-cache fp8" if command in ("generate", "bench") else "")
-    message = message.replace("fresh=True", "--fresh")
-    message = message.replace("call_options={...}", "--call-option NAME=VALUE").replace("prompts=[...]", "--prompt")
-    return NAME.sub(lambda name: flags.get(name[0], name[0]), message).replace("skip=[...]", "--skip NAME")
+def with_flags(message: str, command: Any) -> str:
+    """`command` is typer's. An alternative that it has no flag for, ", or pass name=value", is left out."""
+    options = {key: each for each in command.params for key in (each.name, *each.opts)}
+
+    def flag_of(name: str) -> str | None:
+        if name == "ids":
+            return "--prompt" if command.name == "generate" else "MODEL"
+        keys = (name, f"--{name.replace('_', '-')}", RENAMED.get(name))
+        return next((options[key].opts[0] for key in keys if key in options), None)
+
+    def keyword(match: re.Match[str]) -> str:
+        alternative, name, value, placeholder = match.groups(default="")
+        flag = flag_of(name)
+        if flag is None:
+            return "" if alternative else match[0]
+        if placeholder:
+            value = options[flag].metavar or ""
+        return f"{alternative}{flag} {value}".rstrip()
+
+    message = KEYWORD.sub(keyword, message)
+    return NAME.sub(lambda match: flag_of(match[1] or match[2] or match[3]) or match[0], message)

@@ -1,12 +1,17 @@
 """The options that several commands share, and the parsers of their values."""
 
+import json
 import math
 import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer import Option
+
+from thinbit.errors import ThinbitError
+from thinbit.files import json_safe
 
 MAX_SIDE = 1 << 24
 MAX_BATCH = 4096
@@ -23,12 +28,6 @@ class Dtype(StrEnum):
 class KvCache(StrEnum):
     float = "float"
     fp8 = "fp8"
-
-
-class Effort(StrEnum):
-    fast = "fast"
-    normal = "normal"
-    best = "best"
 
 
 class Format(StrEnum):
@@ -53,22 +52,54 @@ def not_negative(value: float | None) -> float | None:
     return value
 
 
+def given(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A command's `locals()` as its recipe's arguments, which have the same names. None keeps the recipe's default."""
+    arguments = {name: value for name, value in parameters.items() if value is not None}
+    if "call_options" in arguments:
+        arguments["call_options"] = _call_options(arguments["call_options"])
+    if arguments.pop("no_fold", False):
+        arguments["fold"] = False
+    return {name: value for name, value in arguments.items() if name not in ("json", "context")}
+
+
+def _call_options(texts: list[str]) -> dict[str, Any]:
+    """Parses each NAME=VALUE. A value is JSON, one of Python's three constants, or else text."""
+    options: dict[str, Any] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise ThinbitError(f"--call-option: '{text}' is not NAME=VALUE, such as guidance_scale=3.5.")
+        if name in options:
+            raise ThinbitError(f"--call-option: {name} is given twice. Keep one.")
+        try:
+            options[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        except ValueError:
+            options[name] = value
+        if json_safe(options[name]) != options[name]:
+            raise ThinbitError(f"--call-option: {value} is not a finite number. Give one.")
+    return options
+
+
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or an earlier checkpoint to replace.")]
-Text = Annotated[Path | None, typer.Option(metavar="FILE", help="Plain text, or JSON Lines with a 'text' field.")]
-Skip = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A layer or glob to leave in float. Repeatable.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... The default is the GPU if there is one.")]
-Precision = Annotated[
-    Dtype | None, typer.Option("--dtype", help="The default is the stored one, if the device has it.")
-]
-TextEncoder = Annotated[str | None, typer.Option(metavar="SCHEME", help="For a pipeline's text encoders: int8, ...")]
-Pixels = Annotated[int | None, typer.Option(min=1, max=MAX_PIXELS, help="In pixels. The default is the pipeline's.")]
-Floats = Annotated[Dtype, typer.Option("--dtype", help="Of the floats.")]
-Results = Annotated[Path, typer.Option(metavar="DIR", help="Gets the results as JSON, CSV and a plot.")]
+Out = Annotated[Path, Option(metavar="DIR", help="A new or empty folder, or an earlier checkpoint to replace.")]
+Text = Annotated[Path | None, Option(metavar="FILE", help="Plain text, or JSON Lines with a 'text' field.")]
+Skip = Annotated[list[str] | None, Option(metavar="NAME", help="A layer or glob to leave in float. Repeatable.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ... The default is the GPU if there is one.")]
+Precision = Annotated[Dtype | None, Option(help="The default is the stored one, if the device has it.")]
+TextEncoder = Annotated[str | None, Option(metavar="SCHEME", help="For a pipeline's text encoders: int8, ...")]
+Pixels = Annotated[int | None, Option(min=1, max=MAX_PIXELS, help="In pixels. The default is the pipeline's.")]
 NoFold = Annotated[
-    bool, typer.Option("--no-fold", help="Calibrate without rescaling channels, so that float adapters still fit.")
+    bool, Option("--no-fold", help="Calibrate without AWQ or SmoothQuant scaling, so float adapters still fit.")
 ]
-Saved = Annotated[Format | None, typer.Option("--format", help="vLLM and SGLang open compressed-tensors.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
-Cache = Annotated[KvCache, typer.Option("--kv-cache", help="fp8 rounds keys and values, to save memory.")]
-Batch = Annotated[int | None, typer.Option(min=1, max=MAX_BATCH, help="Prompts at once. The default is 1.")]
+Saved = Annotated[Format | None, Option(help="vLLM and SGLang open compressed-tensors.")]
+Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
+Cache = Annotated[KvCache, Option(help="fp8 quantizes keys and values, to save memory.")]
+Batch = Annotated[int | None, Option(min=1, max=MAX_BATCH, help="Prompts at once. The default is 1.")]
+Steps = Annotated[int | None, Option(min=1, help="Denoising steps. The default is the pipeline's.")]
+CallOptions = Annotated[
+    list[str] | None, Option("--call-option", metavar="NAME=VALUE", help="An argument of the pipeline. Repeatable.")
+]
+ImagePrompts = Annotated[
+    list[str] | None, Option("--prompt", help="For a pipeline. Repeatable; the last is compared. Four are built in.")
+]
+Tokens = Annotated[int | None, Option(min=64, help="About how many tokens to evaluate on. The default is 4096.")]

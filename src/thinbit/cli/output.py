@@ -1,12 +1,13 @@
-"""A command's results, for people and as JSON, or the one line that says why there are none."""
+"""Prints a command's results, as lines or as JSON, or the one line that says why there are none."""
 
 import json
-import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from thinbit.errors import ThinbitError
+from thinbit.files import json_safe
 
 
 @dataclass(frozen=True)
@@ -15,15 +16,18 @@ class Output:
     data: dict[str, Any]
     failure: str | None = None
     """Why some results are missing. The others are still shown."""
+    remarks: Sequence[str] = ()
+    """Follow the lines, on stderr."""
 
     def show(self, as_json: bool) -> None:
-        if as_json:  # JSON has no inf or NaN
-            data = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in self.data.items()}
-            print(json.dumps(data, indent=1))
-        elif self.lines:
-            print("\n".join(self.lines))
+        if as_json:
+            print(json.dumps(json_safe(self.data), indent=1), flush=True)
+        else:
+            for line in self.lines:
+                print(line, flush=True)
+            for remark in self.remarks:
+                print(f"[{remark}]", file=sys.stderr)
         if self.failure:
-            sys.stdout.flush()
             raise ThinbitError(self.failure)
 
 

@@ -81,7 +81,7 @@ class QuantExperts(Marked):
         if not self.has_gate:
             result = self.act_fn(hidden)
         elif self.down.is_direct(hidden) and _is_swiglu(self):
-            from thinbit.kernels.decoding.run import swiglu
+            from thinbit.kernels.elementwise.swiglu import swiglu
 
             with torch.cuda.device(hidden.device):
                 result = swiglu(*hidden.contiguous().chunk(2, 1))

@@ -1,1 +1,1 @@
-"""What `thinbit tune` and `thinbit quantize` do, callable from Python."""
+"""What `thinbit tune`, `quantize`, `eval` and `generate` do. Messages put an argument's name in backticks."""

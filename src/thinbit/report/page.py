@@ -18,7 +18,7 @@ SHADED_DECADES = 3
 
 
 def render(name: str, plan: Plan, findings: Findings, about: Sequence[str]) -> bytes:
-    """`about` says what was timed and judged."""
+    """`about` says what was timed and evaluated."""
     assert plan.result is not None
     errors = [error for row in findings.errors.values() for error in row.values() if 0 < error < math.inf]
     worst = max(errors, default=1.0)
@@ -26,11 +26,11 @@ def render(name: str, plan: Plan, findings: Findings, about: Sequence[str]) -> b
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
-        "size": lambda nbytes: "" if nbytes is None else tables.size(nbytes),
-        "number": lambda value, style: "" if value is None else format(value, style),
+        "size": lambda nbytes: tables.cell(nbytes, "bytes"),
+        "number": tables.cell,
         "route": describe,
         "winner": winner,
-        "fastest_first": lambda timings: sorted(timings, key=lambda t: (t.microseconds is None, t.microseconds or 0)),
+        "fastest_first": tables.fastest_first,
         "shade": lambda error: 0.6 * min(1, max(0, 1 + math.log10(error / worst) / SHADED_DECADES)) if error else 0,
     }
     template = environment.from_string(resources.files("thinbit.report").joinpath("page.html").read_text("utf-8"))

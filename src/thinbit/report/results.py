@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinbit.files import json_bytes, write_together
+from thinbit.files import json_bytes, json_safe, write_together
 
 FORMULA = ("=", "+", "-", "@")
 Bars = Mapping[str, Mapping[str, float]]
@@ -20,10 +20,9 @@ def write(
     table = io.StringIO()
     writer = csv.DictWriter(table, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    for row in rows:
-        writer.writerow({key: _cell(value) for key, value in row.items()})
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
     contents = {
-        ".json": json_bytes({**facts, "results": rows}),
+        ".json": json_bytes(json_safe({**facts, "results": rows})),
         ".csv": table.getvalue().encode(),
         ".png": plot(bars, label, facts["device"], baseline),
     }

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from thinbit.kernels.gemm.registry import describe
-from thinbit.measure.cache import Entry, winner
+from thinbit.measure.cache import Entry, Timing, winner
 from thinbit.nn.plan import Layer, Plan, Result, format_table
 
 SCORES = {
@@ -23,6 +24,27 @@ def size(nbytes: float) -> str:
     return f"{nbytes / scale:.{2 if unit == 'GB' else 1}f} {unit}"
 
 
+def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any]) -> list[str]:
+    """`columns` maps a key to its style, or to a heading and a style. See `cell`."""
+    columns = {key: (key, column) if isinstance(column, str) else column for key, column in columns.items()}
+    cells = [[cell(row[key], style) for key, (_, style) in columns.items()] for row in rows]
+    numbers = [index for index, (_, style) in enumerate(columns.values()) if style != "s"]
+    return format_table([[heading for heading, _ in columns.values()], *cells], right=numbers)
+
+
+def cell(value: Any, style: str) -> str:
+    """A style is one of `format`'s, "bytes", or "ms" for a value in seconds."""
+    if value is None:
+        return ""
+    if style == "ms":
+        return f"{value * 1e3:,.1f}"
+    return size(value) if style == "bytes" else format(value, style)
+
+
+def fastest_first(timings: Sequence[Timing]) -> list[Timing]:
+    return sorted(timings, key=lambda timing: (timing.microseconds is None, timing.microseconds))
+
+
 def plan_summary(plan: Plan) -> list[str]:
     """One row for all the layers that got the same treatment."""
     groups: dict[tuple[str, str, str], list[Layer]] = defaultdict(list)
@@ -31,21 +53,18 @@ def plan_summary(plan: Plan) -> list[str]:
     rows = [("scheme", "layers", "size", "kernel", "note")]
     for (scheme, kernels, reason), layers in sorted(groups.items(), key=lambda item: -len(item[1])):
         rows.append((scheme, str(len(layers)), size(sum(layer.bytes or 0 for layer in layers)), kernels, reason))
-    return [*format_table(rows, right=(1, 2)), *plan.notes]
+    attention = [f"Attention: {plan.attention}."] if plan.attention else []
+    return [*format_table(rows, right=(1, 2)), *plan.notes, *attention]
 
 
 def float_beside_tuned(result: Result, dtype: str, amount: int, unit: str) -> list[str]:
     """`amount` is how many `unit`s one run of the workload handles."""
     assert result.seconds and result.float_seconds
     budget = "budget lifted" if result.budget is None else f"budget {result.budget:g}"
+    float_speed, speed = amount / result.float_seconds, amount / result.seconds
     rows = [
         ("", f"float ({dtype})", "tuned", ""),
-        (
-            f"speed, {unit}/s",
-            f"{amount / result.float_seconds:,.1f}",
-            f"{amount / result.seconds:,.1f}",
-            f"{result.float_seconds / result.seconds:.2f}x",
-        ),
+        (f"speed, {unit}/s", f"{float_speed:,.1f}", f"{speed:,.1f}", f"{speed / float_speed:.2f}x"),
         ("size", size(result.float_bytes), size(result.bytes), f"{result.bytes / result.float_bytes:.2f}x"),
         (result.metric, "0", "not finite" if result.error is None else f"{result.error:.4f}", budget),
     ]
@@ -68,8 +87,8 @@ def cache_entries(entries: Sequence[Entry]) -> list[str]:
             traits += [f"{shape.chosen} of {shape.experts} {shape.implementation}"] if shape.experts else []
             lines.append(f"{shape.rows} x {shape.in_features} -> {shape.out_features}, {', '.join(traits)}")
             rows = [("scheme", "kernel", "us", "")]
-            for timing in sorted(entry.timings, key=lambda t: (t.microseconds is None, t.microseconds)):
-                time = "" if timing.microseconds is None else f"{timing.microseconds:,.1f}"
+            for timing in fastest_first(entry.timings):
+                time = cell(timing.microseconds, ",.1f")
                 rows.append((timing.scheme, timing.kernel, time, "winner" if timing is best else timing.refusal or ""))
             lines += [*(f"  {line}" for line in format_table(rows, right=(2,))), ""]
     return lines

@@ -1,0 +1,102 @@
+"""The results of `tune`, `quantize`, `eval` and `generate`, as lines and as JSON."""
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from thinbit.cli.output import Output
+from thinbit.io.checkpoint.writers import COMPRESSED
+from thinbit.io.folder import PLAN
+from thinbit.recipes.evaluate import Evaluation
+from thinbit.recipes.generate import Generation
+from thinbit.recipes.job import Job, Kind, Saved
+from thinbit.recipes.tune import TunedPipeline, TunedTextModel, TuneJob
+from thinbit.report import tables
+
+UNITS = {Kind.LANGUAGE_MODEL: "tokens", Kind.ENCODER: "texts", Kind.PIPELINE: "steps"}
+NO_LOOPS = {"workload": None, "loop": None, "float_loop": None, "notes": ()}
+OWN_TEXT = "text that the model wrote; --text gives a perplexity that others can compare"
+
+
+def tuned(job: TuneJob, tuned: TunedTextModel | TunedPipeline) -> Output:
+    plan, unit = tuned.saved.plan, UNITS[tuned.saved.kind]
+    result = plan.result
+    assert result and result.seconds and result.float_seconds
+    ending, data = _saved(job, tuned.saved)
+    data |= asdict(result) | {"elapsed": tuned.elapsed, "unit": f"{unit}/s"}
+    data |= {"speed": tuned.amount / result.seconds, "float_speed": tuned.amount / result.float_seconds}
+    about, plan_file, failure = list(tuned.about), job.out / PLAN, None
+    if isinstance(tuned, TunedPipeline):
+        plan_file = job.out / "transformer" / PLAN
+        data |= {"psnr": tuned.psnr, "images": job.images, "call_options": tuned.call_options}
+    else:
+        failure = tuned.report_failure
+        report = None if failure else job.report
+        data |= {"bits": tuned.bits, "effort": tuned.effort, "report": report}
+        data |= asdict(tuned.loops) if tuned.loops else NO_LOOPS
+        if tuned.bits:
+            about.insert(0, f"{tuned.bits:.2f} bits a weight, over the layers that may be quantized.")
+        if report:
+            about.append(f"The report is in {report}.")
+    took = (
+        f"{result.device}; {result.kernels_timed} kernels timed; {tuned.elapsed:.0f} s. Each layer is in {plan_file}."
+    )
+    comparison = tables.float_beside_tuned(result, tuned.dtype, tuned.amount, unit)
+    return Output([*tables.plan_summary(plan), "", took, *about, "", *comparison, "", *ending], data, failure)
+
+
+def quantized(job: Job, saved: Saved) -> Output:
+    ending, data = _saved(job, saved)
+    if saved.kind is not Kind.PIPELINE:
+        ending.insert(0, f"{tables.size(saved.float_bytes)} -> {tables.size(saved.bytes)}")
+        data |= {"notes": saved.notes, "streamed": saved.streamed}
+    return Output([*tables.plan_summary(saved.plan), *saved.notes, "", *ending], data)
+
+
+def _saved(job: Job, saved: Saved) -> tuple[list[str], dict[str, Any]]:
+    """The last lines of both commands, and the JSON that they share."""
+    out, lines = str(job.out), []
+    data = {"out": out, "bytes": saved.bytes, "float_bytes": saved.float_bytes, "plan": saved.plan.to_dict()}
+    load = f"thinbit.load({out!r}, device={str(saved.device)!r})"
+    if saved.kind is Kind.PIPELINE:
+        before, after = saved.float_pipeline_bytes, saved.pipeline_bytes
+        lines.append(f"The whole pipeline: {tables.size(before)} -> {tables.size(after)}")
+        data |= {"pipeline_bytes": after, "float_pipeline_bytes": before, "notes": saved.plan.notes}
+        command = f"pipeline = {load}; thinbit.diffusion.optimize(pipeline)"
+    elif saved.format == COMPRESSED:
+        command = shlex.join(["vllm", "serve", out])
+    elif saved.kind is Kind.LANGUAGE_MODEL:
+        device = ["--device", job.device] if job.device else []
+        command = shlex.join(["thinbit", "generate", out, "--prompt", "Why is the sky blue?", *device])
+    else:
+        command = f"model = {load}"
+    return [*lines, f"Run it: {command}"], {"run": command, **data}
+
+
+def evaluated(model: str, text: Path | None, result: Evaluation, notes: list[str]) -> Output:
+    against = f" against {result.reference}" if result.reference else ""
+    source = text or (OWN_TEXT if result.causal else "the built-in sample")
+    lines = [f"{model}{against}, in {result.dtype}, on {source}", *tables.scores(result.scores), *notes]
+    data = {"model": model, "reference": result.reference, "text": text, "dtype": result.dtype, "notes": notes}
+    return Output(lines, data | result.scores)
+
+
+def generated(prompts: list[str], result: Generation) -> Output:
+    """A single answer has no lines, since it was streamed."""
+    answers = list(zip(prompts, result.answers, strict=True))
+    lines, data = [], asdict(result.answers[0])
+    if len(answers) > 1:
+        lines = ["\n\n".join(f"> {prompt}\n{answer.text}" for prompt, answer in answers)]
+        data = {"answers": [{"prompt": prompt, **asdict(answer)} for prompt, answer in answers]}
+    data |= {"tokens_per_second": result.tokens_per_second, "loop": result.loop}
+    data |= {"notes": [*result.slow_layers, *result.notes]}
+    data |= {"startup_seconds": result.startup_seconds, "first_token_seconds": result.first_token_seconds}
+    count = sum(len(answer.tokens) for answer in result.answers)
+    remarks = [
+        f"{count} tokens, {result.tokens_per_second:.1f} tokens/s, {result.loop} loop",
+        f"start-up {result.startup_seconds:.1f} s, first token {result.first_token_seconds * 1e3:,.1f} ms",
+        *(f"slow: a layer {reason}" for reason in result.slow_layers),
+        *result.notes,
+    ]
+    return Output(lines, data, remarks=remarks)

@@ -1,0 +1,240 @@
+"""Measures, quantizes, verifies and saves the fastest text model or pipeline inside an accuracy budget."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from thinbit.autotune.arguments import make_job, open_sites
+from thinbit.autotune.autoquant import BUDGET, apply_decision, decide
+from thinbit.autotune.curve import Findings, survey
+from thinbit.autotune.pipeline import analyze
+from thinbit.diffusion import optimize
+from thinbit.diffusion.compare import image_path, last_psnr
+from thinbit.errors import ThinbitError, first_line
+from thinbit.files import as_path, check_writable, write_bytes
+from thinbit.formats.schemes import parse
+from thinbit.io.checkpoint.exporting import outline_of
+from thinbit.io.checkpoint.writers import COMPRESSED, OWN, Servable
+from thinbit.io.data import read_documents
+from thinbit.io.pipeline_source import open_pipeline
+from thinbit.io.text_model import TextModel, open_model
+from thinbit.nn.plan import ATTRIBUTE, Plan
+from thinbit.nn.record import dtype_name
+from thinbit.nn.sites import find_sites, model_bytes
+from thinbit.recipes.data import Data, gather
+from thinbit.recipes.effort import Effort
+from thinbit.recipes.images import call_options, disable_binning
+from thinbit.recipes.job import Job, Saved, component_bytes, save_pipeline, save_text_model
+from thinbit.recipes.workload import Decoding, Loops, Workload
+from thinbit.report import page
+
+PROMPT_TOKENS = 16
+NEW_TOKENS = {"cpu": 32, "cuda": 128}
+OWN_TEXT_SHARE = 0.8
+"""The share of the budget for a model that is verified only on its own text. The rest is a margin for other text."""
+OWN_KERNELS = "The times are of thinbit's kernels. The server has its own, so measure its speed there."
+TOO_SHORT = "The text was too short to calibrate on, so the weights were quantized without data."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneJob(Job):
+    budget: float | None = None
+    time_limit: float | None = None
+    schemes: Sequence[str] | None = None
+    # For text models
+    max_bytes: int | None = None
+    bits: float | None = None
+    report: Path | None = None
+    server: str | None = None
+    batch: int | None = None
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    # For pipelines
+    prompts: Sequence[str] | None = None
+    steps: int | None = None
+    height: int | None = None
+    width: int | None = None
+    call_options: Mapping[str, Any] | None = None
+    images: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuned:
+    saved: Saved
+    dtype: str
+    amount: int
+    """The tokens, texts or denoising steps in one timed run."""
+    about: list[str]
+    """Says what was timed."""
+    elapsed: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunedTextModel(Tuned):
+    bits: float | None
+    effort: Effort
+    loops: Loops | None
+    """None for an encoder."""
+    report_failure: str | None
+    """Why the report could not be written. The model is saved all the same."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunedPipeline(Tuned):
+    psnr: float | None
+    """In dB. It is inf for identical latents, and NaN for ones that are not finite."""
+    call_options: dict[str, Any]
+
+
+def tune(job: TuneJob) -> TunedTextModel | TunedPipeline:
+    start = time.monotonic()
+    is_pipeline = job.validate()
+    for scheme in job.schemes or ():
+        parse(scheme)
+    return _tune_pipeline(job, start) if is_pipeline else _tune_text_model(job, start)
+
+
+def _tune_pipeline(job: TuneJob, start: float) -> TunedPipeline:
+    options = call_options(job.call_options, steps=job.steps, height=job.height, width=job.width)
+    if job.images and image_path(job.images).resolve().is_relative_to(as_path(job.out).resolve()):
+        raise ThinbitError("`images`: is inside `out`, which holds only the checkpoint. Choose a file outside it.")
+    pipeline = open_pipeline(job.model, job.device, job.dtype)
+    if job.height or job.width:
+        disable_binning(pipeline, options)
+    float_sizes = component_bytes(pipeline)
+    plan = optimize(
+        pipeline,
+        "auto",
+        text_encoder=job.text_encoder,
+        skip=job.skip,
+        budget=job.budget,
+        schemes=job.schemes,
+        time_limit=_time_left(job, start),
+        prompts=job.prompts,
+        call_options=options,
+        images=job.images,
+    )
+    return TunedPipeline(
+        saved=save_pipeline(pipeline, job.out, plan, float_sizes),
+        dtype=dtype_name(pipeline.transformer.dtype),
+        amount=1,
+        about=["Speed and size are the transformer's. Float runs the optimized step too."],
+        elapsed=time.monotonic() - start,
+        psnr=last_psnr(pipeline.transformer),
+        call_options=options,
+    )
+
+
+def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
+    if job.report:
+        _check_report(job, job.report)
+    documents = read_documents(job.text) if job.text else None
+    opened = open_model(job.model, job.device, job.dtype)
+    model, effort = opened.model, job.effort or Effort.normal
+    float_bytes = model_bytes(model)
+    open_sites(model, find_sites(model, job.skip))  # refuses a model that cannot be tuned before any text is generated
+    format = job.format or (COMPRESSED if job.server else OWN)
+    refusal = None
+    if job.server or format == COMPRESSED:
+        refusal = Servable(outline_of(model), job.skip).offer(served=bool(job.server))
+    workload = _workload(job, opened)
+
+    data = gather(opened, documents, effort)
+    if workload and data.ids is not None:
+        amount = workload.batch * workload.new_tokens
+        with opened.running():
+            decoding = Decoding(model, workload, data.ids)
+    else:
+        amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
+    share = OWN_TEXT_SHARE if opened.causal and not documents else 1.0
+    plan, bits, findings = _search(job, model, data, decoding, refusal, share, _time_left(job, start))
+
+    loops = decoding.loops() if decoding else None
+    saved = save_text_model(opened, job.out, format, plan, float_bytes)
+    about = loops.describe() if loops else [f"Timed on {amount} texts."]
+    about += [OWN_KERNELS, *saved.notes] if job.server else saved.notes
+    failure = None
+    if job.report and findings:
+        default_text = "its own text" if opened.causal else "a sample"
+        evaluated = f"Evaluated on {job.text.name if job.text else default_text}."
+        try:
+            as_path(job.report).parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(as_path(job.report), page.render(job.model, plan, findings, [*about, evaluated]))
+        except OSError as error:
+            failure = (
+                f"`report`: {job.report} cannot be written ({first_line(error)}). The tuned model is in {job.out}."
+            )
+    return TunedTextModel(
+        saved=saved,
+        dtype=dtype_name(model.dtype),
+        amount=amount,
+        about=about,
+        elapsed=time.monotonic() - start,
+        bits=bits,
+        effort=effort,
+        loops=loops,
+        report_failure=failure,
+    )
+
+
+def _search(
+    job: TuneJob, model: Any, data: Data, decoding: Decoding | None, refusal: Any, share: float, seconds: float | None
+) -> tuple[Plan, float | None, Findings | None]:
+    """Quantizes the model within `share` of the budget. Also returns the bits a weight, and the report's data."""
+    budget = float(BUDGET) if job.budget is None and job.bits is None else job.budget
+    tuning = make_job(
+        model,
+        data.evaluation,
+        workload=decoding,
+        max_bytes=job.max_bytes,
+        bits=job.bits,
+        calibration=data.calibration,
+        fold=job.fold,
+        time_limit=seconds,
+        schemes=job.schemes,
+        skip=job.skip,
+        refusal=refusal,
+    )
+    reporting = job.report is not None
+    analysis = analyze(tuning, estimate_errors=budget != math.inf or reporting, every_option=reporting)
+    decision = decide(analysis, budget and budget * share, cap_first=job.budget is None)
+    findings = survey(analysis, decision) if job.report else None
+    bits = tuning.size.bits_of(decision.chosen.assignment)
+    plan = apply_decision(analysis, decision)
+    if data.calibration is None and job.effort is not Effort.fast and decision.chosen.assignment:
+        plan = replace(plan, notes=(*plan.notes, TOO_SHORT))
+    if plan.result and plan.result.budget is not None:
+        plan = replace(plan, result=replace(plan.result, budget=budget))  # the whole budget, not its share
+    setattr(model, ATTRIBUTE, plan)
+    return plan, bits, findings
+
+
+def _workload(job: TuneJob, opened: TextModel) -> Workload | None:
+    """None for an encoder."""
+    sizes = {"batch": job.batch, "prompt_tokens": job.prompt_tokens, "new_tokens": job.new_tokens}
+    if opened.causal:
+        device = opened.model.device
+        default = Workload(prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS.get(device.type, NEW_TOKENS["cpu"]))
+        return default.fit(opened.model, device, **sizes)
+    for name, value in sizes.items():
+        if value:
+            raise ThinbitError(f"`{name}`: {job.model} is an encoder, which generates nothing. It is timed on `text`.")
+    return None
+
+
+def _time_left(job: TuneJob, start: float) -> float | None:
+    return None if job.time_limit is None else max(0.0, job.time_limit - (time.monotonic() - start))
+
+
+def _check_report(job: TuneJob, report: Path) -> None:
+    file, out = as_path(report), as_path(job.out).resolve()
+    if file.is_dir() or out.is_relative_to(file.resolve()):
+        raise ThinbitError(f"`report`: {report} is a folder. Name a file, such as report.html.")
+    if file.resolve().is_relative_to(out):
+        raise ThinbitError(f"`report`: {report} is inside `out`, which holds only the checkpoint. Put it beside it.")
+    if file.suffix.lower() not in (".html", ".htm") or (job.text and file.resolve() == as_path(job.text).resolve()):
+        raise ThinbitError(f"`report`: {report} must end in .html, and must not be an input. Name another file.")
+    check_writable(file.parent)

@@ -1,0 +1,111 @@
+"""The generation that is timed: its sizes, fitted to the model and the device, and a runner for the autotuner."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.errors import ThinbitError
+from thinbit.llm import llama
+from thinbit.llm.generator import Generator, told_by_notes
+from thinbit.llm.kv_cache import cache_bytes
+from thinbit.llm.prompts import context_length
+from thinbit.progress import bar
+from thinbit.report.tables import size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    batch: int = 1
+    prompt_tokens: int = 32
+    new_tokens: int = 200
+    kv_cache: str = "float"
+
+    def __str__(self) -> str:
+        cache = ", fp8 KV cache" if self.kv_cache == "fp8" else ""
+        return f"batch {self.batch}, {self.prompt_tokens} prompt and {self.new_tokens} new tokens{cache}"
+
+    def fit(self, model: Any, device: torch.device, **sizes: int | None) -> "Workload":
+        """A size that is given is kept or refused. The others are this workload's, shrunk to fit the context."""
+        batch, prompt_tokens, new_tokens = sizes.get("batch"), sizes.get("prompt_tokens"), sizes.get("new_tokens")
+        context = context_length(model) or 1 << 30
+        room = context - new_tokens if new_tokens else context // 2
+        prompt = prompt_tokens or max(1, min(self.prompt_tokens, room))
+        new = new_tokens or max(1, min(self.new_tokens, context - prompt))
+        if prompt + new > context:
+            names = " or ".join(f"`{name}`" for name in ("prompt_tokens", "new_tokens") if sizes.get(name))
+            advice = f"Lower {names}." if names else "Check its config."
+            raise ThinbitError(
+                f"{prompt} prompt and {new} new tokens exceed the model's context of {context}. {advice}"
+            )
+        fitted = replace(self, batch=batch or self.batch, prompt_tokens=prompt, new_tokens=new)
+        advice = "Lower `batch`, `prompt_tokens` or `new_tokens`."
+        check_fits("the KV cache", fitted.kv_cache_bytes(model) or 0, device, advice)
+        return fitted
+
+    def kv_cache_bytes(self, model: Any) -> int | None:
+        """None where transformers keeps the cache."""
+        if llama.obstacle(model):
+            return None
+        length = self.prompt_tokens + self.new_tokens
+        return cache_bytes(llama.describe(model), self.batch, length, fp8=self.kv_cache == "fp8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loops:
+    """The decoding loops that ran a workload, tuned and in float, and why either is not the fastest one."""
+
+    workload: Workload
+    loop: str
+    float_loop: str
+    notes: tuple[str, ...]
+
+    def describe(self) -> list[str]:
+        other = "" if self.loop == self.float_loop else f", and float in the {self.float_loop} loop"
+        return [f"Timed at {self.workload}, in the {self.loop} loop{other}.", *self.notes]
+
+
+class Decoding:
+    """Runs a workload for the autotuner. One Generator serves every run, since it caches a CUDA graph for each plan.
+
+    A Generator knows only its last loop, which may be a losing plan's or the one that hooks force. So the float and
+    the tuned model each get a run of their own.
+    """
+
+    def __init__(self, model: Any, workload: Workload, ids: Tensor) -> None:
+        # A prompt that is longer than its row of `ids` continues into the next row, and wraps around at the end.
+        indices = torch.arange(workload.batch)[:, None] * ids.shape[1] + torch.arange(workload.prompt_tokens)
+        self._prompts = ids.cpu().flatten()[indices % ids.numel()]
+        self._workload = workload
+        with told_by_notes():
+            self._generator = Generator(model)
+        self._float_loop, self._float_notes = self._loop()
+
+    def __call__(self, _: object = None) -> None:
+        with told_by_notes():
+            self._generator.generate(self._prompts, self._workload.new_tokens, stop_tokens=())
+
+    def loops(self) -> Loops:
+        """Call it once the model is tuned."""
+        loop, notes = self._loop()
+        notes += tuple(f"In float: {note}" for note in self._float_notes if note not in notes)
+        return Loops(workload=self._workload, loop=loop, float_loop=self._float_loop, notes=notes)
+
+    def _loop(self) -> tuple[str, tuple[str, ...]]:
+        with bar("Running the workload"):
+            self()
+        return self._generator.loop, self._generator.notes
+
+
+def check_fits(what: str, nbytes: int, device: torch.device, advice: str) -> None:
+    """Checks before allocating, since the system may overcommit memory and then kill the process."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    elif device.type == "cpu" and hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if nbytes > memory:
+        raise ThinbitError(f"{what} takes {size(nbytes)}, and {device} has {size(memory)} of memory. {advice}")
