@@ -16,7 +16,7 @@ def test_a_compiled_sweep(tmp_path):
     assert [(trial.status, trial.compiled, trial.fused) for trial in sweep.trials] == [("ok", True, False)] * 2, sweep
 
 
-def test_a_fused_sweep_with_its_retry_and_its_products(tmp_path):
+def test_a_fused_sweep_with_its_retry_and_its_gemms(tmp_path):
     sweep = thinbit.train.tune(small_config(tmp_path), micro_batches=4, contexts=256, precisions="fp8", out=tmp_path)
     results = sweep.to_dict()
     assert all(trial.ok and 0 < trial.mfu_without_attention < trial.mfu < 2 for trial in sweep.trials), sweep

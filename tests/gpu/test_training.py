@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from training_reference import RECIPES, assert_near, emulate, gradients, products
 
 import thinbit
-from thinbit.kernels.training.backend import why_emulated
+from thinbit.kernels.training_backend import why_emulated
 from thinbit.train.attention import NOTE
 
 pytestmark = pytest.mark.skipif(
@@ -18,22 +18,24 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("name", cases.FORMATS)
-@pytest.mark.parametrize("source", cases.SOURCES)
-def test_casts_match_their_twins(source, name):
+@pytest.mark.parametrize("prologue", cases.PROLOGUES)
+def test_quantize_kernels_match_their_references(prologue, name):
     for rows in (1, 70, 4100):
-        cases.check_cast(source, name, rows, 1184 if "swiglu" in source else 1181, torch.bfloat16, "cuda")
-    cases.check_cast(source, name, 130, 256, torch.float32, "cuda", stochastic="mx" in name, across=source != "plain")
+        cases.check_quantize(prologue, name, rows, 1184 if "swiglu" in prologue else 1181, torch.bfloat16, "cuda")
+    cases.check_quantize(
+        prologue, name, 130, 256, torch.float32, "cuda", stochastic="mx" in name, rowwise=prologue != "none"
+    )
 
 
 @pytest.mark.parametrize("name", cases.FORMATS)
-def test_casts_at_the_ends_of_the_range_and_after_wrong_guesses(name):
+def test_quantizing_at_the_ends_of_the_range_and_after_a_wrong_amax(name):
     cases.check_extremes(name, "cuda")
     if "tensor" in name:
-        cases.check_guesses(name, "cuda")
+        cases.check_amax_history(name, "cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_row_kernels_match_their_twins(dtype):
+def test_row_kernels_match_their_references(dtype):
     for rows, width in ((3, 200), (2500, 1280)):
         cases.check_rows(rows, width, dtype, "cuda")
 
@@ -43,7 +45,7 @@ def test_row_kernels_match_their_twins(dtype):
     [(5, 1024, 20, 4, torch.bfloat16, False), (3, 333, 9, 3, torch.float16, True), (7, 1, 2, 2, torch.bfloat16, False)],
 )
 def test_attention_matches_float64(batch, length, count, kv_count, dtype, angles_by_row):
-    from thinbit.kernels.training import attention
+    from thinbit.kernels.attention import training as attention
 
     cases.check_attention(attention, batch, length, count, kv_count, dtype, "cuda", angles_by_row)
 
@@ -54,26 +56,26 @@ def test_own_attention_keeps_the_step(monkeypatch, compiled):
     if NOTE not in thinbit.train.convert(model, "mxfp8").notes:
         pytest.skip("needs an H100")
     expected = gradients(model, ids, torch.bfloat16)
-    monkeypatch.setattr("thinbit.train.attention.FEWEST_KEYS", 0)
-    monkeypatch.delattr("thinbit.train.attention.SplitHeads")
+    monkeypatch.setattr("thinbit.train.attention.MIN_KEYS", 0)
+    monkeypatch.delattr("thinbit.train.attention.RoPE")
     for block in model.model.layers if compiled else ():
         block.compile(fullgraph=True)
     assert_near(gradients(model, ids, torch.bfloat16), expected, 0.15)
 
 
-def test_cast_of_more_than_2_to_the_31_values():
-    from thinbit.kernels.training import casts
+def test_quantizing_more_than_2_to_the_31_values():
+    from thinbit.kernels.quantize import training as quantizer
 
     x = torch.randn(2**21 + 64, 1024, device="cuda", dtype=torch.bfloat16)
     x[-1, -1] = 9
-    whole, end = (cases.cast_with(casts, "plain", [each], "fp8:tensor") for each in (x, x[-64:]))
-    assert torch.equal(whole.across.values[-64:].float(), end.across.values.float())
-    assert torch.equal(whole.down.values[:, -64:].float(), end.down.values.float())
+    whole, end = (cases.quantize_with(quantizer, "none", [each], "fp8:tensor") for each in (x, x[-64:]))
+    assert torch.equal(whole.rowwise.values[-64:].float(), end.rowwise.values.float())
+    assert torch.equal(whole.columnwise.values[:, -64:].float(), end.columnwise.values.float())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_three_products_match_the_reference_and_pass_on_infinity(recipe, dtype):
+def test_three_gemms_match_the_reference_and_pass_on_infinity(recipe, dtype):
     for tokens, inputs, outputs in ((7, 100, 37), (1031, 1280, 512)):
         layer, grad = nn.Linear(inputs, outputs, device="cuda"), torch.randn(tokens, outputs, device="cuda").to(dtype)
         x = torch.randn(inputs, tokens, device="cuda").t().requires_grad_()

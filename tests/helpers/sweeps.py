@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from thinbit.train.sweep.children import KILLED, Launcher, Outcome
+from thinbit.train.sweep.processes import Launcher, Outcome
 
 LLAMA = {
     "model_type": "llama",
@@ -57,6 +58,14 @@ class SharedLauncher(Launcher):
     def close(self):
         pass
 
+    def _ask(self, request):
+        """The tests' interrupt waits for the answer, which the next sweep would otherwise read."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        try:
+            return super()._ask(request)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+
 
 @contextmanager
 def shared_launcher():
@@ -71,8 +80,9 @@ class ScriptedDevice:
     """Stands in for the children. An 80 GB device, on which a step takes 0.1 s and 1 s for 100,000 tokens."""
 
     def __init__(self, monkeypatch):
-        self.tried, self.rehearsed, self.tasks = [], [], []
-        self.clock, self.room, self.key = 0.0, 80e9, {"device": "scripted", "model": "a"}
+        self.tried, self.precompiled, self.tasks = [], [], []
+        self.clock, self.room = 0.0, 80e9
+        self.key = {"device": "scripted", "thinbit": "0.1.0", "training code": "a", "model": "a"}
         self.peak = {"tflops": 1000, "source": "rated"}
         self.flops = {"weight_flops": 3e9, "attention_flops": 1e9}
         self.extras, self.killed, self.hangs = {}, set(), False
@@ -82,8 +92,9 @@ class ScriptedDevice:
         monkeypatch.setattr("thinbit.train.sweep.api.running", lambda *_: nullcontext(self))
         for module in ("api", "search"):
             monkeypatch.setattr(f"thinbit.train.sweep.{module}.time", self)
-        monkeypatch.setattr("thinbit.train.sweep.search.rehearsal_slots", lambda: 8)
-        monkeypatch.setattr("thinbit.train.sweep.api.plot", lambda results: b"plot")
+        monkeypatch.setattr("thinbit.train.sweep.search.precompile_slots", lambda: 8)
+        for module in ("api", "store"):
+            monkeypatch.setattr(f"thinbit.train.sweep.{module}.plot", lambda results: b"plot")
 
     def monotonic(self):
         return self.clock
@@ -103,7 +114,7 @@ class ScriptedDevice:
 
     def alone(self, task, seconds, **arguments):
         self.tasks.append(task.partition(":")[2])
-        if self.tasks[-1] == "time_products":
+        if self.tasks[-1] == "time_gemms":
             self.clock += 3
             return Outcome("ok", {"rows": []})
         layers = [{"name": "head", "inputs": 8, "outputs": 8, "rows": 1, "calls": 1}]
@@ -117,8 +128,8 @@ class ScriptedDevice:
             return Outcome("timed out", found, f"stopped after {seconds:.0f} s")
         return Outcome("ok", found | {"arithmetic": dict.fromkeys(map(str, arguments["contexts"]), counts)})
 
-    def rehearse(self, needs, room, seconds):
-        self.rehearsed.append([point for point, _ in needs])
+    def precompile(self, needs, room, seconds):
+        self.precompiled.append([point for point, _ in needs])
 
     def trial(self, point, seconds):
         self.before(point)
@@ -127,7 +138,7 @@ class ScriptedDevice:
         if seconds < 10:
             return Outcome("timed out")
         if point in self.killed:
-            return Outcome("out of memory", reason=f"rank 1: {KILLED}")
+            return Outcome("out of memory", reason="killed", killed=True)
         if self.need(point) > self.room:
             return Outcome("out of memory")
         step = 0.1 + point.tokens / 1e5 * (1.3 if point.checkpointing else 1) / (1.5 if point.precision == "fp8" else 1)

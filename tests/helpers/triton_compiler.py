@@ -96,35 +96,44 @@ def main(capability):
 
 def training(capability):
     """Every kernel of a step of llama-500m, in each kind of recipe."""
-    from thinbit.kernels.training import attention, casts, rows
-    from thinbit.kernels.training.operands import Guess, Heads, allocate, rounding_of
+    from thinbit.kernels.attention import training as attention
+    from thinbit.kernels.attention.training_reference import Heads
+    from thinbit.kernels.elementwise import training as elementwise
+    from thinbit.kernels.quantize import training as quantizer
+    from thinbit.kernels.quantize.training_operands import AmaxHistory, allocate, format_of
     from thinbit.train.recipes import RECIPES
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def cast(source, inputs, name, keep=False, seed=None):
-        result = allocate(source, inputs, rounding_of(name), True, True, keep)
-        casts.cast(source, inputs, rounding_of(name), result, seed, Guess())
+    def quantize(prologue, inputs, name, save=False, seed=None):
+        result = allocate(prologue, inputs, format_of(name), rowwise=True, columnwise=True, save=save)
+        quantizer.quantize(prologue, inputs, format_of(name), result, seed, AmaxHistory())
         return result
 
     Launcher.__call__ = lambda *arguments: compile_instead(capability, *arguments)
-    hidden, narrow, gains = empty(512, 1280, dtype=torch.float32), empty(512, 1280), empty(1280, dtype=torch.float32)
+    hidden, narrow, norm_weight = (
+        empty(512, 1280, dtype=torch.float32),
+        empty(512, 1280),
+        empty(1280, dtype=torch.float32),
+    )
     for recipe in (RECIPES[name] for name in ("fp8", "fp8:row", "mxfp4")):
         seed, gate_up = None if recipe.is_fp8 else empty(1, dtype=torch.int64), empty(512, 7168)
-        kept = cast("swiglu", [gate_up], recipe.values, recipe.is_fp8).kept
-        cast(
-            "swiglu_gradient", [empty(512, 3584), *(kept if recipe.is_fp8 else [gate_up])], recipe.gradients, seed=seed
+        saved = quantize("swiglu", [gate_up], recipe.values, recipe.is_fp8).saved
+        quantize(
+            "swiglu_backward", [empty(512, 3584), *(saved if recipe.is_fp8 else [gate_up])], recipe.gradients, seed=seed
         )
         if capability >= 90:
-            cast("gained", [narrow, gains], recipe.values)
-            cast("plain", [hidden], recipe.gradients)
-    rows.normalize(hidden, narrow, hidden, narrow, gains, 1e-5)
-    rows.norm_gradient(narrow, narrow, gains, gains, hidden, hidden)
+            quantize("norm_weight", [narrow, norm_weight], recipe.values)
+            quantize("none", [hidden], recipe.gradients)
+    elementwise.rms_norm(hidden, narrow, hidden, narrow, norm_weight, 1e-5)
+    elementwise.rms_norm_backward(narrow, narrow, norm_weight, norm_weight, hidden, hidden)
     for backward in (False, True):
-        rows.rotate(empty(512, 1792), [narrow, empty(512, 256), empty(512, 256)], *[hidden[:, :64]] * 2, backward)
-    rows.cross_entropy(empty(512, 32000), empty(512, dtype=torch.int64), gains, -100, 1024.0)
+        elementwise.rope(
+            empty(512, 1792), [narrow, empty(512, 256), empty(512, 256)], *[hidden[:, :64]] * 2, backward=backward
+        )
+    elementwise.cross_entropy(empty(512, 32000), empty(512, dtype=torch.int64), norm_weight, -100, 1024.0)
     for length in (256, 250) if capability >= 90 else ():
         inputs = (empty(2 * length, 1792), *[hidden[:length, :64]] * 2, Heads(20, 4, length, 0.125))
-        attention.attention(*inputs, narrow, gains)
-        attention.attention_gradient(*inputs, narrow, gains, narrow)
+        attention.attention(*inputs, narrow, norm_weight)
+        attention.attention_backward(*inputs, narrow, norm_weight, narrow)

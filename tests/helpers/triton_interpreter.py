@@ -80,20 +80,20 @@ def main():
 def training():
     import training_cases as cases
 
-    from thinbit.kernels.training import attention
+    from thinbit.kernels.attention import training as attention
 
     torch.manual_seed(0)
     np.seterr(all="ignore")
     for name in cases.FORMATS:
-        cases.check_cast("plain", name, 70, 133, torch.bfloat16, "cpu")
-        cases.check_cast("gained", name, 7, 40, torch.float16, "cpu", across=False)
-        cases.check_cast("swiglu", name, 70, 160, torch.bfloat16, "cpu", down=name != "fp8")
-        cases.check_cast("swiglu_gradient", name, 70, 160, torch.float32, "cpu")
+        cases.check_quantize("none", name, 70, 133, torch.bfloat16, "cpu")
+        cases.check_quantize("norm_weight", name, 7, 40, torch.float16, "cpu", rowwise=False)
+        cases.check_quantize("swiglu", name, 70, 160, torch.bfloat16, "cpu", columnwise=name != "fp8")
+        cases.check_quantize("swiglu_backward", name, 70, 160, torch.float32, "cpu")
         cases.check_extremes(name, "cpu")
-    cases.check_cast("plain", "mxfp4:ceil", 70, 133, torch.float32, "cpu", stochastic=True)
-    cases.check_cast("swiglu_gradient", "mxfp8:ceil", 33, 32, torch.float32, "cpu", stochastic=True)
+    cases.check_quantize("none", "mxfp4:ceil", 70, 133, torch.float32, "cpu", stochastic=True)
+    cases.check_quantize("swiglu_backward", "mxfp8:ceil", 33, 32, torch.float32, "cpu", stochastic=True)
     for name in cases.FORMATS[:2]:
-        cases.check_guesses(name, "cpu")
+        cases.check_amax_history(name, "cpu")
     cases.check_rows(3, 200, torch.bfloat16, "cpu")
     cases.check_attention(attention, 1, 200, 2, 1, torch.bfloat16, "cpu")
     cases.check_attention(attention, 2, 3, 2, 2, torch.float16, "cpu", angles_by_row=True)

@@ -3,9 +3,6 @@
 import pytest
 import torch
 from hopper_cases import assert_compiles
-from hypothesis import given
-from hypothesis import strategies as st
-
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.attention import decode_attention, prefill

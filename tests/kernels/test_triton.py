@@ -28,6 +28,6 @@ def test_training_kernels_match_their_plain_twins_in_the_interpreter():
 @pytest.mark.parametrize("capability", some([90, 89], 2))
 def test_training_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import training; training({capability})").split())
-    casts = {"round_by_tensor", "find_peaks", "round_by_row", "round_mx"}
+    quantize = {"quantize_per_tensor", "find_amax", "quantize_per_row", "quantize_mx"}
     attention = {"attend", "query_gradient", "key_gradient"} if capability == 90 else set()
-    assert compiled == casts | attention | {"add_and_normalize", "norm_backward", "rotate_heads", "softmax_loss"}
+    assert compiled == quantize | attention | {"add_rms_norm", "rms_norm_gradients", "rope_heads", "cross_entropy_rows"}

@@ -9,12 +9,12 @@ from training_reference import assert_near, gradients
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import thinbit
-from thinbit.kernels.training import plain
+from thinbit.kernels.attention import training_reference as reference
 from thinbit.train import attention
 
 
-def test_the_plain_twin_matches_float64():
-    cases.check_attention(plain, 2, 37, 6, 2, torch.float32, "cpu", angles_by_row=True, size=16)
+def test_the_reference_matches_float64():
+    cases.check_attention(reference, 2, 37, 6, 2, torch.float32, "cpu", angles_by_row=True, size=16)
 
 
 def converted(family="smollm2", **options):
@@ -25,12 +25,12 @@ def converted(family="smollm2", **options):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Gives a function that switches the plain twin on in place of the kernels, and returns a list of its calls."""
+    """Gives a function that switches the reference on in place of the kernels, and returns a list of its calls."""
 
     def start():
-        seen, stock = [], plain.attention
-        monkeypatch.setattr(attention, "_gains", lambda *_: True)
-        monkeypatch.setattr(plain, "attention", lambda *given: (seen.append(given[3]), stock(*given)))
+        seen, stock = [], reference.attention
+        monkeypatch.setattr(attention, "_kernels_win", lambda *_: True)
+        monkeypatch.setattr(reference, "attention", lambda *given: (seen.append(given[3]), stock(*given)))
         return seen
 
     return start

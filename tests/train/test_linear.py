@@ -12,7 +12,7 @@ from torch import nn
 from training_reference import RECIPES, products
 
 import thinbit
-from thinbit.train import memo
+from thinbit.train import weight_cache
 
 
 def converted(inputs, outputs, recipe, bias=True, **options):
@@ -143,13 +143,13 @@ def test_wrong_input_is_refused():
         converted(40, 50, "fp8")(torch.randn(2, 20))
 
 
-class TestRoundedWeights:
+class TestQuantizedWeights:
     @pytest.fixture
     def casts(self, monkeypatch):
-        from thinbit.kernels.training import plain
+        from thinbit.kernels.quantize import training_reference as reference
 
-        shapes, stock = [], plain.cast
-        monkeypatch.setattr(plain, "cast", lambda *given: (shapes.append(given[1][0].shape), stock(*given)))
+        shapes, stock = [], reference.quantize
+        monkeypatch.setattr(reference, "quantize", lambda *given: (shapes.append(given[1][0].shape), stock(*given)))
         return shapes
 
     @pytest.mark.parametrize("fused", [False, True])
@@ -167,7 +167,7 @@ class TestRoundedWeights:
 
     @pytest.mark.parametrize("end", ["undone", "deleted"])
     def test_optimizers_are_not_searched_once_no_converted_layer_is_left(self, monkeypatch, end):
-        monkeypatch.setattr(memo, "_MEMOS", type(memo._MEMOS)())  # other tests' models may be alive
+        monkeypatch.setattr(weight_cache, "_ENTRIES", type(weight_cache._ENTRIES)())  # other tests' models may be alive
         layer, optimizer = converted(40, 50, "fp8"), torch.optim.SGD([torch.zeros(1, requires_grad=True)])
         layer(torch.randn(3, 40)).sum().backward()
         if end == "undone":
@@ -175,7 +175,7 @@ class TestRoundedWeights:
         else:
             del layer
             gc.collect()
-        monkeypatch.setattr(memo, "_is_plain", lambda _: pytest.fail("a parameter was looked at"))
+        monkeypatch.setattr(weight_cache, "_is_plain", lambda _: pytest.fail("a parameter was looked at"))
         optimizer.step()
 
     @pytest.mark.parametrize(
@@ -215,5 +215,5 @@ def test_the_calls_of_scaled_mm_give_the_same_products(monkeypatch, recipe, dtyp
     layer, x, grad = converted(40, 50, recipe), torch.randn(7, 40), torch.randn(7, 50)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         expected = step(layer, x, grad)
-        monkeypatch.setattr("thinbit.kernels.training.products.accelerated", lambda _: True)
+        monkeypatch.setattr("thinbit.kernels.gemm.training.why_emulated", lambda _: None)
         torch.testing.assert_close(step(layer, x, grad), expected, rtol=0.01, atol=0.005)

@@ -4,7 +4,9 @@ import warnings
 import pytest
 import torch
 import transformers as hf
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from families import FAMILIES, build
+from pipelines import draw, other, pixart
 from support import mlp, relative
 from torch import nn
 from torch.nn.utils import prune
@@ -136,7 +138,7 @@ class TestLoss:
         assert_near(gradients(model, ids, **arguments), gradients(reference, ids, **arguments), 1e-4)
 
     def test_logits_never_exist_whole(self, monkeypatch):
-        from thinbit.kernels.training import plain
+        from thinbit.kernels.elementwise import training_reference as plain
 
         monkeypatch.setitem(thinbit.train.loss.CHUNK_LOGITS, "cpu", 1)
         (model, _), ids, heights, stock = self.float_blocks(), tokens(3, 50), [], plain.cross_entropy
@@ -200,6 +202,32 @@ def test_a_hook_added_later_is_called_with_a_warning():
     assert "mlp.up_proj has a hook" in str(caught[1].message) and "head has a hook" in str(caught[0].message)
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_a_global_hook_sees_every_module_that_it_sees_in_float(kind, when):
+    model, ids, seen = build("qwen3", num_hidden_layers=1).train(), tokens(), set()
+    inner = {*model.model.layers[0].modules(), model.lm_head}
+    register = getattr(torch.nn.modules.module, f"register_module_{kind}_hook")
+    if when == "after":
+        thinbit.train.convert(model, "mxfp8")
+    with register(lambda module, *_: seen.add(module)), warnings.catch_warnings(record=True, action="always") as caught:
+        notes = thinbit.train.convert(model, "mxfp8").notes if when == "before" else ()
+        gradients(model, ids)
+    assert seen >= inner
+    assert any("global module hook" in str(text) for text in (*notes, *(each.message for each in caught)))
+
+
+def test_a_model_whose_accelerate_hooks_were_removed_trains_like_any_other():
+    model, ids = build("smollm2").train(), tokens()
+    reference = copy.deepcopy(model)
+    for module in model.modules():
+        add_hook_to_module(module, ModelHook())
+    remove_hook_from_module(model, recurse=True)
+    assert thinbit.train.convert(model, "mxfp4") == thinbit.train.convert(reference, "mxfp4")
+    assert_near(gradients(model, ids), gradients(reference, ids), 0)
+    assert model(ids, labels=ids).logits is None
+
+
 def test_trainer_accumulates_and_evaluates(tmp_path):
     data, histories = [{"input_ids": row, "labels": row, "unused": "text"} for row in tokens(8, 16)], []
     for recipe in ("bf16", "mxfp8"):
@@ -257,6 +285,17 @@ class TestPlan:
     def test_an_untied_head_of_any_model_stays(self):
         plan = thinbit.train.convert(nn.Sequential(nn.Embedding(99, 32), nn.Linear(32, 32), nn.Linear(32, 99)), "mxfp4")
         assert plan["1"].reason is None and "head" in plan["2"].reason
+
+
+@pytest.mark.parametrize("make", [pixart, other])
+def test_converting_never_undoes_diffusion_optimize(make):
+    pipeline = make()
+    thinbit.diffusion.optimize(pipeline, fuse=make is pixart, compile=False)
+    classes, expected = list(map(type, pipeline.transformer.modules())), draw(pipeline)
+    with pytest.raises(ThinbitError, match=r"diffusion\.optimize"):
+        thinbit.train.convert(pipeline.transformer, "mxfp4")
+    thinbit.train.convert(pipeline.transformer, "bf16")
+    assert list(map(type, pipeline.transformer.modules())) == classes and torch.equal(draw(pipeline), expected)
 
 
 def test_undoing_reaches_forwards_that_a_wrapper_has_kept():

@@ -44,7 +44,7 @@ def train_tune(
         bool | None, typer.Option(help="The default is to compile on a GPU, and not on a CPU.", show_default=False)
     ] = None,
     max_autotune: Annotated[bool, typer.Option(help="Try it on the winner, if compiling is on.")] = True,
-    products: Annotated[bool, typer.Option(help="Time each product shape on each backend.")] = True,
+    products: Annotated[bool, typer.Option(help="Time each GEMM shape on each backend.")] = True,
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Gets tune_results.json and a plot. A later run resumes from it.")
     ] = Path("train-tune"),
@@ -76,19 +76,19 @@ def train_tune(
         "products": products,
         "device": device,
     }
-    _run(model, options, out, fresh, push_to_hub, json)
+    _run(model, options, out, fresh=fresh, repo=push_to_hub, as_json=json)
 
 
-def _run(model: str, options: dict[str, Any], out: Path, fresh: bool, repo: str | None, as_json: bool) -> None:
-    from thinbit.train.sweep import api, hub, store, summary, team
+def _run(model: str, options: dict[str, Any], out: Path, *, fresh: bool, repo: str | None, as_json: bool) -> None:
+    from thinbit.train.sweep import api, ranks, settings, store, summary
 
     if repo is not None:
-        hub.repository(repo)
+        settings.repository(repo)
     try:
         sweep = api.tune(model, out=out, fresh=fresh, **options)
-    except team.LeaderError:
+    except ranks.LeaderError:
         return  # torchrun would end rank 0 at this rank's failure, before it has said why
-    if team.place()[0]:
+    if ranks.rank_and_size()[0]:
         return
     data, failure = sweep.to_dict(), None
     written = f"Took {data['seconds']:,.0f} s. Written: {out / store.RESULTS} and {out / store.PLOT}"
@@ -99,5 +99,5 @@ def _run(model: str, options: dict[str, Any], out: Path, fresh: bool, repo: str 
         try:
             typer.echo(f"Uploaded: {sweep.push_to_hub(repo)}", err=as_json)
         except ThinbitError as error:
-            again = "The same command" + " without --fresh" * fresh
+            again = "The same command without --fresh" if fresh else "The same command"
             raise ThinbitError(f"{error} {again} reuses the trials in {out}, and uploads.") from error

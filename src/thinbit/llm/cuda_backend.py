@@ -13,11 +13,11 @@ from thinbit.kernels.attention import prefill
 from thinbit.kernels.attention.decode_attention import DecodeAttention
 from thinbit.kernels.attention.kv_heads import MAX_HEAD_SIZE, Heads, LayerCache
 from thinbit.kernels.elementwise.add_norm import MAX_COLUMNS, add_norm
+from thinbit.kernels.gemm.kernel import Operand
 from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_layers
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import Slots
-from thinbit.kernels.gemm.kernel import Operand
 from thinbit.llm.request import Request
 from thinbit.models.decoder import Attention, Decoder, Layers, RMSNorm, UnsupportedError
 from thinbit.nn.layers import Quantized

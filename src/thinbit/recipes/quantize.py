@@ -13,7 +13,8 @@ from thinbit.io.checkpoint.exporting import outline_of
 from thinbit.io.checkpoint.writers import COMPRESSED, OWN, CompressedWriter, is_tied
 from thinbit.io.data import read_documents
 from thinbit.io.pipeline_source import open_pipeline
-from thinbit.io.text_model import device_for, is_causal, open_model, open_source
+from thinbit.io.text_model import device_for, open_model, open_source
+from thinbit.models.causal import is_causal
 from thinbit.nn.fuse import fuse
 from thinbit.nn.plan import Plan
 from thinbit.nn.quantize import choose, match

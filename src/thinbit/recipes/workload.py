@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from thinbit.errors import ThinbitError
-from thinbit.llm import llama
 from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
 from thinbit.llm.prompts import context_length
+from thinbit.models.decoder import UnsupportedError
+from thinbit.models.reading import read_decoder
 from thinbit.progress import bar
 from thinbit.report.tables import size
 
@@ -47,10 +48,12 @@ class Workload:
 
     def kv_cache_bytes(self, model: Any) -> int | None:
         """None where transformers keeps the cache."""
-        if llama.obstacle(model):
+        try:
+            decoder = read_decoder(model)
+        except UnsupportedError:
             return None
         length = self.prompt_tokens + self.new_tokens
-        return cache_bytes(llama.describe(model), self.batch, length, fp8=self.kv_cache == "fp8")
+        return cache_bytes(decoder, self.batch, length, fp8=self.kv_cache == "fp8")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Training in FP8 and MX formats, and finding the fastest way to train."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from thinbit.train.conversion import convert
@@ -13,7 +12,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The tuner is built on this package, so it is imported on first use."""
+        """`tune` is imported on first use, since a training script does not need what it imports."""
         if name != "tune":
             raise AttributeError(f"module 'thinbit.train' has no attribute '{name}'")
-        return importlib.import_module("thinbit.train.sweep.api").tune
+        from thinbit.train.sweep.api import tune
+
+        return tune

@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.kernels.training.backend import why_emulated
-from thinbit.kernels.training.operands import Heads
-from thinbit.train.functions import Attention, SplitHeads
+from thinbit.compat.training import is_sdpa_replaced
+from thinbit.kernels.attention.training_reference import Heads
+from thinbit.kernels.training_backend import why_emulated
+from thinbit.train.functions import Attention, RoPE
 
-HEAD_SIZE, LONGEST, FEWEST_KEYS = 64, 4096, 16384
+HEAD_SIZE, MAX_LENGTH, MIN_KEYS = 64, 4096, 16384
 """The keys of all rows and heads divide the backward pass's work, and fewer would leave the GPU idle."""
-MOST_SEQUENCES = 65535
+MAX_SEQUENCES = 65535
 """The height of a grid."""
 NOTE = (
-    f"Attention runs on thinbit's kernels for 16-bit batches without a mask, of up to {LONGEST} tokens a row, whose "
-    f"tokens times key heads reach {FEWEST_KEYS}. Other batches use the model's own."
+    f"Attention runs on thinbit's kernels for 16-bit batches without a mask, of up to {MAX_LENGTH} tokens a row, "
+    f"whose tokens times key heads reach {MIN_KEYS}. Other batches use the model's own."
 )
 
 
@@ -26,32 +27,34 @@ def has_kernels(device: torch.device, head_size: int) -> bool:
 
 
 def attend(
-    module: Any,
+    mixer: Any,
     stock: Callable[..., Any],
-    joined: Tensor,
+    qkv: Tensor,
     angles: tuple[Tensor, Tensor],
     mask: Any,
     cache: Any,
     options: dict[str, Any],
     *,
-    cache_takes_options: bool,
+    new_cache_api: bool,
 ) -> Tensor:
-    """From [q | k | v] to the output product's input. `stock` is the function that transformers would call."""
-    size, length, dropout = module.head_dim, angles[0].shape[1], module.attention_dropout if module.training else 0.0
+    """From [q | k | v] to the output projection's input. `stock` is the function that transformers would call."""
+    module, size, length = mixer.module, mixer.head_size, angles[0].shape[1]
+    dropout = module.attention_dropout if module.training else 0.0
     cos, sin = angles[0].reshape(-1, size), angles[1].reshape(-1, size)
-    widths = (module.q_proj.weight.shape[0], module.k_proj.weight.shape[0])
-    heads = Heads(widths[0] // size, widths[1] // size, length, module.scaling)
+    widths = [linear.weight.shape[0] for linear in mixer.qkv[:2]]
+    heads = Heads(widths[0] // size, widths[1] // size, length, mixer.scale)
     plain = mask is None and not dropout and _is_sdpa(stock) and _is_causal(module, options) and _only_appends(cache)
-    ours = plain and _takes(heads.scale) and _gains(joined, heads, size)
+    # The kernels mask a score with -inf before they scale it.
+    ours = plain and isinstance(mixer.scale, int | float) and mixer.scale > 0 and _kernels_win(qkv, heads, size)
     if cache is not None or not ours:
-        parts = SplitHeads.apply(joined, cos, sin, *widths)
+        parts = RoPE.apply(qkv, cos, sin, *widths)
         q, k, v = [part.view(-1, length, part.shape[1] // size, size).transpose(1, 2) for part in parts]
         if cache is not None:
-            k, v = cache.update(k, v, module.layer_idx, **({"kwargs": options} if cache_takes_options else {}))
+            k, v = cache.update(k, v, module.layer_idx, **({"kwargs": options} if new_cache_api else {}))
         if not ours or k.shape[2] != length:
-            attended: Tensor = stock(module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **options)[0]
-            return attended.reshape(joined.shape[0], -1)
-    result: Tensor = Attention.apply(joined, cos, sin, heads)
+            attended: Tensor = stock(module, q, k, v, mask, dropout=dropout, scaling=mixer.scale, **options)[0]
+            return attended.reshape(qkv.shape[0], -1)
+    result: Tensor = Attention.apply(qkv, cos, sin, heads)
     return result
 
 
@@ -60,9 +63,8 @@ def _is_sdpa(stock: Callable[..., Any]) -> bool:
 
     A wrapper may do anything: torch's `context_parallel` replaces torch's function to reach the keys of other ranks.
     """
-    if stock.__module__ != "transformers.integrations.sdpa_attention" or hasattr(stock, "__wrapped__"):
-        return False
-    return torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    is_stock = stock.__module__ == "transformers.integrations.sdpa_attention" and not hasattr(stock, "__wrapped__")
+    return is_stock and not is_sdpa_replaced()
 
 
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:
@@ -77,12 +79,7 @@ def _only_appends(cache: Any) -> bool:
     return cache is None or (kind.__module__, kind.__name__) == ("transformers.cache_utils", "DynamicCache")
 
 
-def _takes(scale: object) -> bool:
-    """The kernels mask a score with -inf before they scale it."""
-    return isinstance(scale, int | float) and scale > 0
-
-
-def _gains(joined: Tensor, heads: Heads, size: int) -> bool:
-    if not has_kernels(joined.device, size) or joined.element_size() != 2 or heads.length > LONGEST:
+def _kernels_win(qkv: Tensor, heads: Heads, size: int) -> bool:
+    if not has_kernels(qkv.device, size) or qkv.element_size() != 2 or heads.length > MAX_LENGTH:
         return False
-    return joined.shape[0] * heads.kv_count >= FEWEST_KEYS and joined.shape[0] <= MOST_SEQUENCES * heads.length
+    return qkv.shape[0] * heads.kv_count >= MIN_KEYS and qkv.shape[0] <= MAX_SEQUENCES * heads.length

@@ -1,4 +1,4 @@
-"""The forward of a Llama-family block in which norms and SwiGLU end in the casts, and siblings share one product."""
+"""The fused forward of a decoder block: q/k/v and gate/up are one GEMM each, and norms and SwiGLU are prologues."""
 
 import inspect
 import sys
@@ -8,148 +8,113 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.kernels.training.operands import GROUP
+from thinbit.compat.training import attention_implementation
+from thinbit.kernels.quantize.training_operands import GROUP
+from thinbit.models.decoder import Block, RMSNorm, UnsupportedError
+from thinbit.models.reading import read_block
+from thinbit.nn.joining import Join, obstacle
 from thinbit.nn.patch import warn
-from thinbit.nn.stock import FAMILIES, alteration, is_converted, stock_class
+from thinbit.nn.stock import is_converted
 from thinbit.train.attention import attend
 from thinbit.train.functions import AfterAttention, BeforeAttention
 from thinbit.train.linear import call_of, is_whole, recipe_of
 
-CLASSES = tuple(f"{family}DecoderLayer" for family in FAMILIES)
-LINEARS = (*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down")))
-OTHERS = {"self_attn": "Attention", "mlp": "MLP", "input_layernorm": "RMSNorm", "post_attention_layernorm": "RMSNorm"}
 MAX_WIDTH = 32768
 """A norm holds its row in registers."""
 
 
-def is_block(module: nn.Module) -> bool:
-    return type(module).__name__ in CLASSES and type(module).__module__.startswith("transformers.")
-
-
-def linears(block: nn.Module) -> list[Any]:
-    return [_part(block, name) for name in LINEARS]
-
-
-def obstacle(block: Any, base: type[nn.Module]) -> str | None:
-    """Why the fused forward, which calls none of the block's parts, could differ from its own."""
-    family = base.__name__.removesuffix("DecoderLayer")
-    for name in (*OTHERS, *LINEARS, "mlp.act_fn"):
-        part = _part(block, name)
-        if part is None:
-            return f"it has no {name}"
-        kind = stock_class(part)
-        if name in OTHERS:
-            known = kind.__module__ == base.__module__ and kind.__name__ == family + OTHERS[name]
-        else:
-            known = kind is nn.Linear if name in LINEARS else kind.__name__ in ("SiLU", "SiLUActivation")
-        if fault := alteration(part) if known else f"is a {kind.__module__}.{kind.__name__}":
-            return f"its {name} {fault}"
-    rope = sys.modules[base.__module__].apply_rotary_pos_emb
-    if inspect.isfunction(rope) and rope.__module__ != base.__module__:  # the `kernels` package may make it a module
-        return "transformers' apply_rotary_pos_emb has been replaced"
-    q, k, v, _, gate, up, down = linears(block)
-    if not (q.bias is None) == (k.bias is None) == (v.bias is None):
-        return "only some of q, k and v have a bias"
-    if not (gate.bias is None and up.bias is None and down.bias is None):
-        return "its MLP has biases"
-    if down.weight.shape[1] % GROUP or down.weight.shape[0] > MAX_WIDTH:
-        return f"its intermediate size is no multiple of {GROUP}, or its hidden size is over {MAX_WIDTH}"
-    return None
+def read_fusable(layer: nn.Module, kind: type | None = None) -> Block:
+    """Raises `UnsupportedError` if the fused forward could differ from the layer's own."""
+    block = read_block(layer, kind, backward=True)
+    for name, linears in (("q/k/v", block.mixer.qkv), ("gate/up", block.ffn.gate_up)):
+        if apart := obstacle(linears, Join.CONCATENATE):
+            raise UnsupportedError(f"its {name} cannot be one GEMM, since {apart.value}")
+    if any(linear.bias is not None for linear in (*block.ffn.gate_up, block.ffn.down)):
+        raise UnsupportedError("its MLP has biases")
+    if block.ffn.down.in_features % GROUP or block.ffn.down.out_features > MAX_WIDTH:
+        raise UnsupportedError(f"its MLP's width is no multiple of {GROUP}, or its hidden size is over {MAX_WIDTH}")
+    return block
 
 
 def fused_block(base: Any) -> Callable[..., Tensor]:
-    home, is_mistral = sys.modules[base.__module__], base.__name__.startswith("Mistral")
+    home = sys.modules[base.__module__]
     # Later versions of transformers call `past_key_values` `cache`, and hand it the options, which a paged one needs.
     # In earlier ones, `cache` is itself an option, for the paged attention functions.
     renamed = "cache" in inspect.signature(base.forward).parameters
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         if is_converted(self):
-            if not (fault := obstacle(self, base) or _obstacle_in_call(self, args, kwargs)):
-                return run(self, *args, **kwargs)
-            warn(f"a block runs unfused, and so slower, because {fault}.")
+            try:
+                block = read_fusable(self, base)
+                _check_call(block, args, kwargs)
+            except UnsupportedError as error:
+                warn(f"a block runs unfused, and so slower, because {error.args[0]}.")
+            else:
+                return run(block, *args, **kwargs)
         result: Tensor = base.forward(self, *args, **kwargs)
         return result
 
     def run(
-        self: Any,
+        block: Block,
         hidden_states: Tensor,
         *,
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Any = None,
         past_key_values: Any = None,
-        **kwargs: Any,
+        **options: Any,
     ) -> Tensor:
-        attention, mlp, norm = self.self_attn, self.mlp, self.post_attention_layernorm
-        call, cache = call_of(mlp.down_proj, hidden_states), kwargs.pop("cache", None) if renamed else None
+        mixer: Any = block.mixer
+        cache = options.pop("cache", None) if renamed else None
         cache = past_key_values if cache is None else cache
-        if is_mistral or hasattr(attention, "sliding_window"):
-            kwargs["sliding_window"] = (attention.config if is_mistral else attention).sliding_window
-        name = attention.config._attn_implementation
+        if mixer.window is not None:
+            options["sliding_window"] = mixer.window
+        name = attention_implementation(mixer.module.config)
         stock = home.ALL_ATTENTION_FUNCTIONS.get_interface(name, home.eager_attention_forward)
-        joined, hidden = _before_attention(self, hidden_states)
-        attended = attend(
-            attention, stock, joined, position_embeddings, attention_mask, cache, kwargs, cache_takes_options=renamed
-        )
+        qkv, hidden = _before_attention(block, hidden_states)
+        attended = attend(mixer, stock, qkv, position_embeddings, attention_mask, cache, options, new_cache_api=renamed)
+        weights = [linear.weight for linear in (mixer.out, *block.ffn.gate_up, block.ffn.down)]
+        norm, call = block.ffn_norm, call_of(block.ffn.down, hidden_states)
         result: Tensor = AfterAttention.apply(
-            hidden,
-            attended,
-            attention.o_proj.weight,
-            attention.o_proj.bias,
-            norm.weight,
-            mlp.gate_proj.weight,
-            mlp.up_proj.weight,
-            mlp.down_proj.weight,
-            norm.variance_epsilon,
-            tuple(hidden_states.shape),
-            call,
+            hidden, attended, mixer.out.bias, norm.weight, *weights, norm.epsilon, tuple(hidden_states.shape), call
         )
         return result
 
     return forward
 
 
-def _before_attention(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+def _before_attention(block: Block, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """[q | k | v] before RoPE, and the hidden state as a matrix."""
-    attention, norm, width = block.self_attn, block.input_layernorm, hidden_states.shape[2]
-    q, k, v, size = attention.q_proj, attention.k_proj, attention.v_proj, attention.head_dim
-    joined, hidden = BeforeAttention.apply(
-        hidden_states.reshape(-1, width),
-        norm.weight,
-        q.weight,
-        k.weight,
-        v.weight,
-        None if q.bias is None else torch.cat((q.bias, k.bias, v.bias)),
-        norm.variance_epsilon,
-        call_of(q, hidden_states),
-    )
-    if hasattr(attention, "q_norm"):
-        widths = [q.weight.shape[0], k.weight.shape[0], v.weight.shape[0]]
-        queries, keys, values = (part.unflatten(1, (-1, size)) for part in joined.split(widths, 1))
-        normed = (attention.q_norm(queries).to(joined.dtype), attention.k_norm(keys).to(joined.dtype))
-        joined = torch.cat((*normed, values), 1).flatten(1)
-    return joined, hidden
+    mixer, norm = block.mixer, block.mixer_norm
+    weights = [linear.weight for linear in mixer.qkv]
+    bias = None if mixer.qkv[0].bias is None else torch.cat([linear.bias for linear in mixer.qkv])
+    call = call_of(mixer.qkv[0], hidden_states)
+    qkv, hidden = BeforeAttention.apply(hidden_states.flatten(0, 1), norm.weight, *weights, bias, norm.epsilon, call)
+    if mixer.qk_norms:
+        q, k, v = qkv.unflatten(1, (-1, mixer.head_size)).split([w.shape[0] // mixer.head_size for w in weights], 1)
+        qkv = torch.cat((_normalize(q, mixer.qk_norms[0]), _normalize(k, mixer.qk_norms[1]), v), 1).flatten(1)
+    return qkv, hidden
 
 
-def _obstacle_in_call(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    layers, angles = linears(block), kwargs.get("position_embeddings")
-    recipe = recipe_of(layers[0])
-    if recipe is None or any(recipe_of(layer) is not recipe for layer in layers):
-        return "its linear layers were not converted together"
-    if not all(is_whole(layer.weight) for layer in layers):
-        return "its weights are split among devices"
-    if kwargs.get("output_attentions", block.self_attn.config.output_attentions):
-        return "attention weights are asked for"
-    if len(args) != 1 or angles is None or args[0].dim() != 3 or not args[0].numel():
-        return "it is not called the way that transformers calls it"
-    (cos, sin), (batch, length, _) = angles, args[0].shape
-    fits = cos.shape == sin.shape and cos.shape[1:] == (length, block.self_attn.head_dim)
+def _normalize(x: Tensor, norm: RMSNorm) -> Tensor:
+    """Rounds where transformers' RMSNorm does."""
+    wide = x.float()
+    normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.epsilon)
+    return (norm.weight * normed.to(x.dtype)).to(x.dtype)
+
+
+def _check_call(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    mixer: Any = block.mixer
+    linears, recipe = block.linears(), recipe_of(mixer.out)
+    if recipe is None or any(recipe_of(linear) is not recipe for linear in linears):
+        raise UnsupportedError("its linear layers were not converted together")
+    if not all(is_whole(linear.weight) for linear in linears):
+        raise UnsupportedError("its weights are split among devices")
+    if kwargs.get("output_attentions", mixer.module.config.output_attentions):
+        raise UnsupportedError("attention weights are asked for")
+    if len(args) != 1 or kwargs.get("position_embeddings") is None or args[0].dim() != 3 or not args[0].numel():
+        raise UnsupportedError("it is not called the way that transformers calls it")
+    cos, sin = kwargs["position_embeddings"]
+    batch, length, _ = args[0].shape
+    fits = cos.shape == sin.shape and cos.shape[1:] == (length, mixer.head_size)
     if cos.requires_grad or sin.requires_grad or not fits or (cos.shape[0] != 1 and cos.shape[0] != batch):
-        return "its RoPE angles are learned, or not one row for each position"
-    return None
-
-
-def _part(module: Any, name: str) -> Any:
-    for step in name.split("."):
-        module = None if module is None else module._modules.get(step)
-    return module
+        raise UnsupportedError("its RoPE angles are learned, or not one row for each position")

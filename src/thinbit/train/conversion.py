@@ -1,21 +1,24 @@
 """Deciding which layers and blocks of a model train in low precision, and converting them in place."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from thinbit.compat.modules import own_parameters
 from thinbit.errors import ThinbitError
-from thinbit.kernels.training.backend import why_emulated
+from thinbit.kernels.training_backend import why_emulated
+from thinbit.models.decoder import Block, UnsupportedError
+from thinbit.models.families import FAMILIES, is_block, is_language_model
 from thinbit.nn.convert import keep_calls, release_calls
-from thinbit.nn.patch import Owner, patch, unpatch
+from thinbit.nn.patch import Owner, owner_of, patch, unpatch
 from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import ADAPTER, IN_TRAINING, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import alteration, is_converted, stock_class
-from thinbit.train import attention, block, loss, memo
+from thinbit.nn.stock import has_replaced_forward, is_converted
+from thinbit.train import attention, block, loss, weight_cache
 from thinbit.train.linear import RECIPE, is_whole, recipe_of, rounded_linear
 from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named
 
@@ -29,26 +32,27 @@ def convert(
     stochastic_rounding: bool = False,
     fuse_loss: bool = True,
 ) -> Plan:
-    """Makes the model's linear layers round the operands of their forward and both backward products, in place.
+    """Makes the model's linear layers quantize the operands of their forward and both backward GEMMs, in place.
 
     The parameters and the `state_dict` stay as they are. A later call replaces an earlier one.
 
     Args:
         recipe: "fp8", "fp8:row", "mxfp8", "mxfp6" or "mxfp4". "bf16" undoes a conversion.
         skip: Whole dotted names or globs of modules to leave as they are.
-        min_features: A product with fewer inputs or outputs stays in float. The default is 512, or 0 for MX.
-        stochastic_rounding: Rounds the gradients of an MX recipe up or down at random, so that they have no bias.
+        min_features: A GEMM with fewer inputs or outputs stays in float. The default is 512, or 0 for MX.
+        stochastic_rounding: For an MX recipe's gradients, which then have no bias.
         fuse_loss: In training, a Llama-family model that gets `labels` returns its loss without any logits.
     """
-    model, chosen = unwrap(model), _checked(recipe, min_features, stochastic_rounding)
+    model = unwrap(model)
+    chosen = _checked(recipe, min_features, stochastic=stochastic_rounding)
     sites = find_sites(model, skip)
-    _check_model(model, sites)
+    _check_model(model, sites, chosen)
     if min_features is None:
         min_features = FP8_MIN_FEATURES if chosen and chosen.is_fp8 else 0
     reasons = _reasons_to_stay(model, sites, chosen)
     open_layers = {module for site in sites if reasons[site] is None for module in site.modules}
-    blocks = {each: _why_unfused(each, open_layers, min_features) for each in model.modules() if block.is_block(each)}
-    fused = {layer for each, fault in blocks.items() if fault is None for layer in block.linears(each)}
+    blocks, unfused = _fusable_blocks(model, open_layers, min_features)
+    fused = {layer for each in blocks.values() for layer in each.linears()}
     for site in sites:
         if reasons[site] is None and min(site.shape) < min_features and fused.isdisjoint(site.modules):
             reasons[site] = f"too small to gain: under {min_features} features on one side"
@@ -57,22 +61,24 @@ def convert(
     if chosen is None:
         return Plan(tuple(replace(describe_site(site), reason=reasons[site]) for site in sites))
     converted = [site for site in sites if reasons[site] is None]
-    memo.watch_optimizers()
+    weight_cache.watch_optimizers()
     for site in converted:
         for layer in site.modules:
             patch(layer, Owner.TRAINING, rounded_linear)
             setattr(layer, RECIPE, chosen)
         keep_calls(site)
-    for each, fault in blocks.items():
-        if fault is None:
-            patch(each, Owner.TRAINING, block.fused_block)
-    notes = [*_block_notes(blocks, converted), *_fuse_losses(model, fuse_loss), *_recipe_notes(chosen, converted)]
+    for layer in blocks:
+        patch(layer, Owner.TRAINING, block.fused_block)
+    notes = _block_notes(list(blocks.values()), unfused, converted)
+    if fuse_loss:
+        notes += _fuse_losses(model)
+    notes += _recipe_notes(chosen, converted)
     return Plan(tuple(_row(site, chosen, reasons[site]) for site in sites), notes=tuple(notes))
 
 
 def is_fused(model: nn.Module) -> bool:
     """Whether `convert` has fused any of its blocks."""
-    return any(block.is_block(each) and is_converted(each) for each in model.modules())
+    return any(is_block(each) and is_converted(each) for each in model.modules())
 
 
 def is_emulated(model: nn.Module) -> bool:
@@ -85,7 +91,7 @@ def is_emulated(model: nn.Module) -> bool:
     )
 
 
-def _checked(name: str, min_features: object, stochastic: bool) -> Recipe | None:
+def _checked(name: str, min_features: object, *, stochastic: bool) -> Recipe | None:
     recipe = recipe_named(name)
     if min_features is not None and (type(min_features) is not int or min_features < 0):
         raise ThinbitError(f"min_features: must be a whole number that is zero or more, not {min_features!r}.")
@@ -94,7 +100,7 @@ def _checked(name: str, min_features: object, stochastic: bool) -> Recipe | None
     return recipe and replace(recipe, stochastic=bool(stochastic))
 
 
-def _check_model(model: nn.Module, sites: list[Site]) -> None:
+def _check_model(model: nn.Module, sites: list[Site], recipe: Recipe | None) -> None:
     for site in sites:
         if site.quantized and site.reason is None:
             raise ThinbitError(
@@ -102,6 +108,10 @@ def _check_model(model: nn.Module, sites: list[Site]) -> None:
                 "skip=[...]."
             )
     for name, module in model.named_modules():
+        if recipe and owner_of(module) is Owner.DIFFUSION:
+            raise ThinbitError(
+                f"{name or 'model'}: has the inference forward of {Owner.DIFFUSION.value}. Load it again to train it."
+            )
         if isinstance(module, Slice):
             raise ThinbitError(
                 f"{name}: is part of a layer that thinbit.fuse made. Convert the model as it was before."
@@ -123,39 +133,48 @@ def _reasons_to_stay(model: nn.Module, sites: list[Site], recipe: Recipe | None)
         if site.stacks:
             return f"{type(site.owner).__name__} is not a linear layer"
         if not heads.isdisjoint(site.modules) or not all(map(is_linear, site.modules)):
-            return "the output head, where rounding costs the most accuracy"
+            return "the output head, where quantizing costs the most accuracy"
         return None if recipe else "bf16 was asked for"
 
     return {site: reason(site) for site in sites}
 
 
-def _why_unfused(module: nn.Module, open_layers: set[nn.Module], min_features: int) -> str | None:
-    if fault := block.obstacle(module, stock_class(module)):
-        return fault
-    if "forward" in vars(module):
-        return "its forward has been replaced"
-    layers = block.linears(module)
-    if not open_layers.issuperset(layers):
-        return "some of its linear layers stay in float"
-    # Keys and values, which may be narrow, are one product with the queries.
-    narrowest = min(size for layer in (layers[0], *layers[3:]) for size in layer.weight.shape)
-    return "some of its products are too small to gain" if narrowest < min_features else None
+def _fusable_blocks(
+    model: nn.Module, open_layers: set[nn.Module], min_features: int
+) -> tuple[dict[nn.Module, Block], list[UnsupportedError]]:
+    """The blocks to fuse, and why each other one is not."""
+    blocks, unfused = {}, []
+    for layer in filter(is_block, model.modules()):
+        try:
+            found = block.read_fusable(layer)
+            if has_replaced_forward(layer):
+                raise UnsupportedError("its forward has been replaced")
+            if not open_layers.issuperset(found.linears()):
+                raise UnsupportedError("some of its linear layers stay in float")
+            # Keys and values, which may be narrow, are one GEMM with the queries.
+            sized = set(found.linears()) - set(found.mixer.qkv[1:])
+            if any(min(linear.weight.shape) < min_features for linear in sized):
+                raise UnsupportedError("some of its GEMMs are too small to gain")
+            blocks[layer] = found
+        except UnsupportedError as error:
+            unfused.append(error)
+    return blocks, unfused
 
 
 def _undo(model: nn.Module) -> None:
     for module in model.modules():
         unpatch(module, Owner.TRAINING)
         if vars(module).pop(RECIPE, None):
-            memo.forget(module._parameters.get("weight"))
+            weight_cache.forget(own_parameters(module).get("weight"))
             release_calls(module)
 
 
-def _fuse_losses(model: nn.Module, wanted: bool) -> list[str]:
+def _fuse_losses(model: nn.Module) -> list[str]:
     notes = []
-    for each in (each for each in model.modules() if wanted and hasattr(each, "lm_head")):
-        if not loss.is_language_model(each):
+    for each in (each for each in model.modules() if hasattr(each, "lm_head")):
+        if not is_language_model(each):
             notes.append(f"The loss is not fused with the head, because {type(each).__name__} is not a known class.")
-        elif fault := loss.obstacle(each) or ("forward" in vars(each) and f"it {alteration(each)}"):
+        elif fault := loss.obstacle(each) or (has_replaced_forward(each) and "it has its forward replaced"):
             notes.append(f"The loss is not fused with the head, because {fault}.")
         else:
             patch(each, Owner.TRAINING, loss.fused_loss)
@@ -163,29 +182,25 @@ def _fuse_losses(model: nn.Module, wanted: bool) -> list[str]:
     return notes
 
 
-def _block_notes(blocks: Mapping[Any, str | None], converted: list[Site]) -> list[str]:
-    faults = Counter(blocks.values())
-    fused, notes = faults.pop(None, 0), []
-    if fused:
-        notes.append(
-            f"Fused {fused} of {len(blocks)} blocks: q/k/v, gate/up, and the norms and SwiGLU with their casts."
-        )
-    layers = [each.self_attn for each, fault in blocks.items() if fault is None]
-    if any(attention.has_kernels(each.q_proj.weight.device, each.head_dim) for each in layers):
+def _block_notes(blocks: list[Block], unfused: list[UnsupportedError], converted: list[Site]) -> list[str]:
+    notes, total = [], len(blocks) + len(unfused)
+    if blocks:
+        notes.append(f"Fused {len(blocks)} of {total} blocks: q/k/v, gate/up, and norms and SwiGLU with quantizing.")
+    if any(attention.has_kernels(each.mixer.out.weight.device, each.mixer.head_size) for each in blocks):
         notes.append(attention.NOTE)
-    notes += [f"Not fused in {count} of {len(blocks)} blocks: {fault}." for fault, count in faults.items()]
-    if converted and not blocks:
-        notes.append("Only Llama, Mistral, Qwen2 and Qwen3 blocks are fused. Here each cast is a pass of its own.")
+    notes += [f"Not fused in {count} of {total} blocks: {why}." for why, count in Counter(map(str, unfused)).items()]
+    if converted and not total:
+        notes.append(f"Only the blocks of {', '.join(FAMILIES)} are fused. Here quantizing is a pass of its own.")
     return notes
 
 
 def _recipe_notes(recipe: Recipe, converted: list[Site]) -> list[str]:
     if not converted:
         return ["No layer was converted."]
-    rounding = ", at random" if recipe.stochastic else ""
-    notes = [f"Gradients are rounded to {recipe.gradients}{rounding}. Layers in float follow your autocast."]
+    rounding = ", stochastically" if recipe.stochastic else ""
+    notes = [f"Gradients are quantized to {recipe.gradients}{rounding}. Layers in float follow your autocast."]
     if not recipe.is_fp8:
-        notes.append("MX is emulated exactly: operands are rounded, then multiplied in bfloat16. It saves no time.")
+        notes.append("MX is emulated exactly: operands are quantized, then multiplied in bfloat16. It saves no time.")
     for device in sorted({site.weight.device for site in converted if not site.weight.is_meta}, key=str):
         if fault := why_emulated(device):
             notes.append(f"On {device} the recipe is emulated in plain torch, which is slower than float32 ({fault}).")

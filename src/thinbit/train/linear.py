@@ -1,4 +1,4 @@
-"""The forward of a linear layer whose three products are rounded."""
+"""The forward of a linear layer whose three GEMMs have quantized operands."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +30,7 @@ def call_of(layer: nn.Module, x: Tensor) -> Call:
 
 
 def rounded_linear(base: Any) -> Callable[..., Any]:
+    """Stored models name this function."""
     transposed = not issubclass(base, nn.Linear)  # GPT-2's Conv1D
 
     def forward(self: Any, input: Tensor) -> Any:
@@ -48,8 +49,8 @@ def rounded_linear(base: Any) -> Callable[..., Any]:
             )
         if not is_whole(weight):
             raise ThinbitError(
-                f"a converted layer's weight is a {type(weight).__name__}, which it cannot round. Skip this layer; for "
-                "many GPUs, use DDP or thinbit.train.shard."
+                f"a converted layer's weight is a {type(weight).__name__}, which it cannot quantize. Skip this layer; "
+                "for many GPUs, use DDP or thinbit.train.shard."
             )
         y: Tensor = Linear.apply(input.reshape(-1, inputs), weight, self.bias, call_of(self, input))
         return y.view(*input.shape[:-1], outputs)

@@ -1,4 +1,4 @@
-"""A language model's head and cross-entropy as one step, a chunk of tokens at a time: the logits are never whole."""
+"""A language model's head and cross-entropy, fused: a chunk of tokens at a time, so the logits are never whole."""
 
 import inspect
 import sys
@@ -10,26 +10,26 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from thinbit.errors import ThinbitError
-from thinbit.kernels.training.backend import kernels
-from thinbit.kernels.training.products import float_product
+from thinbit.kernels.gemm.training import float_gemm
+from thinbit.kernels.training_backend import kernels
 from thinbit.nn.patch import warn
-from thinbit.nn.stock import LANGUAGE_MODELS, alteration, is_converted
+from thinbit.nn.stock import alteration, is_converted
 from thinbit.train.linear import is_whole, result_dtype
 from thinbit.train.ops import operator
 
 CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 24}
-LIFT = 1024.0
+LOSS_SCALE = 1024.0
 """The logits' gradients are this much too large while in 16 bits: float16 would lose a small probability."""
-
-
-def is_language_model(module: nn.Module) -> bool:
-    return type(module).__name__ in LANGUAGE_MODELS and type(module).__module__.startswith("transformers.")
 
 
 def obstacle(model: Any) -> str | None:
     head = model.lm_head
-    if fault := alteration(head) if type(head) is nn.Linear else f"is a {type(head).__module__}.{type(head).__name__}":
-        return f"its head {fault}"
+    if type(head) is not nn.Linear:
+        return f"its head is a {type(head).__module__}.{type(head).__name__}"
+    if altered := alteration(head):
+        return f"its head {altered.value}"
+    if not is_whole(head.weight):
+        return "its head is sharded apart"
     if head.bias is not None:
         return "its head has a bias"
     if getattr(model.loss_function, "__name__", None) != "ForCausalLMLoss":
@@ -47,7 +47,7 @@ def fused_loss(base: Any) -> Callable[..., Any]:
         wants_loss = is_converted(self) and labels is not None and self.training and torch.is_grad_enabled()
         if not wants_loss or isinstance(kept, Tensor) or kept:
             return base.forward(self, *args, **kwargs)
-        if fault := obstacle(self) or (None if is_whole(self.lm_head.weight) else "its head is sharded apart"):
+        if fault := obstacle(self):
             warn(f"the model computes all its logits, which takes more memory, because {fault}.")
             return base.forward(self, *args, **kwargs)
         as_dict = given.pop("return_dict", None)
@@ -88,7 +88,8 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_hidden, grad_weight), factor = ctx.saved_tensors, grad / LIFT
+        grad_hidden, grad_weight = ctx.saved_tensors
+        factor = grad / LOSS_SCALE
         return grad_hidden * factor, grad_weight * factor if ctx.needs_input_grad[1] else None, None, None
 
 
@@ -105,9 +106,11 @@ def _losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, ignor
     with torch.autocast(hidden.device.type, enabled=False):
         for chunk in (slice(start, start + step) for start in range(0, len(hidden), step)):
             logits = hidden[chunk] @ weight.t()
-            kernels("rows", logits).cross_entropy(logits, targets[chunk], losses[chunk], ignored, LIFT)
-            grad_hidden[chunk] = float_product(logits, weight)
+            kernels("elementwise", logits.device).cross_entropy(
+                logits, targets[chunk], losses[chunk], ignored, LOSS_SCALE
+            )
+            grad_hidden[chunk] = float_gemm(logits, weight)
             if trained:
-                grad_weight += float_product(logits.t(), hidden[chunk])
+                grad_weight += float_gemm(logits.t(), hidden[chunk])
             del logits
     return [losses, grad_hidden, grad_weight]

@@ -1,4 +1,4 @@
-"""What each recipe rounds the operands of a training step's products to."""
+"""The formats that each recipe quantizes the operands of a training step's GEMMs to."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from thinbit.errors import ThinbitError, suggestion
 
 PLAIN = "bf16"
 FP8_MIN_FEATURES = 512
-"""An H100 saves about 4 fs of products for each weight and token, and spends 1.6 ps of casts on each feature."""
+"""An H100 saves about 4 fs of GEMM time for each weight and token, and spends 1.6 ps to quantize each feature."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class Recipe:
     """The format of weights and activations."""
     gradients: str
     stochastic: bool = False
-    """Whether gradients round up or down at random."""
+    """Whether gradients are rounded stochastically."""
 
     @property
     def is_fp8(self) -> bool:
@@ -35,7 +35,7 @@ ALIASES = {"fp8:tensor": "fp8", "tensorwise": "fp8", "rowwise": "fp8:row", "floa
 
 
 def recipe_named(name: str) -> Recipe | None:
-    """None for "bf16", which rounds nothing."""
+    """None for "bf16", which quantizes nothing."""
     known = [*RECIPES, PLAIN]
     if not isinstance(name, str):
         raise ThinbitError(f"recipe: expected a string such as 'fp8', got {type(name).__name__}.")

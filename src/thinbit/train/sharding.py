@@ -1,7 +1,7 @@
-"""FSDP2, with the weights of FP8 layers gathered in 8 bits.
+"""FSDP2, with the weights of FP8 layers all-gathered in 8 bits.
 
-A rank rounds its own rows, each with its own scale, so no peak has to be agreed on first. The gathered weight is
-widened again, and its layer rounds it as usual, which changes it no further: see `kernels/training/operands.py`.
+A rank quantizes its own rows, each with its own scale, so no amax is all-reduced first. The gathered weight is
+dequantized, and its layer quantizes it as usual, which changes it no further: the scales are powers of two.
 """
 
 from collections.abc import Sequence
@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinbit.compat.training import local_shard
 from thinbit.errors import ThinbitError
-from thinbit.kernels.training.operands import Guess
+from thinbit.kernels.quantize.training_operands import AmaxHistory
 from thinbit.nn.patch import warn
 from thinbit.nn.sites import check_model
 from thinbit.train.linear import is_whole, recipe_of
-from thinbit.train.ops import round_matrix
+from thinbit.train.ops import quantize_matrix
 
 
 def shard(model: nn.Module, **options: Any) -> None:
@@ -76,18 +77,19 @@ def _obstacle(layer: Any, options: dict[str, Any]) -> str | None:
 
 def _mark(layers: Sequence[Any]) -> None:
     for weight in (layer.weight for layer in layers if not is_whole(layer.weight)):
-        vars(weight._local_tensor).update(fsdp_pre_all_gather=_narrow, fsdp_post_all_gather=_widen)
+        vars(local_shard(weight)).update(fsdp_pre_all_gather=_quantize, fsdp_post_all_gather=_dequantize)
 
 
 @torch.no_grad()
-def _narrow(mesh: object, size: object, stride: object, layer: Any, policy: object) -> tuple[list[Tensor], None]:
-    local = layer.weight._local_tensor
-    codes, scales = round_matrix("plain", [local], "fp8", Guess(), True, False).across
+def _quantize(mesh: object, size: object, stride: object, layer: Any, policy: object) -> tuple[list[Tensor], None]:
+    local = local_shard(layer.weight)
+    operands = quantize_matrix([local], "none", "fp8", AmaxHistory(), rowwise=True, columnwise=False, save=False)
+    codes, scales = operands.rowwise
     return [codes.view(torch.uint8)[: len(local), : local.shape[1]].contiguous(), scales[: len(local)]], None
 
 
 @torch.no_grad()
-def _widen(gathered: Sequence[Tensor], _: None, dtype: torch.dtype, *, out: Tensor | None = None) -> Any:
+def _dequantize(gathered: Sequence[Tensor], _: None, dtype: torch.dtype, *, out: Tensor | None = None) -> Any:
     """bfloat16 holds each code times its scale exactly."""
     codes, scales = gathered
     weight = codes.new_empty(codes.shape, dtype=dtype) if out is None else out.data

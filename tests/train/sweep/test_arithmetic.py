@@ -1,7 +1,9 @@
 """FLOPs, peaks, digests, and the lines that apply a winner."""
 
 import copy
+import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,12 +12,15 @@ from support import tiny
 from sweeps import LLAMA, blocks, squares
 from torch.utils.flop_counter import FlopCounterMode
 
+from thinbit.compat.training import passed_recompile_limit
 from thinbit.models.presets import find_config, instantiate
 from thinbit.train.sharding import stacks
-from thinbit.train.sweep import identity, peaks, products, survey
-from thinbit.train.sweep.prepare import code, has_loss_function, passed_recompile_limit, prepare
-from thinbit.train.sweep.records import Point, Trial
-from thinbit.train.sweep.subject import Subject
+from thinbit.train.sweep import gemms, survey
+from thinbit.train.sweep.device import rated_tflops
+from thinbit.train.sweep.fingerprint import fingerprint
+from thinbit.train.sweep.prepare import code, prepare
+from thinbit.train.sweep.results import Point, Trial
+from thinbit.train.sweep.subject import Subject, has_loss_function
 
 CPU = torch.device("cpu")
 
@@ -39,7 +44,7 @@ def test_only_the_chosen_experts_count():
     assert counts["weight_flops"] == 6 * (2 * (96 * 32 + 8 * 32 + 2 * 3 * 32 * 96) + 128 * 32)
 
 
-def test_layers_that_read_one_input_are_one_fused_product():
+def test_layers_that_read_one_input_are_one_fused_gemm():
     counts = survey.count(Subject(), tiny("llama").train(), 1, 8, CPU)
     shapes = {(layer["inputs"], layer["outputs"]): layer["calls"] for layer in counts["fused_layers"]}
     assert shapes == {(64, 128): 2, (64, 64): 2, (64, 192): 2, (96, 64): 2, (64, 320): 1}
@@ -47,8 +52,8 @@ def test_layers_that_read_one_input_are_one_fused_product():
 
 def test_operands_lie_as_a_linear_layers_do():
     x, weight, gradient = torch.empty(5, 3), torch.empty(7, 3), torch.empty(5, 7)
-    for product, (a, b) in zip(products.PRODUCTS, [(x, weight.T), (gradient, weight), (gradient.T, x)], strict=True):
-        made = products.operands(product, *a.shape, b.shape[1], device=CPU)
+    for gemm, (a, b) in zip(gemms.GEMMS, [(x, weight.T), (gradient, weight), (gradient.T, x)], strict=True):
+        made = gemms.operands(gemm, *a.shape, b.shape[1], device=CPU)
         assert [(t.shape, t.stride()) for t in made] == [(t.shape, t.stride()) for t in (a, b)]
 
 
@@ -62,18 +67,18 @@ def test_the_built_in_llama_has_501m_parameters():
 
 def test_cards_with_similar_names_get_their_own_peaks():
     names = ["H100 80GB HBM3", "H100 PCIe", "A100-SXM4-80GB", "A10", "L40S", "L4", "A10G", "A100-SXM4-40GB MIG 1g.5gb"]
-    assert [peaks.rated(f"NVIDIA {name}") for name in names] == [989, 756, 312, 125, 362, 121, None, None]
+    assert [rated_tflops(f"NVIDIA {name}") for name in names] == [989, 756, 312, 125, 362, 121, None, None]
 
 
 @pytest.mark.parametrize("name", ["NVIDIA A10-4Q", "GRID A100-4C", "NVIDIA H100-1-10C", "NVIDIA L40S-2B"])
 def test_a_virtual_gpu_does_not_get_the_whole_cards_peak(name):
-    assert peaks.rated(name) is None
+    assert rated_tflops(name) is None
 
 
 def test_a_steps_digest_follows_its_code_and_constants_and_not_its_place():
     def digest(source):
         exec(source, scope := {})
-        return identity.digests(Subject(step=scope["step"]), blocks())["step"]
+        return fingerprint(Subject(step=scope["step"]), blocks())["step's values"]
 
     source = "WIDTH = 8\ndef helper(): return WIDTH\ndef step(*_): return helper() + 1"
     assert digest(source) == digest("\n\n" + source)
@@ -96,16 +101,22 @@ def test_digests_follow_settings_wherever_they_are_kept(source):
     def digests(number):
         imports = "import argparse, dataclasses, logging, random, torch; from torch import nn\n"
         exec(imports + source, scope := {"N": number, "__name__": "script"})
-        return identity.digests(Subject(step=scope.get("step")), scope.get("model", blocks()))
+        return fingerprint(Subject(step=scope.get("step")), scope.get("model", blocks()))
 
     assert digests(1) == digests(1) != digests(2)
 
 
+def test_the_digests_of_a_step_are_those_that_stored_files_hold():
+    stored = json.loads((Path(__file__).parents[2] / "data/version_1/tune_results.json").read_text())["key"]
+    found = fingerprint(Subject(config=object()), blocks())
+    assert all(found[name] == stored[name] for name in ("model's settings", "step's values", "optimizer's values"))
+
+
 def test_a_models_digest_leaves_out_its_path_and_the_librarys_own_hashes():
     model = tiny("llama")
-    before = identity.digests(Subject(), model)
+    before = fingerprint(Subject(), model)
     model.name_or_path, model.generation_config._original_object_hash = "elsewhere", 1
-    assert identity.digests(Subject(), model) == before
+    assert fingerprint(Subject(), model) == before
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The sweep's decisions, on a scripted device."""
 
+import errno
 import json
 
 import pytest
@@ -7,11 +8,10 @@ from sweeps import blocks, squares
 
 import thinbit.train
 from thinbit import ThinbitError
-from thinbit.train.sweep.memory import why_hopeless
 from thinbit.train.sweep.plot import plot
 from thinbit.train.sweep.prepare import PARTLY_EAGER
-from thinbit.train.sweep.records import Point, Trial
-from thinbit.train.sweep.results import cost
+from thinbit.train.sweep.results import Point, Trial, cost
+from thinbit.train.sweep.search import why_hopeless
 from thinbit.train.sweep.store import opened
 
 GRID = {"micro_batches": [8, 16, 24, 32, 48, 64], "contexts": [1024, 2048], "device": "cpu"}
@@ -65,7 +65,7 @@ def test_a_step_whose_operations_are_not_counted_has_no_rates(device):
 def test_a_row_says_when_it_was_not_all_compiled_or_converted_no_layer(device):
     device.extras = {"notes": [PARTLY_EAGER], "converted_layers": 0}
     report = str(tune(micro_batches=8, contexts=1024, precisions="fp8"))
-    assert "so it multiplies in bf16; partly uncompiled" in report and "recompile_limit" in report
+    assert "so it computes in bf16; partly uncompiled" in report and "recompile_limit" in report
 
 
 def test_a_time_limit_goes_to_the_likely_best_and_a_later_run_does_the_rest(device, tmp_path):
@@ -75,7 +75,7 @@ def test_a_time_limit_goes_to_the_likely_best_and_a_later_run_does_the_rest(devi
         "bf16",
         "fp8",
     }
-    assert "timed out" not in str(sweep) and "Not all products were timed" in str(sweep)
+    assert "timed out" not in str(sweep) and "Not all GEMMs were timed" in str(sweep)
     done, device.tried = {trial.point for trial in sweep.trials if trial.ok}, []
     assert tune(out=tmp_path).best.point == Point("fp8", 2048, 48) and done.isdisjoint(device.tried)
 
@@ -179,17 +179,29 @@ def test_rows_name_the_hang_that_used_up_the_time_limit(device):
 def test_the_results_say_where_the_time_went(device):
     sweep = tune(micro_batches=8, compile=True)
     assert sweep.to_dict()["stage_seconds"] == {"start": 0, "trials": 40, "max_autotune": 10, "products": 3}
-    assert "40 s for the trials, 10 s for max-autotune, 3 s for the products." in str(sweep)
+    assert "40 s for the trials, 10 s for max-autotune, 3 s for the GEMMs." in str(sweep)
     assert list(tune(micro_batches=8, products=False).to_dict()["stage_seconds"]) == ["start", "trials"]
 
 
-def test_a_digest_of_values_is_compared_only_if_the_file_has_it(device, tmp_path):
-    tune(out=tmp_path, micro_batches=8)
-    device.key["step's values"] = "a"
-    assert tune(out=tmp_path, micro_batches=8).to_dict()["resumed"] == 4
-    device.key["step's values"] = "b"
-    with pytest.raises(ThinbitError, match="differ in step's values"):
-        tune(out=tmp_path, micro_batches=8)
+def test_a_file_of_the_first_layout_resumes_and_other_training_code_does_not(device, tmp_path):
+    device.key = {"device": "scripted", "thinbit": "0.1.0+9247b276", "model": "a", "step": "dropped since"}
+    options = {"micro_batches": 64, "contexts": 1024, "precisions": "bf16", "out": tmp_path}
+    device.killed = {Point("bf16", 1024, 64)}
+    tune(**options)
+    device.key = {"device": "scripted", "thinbit": "0.1.0", "model": "a", "training code": "a"}
+    assert tune(**options).to_dict()["resumed"] == 1
+    device.key["training code"] = "b"
+    with pytest.raises(ThinbitError, match="differ in training code"):
+        tune(**options)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS])
+def test_a_file_system_without_locks_takes_a_run(device, tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert tune(out=tmp_path, micro_batches=8).best.ok
 
 
 def test_trials_with_other_flops_are_not_reused(device, tmp_path):
@@ -216,12 +228,12 @@ def test_max_autotune_is_kept_only_beyond_noise(device, tmp_path, tuned, again, 
     sweep = tune(**options)
     assert sweep.best.max_autotune == ("max-autotune" in sweep.code) == ("max-autotune is kept" in str(sweep)) == kept
     assert tune(**options).best == sweep.best
-    assert len(device.tried) == runs and device.tasks.count("time_products") == 1
+    assert len(device.tried) == runs and device.tasks.count("time_gemms") == 1
 
 
 def test_only_what_compiles_is_compiled_ahead_and_only_once(device):
     tune(compile=True)
-    (points,) = device.rehearsed
+    (points,) = device.precompiled
     assert len(points) == 12 and {point.precision for point in points} == {"bf16"}
 
 

@@ -30,7 +30,7 @@ def tune(name, tune=thinbit.train.tune, **options):
 
 thinbit.train.sweep.api.tune = tune
 options = {"micro_batches": [1, 2, 3], "contexts": 4, "precisions": "bf16", "products": False, "device": "cpu"}
-train_tune._run("blocks", options | {"price": 2}, pathlib.Path("out"), False, None, True)
+train_tune._run("blocks", options | {"price": 2}, pathlib.Path("out"), fresh=False, repo=None, as_json=True)
 """
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ from torch import nn
 import thinbit.train
 from thinbit import ThinbitError
 from thinbit.train.sweep import runner
-from thinbit.train.sweep.children import Launcher
-from thinbit.train.sweep.records import Point
+from thinbit.train.sweep.processes import Launcher
+from thinbit.train.sweep.results import Point
 from thinbit.train.sweep.subject import subject_of
 
 SMALL = {"device": "cpu", "contexts": 4, "precisions": "bf16", "products": False, "peak_tflops": 1}
@@ -57,14 +58,14 @@ def test_every_way_to_fail_is_a_row():
     assert "Traceback" in sweep.trials[1].detail and "in step" in sweep.trials[5].detail
 
 
-def test_a_hang_is_stopped_with_all_that_it_started(tmp_path):
+def test_a_hang_is_stopped_with_all_that_it_started(tmp_path, monkeypatch):
     subject = subject_of(blocks, lambda *_: hang_with_a_child(tmp_path), None)
     with runner.running(subject, {"device": "cpu", "threads": 1, "compile": False, "max_memory": None}) as running:
+        # The time runs out once the step hangs.
+        clock = SimpleNamespace(sleep=time.sleep, monotonic=lambda: 9.0 * (tmp_path / "pids").exists())
+        monkeypatch.setattr("thinbit.train.sweep.processes.time", clock)
         running.launcher.ready(300)
-        child = running._start(runner.MEASURE, {"point": Point("bf16", 4, 1), "group": None})
-        while not ((tmp_path / "pids").exists() or child.has_ended(0.02)):
-            pass
-        assert child.wait(0).status == "timed out"
+        assert running.trial(Point("bf16", 4, 1), 5).status == "timed out"
     assert all(map(is_gone, (tmp_path / "pids").read_text().split()[1:]))
 
 
@@ -75,7 +76,7 @@ def test_an_interrupt_leaves_no_process_and_keeps_the_rows(tmp_path):
     def interrupt():
         while not (tmp_path / "pids").exists():
             time.sleep(0.02)
-        os.kill(os.getpid(), signal.SIGUSR1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
@@ -90,19 +91,17 @@ def test_an_interrupt_leaves_no_process_and_keeps_the_rows(tmp_path):
 
 def test_a_caller_that_is_killed_leaves_no_process(tmp_path):
     code = """
-import os, pathlib, sys, tempfile, time, cloudpickle
-from thinbit.train.sweep.children import Child, Launcher
+import os, pathlib, sys, time
+from thinbit.train.sweep.processes import Launcher
 
 def hang(caller=os.getpid(), file=sys.argv[1]):
     pathlib.Path(file).write_text(f"{os.getppid()} {os.getpid()}")
     os.kill(caller, 9)
     time.sleep(600)
 
-launcher, file = Launcher([]), tempfile.TemporaryFile()
-cloudpickle.dump(hang, file)
-file.flush()
-launcher.ready(300)
-Child(launcher, file, "operator:call", {}).wait(300)
+launcher = Launcher([])
+launcher.set_subject(hang)
+launcher.run("operator:call", {}, 300)
 """
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "pids"], check=False).returncode == -signal.SIGKILL
     assert all(map(is_gone, (tmp_path / "pids").read_text().split()))
@@ -114,7 +113,7 @@ def test_an_import_that_starts_cuda_is_left_to_the_children(tmp_path, monkeypatc
     (tmp_path / "eager.py").write_text(f"import ctypes, types\nctypes.CDLL = lambda *_: {driver}")
     monkeypatch.syspath_prepend(tmp_path)
     launcher = Launcher(["csv", "eager", "wave"])
-    assert launcher.ready(300) and launcher.loaded == kept and bool(launcher.notes()) == (kept < 3)
+    assert launcher.ready(300) and launcher.preloaded == kept and bool(launcher.notes()) == (kept < 3)
     launcher.close()
 
 
@@ -149,14 +148,14 @@ def test_a_memory_cap_counts_as_out_of_memory():
     assert [t.status for t in sweep.trials] == ["out of memory"] * 2 and sweep.best is None and sweep.code is None
 
 
-def test_a_rehearsal_runs_the_step_on_one_block(tmp_path):
+def test_compiling_ahead_runs_the_step_on_one_block(tmp_path):
     def step(model, micro_batch, context, device):
         (tmp_path / f"{micro_batch} {len(model.model.layers)} {'forward' in vars(model.model.layers[0])}").touch()
         return model.lm_head.weight.sum()
 
     subject = subject_of(write_config(tmp_path), step, None)
     with runner.running(subject, {"device": "cpu", "threads": 1, "compile": True, "max_memory": None}) as running:
-        running.rehearse([(Point("bf16", 4, size), 2) for size in (1, 2)], room=1, seconds=300)
+        running.precompile([(Point("bf16", 4, size), 2) for size in (1, 2)], room=1, seconds=300)
     assert sorted(file.name for file in tmp_path.glob("* *")) == ["1 1 True", "2 1 True"]
 
 

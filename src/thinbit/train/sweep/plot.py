@@ -3,8 +3,7 @@
 import io
 from typing import Any
 
-from thinbit.train.sweep.records import Trial
-from thinbit.train.sweep.results import Results
+from thinbit.train.sweep.results import Results, Trial
 from thinbit.train.sweep.summary import title
 
 
@@ -46,8 +45,11 @@ def plot(results: Results) -> bytes:
 
 
 def _series(speed: Any, memory: Any, trials: list[Trial], index: int) -> None:
-    color, idle = f"C{index}", any(trial.converted_layers == 0 for trial in trials)
-    name = trials[0].precision + " (converts no layer)" * idle + " (emulated)" * any(t.emulated for t in trials)
+    color, name = f"C{index}", trials[0].precision
+    if any(trial.converted_layers == 0 for trial in trials):
+        name += " (converts no layer)"
+    if any(trial.emulated for trial in trials):
+        name += " (emulated)"
     for checkpointing, style in ((False, "o-"), (True, "s--")):
         if shown := [trial for trial in trials if trial.ok and trial.checkpointing == checkpointing]:
             batches, label = [trial.micro_batch for trial in shown], name + ", checkpointing" * checkpointing

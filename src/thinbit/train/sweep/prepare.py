@@ -1,42 +1,35 @@
 """Applying a point to a model, and the lines of Python that do the same in the user's own script."""
 
 import functools
-import re
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
-import thinbit.train
-from thinbit.io.hub.huggingface import is_pretrained
-from thinbit.train.conversion import is_emulated, is_fused
+from thinbit.compat.training import RECOMPILE_LIMIT
+from thinbit.train import sharding
+from thinbit.train.conversion import convert, is_emulated, is_fused
 from thinbit.train.recipes import PLAIN
-from thinbit.train.sharding import stacks
-from thinbit.train.sweep.records import Point, Trial
-from thinbit.train.sweep.subject import LEARNING_RATE
+from thinbit.train.sweep.results import Point, Trial
+from thinbit.train.sweep.subject import LEARNING_RATE, has_loss_function
 
 # A CUDA graph for each block would overwrite the outputs that the next block has saved for the backward pass.
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
 PARTLY_EAGER = (
     "Some code ran uncompiled, because it passed torch's recompile limit. To compile it all, raise "
-    "torch._dynamo.config.recompile_limit in the function that builds the model, and in your script."
+    f"{RECOMPILE_LIMIT} in the function that builds the model, and in your script."
 )
-
-
-def has_loss_function(model: nn.Module) -> bool:
-    return is_pretrained(model) and bool(model.can_generate())  # type: ignore[operator]
 
 
 def prepare(model: Any, point: Point, *, compile: bool, shard: bool) -> dict[str, Any]:
     """In place. Returns the fields of a `Trial` that say what was done."""
-    plan = thinbit.train.convert(model, point.precision)
-    low = point.precision != PLAIN
+    plan = convert(model, point.precision)
+    quantized = point.precision != PLAIN
     fused, emulated = is_fused(model), is_emulated(model)
     compiled = compile and (point.max_autotune or not fused)
     compiler = functools.partial(torch.compile, dynamic=False, mode=MAX_AUTOTUNE if point.max_autotune else None)
-    blocks = [block for stack in stacks(model).values() for block in stack]
+    blocks = [block for stack in sharding.stacks(model).values() for block in stack]
     for block in blocks:
         # The checkpoint is outside the compiled code and FSDP's hooks are outside both, so one graph serves all.
         if compiled:
@@ -49,22 +42,14 @@ def prepare(model: Any, point: Point, *, compile: bool, shard: bool) -> dict[str
         model.loss_function = compiler(model.loss_function)
     if shard:
         device = next(model.parameters()).device
-        thinbit.train.shard(model, mesh=init_device_mesh(device.type, (torch.distributed.get_world_size(),)))
+        sharding.shard(model, mesh=init_device_mesh(device.type, (torch.distributed.get_world_size(),)))
     return {
         "compiled": compiled,
         "fused": fused,
         "emulated": emulated,
-        "converted_layers": sum(layer.scheme != "float" for layer in plan) if low else None,
-        "notes": list(plan.notes) if low else [],
+        "converted_layers": sum(layer.reason is None for layer in plan) if quantized else None,
+        "notes": list(plan.notes) if quantized else [],
     }
-
-
-def passed_recompile_limit() -> bool:
-    """In this process. Blocks that differ compile one by one, and past the limit torch runs the rest eagerly."""
-    from torch._dynamo.utils import counters
-
-    reasons = [*counters["unimplemented"], *counters["graph_break"]]
-    return any(re.search("recompile.limit", reason) for reason in reasons)
 
 
 def code(trial: Trial, model: dict[str, Any], device_type: str, world_size: int) -> str:

@@ -1,13 +1,12 @@
-"""What a sweep has found, and what follows from it: the winner, each row's rates, and the price of a run."""
+"""A sweep's points and rows, and what follows from them: the winner, each row's rates, and the price of a run."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
 
-from thinbit.train.sweep.prepare import code
-from thinbit.train.sweep.records import Trial, fastest
 from thinbit.train.sweep.settings import Settings
 
 NOISE_FLOOR = 0.01
@@ -20,20 +19,105 @@ FORMULA = (
 )
 
 
+class Status(StrEnum):
+    """When ranks disagree, the first of these is the cause and the others follow from it."""
+
+    OUT_OF_MEMORY = "out of memory"
+    CRASHED = "crashed"
+    FAILED = "failed"
+    TIMED_OUT = "timed out"
+    NOT_RUN = "not run"
+    SKIPPED = "skipped"
+    OK = "ok"
+
+
+class Point(NamedTuple):
+    precision: str
+    context: int
+    micro_batch: int
+    checkpointing: bool = False
+    max_autotune: bool = False
+
+    @property
+    def tokens(self) -> int:
+        """Of one step on one device."""
+        return self.context * self.micro_batch
+
+    def __str__(self) -> str:
+        extras = ", checkpointing" * self.checkpointing + ", max-autotune" * self.max_autotune
+        return f"{self.precision}, context {self.context}, micro-batch {self.micro_batch}{extras}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One row. Figures that were not measured are None."""
+
+    precision: str
+    context: int
+    micro_batch: int
+    checkpointing: bool = False
+    max_autotune: bool = False
+    status: str
+    reason: str | None = None
+    tokens_per_second: float | None = None
+    """Over all devices."""
+    step_seconds: float | None = None
+    """The median of `steps`."""
+    tflops: float | None = None
+    """On each device, with attention. What checkpointing computes twice counts once."""
+    mfu: float | None = None
+    mfu_without_attention: float | None = None
+    peak_bytes: int | None = None
+    warmup_seconds: float | None = None
+    steps: tuple[float, ...] = ()
+    fixed_bytes: int | None = None
+    """The part of the peak that does not grow with the batch: weights, gradients and the optimizer's state."""
+    available_bytes: int | None = None
+    """None for a killed trial, which may not have lacked memory."""
+    converted_layers: int | None = None
+    """How many layers the recipe took. None for bf16."""
+    compiled: bool = False
+    fused: bool = False
+    emulated: bool = False
+    notes: tuple[str, ...] = ()
+    detail: str | None = None
+    """The end of the traceback or of the child's output."""
+
+    @property
+    def point(self) -> Point:
+        return Point(self.precision, self.context, self.micro_batch, self.checkpointing, self.max_autotune)
+
+    @property
+    def ok(self) -> bool:
+        return self.status == Status.OK
+
+    @property
+    def speed(self) -> float:
+        return self.tokens_per_second or 0.0
+
+
+def fastest(trials: Iterable[Trial]) -> Trial | None:
+    """A recipe that converted no layer computes in bf16, so it wins only if nothing else ran."""
+    return max((t for t in trials if t.ok), key=lambda t: (t.converted_layers != 0, t.speed), default=None)
+
+
 @dataclass(kw_only=True)
 class Results:
     settings: Settings
     survey: dict[str, Any]
-    """What `survey.survey` found."""
+    """The entries named in `SURVEY`, from the sweep's first task."""
     trials: list[Trial] = field(default_factory=list)
     retries: list[Trial] = field(default_factory=list)
     """The winner under max-autotune and, if that looked faster, the winner once more."""
     products: dict[str, Any] = field(default_factory=dict)
+    """The timings of the GEMMs."""
     resumed: int = 0
     seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)
     """What this run spent on each of "start", "trials", "max_autotune" and "products" that it has reached."""
     notes: list[str] = field(default_factory=list)
+    code: str | None = None
+    """The lines that apply `best`, as of the last save."""
 
     def add(self, trial: Trial) -> None:
         order = self.settings.precisions.index
@@ -62,18 +146,14 @@ class Results:
     def winners_retries(self) -> list[Trial]:
         """Stored ones may belong to the winner of another grid."""
         winner = fastest(self.trials)
-        theirs = winner and self.retries and self.retries[0].point == winner.point._replace(max_autotune=True)
-        return self.retries if theirs and self.settings.max_autotune else []
+        if not (winner and self.retries and self.settings.max_autotune):
+            return []
+        return self.retries if self.retries[0].point == winner.point._replace(max_autotune=True) else []
 
     @property
     def best(self) -> Trial | None:
         winner, retries = fastest(self.trials), self.winners_retries
         return retries[0] if winner and len(retries) == 2 and beats(retries[0], [winner, retries[1]]) else winner
-
-    @property
-    def code(self) -> str | None:
-        best, settings = self.best, self.settings
-        return code(best, self.survey["model"], settings.device_type, settings.world_size) if best else None
 
     def costs(self) -> list[dict[str, Any]]:
         best, settings = self.best, self.settings
@@ -105,8 +185,7 @@ class Results:
             survey={key: content[key] for key in SURVEY if key in content},
             trials=[Trial(**with_tuples(trial)) for trial in content["trials"]],
             retries=[Trial(**with_tuples(trial)) for trial in content["retries"]],
-            stage_seconds=content.get("stage_seconds", {}),
-            **{key: content[key] for key in ("products", "resumed", "seconds", "notes")},
+            **{key: content[key] for key in ("code", "products", "resumed", "seconds", "stage_seconds", "notes")},
         )
 
 

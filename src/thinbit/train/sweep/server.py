@@ -1,56 +1,27 @@
-"""The process that children are forked from. It has paid for the imports, and has never touched CUDA.
+"""The fork server: a process that has paid for the imports, and has never initialized CUDA.
 
-A child leads its own process group. The server kills that group when the child ends, when the caller hangs up on it,
-and when the caller itself is gone, so even a caller that was killed leaves nothing behind.
+It runs as a script, so it imports nothing but its preloads. multiprocessing's own fork server would run the user's
+script again. Each child leads a process group, which is killed when the child ends or the caller is gone.
 """
 
 import ctypes
 import gc
 import os
 import pkgutil
-import select
 import signal
-import socket
-import struct
 import sys
 import traceback
 from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
 
-from thinbit.train.sweep import worker
-
-NUMBER = struct.Struct("q")
-POLL_SECONDS = 0.01
-DRIVER, NOT_INITIALIZED = "libcuda.so.1", 3
-FILES = 5
-"""What comes with a request: the socket for the child's pid and exit code, and the four files of `worker.work`."""
+DRIVER = "libcuda.so.1"
+CUDA_ERROR_NOT_INITIALIZED = 3
 
 
-def main(descriptor: str, *preloads: str) -> None:
-    for index, name in enumerate(preloads):
-        with suppress(Exception):  # a child that needs it meets the same error, and reports it
-            loaded = pkgutil.resolve_name(name)
-            if ":" in name:
-                loaded()
-        if _cuda_has_started():
-            os.execv(sys.executable, [*command(int(descriptor)), *preloads[:index]])
-    if preloads and _forks_lack_cuda():
-        os.execv(sys.executable, command(int(descriptor)))
-    gc.freeze()
-    channel = socket.socket(fileno=int(descriptor))
-    channel.sendall(NUMBER.pack(len(preloads)))
-    children: dict[socket.socket, int] = {}
-    try:
-        _serve(channel, children)
-    finally:
-        for pid in children.values():
-            kill_group(pid)
-        for pid in children.values():
-            os.waitpid(pid, 0)
-    os._exit(0)
-
-
-def command(descriptor: int) -> list[str]:
-    return [sys.executable, "-P", "-m", "thinbit.train.sweep.server", str(descriptor)]
+def command(descriptor: int, *preloads: str) -> list[str]:
+    """A preload is a module to import, or a `module:function` to call."""
+    return [sys.executable, "-P", __file__, str(descriptor), *preloads]
 
 
 def kill_group(pid: int) -> None:
@@ -58,57 +29,64 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _serve(channel: socket.socket, children: dict[socket.socket, int]) -> None:
-    unwanted: set[socket.socket] = set()
-    while True:
-        watched = [channel, *(children.keys() - unwanted)]
-        for ready in select.select(watched, [], [], POLL_SECONDS if children else None)[0]:
-            if ready is not channel:
-                kill_group(children[ready])
-                unwanted.add(ready)
-                continue
-            request, files, _, _ = socket.recv_fds(channel, 1, FILES)
-            if not request:
-                return
-            line = socket.socket(fileno=files[0])
-            children[line] = _fork(files[1:], [channel, line, *children])
-            _tell(line, children[line])
-        for line, pid in list(children.items()):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                kill_group(children.pop(line))
-                unwanted.discard(line)
-                _tell(line, os.waitstatus_to_exitcode(status))
-                line.close()
+def main(descriptor: int, preloads: list[str]) -> None:
+    """Sends the number of preloads kept. Then answers a call with a child's pid, and a pid with its exit code."""
+    _preload(descriptor, preloads)
+    gc.freeze()
+    channel = Connection(descriptor)
+    children = set()
+    with suppress(EOFError, OSError):
+        channel.send(len(preloads))
+        while True:
+            match channel.recv():
+                case (function, arguments):
+                    pid = _fork(channel, function, arguments)
+                    children.add(pid)
+                    channel.send(pid)
+                case pid:
+                    ended, status = os.waitpid(pid, os.WNOHANG)
+                    if ended:
+                        children.remove(pid)
+                        kill_group(pid)
+                    channel.send(os.waitstatus_to_exitcode(status) if ended else None)
+    for pid in children:
+        kill_group(pid)
+    for pid in children:
+        os.waitpid(pid, 0)
+    os._exit(0)
 
 
-def _fork(files: list[int], sockets: list[socket.socket]) -> int:
+def _preload(descriptor: int, preloads: list[str]) -> None:
+    """A fork of a process that has initialized CUDA cannot use it, so the server restarts without such a preload."""
+    for index, name in enumerate(preloads):
+        with suppress(Exception):  # a child that needs it meets the same error, and reports it
+            loaded = pkgutil.resolve_name(name)
+            if ":" in name:
+                loaded()
+        if _cuda_is_initialized():
+            os.execv(sys.executable, command(descriptor, *preloads[:index]))
+    if preloads and _forks_lack_cuda():
+        os.execv(sys.executable, command(descriptor))
+
+
+def _fork(channel: Connection, function: str, arguments: tuple[Any, ...]) -> int:
     pid = os.fork()
     if pid == 0:
         try:
             os.setpgid(0, 0)
-            for inherited in sockets:
-                inherited.close()
-            worker.work(*files)
+            channel.close()
+            pkgutil.resolve_name(function)(*arguments)
             os._exit(0)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
     with suppress(OSError):
-        os.setpgid(pid, pid)  # here too, so that the group exists before anything can ask to kill it
-    for file in files:
-        os.close(file)
+        os.setpgid(pid, pid)  # here too, so that the group exists before anything can kill it
     return pid
 
 
-def _tell(line: socket.socket, number: int) -> None:
-    with suppress(OSError):
-        line.sendall(NUMBER.pack(number))
-
-
-def _cuda_has_started() -> bool:
-    """After that, no forked child could use CUDA. Until it has started, the driver answers with an error."""
+def _cuda_is_initialized() -> bool:
     try:
         driver = ctypes.CDLL(DRIVER, os.RTLD_NOLOAD)
     except OSError:
@@ -119,12 +97,12 @@ def _cuda_has_started() -> bool:
 def _forks_lack_cuda() -> bool:
     """The direct test, which takes too long to run after every import."""
     if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == NOT_INITIALIZED
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
     try:
-        os._exit(NOT_INITIALIZED if ctypes.CDLL(DRIVER).cuInit(0) == NOT_INITIALIZED else 0)
+        os._exit(ctypes.CDLL(DRIVER).cuInit(0) == CUDA_ERROR_NOT_INITIALIZED)
     finally:
         os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -1,4 +1,4 @@
-"""A sweep's options, checked before any long work."""
+"""A sweep's options, validated before the first trial."""
 
 import math
 import numbers
@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from thinbit.errors import ThinbitError, first_line
 from thinbit.train.recipes import PLAIN, recipe_named
-from thinbit.train.sweep import team
+from thinbit.train.sweep.ranks import local_rank_and_size
 
 MICRO_BATCHES = {"cuda": (8, 16, 24, 32, 48, 64), "cpu": (1, 2, 4)}
 CONTEXTS = {"cuda": (1024, 2048), "cpu": (128, 256)}
@@ -49,16 +50,21 @@ def device_of(name: str | torch.device | None) -> torch.device:
         raise ThinbitError(f"device: trials run on cpu or cuda, not on {device.type}.")
     if device.type == "cpu":
         return device
-    rank, ranks = team.local_place()
+    rank, ranks = local_rank_and_size()
     if ranks > 1 and device.index not in (None, rank):
         raise ThinbitError(f"device: under torchrun each rank takes its own GPU, not {device}. Give cuda.")
-    index, count = rank if device.index is None else device.index, torch.cuda.device_count()
+    index = rank if device.index is None else device.index
+    count = torch.cuda.device_count()
     if max(index + 1, ranks) > count:
         raise ThinbitError(f"device: needs {max(index + 1, ranks)} GPUs and torch sees {count}. Try fewer, or cpu.")
     return torch.device("cuda", index)
 
 
-def sizes(name: str, values: Any) -> tuple[int, ...]:
+def micro_batches_for(given: Any, device_type: str) -> tuple[int, ...]:
+    return MICRO_BATCHES[device_type] if given is None else _sizes("micro_batches", given)
+
+
+def _sizes(name: str, values: Any) -> tuple[int, ...]:
     found = []
     for value in _items(name, values):
         number = int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value) else value
@@ -75,7 +81,7 @@ def contexts_for(config: Any, given: Any, device_type: str) -> tuple[int, ...]:
     longest = longest if isinstance(longest, int) and longest > 0 else MAX_SIZE
     if given is None:
         return tuple(sorted({min(context, longest) for context in CONTEXTS[device_type]}))
-    contexts = sizes("contexts", given)
+    contexts = _sizes("contexts", given)
     if contexts[-1] > longest and not getattr(text, "rope_parameters", None):
         raise ThinbitError(f"contexts: {contexts[-1]} exceeds the model's {longest} positions. Give at most that.")
     return contexts
@@ -112,6 +118,17 @@ def positive(name: str, value: Any) -> float | None:
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
         raise ThinbitError(f"{name}: {value!r} is not a finite number above 0.")
     return float(value)
+
+
+def repository(name: str) -> tuple[str, str]:
+    """Its id and its type on the hub."""
+    is_dataset = isinstance(name, str) and name.startswith("datasets/") and name.count("/") == 2
+    repo_id = name.removeprefix("datasets/") if is_dataset else name
+    try:
+        validate_repo_id(repo_id or "")
+    except ValueError as error:
+        raise ThinbitError(f"repo: {name!r} is not a repository. Give USER/NAME or datasets/USER/NAME.") from error
+    return repo_id, "dataset" if is_dataset else "model"
 
 
 def _items(name: str, values: Any) -> list[Any]:

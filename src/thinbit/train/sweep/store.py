@@ -1,24 +1,25 @@
 """tune_results.json: written after every trial, and read to resume."""
 
+import errno
 import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from thinbit.errors import ThinbitError, check_version, first_line
 from thinbit.files import StrPath, as_path, check_writable, json_bytes, read_json, write_together
-from thinbit.train.sweep.children import KILLED
-from thinbit.train.sweep.identity import STATES
-from thinbit.train.sweep.lock import locked
-from thinbit.train.sweep.records import Status, Trial
-from thinbit.train.sweep.results import Results, with_tuples
+from thinbit.train.sweep.plot import plot
+from thinbit.train.sweep.results import Results, Status, Trial, with_tuples
 
 FORMAT, VERSION = "thinbit-train-tune", 1
 RESULTS, PLOT = "tune_results.json", "tune_results.png"
+LOCK = ".tune_results.lock"
 ROWS = ("trials", "other_trials", "retries")
 CHECKED = ("key", "peak", "products", *ROWS)
 """What a later run trusts."""
@@ -46,34 +47,40 @@ class Store:
         """The stored trials that still hold. An error, a hang or a kill may have passed, and memory come free."""
         if self.earlier is None:
             return []
-        then, now = self.earlier["key"], results.survey["key"]
-        names = [name for name in now | then if name in then or name not in STATES]
-        changed = [name for name in names if then.get(name) != now.get(name)]
-        if changed := changed or _changed_flops(self.earlier, results):
+        then, now = dict(self.earlier["key"]), results.survey["key"]
+        # The first files had no such entry, a suffix on the version, and nothing that marks a killed trial.
+        is_first_layout = "training code" not in then
+        if is_first_layout:
+            then |= {"training code": now["training code"], "thinbit": then["thinbit"].partition("+")[0]}
+        changed = [name for name in now if then.get(name) != now[name]] or _changed_flops(self.earlier, results)
+        if changed:
             raise ThinbitError(f"{self.folder}/{RESULTS}: its trials differ in {', '.join(changed)}. {START_OVER}")
         if self.earlier["peak"]["source"] == results.survey["peak"]["source"] == "measured":
             results.survey["peak"] = self.earlier["peak"]  # so that a stored row keeps its MFU
         stored = {name: [Trial(**with_tuples(row)) for row in self.earlier[name]] for name in ROWS}
-        room = results.survey["available_bytes"] / MEMORY_DRIFT
+        room = math.inf if is_first_layout else results.survey["available_bytes"] / MEMORY_DRIFT
         self.trials = [
             results.rated(trial)
             for trial in stored["trials"] + stored["other_trials"]
-            if trial.ok or (_ran_out(trial) and (trial.available_bytes or 0) >= room)
+            if trial.ok or (trial.status == Status.OUT_OF_MEMORY and (trial.available_bytes or 0) >= room)
         ]
-        results.retries, results.products = list(map(results.rated, stored["retries"])), self.earlier["products"]
+        results.retries = [results.rated(trial) for trial in stored["retries"]]
+        results.products = self.earlier["products"]
         return self.trials
 
-    def save(self, results: Results, plot: bytes | None = None) -> None:
+    def save(self, results: Results, *, with_plot: bool) -> None:
         """Stored trials that this run has not reached, or that lie outside its grid, are kept. An older plot is not."""
         if self.folder is None:
             return
         done = {trial.point for trial in results.trials}
         content = document(results, [trial for trial in self.trials if trial.point not in done])
-        files = {self.folder / RESULTS: json_bytes(content)} | ({self.folder / PLOT: plot} if plot else {})
+        files = {self.folder / RESULTS: json_bytes(content)}
+        if with_plot:
+            files[self.folder / PLOT] = plot(results)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_together(files)
-            if not plot:
+            if not with_plot:
                 (self.folder / PLOT).resolve().unlink(missing_ok=True)
         except OSError as error:
             raise ThinbitError(f"{self.folder}: cannot be written ({first_line(error)}). Choose another.") from error
@@ -87,7 +94,20 @@ def opened(out: StrPath | None, *, fresh: bool) -> Iterator[Store]:
         return
     folder = as_path(out)
     check_writable(folder)
-    with locked(folder):
+    with ExitStack() as stack:
+        for new in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+            stack.callback(_remove_if_empty, new)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # Some cluster file systems have no locks, and one run there must still work.
+            with suppress(NotImplementedError):
+                stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
+        except filelock.Timeout as error:
+            raise ThinbitError(f"{folder}: another train-tune is using it. Wait, or choose another output.") from error
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise ThinbitError(f"{folder}: cannot be written ({first_line(error)}). Choose another.") from error
+        stack.callback((folder / LOCK).unlink, missing_ok=True)
         yield Store(folder, fresh=fresh)
 
 
@@ -97,9 +117,9 @@ def document(results: Results, others: list[Trial]) -> dict[str, Any]:
     return plain | {"checksum": _checksum(plain)}
 
 
-def _ran_out(trial: Trial) -> bool:
-    """A kill is no proof: it may have come from a person, a scheduler or another process's need."""
-    return trial.status == Status.OUT_OF_MEMORY and KILLED not in (trial.reason or "")
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _changed_flops(earlier: Mapping[str, Any], results: Results) -> list[str]:

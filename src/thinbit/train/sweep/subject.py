@@ -5,9 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -31,12 +30,6 @@ class Subject:
     step: Step | None = None
     optimizer: Optimizer | None = None
 
-    def write(self, file: IO[bytes]) -> None:
-        advice = "Open files, locks and data loaders' iterators cannot: create them inside a function."
-        with refusing("model: it or its step cannot be sent to a child process", advice):
-            cloudpickle.dump(self, file)
-        file.flush()
-
     def modules(self) -> list[str]:
         """The libraries that a child will need."""
         if self.config is not None:
@@ -58,7 +51,7 @@ class Subject:
             raise ThinbitError(f"model: its function returned {type(model).__name__}. Return an nn.Module.")
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise ThinbitError("model: has no parameter that requires a gradient. Call requires_grad_() on it.")
-        if self.step is None and not (is_pretrained(model) and model.can_generate()):  # type: ignore[operator]
+        if self.step is None and not has_loss_function(model):
             raise ThinbitError(f"step: is needed for a {type(model).__name__}. Give a function {STEP} -> loss.")
         return model.to(device).train()
 
@@ -74,6 +67,10 @@ class Subject:
         if self.optimizer:
             return self.optimizer(parameters)
         return torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+
+
+def has_loss_function(model: Any) -> bool:
+    return is_pretrained(model) and bool(model.can_generate())
 
 
 def subject_of(model: Model, step: Step | None, optimizer: Optimizer | None) -> Subject:

@@ -6,8 +6,7 @@ from typing import Any
 from thinbit.nn.plan import format_table
 from thinbit.train.recipes import PLAIN
 from thinbit.train.sweep.prepare import PARTLY_EAGER
-from thinbit.train.sweep.records import Status, Trial, fastest
-from thinbit.train.sweep.results import FORMULA, Results, noise
+from thinbit.train.sweep.results import FORMULA, Results, Status, Trial, fastest, noise
 
 HEADINGS = (
     *("precision", "context", "micro-batch", "checkpointing", "tok/s", "step, ms", "TFLOP/s"),
@@ -16,15 +15,15 @@ HEADINGS = (
 PEAK_SOURCES = {
     "rated": "the card's rated dense bf16 rate",
     "given": "as given",
-    "measured": "measured here with a large product, since the device's rated peak is not known",
+    "measured": "measured here with a large GEMM, since the device's rated peak is not known",
 }
 STAGES = {
     "start": "to start",
     "trials": "for the trials",
     "max_autotune": "for max-autotune",
-    "products": "for the products",
+    "products": "for the GEMMs",
 }
-NOTHING_CONVERTED = "converts no layer, so it multiplies in bf16"
+NOTHING_CONVERTED = "converts no layer, so it computes in bf16"
 
 
 def lines(results: Results) -> list[str]:
@@ -32,7 +31,7 @@ def lines(results: Results) -> list[str]:
         [title(results)],
         format_table([HEADINGS, *(_row(t, results) for t in results.trials + results.winners_retries)], range(1, 11)),
         [*_method(results), *_notes(results), *_time(results)],
-        _products(results),
+        _gemms(results),
         _winner(results),
         _costs(results),
         ["To apply it:", "", *textwrap.indent(results.code, "    ").splitlines()] if results.code else [],
@@ -56,7 +55,8 @@ def _row(trial: Trial, results: Results) -> list[str]:
         NOTHING_CONVERTED if trial.converted_layers == 0 else "",
         "emulated" if trial.emulated and trial.ok else "",
         "partly uncompiled" if PARTLY_EAGER in trial.notes else "",
-        "max-autotune" if trial.max_autotune else "again" if trial in results.retries else "",
+        "max-autotune" if trial.max_autotune else "",
+        "again" if trial in results.retries and not trial.max_autotune else "",
         "winner" if trial is results.best else "",
     ]
     return [
@@ -117,22 +117,22 @@ def _time(results: Results) -> list[str]:
     return [f"This run took {', '.join(parts)}."] if parts else []
 
 
-def _products(results: Results) -> list[str]:
+def _gemms(results: Results) -> list[str]:
     products, best = results.products, results.best
     if not (products and best and results.settings.products):
         return []
     rows = products["rows"]
     backends = list(dict.fromkeys(name for row in rows for name in row["microseconds"]))
-    table = [["layer", "calls", "product", "M x K x N", *backends]]
+    table = [["layer", "calls", "GEMM", "M x K x N", *backends]]
     for row in rows:
         times = [_number(row["microseconds"].get(name), ",.1f") for name in backends]
         table.append([row["layer"], str(row["calls"]), row["product"], " x ".join(map(str, row["shape"])), *times])
     refusals = {name: reason for row in rows for name, reason in row["refusals"].items()}
-    heading = f"Microseconds for each product at {products['of']['tokens']:,} tokens, without any cast:"
+    heading = f"Microseconds for each GEMM at {products['of']['tokens']:,} tokens, without quantization:"
     return [
         *([heading, *format_table(table, [1, *range(3, len(table[0]))])] if backends else []),
-        *(f"{name} could not run some products: {reason}." for name, reason in refusals.items()),
-        *([f"Not all products were timed: {products['unfinished']}."] if products["unfinished"] else []),
+        *(f"{name} could not run some GEMMs: {reason}." for name, reason in refusals.items()),
+        *([f"Not all GEMMs were timed: {products['unfinished']}."] if products["unfinished"] else []),
     ]
 
 
@@ -144,11 +144,12 @@ def _winner(results: Results) -> list[str]:
     for context in results.settings.contexts:
         if context != best.context and (other := fastest(t for t in results.trials if t.context == context)):
             found.append(f"At context {context}: {_verdict(other, results)}.")
-    if retries and (failed := next((trial for trial in retries if not trial.ok), None)):
-        found.append(f"max-autotune is not kept ({why(failed)}).")
+    if failed := [trial for trial in retries if not trial.ok]:
+        found.append(f"max-autotune is not kept ({why(failed[0])}).")
     elif retries:
         runs = [winner, *retries[1:]]
-        gain, kept = retries[0].speed / max(run.speed for run in runs) - 1, "kept" if best.max_autotune else "not kept"
+        gain = retries[0].speed / max(run.speed for run in runs) - 1
+        kept = "kept" if best.max_autotune else "not kept"
         found.append(f"max-autotune is {kept}: {gain:+.1%}, with noise of {noise(retries[0], runs):.1%}.")
     return found
 
@@ -183,7 +184,7 @@ def _number(value: Any, style: str, factor: float = 1) -> str:
 
 
 def _short(count: float) -> str:
-    unit, scale = next(
-        (pair for pair in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)) if count >= pair[1]), ("", 1)
-    )
-    return f"{count / scale:.4g}{unit}"
+    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.4g}{unit}"
+    return f"{count:.4g}"

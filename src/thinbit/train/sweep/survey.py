@@ -1,4 +1,4 @@
-"""The first task of a sweep, in a child: facts about the device, and the model's arithmetic."""
+"""The first task of a sweep, in a child: facts about the device, and the model's FLOPs and GEMM shapes."""
 
 import math
 import random
@@ -11,35 +11,29 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import thinbit.train
+from thinbit.compat.training import FUSED_ATTENTION_OPS, GROUPED_MM_OP
 from thinbit.measure.device import facts
+from thinbit.train.conversion import convert
 from thinbit.train.recipes import PLAIN
 from thinbit.train.sharding import stacks
-from thinbit.train.sweep import identity, memory, peaks
-from thinbit.train.sweep.prepare import has_loss_function
-from thinbit.train.sweep.subject import Subject
-from thinbit.train.sweep.trial import Findings, enter
+from thinbit.train.sweep.device import available_bytes, peak_tflops_of
+from thinbit.train.sweep.fingerprint import fingerprint
+from thinbit.train.sweep.subject import Subject, has_loss_function
+from thinbit.train.sweep.trial import Findings, set_up
 
-aten = torch.ops.aten
-FUSED_ATTENTION = (
-    aten._scaled_dot_product_flash_attention,
-    aten._scaled_dot_product_flash_attention_for_cpu,
-    aten._scaled_dot_product_efficient_attention,
-    aten._scaled_dot_product_cudnn_attention,
-)
-ATTENTION = (*FUSED_ATTENTION, aten.bmm, aten.baddbmm)
+ATTENTION = (*FUSED_ATTENTION_OPS, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
 PASSES = 3
-"""Each product of the forward pass has two of its size in the backward pass."""
+"""Each GEMM of the forward pass has two of its size in the backward pass."""
 
 
 def survey(
     subject: Subject, machine: dict[str, Any], micro_batch: int, contexts: list[int], peak_tflops: float | None
 ) -> Findings:
-    device = enter(machine)
-    room = min(memory.available(device), machine["max_memory"] or math.inf)
-    peak = {"tflops": peak_tflops, "source": "given"} if peak_tflops else peaks.peak_of(device)
+    device = set_up(machine)
+    room = min(available_bytes(device), machine["max_memory"] or math.inf)
+    peak = {"tflops": peak_tflops, "source": "given"} if peak_tflops else peak_tflops_of(device)
     model = subject.build(device)
-    thinbit.train.convert(model, PLAIN)  # the counter cannot see into a converted layer
+    convert(model, PLAIN)  # the counter cannot see into a converted layer
     description = {
         "name": subject.name or type(model).__name__,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
@@ -50,7 +44,7 @@ def survey(
         "own_step": subject.step is not None,
         "own_optimizer": subject.optimizer is not None,
     }
-    key = facts(device) | identity.versions(model) | identity.digests(subject, model)
+    key = facts(device) | fingerprint(subject, model)
     yield {"key": key, "model": description, "peak": peak, "available_bytes": room}
     arithmetic = {}
     for context in sorted(contexts):
@@ -64,6 +58,7 @@ def survey(
 
 def count(subject: Subject, model: nn.Module, micro_batch: int, context: int, device: torch.device) -> dict[str, Any]:
     """A training step's FLOPs per token, and the linear layers' shapes, from one forward pass that keeps nothing."""
+    # A call is (name, inputs, outputs, rows per token). Each inner list holds calls that read the same input.
     calls: list[list[tuple[str, int, int, float]]] = []
     last_input: list[Tensor] = []
     tokens = micro_batch * context
@@ -82,7 +77,7 @@ def count(subject: Subject, model: nn.Module, micro_batch: int, context: int, de
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
     ]
-    formulas = dict.fromkeys(FUSED_ATTENTION, _attention_flops) | {aten._grouped_mm: _grouped_flops}
+    formulas = dict.fromkeys(FUSED_ATTENTION_OPS, _attention_flops) | {GROUPED_MM_OP: _grouped_flops}
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
     with counter, torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
         subject.loss(model, micro_batch, context, device)

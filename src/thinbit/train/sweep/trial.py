@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from thinbit.compat.training import passed_recompile_limit, set_compile_threads
 from thinbit.errors import ThinbitError
 from thinbit.measure.device import checked_device
 from thinbit.measure.timing import seconds
 from thinbit.train.sharding import stacks
-from thinbit.train.sweep import memory, team
-from thinbit.train.sweep.prepare import PARTLY_EAGER, passed_recompile_limit, prepare
-from thinbit.train.sweep.records import Point
+from thinbit.train.sweep import ranks
+from thinbit.train.sweep.device import PRECOMPILE_CORES, held_bytes, peak_bytes
+from thinbit.train.sweep.prepare import PARTLY_EAGER, prepare
+from thinbit.train.sweep.results import Point
 from thinbit.train.sweep.subject import Subject
 
 TIMED_SECONDS = {"cuda": 1.5, "cpu": 0.5}
@@ -23,7 +25,7 @@ MIN_STEPS, MAX_STEPS = 3, 20
 Findings = Iterator[dict[str, Any]]
 
 
-def enter(machine: dict[str, Any]) -> torch.device:
+def set_up(machine: dict[str, Any]) -> torch.device:
     """Makes this child's settings those of the sweep."""
     torch.set_num_threads(machine["threads"])
     device = checked_device(machine["device"])
@@ -37,13 +39,14 @@ def enter(machine: dict[str, Any]) -> torch.device:
 
 
 def measure(subject: Subject, machine: dict[str, Any], point: list[Any], group: str | None) -> Findings:
-    device, at = enter(machine), Point(*point)
-    with team.process_group(group, device):
+    device, at = set_up(machine), Point(*point)
+    with ranks.process_group(group, device):
         model = subject.build(device)
         prepared = prepare(model, at, compile=machine["compile"], shard=group is not None)
         yield prepared
-        optimizer, losses = subject.make_optimizer(model), list[Tensor]()
-        torch.manual_seed(1 + team.place()[0])
+        optimizer = subject.make_optimizer(model)
+        losses: list[Tensor] = []
+        torch.manual_seed(1 + ranks.rank_and_size()[0])
 
         def step() -> None:
             loss = subject.loss(model, at.micro_batch, at.context, device)
@@ -66,8 +69,8 @@ def measure(subject: Subject, machine: dict[str, Any], point: list[Any], group: 
 
         # Between steps, the gradients are the one fixed part that is not there.
         gradients = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
-        peak = memory.peak(device)
-        yield {"peak_bytes": peak, "fixed_bytes": min(peak, memory.held(device) + gradients)}
+        peak = peak_bytes(device)
+        yield {"peak_bytes": peak, "fixed_bytes": min(peak, held_bytes(device) + gradients)}
         if machine["max_memory"] and peak > machine["max_memory"]:
             raise MemoryError
         if not all(loss.isfinite() for loss in losses):
@@ -75,12 +78,10 @@ def measure(subject: Subject, machine: dict[str, Any], point: list[Any], group: 
         yield {"steps": steps, "warmup_seconds": first + second}
 
 
-def rehearse(subject: Subject, machine: dict[str, Any], point: list[Any], cores: int) -> Findings:
+def precompile(subject: Subject, machine: dict[str, Any], point: list[Any]) -> Findings:
     """Fills the compiler's cache on disk. All blocks share one graph, so one block without real weights will do."""
-    from torch._inductor import config
-
-    config.compile_threads = cores
-    device, at = enter(machine), Point(*point)
+    set_compile_threads(PRECOMPILE_CORES)
+    device, at = set_up(machine), Point(*point)
     model = subject.build(torch.device("meta"))
     for stack in stacks(model).values():
         del stack[1:]

@@ -1,15 +1,20 @@
-"""The values that a model or a step refers to, as nested lists that print the same in every process."""
+"""Digests that say whether stored trials were of the same model, step and code. They are the same in every process.
+
+tune_results.json stores them, so a change to what they cover stops older files from resuming.
+"""
 
 import argparse
 import dataclasses
 import enum
 import functools
+import hashlib
 import inspect
 import numbers
 import sys
 from collections import UserDict, UserList, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,19 +22,53 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from thinbit.compat.training import PRETRAINED_PATH_ATTRIBUTES, attention_implementation
+from thinbit.io.hub.huggingface import is_pretrained
+from thinbit.train.sweep.subject import Subject
+from thinbit.version import __version__
+
+TRAINING_SOURCES = ("train/*.py", "kernels/**/training*.py")
 LIBRARIES = sys.stdlib_module_names | {"torch", "transformers", "thinbit", "numpy", "triton"}
 """Their code is named and not followed, and so are their objects: loggers, generators and caches differ in each run."""
 HOLDERS = (argparse.Namespace, SimpleNamespace, UserDict, UserList, DataLoader, Dataset)
 """The libraries' classes that only hold what the user put there."""
-UNRELATED = {*vars(nn.Module()), "name_or_path", "_name_or_path"}
+UNRELATED = {*vars(nn.Module()), *PRETRAINED_PATH_ATTRIBUTES}
 SPECIAL_METHODS = ("__call__", "__getitem__", "__iter__", "__next__")
 MAX_ITEMS, MAX_DEPTH = 256, 16
 Seen = dict[int, tuple[int, Any]]
 """By id: the order of the first visit, and the object itself, which keeps its id from being used again."""
 
 
+def fingerprint(subject: Subject, model: Any) -> dict[str, str]:
+    """Of structure and settings, and not of weights, which do not change a step's speed."""
+    root = Path(__file__).parents[2]
+    sources = sorted(file for pattern in TRAINING_SOURCES for file in root.glob(pattern))
+    found = {
+        "thinbit": __version__,
+        "training code": _digest([file.read_bytes() for file in sources]),
+        "model's settings": _digest(state(None if subject.config is not None else model)),
+        "step's values": _digest(state(subject.step)),
+        "optimizer's values": _digest(state(subject.optimizer)),
+    }
+    if any(map(is_pretrained, model.modules())):
+        found["transformers"] = sys.modules["transformers"].__version__
+    if is_pretrained(model):
+        tensors = [(name, p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()]
+        modules = [
+            (type(module).__name__, sorted(item for item in vars(module).items() if isinstance(item[1], int | float)))
+            for module in model.modules()
+        ]
+        config = model.config.to_json_string(), attention_implementation(model.config)
+        found["model"] = _digest([tensors, modules, config, []])
+    return found
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+
+
 def state(value: Any, seen: Seen | None = None, depth: int = 0) -> Any:
-    """A tensor or an array counts by its shape and dtype, since its numbers do not change a step's speed."""
+    """The code and the values that `value` refers to, as nested lists. A tensor counts by its shape and dtype."""
     seen = {} if seen is None else seen
 
     def each(*values: Any) -> list[Any]:

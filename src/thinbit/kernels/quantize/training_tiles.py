@@ -1,6 +1,6 @@
-"""What the Triton casts share: computing one tile of their matrix, choosing scales, and storing fp8 codes.
+"""What the Triton quantize kernels of training share: one tile's prologue, scales, and stores of fp8 codes.
 
-`index` counts the tiles, and `r` and `c` are one's rows and columns. Places outside the matrix come out as zero.
+`index` counts the tiles, and `r` and `c` are one's rows and columns. Elements outside the matrix come out as zero.
 """
 
 import triton
@@ -17,8 +17,8 @@ def magnitudes(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exponent_for(peak: tl.tensor, LARGEST_BITS: tl.constexpr, STEP: tl.constexpr, LOWEST: tl.constexpr) -> tl.tensor:
-    exponent = (peak + (0x7FFFFF - LARGEST_BITS)) >> 23
+def exponent_for(amax: tl.tensor, LARGEST_BITS: tl.constexpr, STEP: tl.constexpr, LOWEST: tl.constexpr) -> tl.tensor:
+    exponent = (amax + (0x7FFFFF - LARGEST_BITS)) >> 23
     return tl.minimum(tl.maximum((exponent + (STEP - 1)) & -STEP, LOWEST), 126)
 
 
@@ -28,15 +28,17 @@ def inverse_for(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(exponent: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def scale_for(exponent: tl.tensor, amax: tl.tensor) -> tl.tensor:
     bits = tl.maximum((exponent + 127) << 23, 1 << 22)  # 2 ** -127 is subnormal
-    return tl.where(peak < 0x7F800000, bits, 0x7FC00000).to(tl.float32, bitcast=True)
+    return tl.where(amax < 0x7F800000, bits, 0x7FC00000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def tile_at(index: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    return (index // ACROSS * ROWS + tl.arange(0, ROWS)).to(tl.int64), index % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+    ROW_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    return (index // ROW_TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64), index % ROW_TILES * COLUMNS + tl.arange(
+        0, COLUMNS
+    )
 
 
 @triton.jit
@@ -50,7 +52,7 @@ def _load(matrix: tl.tensor, r: tl.tensor, c: tl.tensor, STRIDE: tl.constexpr, m
 
 
 @triton.jit
-def _kept_scales(
+def _saved_scales(
     scales: tl.tensor, index: tl.tensor, x: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, PART: tl.constexpr
 ) -> tl.tuple:
     r, groups = tile_at(index, WIDTH // GROUP, x.shape[0], x.shape[1] // GROUP)
@@ -59,7 +61,7 @@ def _kept_scales(
 
 
 @triton.jit
-def _keep(
+def _save(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -71,17 +73,17 @@ def _keep(
     PART: tl.constexpr,
 ) -> None:
     groups = tl.reshape(x, (x.shape[0], x.shape[1] // GROUP, GROUP))
-    peaks = tl.max(magnitudes(groups), 2)
-    exponents = exponent_for(peaks, E4M3_LARGEST_BITS, 1, -127)
+    amax = tl.max(magnitudes(groups), 2)
+    exponents = exponent_for(amax, E4M3_LARGEST_BITS, 1, -127)
     rounded = tl.reshape(groups * inverse_for(exponents)[:, :, None], x.shape).to(tl.float8e4nv)
     pointers = codes + (r[:, None] * 2 + PART) * WIDTH + c[None, :]
     tl.store(pointers, rounded.to(tl.uint8, bitcast=True), mask=inside(r, c, rows, WIDTH))
-    scale_pointers, mask = _kept_scales(scales, index, x, rows, WIDTH, PART)
-    tl.store(scale_pointers, scale_for(exponents, peaks).to(tl.bfloat16), mask=mask)
+    scale_pointers, mask = _saved_scales(scales, index, x, rows, WIDTH, PART)
+    tl.store(scale_pointers, scale_for(exponents, amax).to(tl.bfloat16), mask=mask)
 
 
 @triton.jit
-def _restore(
+def _load_saved(
     codes: tl.tensor,
     scales: tl.tensor,
     index: tl.tensor,
@@ -93,14 +95,14 @@ def _restore(
 ) -> tl.tensor:
     x = _load(codes + PART * WIDTH, r, c, 2 * WIDTH, inside(r, c, rows, WIDTH))
     if scales is not None:
-        pointers, mask = _kept_scales(scales, index, x, rows, WIDTH, PART)
+        pointers, mask = _saved_scales(scales, index, x, rows, WIDTH, PART)
         groups = tl.reshape(x, (x.shape[0], x.shape[1] // GROUP, GROUP)).to(tl.float8e4nv, bitcast=True)
         x = tl.reshape(groups.to(tl.float32) * tl.load(pointers, mask, 0).to(tl.float32)[:, :, None], x.shape)
     return x.to(tl.float32)
 
 
 @triton.jit
-def produce(
+def apply_prologue(
     x: tl.tensor,
     y: tl.tensor,
     z: tl.tensor,
@@ -109,36 +111,37 @@ def produce(
     c: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    SOURCE: tl.constexpr,
+    PROLOGUE: tl.constexpr,
 ) -> tl.tuple:
     """The tile in float32. SwiGLU's gradient has a second, WIDTH columns further on; the others repeat the first.
 
-    x, y and z are the source's inputs. SwiGLU has one, and writes its `Kept` form to the others if it gets them.
+    x, y and z are the prologue's inputs. SwiGLU has one, and writes its `saved` form to the others if it gets them.
     """
     mask = inside(r, c, rows, WIDTH)
-    if SOURCE == "swiglu":
+    if PROLOGUE == "swiglu":
         gate = _load(x, r, c, 2 * WIDTH, mask).to(tl.float32)
         up = _load(x + WIDTH, r, c, 2 * WIDTH, mask).to(tl.float32)
         if y is not None:
-            _keep(gate, y, z, index, r, c, rows, WIDTH, 0)
-            _keep(up, y, z, index, r, c, rows, WIDTH, 1)
+            _save(gate, y, z, index, r, c, rows, WIDTH, 0)
+            _save(up, y, z, index, r, c, rows, WIDTH, 1)
         first = gate * tl.sigmoid(gate) * up
     else:
         first = _load(x, r, c, WIDTH, mask).to(tl.float32)
-    if SOURCE == "gained":
+    if PROLOGUE == "norm_weight":
         first *= tl.load(y + c, mask=c < WIDTH, other=0).to(tl.float32)[None, :]
     second = first
-    if SOURCE == "swiglu_gradient":
-        gate, up = _restore(y, z, index, r, c, rows, WIDTH, 0), _restore(y, z, index, r, c, rows, WIDTH, 1)
-        share = tl.sigmoid(gate)
-        second = first * share * gate
-        first = first * share * up * (1 + gate * (1 - share))
+    if PROLOGUE == "swiglu_backward":
+        gate = _load_saved(y, z, index, r, c, rows, WIDTH, 0)
+        up = _load_saved(y, z, index, r, c, rows, WIDTH, 1)
+        sigmoid = tl.sigmoid(gate)
+        second = first * sigmoid * gate
+        first = first * sigmoid * up * (1 + gate * (1 - sigmoid))
     return first, second
 
 
 @triton.jit
-def store_across(
-    to: tl.tensor,
+def store_rowwise(
+    out: tl.tensor,
     codes: tl.tensor,
     r: tl.tensor,
     c: tl.tensor,
@@ -146,13 +149,13 @@ def store_across(
     PADDED: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    pointers = to + r[:, None] * (PARTS * PADDED) + c[None, :]
+    pointers = out + r[:, None] * (PARTS * PADDED) + c[None, :]
     tl.store(pointers, codes.to(tl.uint8, bitcast=True), mask=inside(r, c, padded_rows, PADDED))
 
 
 @triton.jit
-def store_down(
-    to: tl.tensor, codes: tl.tensor, r: tl.tensor, c: tl.tensor, padded_rows: tl.tensor, PADDED: tl.constexpr
+def store_columnwise(
+    out: tl.tensor, codes: tl.tensor, r: tl.tensor, c: tl.tensor, padded_rows: tl.tensor, PADDED: tl.constexpr
 ) -> None:
-    pointers = to + c[None, :].to(tl.int64) * padded_rows + r[:, None]
+    pointers = out + c[None, :].to(tl.int64) * padded_rows + r[:, None]
     tl.store(pointers, codes.to(tl.uint8, bitcast=True), mask=inside(r, c, padded_rows, PADDED))

@@ -1,4 +1,4 @@
-"""The last task of a sweep, in a child: the time of each layer's three products on each backend."""
+"""The last task of a sweep, in a child: the time of each layer's three GEMMs on each backend."""
 
 import functools
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.compat.training import scaled_mm
 from thinbit.errors import ThinbitError, first_line
 from thinbit.measure.timing import Call, microseconds
 from thinbit.train.sweep.subject import Subject
-from thinbit.train.sweep.trial import Findings, enter
+from thinbit.train.sweep.trial import Findings, set_up
 
 Backend = Callable[[Tensor, Tensor], Call]
-PRODUCTS = ("forward", "input gradient", "weight gradient")
+GEMMS = ("forward", "input gradient", "weight gradient")
 TEMPLATE_ONLY: dict[str, Any] = {
     "max_autotune_gemm": True,
     "max_autotune_gemm_backends": "TRITON",
@@ -21,17 +22,18 @@ TEMPLATE_ONLY: dict[str, Any] = {
     "shape_padding": False,
 }
 LARGE_TILES = {"test_configs.autotune_choice_desc_regex": r"BLOCK_K=64, BLOCK_M=128, BLOCK_N=(128|256)"}
-"""Each tile takes seconds to compile, for each shape, and the small ones cannot win on a large product."""
+"""Each tile takes seconds to compile, for each shape, and the small ones cannot win on a large GEMM."""
 LARGE_SIDE = 256
 FP8_MULTIPLE = 16
 
 
-def time_products(subject: Subject, machine: dict[str, Any], layers: list[dict[str, Any]], tokens: int) -> Findings:
-    device, rows = enter(machine), list[dict[str, Any]]()
+def time_gemms(subject: Subject, machine: dict[str, Any], layers: list[dict[str, Any]], tokens: int) -> Findings:
+    device = set_up(machine)
+    rows: list[dict[str, Any]] = []
     for layer in layers:
         m, k, n = max(1, round(layer["rows"] * tokens)), layer["inputs"], layer["outputs"]
-        for product, shape in zip(PRODUCTS, [(m, k, n), (m, n, k), (n, m, k)], strict=True):
-            row = {"layer": layer["name"], "calls": layer["calls"], "product": product, "shape": shape}
+        for gemm, shape in zip(GEMMS, [(m, k, n), (m, n, k), (n, m, k)], strict=True):
+            row = {"layer": layer["name"], "calls": layer["calls"], "product": gemm, "shape": shape}
             rows.append(row | {"microseconds": {}, "refusals": {}})
     for name, backend in backends(device, machine["compile"]).items():
         for row in rows:
@@ -51,15 +53,15 @@ def backends(device: torch.device, compile: bool) -> dict[str, Backend]:
     return found | ({"Triton bf16": _template} if compile else {})
 
 
-def operands(product: str, m: int, k: int, n: int, *, device: torch.device) -> tuple[Tensor, Tensor]:
+def operands(gemm: str, m: int, k: int, n: int, *, device: torch.device) -> tuple[Tensor, Tensor]:
     """[m, k] and [k, n], laid out as a linear layer has them."""
-    draw = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
-    left = draw(k, m).T if product == "weight gradient" else draw(m, k)
-    return left, draw(n, k).T if product == "forward" else draw(k, n)
+    randn = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
+    left = randn(k, m).T if gemm == "weight gradient" else randn(m, k)
+    return left, randn(n, k).T if gemm == "forward" else randn(k, n)
 
 
-def _time(backend: Backend, product: str, shape: tuple[int, int, int], device: torch.device) -> float:
-    return microseconds([backend(*operands(product, *shape, device=device))], device)
+def _time(backend: Backend, gemm: str, shape: tuple[int, int, int], device: torch.device) -> float:
+    return microseconds([backend(*operands(gemm, *shape, device=device))], device)
 
 
 def _plain(a: Tensor, b: Tensor) -> Call:
@@ -67,13 +69,13 @@ def _plain(a: Tensor, b: Tensor) -> Call:
 
 
 def _scaled(a: Tensor, b: Tensor, *, by_row: bool) -> Call:
-    """The product alone, of operands that are already fp8 and lie along the summed dimension."""
+    """The GEMM alone, of operands that are already fp8 and K-major."""
     if a.is_cuda and (b.shape[0] % FP8_MULTIPLE or b.shape[1] % FP8_MULTIPLE):
         raise ThinbitError(f"needs sizes that are multiples of {FP8_MULTIPLE}")
     a, b = a.to(torch.float8_e4m3fn).contiguous(), b.to(torch.float8_e4m3fn).T.contiguous().T
     shapes = [(a.shape[0], 1), (1, b.shape[1])] if by_row else [(), ()]
     scale_a, scale_b = (torch.ones(shape, device=a.device) for shape in shapes)
-    return functools.partial(torch._scaled_mm, a, b, scale_a, scale_b, out_dtype=torch.bfloat16)
+    return functools.partial(scaled_mm, a, b, scale_a, scale_b, out_dtype=torch.bfloat16)
 
 
 def _template(a: Tensor, b: Tensor) -> Call:

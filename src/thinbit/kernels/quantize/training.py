@@ -1,0 +1,292 @@
+"""Quantizing a matrix for both of its GEMMs, in one pass where the scales allow. Bound by memory.
+
+A program takes a tile and applies the prologue to it, so the matrix never exists in 16 bits.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thinbit.arithmetic import cdiv
+from thinbit.kernels.gemm.triton.launch import RESIDENT_PROGRAMS, launch
+from thinbit.kernels.quantize.training_operands import ALIGN, AmaxHistory, OperandFormat, Operands, shape_of
+from thinbit.kernels.quantize.training_tiles import (
+    GROUP,
+    apply_prologue,
+    exponent_for,
+    inside,
+    inverse_for,
+    magnitudes,
+    scale_for,
+    store_columnwise,
+    store_rowwise,
+    tile_at,
+)
+
+ELEMENTS = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
+TILES = {
+    "quantize_per_tensor": {"none": (64, 128, 8), "swiglu": (32, 128, 4), "swiglu_backward": (64, 64, 8)},
+    "find_amax": {"none": (64, 64, 4), "swiglu": (64, 64, 4), "swiglu_backward": (64, 64, 4)},
+    "quantize_per_row": {"none": (128, 64, 8), "swiglu": (32, 128, 4), "swiglu_backward": (64, 64, 8)},
+    "quantize_mx": {"none": (32, 128, 4), "swiglu": (32, 128, 4), "swiglu_backward": (32, 128, 4)},
+}
+"""Rows, columns and warps: the fastest on an H100 that spill no registers, by benchmarks/tune_training.py."""
+
+
+@triton.jit
+def _store_both(
+    rowwise: tl.tensor,
+    columnwise: tl.tensor,
+    values: tl.tuple,
+    exponent: tl.tensor,
+    r: tl.tensor,
+    c: tl.tensor,
+    rows: tl.tensor,
+    PARTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ELEMENT: tl.constexpr,
+) -> None:
+    """Each copy gets a conversion of its own: ptxas 12 corrupts fp8 codes that are stored both as words and as bytes.
+
+    The grid is one program high, which the compiler cannot know.
+    """
+    padded_rows = (rows + 15) // 16 * 16
+    for part in tl.static_range(PARTS):
+        if rowwise is not None:
+            codes = (values[part] * inverse_for(exponent)).to(ELEMENT)
+            store_rowwise(rowwise + part * PADDED, codes, r, c, padded_rows, PADDED, PARTS)
+        if columnwise is not None:
+            codes = (values[part] * inverse_for(exponent + tl.program_id(1))).to(ELEMENT)
+            store_columnwise(columnwise + padded_rows.to(tl.int64) * (part * PADDED), codes, r, c, padded_rows, PADDED)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantize_per_tensor(
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    last_amax: tl.tensor,
+    amax: tl.tensor,
+    rowwise: tl.tensor,
+    columnwise: tl.tensor,
+    rowwise_scale: tl.tensor,
+    columnwise_scale: tl.tensor,
+    rows: tl.tensor,
+    PROLOGUE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    LARGEST_BITS: tl.constexpr,
+    LOWEST: tl.constexpr,
+    STEP: tl.constexpr,
+    SECOND_PASS: tl.constexpr,
+) -> None:
+    """The first pass quantizes with the scale of `last_amax`, and finds the true amax.
+
+    The second writes the true scale, and repeats the work only if that differs.
+    """
+    index = tl.program_id(0)
+    exponent = exponent_for(tl.load(last_amax), LARGEST_BITS, STEP, LOWEST)
+    if SECOND_PASS:
+        found = tl.load(amax)
+        correct = exponent_for(found, LARGEST_BITS, STEP, LOWEST)
+        if rowwise is not None:
+            tl.store(rowwise_scale, scale_for(correct, found), mask=index == 0)
+        if columnwise is not None:
+            tl.store(columnwise_scale, scale_for(correct, found), mask=index == 0)
+        while index < tl.where(correct == exponent, 0, tl.cdiv(rows, ROWS) * tl.cdiv(WIDTH, COLUMNS)):
+            r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
+            values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE)
+            _store_both(rowwise, columnwise, values, correct, r, c, rows, PARTS, PADDED, ELEMENT)
+            index += tl.num_programs(0)
+    else:  # a loop here would take twice the registers
+        r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
+        values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE)
+        tl.atomic_max(amax, tl.max(tl.maximum(magnitudes(values[0]), magnitudes(values[1]))), sem="relaxed")
+        _store_both(rowwise, columnwise, values, exponent, r, c, rows, PARTS, PADDED, ELEMENT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def find_amax(
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    row_amax: tl.tensor,
+    column_amax: tl.tensor,
+    rows: tl.tensor,
+    PROLOGUE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
+    values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE)
+    if row_amax is not None:
+        amax = tl.max(tl.maximum(magnitudes(values[0]), magnitudes(values[1])), 1)
+        tl.atomic_max(row_amax + r, amax, mask=r < rows, sem="relaxed")
+    if column_amax is not None:
+        for part in tl.static_range(PARTS):
+            of_columns = tl.max(magnitudes(values[part]), 0)
+            tl.atomic_max(column_amax + part * WIDTH + c, of_columns, mask=c < WIDTH, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantize_per_row(
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    row_amax: tl.tensor,
+    column_amax: tl.tensor,
+    rowwise: tl.tensor,
+    columnwise: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
+    rows: tl.tensor,
+    PROLOGUE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    LARGEST_BITS: tl.constexpr,
+    LOWEST: tl.constexpr,
+) -> None:
+    """The tiles along the matrix's two edges also write the scales."""
+    ROW_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    index, padded_rows = tl.program_id(0), (rows + 15) // 16 * 16
+    r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
+    values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE)
+    if rowwise is not None:
+        amax = tl.load(row_amax + r, mask=r < padded_rows, other=0)
+        exponents = exponent_for(amax, LARGEST_BITS, 1, LOWEST)
+        tl.store(row_scales + r, scale_for(exponents, amax), mask=(r < padded_rows) & (index % ROW_TILES == 0))
+        for part in tl.static_range(PARTS):
+            codes = (values[part] * inverse_for(exponents)[:, None]).to(ELEMENT)
+            store_rowwise(rowwise + part * PADDED, codes, r, c, padded_rows, PADDED, PARTS)
+    if columnwise is not None:
+        for part in tl.static_range(PARTS):
+            of_columns = tl.load(column_amax + part * PADDED + c, mask=c < PADDED, other=0)
+            column_exponents = exponent_for(of_columns, LARGEST_BITS, 1, LOWEST)
+            scales = scale_for(column_exponents, of_columns)
+            tl.store(column_scales + part * PADDED + c, scales, mask=(c < PADDED) & (index < ROW_TILES))
+            codes = (values[part] * inverse_for(column_exponents)[None, :]).to(ELEMENT)
+            store_columnwise(columnwise + padded_rows.to(tl.int64) * (part * PADDED), codes, r, c, padded_rows, PADDED)
+
+
+@triton.jit
+def _random_bits(offsets: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    bits = offsets.to(tl.uint32) * 0x9E3779B1 + tl.load(seed).to(tl.uint32)
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _mx_values(
+    values: tl.tensor,
+    noise: tl.tensor,
+    AXIS: tl.constexpr,
+    LARGEST_BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    MIN_EXPONENT: tl.constexpr,
+) -> tl.tensor:
+    """Quantizes and dequantizes in groups along AXIS. A tile is one group high."""
+    if AXIS == 1:
+        groups = tl.reshape(values, (values.shape[0], values.shape[1] // GROUP, GROUP))
+        amax = tl.max(magnitudes(groups), 2, keep_dims=True)
+    else:
+        groups = values
+        amax = tl.max(magnitudes(groups), 0, keep_dims=True)
+    exponents = exponent_for(amax, LARGEST_BITS, 1, -127)
+    scaled = groups * inverse_for(exponents)
+    binade = tl.maximum(scaled.to(tl.int32, bitcast=True) & 0x7F800000, (MIN_EXPONENT + 127) << 23)
+    if noise is None:
+        # Next to this number, a float's spacing is the element's, so the addition rounds to nearest, ties to even.
+        anchor = (binade + (((23 - MANTISSA) << 23) + (1 << 22))).to(tl.float32, bitcast=True)
+        rounded = (scaled + anchor) - anchor
+    else:
+        spacing = binade - (MANTISSA << 23)
+        steps = scaled * (0x7F000000 - spacing).to(tl.float32, bitcast=True)
+        fraction = (tl.reshape(noise, groups.shape) | 0x43000000).to(tl.float32, bitcast=True) - 128.0
+        rounded = tl.floor(steps + fraction) * spacing.to(tl.float32, bitcast=True)
+    return tl.reshape(rounded * scale_for(exponents, amax), values.shape).to(tl.bfloat16)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantize_mx(
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    seed: tl.tensor,
+    rowwise: tl.tensor,
+    columnwise: tl.tensor,
+    rows: tl.tensor,
+    PROLOGUE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LARGEST_BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    MIN_EXPONENT: tl.constexpr,
+) -> None:
+    r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
+    values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE)
+    mask = inside(r, c, rows, WIDTH)
+    for part in tl.static_range(PARTS):
+        at = (r[:, None] * PARTS + part) * WIDTH + c[None, :]
+        low = None if seed is None else _random_bits(at, seed) & 0xFFFF
+        high = None if seed is None else _random_bits(at, seed) >> 16
+        if rowwise is not None:
+            tl.store(rowwise + at, _mx_values(values[part], low, 1, LARGEST_BITS, MANTISSA, MIN_EXPONENT), mask)
+        if columnwise is not None:
+            tl.store(columnwise + at, _mx_values(values[part], high, 0, LARGEST_BITS, MANTISSA, MIN_EXPONENT), mask)
+
+
+def quantize(
+    prologue: str, inputs: Sequence[Tensor], format: OperandFormat, out: Operands, seed: Any, amax: AmaxHistory
+) -> None:
+    rows, width = shape_of(prologue, inputs)
+    parts = 2 if prologue == "swiglu_backward" else 1
+    width //= parts
+    # x, y and z: for a pass that only reads the inputs, and for the one that also saves SwiGLU's.
+    reading = (*inputs, None, None)[:3]
+    saving = (inputs[0], *out.saved) if prologue == "swiglu" else reading
+    values = (out.rowwise.values, out.columnwise.values)
+    scales = (out.rowwise.scales, out.columnwise.scales)
+
+    def run(kernel: triton.JITFunction, *tensors: Tensor | None, **constants: object) -> None:
+        height, columns, warps = TILES[kernel.__name__]["none" if prologue == "norm_weight" else prologue]
+        tiles = cdiv(rows, height) * cdiv(width, columns)
+        grid = (min(tiles, RESIDENT_PROGRAMS) if constants.get("SECOND_PASS") else tiles, 1)
+        sizes = {"WIDTH": width, "PARTS": parts, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
+        launch(kernel, grid, *tensors, rows, PROLOGUE=prologue, **sizes, **constants)
+
+    element = format.element
+    if format.cover == "g32":
+        bits = {"MANTISSA": element.mantissa_bits, "MIN_EXPONENT": element.min_exponent}
+        run(quantize_mx, *saving, seed, *values, LARGEST_BITS=format.largest_bits, **bits)
+        return
+    assert element.dtype is not None
+    fp8 = {"PADDED": cdiv(width, ALIGN) * ALIGN, "ELEMENT": ELEMENTS[element.dtype]}
+    fp8 |= {"LARGEST_BITS": format.largest_bits, "LOWEST": format.lowest}
+    if format.cover == "row":
+        counts = [len(each) for each in scales]
+        of_rows_and_columns = inputs[0].new_zeros(sum(counts), dtype=torch.int32).split(counts)
+        run(find_amax, *reading, *of_rows_and_columns)
+        run(quantize_per_row, *saving, *of_rows_and_columns, *values, *scales, **fp8)
+        return
+    found = inputs[0].new_zeros(1, dtype=torch.int32)
+    rest = (torch.zeros_like(found) if amax.last is None else amax.last, found, *values, *scales)
+    run(quantize_per_tensor, *saving, *rest, **fp8, STEP=format.step, SECOND_PASS=False)
+    run(quantize_per_tensor, *reading, *rest, **fp8, STEP=format.step, SECOND_PASS=True)
+    amax.last = found

@@ -1,0 +1,28 @@
+"""Where the training kernels run.
+
+An operation's package has them in Triton, in `training`. Its `training_reference` has the same functions in plain
+torch, which define the results and run everywhere else.
+"""
+
+import functools
+import importlib
+from typing import Any, Literal
+
+import torch
+
+from thinbit.kernels.gemm.triton.entries import missing_tool
+
+
+@functools.cache
+def why_emulated(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "needs an NVIDIA GPU"
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        return "needs compute capability 8.9"
+    return missing_tool()
+
+
+@functools.cache
+def kernels(operation: Literal["quantize", "elementwise", "attention"], device: torch.device) -> Any:
+    module = "training_reference" if why_emulated(device) else "training"
+    return importlib.import_module(f"{__package__}.{operation}.{module}")
