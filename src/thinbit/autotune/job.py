@@ -13,7 +13,7 @@ from thinbit.autotune.subject import Subject
 from thinbit.formats.schemes import Scheme
 from thinbit.measure.batches import Batch
 from thinbit.nn.sites import Site, model_bytes
-from thinbit.quantization.calibrate import Changeable
+from thinbit.quantization.scaling_sites import Changeable
 
 
 class Size:

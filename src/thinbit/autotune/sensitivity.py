@@ -74,7 +74,7 @@ def _by_gradient(
             if is_linear(module):
                 changed = ops.linear(x.to(y.dtype), parts, bias, key)
             else:
-                changed = ops.decode(parts, x, key, y.dtype)
+                changed = ops.dequantize(parts, x, key, y.dtype)
             changed = changed.float() if rows is None else changed * rows
             totals[option] += _squared_effect((changed - y).mul_(grad).sum(-1))
 

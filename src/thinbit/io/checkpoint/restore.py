@@ -34,7 +34,7 @@ def whole_state(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Tenso
 
 def site_tensors(site: Site, scheme: Scheme, route: Route, weights: Sequence[Encoded]) -> dict[str, Tensor]:
     """What the `state_dict` would have for a float site, once it held these `weights`."""
-    tensors = {_prefix(site.name) + "down_proj": experts.marker()} if site.stacks else {}
+    tensors = {_prefix(site.name) + "down_proj": experts.QuantExperts.marker()} if site.stacks else {}
     for each, weight in zip(site.weights, weights, strict=True):
         record = Record(scheme, weight.shape, site.weight.dtype, route)
         tensors |= {_prefix(name) + "weight": record.to_tensor() for name in each.names}
