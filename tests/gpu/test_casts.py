@@ -55,4 +55,4 @@ def test_bench_commands_time_kernels_and_plain_torch(tmp_path, capsys):
     assert run(["bench", "cast", *common, "--format", "mxfp4", "--format", "int4"]) == 0
     assert capsys.readouterr().out.count("in plain torch") == 2
     assert run(["bench", "linear", *common, "--rows", "3", "--scheme", "int8", "--scheme", "int4:2of4"]) == 0
-    assert "decodes on every call" in capsys.readouterr().out
+    assert "dequantizes on every call" in capsys.readouterr().out

@@ -11,7 +11,7 @@ from thinbit.formats.encoding import encode_activations
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.attention.decode_attention import DecodeAttention
-from thinbit.kernels.attention.kv_heads import Heads, LayerCache
+from thinbit.kernels.attention.kv_heads import Heads, layer_cache
 from thinbit.kernels.attention.prefill import rope_and_cache
 from thinbit.kernels.elementwise.add_norm import add_norm
 from thinbit.kernels.elementwise.swiglu import swiglu
@@ -170,7 +170,7 @@ def test_attention_matches_float64_at_any_length(count, kv_count, size, normed, 
         cache = cache.to(torch.float8_e4m3fn) if fp8 else cache
         scales = torch.full((2, 3, kv_count, length, 1), torch.nan, device="cuda") if fp8 else None
         cos, sin = angles[:, : size // 2].cos(), angles[:, : size // 2].sin()
-        layer = LayerCache(cache, scales, gains, cos, sin, 0.01, window)
+        layer = layer_cache(cache, scales, gains, torch.stack((cos, sin)), 0.01, window)
         at = torch.arange(length, device="cuda", dtype=torch.int32)
         for row, position in enumerate(positions):
             rope_and_cache(heads, layer, qkv.clone().flatten(1), torch.where(at < position, row, -1).int(), at)

@@ -6,8 +6,8 @@ from denoising_cases import CUDA, MARKS, in_float64, random
 
 import thinbit
 from thinbit.formats.schemes import for_activations, parse
-from thinbit.kernels.denoising import plain
-from thinbit.kernels.denoising.plain import Change, Norm
+from thinbit.kernels.elementwise import diffusion_reference as plain
+from thinbit.kernels.elementwise.diffusion_reference import Change, Norm
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 pytestmark = MARKS
@@ -21,13 +21,13 @@ def row_error(found, expected):
 @DTYPES
 @pytest.mark.parametrize("width", [48, 1152, 3072])
 def test_row_kernels_match_their_twins_and_their_codes_match_encode(width, dtype):
-    from thinbit.kernels.denoising import rows
+    from thinbit.kernels.elementwise import diffusion as rows
 
     stream, change, up = (random(3, 41, size, dtype=dtype)[:, 4:] for size in (width, width, 4 * width))
     gate, shift, scale = random(3, 3 * width, dtype=dtype).chunk(3, 1)
     cases = [(Change(change, gate), Norm(shift, scale, 1e-6)), (Change(change), None), (None, Norm(shift, scale, 0.1))]
-    calls = [lambda ops, x, cast, case=case: ops.modulate(x, *case, cast) for case in cases]
-    calls += [lambda ops, x, cast: ops.activate(x, up, cast), lambda ops, x, cast: ops.activate(x, None, cast)]
+    calls = [lambda ops, x, spec, case=case: ops.modulate(x, *case, spec) for case in cases]
+    calls += [lambda ops, x, spec: ops.activate(x, up, spec), lambda ops, x, spec: ops.activate(x, None, spec)]
     for index, call in enumerate(calls):
         ours, theirs = stream.clone() + 3, stream.clone() + 3
         floats = call(rows, ours, None).values
@@ -42,7 +42,7 @@ def test_row_kernels_match_their_twins_and_their_codes_match_encode(width, dtype
 
 @pytest.mark.parametrize(("heads", "head"), [(3, 16), (24, 128)])
 def test_rotated_heads_match_their_twin(heads, head):
-    from thinbit.kernels.denoising import rows
+    from thinbit.kernels.elementwise import diffusion as rows
 
     qkv, tables = (
         random(2, 37, 3 * heads * head),
@@ -51,8 +51,8 @@ def test_rotated_heads_match_their_twin(heads, head):
     results = []
     for ops in (rows, plain):
         moved, in_place = torch.zeros(3, 2, 40, heads * head, device=CUDA, dtype=qkv.dtype), qkv.clone()
-        ops.rotate_heads(qkv.chunk(3, -1), list(moved[:, :, 3:]), *tables, 1e-6)
-        ops.rotate_heads(in_place.chunk(3, -1), None, *tables, 1e-6)
+        ops.qk_norm_rope(qkv.chunk(3, -1), list(moved[:, :, 3:]), *tables, 1e-6)
+        ops.qk_norm_rope(in_place.chunk(3, -1), None, *tables, 1e-6)
         results.append((moved, in_place))
     torch.testing.assert_close(*results)
 
@@ -60,7 +60,7 @@ def test_rotated_heads_match_their_twin(heads, head):
 @DTYPES
 @pytest.mark.parametrize("head", [8, 24, 64, 72, 80, 128])
 def test_attention_matches_float64(head, dtype):
-    from thinbit.kernels.denoising import attention
+    from thinbit.kernels.attention import diffusion as attention
 
     for batch, heads, tokens in ((1, 1, 1), (2, 3, 95), (1, 2, 384), (3, 25, 601)):
         q, k, v = random(batch, tokens, 3 * heads * head, dtype=dtype).chunk(3, -1)
@@ -77,7 +77,7 @@ def test_attention_matches_float64(head, dtype):
 
 
 def test_attention_keeps_a_nan_in_its_own_image_and_8_bits_ignore_a_large_channel_of_the_keys():
-    from thinbit.kernels.denoising import attention
+    from thinbit.kernels.attention import diffusion as attention
 
     q, k, v = random(2, 500, 3 * 144).chunk(3, -1)
     k[..., 5] += 50
@@ -88,7 +88,7 @@ def test_attention_keeps_a_nan_in_its_own_image_and_8_bits_ignore_a_large_channe
 
 
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
-def test_products_of_many_rows_match_float64_in_each_tiling(scheme, monkeypatch):
+def test_gemms_of_many_rows_match_float64_in_each_tiling(scheme, monkeypatch):
     from thinbit.kernels.gemm.sm90 import tilings
 
     layer = torch.nn.Linear(1040, 1100 + 4 * ("fast" in scheme), device=CUDA, dtype=torch.bfloat16).requires_grad_(

@@ -106,9 +106,9 @@ def run_experts():
 def run_denoising():
     from thinbit.diffusion.attention import Heads, _in_own_kernel
     from thinbit.diffusion.layers import Layers
-    from thinbit.diffusion.stream import Stream, reach_of
-    from thinbit.kernels.denoising import rows
-    from thinbit.kernels.denoising.plain import Norm
+    from thinbit.diffusion.stream import Stream, weight_bound_of
+    from thinbit.kernels.elementwise import diffusion as rows
+    from thinbit.kernels.elementwise.diffusion_reference import Norm
     from thinbit.kernels.gemm.sm90.epilogues import GELU_FP8
 
     torch.set_grad_enabled(False)
@@ -121,7 +121,7 @@ def run_denoising():
             torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in ((2, 601, width), (3, 2, width))
         )
         stream = Stream(x, rows, 1)
-        normed, bound = stream.read(Norm(shift, scale, 1e-6), qkv, up, reach=reach_of(rows, [qkv, up], down))
+        normed, bound = stream.read(Norm(shift, scale, 1e-6), qkv, up, weights=weight_bound_of(rows, [qkv, up], down))
         ready = Heads(_in_own_kernel, (*qkv(normed)[0].chunk(3, -1), heads, None))
         assert up.with_epilogue(GELU_FP8, normed)
         stream.add(down, stream.operand(down, bound, ready, (up, normed)), gate)

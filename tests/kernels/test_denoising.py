@@ -5,7 +5,8 @@ import torch
 from hopper_cases import assert_compiles, problem_of
 
 from thinbit.formats.schemes import for_activations, parse
-from thinbit.kernels.denoising import sources
+from thinbit.kernels.attention import diffusion as attention
+from thinbit.kernels.elementwise.diffusion import MAX_WIDTH, source
 from thinbit.kernels.gemm.sm90.config import Config
 from thinbit.kernels.gemm.sm90.tilings import WAVE_COSTS, fewest_waves
 
@@ -16,25 +17,24 @@ BF16, FP16 = torch.bfloat16, torch.float16
 @pytest.mark.parametrize("eight_bit", [False, True])
 @pytest.mark.parametrize(("head", "dtype"), [(8, FP16), (72, BF16), (72, FP16), (128, BF16)], ids=str)
 def test_attention_compiles_without_spills(head, dtype, eight_bit):
-    tiling = sources.tiling_for(head, eight_bit=eight_bit)
     for codes in (False, True) if dtype == BF16 else (False,):
-        assert_compiles(sources.attend(head, dtype, tiling, eight_bit=eight_bit, codes=codes))
+        assert_compiles(attention.source(head, dtype, eight_bit=eight_bit, codes=codes))
     if eight_bit:
-        assert_compiles(sources.pack_heads(head, dtype, tiling))
+        assert_compiles(attention.quantize_qk_source(head, dtype))
 
 
 @pytest.mark.parametrize(
     ("width", "dtype", "scheme"),
-    [(1152, BF16, "fp8+fp8"), (3072, BF16, None), (sources.MAX_WIDTH // 40 * 8, FP16, "int8+int8")],
+    [(1152, BF16, "fp8+fp8"), (3072, BF16, None), (MAX_WIDTH // 40 * 8, FP16, "int8+int8")],
     ids=str,
 )
 def test_row_kernels_compile_without_spills(width, dtype, scheme):
-    cast = scheme and for_activations(parse(scheme).activations)
-    assert_compiles(sources.modulate(width, dtype, cast, adds=True, gated=True, normed=True, measures=bool(cast)))
-    assert_compiles(sources.activate(width, 4 * width, dtype, cast))
+    spec = scheme and for_activations(parse(scheme).activations)
+    assert_compiles(source("modulate", width, dtype, spec, ADDS=True, GATED=True, NORMED=True, MEASURES=bool(spec)))
+    assert_compiles(source("activate", 5 * width, dtype, spec, PLAIN=width))
     if scheme:
-        assert_compiles(sources.measure_reach(dtype, parse(scheme).weights))
-    assert_compiles(sources.rotate_heads(width // 128 * 128, 128, dtype, moves=True))
+        assert_compiles(source("weight_bound", 0, dtype, parse(scheme).weights, threads=512))
+    assert_compiles(source("qk_norm_rope", width // 128 * 128, dtype, None, threads=128, HEAD=128, MOVES=True))
 
 
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])

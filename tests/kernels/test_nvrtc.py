@@ -17,7 +17,7 @@ from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.mainloops import dequantizer, mainloop_for
 from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings, ranked
-from thinbit.kernels.quantize.sources import DTYPES, Cast
+from thinbit.kernels.quantize.sources import DTYPES, Conversion
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.jit import compiler
@@ -48,9 +48,8 @@ def test_every_scheme_compiles_without_spills(name):
         problem = problem_of(name, dtype=dtype)
         assert_compiles(Config(problem, ranked(problem, step)[0]).source())
     if scheme.dynamic:
-        cast = Cast(for_activations(scheme.activations), 14336, torch.bfloat16)
-        by_row = cast.quantize_rows(feeds_product=True, interleaved="int4" in name)
-        assert_compiles(cast.quantize_groups(feeds_product=True) if cast.spec.group else by_row)
+        conversion = Conversion(for_activations(scheme.activations), 14336, torch.bfloat16)
+        assert_compiles(conversion.quantize(feeds_gemm=True, interleaved="int4" in name))
     else:
         sources = [
             dequantizer("dequantize_tiles", scheme, torch.bfloat16),
@@ -69,13 +68,13 @@ def test_the_kernels_around_a_grouped_gemm_compile():
 
 
 @pytest.mark.parametrize("name", CAST_FORMATS)
-def test_casts_compile_for_every_gpu_that_they_claim(name):
+def test_quantizers_compile_for_every_gpu_that_they_claim(name):
     for dtype, capability in zip(DTYPES, [(9, 0), (8, 9), (8, 0)], strict=True):
-        cast = Cast(parse(name).weights, 11008, dtype)
-        architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*max(capability, cast.oldest_gpu))
-        assert_compiles(cast.quantize_groups() if cast.spec.group else cast.quantize_rows(), architecture)
-        assert_compiles(cast.dequantize(), architecture)
-    assert_compiles(cast.amax(), architecture)
+        conversion = Conversion(parse(name).weights, 11008, dtype)
+        architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*max(capability, conversion.oldest_gpu))
+        assert_compiles(conversion.quantize(), architecture)
+        assert_compiles(conversion.dequantize(), architecture)
+    assert_compiles(conversion.amax(), architecture)
 
 
 @given(
@@ -107,7 +106,7 @@ def test_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
         ((9, 0), torch.float16, "int8+int8", 40, "triton_dynamic", "multiple of 16"),
         ((9, 0), torch.float16, "fp8:2of4+fp8", 64, "reference", "multiple of 128"),
         ((8, 9), torch.bfloat16, "fp8", 256, "triton_gemv", "compute capability 9.0"),
-        ((8, 0), torch.bfloat16, "mxfp4", 256, "decoded", "decodes on every call"),
+        ((8, 0), torch.bfloat16, "mxfp4", 256, "decoded", "dequantizes on every call"),
     ],
 )
 def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, scheme, inputs, kernel, why):

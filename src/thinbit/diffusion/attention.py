@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from thinbit.kernels.denoising import sources
-from thinbit.kernels.denoising.plain import Rounded
+from thinbit.kernels.attention.diffusion import MAX_HEAD, attend
 from thinbit.measure.timing import microseconds
 
 TORCH_BACKENDS = {
@@ -51,12 +50,12 @@ class Heads:
     arguments: tuple[Tensor, Tensor, Tensor, int, Mask | None]
 
     @property
-    def rounds(self) -> bool:
-        """Whether it can store its result quantized."""
+    def quantizes(self) -> bool:
+        """Whether `attend` can take `codes` and a `bound`."""
         return self.backend in (_in_own_kernel, _in_eight_bits)
 
-    def attend(self, into: Rounded | None = None) -> Tensor:
-        return self.backend(*self.arguments, into) if into else self.backend(*self.arguments)
+    def attend(self, **output: Any) -> Tensor:
+        return self.backend(*self.arguments, **output)
 
 
 class Attention:
@@ -108,22 +107,11 @@ class Attention:
 
 
 def head_refusal(head: int) -> str | None:
-    return None if head % 8 == 0 and head <= sources.MAX_HEAD else f"need a head size of 8, 16, ... {sources.MAX_HEAD}"
+    return None if head % 8 == 0 and head <= MAX_HEAD else f"need a head size of 8, 16, ... {MAX_HEAD}"
 
 
-def _in_own_kernel(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Mask | None,
-    into: Rounded | None = None,
-    *,
-    eight_bit: bool = False,
-) -> Tensor:
-    from thinbit.kernels.denoising.attention import attend
-
-    return attend(q, k, v, heads, mask.counts if mask else None, eight_bit=eight_bit, into=into)
+def _in_own_kernel(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None, **options: Any) -> Tensor:
+    return attend(q, k, v, heads, mask.counts if mask else None, **options)
 
 
 _in_eight_bits = functools.partial(_in_own_kernel, eight_bit=True)

@@ -9,8 +9,9 @@ from torch.nn.functional import silu
 
 from thinbit.diffusion.layers import Layers
 from thinbit.diffusion.step import Call, Step, Tensors, dtype_of, has_shape
-from thinbit.diffusion.stream import Stream, reach_of
-from thinbit.kernels.denoising.plain import Norm, Operand
+from thinbit.diffusion.stream import Stream, weight_bound_of
+from thinbit.kernels.elementwise.diffusion_reference import Norm
+from thinbit.kernels.gemm.kernel import Operand
 
 TIME_SCALE = 1000
 
@@ -90,8 +91,8 @@ class FluxStep(Step):
         ids = torch.cat((call.prompt["txt_ids"], call.prompt["img_ids"]))
         cos, sin = model.pos_embed(ids)
         amax_bounds: dict[Side | Single, Tensor | None] = {
-            **{side: reach_of(self.rows, [side.up], side.down) for sides in self.doubles for side in sides},
-            **{block: reach_of(self.rows, [block.qkv, block.up], block.down) for block in self.singles},
+            **{side: weight_bound_of(self.ops, [side.up], side.down) for sides in self.doubles for side in sides},
+            **{block: weight_bound_of(self.ops, [block.qkv, block.up], block.down) for block in self.singles},
         }
         return Prepared(model.context_embedder(call.prompt["text"]), cos, sin, amax_bounds)
 
@@ -101,17 +102,17 @@ class FluxStep(Step):
         time = Operand(silu(model.time_text_embed(*times, per_step["pooled"])))
         spans = slice(prepared.text.shape[1]), slice(prepared.text.shape[1], None)
 
-        streams = [Stream(x[:, span], self.rows, len(self.doubles)) for span in spans]
+        streams = [Stream(x[:, span], self.ops, len(self.doubles)) for span in spans]
         for sides in self.doubles:
             self._double(sides, spans, streams, x, time, prepared)
         for stream in streams:
             stream.settle()
 
-        stream = Stream(x, self.rows, len(self.singles))
+        stream = Stream(x, self.ops, len(self.singles))
         for block in self.singles:
             shift, scale, gate = block.modulation(time)[0].chunk(3, 1)
             norm = Norm(shift, scale, block.epsilon)
-            normed, bound = stream.read(norm, block.qkv, block.up, reach=prepared.amax_bounds[block])
+            normed, bound = stream.read(norm, block.qkv, block.up, weights=prepared.amax_bounds[block])
             q, k, v = block.qkv(normed)
             self._rotate(block.head_norms, (q, k, v), None, prepared, slice(None))
             heads = self.attention(q, k, v, self.heads)
@@ -138,7 +139,7 @@ class FluxStep(Step):
             self._rotate(side.head_norms, own, [each[:, span] for each in (q, k, v)], prepared, span)
         attended = self.attention(q, k, v, self.heads).attend()
         for side, span, stream, (*_, gate, shift, scale, mlp_gate) in halves:
-            stream.add(side.out, self.rows.activate(attended[:, span], None, side.out.cast), gate)
+            stream.add(side.out, self.ops.activate(attended[:, span], None, side.out.input_spec), gate)
             norm = Norm(shift, scale, side.epsilons[1])
             stream.feed_forward(norm, side.up, side.down, prepared.amax_bounds[side], mlp_gate)
 
@@ -146,7 +147,7 @@ class FluxStep(Step):
         self, norms: Sequence[Any], qkv: Sequence[Tensor], out: Sequence[Tensor] | None, prepared: Prepared, span: slice
     ) -> None:
         norm_weights = [norm.weight for norm in norms]
-        self.rows.rotate_heads(qkv, out, norm_weights, prepared.cos[span], prepared.sin[span], norms[0].eps)
+        self.ops.qk_norm_rope(qkv, out, norm_weights, prepared.cos[span], prepared.sin[span], norms[0].eps)
 
 
 def _qkv(attn: Any, *, text: bool = False) -> tuple[nn.Module, ...]:

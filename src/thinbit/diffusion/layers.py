@@ -1,7 +1,6 @@
 """Linear layers as the fused step calls them: joined where they read one input, and fed codes where they take them."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from thinbit.formats.elements import E4M3
 from thinbit.formats.schemes import Spec, for_activations
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import CANONICAL, Epilogue, Fusion, Operand, Problem, Weight
+from thinbit.kernels.gemm.kernel import CANONICAL, Epilogue, Fusion, Operand, Weight
 from thinbit.kernels.gemm.sm90.epilogues import STORE
 from thinbit.nn import ops
+from thinbit.nn.joining import Join, obstacle
 from thinbit.nn.layers import QuantLinear
 
 JOINED = "_thinbit_joined"
@@ -22,53 +23,54 @@ JOINED = "_thinbit_joined"
 
 
 class Layers:
-    """Layers with one input. Neighbours that `can_join` become one product, and no module or name changes."""
+    """Layers with one input. Neighbours that may be joined become one GEMM, and no module or name changes."""
 
     def __init__(self, *layers: Any) -> None:
-        self.products = [_Product(list(run)) for _, run in itertools.groupby(layers, _kind)]
-        self.last = layers[-1]
-        self.cast = common_cast(self.products)
-        """What the kernel before them should round their input to, if anything."""
-        self.takes_bounded = self.cast is not None and self.cast.format.name == "fp8"
-        """Whether a scale from a bound will do. Integers have no range to spare."""
+        runs = [[layers[0]]]
+        for layer in layers[1:]:
+            if can_join([*runs[-1], layer]):
+                runs[-1].append(layer)
+            else:
+                runs.append([layer])
+        self.gemms, self.last = [_Gemm(run) for run in runs], layers[-1]
+        self.input_spec = common_input_spec(self.gemms)
+        """What the kernel before them should quantize their input to, if anything."""
+        self.takes_bounded = self.input_spec is not None and self.input_spec.element == E4M3
+        """Whether a scale from an amax bound will do. Integers have no range to spare."""
 
     def __call__(self, x: Operand) -> list[Tensor]:
-        return [y for product in self.products for y in product(x).split(product.widths, -1)]
+        return [y for gemm in self.gemms for y in gemm(x).split(gemm.widths, -1)]
 
     def with_epilogue(self, epilogue: Epilogue, x: Operand) -> Callable[..., None] | None:
         """One layer's GEMM of x, if it can have that epilogue. It takes y, and the epilogue's arguments."""
-        (own,) = self.products
-        return None if x.scales is None else own.with_epilogue(epilogue, x)
+        (gemm,) = self.gemms
+        return None if x.scales is None else gemm.with_epilogue(epilogue, x)
 
 
-def common_cast(readers: Sequence["Layers | _Product"]) -> Spec | None:
-    casts = {reader.cast for reader in readers}
-    return casts.pop() if len(casts) == 1 else None
+def common_input_spec(readers: Sequence["Layers | _Gemm"]) -> Spec | None:
+    specs = {reader.input_spec for reader in readers}
+    return specs.pop() if len(specs) == 1 else None
 
 
 def can_join(layers: Sequence[nn.Module]) -> bool:
-    return len({_kind(layer) for layer in layers}) == 1
+    return obstacle(layers, Join.CONCATENATE) is None
 
 
-class _Product:
+class _Gemm:
     def __init__(self, layers: Sequence[Any]) -> None:
         first = layers[0]
         self.widths = [layer.out_features for layer in layers]
         self.bias = None if first.bias is None else _side_by_side([layer.bias for layer in layers])
-        names = first._shared.names if isinstance(first, QuantLinear) else ("weight",)
-        self.parts = [_side_by_side([layer._parameters[name] for layer in layers]) for name in names]
+        stored = [layer.stored_parts() if isinstance(layer, QuantLinear) else [layer.weight] for layer in layers]
+        self.parts = [_side_by_side(part) for part in zip(*stored, strict=True)]
         self.key: str | None = None
-        self.cast: Spec | None = None
+        self.input_spec: Spec | None = None
         if isinstance(first, QuantLinear):
             header = replace(first.header, shape=(sum(self.widths), first.in_features))
-            self.key, self.problem = (
-                header.key,
-                Problem(header.scheme, header.shape, first._like.dtype, first._like.device),
-            )
-            self.route = header.route
+            self.key, self.route, self.problem = header.key, header.route, replace(first.problem, shape=header.shape)
             takes_codes = header.layout == CANONICAL.name and registry.fusing_kernel(self.problem, self.route, 1)
             spec = for_activations(header.scheme.activations) if takes_codes else None
-            self.cast = spec if spec and spec.cover == "row" else None
+            self.input_spec = spec if spec and spec.cover == "row" else None
 
     def with_epilogue(self, epilogue: Epilogue, x: Operand) -> Callable[..., None] | None:
         batch, tokens, _ = x.values.shape
@@ -77,24 +79,14 @@ class _Product:
 
     def __call__(self, x: Operand) -> Tensor:
         if x.scales is not None:
-            rows = Operand(x.values.flatten(0, 1)[None], x.scales)
             y = x.values.new_empty((*x.values.shape[:2], sum(self.widths)), dtype=self.problem.dtype)
-            store = self.with_epilogue(STORE, rows)
+            store = self.with_epilogue(STORE, Operand(x.values.flatten(0, 1)[None], x.scales))
             assert store is not None
             store(y)
             return y
         if self.key is None:
             return linear(x.values, self.parts[0], self.bias)
         return ops.linear(x.values, self.parts, self.bias, self.key)
-
-
-def _kind(layer: Any) -> object:
-    """Equal for layers whose stored rows can follow one another."""
-    if not isinstance(layer, QuantLinear):
-        return (layer.bias is None,)
-    header, spec = layer.header, layer.header.scheme.weights
-    by_row = spec.cover not in ("tensor", "block") and spec.format.scale != "e4m3"
-    return (layer.bias is None, header.scheme) if by_row and header.layout == CANONICAL.name else layer
 
 
 def _side_by_side(parameters: Sequence[Tensor]) -> Tensor:

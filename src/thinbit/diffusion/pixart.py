@@ -10,8 +10,9 @@ from torch.nn.functional import linear
 from thinbit.diffusion.attention import Mask
 from thinbit.diffusion.layers import Layers
 from thinbit.diffusion.step import Call, Step, Tensors, dtype_of, has_shape
-from thinbit.diffusion.stream import Stream, reach_of
-from thinbit.kernels.denoising.plain import Bound, Norm, Operand
+from thinbit.diffusion.stream import Stream, weight_bound_of
+from thinbit.kernels.elementwise.diffusion_reference import Bound, Norm
+from thinbit.kernels.gemm.kernel import Operand
 
 CONDITIONS = ("resolution", "aspect_ratio")
 
@@ -24,10 +25,10 @@ class Block:
         self.up, self.down = Layers(block.ff.net[0].proj), Layers(block.ff.net[2])
         self.epsilons = block.norm1.eps, block.norm2.eps
 
-    def prepare(self, rows: Any, text: Tensor) -> "PreparedBlock":
+    def prepare(self, ops: Any, text: Tensor) -> "PreparedBlock":
         keys, values = self.caption_kv(Operand(text))
         bound = Bound(values.abs().amax((1, 2)).float()) if self.caption_out.takes_bounded else None
-        amax_bounds = reach_of(rows, [self.qkv], self.out), reach_of(rows, [self.up], self.down)
+        amax_bounds = weight_bound_of(ops, [self.qkv], self.out), weight_bound_of(ops, [self.up], self.down)
         return PreparedBlock(keys, values, bound, *amax_bounds)
 
 
@@ -97,7 +98,7 @@ class PixArtStep(Step):
         return Prepared(
             _positions(model.pos_embed, call.per_step["latents"]),
             torch.stack([block.scale_shift_table for block in model.transformer_blocks]),
-            [block.prepare(self.rows, text) for block in self.blocks],
+            [block.prepare(self.ops, text) for block in self.blocks],
             None if mask is None else Mask.of(counted.sum(1), text.shape[1], text.dtype),
         )
 
@@ -110,11 +111,11 @@ class PixArtStep(Step):
         conditions = {name: per_step.get(name) for name in CONDITIONS}
         time, embedded = model.adaln_single(per_step["timestep"], conditions, batch_size=batch, hidden_dtype=x.dtype)
 
-        stream = Stream(x, self.rows, 2 * len(self.blocks))
+        stream = Stream(x, self.ops, 2 * len(self.blocks))
         modulations = prepared.tables[:, None] + time.reshape(batch, 6, -1)
         for block, modulation, own in zip(self.blocks, modulations, prepared.blocks, strict=True):
             shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.unbind(1)
-            normed, bound = stream.read(Norm(shift, scale, block.epsilons[0]), block.qkv, reach=own.values_amax_bound)
+            normed, bound = stream.read(Norm(shift, scale, block.epsilons[0]), block.qkv, weights=own.values_amax_bound)
             q, k, v = block.qkv(normed)
             stream.add(block.out, stream.operand(block.out, bound, self.attention(q, k, v, self.heads)), gate)
             (q,) = block.caption_q(stream.read(None, block.caption_q)[0])

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.diffusion.attention import Attention, head_refusal
-from thinbit.kernels.denoising import plain, sources
+from thinbit.kernels.elementwise import diffusion as kernels
+from thinbit.kernels.elementwise import diffusion_reference as reference
 
 Tensors = dict[str, Tensor]
 
@@ -32,11 +33,7 @@ class Step(ABC):
 
     def __init__(self, model: Any, attention: str) -> None:
         on_kernels = self.kernel_refusal(model) is None
-        self.rows: Any = plain
-        if on_kernels:
-            from thinbit.kernels.denoising import rows
-
-            self.rows = rows
+        self.ops: Any = kernels if on_kernels else reference
         self.heads: int = model.config.num_attention_heads
         self.attention = Attention(attention, own_kernel=on_kernels)
 
@@ -44,9 +41,9 @@ class Step(ABC):
     def kernel_refusal(cls, model: Any) -> str | None:
         """Why thinbit's kernels cannot run the model, such as "need a width of at most ...". None if they can."""
         head = model.config.attention_head_dim
-        if 5 * head * model.config.num_attention_heads > sources.MAX_WIDTH:
-            return f"need a width of at most {sources.MAX_WIDTH // 5}"
-        return sources.refusal(device_of(model), dtype_of(model)) or head_refusal(head)
+        if 5 * head * model.config.num_attention_heads > kernels.MAX_WIDTH:
+            return f"need a width of at most {kernels.MAX_WIDTH // 5}"
+        return kernels.refusal(device_of(model), dtype_of(model)) or head_refusal(head)
 
     @classmethod
     def config_refusal(cls, model: Any) -> str | None:

@@ -11,7 +11,7 @@ from thinbit.arithmetic import round_up
 from thinbit.compat.modules import own_parameters
 from thinbit.kernels.attention import prefill
 from thinbit.kernels.attention.decode_attention import DecodeAttention
-from thinbit.kernels.attention.kv_heads import MAX_HEAD_SIZE, Heads, LayerCache
+from thinbit.kernels.attention.kv_heads import MAX_HEAD_SIZE, Heads, LayerCache, layer_cache
 from thinbit.kernels.elementwise.add_norm import MAX_COLUMNS, add_norm
 from thinbit.kernels.gemm.kernel import Operand
 from thinbit.kernels.sampling.sample import Sampler
@@ -57,7 +57,7 @@ class CudaBackend(Backend):
         self.like = like = torch.empty_like(decoder.like)
         self.heads = _heads(decoder, fp8_cache=fp8_cache)
         # A short prompt's padding may read past the request's length, and must not find NaN there.
-        self.cos, self.sin = like.new_zeros((2, self.cache.length, self.heads.size // 2), dtype=torch.float32)
+        self.rope = like.new_zeros((2, self.cache.length, self.heads.size // 2), dtype=torch.float32)
         self.decode_attention = DecodeAttention(self.heads, slots, like.device)
         self.sampler = Sampler(slots, decoder.head.out_features, like)
         self.logits, self.tokens, self.positions = self.sampler.logits, self.sampler.tokens, self.sampler.positions
@@ -78,7 +78,7 @@ class CudaBackend(Backend):
             self._weights = weights
         fitting = CHUNK_VALUES // decoder.blocks[0].ffn.down.in_features // 256 * 256
         self.chunk_tokens = min(CHUNK_TOKENS, max(256, fitting))
-        for own, table in zip((self.cos, self.sin), decoder.rope_tables(request.length), strict=True):
+        for own, table in zip(self.rope, decoder.rope_tables(request.length), strict=True):
             own[: request.length] = table[:, : self.heads.size // 2]
         sampling = request.sampling
         self.sampler.start(
@@ -115,7 +115,7 @@ class CudaBackend(Backend):
         scales = None if self.cache.scales is None else self.cache.scales[index]
         norms = [norm.weight for norm in attention.qk_norms]
         epsilon = attention.qk_norms[0].epsilon if norms else 0.0
-        return LayerCache(self.cache.items[index], scales, norms, self.cos, self.sin, epsilon, attention.window)
+        return layer_cache(self.cache.items[index], scales, norms, self.rope, epsilon, attention.window)
 
 
 class DecodeOps:

@@ -35,7 +35,7 @@ template <int LANES> struct Slice {
 
     DEVICE void fetch(Staging& staging, const u8* head, int token, int lane) {
         const Piece* from = reinterpret_cast<const Piece*>(head + u64(token) * (HEAD_SIZE * ITEM_BYTES)) + lane;
-        UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) copy_piece<true>(&staging[i][threadIdx.x % 32], from + i * LANES);
+        UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) cp_async<true>(&staging[i][threadIdx.x % 32], from + i * LANES);
     }
     __device__ Slice(const Staging& staging) {
         UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) pieces[i] = staging[i][threadIdx.x % 32];
@@ -93,7 +93,7 @@ struct Softmax {
             UNROLLED for (int i = 0; i < 2; ++i) Slice<4>::fetch(to.keys[i], keys, min(first + 8 * i + g, end - 1), t);
             UNROLLED for (int i = 0; i < 4; ++i) Slice<8>::fetch(to.values[i], values, min(own_key(first, i), end - 1), g);
             UNROLLED for (int i = 0; i < (FP8 ? 8 : 0); ++i)
-                copy_piece(&to.scales[i][lane], (i < 4 ? key_scales : value_scales) + min(own_key(first, i % 4), end - 1));
+                cp_async(&to.scales[i][lane], (i < 4 ? key_scales : value_scales) + min(own_key(first, i % 4), end - 1));
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     }
@@ -120,7 +120,7 @@ struct Softmax {
             if constexpr (FP8) weights[i] *= tile.scales[4 + i][lane];
         }
         const Slice<8> v[4] = {tile.values[0], tile.values[1], tile.values[2], tile.values[3]};
-        const u32 low = narrow_pair<HALF>(weights[0], weights[1]), high = narrow_pair<HALF>(weights[2], weights[3]);
+        const u32 low = to_halves<HALF>(weights[0], weights[1]), high = to_halves<HALF>(weights[2], weights[3]);
         UNROLLED for (int step = 0; step < STEPS; ++step) {
             const int e = 2 * step;
             UNROLLED for (int i = 0; i < 4; ++i) accumulators[step][i] *= rescales[i % 2];
@@ -206,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(320, 2) decode_attention(const Argu
 
     const auto finish = [&](int item, const Merged& all) {
         const float factor = __fdividef(1, all.max_and_total.y);
-        args.out[(slot * HEADS + first_query) * PAIRS + item] = narrow_pair<FLOAT16>(all.pair.x * factor, all.pair.y * factor);
+        args.out[(slot * HEADS + first_query) * PAIRS + item] = to_halves<FLOAT16>(all.pair.x * factor, all.pair.y * factor);
     };
     Partial* partials = args.partials + unit * args.splits;
     const auto of_warp = [&](int i) -> const Partial& { return i < WARPS ? shared.warps[i].partial : shared.of_new_token; };

@@ -2,17 +2,15 @@
 
 import functools
 import math
-import struct
 
 import torch
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv, round_up
-from thinbit.kernels.attention.kv_heads import LAYER_CACHE, THREADS, Heads, LayerCache
-from thinbit.kernels.jit.launch import address, load
+from thinbit.kernels.attention.kv_heads import THREADS, Heads, LayerCache
+from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
 
-ARGUMENTS = struct.Struct(f"{LAYER_CACHE}5Qi4x")
 MAX_SPLITS = 16
 BLOCK_QUERIES = 8
 """A block takes up to this many of the query heads that share their keys."""
@@ -47,7 +45,7 @@ class DecodeAttention:
     def __call__(self, layer: LayerCache, qkv: Tensor, positions: Tensor) -> Tensor:
         """For one token a slot. It reads the cache and `positions` early: no recent kernel may have written them."""
         out = qkv.new_empty((len(qkv), self.heads.count * self.heads.size))
-        pointers = map(address, (qkv, positions, out, self.partials, self.finished))
-        kernel = load(source(self.heads, self.stages), qkv.device, ARGUMENTS)
-        kernel(self.units * self.splits, *layer.fields(), *pointers, self.splits)
+        split_k = {"partials": self.partials, "finished": self.finished, "splits": self.splits}
+        kernel = load(source(self.heads, self.stages), qkv.device)
+        kernel(self.units * self.splits, layer=layer, qkv=qkv, positions=positions, out=out, **split_k)
         return out

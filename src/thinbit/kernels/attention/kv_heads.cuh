@@ -30,7 +30,7 @@ struct Head {
 
     __device__ static Head at(const u32* from) {
         Head head;
-        UNROLLED for (int i = 0; i < 4; ++i) head.values[i] = widen<FLOAT16>(from[pair_index(i / 2)], i % 2);
+        UNROLLED for (int i = 0; i < 4; ++i) head.values[i] = to_float<FLOAT16>(from[pair_index(i / 2)], i % 2);
         return head;
     }
 
@@ -42,7 +42,7 @@ struct Head {
 
     template <bool HALF = FLOAT16> __device__ void store(u32* to) const {
         UNROLLED for (int half = 0; half < 2; ++half)
-            if (lane_holds()) to[pair_index(half)] = narrow_pair<HALF>(values[2 * half], values[2 * half + 1]);
+            if (lane_holds()) to[pair_index(half)] = to_halves<HALF>(values[2 * half], values[2 * half + 1]);
     }
 
     __device__ void store_in_cache(const LayerCache& layer, u64 token) const {

@@ -2,17 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from thinbit.kernels.jit.launch import address
-
 THREADS = 256
 MAX_HEAD_SIZE = 128
-LAYER_CACHE = "6Q2ifi"
-"""`LayerCache` in kv_heads.cuh."""
 NO_WINDOW = 2**31 - 1
 
 
@@ -43,18 +39,15 @@ class Heads:
         }
 
 
-class LayerCache(NamedTuple):
-    cache: Tensor
-    """[keys or values, slot, head, position, head size]"""
-    scales: Tensor | None
-    qk_norms: Sequence[Tensor]
-    cos: Tensor
-    """float32, [position, head size / 2]"""
-    sin: Tensor
-    epsilon: float
-    window: int | None
+LayerCache = dict[str, Any]
+"""The struct in kv_heads.cuh."""
 
-    def fields(self) -> tuple[float, ...]:
-        tensors = (self.cache, self.scales, *(self.qk_norms or (None, None)), self.cos, self.sin)
-        _, slots, _, length, _ = self.cache.shape
-        return (*map(address, tensors), slots, length, self.epsilon, min(self.window or NO_WINDOW, NO_WINDOW))
+
+def layer_cache(
+    cache: Tensor, scales: Tensor | None, qk_norms: Sequence[Tensor], rope: Tensor, epsilon: float, window: int | None
+) -> LayerCache:
+    """`cache` is [keys or values, slot, head, position, head size]. `rope` is [cos or sin, position, head size / 2]."""
+    query_norm, key_norm = qk_norms or (None, None)
+    fields: LayerCache = {"cache": cache, "scales": scales, "slots": cache.shape[1], "length": cache.shape[3]}
+    fields |= {"query_norm": query_norm, "key_norm": key_norm, "epsilon": epsilon, "cos": rope[0], "sin": rope[1]}
+    return fields | {"window": min(window or NO_WINDOW, NO_WINDOW)}

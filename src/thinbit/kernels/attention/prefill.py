@@ -1,17 +1,14 @@
 """Attention for many query tokens: rope_and_cache.cu, and then torch's FlashAttention."""
 
 import functools
-import struct
 
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.compat.attention import causal_flash_attention
-from thinbit.kernels.attention.kv_heads import LAYER_CACHE, THREADS, Heads, LayerCache
-from thinbit.kernels.jit.launch import address, load
+from thinbit.kernels.attention.kv_heads import THREADS, Heads, LayerCache
+from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
-
-ARGUMENTS = struct.Struct(f"{LAYER_CACHE}4Q")
 
 
 @functools.cache
@@ -22,8 +19,8 @@ def source(heads: Heads) -> Source:
 def rope_and_cache(heads: Heads, layer: LayerCache, qkv: Tensor, slots: Tensor, positions: Tensor) -> None:
     """Rotates the tokens' queries and keys in place, and caches those whose slot is not -1."""
     blocks = cdiv(qkv.numel() // heads.size, THREADS // 32)
-    kernel = load(source(heads), qkv.device, ARGUMENTS)
-    kernel(blocks, *layer.fields(), *map(address, (qkv, slots, positions)), len(qkv))
+    kernel = load(source(heads), qkv.device)
+    kernel(blocks, layer=layer, qkv=qkv, slots=slots, positions=positions, tokens=len(qkv))
 
 
 def attend_within(heads: Heads, qkv: Tensor, bounds: Tensor, window: int | None) -> Tensor:

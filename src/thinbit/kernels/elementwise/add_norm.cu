@@ -28,8 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const Arguments a
     UNROLLED for (int i = 0; i < 4 * DEPTH; ++i) {
         u32& pair = hidden[i / 4].at[i % 4];
         const u32 more = y[i / 4].at[i % 4];
-        const float low = widen<FLOAT16>(pair, 0) + widen<FLOAT16>(more, 0), high = widen<FLOAT16>(pair, 1) + widen<FLOAT16>(more, 1);
-        pair = narrow_pair<FLOAT16>(low, high);
+        const float low = to_float<FLOAT16>(pair, 0) + to_float<FLOAT16>(more, 0), high = to_float<FLOAT16>(pair, 1) + to_float<FLOAT16>(more, 1);
+        pair = to_halves<FLOAT16>(low, high);
         square += low * low + high * high;
     }
     square = sum_across_lanes(square);
@@ -39,9 +39,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const Arguments a
     UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) square += squares[warp];
     const float factor = rsqrtf(square * (1.0f / COLUMNS) + args.epsilon);
     UNROLLED for (int i = 0; i < DEPTH; ++i) {
-        const auto normed = [&](int j, int half) { return widen<FLOAT16>(hidden[i].at[j], half) * factor * widen<FLOAT16>(weight[i].at[j], half); };
+        const auto normed = [&](int j, int half) { return to_float<FLOAT16>(hidden[i].at[j], half) * factor * to_float<FLOAT16>(weight[i].at[j], half); };
         Vec8 x;
-        UNROLLED for (int j = 0; j < 4; ++j) x.at[j] = narrow_pair<FLOAT16>(normed(j, 0), normed(j, 1));
+        UNROLLED for (int j = 0; j < 4; ++j) x.at[j] = to_halves<FLOAT16>(normed(j, 0), normed(j, 1));
         const int index = i * THREADS + threadIdx.x;
         if (index < VECTORS) args.x[start + index] = x;
         if (index < VECTORS && args.y) args.hidden[start + index] = hidden[i];

@@ -15,8 +15,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) swiglu(const Arguments arg
     const u32 index = blockIdx.x * THREADS + threadIdx.x, from = index / args.row_vectors * args.stride + index % args.row_vectors;
     if (index >= args.vectors) return;
     const Vec8 gate = args.gate[from], up = args.up[from];
-    const auto gated = [&](int i, int half) { return silu(widen<FLOAT16>(gate.at[i], half)) * widen<FLOAT16>(up.at[i], half); };
+    const auto gated = [&](int i, int half) { return silu(to_float<FLOAT16>(gate.at[i], half)) * to_float<FLOAT16>(up.at[i], half); };
     Vec8 out;
-    UNROLLED for (int i = 0; i < 4; ++i) out.at[i] = narrow_pair<FLOAT16>(gated(i, 0), gated(i, 1));
+    UNROLLED for (int i = 0; i < 4; ++i) out.at[i] = to_halves<FLOAT16>(gated(i, 0), gated(i, 1));
     args.out[index] = out;
 }

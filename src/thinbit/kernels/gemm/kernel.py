@@ -159,8 +159,3 @@ def narrow(y: Tensor, dtype: torch.dtype) -> Tensor:
     if y.dtype == dtype:
         return y
     return (y.float().clamp(-FLOAT16_MAX, FLOAT16_MAX) if dtype == torch.float16 else y).to(dtype)
-
-
-def is_plain(spec: Spec, *formats: str) -> bool:
-    """Dense, in one of `formats`, with one scale for each row or for the whole tensor."""
-    return spec.format.name in formats and spec.group is None and not spec.sparse

@@ -159,7 +159,7 @@ def source_digest() -> str:
 
 
 def why_slow(problem: Problem, route: Route) -> str | None:
-    """Why a route lacks the device's first choice of kernel, or holds only those that decode on every call."""
+    """Why a route lacks the device's first choice of kernel, or holds only those that dequantize on every call."""
     if any(name not in KERNELS for _, name in route):  # in a model that an earlier version pickled
         route = choose_route(problem)
     if any(KERNELS[name].device for _, name in route):
@@ -170,10 +170,10 @@ def why_slow(problem: Problem, route: Route) -> str | None:
         return refusal and f"not on {first.name}: {refusal}"
     for kernel in meant_for(problem):
         if kernel.device and kernel.default_rows != 0 and (refusal := kernel.refusal(problem)):
-            return f"decodes on every call; {kernel.name}: {refusal}"
+            return f"dequantizes on every call; {kernel.name}: {refusal}"
     if any(kernel.device and kernel.default_rows != 0 for kernel in able(problem)):
-        return "decodes on every call, as the plan asks"
-    return f"decodes on every call; {problem.device.type} has no fast kernel for this scheme"
+        return "dequantizes on every call, as the plan asks"
+    return f"dequantizes on every call; {problem.device.type} has no fast kernel for this scheme"
 
 
 def _why_expert_by_expert(problem: Problem) -> str:

@@ -43,14 +43,14 @@ DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
 }
 
 // Two bfloat16 or float16 values in a word. float16 saturates, as `kernel.narrow` does.
-template <bool FLOAT16> DEVICE u32 narrow_pair(float low, float high) {
+template <bool FLOAT16> DEVICE u32 to_halves(float low, float high) {
     u32 pair;
     if constexpr (FLOAT16) asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
-template <bool FLOAT16> DEVICE float widen(u32 pair, int half) {
+template <bool FLOAT16> DEVICE float to_float(u32 pair, int half) {
     if constexpr (!FLOAT16) return as_float(half ? pair & 0xFFFF0000 : pair << 16);
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair >> 16 * half)));
@@ -63,11 +63,11 @@ template <int STEP = 1> DEVICE float sum_across_lanes(float value) {
     return value;
 }
 
-// sums += a @ b in one warp, for a of 16 x 16 and b of 16 x 8.
-template <bool FLOAT16> DEVICE void warp_mma(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+// acc += a @ b in one warp, for a of 16 x 16 and b of 16 x 8.
+template <bool FLOAT16> DEVICE void warp_mma(float* acc, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #define MMA(types)                                                                                                     \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
     if constexpr (FLOAT16) MMA("f16.f16");
     else MMA("bf16.bf16");
 #undef MMA
@@ -81,7 +81,7 @@ DEVICE u64 cache_policy(bool read_once) {
 }
 
 // One thread's copy into shared memory. Unlike a load, it needs no room in L1 while it is on its way.
-template <bool READ_ONCE = false, class Piece> DEVICE void copy_piece(Piece* to, const Piece* from, bool exists = true) {
+template <bool READ_ONCE = false, class Piece> DEVICE void cp_async(Piece* to, const Piece* from, bool exists = true) {
     const u32 address = __cvta_generic_to_shared(to), bytes = exists ? sizeof(Piece) : 0;  // the rest becomes zero
     if constexpr (sizeof(Piece) < 16)
         asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(sizeof(Piece)) : "memory");
@@ -90,7 +90,7 @@ template <bool READ_ONCE = false, class Piece> DEVICE void copy_piece(Piece* to,
     else
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
 }
-DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
 
@@ -108,7 +108,7 @@ DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
-// Products fetch their weights before they wait, so a kernel that may write a weight must not call this.
+// GEMMs fetch their weights before they wait, so a kernel that may write a weight must not call this.
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -20,8 +20,7 @@ ATTRIBUTES = driver.CUlaunchAttributeID
 
 
 class LoadedFunction:
-    def __init__(self, source: Source, device: torch.device, old: Any) -> None:
-        self.old = old or struct.Struct("5Q")
+    def __init__(self, source: Source, device: torch.device) -> None:
         major, minor = torch.cuda.get_device_capability(device)
         binary = compiler.cubin(source.text, "sm_90a" if major == 9 else f"sm_{major}{minor}")
         self.source, self.index, self.pack = source, device.index, source.arguments.pack
@@ -29,7 +28,7 @@ class LoadedFunction:
         if source.shared_bytes:
             option = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(driver.cuFuncSetAttribute, self.function, option, source.shared_bytes)
-        if source.shared_bytes or source.beside_products:
+        if source.shared_bytes or source.beside_gemms:
             option = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             _call(driver.cuFuncSetAttribute, self.function, option, 100)
         self.attributes: list[Any] = []
@@ -41,8 +40,8 @@ class LoadedFunction:
             size.x, size.y, size.z = source.cluster, 1, 1
         self.config = functools.lru_cache(256)(self._config)
 
-    def __call__(self, blocks: int, /, *old: Any, **arguments: Any) -> None:
-        argument = ctypes.c_char_p(self.old.pack(*old) if old else self.pack(arguments))
+    def __call__(self, blocks: int, /, **arguments: Any) -> None:
+        argument = ctypes.c_char_p(self.pack(arguments))
         config = self.config(blocks, raw_stream(self.index))
         _call(driver.cuLaunchKernelEx, config, self.function, ctypes.addressof(argument), 0)
 

@@ -17,7 +17,7 @@ class Function(Protocol):
     call `wait_for_earlier_kernels` before it writes anything, or reads what that kernel may have written.
     """
 
-    def __call__(self, blocks: int, /, *old: Any, **arguments: Any) -> None:
+    def __call__(self, blocks: int, /, **arguments: Any) -> None:
         """`arguments` are the fields of the kernel's `Arguments`."""
 
     @property
@@ -26,10 +26,10 @@ class Function(Protocol):
 
 
 @functools.cache
-def load(source: Source, device: torch.device, old: Any = None) -> Function:
+def load(source: Source, device: torch.device) -> Function:
     from thinbit.kernels.jit.driver import LoadedFunction
 
-    return LoadedFunction(source, device, old)
+    return LoadedFunction(source, device)
 
 
 def aligned(tensor: Tensor) -> Tensor:

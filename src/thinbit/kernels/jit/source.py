@@ -20,7 +20,7 @@ class Source:
     threads: int
     shared_bytes: int
     cluster: int
-    beside_products: bool
+    beside_gemms: bool
     """Kernels share an SM only if they divide its memory between L1 and shared memory alike, as the GEMMs do."""
 
     @classmethod
@@ -32,7 +32,7 @@ class Source:
         threads: int,
         shared_bytes: int = 0,
         cluster: int = 1,
-        beside_products: bool = False,
+        beside_gemms: bool = False,
         generated: str = "",
     ) -> Self:
         """The file sees `constants`, THREADS and SHARED_BYTES as constexpr values, and any `generated` code.
@@ -40,7 +40,7 @@ class Source:
         It defines a kernel with the file's own name, whose one parameter is a struct named Arguments.
         """
         values = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
-        return cls(file, tuple(values.items()), generated, threads, shared_bytes, cluster, beside_products)
+        return cls(file, tuple(values.items()), generated, threads, shared_bytes, cluster, beside_gemms)
 
     @property
     def name(self) -> str:
@@ -48,7 +48,10 @@ class Source:
 
     @functools.cached_property
     def arguments(self) -> Struct:
-        return Struct("Arguments", _with_includes(self._code), dict(self.constants))
+        return self.struct("Arguments")
+
+    def struct(self, name: str) -> Struct:
+        return Struct(name, _with_includes(self._code), dict(self.constants))
 
     @functools.cached_property
     def text(self) -> str:

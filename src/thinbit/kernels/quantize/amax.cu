@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) amax(const Arguments args)
     Eight vectors[DEPTH];
     UNROLLED for (int i = 0; i < DEPTH; ++i) vectors[i] = args.values[min(first + i * THREADS, args.vectors - 1)];
     float own = 0;
-    UNROLLED for (int i = 0; i < DEPTH; ++i) own = larger(own, peak_of(vectors[i]));
+    UNROLLED for (int i = 0; i < DEPTH; ++i) own = larger(own, amax_of(vectors[i]));
     u32 bits = __reduce_max_sync(~0u, as_bits(own));
     if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = bits;
     __syncthreads();

@@ -28,7 +28,7 @@ DEVICE Eight to_eight(const float (&values)[8]) {
     Eight eight;
     UNROLLED for (int i = 0; i < (FLOAT32 ? 8 : 4); ++i) {
         if constexpr (FLOAT32) eight.at[i] = as_bits(larger(-larger(-values[i], -3.40282347e38f), -3.40282347e38f));
-        else if constexpr (FLOAT16) eight.at[i] = narrow_pair<true>(values[2 * i], values[2 * i + 1]);
+        else if constexpr (FLOAT16) eight.at[i] = to_halves<true>(values[2 * i], values[2 * i + 1]);
         else asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(eight.at[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
     }
     return eight;

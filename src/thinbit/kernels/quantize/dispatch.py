@@ -8,7 +8,7 @@ from thinbit.formats.encoded import Encoded
 from thinbit.formats.scales import E8M0_NAN
 from thinbit.formats.schemes import Spec, parse
 from thinbit.kernels.jit.tools import missing_tool
-from thinbit.kernels.quantize.sources import Cast
+from thinbit.kernels.quantize.sources import Conversion
 
 
 class _Dispatching(Encoded):
@@ -55,11 +55,11 @@ def _refusal(
 ) -> str | None:
     if device.type != "cuda":
         return f"{device.type} has no quantization kernels"
-    cast = Cast(spec, shape[-1] if shape else 1, dtype)
-    if reason := missing_tool() or cast.refusal(quantizing=quantizing):
+    conversion = Conversion(spec, shape[-1] if shape else 1, dtype)
+    if reason := missing_tool() or conversion.refusal(quantizing=quantizing):
         return reason
-    if torch.cuda.get_device_capability(device) < cast.oldest_gpu:
-        return "needs compute capability {}.{}".format(*cast.oldest_gpu)
+    if torch.cuda.get_device_capability(device) < conversion.oldest_gpu:
+        return "needs compute capability {}.{}".format(*conversion.oldest_gpu)
     return None
 
 

@@ -8,7 +8,7 @@ constexpr float SMALLEST_SCALE = 1.17549435e-38f;
 using Eight = Vector<u32, FLOAT32 ? 8 : 4>;
 
 DEVICE float value_at(const Eight& eight, int i) {
-    return FLOAT32 ? as_float(eight.at[FLOAT32 ? i : 0]) : widen<FLOAT16>(eight.at[i / 2], i % 2);
+    return FLOAT32 ? as_float(eight.at[FLOAT32 ? i : 0]) : to_float<FLOAT16>(eight.at[i / 2], i % 2);
 }
 
 // Unlike fmaxf, it keeps a NaN.
@@ -17,7 +17,7 @@ DEVICE float larger(float a, float b) {
     return a;
 }
 
-DEVICE float peak_of(const Eight& eight) {
+DEVICE float amax_of(const Eight& eight) {
     if constexpr (FLOAT32 || __CUDA_ARCH__ < 860) {
         float amax = 0;
         UNROLLED for (int i = 0; i < 8; ++i) amax = larger(amax, fabsf(value_at(eight, i)));
@@ -28,7 +28,7 @@ DEVICE float peak_of(const Eight& eight) {
             if constexpr (FLOAT16) asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(eight.at[i]));
             else asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(eight.at[i]));
         }
-        return larger(fabsf(widen<FLOAT16>(pair, 0)), fabsf(widen<FLOAT16>(pair, 1)));
+        return larger(fabsf(to_float<FLOAT16>(pair, 0)), fabsf(to_float<FLOAT16>(pair, 1)));
     }
 }
 
@@ -61,7 +61,7 @@ template <int EXPONENT> DEVICE float from_fp8_pair(u16 pair, int half) {
     u32 halves;
     if constexpr (EXPONENT == 5) asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
     else asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    return widen<true>(halves, half);
+    return to_float<true>(halves, half);
 }
 
 // Rounds to nearest even and saturates. The first code takes the lowest bits.

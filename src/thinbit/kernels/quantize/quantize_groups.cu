@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_groups(const Argu
     UNROLLED for (int i = 0; i < DEPTH; ++i) {
         const u64 index = first + i * THREADS, group = index / LANES;
         const bool inside = index < args.vectors, leads = inside && threadIdx.x % LANES == 0;
-        const float amax = amax_across<LANES>(peak_of(vectors[i]));
+        const float amax = amax_across<LANES>(amax_of(vectors[i]));
         float scaled[8];
         if constexpr (E8M0_SCALES) {
             int code = max(int(as_bits(amax) >> 23) - MAX_EXPONENT, 0);

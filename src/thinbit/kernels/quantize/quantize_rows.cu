@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Argume
     Eight vectors[DEPTH];
     UNROLLED for (int i = 0; i < DEPTH; ++i) vectors[i] = args.values[start + min(i * THREADS + threadIdx.x, VECTORS - 1)];
     float amax = args.tensor_amax ? *args.tensor_amax : 0;
-    UNROLLED for (int i = 0; i < DEPTH; ++i) amax = larger(amax, peak_of(vectors[i]));
+    UNROLLED for (int i = 0; i < DEPTH; ++i) amax = larger(amax, amax_of(vectors[i]));
     amax = amax_across<32>(amax);
     if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;
     __syncthreads();

@@ -26,8 +26,8 @@ GPTQ_TILE = 32
 
 
 @dataclass(frozen=True)
-class Cast:
-    """A conversion between `spec` and a float tensor with this many `columns` and this `dtype`, in either direction."""
+class Conversion:
+    """Between `spec` and a float tensor with this many `columns` and this `dtype`, in either direction."""
 
     spec: Spec
     columns: int
@@ -51,22 +51,16 @@ class Cast:
             return f"the last dimension must be at most {MAX_ROW}"
         return None
 
-    def quantize_rows(self, *, feeds_product: bool = False, interleaved: bool = False) -> Source:
+    def quantize(self, *, feeds_gemm: bool = False, interleaved: bool = False) -> Source:
+        if self.spec.group:
+            own = {"GROUP": self.spec.group, "COLUMNS": self.columns if feeds_gemm else 0, "FEEDS_GEMM": feeds_gemm}
+            own |= {"CEIL": self.spec.rule == "ceil", "DEPTH": DEPTH["quantize"]}
+            return self._source("quantize_groups", THREADS, own)
         # A thread holds two vectors of eight values. Past 16 warps it holds up to eight, before more warps are added.
         vectors = self.columns // 8
         threads = 32 * max(min(16, cdiv(vectors, 64)), cdiv(vectors, 256))
-        own = {"COLUMNS": self.columns, "FEEDS_GEMM": feeds_product, "INTERLEAVED": interleaved}
+        own = {"COLUMNS": self.columns, "FEEDS_GEMM": feeds_gemm, "INTERLEAVED": interleaved}
         return self._source("quantize_rows", threads, own)
-
-    def quantize_groups(self, *, feeds_product: bool = False) -> Source:
-        own = {
-            "GROUP": self.spec.group or 0,
-            "COLUMNS": self.columns if feeds_product else 0,
-            "FEEDS_GEMM": feeds_product,
-            "CEIL": self.spec.rule == "ceil",
-            "DEPTH": DEPTH["quantize"],
-        }
-        return self._source("quantize_groups", THREADS, own)
 
     def amax(self) -> Source:
         return self._source("amax", THREADS, {"DEPTH": DEPTH["amax"]})
@@ -82,17 +76,20 @@ class Cast:
         return self._source("dequantize", THREADS, own)
 
     def _source(self, name: str, threads: int, own: dict[str, int]) -> Source:
-        element = self.spec.element
-        constants = {
-            "FLOAT32": self.dtype == torch.float32,
-            "FLOAT16": self.dtype == torch.float16,
-            "BITS": element.bits,
-            "EXPONENT_BITS": element.exponent_bits,
-            "LARGEST": float(element.largest),
-            "MAX_EXPONENT": element.max_exponent,
-            "E8M0_SCALES": self.spec.format.is_mx,
-            "E4M3_SCALES": self.spec.format.has_tensor_scale,
-        }
-        return Source.of(
-            f"quantize/{name}.cu", constants | own, threads=threads, beside_products=bool(own.get("FEEDS_GEMM"))
-        )
+        form = self.spec.format
+        constants = element_constants(self.dtype, self.spec) | own
+        constants |= {"E8M0_SCALES": form.is_mx, "E4M3_SCALES": form.has_tensor_scale}
+        return Source.of(f"quantize/{name}.cu", constants, threads=threads, beside_gemms=bool(own.get("FEEDS_GEMM")))
+
+
+def element_constants(dtype: torch.dtype, spec: Spec | None = None) -> dict[str, bool | int | float]:
+    """What elements.cuh needs."""
+    element = spec.element if spec else INT8
+    return {
+        "FLOAT32": dtype == torch.float32,
+        "FLOAT16": dtype == torch.float16,
+        "BITS": element.bits,
+        "EXPONENT_BITS": element.exponent_bits,
+        "LARGEST": float(element.largest),
+        "MAX_EXPONENT": element.max_exponent,
+    }

@@ -25,7 +25,7 @@ __shared__ u64 of_warps[32];
 
 // 0 for the largest 16-bit float, and 65535 for the smallest.
 DEVICE u32 rank_of(u32 bits) { return bits & 0x8000 ? bits : bits ^ 0x7FFF; }
-DEVICE float logit_of(u32 rank) { return widen<FLOAT16>(rank_of(rank), 0); }
+DEVICE float logit_of(u32 rank) { return to_float<FLOAT16>(rank_of(rank), 0); }
 
 // Calls visit(token, rank) for the logits of one thread.
 template <class Visit> DEVICE void for_logits(const Arguments& args, int thread, Visit visit) {

@@ -1,18 +1,15 @@
 """Launches sample.cu."""
 
 import functools
-import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv, round_up
-from thinbit.kernels.jit.launch import address, load
+from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
 
-ARGUMENTS = struct.Struct("6Q")
-SETTINGS = struct.Struct("Q2fI4x")
 HISTORY = 8
 """How many steps' tokens the host can fall behind by."""
 
@@ -29,20 +26,23 @@ class Sampler:
         self.logits = like.new_full((batch, round_up(vocabulary, 8)), -torch.inf)[:, :vocabulary]
         self.tokens = like.new_zeros(batch, dtype=torch.long)
         self.positions = like.new_zeros(batch, dtype=torch.int32)
-        self._settings = like.new_empty(SETTINGS.size, dtype=torch.uint8)
+        self._source = source(like.dtype)
+        self._struct = self._source.struct("Settings")
+        self._settings = like.new_empty(self._struct.size, dtype=torch.uint8)
         self._history = torch.zeros((HISTORY, batch), dtype=torch.int32, device="cpu", pin_memory=True)
 
     def start(self, positions: Sequence[int], *, temperature: float, top_k: int, top_p: float, seed: int) -> None:
         """`positions` are those of the tokens that the first logits follow."""
-        settings = SETTINGS.pack(seed, temperature, top_p, top_k if top_k < self.logits.shape[1] else 0)
+        top_k = top_k if top_k < self.logits.shape[1] else 0
+        settings = self._struct.pack({"seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k})
         self._settings.copy_(torch.frombuffer(bytearray(settings), dtype=torch.uint8))
         self.positions.copy_(torch.tensor(positions, dtype=torch.int32, device="cpu"))
 
     def __call__(self) -> None:
         logits = self.logits
-        pointers = map(address, (logits, self._settings, self.tokens, self.positions, self._history))
-        kernel = load(source(logits.dtype), logits.device, ARGUMENTS)
-        kernel(len(logits), *pointers, cdiv(logits.shape[1], 8))
+        outputs = {"tokens": self.tokens, "positions": self.positions, "history": self._history}
+        kernel = load(self._source, logits.device)
+        kernel(len(logits), logits=logits, settings=self._settings, vectors=cdiv(logits.shape[1], 8), **outputs)
 
     def tokens_at(self, positions: Sequence[int]) -> list[int]:
         """Once the call that sampled them has ended. -1 marks logits that are not finite."""

@@ -179,7 +179,7 @@ class SmallConfig:
             "RESIDENT": 2 if threads <= 320 and self.k_tiles == 1 else 1,
         }
         file = "gemm/sm90/small_gemm.cu"
-        return Source.of(file, constants, threads=threads, beside_products=True, generated=_include(self.epilogue))
+        return Source.of(file, constants, threads=threads, beside_gemms=True, generated=_include(self.epilogue))
 
 
 def _epilogue_constants(epilogue: Epilogue, weights: int) -> dict[str, int]:

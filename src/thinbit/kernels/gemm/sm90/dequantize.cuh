@@ -79,11 +79,11 @@ DEVICE u32 multiplier(const PackedTile& packed, int row, int group, const u32 (&
         const u32 exponents = word + (254 - (row_scales[row] >> 23)) * 0x01010101;
         if constexpr (!FLOAT16) return spread(permute(exponents, 0, group / 2 ? 0x4342 : 0x4140) << 7, group % 2);
         const float value = as_float(permute(exponents, 0, 0x4440 + group) << 23) * as_float(GAIN ? GAIN << 23 : 1 << 22);
-        return narrow_pair<FLOAT16>(value, value);
+        return to_halves<FLOAT16>(value, value);
     } else {
-        const float scale = SCALE_BYTES == 4 ? as_float(word) : widen<false>(word, index % 2);
+        const float scale = SCALE_BYTES == 4 ? as_float(word) : to_float<false>(word, index % 2);
         const float value = scale * as_float((254 << 23) - row_scales[row]) * power_of_two(GAIN);
-        return narrow_pair<FLOAT16>(value, value);
+        return to_halves<FLOAT16>(value, value);
     }
 }
 

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize_tiles(const Arg
         UNROLLED for (int i = 0; i < 4; ++i) {
             const float scale = accumulator_scale(as_float(row_scales[i % 2]));
             pairs[row + i % 2 * 8][step * 8 + i / 2 * 4 + lane % 4] =
-                narrow_pair<FLOAT16>(widen<FLOAT16>(values[i], 0) * scale, widen<FLOAT16>(values[i], 1) * scale);
+                to_halves<FLOAT16>(to_float<FLOAT16>(values[i], 0) * scale, to_float<FLOAT16>(values[i], 1) * scale);
         }
     }
     __syncwarp();

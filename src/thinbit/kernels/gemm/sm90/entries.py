@@ -12,7 +12,7 @@ from thinbit.kernels.gemm.sm90 import bind
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.layout import TILED, tile_of
 from thinbit.kernels.jit.tools import missing_tool
-from thinbit.kernels.quantize.sources import Cast
+from thinbit.kernels.quantize.sources import Conversion
 
 DEQUANTIZED: dict[Element | None, tuple[ScaleType, ...]] = {
     INT8: ("float32",),
@@ -77,7 +77,7 @@ def _refusal(problem: Problem) -> str | None:
     multiple = 1 if _fake_quantized(scheme) else 128 if scheme.weights.sparse else 16
     if inputs % multiple:
         return f"in_features must be a multiple of {multiple}"
-    return Cast(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
+    return Conversion(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
 
 
 def _grouped_refusal(problem: Problem) -> str | None:

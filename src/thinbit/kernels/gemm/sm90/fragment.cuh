@@ -9,7 +9,7 @@ struct Fragment {
 
     // `matrix` has the shape and stride of y.
     __device__ void store(const Operands& gemm, u16* matrix, float4 values) const {
-        const u32 pairs[2] = {narrow_pair<FLOAT16>(values.x, values.z), narrow_pair<FLOAT16>(values.y, values.w)};
+        const u32 pairs[2] = {to_halves<FLOAT16>(values.x, values.z), to_halves<FLOAT16>(values.y, values.w)};
         UNROLLED for (int i = 0; i < 2; ++i) {
             u16* to = matrix + u64(m + i) * gemm.y_stride + column;
             if (m + i < gemm.rows && count > 0) to[0] = pairs[i];

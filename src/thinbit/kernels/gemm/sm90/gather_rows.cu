@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather_rows(const Argument
             const u32 pair = second ? values[2 * half + 1] : values[2 * half];
             const int column = k * 128 + step * 16 + half * 8 + threadIdx.x % 4 * 2;
             if (column < inputs)
-                args.out[(u64(index) * inputs + column) / 2] = narrow_pair<FLOAT16>(widen<FLOAT16>(pair, 0) * scale, widen<FLOAT16>(pair, 1) * scale);
+                args.out[(u64(index) * inputs + column) / 2] = to_halves<FLOAT16>(to_float<FLOAT16>(pair, 0) * scale, to_float<FLOAT16>(pair, 1) * scale);
         }
     }
 }

@@ -116,7 +116,7 @@ template <class Mainloop> DEVICE void consume(const Arguments& args, const TileS
         epilogue.load(gemm, work, thread, scaling);
         typename Mainloop::Accumulator acc[TILES][ACCUMULATORS] = {};
         Mainloop::multiply(gemm, work, thread, pipeline, acc);
-        if constexpr (X_ROW_SCALES) wait_for_own_copies(), warpgroup_sync(thread.warpgroup);
+        if constexpr (X_ROW_SCALES) cp_async_wait(), warpgroup_sync(thread.warpgroup);
         epilogue.store(gemm, work, thread, [&](int tile, int j) { return scaling(acc, tile, j, thread); });
         if constexpr (REDUCES) break;
     }

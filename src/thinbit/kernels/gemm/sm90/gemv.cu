@@ -48,7 +48,7 @@ struct Gemv {
         if constexpr (E4M3_SCALES) {
             u32 pair;
             asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(*reinterpret_cast<const u16*>(from)));
-            return {widen<true>(pair, 0), widen<true>(pair, 1)};
+            return {to_float<true>(pair, 0), to_float<true>(pair, 1)};
         }
         if constexpr (SCALE_BYTES == 4) return {*reinterpret_cast<const float*>(from), 0};
         return {as_float(E8M0_SCALES ? *from << 23 : *reinterpret_cast<const u16*>(from) << 16), 0};
@@ -65,7 +65,7 @@ struct Gemv {
 
     DEVICE void fetch_row(const Operands& gemm, const Work& work, const Thread& thread) {
         const int eights = gemm.inputs / 8;
-        for_own_eights(work, thread, [&](uint4& to, int index) { copy_piece(&to, gemm.x + min(index, eights - 1), index < eights); });
+        for_own_eights(work, thread, [&](uint4& to, int index) { cp_async(&to, gemm.x + min(index, eights - 1), index < eights); });
     }
 
     DEVICE void multiply(const Operands&, const Work& work, const Thread& thread, Pipeline& pipeline, Accumulator (&acc)[TILES][ACCUMULATORS]) {
@@ -78,7 +78,7 @@ struct Gemv {
             addresses[i] = inside ? shared_address(shared().x[0] + thread.slice * 256 + eight * 16) : shared_address(&extras().zeros);
             steps[i] = inside ? SLICES * 256 : 0;
         }
-        wait_for_own_copies();
+        cp_async_wait();
         if constexpr (LIFT > 0) {
             constexpr u32 BY = pair_of_power(LIFT);
             for_own_eights(work, thread, [](uint4& x, int) { x = {times(x.x, BY), times(x.y, BY), times(x.z, BY), times(x.w, BY)}; });

@@ -47,7 +47,7 @@ struct Int4Fp8 {
                         if (tile == TILES - 1 && group == SCALES - 1 && m / MMA_ROWS == PIECES - 1) Pipeline::release(pipeline.stage, thread.lane);
                         UNROLLED for (int j = 0; j < MMA_ROWS / 2; ++j) {
                             const int index = j / 2 % 2 * SCALES + group;
-                            acc[tile][m / 2 + j] += partial[j] * widen<false>(packed.scales.at[index / 2], index % 2);
+                            acc[tile][m / 2 + j] += partial[j] * to_float<false>(packed.scales.at[index / 2], index % 2);
                         }
                         pin(acc[tile]);
                     }

@@ -14,7 +14,7 @@ from thinbit.kernels.gemm.sm90.config import Config, SmallConfig, Tiling
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 from thinbit.kernels.jit.launch import Function, aligned, load, strided_map, tensor_map
 from thinbit.kernels.quantize import run as quantizers
-from thinbit.kernels.quantize.sources import Cast
+from thinbit.kernels.quantize.sources import Conversion
 
 UNUSED_MAP = b""
 
@@ -109,9 +109,9 @@ def input_quantizer(problem: Problem) -> Callable[[Tensor], tuple[Tensor, Tensor
     """From a float matrix to what the mainloop reads, and its scales."""
     scheme, inputs = problem.scheme, problem.shape[1]
     if scheme.dynamic:
-        cast = Cast(for_activations(scheme.activations), inputs, problem.dtype)
+        conversion = Conversion(for_activations(scheme.activations), inputs, problem.dtype)
         tiled = mainloop_for(scheme, problem.dtype).instruction.w_in_registers
-        return quantizers.product_input(cast, problem.device, interleaved=tiled)
+        return quantizers.activation_quantizer(conversion, problem.device, interleaved=tiled)
     if inputs % 8:
         return lambda x: (pad(x, (0, -inputs % 8)), None)
     return lambda x: (aligned(x), None)

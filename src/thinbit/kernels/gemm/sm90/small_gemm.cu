@@ -138,7 +138,7 @@ DEVICE void finish(const Operands& gemm, const Epilogue& epilogue, int fragment)
     UNROLLED for (int term = 0; term < TERMS; ++term) {
         float4 sum = partials[fragment][term][0][lane];
         UNROLLED for (int warp = 1; warp < WARPS; ++warp) sum = sum + partials[fragment][term][warp][lane];
-        const auto scaled = [&](float value, int half) { return value * scales[term][half] + widen<FLOAT16>(biases[term][half], 0); };
+        const auto scaled = [&](float value, int half) { return value * scales[term][half] + to_float<FLOAT16>(biases[term][half], 0); };
         y[term] = {scaled(sum.x * by.x, 0), 0, scaled(sum.z * by.x, 1), 0};
         if constexpr (ROWS > 1) y[term].y = scaled(sum.y * by.y, 0), y[term].w = scaled(sum.w * by.y, 1);
     }

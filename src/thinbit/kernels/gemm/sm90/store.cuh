@@ -19,11 +19,11 @@ struct Scaling {
         UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
             const WeightTile tile = own_tile(gemm, work, thread, i / 2);
             const u16* biases = work.begin == 0 ? tile.weight.bias : nullptr;
-            bias[i / 2][i % 2] = biases ? widen<FLOAT16>(biases[tile.row(thread.output(i % 2))], 0) : 0.0f;
+            bias[i / 2][i % 2] = biases ? to_float<FLOAT16>(biases[tile.row(thread.output(i % 2))], 0) : 0.0f;
         }
         if constexpr (X_ROW_SCALES) {
             for (int m = threadIdx.x % 128; m < BLOCK_M; m += 128)
-                copy_piece(&extras().x_scales[thread.warpgroup][m], gemm.x_scales + min(work.m + m, gemm.rows - 1));
+                cp_async(&extras().x_scales[thread.warpgroup][m], gemm.x_scales + min(work.m + m, gemm.rows - 1));
         }
         if constexpr (DIVIDES_BY_RMS) load_inverse_rms(gemm, thread);
     }
@@ -137,8 +137,8 @@ template <class Values> DEVICE auto box_of_floats(const Thread& thread, Values v
     return [=](u8* box, int tile, int top) {
         UNROLLED for (int m = 0; m < BOX_ROWS; m += 16) {
             const float4 a = values(tile, (top + m) / 8), b = values(tile, (top + m) / 8 + 1);
-            store_transposed(box + m * 128 + offset, narrow_pair<FLOAT16>(a.x, a.y), narrow_pair<FLOAT16>(a.z, a.w),
-                             narrow_pair<FLOAT16>(b.x, b.y), narrow_pair<FLOAT16>(b.z, b.w));
+            store_transposed(box + m * 128 + offset, to_halves<FLOAT16>(a.x, a.y), to_halves<FLOAT16>(a.z, a.w),
+                             to_halves<FLOAT16>(b.x, b.y), to_halves<FLOAT16>(b.z, b.w));
         }
     };
 }

@@ -9,7 +9,7 @@ struct Epilogue : TileEpilogue {
         UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
             if (!gate) break;
             const int n = own_tile(gemm, work, thread, i / 2).row(thread.output(i % 2));
-            const float factor = widen<FLOAT16>(gate[work.m / gemm.batch_rows * gate_stride + n], 0);
+            const float factor = to_float<FLOAT16>(gate[work.m / gemm.batch_rows * gate_stride + n], 0);
             scaling.scale[i / 2][i % 2] *= factor, scaling.bias[i / 2][i % 2] *= factor;
         }
     }

@@ -27,10 +27,10 @@ struct Epilogue {
 
     __device__ void store(const Operands& gemm, const Fragment& at, State& state, const float4 (&y)[1]) const {
         float sums[4] = {y[0].x, y[0].y, y[0].z, y[0].w};
-        UNROLLED for (int i = 0; i < 4; ++i) sums[i] = at.count > i / 2 * 8 ? sums[i] + widen<FLOAT16>(state.hidden[i], 0) : 0;
+        UNROLLED for (int i = 0; i < 4; ++i) sums[i] = at.count > i / 2 * 8 ? sums[i] + to_float<FLOAT16>(state.hidden[i], 0) : 0;
         at.store(gemm, gemm.y, {sums[0], sums[1], sums[2], sums[3]});
         if (!norm_weight) return;
-        const float first = widen<FLOAT16>(state.norm_weight[0], 0), second = widen<FLOAT16>(state.norm_weight[1], 0);
+        const float first = to_float<FLOAT16>(state.norm_weight[0], 0), second = to_float<FLOAT16>(state.norm_weight[1], 0);
         at.store(gemm, weighted, {sums[0] * first, sums[1] * first, sums[2] * second, sums[3] * second});
         const int index = at.column / 16, in_row = squares_in_row(gemm.y_stride);
         UNROLLED for (int i = 0; i < 2; ++i) {

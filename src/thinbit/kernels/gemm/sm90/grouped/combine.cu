@@ -17,10 +17,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine(const Arguments ar
     _Pragma("unroll 8") for (int j = 0; j < TOP_K; ++j) {
         const u64 row = u64(token) * TOP_K + j;
         const Eight y = args.y[row * args.in_row + index % args.in_row];
-        const float weight = FLOAT32_WEIGHTS ? args.weights[row] : widen<FLOAT16>(args.weights[row], 0);
-        UNROLLED for (int i = 0; i < 8; ++i) sums[i] += weight * widen<FLOAT16>(y.at[i / 2], i % 2);
+        const float weight = FLOAT32_WEIGHTS ? args.weights[row] : to_float<FLOAT16>(args.weights[row], 0);
+        UNROLLED for (int i = 0; i < 8; ++i) sums[i] += weight * to_float<FLOAT16>(y.at[i / 2], i % 2);
     }
     Eight out;
-    UNROLLED for (int i = 0; i < 4; ++i) out.at[i] = narrow_pair<FLOAT16>(sums[2 * i], sums[2 * i + 1]);
+    UNROLLED for (int i = 0; i < 4; ++i) out.at[i] = to_halves<FLOAT16>(sums[2 * i], sums[2 * i + 1]);
     args.out[index] = out;
 }

@@ -87,6 +87,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const A
         const int slot = index / 64, n = n_tile * 64 + index % 64;
         float sum = 0;
         UNROLLED for (int each = 0; each < WARPGROUPS; ++each) sum += partials[each][slot][index % 64];
-        if (slots[slot] >= 0 && n < args.outputs) args.y[u64(slots[slot]) * args.outputs + n] = narrow_pair<FLOAT16>(sum, 0);
+        if (slots[slot] >= 0 && n < args.outputs) args.y[u64(slots[slot]) * args.outputs + n] = to_halves<FLOAT16>(sum, 0);
     }
 }

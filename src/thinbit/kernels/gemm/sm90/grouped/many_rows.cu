@@ -67,13 +67,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) many_rows(const 
         if (k < across) {
             UNROLLED for (int first = 0; first < TILE_BYTES / 16; first += 128)
                 if (const int piece = first + threadIdx.x % 128; piece < TILE_BYTES / 16)
-                    copy_piece(&shared.w[stage][warpgroup][piece], tiles + k * (TILE_BYTES / 16) + piece);
+                    cp_async(&shared.w[stage][warpgroup][piece], tiles + k * (TILE_BYTES / 16) + piece);
             const int piece = threadIdx.x % 16;
             const bool inside = k * 128 + piece * 8 < args.inputs;
             const uint4* x = args.x + (inside ? k * 16 + piece : 0);
             UNROLLED for (int first = 0; first < SLOTS; first += THREADS / 16)
                 if (const int slot = first + threadIdx.x / 16; slot < group.count)
-                    copy_piece(&shared.x[stage][piece / 8][slot][(piece ^ slot) % 8], x + u64(shared.tokens[slot]) * (args.inputs / 8), inside);
+                    cp_async(&shared.x[stage][piece / 8][slot][(piece ^ slot) % 8], x + u64(shared.tokens[slot]) * (args.inputs / 8), inside);
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
@@ -109,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) many_rows(const 
     __syncthreads();
     const float scales[2] = {accumulator_scale(as_float(row_scales[0])), accumulator_scale(as_float(row_scales[1]))};
     UNROLLED for (int first = 0; first < SLOTS; first += 16) {
-        const auto pair = [&](int i) { return narrow_pair<FLOAT16>(acc[first / 2 + 2 * i] * scales[i % 2], acc[first / 2 + 2 * i + 1] * scales[i % 2]); };
+        const auto pair = [&](int i) { return to_halves<FLOAT16>(acc[first / 2 + 2 * i] * scales[i % 2], acc[first / 2 + 2 * i + 1] * scales[i % 2]); };
         store_transposed(&shared.y[first + lane / 16 * 8 + lane % 8][warpgroup * 64 + line + lane / 8 % 2 * 8], pair(0), pair(1), pair(2), pair(3));
     }
     __syncthreads();

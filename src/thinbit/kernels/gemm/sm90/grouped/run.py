@@ -107,7 +107,7 @@ def gemm_source(scheme: Scheme, dtype: torch.dtype, experts: int, tiling: Few | 
 
 @functools.cache
 def sort_source(experts: int) -> Source:
-    return Source.of("gemm/sm90/grouped/sort_rows.cu", {"EXPERTS": experts}, threads=1024, beside_products=True)
+    return Source.of("gemm/sm90/grouped/sort_rows.cu", {"EXPERTS": experts}, threads=1024, beside_gemms=True)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
-// A block holds one token in registers, and stores it as the next product's input: as floats, or with CODES as what
+// A block holds one token in registers, and stores it as the next GEMM's input: as floats, or with CODES as what
 // quantize/quantize_rows.cu would make of those floats.
 #pragma once
-#include "denoising/tokens.cuh"
+#include "elementwise/tokens.cuh"
 
 constexpr int EIGHTS = COLUMNS / 8, DEPTH = ceil_div(EIGHTS, THREADS);
 
@@ -15,9 +15,9 @@ struct Operand {
     __device__ void store(const Eight (&eights)[DEPTH]) const {
         const u64 start = u64(own_row()) * EIGHTS;
         if constexpr (CODES) {
-            float peak = 0;
-            UNROLLED for (int i = 0; i < DEPTH; ++i) peak = inside(i) ? larger(peak, peak_of(eights[i])) : peak;
-            const float scale = larger(__fdiv_rn(block_peak<0>(peak), LARGEST), SMALLEST_SCALE);
+            float amax = 0;
+            UNROLLED for (int i = 0; i < DEPTH; ++i) amax = inside(i) ? larger(amax, amax_of(eights[i])) : amax;
+            const float scale = larger(__fdiv_rn(block_amax<0>(amax), LARGEST), SMALLEST_SCALE);
             if (threadIdx.x == 0) scales[own_row()] = scale;
             UNROLLED for (int i = 0; i < DEPTH; ++i) {
                 float scaled[8];

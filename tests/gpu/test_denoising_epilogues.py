@@ -10,8 +10,8 @@ from torch.nn.functional import gelu
 
 import thinbit
 from thinbit.formats.schemes import for_activations, parse
-from thinbit.kernels.denoising import plain
-from thinbit.kernels.denoising.plain import Bound, Norm, Rounded
+from thinbit.kernels.elementwise import diffusion_reference as plain
+from thinbit.kernels.elementwise.diffusion_reference import Bound, Norm
 from thinbit.kernels.gemm.kernel import Weight
 from thinbit.kernels.gemm.sm90.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import GATED_ADD, GELU_FP8
@@ -25,41 +25,41 @@ pytestmark = MARKS
 def gemm(scheme, epilogue, tiling, shape, dtype=torch.bfloat16):
     """With its first arguments, and its y in float64."""
     from thinbit.diffusion.layers import Layers
-    from thinbit.kernels.denoising import rows
+    from thinbit.kernels.elementwise import diffusion as rows
 
     images, tokens, inputs, outputs = shape
     layer = torch.nn.Linear(inputs, outputs, device=CUDA, dtype=dtype).requires_grad_(False)
     layer.bias.normal_()
     thinbit.quantize(layer, scheme)
-    (own,), x = Layers(layer).products, random(images, tokens, inputs, dtype=dtype)
-    rounded = thinbit.encode(x.flatten(0, 1), str(own.cast)).decode(torch.float64).view(x.shape)
+    (own,), x = Layers(layer).gemms, random(images, tokens, inputs, dtype=dtype)
+    rounded = thinbit.encode(x.flatten(0, 1), str(own.input_spec)).decode(torch.float64).view(x.shape)
     y = rounded @ layer.encoded().decode(torch.float64).T + layer.bias
-    arguments = rows.activate(x, None, own.cast), [Weight(outputs, own.parts, own.bias)]
+    arguments = rows.activate(x, None, own.input_spec), [Weight(outputs, own.parts, own.bias)]
     return Gemm(Config(own.problem, tiling, epilogue)), arguments, y
 
 
-def rounded_like(expected, left=16):
-    """Among columns that must stay as they are. Each image has a bound of its own, some 20 times its peak."""
+def codes_like(expected, left=16):
+    """Among columns that must stay as they are. Each image has a bound of its own, some 20 times its amax."""
     images, tokens, width = expected.shape
     wide = torch.full((images, tokens, left + width + 32), 7, dtype=torch.uint8, device=CUDA)
     lengths = expected.abs().amax((1, 2)).float() * (10 + torch.arange(images, device=CUDA))
     scales = torch.zeros(images, tokens, device=CUDA)
-    return Rounded(wide[..., left : left + width], scales, Bound(lengths, lengths.new_tensor([2.0, 0.25]))), wide
+    return wide[..., left : left + width], Bound(lengths, lengths.new_tensor([2.0, 0.25]), scales), wide
 
 
-def assert_rounds(into, wide, expected, noise):
+def assert_quantized(codes, bound, wide, expected, noise):
     """fp8 has three bits of fraction, and a smallest step of 2^-9."""
-    scales = into.scales[..., None]
-    torch.testing.assert_close(scales, ((into.bound.lengths * 2 + 0.25) / 448)[:, None, None].expand_as(scales))
-    found = into.codes.view(torch.float8_e4m3fn).double() * scales
+    scales = bound.scales[..., None]
+    torch.testing.assert_close(scales, ((bound.input_norms * 2 + 0.25) / 448)[:, None, None].expand_as(scales))
+    found = codes.view(torch.float8_e4m3fn).double() * scales
     assert ((found - expected).abs() <= expected.abs() / 16 + scales / 1024 + noise).all()
-    into.codes.fill_(7)
+    codes.fill_(7)
     assert (wide == 7).all()
 
 
 @TILINGS
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "int8+int8"])
-def test_a_product_adds_to_each_token_once_with_its_own_images_gate(scheme, tiling):
+def test_a_gemm_adds_to_each_token_once_with_its_own_images_gate(scheme, tiling):
     for shape in ((3, 301, 272, 200), (2, 4100, 1040, 1160)):
         kernel, arguments, y = gemm(scheme, GATED_ADD, tiling, shape)
         for gate in (None, random(len(y), 2 * shape[3])[:, shape[3] :]):
@@ -71,10 +71,10 @@ def test_a_product_adds_to_each_token_once_with_its_own_images_gate(scheme, tili
             assert torch.equal(stream[:, -5:].double(), expected[:, -5:])
 
 
-def test_a_sparse_product_adds_and_float16_is_left_to_the_kernel_that_saturates():
+def test_a_sparse_gemm_adds_and_float16_is_left_to_the_kernel_that_saturates():
     from thinbit.diffusion.layers import Layers
     from thinbit.diffusion.stream import Stream
-    from thinbit.kernels.denoising import rows
+    from thinbit.kernels.elementwise import diffusion as rows
 
     for scheme, dtype in (("fp8:2of4+fp8", torch.bfloat16), ("fp8+fp8", torch.float16)):
         layer = quantized_linear(1024, 1024, scheme, dtype, device="cuda")[1].requires_grad_(False)
@@ -82,7 +82,7 @@ def test_a_sparse_product_adds_and_float16_is_left_to_the_kernel_that_saturates(
         stream.x[:, 0] = 65504
         expected = (stream.x.float() + 64 * layer(x).float()).clamp(max=torch.finfo(dtype).max)
         layers = Layers(layer)
-        stream.add(layers, rows.activate(x, None, layers.cast), torch.full_like(x[:, 0], 64))
+        stream.add(layers, rows.activate(x, None, layers.input_spec), torch.full_like(x[:, 0], 64))
         assert (stream.change is None) == (dtype == torch.bfloat16)
         stream.settle()
         torch.testing.assert_close(stream.x.float(), expected, rtol=0.02, atol=0.1)
@@ -92,31 +92,31 @@ def test_a_sparse_product_adds_and_float16_is_left_to_the_kernel_that_saturates(
 @pytest.mark.parametrize(
     ("scheme", "dtype"), [("fp8+fp8", torch.bfloat16), ("fp8+fp8:fast", torch.float16), ("int8+int8", torch.bfloat16)]
 )
-def test_a_product_stores_its_gelu_as_codes(scheme, dtype, tiling):
+def test_a_gemm_stores_its_gelu_as_codes(scheme, dtype, tiling):
     for shape in ((3, 301, 272, 208), (2, 4100, 1040, 1168)):
         kernel, arguments, y = gemm(scheme, GELU_FP8, tiling, shape, dtype)
         expected = gelu(y, approximate="tanh")
-        into, wide = rounded_like(expected)
-        kernel(*arguments, into.codes, bounded=into.bound.arguments(into.scales))
-        assert_rounds(into, wide, expected, 0.01)
+        codes, bound, wide = codes_like(expected)
+        kernel(*arguments, codes, bounded=vars(bound))
+        assert_quantized(codes, bound, wide, expected, 0.01)
 
 
 @pytest.mark.parametrize("eight_bit", [False, True])
 @pytest.mark.parametrize(("head", "dtype"), [(8, torch.float16), (72, torch.bfloat16), (128, torch.bfloat16)], ids=str)
 def test_attention_stores_codes(head, dtype, eight_bit):
-    from thinbit.kernels.denoising import attention
+    from thinbit.kernels.attention import diffusion as attention
 
     for images, heads, tokens in ((1, 1, 1), (3, 25, 601)):
         q, k, v = random(images, tokens, 3 * heads * head, dtype=dtype).chunk(3, -1)
         expected = in_float64(q, k, v, heads)
-        into, wide = rounded_like(expected)
-        attention.attend(q, k, v, heads, eight_bit=eight_bit, into=into)
-        assert_rounds(into, wide, expected, 0.04 if eight_bit else 0.004)
+        codes, bound, wide = codes_like(expected)
+        attention.attend(q, k, v, heads, eight_bit=eight_bit, codes=codes, bound=bound)
+        assert_quantized(codes, bound, wide, expected, 0.04 if eight_bit else 0.004)
 
 
 @pytest.mark.parametrize("width", [48, 3072])
 def test_each_images_longest_token_is_measured_and_a_nan_stays_in_its_image(width):
-    from thinbit.kernels.denoising import rows
+    from thinbit.kernels.elementwise import diffusion as rows
 
     x, norm, lengths = random(3, 900, width), Norm(*random(2, 3, width), 1e-6), torch.zeros(3, device=CUDA)
     x[1, 400, 5] = torch.nan
@@ -126,10 +126,10 @@ def test_each_images_longest_token_is_measured_and_a_nan_stays_in_its_image(widt
 
 
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "int8+int8", "fp8_e5m2+fp8", "fp8:tensor+fp8", "fp8:2of4+fp8"])
-def test_a_reach_is_the_longest_row_and_the_largest_bias_of_its_layers(scheme):
+def test_a_weight_bound_is_the_longest_row_and_the_largest_bias_of_its_layers(scheme):
     from thinbit.diffusion.layers import Layers
-    from thinbit.diffusion.stream import reach_of
-    from thinbit.kernels.denoising import rows
+    from thinbit.diffusion.stream import weight_bound_of
+    from thinbit.kernels.elementwise import diffusion as rows
 
     first, second, then = (
         quantized_linear(1152, outputs, each, torch.bfloat16, bias=outputs > 8, device="cuda")[1]
@@ -137,7 +137,8 @@ def test_a_reach_is_the_longest_row_and_the_largest_bias_of_its_layers(scheme):
     )
     second.bias[-1] = -9
     longest = max(layer.encoded().decode(torch.float64).norm(dim=1).max().item() for layer in (first, second))
-    assert reach_of(rows, [Layers(first), Layers(second)], Layers(then)).tolist() == pytest.approx([longest, 9], 1e-4)
+    bound = weight_bound_of(rows, [Layers(first), Layers(second)], Layers(then))
+    assert bound.tolist() == pytest.approx([longest, 9], 1e-4)
 
 
 @pytest.mark.parametrize("name", ["pixart", "flux"])
@@ -179,4 +180,4 @@ def test_a_wide_step_skips_row_kernels_and_errs_like_the_quantized_layers_alone(
         fast(**last)
         torch.cuda.synchronize()
     names = [event.name for event in profile.events()]
-    assert names.count("attend") == 4 and names.count("activate") == (0 if name == "pixart" else 4)
+    assert names.count("diffusion_attention") == 4 and names.count("activate") == (0 if name == "pixart" else 4)

@@ -11,12 +11,12 @@ struct Tokens {
     }
 };
 
-// From the last to the first: L2 still holds the end of what the product before wrote, and the next reads the start first.
+// From the last to the first: L2 still holds the end of what the GEMM before wrote, and the next reads the start first.
 DEVICE u32 own_row() { return gridDim.x - 1 - blockIdx.x; }
 
 template <class Value> DEVICE Eight eight_of(Value value) {
     Eight eight;
-    UNROLLED for (int i = 0; i < 4; ++i) eight.at[i] = narrow_pair<FLOAT16>(value(2 * i), value(2 * i + 1));
+    UNROLLED for (int i = 0; i < 4; ++i) eight.at[i] = to_halves<FLOAT16>(value(2 * i), value(2 * i + 1));
     return eight;
 }
 
@@ -34,7 +34,7 @@ template <int CALL, class Join> DEVICE float across_block(float value, Join join
 }
 
 template <int CALL> DEVICE float block_sum(float value) { return across_block<CALL>(value, [](float a, float b) { return a + b; }); }
-template <int CALL> DEVICE float block_peak(float value) { return across_block<CALL>(value, [](float a, float b) { return larger(a, b); }); }
+template <int CALL> DEVICE float block_amax(float value) { return across_block<CALL>(value, [](float a, float b) { return larger(a, b); }); }
 
 // For magnitudes, which sort as their bits do, with NaN last.
-DEVICE void raise(float& peak, float value) { atomicMax(reinterpret_cast<int*>(&peak), int(as_bits(value) & 0x7FFFFFFF)); }
+DEVICE void raise(float& amax, float value) { atomicMax(reinterpret_cast<int*>(&amax), int(as_bits(value) & 0x7FFFFFFF)); }

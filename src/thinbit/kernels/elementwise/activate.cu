@@ -1,10 +1,10 @@
-// [plain, gelu(gated)] as the next product's input. Either part can be empty. Bound by memory.
-#include "denoising/operand.cuh"
+// [plain, gelu(gated)] as the next GEMM's input. Either part can be empty. Bound by memory.
+#include "elementwise/token_row.cuh"
 
 struct Arguments {
     Tokens plain, gated;
     Operand out;
-    u32 tokens, unused;
+    u32 tokens;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) activate(const __grid_constant__ Arguments args) {

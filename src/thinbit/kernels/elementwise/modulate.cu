@@ -1,11 +1,11 @@
-// x += gate * change, then layer_norm(x) * (1 + scale) + shift as the next product's input. Each part can be left out.
-// Bound by memory. MEASURES raises each image's entry of `lengths` to that of its longest result.
-#include "denoising/operand.cuh"
+// x += gate * change, then layer_norm(x) * (1 + scale) + shift as the next GEMM's input. Each part can be left out.
+// Bound by memory. MEASURES raises each image's entry of `max_norms` to its results' largest L2 norm.
+#include "elementwise/token_row.cuh"
 
 struct Arguments {
     Tokens x, change, gate, shift, scale;
     Operand out;
-    float* lengths;
+    float* max_norms;
     u32 tokens;
     float epsilon;
 };
@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) modulate(const __grid_cons
     const int batch = own_row() / args.tokens, token = own_row() % args.tokens;
     wait_for_earlier_kernels();
     Eight* const row = args.x.row(batch, token);
-    const float longest = MEASURES && threadIdx.x == 0 ? __ldcg(args.lengths + batch) : 0;  // so far
+    const float largest = MEASURES && threadIdx.x == 0 ? __ldcg(args.max_norms + batch) : 0;  // so far
     Eight x[DEPTH];
     UNROLLED for (int i = 0; i < DEPTH; ++i) x[i] = row[place(i)];
     if constexpr (ADDS) {
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) modulate(const __grid_cons
     if constexpr (MEASURES) {
         float squares = 0;
         UNROLLED for (int i = 0; i < 8 * DEPTH; ++i) squares += inside(i / 8) ? value_at(x[i / 8], i % 8) * value_at(x[i / 8], i % 8) : 0;
-        const float length = sqrtf(block_sum<3>(squares));
-        if (threadIdx.x == 0 && !(length <= longest)) raise(args.lengths[batch], length);
+        const float norm = sqrtf(block_sum<3>(squares));
+        if (threadIdx.x == 0 && !(norm <= largest)) raise(args.max_norms[batch], norm);
     }
 }

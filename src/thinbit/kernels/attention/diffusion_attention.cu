@@ -1,13 +1,13 @@
 // softmax(q @ k.T * factor) @ v, with no causal mask, for heads of any multiple of 8 up to 128. Bound by the tensor
 // cores and, almost equally, by the exponentials.
 //
-// Blocks are persistent. One warp copies tiles of KEYS keys and values into a ring, and each of GROUPS warpgroups
-// takes 64 queries, so that one group's exponentials run beside another's products. With OVERLAP a group also
+// Blocks are persistent. One warp copies tiles of KEYS keys and values into a multi-stage pipeline, and each of GROUPS
+// consumer warpgroups takes 64 queries, so that one group's exponentials run beside another's MMAs. With OVERLAP a group also
 // computes its next scores while it weighs the values.
 //
-// A 16-bit tile is boxes of 64 swizzled columns, and the copy engine pads the head with zeros. With EIGHT_BIT the
-// queries and keys are int8 from pack_heads.cu. With CODES the result is fp8: no mean of values passes their bound.
-#include "denoising/tokens.cuh"
+// A 16-bit tile is boxes of 64 swizzled columns, and TMA pads the head with zeros. With EIGHT_BIT the
+// queries and keys are int8 from quantize_qk.cu. With CODES the result is fp8: no mean of values passes their bound.
+#include "elementwise/tokens.cuh"
 #include "gemm/sm90/ptx.cuh"
 #include "gemm/sm90/bounded_scale.cuh"
 
@@ -35,7 +35,7 @@ struct Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES);
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
 
-struct Place {
+struct Stage {
     int stage = 0;
     u32 parity = 0;
 
@@ -71,15 +71,15 @@ template <int PART, int BYTES> DEVICE void copy_tile(u8 (&to)[BYTES], const Argu
 }
 
 DEVICE void copy_tiles(const Arguments& args) {
-    Place ring;
+    Stage next;
     u32 parity = 0;
     for (int index = blockIdx.x; index < Job::count(args); index += gridDim.x, parity ^= 1) {
         const Job job(args, index);
-        for (int key = 0; key < job.keys; key += KEYS, ring.advance()) {
-            shared().empty[0][ring.stage].wait(ring.parity ^ 1);
-            copy_tile<1>(shared().k[ring.stage], args, job, key, shared().full[0][ring.stage]);
-            shared().empty[1][ring.stage].wait(ring.parity ^ 1);
-            copy_tile<2>(shared().v[ring.stage], args, job, key, shared().full[1][ring.stage]);
+        for (int key = 0; key < job.keys; key += KEYS, next.advance()) {
+            shared().empty[0][next.stage].wait(next.parity ^ 1);
+            copy_tile<1>(shared().k[next.stage], args, job, key, shared().full[0][next.stage]);
+            shared().empty[1][next.stage].wait(next.parity ^ 1);
+            copy_tile<2>(shared().v[next.stage], args, job, key, shared().full[1][next.stage]);
             _Pragma("unroll 1") for (int group = 0; key == 0 && group < GROUPS; ++group) {
                 shared().q_empty[group].wait(parity ^ 1);
                 copy_tile<0>(shared().q[group], args, job, job.first + group * 64, shared().q_full[group]);
@@ -98,25 +98,25 @@ template <int ROWS, bool PACKED> struct Tile {
     __device__ u64 across(int step) const { return HIGH | low + step * 128; }
 };
 
-DEVICE float two_to(float value) {
+DEVICE float exp2_approx(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
 
 // One warpgroup's share of a job. Of every 8 columns a thread holds two, in a row and in the row 8 below.
 //
-// Weights are relative to `peaks`, which only has to be near enough to a row's true peak that none overflows. So most
-// tiles look for no peak, and one whose weights turn out too large is computed again.
+// The online softmax subtracts `row_max`, which only has to be near enough to the true maximum that nothing overflows.
+// So most tiles look for no new maximum, and one whose weights turn out too large is computed again.
 struct Queries {
     const int group, lane;
-    Place keys, values;
+    Stage keys, values;
     Choice<EIGHT_BIT, int, float>::Type scores[KEYS / 2];
-    float exponentials[KEYS / 2], sums[HEAD / 2], peaks[2], totals[2], factors[2];
+    float exponentials[KEYS / 2], acc[HEAD / 2], row_max[2], row_sum[2], factors[2];
     u32 weights[KEYS / 16][4];
 
     __device__ Queries(int group) : group(group), lane(threadIdx.x % 32) {}
 
-    // Two groups take turns to start their products. Or they can fall into step, and leave the tensor cores idle together.
+    // Two groups take turns to start their MMAs. Or they can fall into step, and leave the tensor cores idle together.
     __device__ void wait_for_turn(bool due) const {
         if (GROUPS == 2 && due) asm volatile("bar.sync %0, 256;" ::"r"(3 + group) : "memory");
     }
@@ -142,48 +142,48 @@ struct Queries {
         keys.advance();
     }
 
-    __device__ void start_sums() {
+    __device__ void start_pv() {
         shared().full[1][values.stage].wait(values.parity);
         const Tile<KEYS, false> v(shared().v[values.stage]);
-        pin(sums);
+        pin(acc);
         UNROLLED for (int step = 0; step < KEYS / 16; ++step) pin(weights[step]);
         mma_begin();
-        UNROLLED for (int step = 0; step < KEYS / 16; ++step) mma(sums, weights[step], v.across(step), true);
+        UNROLLED for (int step = 0; step < KEYS / 16; ++step) mma(acc, weights[step], v.across(step), true);
         mma_commit();
     }
 
-    __device__ void finish_sums() {
-        mma_wait<0>(), pin(sums);
+    __device__ void finish_pv() {
+        mma_wait<0>(), pin(acc);
         shared().empty[1][values.stage].arrive(lane == 0);
         values.advance();
     }
 
     // Only the first `count` keys exist.
-    __device__ void weigh_by_own_peak(const float (&by)[2], int count, bool first) {
-        float own[4], shrink[2];
+    __device__ void softmax_with_new_max(const float (&by)[2], int count, bool first) {
+        float own[4], rescale[2];
         UNROLLED for (int i = 0; i < KEYS / 2; ++i) {
             exponentials[i] = count == KEYS || i / 4 * 8 + i % 2 < count - lane % 4 * 2 ? float(scores[i]) : as_float(0xFF800000);  // -inf
             own[i % 4] = i < 4 ? exponentials[i] : fmaxf(own[i % 4], exponentials[i]);
         }
         UNROLLED for (int row = 0; row < 2; ++row) {
-            float peak = fmaxf(fmaxf(own[2 * row], own[2 * row + 1]) * by[row], peaks[row]);
-            UNROLLED for (int step = 1; step < 4; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, step));
-            shrink[row] = two_to(peaks[row] - peak), peaks[row] = peak, totals[row] *= shrink[row];
+            float new_max = fmaxf(fmaxf(own[2 * row], own[2 * row + 1]) * by[row], row_max[row]);
+            UNROLLED for (int step = 1; step < 4; step *= 2) new_max = fmaxf(new_max, __shfl_xor_sync(~0u, new_max, step));
+            rescale[row] = exp2_approx(row_max[row] - new_max), row_max[row] = new_max, row_sum[row] *= rescale[row];
         }
-        UNROLLED for (int i = 0; i < (first ? 0 : HEAD / 2); ++i) sums[i] *= shrink[i / 2 % 2];
+        UNROLLED for (int i = 0; i < (first ? 0 : HEAD / 2); ++i) acc[i] *= rescale[i / 2 % 2];
         UNROLLED for (int i = 0; i < KEYS / 2; ++i)
-            totals[i / 2 % 2] += exponentials[i] = two_to(fmaf(exponentials[i], by[i / 2 % 2], -peaks[i / 2 % 2]));
+            row_sum[i / 2 % 2] += exponentials[i] = exp2_approx(fmaf(exponentials[i], by[i / 2 % 2], -row_max[i / 2 % 2]));
     }
 
     // False for the whole warpgroup, with nothing kept, if any weight is too large.
-    __device__ bool weigh_by_earlier_peak(const float (&by)[2]) {
-        float own[2] = {totals[0], totals[1]};
+    __device__ bool softmax_with_old_max(const float (&by)[2]) {
+        float own[2] = {row_sum[0], row_sum[1]};
         UNROLLED for (int i = 0; i < KEYS / 2; ++i)
-            own[i / 2 % 2] += exponentials[i] = two_to(fmaf(scores[i], by[i / 2 % 2], -peaks[i / 2 % 2]));
-        u32 fits = (own[0] - totals[0]) + (own[1] - totals[1]) < LARGEST_WEIGHT;
+            own[i / 2 % 2] += exponentials[i] = exp2_approx(fmaf(scores[i], by[i / 2 % 2], -row_max[i / 2 % 2]));
+        u32 fits = (own[0] - row_sum[0]) + (own[1] - row_sum[1]) < LARGEST_WEIGHT;
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; bar.red.and.pred p, %1, 128, p; selp.u32 %0, 1, 0, p; }" : "+r"(fits) : "r"(1 + group));
         fits = __all_sync(~0u, fits);  // tells the compiler that the warp stays together
-        if (fits) totals[0] = own[0], totals[1] = own[1];
+        if (fits) row_sum[0] = own[0], row_sum[1] = own[1];
         return fits;
     }
 
@@ -191,34 +191,34 @@ struct Queries {
         const float scale = EIGHT_BIT ? args.key_scales[job.first_packed_tile(args) + key / KEYS] : 1.0f;
         const bool overlaps = OVERLAP && !first, middle = !first && !last;
         wait_for_keys(), wait_for_turn(middle), start_scores();
-        if (overlaps) start_sums();
+        if (overlaps) start_pv();
         pass_turn(middle);
         if (overlaps) finish_scores<1>();
         else finish_scores<0>();
         const float by[2] = {factors[0] * scale, factors[1] * scale};
         if (!middle) {
             release_keys(last);
-            if (overlaps) finish_sums();
-            weigh_by_own_peak(by, last ? job.keys - key : KEYS, first);
+            if (overlaps) finish_pv();
+            softmax_with_new_max(by, last ? job.keys - key : KEYS, first);
         } else {
-            const bool fits = weigh_by_earlier_peak(by);
-            if (overlaps) finish_sums();
-            if (!fits) start_scores(), finish_scores<0>(), weigh_by_own_peak(by, KEYS, false);
+            const bool fits = softmax_with_old_max(by);
+            if (overlaps) finish_pv();
+            if (!fits) start_scores(), finish_scores<0>(), softmax_with_new_max(by, KEYS, false);
             release_keys(false);
         }
-        UNROLLED for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = narrow_pair<FLOAT16>(exponentials[2 * i], exponentials[2 * i + 1]);
-        if (!OVERLAP || last) start_sums(), finish_sums();
+        UNROLLED for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = to_halves<FLOAT16>(exponentials[2 * i], exponentials[2 * i + 1]);
+        if (!OVERLAP || last) start_pv(), finish_pv();
     }
 
     // The upper row's pieces and then the lower's are dealt out to the row's four lanes.
     __device__ void store_floats(const Arguments& args, const Job& job, int query) {
-        const float by[2] = {__fdividef(1.0f, totals[0]), __fdividef(1.0f, totals[1])};
+        const float by[2] = {__fdividef(1.0f, row_sum[0]), __fdividef(1.0f, row_sum[1])};
         uint4* const row = reinterpret_cast<uint4*>(args.out) + ((u64(job.batch) * args.queries + query) * args.heads + job.head) * PIECES;
         UNROLLED for (int first = 0; first < 2 * PIECES; first += 4) {
             u32 words[4];
             UNROLLED for (int i = 0; i < 4; ++i) {
                 const int lower = first + i >= PIECES, at = (first + i) % PIECES * 4 + 2 * lower;
-                words[i] = narrow_pair<FLOAT16>(sums[at] * by[lower], sums[at + 1] * by[lower]);
+                words[i] = to_halves<FLOAT16>(acc[at] * by[lower], acc[at + 1] * by[lower]);
             }
             transpose_in_quad(words, lane);
             const int piece = first + lane % 4, lower = piece >= PIECES;
@@ -229,7 +229,7 @@ struct Queries {
 
     // A word holds two codes of each row, and a lane gets the same piece of both.
     __device__ void store_codes(const Arguments& args, const Job& job, int query) {
-        const float scale = args.bounded.scale(job.batch), by[2] = {__fdividef(1.0f, totals[0] * scale), __fdividef(1.0f, totals[1] * scale)};
+        const float scale = args.bounded.scale(job.batch), by[2] = {__fdividef(1.0f, row_sum[0] * scale), __fdividef(1.0f, row_sum[1] * scale)};
         const u64 token = u64(job.batch) * args.queries + query;
         uint2* const row = reinterpret_cast<uint2*>(static_cast<u8*>(args.out) + token * args.out_stride) + job.head * PIECES;
         if (job.head == 0 && lane % 4 < 2 && query + lane % 4 * 8 < args.queries) args.bounded.scales[token + lane % 4 * 8] = scale;
@@ -237,7 +237,7 @@ struct Queries {
             u32 words[4];
             UNROLLED for (int i = 0; i < 4; ++i) {
                 const int at = min(first + i, PIECES - 1) * 4;
-                words[i] = four_codes(sums[at] * by[0], sums[at + 1] * by[0], sums[at + 2] * by[1], sums[at + 3] * by[1]);
+                words[i] = four_codes(acc[at] * by[0], acc[at + 1] * by[0], acc[at + 2] * by[1], acc[at + 3] * by[1]);
             }
             transpose_in_quad(words, lane);
             UNROLLED for (int lower = 0; lower < 2; ++lower) {
@@ -250,9 +250,9 @@ struct Queries {
 
     __device__ void run(const Arguments& args, const Job& job, u32 parity) {
         const int query = job.first + group * 64 + threadIdx.x % 128 / 32 * 16 + lane / 4;
-        UNROLLED for (int i = 0; i < HEAD / 2; ++i) sums[i] = 0;
+        UNROLLED for (int i = 0; i < HEAD / 2; ++i) acc[i] = 0;
         UNROLLED for (int row = 0; row < 2; ++row) {
-            peaks[row] = -1e30f, totals[row] = 0, factors[row] = args.factor;
+            row_max[row] = -1e30f, row_sum[row] = 0, factors[row] = args.factor;
             if constexpr (EIGHT_BIT) factors[row] *= args.query_scales[job.first_packed_tile(args) * KEYS + min(query + 8 * row, args.queries - 1)];
         }
         shared().q_full[group].wait(parity);
@@ -265,13 +265,13 @@ struct Queries {
             _Pragma("unroll 1") for (; key + KEYS < job.keys; key += KEYS) take_tile(args, job, key, false, false);
             take_tile(args, job, key, false, true);
         }
-        UNROLLED for (int i = 0; i < 4; ++i) totals[i % 2] += __shfl_xor_sync(~0u, totals[i % 2], 1 + i / 2);
+        UNROLLED for (int i = 0; i < 4; ++i) row_sum[i % 2] += __shfl_xor_sync(~0u, row_sum[i % 2], 1 + i / 2);
         if constexpr (CODES) store_codes(args, job, query);
         else store_floats(args, job, query);
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) diffusion_attention(const __grid_constant__ Arguments args) {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (threadIdx.x == 0) {
         UNROLLED for (int i = 0; i < GROUPS; ++i) shared().q_full[i].init(1), shared().q_empty[i].init(4);

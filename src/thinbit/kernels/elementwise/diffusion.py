@@ -1,0 +1,105 @@
+"""What a diffusion transformer does between its GEMMs, a token to a block. diffusion_reference.py says what that is."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.arithmetic import cdiv
+from thinbit.formats.schemes import Spec
+from thinbit.kernels.elementwise.diffusion_reference import Change, Norm
+from thinbit.kernels.gemm.kernel import Operand
+from thinbit.kernels.jit.launch import aligned, load
+from thinbit.kernels.jit.source import Source
+from thinbit.kernels.jit.tools import missing_tool
+from thinbit.kernels.quantize.sources import element_constants
+
+MAX_WIDTH = 1 << 15
+ROW_DEPTH = 5
+"""How many loads of a row a thread has in flight, at most."""
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+        return "need an H100 or H200"
+    return "need bfloat16 or float16" if dtype not in (torch.bfloat16, torch.float16) else missing_tool()
+
+
+@functools.cache
+def source(name: str, width: int, dtype: torch.dtype, spec: Spec | None, threads: int = 0, **constants: int) -> Source:
+    """By default a block has as many threads as it takes to hold a row in registers."""
+    values = element_constants(dtype, spec) | {"COLUMNS": width, "CODES": spec is not None, **constants}
+    own_threads = threads or 32 * cdiv(width, 8 * 32 * ROW_DEPTH)
+    return Source.of(f"elementwise/{name}.cu", values, threads=own_threads, beside_gemms=not threads)
+
+
+def modulate(
+    x: Tensor, change: Change | None, norm: Norm | None, spec: Spec | None, max_norms: Tensor | None = None
+) -> Operand:
+    """`max_norms`, a float32 zero for each image, gets the largest L2 norm of that image's results."""
+    if not (change or norm or spec):
+        return Operand(x)
+    batch, tokens, width = x.shape
+    added, gate = change or (None, None)
+    shift, scale, epsilon = norm or (None, None, 0.0)
+    out = _allocate(x, width, spec) if norm or spec else Operand(x)
+    parts = {"ADDS": bool(change), "GATED": gate is not None, "NORMED": bool(norm), "MEASURES": max_norms is not None}
+    tensors = {"x": x, "change": added, "gate": gate, "shift": shift, "scale": scale}
+    load(source("modulate", width, x.dtype, spec, **parts), x.device)(
+        batch * tokens,
+        **{name: tokens_of(tensor) for name, tensor in tensors.items()},
+        out={"values": out.values, "scales": out.scales},
+        max_norms=max_norms,
+        tokens=tokens,
+        epsilon=epsilon,
+    )
+    return out
+
+
+def activate(plain: Tensor | None, gated: Tensor | None, spec: Spec | None) -> Operand:
+    x = plain if gated is None else gated
+    assert x is not None
+    if gated is None and spec is None:
+        return Operand(x)
+    batch, tokens, _ = x.shape
+    widths = [0 if part is None else part.shape[2] for part in (plain, gated)]
+    out = _allocate(x, sum(widths), spec)
+    kernel = load(source("activate", sum(widths), x.dtype, spec, PLAIN=widths[0]), x.device)
+    result = {"values": out.values, "scales": out.scales}
+    kernel(batch * tokens, plain=tokens_of(plain), gated=tokens_of(gated), out=result, tokens=tokens)
+    return out
+
+
+def qk_norm_rope(
+    qkv: Sequence[Tensor], out: Sequence[Tensor] | None, norms: Sequence[Tensor], cos: Tensor, sin: Tensor, eps: float
+) -> None:
+    batch, tokens, width = qkv[0].shape
+    code = source("qk_norm_rope", width, qkv[0].dtype, None, threads=128, HEAD=len(norms[0]), MOVES=bool(out))
+    views = {"qkv": map(tokens_of, qkv), "out": map(tokens_of, out or qkv), "norms": [*map(aligned, norms)]}
+    load(code, cos.device)(batch * tokens, **views, cos=aligned(cos), sin=aligned(sin), tokens=tokens, epsilon=eps)
+
+
+def weight_bound(parts: Sequence[Tensor], bias: Tensor | None, spec: Spec, dtype: torch.dtype, bound: Tensor) -> None:
+    """Raises a `Bound.weight_bound` to cover this 8-bit weight, which has a scale for each row or one in all."""
+    codes, scales = aligned(parts[0]), parts[1]
+    sizes = {"outputs": len(codes), "eights": codes.shape[1] // 8, "scale_stride": scales.numel() > 1}
+    kernel = load(source("weight_bound", 0, dtype, spec, threads=16 * 32), codes.device)
+    kernel(cdiv(len(codes), 16), codes=codes, scales=scales, bias=bias, bound=bound, **sizes)
+
+
+def tokens_of(x: Tensor | None) -> dict[str, Any]:
+    """`Tokens` in tokens.cuh."""
+    if x is None:
+        return {"start": None, "batch_stride": 0, "token_stride": 0}
+    assert x.stride(-1) == 1 and x.element_size() == 2 and x.data_ptr() % 16 == 0
+    assert all(stride % 8 == 0 for stride in x.stride()[:-1])
+    return {"start": x, "batch_stride": x.stride(0), "token_stride": x.stride(1) if x.dim() == 3 else 0}
+
+
+def _allocate(like: Tensor, width: int, spec: Spec | None) -> Operand:
+    size = like.shape[:2]
+    if spec is None:
+        return Operand(like.new_empty((*size, width)))
+    return Operand(like.new_empty((*size, width), dtype=torch.uint8), like.new_empty(size, dtype=torch.float32))
