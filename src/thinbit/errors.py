@@ -27,6 +27,27 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
+def explained(fault: str, advice: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns another library's errors of these kinds, or else of any kind, into a refusal that quotes them."""
+    caught = kinds or (Exception,)
+    try:
+        yield
+    except ThinbitError:
+        raise
+    except caught as error:
+        raise ThinbitError(f"{fault} ({first_line(error)}). {advice}") from error
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Puts the file, argument or component in front of a refusal."""
+    try:
+        yield
+    except ThinbitError as error:
+        raise ThinbitError(f"{place}: {error}") from error
+
+
+@contextmanager
 def refusing(fault: str, advice: str) -> Iterator[None]:
     """Turns a failure of the user's own code, such as a model or a chat template, into a refusal."""
     try:

@@ -12,7 +12,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained, first_line
 
 StrPath = str | os.PathLike[str]
 STAGING_PREFIX = ".thinbit-partial-"
@@ -31,13 +31,11 @@ def as_path(path: StrPath) -> Path:
 
 def check_writable(folder: Path) -> None:
     """Call it before any long work."""
-    try:
+    with explained(f"{folder}: cannot be written to", "Choose another output.", OSError):
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not nearest.is_dir():
             raise ThinbitError(f"{nearest}: is a file, not a folder. Choose another output.")
         tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise ThinbitError(f"{folder}: cannot be written to ({first_line(error)}). Choose another output.") from error
 
 
 def read_json(path: Path) -> Any:

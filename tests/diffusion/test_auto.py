@@ -196,6 +196,6 @@ def test_flux_is_differentiated_without_cudnn_attention_which_cannot_take_its_tw
     model = pipelines.flux().transformer
     site = next(site for site in find_sites(model) if site.name == "x_embedder")
     subject = Subject(model, torch.device("cpu"), Relative(), Clock(None))
-    steps = [Batch(kwargs=step) for step in image_steps(model, 1, size=32, steps=1)]
+    steps = [Batch(kwargs=step) for step in image_steps(model, 1, size=32)[:1]]
     sensitivity.estimate(subject, {site: [Option(Kind(parse("int8")), (), 0.0, 0)]}, steps)
     assert [enabled for enabled, _ in set(seen)] == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()

@@ -192,4 +192,4 @@ def test_flux_sensitivity_matches_float32_though_its_blocks_give_attention_gradi
             steps = [Batch(kwargs=step) for step in image_steps(model, 4, size=512)]
             estimates = sensitivity.estimate(Subject(model, CUDA, Relative(), Clock(None)), {site: [option]}, steps)
         errors.append(estimates.errors[option])
-    assert errors[1] == pytest.approx(errors[0], rel=0.5)
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)

@@ -31,7 +31,8 @@ def check(stack, values, ids, repeats):
     every = wide.double().repeat_interleave(repeats, 0) @ values.mT
     known = (ids >= 0) & (ids < len(values))
     expected = every[ids * known, torch.arange(len(ids), device="cuda")] * known[:, None]
-    torch.testing.assert_close(stack(x, ids).double(), expected, atol=0.04, rtol=0.02)
+    step = torch.finfo(x.dtype).eps
+    torch.testing.assert_close(stack(x, ids).double(), expected, atol=3 * step, rtol=step)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -55,13 +56,13 @@ def test_every_routing_fits_in_the_groups(experts):
             check(stack, values, ids, 1)
 
 
-@pytest.mark.parametrize("shares", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("weights_dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("kind", MIXTURES)
-def test_the_fused_gate_and_sum_agree_with_those_that_have_a_gradient(kind, shares):
+def test_the_fused_gate_and_sum_agree_with_those_that_have_a_gradient(kind, weights_dtype):
     model = tiny(kind).bfloat16().cuda()
     name = next(entry.name for entry in thinbit.quantize(model, "int8") if len(entry.shape) == 3)
     x, layer = torch.randn(40, 64, device="cuda").bfloat16(), model.get_submodule(name)
-    routing = torch.rand(40, 4, device="cuda").to(shares).topk(2)[::-1]
+    routing = torch.rand(40, 4, device="cuda").to(weights_dtype).topk(2)[::-1]
     with torch.no_grad():
         fused = layer(x, *routing)
     recorded = layer(x.requires_grad_(), *routing)
@@ -87,7 +88,10 @@ def test_a_mixture_runs_in_a_graph_and_agrees_with_the_cpu(kind):
             y = layer(*on_gpu)
     graph.replay()
     assert relative(y.cpu(), host.get_submodule(layers[0].name)(*call)) < 0.02
-    assert thinbit.Generator(model).generate(ids[:1].cuda(), max_new_tokens=4).shape[1] <= 16
+    tokens = thinbit.Generator(model).generate(ids[:1].cuda(), max_new_tokens=4, stop_tokens=())
+    logits = model(tokens[:, :-1]).logits[0, -4:].float()
+    chosen = logits.gather(1, tokens[0, -4:, None])[:, 0]
+    assert tokens.shape[1] == ids.shape[1] + 4 and (logits.amax(1) - chosen < 0.2 * logits.std(1)).all()
 
 
 def test_autoquant_times_every_kernel_of_experts():

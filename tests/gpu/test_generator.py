@@ -3,6 +3,7 @@ import gc
 
 import pytest
 import torch
+import transformers
 from families import FAMILIES, build, own_logits, random_prompts
 from support import relative
 
@@ -11,7 +12,7 @@ from thinbit import Generator, ThinbitError
 from thinbit.llm.rows import OnStep
 
 pytest.importorskip("cuda.bindings")
-from thinbit.llm import kernel_loop
+from thinbit.llm import cuda_backend
 
 STEPS = 10
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -24,8 +25,8 @@ def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):
     assert generator.loop == "fused" and (not ON_HOPPER or len(generator.notes) == len(notes)), generator.notes
     assert all(any(word in note for note in generator.notes) for word in notes)
     with monkeypatch.context() as patch:
-        patch.setattr(kernel_loop, "AHEAD", 0)
-        record = OnStep(lambda _: seen.append(generator._kernels._space.sampler.logits.float()))
+        patch.setattr(cuda_backend.CudaBackend, "steps_ahead", 0)
+        record = OnStep(lambda _: seen.append(generator._cuda.logits.float()))
         assert generator.generate(prompts, STEPS, streamer=record) == sequences
     logits = torch.stack(seen, 1)
     assert logits.argmax(-1).tolist() == [ids[-STEPS:] for ids in sequences]
@@ -37,7 +38,7 @@ def in_transformers(model, sequences):
 
 
 def worst_error(model, prompts, monkeypatch, **options):
-    """The largest relative error of a step's logits, against transformers in float32 on each row alone."""
+    """The largest relative error of a step's logits, anorm_weightt transformers in float32 on each row alone."""
     sequences, logits = stepped(model, prompts, monkeypatch, **options)
     expected = in_transformers(copy.deepcopy(model).float(), sequences)
     return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
@@ -46,7 +47,7 @@ def worst_error(model, prompts, monkeypatch, **options):
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 0.01), (torch.bfloat16, 0.06)], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_step_of_every_row_gives_transformers_logits(family, dtype, limit, monkeypatch):
-    monkeypatch.setattr(kernel_loop, "CHUNK_TOKENS", 256)
+    monkeypatch.setattr(cuda_backend, "CHUNK_TOKENS", 256)
     model = build(family).to("cuda", dtype)
     for lengths in ((32,), (1, 40, 17), (700, 30, 100, 200, 256)):
         assert worst_error(model, random_prompts(*lengths), monkeypatch) < limit
@@ -69,8 +70,8 @@ def test_every_weight_only_scheme_gives_transformers_logits(scheme, fused, lengt
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("scheme", ["int8+int8", "fp8+fp8", "fp8:tensor+fp8:tensor"])
-def test_rounded_activations_cost_no_more_than_in_transformers(scheme, fused, monkeypatch):
-    """A last bit can send a value to another code, so both are judged against the same weights without rounding."""
+def test_quantized_activations_cost_no_more_than_in_transformers(scheme, fused, monkeypatch):
+    """A last bit can change a code, so both are judged against the same weights with float inputs."""
     model, unrounded = quantized(scheme, fused), quantized(scheme.split("+")[0], fused)
     sequences, logits = stepped(model, random_prompts(*range(3, 19)), monkeypatch)
     expected = in_transformers(unrounded.float(), sequences)
@@ -99,10 +100,27 @@ def test_more_than_32_rows_run_and_say_so(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen3"])
-def test_fp8_cache(family, monkeypatch):
-    monkeypatch.setattr(kernel_loop, "CHUNK_TOKENS", 256)
+def test_fp8_cache_holds_each_position_and_attention_reads_just_that(family, monkeypatch):
+    monkeypatch.setattr(cuda_backend, "CHUNK_TOKENS", 256)
     model = build(family).to("cuda", torch.float16)
-    assert 0.01 < worst_error(model, random_prompts(600, 20), monkeypatch, kv_cache="fp8") < 0.25
+    generator, exact = Generator(model, kv_cache="fp8"), copy.deepcopy(model).float()
+    for slot, ids in enumerate(generator.generate(random_prompts(600, 20), STEPS)):
+        ids, backend = torch.tensor([ids[:-1]], device="cuda"), generator._cuda
+        stored = [backend.cache.read(layer, ids.shape[1], slot).float() for layer in range(2)]
+        with torch.no_grad():
+            first = exact(ids).past_key_values.layers[0]
+        for found, expected in zip(stored[0], (first.keys, first.values), strict=True):
+            half_step = expected.abs() / 16  # e4m3 has three bits of mantissa
+            assert ((found - expected).abs() <= half_step + 0.01 * expected.abs().amax(-1, keepdim=True)).all()
+
+        cache = transformers.DynamicCache()
+        cache.update = lambda keys, values, layer, *_, stored=stored, **__: tuple(stored[layer])
+        errors = []
+        for position in (ids.shape[1] - 1, ids.shape[1]):
+            given = {"position_ids": ids.new_tensor([[position]]), "past_key_values": cache}
+            with torch.no_grad():
+                errors.append(relative(backend.logits[slot].float(), exact(ids[:, -1:], **given).logits[0, 0]))
+        assert errors[0] < 0.01 < errors[1]
 
 
 @pytest.mark.parametrize("kv_cache", ["float", "fp8"])
@@ -166,9 +184,29 @@ def test_the_generator_still_works_after_each_error():
         assert generator.generate([1, 2], 9) == expected
     with pytest.raises(ZeroDivisionError):
         generator.generate([1, 2], 9, streamer=OnStep(lambda _: 1 / 0))
-    gains = model.model.norm.weight.data
-    kept, gains[0] = gains[0].clone(), torch.nan
+    norm_weight = model.model.norm.weight.data
+    kept, norm_weight[0] = norm_weight[0].clone(), torch.nan
     with pytest.raises(ThinbitError, match="NaN"):
         generator.generate([1, 2], 9)
-    gains[0] = kept
+    norm_weight[0] = kept
     assert generator.generate([1, 2], 9) == expected
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs an H100")
+def test_the_autotuner_times_the_gemms_of_a_step_with_their_epilogues():
+    from dataclasses import replace
+
+    from thinbit.autotune.arguments import make_job
+    from thinbit.autotune.pipeline import analyze
+    from thinbit.recipes.workload import Decoding, Workload
+
+    model, ids = build("smollm2").to("cuda", torch.bfloat16), torch.randint(320, (2, 16), device="cuda")
+    decoding = Decoding(model, Workload(prompt_tokens=4, new_tokens=4), ids)
+    job = make_job(model, [{"input_ids": row[None]} for row in ids], workload=decoding, schemes="int8")
+    stopwatch = analyze(replace(job, fused_step=decoding.fused_step), estimate_errors=False).stopwatch
+    steps = [entry for entry in stopwatch.entries() if entry.shape.rows == 1]
+    found = {(entry.shape.implementation, entry.shape.out_features) for entry in steps}
+    assert found == {("norm", 320), ("residual", 192), ("swiglu", 384)} and not stopwatch.failures
+    for entry in steps:
+        timed = {timing.kernel for timing in entry.timings if timing.microseconds}
+        assert {"torch", "hopper_weight_only"} <= timed and not {"hopper_weight_only_2", "hopper_widen"} & timed

@@ -3,25 +3,51 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from thinbit.arithmetic import cdiv
-from thinbit.compat.runtime import experts_implementation
+from thinbit.arithmetic import cdiv, round_up
+from thinbit.compat.transformers import experts_implementation
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.kernel import JOINED_MULTIPLE, Epilogue, Problem
 from thinbit.measure.cache import Shape
 from thinbit.nn.experts import routing_of
 from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import Site, is_linear
 
-Usage = dict[Shape, int]
-"""Calls of one weight in one run of the workload."""
+Usage = dict[Shape, float]
+"""Calls of one weight in one run of the workload. Layers that run as one GEMM share its calls, by their outputs."""
 MAX_ROW_COUNTS = 4
+
+
+@dataclass(frozen=True)
+class FusedStep:
+    """A workload's own way to run some layers, which their hooks do not show: joined, and with epilogues."""
+
+    rows: int
+    gemms: Sequence[tuple[Sequence[nn.Linear], Epilogue]]
+    bind: Callable[[Epilogue, nn.Linear, Tensor], Callable[[], object]]
+    """Gives the call that runs one layer so."""
+
+    def epilogue_of(self, shape: Shape) -> Epilogue | None:
+        return next((epilogue for _, epilogue in self.gemms if epilogue.name == shape.implementation), None)
+
+    def apply_to(self, usage: dict[Site, Usage]) -> None:
+        """Replaces the layers' calls at `rows` by those of the GEMMs that run in their place."""
+        site_of = {module: site for site in usage for module in site.modules}
+        for layers, epilogue in self.gemms:
+            if not all(layer in site_of for layer in layers):
+                continue
+            widths = [round_up(layer.out_features, JOINED_MULTIPLE) for layer in layers]
+            for layer, width in zip(layers, widths, strict=True):
+                calls = usage[site_of[layer]]
+                for shape in [shape for shape in calls if shape.rows == self.rows and not shape.implementation]:
+                    joined = replace(shape, out_features=sum(widths), implementation=epilogue.name)
+                    calls[joined] = calls.pop(shape) * width / sum(widths)
 
 
 def capture(run: Callable[[], object], sites: Sequence[Site]) -> dict[Site, Usage]:

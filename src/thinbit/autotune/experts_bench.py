@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.autotune.capture import dtype_of
-from thinbit.compat.runtime import shallow_copy
+from thinbit.compat.modules import shallow_copy
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import Scheme
 from thinbit.formats.stacked import Stacked

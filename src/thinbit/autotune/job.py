@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from thinbit.autotune.capture import Usage
+from thinbit.autotune.capture import FusedStep, Usage
 from thinbit.autotune.options import Option
 from thinbit.autotune.search import Assignment, Space
 from thinbit.autotune.subject import Subject
@@ -60,6 +60,7 @@ class Job:
     """What should be fast."""
     own_workload: bool = False
     """The workload's row counts, and so its kernels, may differ from those of the batches."""
+    fused_step: FusedStep | None = None
     fit: Sequence[Batch]
     held_out: Sequence[Batch]
     reached: Container[Site]

@@ -1,7 +1,7 @@
 """Stage 2: what each layer could run. For every scheme, that is its fastest kernels at the layer's own row counts."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -75,7 +75,7 @@ def time_options(
 ) -> dict[Site, Menu]:
     """Leaves out the sites whose float time is unknown. Sizes are those in memory, or `as_stored` in a checkpoint."""
     layers: dict[Shape, list[Site]] = defaultdict(list)
-    work: Counter[tuple[int, int]] = Counter()
+    work: dict[tuple[int, int], float] = defaultdict(float)
     for site, calls in usage.items():
         for shape, count in calls.items():
             layers[shape].append(site)

@@ -71,10 +71,12 @@ def analyze(job: Job, *, estimate_errors: bool = True, every_option: bool = Fals
     `every_option` also calibrates and estimates the options that no plan could use, for a report.
     """
     subject = job.subject
-    stopwatch = Stopwatch(subject.device, subject.clock)
+    stopwatch = Stopwatch(subject.device, subject.clock, job.fused_step)
     with measuring(subject.model, subject.device):
         with bar("Capturing shapes"), blaming("workload" if job.own_workload else "inputs"):
             usage = capture(job.workload, [site for site in job.sites if site.reason is None])
+        if job.fused_step:
+            job.fused_step.apply_to(usage)
 
         menus = time_options(usage, job.schemes, stopwatch, as_stored=job.size.as_stored)
         menus = {site: menu.revised(partial(job.revise, site, usage[site])) for site, menu in menus.items()}

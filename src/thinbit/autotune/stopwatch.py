@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from thinbit.autotune.capture import dtype_of, problem_of, rows_of_kernel
+from thinbit.autotune.capture import FusedStep, dtype_of, problem_of, rows_of_kernel
 from thinbit.autotune.experts_bench import ExpertsBench
 from thinbit.autotune.subject import Clock
 from thinbit.errors import first_line
@@ -42,8 +42,8 @@ def environment(device: torch.device) -> dict[str, str]:
 
 
 class Stopwatch:
-    def __init__(self, device: torch.device, clock: Clock) -> None:
-        self.device, self.clock = device, clock
+    def __init__(self, device: torch.device, clock: Clock, fused_step: FusedStep | None = None) -> None:
+        self.device, self.clock, self.fused_step = device, clock, fused_step
         self.cache = Cache(environment(device))
         self.timed = 0
         self.ran_out = False
@@ -97,7 +97,8 @@ class Stopwatch:
 
     def _measure(self, layers: Sequence[Site], shape: Shape, scheme: Scheme, kernel: Kernel | None) -> Timing:
         if self._bench is None or not self._bench.fits(shape):
-            self._bench = ExpertsBench(shape, layers[0]) if shape.experts else LinearBench(shape, self.device)
+            step = self.fused_step
+            self._bench = ExpertsBench(shape, layers[0]) if shape.experts else LinearBench(shape, self.device, step)
         timing = Timing(str(scheme), kernel.name if kernel else FLOAT_KERNEL)
         problem = problem_of(shape, scheme, self.device)
         try:
@@ -119,14 +120,18 @@ def _refusal(kernel: Kernel, layer: Site, shape: Shape, problem: Problem) -> str
     if not refusal and shape.experts:
         outputs, inputs = layer.stacks[1].shape[1:]
         return kernel.refusal(replace(problem, shape=(outputs, inputs)))
+    if not refusal and shape.implementation:
+        fusing = registry.fusing_kernel(problem, ((None, kernel.name),), shape.rows)
+        if fusing and (fusing.name != kernel.name or kernel.default_rows == 0):
+            return "the fused step does not run it"
     return refusal
 
 
 class LinearBench:
     """Random data of one weight shape. Timing does not depend on the user's values, so the cache serves any model."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        self.shape, self.device = shape, device
+    def __init__(self, shape: Shape, device: torch.device, fused_step: FusedStep | None) -> None:
+        self.shape, self.device, self.fused_step = shape, device, fused_step
         self.generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(0)
         self._encoded: dict[Spec, Encoded] = {}
 
@@ -142,7 +147,7 @@ class LinearBench:
 
     def time_float(self, shape: Shape) -> float:
         layer = self._layer(shape, self.weight.t().contiguous().t() if shape.transposed else self.weight)
-        return self._time(layer, self._random(shape.rows, shape.in_features))
+        return self._time(shape, layer, self._random(shape.rows, shape.in_features))
 
     def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float:
         spec = problem.scheme.weights
@@ -162,7 +167,7 @@ class LinearBench:
         allowed = TOLERANCE * (expected.abs() + max(float(expected.abs().mean()), 1.0))
         if not ((layer(x)[:, last].float() - expected).abs() <= allowed).all():
             raise ArithmeticError("its result differs from the reference kernel's")
-        return self._time(layer, x)
+        return self._time(shape, layer, x)
 
     def _layer(self, shape: Shape, weight: Tensor) -> nn.Linear:
         layer = nn.Linear(shape.in_features, shape.out_features, shape.bias, device="meta")
@@ -171,9 +176,11 @@ class LinearBench:
             layer.bias = nn.Parameter(self._random(shape.out_features), requires_grad=False)
         return layer
 
-    def _time(self, layer: nn.Module, x: Tensor) -> float:
+    def _time(self, shape: Shape, layer: nn.Linear, x: Tensor) -> float:
         copies = copies_for_cold_cache(sum(parameter.nbytes for parameter in layer.parameters()), self.device)
         layers = [layer, *(copy.deepcopy(layer) for _ in range(copies - 1))]
+        if self.fused_step and (epilogue := self.fused_step.epilogue_of(shape)):
+            return microseconds([self.fused_step.bind(epilogue, each, x) for each in layers], self.device)
         x = x[None]  # most models pass (batch, tokens, features), and reshaping has its cost
         return microseconds([functools.partial(each, x) for each in layers], self.device)
 

@@ -14,8 +14,7 @@ from torch import nn
 from thinbit.bench import presets
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory
 from thinbit.files import as_path, check_writable
-from thinbit.io.text_model import device_for
-from thinbit.measure.device import facts
+from thinbit.measure.device import device_for, facts
 from thinbit.report import results
 
 

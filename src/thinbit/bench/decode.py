@@ -28,7 +28,7 @@ from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fuse, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.quantize import plain, store
-from thinbit.nn.sites import LONE_TABLE, find_sites, model_bytes
+from thinbit.nn.sites import Reason, find_sites, model_bytes
 from thinbit.progress import bar
 from thinbit.recipes.evaluate import TOKENS, batches_for
 from thinbit.recipes.workload import Workload, check_fits
@@ -153,7 +153,7 @@ def convert(model: Any, scheme: str, skip: Sequence[str] = ()) -> Any:
             site.check_values()
             with Transaction(spill=False) as transaction:
                 transaction.install(site, store(site, chosen, (), partial(plain, search=False)))
-    left = Counter(site.reason for site in sites if site.reason not in (None, LONE_TABLE))
+    left = Counter(site.reason for site in sites if site.reason not in (None, Reason.LONE_TABLE))
     notes += tuple(f"{_layers(count)} in float: {reason}." for reason, count in left.items())
     setattr(model, ATTRIBUTE, replace(Plan.of(model), notes=notes))
     return model

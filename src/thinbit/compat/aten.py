@@ -1,26 +1,48 @@
-"""torch's private operators."""
-
-from typing import Any
+"""torch's private operators, and what it knows of the CPU and of CUDA streams."""
 
 import torch
 from torch import Tensor
+
+scaled_mm = torch._scaled_mm
+int8_mm = torch._int_mm
+int8_weight_mm = torch._weight_int8pack_mm
+int4_weight_mm = torch._weight_int4pack_mm_for_cpu
+GROUPED_MM_OP = torch.ops.aten._grouped_mm
+FUSED_ATTENTION_OPS = (
+    torch.ops.aten._scaled_dot_product_flash_attention,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu,
+    torch.ops.aten._scaled_dot_product_efficient_attention,
+    torch.ops.aten._scaled_dot_product_cudnn_attention,
+)
+
+
+def causal_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, max_queries: int, max_keys: int, window: int | None
+) -> Tensor:
+    """torch's public function takes neither packed sequences nor a sliding window.
+
+    Operands are [sequence, token, head, size], or [token, head, size] with `bounds`. The mask aligns their ends.
+    """
+    limits = {} if window is None else {"window_size_left": min(window, 2**31) - 1, "window_size_right": 0}
+    dropout, causal, debug_mask = 0.0, True, False
+    result: Tensor = torch.ops.aten._flash_attention_forward(
+        q, k, v, bounds, bounds, max_queries, max_keys, dropout, causal, debug_mask, **limits
+    )[0]
+    return result
+
+
+def is_sdpa_replaced() -> bool:
+    return torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
 
 
 def has_vnni() -> bool:
     return bool(torch.cpu._is_vnni_supported())
 
 
-def int8_mm(left: Tensor, right: Tensor) -> Tensor:
-    return torch._int_mm(left, right)
+def cpu_has_avx512_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def int8_weight_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return torch._weight_int8pack_mm(x, weight, scales)
-
-
-def int4_weight_mm(x: Tensor, weight: Tensor, group: int, scales_and_offsets: Tensor) -> Tensor:
-    return torch._weight_int4pack_mm_for_cpu(x, weight, group, scales_and_offsets)
-
-
-def scaled_mm(left: Tensor, right: Tensor, left_scales: Tensor, right_scales: Tensor, **options: Any) -> Tensor:
-    return torch._scaled_mm(left, right, left_scales, right_scales, **options)
+def raw_stream(device_index: int) -> int:
+    """The current stream's handle. The public way builds a Stream object, which costs more than a launch."""
+    return int(torch._C._cuda_getCurrentRawStream(device_index))

@@ -10,6 +10,17 @@ WRAPPED_FORWARD = "_old_forward"
 """The attribute in which accelerate's offloading keeps a model's bound forward."""
 CHUNK_SIZE = "_chunk_size"
 """The attribute of a block that is set when its feed-forward runs in chunks."""
+CLASS_NAME, SOURCE = "_class_name", "_name_or_path"
+"""Keys of a config."""
+
+
+def components_of(kind: Any) -> list[str]:
+    """A pipeline class's arguments without a default, and its `optional_components`."""
+    return list(kind._get_signature_keys(kind)[0])
+
+
+def optional_components(kind: Any) -> list[str]:
+    return list(kind._optional_components)
 
 
 def hook_names(module: nn.Module) -> set[str]:

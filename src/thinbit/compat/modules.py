@@ -3,6 +3,7 @@
 The dictionaries are the module's own: writing to one changes the module, without `__setattr__`'s checks.
 """
 
+import copy
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -53,15 +54,37 @@ def has_global_backward_hooks() -> bool:
     return bool(registry._global_backward_pre_hooks or registry._global_backward_hooks)
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The model inside a `torch.compile` wrapper, or else the model itself."""
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
-
-
 def version(tensor: Tensor) -> int:
     """Grows with each in-place write. Inference tensors have none, and raise."""
     return tensor._version
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A copy that shares the module's parameters and children, and in which they can be replaced."""
+    other = copy.copy(module)
+    other._parameters = dict(module._parameters)
+    other._modules = dict(module._modules)
+    return other
+
+
+def submodules(model: nn.Module) -> list[nn.Module]:
+    """All modules below the model, at a fraction of the time of `modules()`. Shared ones are repeated."""
+    found = [model]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found[1:]
+
+
+def add_fingerprint(module: nn.Module, marks: list[object]) -> None:
+    """Appends values that change with the module's forward hooks, and with its own tensors' addresses and versions."""
+    marks += (len(module._forward_hooks), len(module._forward_pre_hooks))
+    for tensor in (*module._parameters.values(), *module._buffers.values()):
+        if tensor is None:
+            continue
+        if type(tensor) in (nn.Parameter, Tensor):
+            marks += (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
+        else:  # a subclass may have no storage
+            marks.append(id(tensor))
 
 
 class CustomState(nn.Module):
@@ -99,3 +122,14 @@ class CustomMove(nn.Module):
         apply = super()._apply
         self.move(fn, lambda convert: apply(convert, recurse))
         return self
+
+
+class NoticesMoves:
+    """A mixin for modules. `before_move` runs before `.to()`, `.cuda()`, `.half()` and the like."""
+
+    def before_move(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self.before_move()
+        return super()._apply(*arguments, **options)  # type: ignore[misc]

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from thinbit.compat.pytree import tree_leaves
+from torch.utils._pytree import tree_leaves
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 IS_PARAMETER = "_is_param"
@@ -31,6 +30,12 @@ def always_gives_view(operator: Any) -> bool:
     """In inference mode, operators that only sometimes give a view, such as `to`, are dispatched undecomposed."""
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return bool(operator.is_view) and not operator.has_kernel_for_dispatch_key(composite)
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """The tensor object that FSDP2 looks for its all-gather extensions on. `to_local` may return a new view."""
+    shard: Tensor = dtensor._local_tensor
+    return shard
 
 
 def is_traced(x: Tensor) -> bool:

@@ -18,7 +18,7 @@ from thinbit.diffusion.drawing import plan_drawings
 from thinbit.diffusion.sparse import sparse_twin, sparsified
 from thinbit.diffusion.target import Target, block_sites, open_target
 from thinbit.diffusion.watch import drop_leftover_forwards
-from thinbit.errors import ThinbitError, first_line, is_out_of_memory, suggestion
+from thinbit.errors import ThinbitError, first_line, is_out_of_memory, located, suggestion
 from thinbit.files import StrPath
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.measure.batches import read_batches
@@ -197,10 +197,8 @@ def _with_attention(
 
 
 def _encoder_layers(target: Target, scheme: str) -> dict[str, tuple[nn.Module, dict[Site, Layer]]]:
-    try:
+    with located("text_encoder"):
         parse(scheme)
-    except ThinbitError as error:
-        raise ThinbitError(f"text_encoder: {error}") from None
     return {name: (model, quantize.match(scheme, find_sites(model))) for name, model in target.text_encoders().items()}
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinbit.compat import runtime
+from thinbit.compat import compiler
 from thinbit.compat.diffusers import WRAPPED_FORWARD
+from thinbit.compat.modules import NoticesMoves
 from thinbit.diffusion import watch
 from thinbit.diffusion.flux import FluxStep
 from thinbit.diffusion.layers import can_join
@@ -73,7 +74,7 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
             notes.append(f"thinbit has no fused step for {type(transformer).__name__}, so fuse only joins q/k/v.")
             notes += unfused
     if switches.compile and not attached.runner:
-        attached.compiled = [block for block in _blocks(transformer) if not runtime.is_compiled(block)]
+        attached.compiled = [block for block in _blocks(transformer) if not compiler.is_compiled(block)]
         for block in attached.compiled:
             block.compile(dynamic=False)
         notes.append(
@@ -93,7 +94,7 @@ def detach(transformer: nn.Module) -> None:
     attached: Attached | None = vars(transformer).pop(ATTRIBUTE, None)
     if attached is not None:
         for block in attached.compiled:
-            runtime.uncompile(block)
+            compiler.uncompile(block)
         unpatch(transformer, Owner.DIFFUSION)
         _rebind(transformer)
 
@@ -103,7 +104,7 @@ def attention_timings(transformer: nn.Module) -> list[dict[str, Any]]:
     return list(runner.step.attention.timings) if runner and runner.step else []
 
 
-class _Moving(runtime.NoticesMoves):
+class _Moving(NoticesMoves):
     def before_move(self) -> None:
         """Graphs hold the weights, which would stay on the GPU after `.to("cpu")`."""
         if runner := vars(self)[ATTRIBUTE].runner:
@@ -146,7 +147,7 @@ def _forward(base: Any) -> Callable[..., Any]:
         if not attached.compiled or torch.compiler.is_compiling():
             return base.forward(self, *arguments, **options)
         # Blocks whose plans differ compile one by one.
-        with runtime.highest_recompile_limit():
+        with compiler.highest_recompile_limit():
             return base.forward(self, *arguments, **options)
 
     return forward

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from thinbit.diffusion.drawing import Drawings
 from thinbit.diffusion.target import inside_wrappers
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained
 from thinbit.files import StrPath, as_path, check_writable, write_bytes
 from thinbit.progress import bar
 
@@ -72,11 +72,9 @@ class Comparison:
         both.paste(right, (left.width, 0))
         content = io.BytesIO()
         both.save(content, IMAGE_FORMATS[path.suffix.lower()])
-        try:
+        with explained(f"{path}: cannot be written", "Choose another path.", OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_bytes(path, content.getvalue())
-        except OSError as error:
-            raise ThinbitError(f"{path}: cannot be written ({first_line(error)}). Choose another path.") from error
 
     def _image(self) -> Any:
         from PIL import Image

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from thinbit.compat.diffusers import has_cpu_offload, hook_names
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained
 from thinbit.nn.patch import Owner, owner_of
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 
@@ -68,12 +68,8 @@ class Target:
 
 
 def import_diffusers() -> Any:
-    try:
+    with explained("diffusers cannot be imported", "Run: pip install 'thinbit[diffusion]'", ImportError):
         import diffusers
-    except ImportError as error:
-        raise ThinbitError(
-            f"diffusers cannot be imported ({first_line(error)}). Run: pip install 'thinbit[diffusion]'"
-        ) from error
     return diffusers
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.compat.diffusers import CHUNK_SIZE, processor_settings
-from thinbit.compat.modules import has_global_forward_hooks, own_children
-from thinbit.compat.runtime import add_fingerprint, submodules
+from thinbit.compat.modules import add_fingerprint, has_global_forward_hooks, own_children, submodules
 from thinbit.diffusion.step import Step, device_of, dtype_of
 from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import owner_of

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from thinbit.errors import ThinbitError, suggestion
+from thinbit.errors import ThinbitError, located, suggestion
 from thinbit.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, UINT4, Element
 
 COVERS = ("tensor", "row", "g32", "g64", "g128", "block")
@@ -166,7 +166,7 @@ def parse(text: str) -> Scheme:
         raise ThinbitError(f"scheme: expected a string such as 'int8' or 'fp8+fp8', got {type(text).__name__}.")
     name = text.strip().lower()
     sides = ALIASES.get(name, name).split("+")
-    try:
+    with located(f"scheme '{text}'"):
         if len(sides) > 2:
             raise ThinbitError("a scheme is WEIGHTS or WEIGHTS+ACTIVATIONS.")
         weights, accumulation = _parse_side(sides[0])
@@ -175,8 +175,6 @@ def parse(text: str) -> Scheme:
         activations, accumulation = _parse_side(sides[1]) if len(sides) == 2 else (FLOAT, None)
         if activations.sparse:
             raise ThinbitError("'2of4' goes on the weight side, as in 'fp8:2of4+fp8'.")
-    except ThinbitError as error:
-        raise ThinbitError(f"scheme '{text}': {error}") from None
     return Scheme(weights, activations, accumulation)
 
 

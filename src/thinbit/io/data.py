@@ -4,7 +4,7 @@ import codecs
 import json
 from pathlib import Path
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 MARKS = (
@@ -42,10 +42,8 @@ def read_documents(path: Path) -> list[str]:
 
 
 def _decode(path: Path) -> str:
-    try:
+    with explained(f"{path}: cannot be read", "Check the path.", OSError):
         data = path.read_bytes()
-    except OSError as error:
-        raise ThinbitError(f"{path}: cannot be read ({first_line(error)}). Check the path.") from error
     encoding = next((name for mark, name in MARKS if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, check_version, first_line
+from thinbit.errors import ThinbitError, check_version, explained, first_line
 from thinbit.files import STAGING_PREFIX, check_writable, read_json, write_json
 
 VERSION = 1
@@ -64,10 +63,8 @@ def check_output(folder: Path) -> None:
     except ThinbitError:
         manifest = None
     ours = {MANIFEST, *manifest["files"]} if manifest else set()
-    try:
+    with explained(f"{folder}: cannot be used", "Choose another output.", OSError):
         foreign = next(_foreign(folder, "", ours), None) if folder.exists() else None
-    except OSError as error:
-        raise ThinbitError(f"{folder}: cannot be used ({first_line(error)}). Choose another output.") from error
     if foreign:
         raise ThinbitError(
             f"{folder}: holds '{foreign}', which is not part of a thinbit checkpoint. Choose a new or empty folder."
@@ -126,17 +123,3 @@ def weight_files(path: Path) -> list[Path]:
         if not file.is_file():
             raise ThinbitError(f"{path}: has no {file.name}. Give the model's whole folder.")
     return sorted(set(files))
-
-
-def read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
-    tensors = {}
-    for file in weight_files(path):
-        try:
-            with safe_open(file, "pt") as opened:
-                # Copied, since a mapped tensor is not aligned for the kernels, and would change with its file.
-                tensors.update({name: opened.get_tensor(name).to(device, copy=True) for name in opened.keys()})  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise ThinbitError(
-                f"{file}: is truncated or not a safetensors file ({first_line(error)}). Copy or save it again."
-            ) from error
-    return tensors

@@ -1,8 +1,4 @@
-"""thinbit's part in transformers' `from_pretrained`: quantizing float weights as they arrive, or opening its own.
-
-transformers calls `tie_weights` once the tensors are in and before accelerate's hooks are, so the model gets a
-`tie_weights` of its own for that one call.
-"""
+"""thinbit's part in transformers' `from_pretrained`: quantizing float weights as they arrive, or opening its own."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.compat.transformers import Filled, intercept_tie_weights
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight
@@ -24,8 +21,6 @@ from thinbit.nn.layers import Stored
 from thinbit.nn.quantize import choose, match
 from thinbit.nn.sites import Site, check_values, find_sites
 from thinbit.quantization.api import quantize
-
-IGNORED = "_keys_to_ignore_on_load_unexpected"
 
 
 def begin(quantizer: Any, model: Any, options: Mapping[str, Any]) -> "Loading":
@@ -42,7 +37,7 @@ class Loading:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.waiting: dict[str, Any] = {}
-        vars(model)["tie_weights"] = self._tie_weights
+        intercept_tie_weights(model, self.finish)
 
     def element_size(self, name: str, parameter: Tensor) -> float:
         return parameter.element_size()
@@ -53,12 +48,6 @@ class Loading:
     def end(self) -> None:
         if "tie_weights" in vars(self.model):
             raise ThinbitError("from_pretrained: this version of transformers loads in another way. Use thinbit.load.")
-        self.model._weight_conversions = []  # `save_pretrained` would split and join codes as if they were floats
-
-    def _tie_weights(self, missing_keys: set[str] | None = None, **options: Any) -> None:
-        if missing_keys is not None:
-            del vars(self.model)["tie_weights"]
-            self.finish(missing_keys, options)
 
 
 class Quantizing(Loading):
@@ -126,24 +115,18 @@ class Opening(Loading):
         # Now, since transformers computes a buffer by the class that its module is about to lose.
         huggingface.compute_buffers(model, model_folder.stored_buffers(tensors, model), torch.device("cpu"))
         model_folder.fill(folder, folders.read_manifest(folder) or {}, model, tensors)
-        self.buffers = [(module, dict(module._buffers)) for module in model.modules()]
-        for each in (*model.modules(), *model.parameters(), *model.buffers()):
-            vars(each)["_is_hf_initialized"] = True
-        self.quantizer, self.ignored = quantizer, getattr(model, IGNORED, None)
+        self.quantizer, self.filled = quantizer, Filled(model)
         super().__init__(model)
-        vars(model).update({"state_dict": lambda *_, **__: {}, IGNORED: {".*"}})
 
     def finish(self, missing: set[str], options: dict[str, Any]) -> None:
-        del vars(self.model)["state_dict"]
-        for module, buffers in self.buffers:  # transformers has made the computed ones anew, without values
-            module._buffers.update(buffers)
+        self.filled.restore_tensors()
         devices = set((self.quantizer.device_map or {}).values())
         if len(devices) == 1:
             torch.nn.Module.to(self.model, devices.pop())
 
     def end(self) -> None:
         super().end()
-        vars(self.model)[IGNORED] = self.ignored
+        self.filled.restore_checks()
 
 
 def _tied_names(model: Any) -> set[str]:

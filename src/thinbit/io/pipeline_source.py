@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.compat.diffusers import CLASS_NAME, SOURCE, components_of, optional_components
+from thinbit.errors import ThinbitError, explained
 from thinbit.files import as_path, read_json
 from thinbit.io.checkpoint import pipeline_folder
 from thinbit.io.folder import PIPELINE_INDEX, read_manifest
 from thinbit.io.hub import classes, huggingface
-from thinbit.io.hub.pipeline_parts import Parts, arguments_of, components_of, pipeline_class, read_weightless
-from thinbit.measure.device import checked_device
+from thinbit.io.hub.pipeline_parts import Parts, arguments_of, pipeline_class, read_weightless
+from thinbit.measure.device import device_for
 
 
 def names_pipeline(name: str) -> bool:
@@ -34,7 +35,7 @@ def open_pipeline(name: str, device: str | None, dtype: str | None) -> Any:
 
         transformers.logging.disable_progress_bar()
         diffusers.logging.disable_progress_bar()
-    target = checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    target = device_for(device)
     folder = as_path(name)
     if folder.is_dir() and (manifest := read_manifest(folder)) and manifest.get("pipeline"):
         pipeline = pipeline_folder.read(folder, manifest, target)
@@ -51,7 +52,7 @@ def open_pipeline(name: str, device: str | None, dtype: str | None) -> Any:
         raise ThinbitError(f"{name}: lacks the folder of its component '{key}'. Download or copy it again.")
     components = {key: _open_component(kind, folder / key, target, floats) for key, kind in parts.components.items()}
     pipeline = parts.assemble(name, components)
-    pipeline.register_to_config(_name_or_path=source)
+    pipeline.register_to_config(**{SOURCE: source})
     return pipeline
 
 
@@ -78,8 +79,8 @@ def _read_index(place: Path) -> Parts:
     index = read_json(place)
     if not isinstance(index, dict):
         raise ThinbitError(f"{place}: is not the index of a pipeline. Download or copy it again.")
-    kind = pipeline_class(place, index.get("_class_name"))
-    components, settings = dict.fromkeys(set(components_of(kind)) & set(kind._optional_components)), {}
+    kind = pipeline_class(place, index.get(CLASS_NAME))
+    components, settings = dict.fromkeys(set(components_of(kind)) & set(optional_components(kind))), {}
     for key, value in index.items():
         if value == [None, None]:
             value = None
@@ -97,12 +98,8 @@ def _is_class_name(value: object) -> bool:
 
 
 def _download(kind: Any, name: str) -> Path:
-    try:
+    with explained(f"{name}: cannot be downloaded", "Check the network and your login."):
         return Path(kind.download(name, use_safetensors=True, trust_remote_code=False))
-    except Exception as error:
-        raise ThinbitError(
-            f"{name}: cannot be downloaded ({first_line(error)}). Check the network and your login."
-        ) from error
 
 
 def _open_component(kind: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
@@ -119,14 +116,10 @@ def _open_component(kind: Any, folder: Path, device: torch.device, dtype: torch.
         raise ThinbitError(f"{folder / huggingface.CONFIG}: is not a model's config. Download or copy it again.")
     if config.get("quantization_config"):
         raise ThinbitError(f"{folder}: is already quantized by another library. Give the float pipeline.")
-    try:
+    with explained(f"{folder}: its weights cannot be loaded", "Download or copy it again."):
         model, report = kind.from_pretrained(
             str(folder), dtype=dtype, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
         )
-    except Exception as error:
-        raise ThinbitError(
-            f"{folder}: its weights cannot be loaded ({first_line(error)}). Download or copy it again."
-        ) from error
     huggingface.check_loaded(str(folder), model, report)
     huggingface.check_finite(str(folder), model.to(device))
     return model.eval()

@@ -11,6 +11,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, register_quanti
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from thinbit.compat.transformers import LoadingHooks
 from thinbit.errors import ThinbitError
 
 METHOD = "thinbit"
@@ -44,7 +45,7 @@ class ThinbitConfig(QuantizationConfigMixin):
         return {"quant_method": METHOD, **named}
 
 
-class ThinbitQuantizer(HfQuantizer):
+class ThinbitQuantizer(LoadingHooks, HfQuantizer):
     quantization_config: ThinbitConfig
     device_map: Any = None
     loading: Any = None
@@ -58,13 +59,12 @@ class ThinbitQuantizer(HfQuantizer):
                 "call accelerate.disk_offload or accelerate.dispatch_model."
             )
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self.loading = importlib.import_module("thinbit.io.from_pretrained").begin(self, model, kwargs)
+    def before_weights(self, model: Any, options: dict[str, Any]) -> None:
+        self.loading = importlib.import_module("thinbit.io.from_pretrained").begin(self, model, options)
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+    def after_weights(self) -> None:
         self.loading.end()
         self.loading = None
-        return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self.loading is not None and param_name in self.loading.waiting

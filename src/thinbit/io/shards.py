@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained
 from thinbit.files import write_json
 from thinbit.io.folder import SHARD_INDEX, WEIGHTS, write_tensors
 from thinbit.nn.convert import bytes_of
@@ -21,7 +21,8 @@ DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
-    **{"U8": torch.uint8, "BOOL": torch.bool},
+    **{"U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BOOL": torch.bool},
+    **{"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz, "C64": torch.complex64},
 }
 
 
@@ -50,13 +51,10 @@ class Shards(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         entry = self.entries[name]
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-        try:
-            with entry.file.open("rb") as file:
-                file.seek(entry.offset)
-                if entry.nbytes and file.readinto(bytes_of(tensor)) != entry.nbytes:
-                    raise OSError("it has become shorter")
-        except OSError as error:
-            raise ThinbitError(f"{entry.file}: cannot be read ({first_line(error)}). Copy it again.") from error
+        with explained(f"{entry.file}: cannot be read", "Copy it again.", OSError), entry.file.open("rb") as file:
+            file.seek(entry.offset)
+            if entry.nbytes and file.readinto(bytes_of(tensor)) != entry.nbytes:
+                raise OSError("it has become shorter")
         return tensor
 
     def __contains__(self, name: object) -> bool:
@@ -103,15 +101,16 @@ class ShardWriter:
 
 
 def _header(file: Path) -> dict[str, Entry]:
-    try:
-        with safe_open(file, "np"), file.open("rb") as opened:  # safetensors checks every size against the file's
-            (length,) = struct.unpack("<Q", opened.read(8))
-            header = json.loads(opened.read(length))
-    except (SafetensorError, OSError) as error:
-        raise ThinbitError(
-            f"{file}: cannot be loaded, as it is truncated or not a safetensors file ({first_line(error)}). Copy or "
-            "save it again."
-        ) from error
+    advice = "Copy or save it again."
+    with (
+        explained(
+            f"{file}: cannot be loaded, as it is truncated or not a safetensors file", advice, SafetensorError, OSError
+        ),
+        safe_open(file, "np"),
+        file.open("rb") as opened,
+    ):  # safetensors checks every size against the file's
+        (length,) = struct.unpack("<Q", opened.read(8))
+        header = json.loads(opened.read(length))
     header.pop("__metadata__", None)
     for name, entry in header.items():
         if entry["dtype"] not in DTYPES:

@@ -4,7 +4,6 @@ import copy
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,19 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from thinbit.errors import ThinbitError, first_line, refusing
+from thinbit.compat.transformers import from_config
+from thinbit.errors import ThinbitError, explained, refusing
 from thinbit.files import as_path
 from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.io.checkpoint.api import load
 from thinbit.io.checkpoint.importing import foreign_config
 from thinbit.io.folder import PLAN, has_safetensors, read_manifest, weight_files
 from thinbit.io.hub import claims, huggingface
-from thinbit.io.hub.names import Rearranged
+from thinbit.io.hub.names import NotStreamable
 from thinbit.io.hub.source import Source
 from thinbit.io.pipeline_source import names_pipeline
 from thinbit.io.shards import Shards
-from thinbit.measure.device import checked_device, cpu_multiplies_bfloat16
+from thinbit.measure.device import cpu_multiplies_bfloat16, device_for
 from thinbit.models.causal import is_causal
 
 
@@ -43,10 +43,6 @@ class TextModel:
     def running(self) -> AbstractContextManager[None]:
         advice = "Check that its tokenizer is its own, and that its --dtype does not overflow."
         return refusing(f"{self.name}: fails on this text", advice)
-
-
-def device_for(device: str | None) -> torch.device:
-    return checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
@@ -68,27 +64,23 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
     return TextModel(name, model, _tokenizer(name), manifest["source"] if manifest else None)
 
 
-def open_source(name: str, device: str | None, dtype: str | None) -> tuple[Source, Any] | str:
-    """A float checkpoint that can be read weight by weight, with its tokenizer, or why it cannot."""
+def open_source(name: str, device: str | None, dtype: str | None) -> tuple[Source, Any]:
+    """A float checkpoint that can be read weight by weight, with its tokenizer. Raises NotStreamable."""
     target = device_for(device)
     name, folder = _locate(name)
     if _is_quantized(folder):
-        return "it is not a float checkpoint"
+        raise NotStreamable("it is not a float checkpoint")
     config, kind = _config(name, folder)
     if not has_safetensors(folder):
-        return "its weights are not in safetensors files"
+        raise NotStreamable("its weights are not in safetensors files")
     if kind is None:
-        return "its config names no class of transformers"
+        raise NotStreamable("its config names no class of transformers")
     chosen = _dtype_for(config, target, dtype)
     shards = Shards(weight_files(folder))
     floats = (entry.dtype for entry in shards.entries.values() if entry.dtype in FLOAT_DTYPES)
     stored = config.dtype or next(floats, torch.float32)
     model = huggingface.outline(folder, {}, dtype=stored if chosen == "auto" else getattr(torch, chosen))
-    try:
-        source = Source(folder, model, shards)
-    except Rearranged as error:
-        return str(error)
-    return source, _tokenizer(name)
+    return Source(folder, model, shards), _tokenizer(name)
 
 
 def _locate(name: str) -> tuple[str, Path]:
@@ -120,19 +112,15 @@ def _is_quantized(folder: Path) -> bool:
 
 
 def _tokenizer(name: str) -> Any:
-    try:
+    with explained(f"{name}: its tokenizer cannot be loaded", "Check its files."):
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise ThinbitError(f"{name}: its tokenizer cannot be loaded ({first_line(error)}). Check its files.") from error
 
 
 def _config(name: str, folder: Path) -> tuple[Any, Any]:
     """And the class that it names, if transformers has it."""
     claims.check_counts(folder / huggingface.CONFIG)
-    try:
+    with explained(f"{name}: its config cannot be used", "Check the model."):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise ThinbitError(f"{name}: its config cannot be used ({first_line(error)}). Check the model.") from error
     kind = huggingface.model_class((config.architectures or [None])[0])
     _check_kind(name, config, kind)
     return config, kind
@@ -150,11 +138,8 @@ def _open_float(name: str, folder: Path, device: torch.device, dtype: str | None
             config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
         )
         kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-    try:
-        with torch.device("meta"):
-            build = getattr(kind, "_from_config", None) or partial(kind.from_config, trust_remote_code=False)
-            outline = build(copy.deepcopy(config))
-        claims.check_sizes(folder, outline)
+    with explained(f"{name}: its weights cannot be loaded", "Download or copy it again."):
+        claims.check_sizes(folder, from_config(kind, copy.deepcopy(config)))
         model, report = kind.from_pretrained(
             name,
             config=config,
@@ -163,12 +148,6 @@ def _open_float(name: str, folder: Path, device: torch.device, dtype: str | None
             ignore_mismatched_sizes=True,
             trust_remote_code=False,
         )
-    except ThinbitError:
-        raise
-    except Exception as error:
-        raise ThinbitError(
-            f"{name}: its weights cannot be loaded ({first_line(error)}). Download or copy it again."
-        ) from error
     huggingface.check_loaded(name, model, report)
     return model.to(device).eval()
 

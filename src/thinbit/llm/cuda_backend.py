@@ -74,7 +74,7 @@ class CudaBackend(Backend):
     def start(self, decoder: Decoder, request: Request) -> None:
         if (weights := _fingerprint(decoder)) != self._weights:
             self.graphs.clear()
-            self.notes = fused_layers.notes(_gemms(decoder), len(request.prompts))
+            self.notes = fused_layers.notes(decoder, len(request.prompts))
             self._weights = weights
         fitting = CHUNK_VALUES // decoder.blocks[0].ffn.down.in_features // 256 * 256
         self.chunk_tokens = min(CHUNK_TOKENS, max(256, fitting))
@@ -190,15 +190,6 @@ def _heads(decoder: Decoder, *, fp8_cache: bool) -> Heads:
 
 def _sizes(decoder: Decoder, slots: int) -> Hashable:
     return slots, len(decoder.blocks), len(decoder.like), decoder.head.out_features, decoder.like.device
-
-
-def _gemms(decoder: Decoder) -> list[tuple[Layers, bool]]:
-    """The layers of each GEMM in a step, and whether SwiGLU follows them."""
-    gemms: list[tuple[Layers, bool]] = []
-    for block in decoder.blocks:
-        mixer, ffn = block.mixer, block.ffn
-        gemms += [(mixer.qkv, False), ((mixer.out,), False), (ffn.gate_up, True), ((ffn.down,), False)]
-    return [*gemms, ((decoder.head,), False)]
 
 
 def _fingerprint(decoder: Decoder) -> Hashable:

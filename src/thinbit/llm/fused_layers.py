@@ -1,31 +1,48 @@
 """A decoding step's GEMMs on a GPU. Each takes the norm, SwiGLU or residual beside it as its epilogue where it can."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from thinbit.kernels.elementwise.add_norm import add_norm
 from thinbit.kernels.elementwise.swiglu import swiglu
-from thinbit.kernels.gemm.kernel import Operand
+from thinbit.kernels.gemm.kernel import Epilogue, Operand
 from thinbit.kernels.gemm.sm90.bind import gather_rows
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU, squares_for
 from thinbit.kernels.gemm.sm90.layout import TILED
+from thinbit.models.decoder import Decoder
 from thinbit.nn.fused import FusedGemm
 from thinbit.nn.layers import QuantEmbedding
 
 Layers = Sequence[nn.Linear]
 
 
-def notes(groups: Sequence[tuple[Layers, bool]], rows: int) -> tuple[str, ...]:
-    """`groups` are the layers of each GEMM in a step, and whether SwiGLU follows them."""
-    obstacles = Counter(FusedGemm(layers, SWIGLU if gated else NORM, rows).obstacle for layers, gated in groups)
+def step_gemms(decoder: Decoder) -> list[tuple[Layers, Epilogue]]:
+    gemms: list[tuple[Layers, Epilogue]] = []
+    for block in decoder.blocks:
+        mixer, ffn = block.mixer, block.ffn
+        gemms += [(mixer.qkv, NORM), ((mixer.out,), RESIDUAL), (ffn.gate_up, SWIGLU), ((ffn.down,), RESIDUAL)]
+    return [*gemms, ((decoder.head,), NORM)]
+
+
+def notes(decoder: Decoder, rows: int) -> tuple[str, ...]:
+    obstacles = Counter(FusedGemm(layers, epilogue, rows).obstacle for layers, epilogue in step_gemms(decoder))
     return tuple(
-        f"{count} of {len(groups)} GEMMs run apart from their norm, SwiGLU or residual: {obstacle.value}."
+        f"{count} of {obstacles.total()} GEMMs run apart from their norm, SwiGLU or residual: {obstacle.value}."
         for obstacle, count in obstacles.items()
         if obstacle
     )
+
+
+def bind_alone(epilogue: Epilogue, layer: nn.Linear, x: Tensor) -> Callable[[], object]:
+    """For timing: what a step runs for one GEMM, with the kernels that follow it if it cannot take its epilogue."""
+    if epilogue is not RESIDUAL:
+        return partial(gate if epilogue is SWIGLU else project, (layer,), Operand(x))
+    hidden = x.new_zeros((len(x), layer.out_features))
+    return partial(add, layer, x, hidden, torch.ones_like(hidden[0]), 1.0, then=(layer,))
 
 
 def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import StaticCache
 from transformers.cache_utils import StaticLayer
 
-from thinbit.compat.generation import has_static_step, own_settings
+from thinbit.compat.transformers import has_static_step, own_settings
 from thinbit.errors import is_out_of_memory
 from thinbit.llm.request import Request
 from thinbit.llm.sampling import NOT_FINITE, sampler

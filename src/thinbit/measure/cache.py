@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained, first_line
 from thinbit.files import read_json, write_json
 
 VERSION = 1
@@ -37,7 +37,7 @@ class Shape:
     chosen: int = 0
     """Experts for each row."""
     implementation: str = ""
-    """The experts' class, and what transformers runs their float weights with."""
+    """The epilogue of a fused GEMM. Or the experts' class, and what transformers runs their float weights with."""
 
 
 @dataclass(frozen=True)
@@ -131,10 +131,8 @@ def clear() -> int:
     """Deletes the entries, and nothing else in their folder. Returns how many there were."""
     paths = list(folder().glob(PATTERN))
     for path in paths:
-        try:
+        with explained(f"{path}: cannot be deleted", "Check its permissions.", OSError):
             path.unlink(missing_ok=True)
-        except OSError as error:
-            raise ThinbitError(f"{path}: cannot be deleted ({first_line(error)}). Check its permissions.") from error
     return len(paths)
 
 

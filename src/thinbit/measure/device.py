@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from thinbit.compat.runtime import cpu_has_avx512_bf16
+from thinbit.compat.aten import cpu_has_avx512_bf16
 from thinbit.errors import ThinbitError, first_line
 
 # These cap the instructions that torch's CPU libraries use.
@@ -84,3 +84,8 @@ def checked_device(name: str | torch.device) -> torch.device:
     except Exception as error:  # torch raises three different types for a device that is not there
         known = "'cpu' or 'cuda'" if torch.cuda.is_available() else "'cpu'"
         raise ThinbitError(f"device '{name}': not available ({first_line(error)}). Try {known}.") from error
+
+
+def device_for(device: str | None) -> torch.device:
+    """The default is the GPU, if there is one."""
+    return checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained
 
 Samples = dict[str, Tensor]
 """For each output, a [2, samples] tensor: each sample's error, and the weight that errors are divided by."""
@@ -145,12 +145,8 @@ class Custom(Metric):
         return output
 
     def samples(self, reference: object, output: object, mask: Tensor | None) -> Samples:
-        try:
+        with explained(f"metric: {self.name}(reference, output) failed", "It must return one number."):
             value = float(self.function(reference, output))
-        except Exception as error:
-            raise ThinbitError(
-                f"metric: {self.name}(reference, output) failed ({first_line(error)}). It must return one number."
-            ) from error
         return {self.name: torch.tensor([[value], [1.0]], dtype=torch.float64)}
 
     def probe(

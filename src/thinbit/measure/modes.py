@@ -1,12 +1,13 @@
 """The modes that a model is measured in. Each is put back afterwards."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
 
-from thinbit.compat.runtime import dynamo_is_imported
+from thinbit.compat.compiler import DYNAMO_MODULE
 from thinbit.measure.batches import same_random_numbers
 
 
@@ -34,7 +35,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Compiled code does not call hooks that were added after it first ran. Dynamo takes seconds to import."""
-    with torch.compiler.set_stance("force_eager") if dynamo_is_imported() else nullcontext():
+    with torch.compiler.set_stance("force_eager") if DYNAMO_MODULE in sys.modules else nullcontext():
         yield
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.experts import apply_gate, apply_output_norm, has_default_gate, has_experts_interface
 from thinbit.compat.modules import own_parameters
+from thinbit.compat.transformers import apply_gate, apply_output_norm, has_default_gate, has_experts_interface
 from thinbit.errors import ThinbitError
 from thinbit.nn import grouped
 from thinbit.nn.layers import Quantized, Stored
@@ -38,10 +38,10 @@ class QuantStack(Quantized):
     """One weight of every expert, as [experts, out, in]."""
 
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        return grouped.gemm(x, ids, self.stored_parts(), self._shared.key)
+        return grouped.gemm(x, ids, self.stored_parts(), self.key)
 
     def is_direct(self, *tensors: Tensor) -> bool:
-        return grouped.is_direct(self._shared.key, *tensors)
+        return grouped.is_direct(self.key, *tensors)
 
 
 def _float_weight(child: str) -> property:

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from thinbit.arithmetic import round_up
 from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import Epilogue, FusedRun, Fusion, Operand, Problem, Weight
+from thinbit.kernels.gemm.kernel import JOINED_MULTIPLE, Epilogue, FusedRun, Fusion, Operand, Problem, Weight
 from thinbit.kernels.gemm.registry import Route
+from thinbit.nn import joining
 from thinbit.nn.layers import QuantLinear
 
 
 class Obstacle(enum.Enum):
     """Why layers cannot have an epilogue."""
 
-    MIXED_SCHEMES = "q/k/v or gate/up differ in their schemes"
+    MIXED_SCHEMES = "q/k/v or gate/up differ in their schemes or dtypes"
     NO_KERNEL = "their kernels take no epilogue, or the GPU is not an H100 or H200"
     UNALIGNED = "their weights are not contiguous, or do not start on 16 bytes"
     ODD_HALVES = "gate and up are one layer, whose halves are not multiples of 64"
@@ -41,10 +42,10 @@ class FusedGemm:
 
     def _bind(self, layers: Sequence[nn.Linear], fusion: Fusion) -> Obstacle | None:
         first = layers[0]
-        if len({_scheme(layer) for layer in layers}) > 1:
+        if joining.obstacle(layers, joining.Join.POINTERS):
             return Obstacle.MIXED_SCHEMES
-        like = first._like if isinstance(first, QuantLinear) else first.weight
-        shape = (sum(round_up(layer.out_features, 64) for layer in layers), first.in_features)
+        like = first.like if isinstance(first, QuantLinear) else first.weight
+        shape = (sum(round_up(layer.out_features, JOINED_MULTIPLE) for layer in layers), first.in_features)
         problem = Problem(_scheme(first), shape, like.dtype, like.device)
         if not all(registry.fusing_kernel(problem, _route(layer), fusion.rows) for layer in layers):
             return Obstacle.NO_KERNEL

@@ -72,6 +72,15 @@ class Quantized(CustomState, CustomMove):
         self._freeze()
 
     @property
+    def key(self) -> str:
+        """The header as text, which is how thinbit's operators take it."""
+        return self._shared.key
+
+    @property
+    def like(self) -> Tensor:
+        return self._like
+
+    @property
     def header(self) -> ops.Header:
         return ops.header_of(self._shared.key)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from thinbit.errors import ThinbitError, check_version, first_line, suggestion
+from thinbit.errors import ThinbitError, check_version, explained, first_line, suggestion
 from thinbit.files import StrPath, as_path, json_bytes, read_json, write_json
 from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm import registry
@@ -122,10 +122,8 @@ class Plan:
         }
 
     def save(self, path: StrPath) -> None:
-        try:
+        with explained(f"{path}: cannot be written", "Choose another path.", OSError):
             write_json(as_path(path), self.to_dict())
-        except OSError as error:
-            raise ThinbitError(f"{path}: cannot be written ({first_line(error)}). Choose another path.") from error
 
     @classmethod
     def load(cls, path: StrPath) -> Self:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from thinbit.errors import ThinbitError, first_line, suggestion
+from thinbit.errors import ThinbitError, explained, suggestion
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import Scheme, Spec, parse
@@ -77,13 +77,9 @@ def applying(choices: Mapping[Site, Choice], quantizer: Quantizer = plain, chang
         transaction.assign(changes)
         with bar("Quantizing", len(choices)) as advance:
             for site, (scheme, route) in choices.items():
-                try:
+                advice = "The model is unchanged. Free some memory, or quantize on the CPU."
+                with explained(f"{site.label}: out of memory", advice, torch.OutOfMemoryError, MemoryError):
                     transaction.install(site, store(site, scheme, route, quantizer))
-                except (torch.OutOfMemoryError, MemoryError) as error:
-                    raise ThinbitError(
-                        f"{site.label}: out of memory ({first_line(error)}). The model is unchanged. "
-                        "Free some memory, or quantize on the CPU."
-                    ) from error
                 advance()
         yield
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from thinbit.compat.modules import CustomState
-from thinbit.errors import ThinbitError, check_version, first_line
+from thinbit.errors import ThinbitError, check_version, explained
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.formats.stacked import weight_of, weight_types
@@ -62,9 +62,10 @@ class Marked(CustomState):
 
     @classmethod
     def is_marker(cls, tensor: Tensor | None) -> bool:
-        if tensor is None or tensor.dtype != torch.uint8 or tensor.shape != cls.marker().shape:
+        """Whatever its shape: `save_pretrained` splits the experts' marker as if it were their weights."""
+        if tensor is None or tensor.dtype != torch.uint8 or tensor.numel() != cls.marker().numel():
             return False
-        return tensor.tolist() == cls.marker().tolist()
+        return tensor.flatten().tolist() == cls.marker().flatten().tolist()
 
     def write_state(self, state: dict[str, Any], prefix: str) -> None:
         state[prefix + self.MARKED] = self.marker()
@@ -88,14 +89,11 @@ def is_record(tensor: Tensor) -> bool:
 
 
 def read_record(tensor: Tensor, name: str) -> Record:
-    try:
+    advice = "Save the model again."
+    with explained(f"{name}: its description is damaged", advice, ValueError, KeyError, TypeError, OverflowError):
         content = json.loads(tensor.cpu().numpy().tobytes())
         check_version(name, content["thinbit"], VERSION)
         shape = tuple(map(int, content["shape"]))
         if len(shape) not in (2, 3):
             raise ValueError("a shape has two or three sizes")
         return Record(parse(content["scheme"]), shape, DTYPES[content["dtype"]], parse_route(content["kernels"]))
-    except (ValueError, KeyError, TypeError, OverflowError) as error:
-        raise ThinbitError(
-            f"{name}: its description is damaged ({first_line(error)}). Save the model again."
-        ) from error

@@ -35,7 +35,7 @@ class Sharded(nn.Module):
     def forward(self: Any, input: Tensor) -> Tensor:
         if not isinstance(input, DTensor):
             raise ThinbitError("a sharded layer takes a DTensor. Call the module itself, so that its hooks run.")
-        mesh, key, bias = self._mesh, self._shared.key, self.bias
+        mesh, key, bias = self._mesh, self.key, self.bias
         last = input.dim() - 1
         shape = torch.Size((*input.shape[:-1], self.out_features))
         whole: dict[str, Any] = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
@@ -55,8 +55,8 @@ class Sharded(nn.Module):
         return [part.to_local() if isinstance(part, DTensor) else part for part in super().stored_parts()]  # type: ignore[misc]
 
     def move(self: Any, convert: Any, proceed: Any) -> None:
-        target = convert(self._like)
-        if (target.dtype, target.device) != (self._like.dtype, self._like.device):
+        target = convert(self.like)
+        if (target.dtype, target.device) != (self.like.dtype, self.like.device):
             _refuse()
 
     write_state = read_state = _write = _refuse
@@ -64,7 +64,7 @@ class Sharded(nn.Module):
     @property
     def weight(self: Any) -> Tensor:
         """On the meta device: no rank has all of its values."""
-        return torch.empty((self.out_features, self.in_features), dtype=self._like.dtype, device="meta")
+        return torch.empty((self.out_features, self.in_features), dtype=self.like.dtype, device="meta")
 
 
 def shard(layer: Any, like: Any) -> None:

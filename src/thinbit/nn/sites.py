@@ -1,5 +1,6 @@
 """Walking a model: each weight, the layers that use it, and why it cannot be quantized if it cannot."""
 
+import enum
 import fnmatch
 import math
 from collections import defaultdict
@@ -9,8 +10,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.experts import is_expert_parallel
-from thinbit.compat.modules import own_parameters, uncompiled
+from thinbit.compat.compiler import uncompiled
+from thinbit.compat.modules import own_parameters
+from thinbit.compat.transformers import is_expert_parallel
 from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.encoding import FLOAT_DTYPES, unfit
 from thinbit.nn.experts import STACKS, QuantExperts, QuantStack, is_experts, weight_names
@@ -19,9 +21,14 @@ from thinbit.nn.slices import Slice
 from thinbit.nn.stock import has_instance_forward, is_converted, stock_class
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
-LONE_TABLE = "a lookup table that no linear layer shares"
-ADAPTER = "part of a LoRA adapter"
-IN_TRAINING = "converted for training, which thinbit.train.convert(model, 'bf16') undoes"
+
+
+class Reason(enum.StrEnum):
+    """The reasons for staying in float that other code acts on. The rest are only shown."""
+
+    LONE_TABLE = "a lookup table that no linear layer shares"
+    ADAPTER = "part of a LoRA adapter"
+    IN_TRAINING = "converted for training, which thinbit.train.convert(model, 'bf16') undoes"
 
 
 @dataclass(eq=False)
@@ -212,7 +219,7 @@ def _obstacle(
 ) -> str | None:
     """`held_by` has every name of each parameter."""
     if _in_adapter(site.name, named):
-        return ADAPTER
+        return Reason.ADAPTER
     if fault := _experts_obstacle(site) if site.stacks else _layer_obstacle(site, named, parents):
         return fault
     for attribute in (each.attribute for each in site.weights):
@@ -226,8 +233,8 @@ def _obstacle(
         if not weight.numel():
             return "its weight is empty"
     if any(map(is_converted, site.modules)):
-        return IN_TRAINING
-    return LONE_TABLE if isinstance(site.owner, nn.Embedding) else None
+        return Reason.IN_TRAINING
+    return Reason.LONE_TABLE if isinstance(site.owner, nn.Embedding) else None
 
 
 def _in_adapter(name: str, named: dict[str, nn.Module]) -> bool:

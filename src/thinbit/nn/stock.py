@@ -6,9 +6,6 @@ from torch import nn
 
 from thinbit.compat import modules
 
-FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-"""The models of transformers whose blocks differ only in biases, windows and head norms."""
-LANGUAGE_MODELS = tuple(f"{family}ForCausalLM" for family in FAMILIES)
 STOCK_CLASS = "_thinbit_stock_class"
 """On the classes that `patch` gives to modules: the class that they had before."""
 

@@ -1,6 +1,5 @@
 """What `tune` and `quantize` share: their common options, and saving the result."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import Enum, auto
@@ -9,10 +8,10 @@ from typing import Any
 
 import torch
 
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, located
 from thinbit.files import as_path
 from thinbit.formats.schemes import parse
-from thinbit.io.checkpoint.api import save
+from thinbit.io.checkpoint.api import save, write
 from thinbit.io.checkpoint.writers import OWN
 from thinbit.io.folder import MANIFEST, check_output
 from thinbit.io.pipeline_source import models_of, names_pipeline
@@ -66,10 +65,8 @@ class Job:
                 f"`out`: {self.out} is inside the checkpoint {self.model}, which would be damaged. Choose another."
             )
         if self.text_encoder is not None:
-            try:
+            with located("`text_encoder`"):
                 parse(self.text_encoder)
-            except ThinbitError as error:
-                raise ThinbitError(f"`text_encoder`: {error}") from None
         return pipeline
 
 
@@ -96,9 +93,7 @@ class Saved:
 
 
 def save_text_model(opened: TextModel, out: Path, format: str, plan: Plan, float_bytes: int) -> Saved:
-    with warnings.catch_warnings(record=True, action="ignore") as caught:
-        warnings.simplefilter("always", UserWarning)
-        save(opened.model, out, tokenizer=opened.tokenizer, format=format)
+    notes = write(opened.model, as_path(out), opened.tokenizer, format)
     return Saved(
         kind=Kind.LANGUAGE_MODEL if opened.causal else Kind.ENCODER,
         format=format,
@@ -106,7 +101,7 @@ def save_text_model(opened: TextModel, out: Path, format: str, plan: Plan, float
         plan=plan,
         bytes=model_bytes(opened.model),
         float_bytes=float_bytes,
-        notes=tuple(str(warning.message).removeprefix("thinbit: ") for warning in caught),
+        notes=tuple(notes),
     )
 
 

@@ -12,8 +12,10 @@ from thinbit.io.checkpoint import streaming
 from thinbit.io.checkpoint.exporting import outline_of
 from thinbit.io.checkpoint.writers import COMPRESSED, OWN, CompressedWriter, is_tied
 from thinbit.io.data import read_documents
+from thinbit.io.hub.names import NotStreamable
 from thinbit.io.pipeline_source import open_pipeline
-from thinbit.io.text_model import device_for, open_model, open_source
+from thinbit.io.text_model import open_model, open_source
+from thinbit.measure.device import device_for
 from thinbit.models.causal import is_causal
 from thinbit.nn.fuse import fuse
 from thinbit.nn.plan import Plan
@@ -52,10 +54,13 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
     documents = read_documents(job.text) if job.text else None
     calibrated = documents or (isinstance(wanted, Plan) and wanted.calibrated)
     effort = job.effort or (Effort.normal if calibrated else Effort.fast)
-    source = open_source(job.model, job.device, job.dtype) if effort is Effort.fast else "calibration runs it"
-    if isinstance(source, str):
+    try:
+        if effort is not Effort.fast:
+            raise NotStreamable("calibration runs it")
+        source = open_source(job.model, job.device, job.dtype)
+    except NotStreamable as why:
         saved = _quantize_in_memory(job, wanted, documents, effort)
-        return replace(saved, notes=(f"The whole model was in memory, since {source}.", *saved.notes))
+        return replace(saved, notes=(f"The whole model was in memory, since {why}.", *saved.notes))
     format, device = job.format or OWN, device_for(job.device)
     result = streaming.quantize(job.model, *source, job.out, wanted, job.skip, format, device)
     return Saved(

@@ -198,6 +198,7 @@ def _search(
         skip=job.skip,
         refusal=refusal,
     )
+    tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None)
     reporting = job.report is not None
     analysis = analyze(tuning, estimate_errors=budget != math.inf or reporting, every_option=reporting)
     decision = decide(analysis, budget and budget * share, cap_first=job.budget is None)

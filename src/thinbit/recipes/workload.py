@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.autotune.capture import FusedStep
 from thinbit.errors import ThinbitError
-from thinbit.llm.generator import Generator, told_by_notes
+from thinbit.llm.generator import FUSED, Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
 from thinbit.llm.prompts import context_length
 from thinbit.models.decoder import UnsupportedError
@@ -85,6 +86,11 @@ class Decoding:
         with told_by_notes():
             self._generator = Generator(model)
         self._float_loop, self._float_notes = self._loop()
+        self.fused_step = None
+        if self._float_loop == FUSED:
+            from thinbit.llm.fused_layers import bind_alone, step_gemms
+
+            self.fused_step = FusedStep(workload.batch, step_gemms(read_decoder(model)), bind_alone)
 
     def __call__(self, _: object = None) -> None:
         with told_by_notes():

@@ -84,7 +84,9 @@ def cache_entries(entries: Sequence[Entry]) -> list[str]:
         for entry in group:
             shape, best = entry.shape, winner(entry.timings)
             traits = [shape.dtype, *(["bias"] if shape.bias else []), *(["transposed"] if shape.transposed else [])]
-            traits += [f"{shape.chosen} of {shape.experts} {shape.implementation}"] if shape.experts else []
+            if shape.implementation:
+                kind = f"{shape.chosen} of {shape.experts}" if shape.experts else "epilogue"
+                traits.append(f"{kind} {shape.implementation}")
             lines.append(f"{shape.rows} x {shape.in_features} -> {shape.out_features}, {', '.join(traits)}")
             rows = [("scheme", "kernel", "us", "")]
             for timing in fastest_first(entry.timings):

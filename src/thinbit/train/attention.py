@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.compat.training import is_sdpa_replaced
+from thinbit.compat.aten import is_sdpa_replaced
 from thinbit.kernels.attention.training_reference import Heads
 from thinbit.kernels.training_backend import why_emulated
 from thinbit.train.functions import Attention, RoPE

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.training import attention_implementation
+from thinbit.compat.transformers import attention_implementation
 from thinbit.kernels.quantize.training_operands import GROUP
 from thinbit.models.decoder import Block, RMSNorm, UnsupportedError
 from thinbit.models.reading import read_block

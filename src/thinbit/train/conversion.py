@@ -15,7 +15,7 @@ from thinbit.models.families import FAMILIES, is_block, is_language_model
 from thinbit.nn.convert import keep_calls, release_calls
 from thinbit.nn.patch import Owner, owner_of, patch, unpatch
 from thinbit.nn.plan import Layer, Plan, describe_site
-from thinbit.nn.sites import ADAPTER, IN_TRAINING, Site, find_sites, is_linear, unwrap
+from thinbit.nn.sites import Reason, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
 from thinbit.nn.stock import has_replaced_forward, is_converted
 from thinbit.train import attention, block, loss, weight_cache
@@ -128,7 +128,7 @@ def _reasons_to_stay(model: nn.Module, sites: list[Site], recipe: Recipe | None)
         heads.add(last.owner)
 
     def reason(site: Site) -> str | None:
-        if site.reason not in (None, IN_TRAINING, ADAPTER):
+        if site.reason not in (None, Reason.IN_TRAINING, Reason.ADAPTER):
             return site.reason
         if site.stacks:
             return f"{type(site.owner).__name__} is not a linear layer"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.training import local_shard
+from thinbit.compat.tensors import local_shard
 from thinbit.errors import ThinbitError
 from thinbit.kernels.quantize.training_operands import AmaxHistory
 from thinbit.nn.patch import warn

@@ -12,7 +12,7 @@ from support import tiny
 from sweeps import LLAMA, blocks, squares
 from torch.utils.flop_counter import FlopCounterMode
 
-from thinbit.compat.training import passed_recompile_limit
+from thinbit.compat.compiler import passed_recompile_limit
 from thinbit.models.presets import find_config, instantiate
 from thinbit.train.sharding import stacks
 from thinbit.train.sweep import gemms, survey

@@ -183,15 +183,17 @@ def test_the_results_say_where_the_time_went(device):
     assert list(tune(micro_batches=8, products=False).to_dict()["stage_seconds"]) == ["start", "trials"]
 
 
-def test_a_file_of_the_first_layout_resumes_and_other_training_code_does_not(device, tmp_path):
+def test_a_file_of_the_first_layout_resumes_and_says_that_another_version_timed_it(device, tmp_path):
     device.key = {"device": "scripted", "thinbit": "0.1.0+9247b276", "model": "a", "step": "dropped since"}
     options = {"micro_batches": 64, "contexts": 1024, "precisions": "bf16", "out": tmp_path}
     device.killed = {Point("bf16", 1024, 64)}
     tune(**options)
     device.key = {"device": "scripted", "thinbit": "0.1.0", "model": "a", "training code": "a"}
-    assert tune(**options).to_dict()["resumed"] == 1
-    device.key["training code"] = "b"
-    with pytest.raises(ThinbitError, match="differ in training code"):
+    upgraded = tune(**options)
+    assert upgraded.to_dict()["resumed"] == 1 and "Another version of thinbit" in str(upgraded)
+    assert "Another version" not in str(tune(**options))
+    device.key["model"] = "b"
+    with pytest.raises(ThinbitError, match="differ in model"):
         tune(**options)
 
 

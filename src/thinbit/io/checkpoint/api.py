@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.compat.diffusers import SOURCE
+from thinbit.errors import ThinbitError, explained
 from thinbit.files import StrPath, as_path, replacing_folder
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import model_folder, pipeline_folder, writers
@@ -28,13 +29,19 @@ def save(model: Any, path: StrPath, *, tokenizer: Any = None, format: str = "thi
     `format="compressed-tensors"` writes a model of transformers for vLLM, SGLang and transformers to open without
     thinbit. Layers that this format cannot hold are refused by name.
     """
+    for note in write(model, as_path(path), tokenizer, format):
+        warnings.warn(f"thinbit: {note}", stacklevel=2)
+
+
+def write(model: Any, folder: Path, tokenizer: Any, format: str) -> list[str]:
+    """As `save`. Returns what the user should be told."""
     exported = writers.checked_format(format) != writers.OWN
     if is_pipeline(model) and exported:
         raise ThinbitError(f"format: {format} holds models of transformers, not pipelines. Leave it out.")
     if is_pipeline(model):
-        _save_pipeline(model, as_path(path), tokenizer)
-        return
-    model, folder = unwrap(model), as_path(path)
+        _save_pipeline(model, folder, tokenizer)
+        return []
+    model = unwrap(model)
     folders.check_output(folder)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ThinbitError(f"tokenizer: expected a Hugging Face tokenizer, got {type(tokenizer).__name__}.")
@@ -52,10 +59,10 @@ def save(model: Any, path: StrPath, *, tokenizer: Any = None, format: str = "thi
         elif source:
             huggingface.copy_tokenizer(source, new)
         folders.write_manifest(new, fields)
-    for note in export.writer.notes if export else ():
-        warnings.warn(f"thinbit: {note}", stacklevel=2)
+    notes = list(export.writer.notes) if export else []
     if source and getattr(model, "main_input_name", "") == "input_ids" and not huggingface.has_tokenizer(folder):
-        warnings.warn(f"{folder} has no tokenizer, since none was found in '{source}'. Pass tokenizer=.", stacklevel=2)
+        notes.append(f"{folder} has no tokenizer, since none was found in '{source}'. Pass tokenizer=.")
+    return notes
 
 
 def load(path: StrPath, model: torch.nn.Module | None = None, *, device: str | torch.device | None = None) -> Any:
@@ -89,22 +96,17 @@ def _save_pipeline(pipeline: Any, folder: Path, tokenizer: Any) -> None:
     folders.check_output(folder)
     if tokenizer is not None:
         raise ThinbitError("tokenizer: a pipeline is saved with its own. Leave it out, or set pipeline.tokenizer.")
-    source = original(str(pipeline.config.get("_name_or_path") or ""))
+    source = original(str(pipeline.config.get(SOURCE) or ""))
     with replacing(folder) as new:
         folders.write_manifest(new, {"source": source} | pipeline_folder.write(pipeline, new))
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    try:
-        with replacing_folder(folder) as new:
-            yield new
-            folders.check_output(folder)  # again: writing a large model takes a while
-    except OSError as error:
-        raise ThinbitError(
-            f"{folder}: cannot be written ({first_line(error)}). Nothing was changed. Free some space, or choose "
-            "another folder."
-        ) from error
+    advice = "Nothing was changed. Free some space, or choose another folder."
+    with explained(f"{folder}: cannot be written", advice, OSError), replacing_folder(folder) as new:
+        yield new
+        folders.check_output(folder)  # again: writing a large model takes a while
 
 
 def original(source: str) -> str | None:

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from thinbit.compat.modules import non_persistent_buffers, own_buffers, own_parameters
+from thinbit.compat.transformers import from_config
 from thinbit.errors import ThinbitError
 from thinbit.files import write_json
 from thinbit.formats.cutting import cut_rows
@@ -73,8 +74,7 @@ class Export:
 
 def outline_of(model: Any) -> Any:
     """The float model that its config builds, on the meta device."""
-    with torch.device("meta"):
-        return type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    return from_config(type(model), copy.deepcopy(model.config), dtype=model.dtype)
 
 
 def _quantized_layers(model: Any) -> dict[str, tuple[Scheme, list[Read]]]:
@@ -104,11 +104,8 @@ def _float_tensors(model: Any) -> dict[str, Tensor]:
     fused = {module.product.layer for module in model.modules() if isinstance(module, Slice)}
     tensors = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        own = {} if module in fused else {**module._parameters, **module._buffers}
-        left_out = {
-            *module._non_persistent_buffers_set,
-            *(module._shared.names if isinstance(module, Quantized) else ()),
-        }
+        own = {} if module in fused else {**own_parameters(module), **own_buffers(module)}
+        left_out = {*non_persistent_buffers(module), *(module.part_names if isinstance(module, Quantized) else ())}
         if isinstance(module, Slice):
             own = {
                 "bias": module.bias,

@@ -14,7 +14,7 @@ from thinbit.io.folder import weight_files
 from thinbit.io.foreign import compressed, floats, gptq
 from thinbit.io.foreign.packed import Packed, lacking
 from thinbit.io.hub import huggingface
-from thinbit.io.hub.names import Rearranged
+from thinbit.io.hub.names import NotStreamable
 from thinbit.io.hub.source import Source, key_of
 from thinbit.io.shards import Shards
 from thinbit.nn.sites import Site, find_sites
@@ -56,7 +56,7 @@ def read(folder: Path, config: Mapping[str, Any] | None, device: torch.device) -
         if config and not source.packed:
             raise ThinbitError(f"{folder}: its config says {method}, but no tensor is stored that way. Check both.")
         return model, _tensors(source, device)
-    except Rearranged as error:
+    except NotStreamable as error:
         raise ThinbitError(f"{error}, which thinbit cannot do in a quantized checkpoint.") from error
     except (KeyError, TypeError, AttributeError, ZeroDivisionError, ValueError) as error:
         raise ThinbitError(

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, located
 from thinbit.files import write_json
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import importing
 from thinbit.io.checkpoint.restore import check_fit, restore, whole_state
 from thinbit.io.hub import classes, diffusers_model, huggingface
 from thinbit.io.hub.ties import untie
+from thinbit.io.shards import Shards
 from thinbit.nn.experts import is_marker
 from thinbit.nn.layers import Quantized
 from thinbit.nn.plan import ATTRIBUTE, Plan
@@ -75,7 +76,7 @@ def read(folder: Path, manifest: Mapping[str, Any], model: nn.Module | None, dev
         built, tensors = importing.read(folder, foreign, device)
         model, manifest = built if model is None else model, {}
     else:
-        tensors = folders.read_tensors(folder, device)
+        tensors = {name: tensor.to(device) for name, tensor in Shards(folders.weight_files(folder)).items()}
         if not manifest and not any(map(is_record, tensors.values())):
             raise ThinbitError(f"{folder}: not a thinbit checkpoint. Load it with its own library, then quantize it.")
         if model is None:
@@ -114,10 +115,8 @@ def fill(
         state = huggingface.with_current_names(model, state)
     if built:
         untie(model, state)
-    try:
+    with located(folder):
         restore(model, state, keep_dtypes=keep_dtypes)
-    except ThinbitError as error:
-        raise ThinbitError(f"{folder}: {error}") from error
     setattr(model, ATTRIBUTE, plan)
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.compat.diffusers import SOURCE, components_of
+from thinbit.errors import ThinbitError, explained, first_line, located
 from thinbit.files import json_bytes
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import model_folder
-from thinbit.io.checkpoint.restore import ADVICE
+from thinbit.io.checkpoint.restore import MismatchError
 from thinbit.io.hub import classes
-from thinbit.io.hub.pipeline_parts import Parts, arguments_of, components_of, read_weightless
+from thinbit.io.hub.pipeline_parts import Parts, arguments_of, read_weightless
 from thinbit.nn.sites import unwrap
 
 ONE_BY_ONE = "save its models one by one, as in thinbit.save(pipeline.transformer, path)"
@@ -38,10 +39,8 @@ def write(pipeline: Any, folder: Path) -> dict[str, Any]:
         if not isinstance(component, nn.Module):
             folders.write_pretrained(component, folder / key)
             continue
-        try:
+        with located(key):
             _write_model(component, folder / key)
-        except ThinbitError as error:
-            raise ThinbitError(f"{key}: {error}") from error
     details = {"class": type(pipeline).__name__, "components": names, "settings": settings}
     return {"transformers": None, "aliases": {}, "pipeline": details}
 
@@ -54,7 +53,7 @@ def read(folder: Path, manifest: Mapping[str, Any], device: torch.device) -> Any
     _check_files(folder, manifest["files"], parts)
     components = {key: _read_component(kind, folder / key, device) for key, kind in parts.components.items()}
     pipeline = parts.assemble(folder, components)
-    pipeline.register_to_config(_name_or_path=str(folder))
+    pipeline.register_to_config(**{SOURCE: str(folder)})
     return pipeline
 
 
@@ -68,10 +67,8 @@ def _take_apart(pipeline: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         elif key in pipeline.config:
             # diffusers writes (None, None) into the config for a component that is None.
             settings[key] = None if pipeline.config[key] == (None, None) else pipeline.config[key]
-            try:
+            with explained(f"{key}: cannot be written as JSON", "Correct it.", TypeError, ValueError):
                 json_bytes(settings[key])
-            except (TypeError, ValueError) as error:
-                raise ThinbitError(f"{key}: cannot be written as JSON ({first_line(error)}). Correct it.") from error
     return components, settings
 
 
@@ -98,14 +95,14 @@ def _write_model(model: nn.Module, folder: Path) -> None:
     fields = model_folder.write_config(model, folder)
     try:
         model_folder.check_buildable(folder, fields, tensors)
-    except ThinbitError as error:
-        if cause := error.__cause__:
-            raise ThinbitError(f"its config does not build it ({first_line(cause)}). Instead, {ONE_BY_ONE}.") from cause
-        fault = str(error).removeprefix(f"{folder}: ")
+    except MismatchError as error:
         raise ThinbitError(
-            f"differs from what its config builds, at '{fault.partition(':')[0]}', so it could not be loaded. Unload "
-            f"any LoRA or adapter and undo fuse_qkv_projections, or {ONE_BY_ONE}."
+            f"differs from what its config builds, at '{error.name}', so it could not be loaded. Unload any LoRA or "
+            f"adapter and undo fuse_qkv_projections, or {ONE_BY_ONE}."
         ) from error
+    except ThinbitError as error:
+        cause = first_line(error.__cause__ or error)
+        raise ThinbitError(f"its config does not build it ({cause}). Instead, {ONE_BY_ONE}.") from error
     folders.write_manifest(folder, {"source": None} | fields | model_folder.write_weights(model, tensors, folder))
 
 
@@ -135,4 +132,6 @@ def _read_component(kind: Any, folder: Path, device: torch.device) -> Any:
     try:
         return model_folder.read(folder, manifest, None, device)
     except ThinbitError as error:
-        raise ThinbitError(str(error).replace(ADVICE, "Save the pipeline again.")) from error.__cause__
+        if isinstance(cause := error.__cause__, MismatchError):
+            raise ThinbitError(f"{folder}: {cause.name}: {cause.fault}. Save the pipeline again.") from cause
+        raise

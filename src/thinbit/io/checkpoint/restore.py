@@ -17,10 +17,21 @@ from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fusing
 from thinbit.nn.layers import Stored
 from thinbit.nn.record import Record, is_record, read_record
-from thinbit.nn.sites import ADAPTER, LONE_TABLE, Site, find_sites
+from thinbit.nn.sites import Reason, Site, find_sites
 from thinbit.nn.slices import is_marker
 
 ADVICE = "Build the architecture that it was saved from, and use thinbit.load(path, model)."
+
+
+class MismatchError(ThinbitError):
+    """The model and the checkpoint disagree about the tensor or layer `name`."""
+
+    def __init__(self, name: str, fault: str) -> None:
+        super().__init__(name, fault)
+        self.name, self.fault = name, fault
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.fault}. {ADVICE}"
 
 
 def whole_state(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Tensor]:
@@ -89,7 +100,7 @@ def _match(
 ) -> tuple[dict[Site, list[tuple[Record, Encoded]]], dict[str, Tensor]]:
     """Takes the quantized weights out of `tensors`. Returns them, and the model's tensors that the rest are for."""
     for first, second, *_ in kept_apart(model, tensors):
-        raise ThinbitError(f"{second[0]}: is tied to {first[0]} in the model, but not in the checkpoint. {ADVICE}")
+        raise MismatchError(second[0], f"is tied to {first[0]} in the model, but not in the checkpoint")
     expected = whole_state(model, keep_vars=True)
     for state in (expected, tensors):
         for name in [name for name, tensor in state.items() if experts.is_marker(tensor)]:
@@ -130,10 +141,10 @@ def _read_site(site: Site, reason: str | None, tensors: Mapping[str, Tensor]) ->
         return None
     if site.quantized and site.weight.is_meta:
         raise ThinbitError(f"{site.label}: is quantized, but on the meta device. Load it into a float model.")
-    obstacle = None if reason in (LONE_TABLE, ADAPTER) else reason
+    obstacle = None if reason in (Reason.LONE_TABLE, Reason.ADAPTER) else reason
     if obstacle or record.shape != site.shape:
         fault = obstacle or f"its shape is {site.shape}"
-        raise ThinbitError(f"{site.label}: the checkpoint has {record.scheme} {record.shape}, but {fault}. {ADVICE}")
+        raise MismatchError(site.label, f"the checkpoint has {record.scheme} {record.shape}, but {fault}")
     weight = record.read_weight(tensors, _prefix(site.name))
     return None if site.quantized else (record, weight)
 
@@ -149,17 +160,15 @@ def _share_tied(expected: Mapping[str, Tensor], tensors: dict[str, Tensor]) -> N
 def _check(expected: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in expected.items():
         if name not in tensors:
-            raise ThinbitError(f"{name}: the model has this tensor, but the checkpoint does not. {ADVICE}")
+            raise MismatchError(name, "the model has this tensor, but the checkpoint does not")
         found = tensors[name]
         if is_record(tensor) and is_record(found) and is_marker(tensor) == is_marker(found):
             continue
         if found.shape != tensor.shape or found.is_floating_point() != tensor.is_floating_point():
-            raise ThinbitError(
-                f"{name}: is {tensor.dtype} {tuple(tensor.shape)} in the model, but {found.dtype} "
-                f"{tuple(found.shape)} in the checkpoint. {ADVICE}"
-            )
+            ours, theirs = (f"{each.dtype} {tuple(each.shape)}" for each in (tensor, found))
+            raise MismatchError(name, f"is {ours} in the model, but {theirs} in the checkpoint")
     for name in sorted(tensors.keys() - expected.keys()):
-        raise ThinbitError(f"{name}: the checkpoint has this tensor, but the model does not. {ADVICE}")
+        raise MismatchError(name, "the checkpoint has this tensor, but the model does not")
 
 
 def _as_parameters(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import explained
 
 Bases = Mapping[str, Sequence[str]]
 """For each library, the names of the base classes that are allowed."""
@@ -23,12 +23,8 @@ COMPONENTS: Bases = {library: (*MODELS[library], *WEIGHTLESS[library]) for libra
 
 
 def import_diffusers(place: object) -> Any:
-    try:
+    with explained(f"{place}: needs diffusers", "Install it: pip install 'thinbit[diffusion]'", ImportError):
         return importlib.import_module("diffusers")
-    except ImportError as error:
-        raise ThinbitError(
-            f"{place}: needs diffusers ({first_line(error)}). Install it: pip install 'thinbit[diffusion]'"
-        ) from error
 
 
 def derives(kind: type, bases: Bases) -> bool:

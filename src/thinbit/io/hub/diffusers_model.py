@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.compat.diffusers import CLASS_NAME
+from thinbit.compat.modules import own_buffers, own_parameters
+from thinbit.errors import ThinbitError, explained
 from thinbit.files import read_json
 from thinbit.io.hub import classes
 from thinbit.io.hub.huggingface import CONFIG, computed_buffers
@@ -22,10 +24,8 @@ def is_buildable(model: nn.Module) -> bool:
 
 def write_config(model: Any, folder: Path) -> dict[str, Any]:
     """Returns what `empty_model` needs beyond the config."""
-    try:
+    with explained("config: cannot be written as JSON", "Correct it.", TypeError, ValueError):
         model.to_json_file(folder / CONFIG)
-    except (TypeError, ValueError) as error:
-        raise ThinbitError(f"config: cannot be written as JSON ({first_line(error)}). Correct it.") from error
     return {"class": type(model).__name__}
 
 
@@ -44,15 +44,11 @@ def empty_model(folder: Path, details: Mapping[str, Any], buffers: Mapping[str, 
             f"{folder}: {name!r} is not a model of the installed diffusers. Upgrade it, or use "
             "thinbit.load(path, model)."
         )
-    if not isinstance(config, dict) or config.get("_class_name") != name:
+    if not isinstance(config, dict) or config.get(CLASS_NAME) != name:
         raise ThinbitError(f"{folder / CONFIG}: is not the config of a {name}. Save the model again.")
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), _EmptyOnMeta():
-            model: nn.Module = kind.from_config(config)
-    except Exception as error:
-        raise ThinbitError(
-            f"{folder}: its config cannot be used ({first_line(error)}). Save the model again."
-        ) from error
+    failure = explained(f"{folder}: its config cannot be used", "Save the model again.")
+    with failure, torch.random.fork_rng(devices=[]), torch.device("cpu"), _EmptyOnMeta():
+        model: nn.Module = kind.from_config(config)
     _drop_values(model)
     _set_buffers(folder, model, buffers)
     return model.eval()
@@ -73,8 +69,8 @@ class _EmptyOnMeta(TorchFunctionMode):
 def _drop_values(model: nn.Module) -> None:
     """Of the few parameters that started from values, so that these too take the checkpoint's dtype and device."""
     empty = {p: nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters() if not p.is_meta}
-    for module in model.modules():
-        module._parameters.update({name: empty[p] for name, p in module._parameters.items() if p in empty})
+    for own in map(own_parameters, model.modules()):
+        own.update({name: empty[p] for name, p in own.items() if p in empty})
 
 
 def _set_buffers(folder: Path, model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
@@ -88,6 +84,6 @@ def _set_buffers(folder: Path, model: nn.Module, buffers: Mapping[str, Tensor]) 
                 f"{folder}: {path}: is {built.dtype} {tuple(built.shape)} in the model, but {stored.dtype} "
                 f"{tuple(stored.shape)} in the checkpoint. Save the model again."
             )
-        module._buffers[name] = stored
+        own_buffers(module)[name] = stored
     for path in spare:
         raise ThinbitError(f"{folder}: {path}: the model has no such buffer. Save the model again.")

@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.compat.modules import non_persistent_buffers, own_buffers
+from thinbit.compat.transformers import attention_implementation, float32_patterns, from_config
+from thinbit.errors import ThinbitError, explained
 from thinbit.files import read_json
 from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, WEIGHTS, has_safetensors
 from thinbit.io.hub import claims, names
@@ -60,7 +62,7 @@ def write_config(model: Any, folder: Path, quantization: Mapping[str, Any] | Non
     config.to_json_file(folder / CONFIG)
     if getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
-    attention = model.config._attn_implementation
+    attention = attention_implementation(model.config)
     return {
         "class": type(model).__name__ if _is_theirs(type(model)) else None,
         "attention": attention if attention in ("eager", "sdpa") else None,
@@ -92,9 +94,9 @@ def download(repository: str) -> Path:
 def computed_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """The buffers that a `state_dict` leaves out, as (dotted name, module, own name, tensor)."""
     for path, module in model.named_modules():
-        for name in sorted(module._non_persistent_buffers_set):
-            ours = isinstance(module, Quantized) and name == "_like"
-            if (buffer := module._buffers.get(name)) is not None and not ours:
+        for name in sorted(non_persistent_buffers(module)):
+            buffer = own_buffers(module).get(name)
+            if buffer is not None and not (isinstance(module, Quantized) and buffer is module.like):
                 yield f"{path}.{name}".lstrip("."), module, name, buffer
 
 
@@ -116,7 +118,7 @@ def change_dtype(model: nn.Module, dtype: torch.dtype) -> None:
         model.to(dtype)
         for _, module, name, buffer in buffers:
             if buffer.dtype == torch.float32:
-                module._buffers[name] = buffer
+                own_buffers(module)[name] = buffer
 
 
 def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = False, dtype: Any = None) -> Any:
@@ -124,7 +126,7 @@ def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = Fa
     import transformers
 
     claims.check_counts(folder / CONFIG)
-    try:
+    with explained(f"{folder}: its config cannot be used", "Save the model again."):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for each in (config, config.get_text_config(decoder=True)) if float_config else ():
             vars(each).pop("quantization_config", None)
@@ -134,20 +136,13 @@ def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = Fa
             raise ThinbitError(f"{folder}: its model class is not in transformers. Use thinbit.load(path, model).")
         attention = details.get("attention") if details.get("attention") in ("eager", "sdpa") else None
         dtype = dtype or config.dtype or (torch.bfloat16 if float_config else torch.float32)
-        with torch.device("meta"):
-            model = kind._from_config(config, attn_implementation=attention, dtype=dtype)
+        model = from_config(kind, config, attn_implementation=attention, dtype=dtype)
         if (folder / GENERATION_CONFIG).is_file() and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         elif model.can_generate():  # older models keep these settings in their config, which drops them
             known = vars(transformers.GenerationConfig()).keys()
             settings = {key: value for key, value in read_json(folder / CONFIG).items() if key in known}
             vars(model.generation_config).update(settings)
-    except ThinbitError:
-        raise
-    except Exception as error:
-        raise ThinbitError(
-            f"{folder}: its config cannot be used ({first_line(error)}). Save the model again."
-        ) from error
     claims.check_sizes(folder, model)
     keep_in_float32(model, dtype)
     return model
@@ -155,8 +150,7 @@ def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = Fa
 
 def keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     """The tensors that `from_pretrained` would not narrow, for a model on the meta device."""
-    always, in_float16 = (getattr(model, f"_keep_in_fp32_modules{end}", None) or () for end in ("_strict", ""))
-    patterns = [*(always if dtype.itemsize == 2 else ()), *(in_float16 if dtype == torch.float16 else ())]
+    patterns = float32_patterns(model, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns):
             tensor.data = tensor.data.float()
@@ -179,12 +173,12 @@ def empty_model(
 def compute_buffers(model: Any, buffers: Mapping[str, Tensor], device: torch.device) -> None:
     """For a model on the meta device. The stored `buffers` take the place of the computed ones."""
     for _, module, name, buffer in computed_buffers(model):
-        module._buffers[name] = torch.zeros_like(buffer, device=device)
+        own_buffers(module)[name] = torch.zeros_like(buffer, device=device)
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()  # computes the buffers, and costs nothing for parameters on meta
     for path, module, name, buffer in computed_buffers(model):
         if path in buffers and buffers[path].shape == buffer.shape:
-            module._buffers[name] = buffers[path]
+            own_buffers(module)[name] = buffers[path]
 
 
 def with_current_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -13,8 +13,8 @@ from thinbit.errors import ThinbitError
 EXPERT = re.compile(r"(?<=\.)\d+(?=\.[^.]+\.weight$)")
 
 
-class Rearranged(ThinbitError):
-    """transformers does more to a tensor than rename it or stack it."""
+class NotStreamable(ThinbitError):
+    """A checkpoint cannot be read weight by weight, as when transformers rearranges a tensor while loading it."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def place(model: Any, keys: Iterable[str], *, strict: bool = True) -> tuple[dict
             if number is None or steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
                 if not strict:
                     continue
-                raise Rearranged(f"{key}: transformers rearranges this tensor as it loads it")
+                raise NotStreamable(f"{key}: transformers rearranges this tensor as it loads it")
             found = by_pattern.setdefault(name, {each: {} for each in converter.source_patterns})
             found[pattern][int(number[0])] = key
     for name, found in by_pattern.items():

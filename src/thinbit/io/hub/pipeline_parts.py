@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.compat.diffusers import CLASS_NAME, components_of
+from thinbit.errors import ThinbitError, explained, first_line
 from thinbit.files import read_json
 from thinbit.io.hub import classes
 
@@ -30,13 +31,9 @@ class Parts:
         return cls(kind, {key: _component_class(place, key, entry) for key, entry in components.items()}, {**settings})
 
     def assemble(self, place: object, components: Mapping[str, Any]) -> Any:
-        try:
+        advice = "Check that they belong together."
+        with explained(f"{place}: its components do not make a {self.kind.__name__}", advice):
             return self.kind(**components, **self.settings)
-        except Exception as error:
-            raise ThinbitError(
-                f"{place}: its components do not make a {self.kind.__name__} ({first_line(error)}). Check that they "
-                "belong together."
-            ) from error
 
 
 def is_pipeline(value: object) -> bool:
@@ -58,17 +55,12 @@ def arguments_of(kind: Any) -> list[str]:
     return list(inspect.signature(kind.__init__).parameters)[1:]
 
 
-def components_of(kind: Any) -> list[str]:
-    """The arguments without a default, and those that the class calls optional components."""
-    return list(kind._get_signature_keys(kind)[0])
-
-
 def read_weightless(kind: Any, folder: Path) -> Any:
     """A scheduler, a tokenizer or a preprocessor."""
     try:
         if hasattr(kind, "from_config"):  # its from_pretrained takes a string in the file for a name on the hub
             config = read_json(folder / kind.config_name)
-            if not isinstance(config, dict) or "_class_name" not in config:
+            if not isinstance(config, dict) or CLASS_NAME not in config:
                 raise ValueError(f"{kind.config_name} is not a config")
             return kind.from_config(config)
         return kind.from_pretrained(str(folder), local_files_only=True, trust_remote_code=False)

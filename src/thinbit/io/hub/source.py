@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.compat.transformers import IGNORED_MISSING, IGNORED_SPARE
 from thinbit.errors import ThinbitError
 from thinbit.formats.cutting import join_rows
 from thinbit.formats.encoded import Encoded
@@ -35,11 +36,11 @@ class Source:
         untie(model, _Placed(self))
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         stored = {id(self.state[name]): name for name in self.placed}
-        ignored = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+        ignored = getattr(model, IGNORED_MISSING, None) or ()
         for name, tensor in self.state.items():
             if id(tensor) not in stored:
                 if any(re.search(pattern, name) for pattern in ignored):
-                    raise names.Rearranged(f"{name}: transformers computes this tensor as it loads")
+                    raise names.NotStreamable(f"{name}: transformers computes this tensor as it loads")
                 raise ThinbitError(f"{folder}: lacks the tensor {name}, which {type(model).__name__} needs. {ADVICE}")
             self.placed.setdefault(name, self.placed[stored[id(tensor)]])
             self._check_shapes(name)
@@ -113,7 +114,7 @@ class Source:
 
     def _check_spare(self, keys: list[str]) -> None:
         """In a float checkpoint spare heads are usual, but spare layers are not."""
-        ignored = (*COMPUTED, *(getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()))
+        ignored = (*COMPUTED, *(getattr(self.model, IGNORED_SPARE, None) or ()))
         kinds = {re.sub(r"\d+", "", key) for pieces in self.placed.values() for key in pieces.keys[0]}
         for key in keys:
             if any(re.search(pattern, key) for pattern in ignored):

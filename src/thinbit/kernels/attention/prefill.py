@@ -5,7 +5,7 @@ import functools
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
-from thinbit.compat.attention import causal_flash_attention
+from thinbit.compat.aten import causal_flash_attention
 from thinbit.kernels.attention.kv_heads import THREADS, Heads, LayerCache
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source

@@ -48,15 +48,9 @@ def _store(matrix: tl.tensor, values: tl.tensor, r: tl.tensor, rows: tl.tensor, 
 
 @triton.jit
 def _load_rope(
-    matrix: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    r: tl.tensor,
-    rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    SIZE: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tl.tensor:
+    matrix: tl.tensor, cos: tl.tensor, sin: tl.tensor, r: tl.tensor, rows: tl.tensor,
+    STRIDE: tl.constexpr, SIZE: tl.constexpr, EVEN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     c, x = tl.arange(0, SIZE)[None, :], _load(matrix, r, rows, STRIDE, SIZE, EVEN)
     partners = tl.load(matrix + r[:, None] * STRIDE + (c + SIZE // 2) % SIZE, (r < rows)[:, None], 0).to(tl.float32)
     sines = _load(sin, r, rows, SIZE, SIZE, EVEN).to(tl.float32) * tl.where(c < SIZE // 2, -1.0, 1.0)
@@ -76,23 +70,16 @@ def _rope_backward(grad: tl.tensor, cos: tl.tensor, sin: tl.tensor, r: tl.tensor
 
 @triton.jit
 def _load_kv(
-    keys: tl.tensor,
-    values: tl.tensor,
-    start: tl.tensor,
-    rows: tl.tensor,
-    KEY_STRIDE: tl.constexpr,
-    VALUE_STRIDE: tl.constexpr,
-    KEYS: tl.constexpr,
-    SIZE: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tl.tuple:
+    keys: tl.tensor, values: tl.tensor, start: tl.tensor, rows: tl.tensor,
+    KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, EVEN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     c = start + tl.arange(0, KEYS)
     return _load(keys, c, rows, KEY_STRIDE, SIZE, EVEN), _load(values, c, rows, VALUE_STRIDE, SIZE, EVEN)
 
 
 @triton.jit
 def _causal(scores: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
-    """The first key is OFFSET offsets after the first query."""
+    """The first key is OFFSET positions after the first query."""
     seen = OFFSET + tl.arange(0, scores.shape[1])[None, :] <= tl.arange(0, scores.shape[0])[:, None]
     return tl.where(seen, scores, float("-inf"))
 
@@ -107,16 +94,9 @@ def _online_softmax(scores: tl.tensor, v: tl.tensor, state: tl.tuple, FACTOR: tl
 
 @triton.jit
 def _add_query_gradient(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    grad: tl.tensor,
-    row_lse: tl.tensor,
-    delta: tl.tensor,
-    acc: tl.tensor,
-    FACTOR: tl.constexpr,
-    OFFSET: tl.constexpr,
-) -> tl.tensor:
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, row_lse: tl.tensor, delta: tl.tensor, acc: tl.tensor,
+    FACTOR: tl.constexpr, OFFSET: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     scores, grad_p = tl.dot(q, tl.trans(k)), tl.dot(grad, tl.trans(v))
     if OFFSET is not None:
         scores = _causal(scores, OFFSET)
@@ -126,22 +106,10 @@ def _add_query_gradient(
 
 @triton.jit(do_not_specialize=["rows"])
 def attend(
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    rows: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    SCALE: tl.constexpr,
-    ANGLE_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> None:
+    qkv: tl.tensor, keys: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, lse: tl.tensor, rows: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, ANGLE_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, EVEN: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes a tile of one head's queries. Those with the most keys go first."""
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     head = tl.program_id(0) % HEADS
@@ -172,26 +140,11 @@ def attend(
 
 @triton.jit(do_not_specialize=["rows"])
 def query_gradient(
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    grad: tl.tensor,
-    queries: tl.tensor,
-    deltas: tl.tensor,
-    grad_qkv: tl.tensor,
-    rows: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    SCALE: tl.constexpr,
-    ANGLE_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> None:
+    qkv: tl.tensor, keys: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, lse: tl.tensor, grad: tl.tensor,
+    queries: tl.tensor, deltas: tl.tensor, grad_qkv: tl.tensor, rows: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, ANGLE_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, EVEN: tl.constexpr,
+) -> None:  # fmt: skip
     """Split as `attend` is. For `key_gradient`, it also stores the rotated `queries` and `deltas` = out . grad."""
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     head = tl.program_id(0) % HEADS
@@ -221,25 +174,11 @@ def query_gradient(
 
 @triton.jit(do_not_specialize=["rows"])
 def key_gradient(
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    lse: tl.tensor,
-    grad: tl.tensor,
-    queries: tl.tensor,
-    deltas: tl.tensor,
-    grad_qkv: tl.tensor,
-    rows: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    SCALE: tl.constexpr,
-    ANGLE_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> None:
+    qkv: tl.tensor, keys: tl.tensor, cos: tl.tensor, sin: tl.tensor, lse: tl.tensor, grad: tl.tensor,
+    queries: tl.tensor, deltas: tl.tensor, grad_qkv: tl.tensor, rows: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, ANGLE_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, EVEN: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes a tile of one head's keys and values, against all the queries that share them."""
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     GROUP: tl.constexpr = HEADS // KV_HEADS

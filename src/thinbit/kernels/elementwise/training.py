@@ -14,15 +14,9 @@ from thinbit.kernels.gemm.triton.launch import RESIDENT_PROGRAMS, launch
 
 @triton.jit
 def add_rms_norm(
-    hidden: tl.tensor,
-    branch: tl.tensor,
-    total: tl.tensor,
-    normed: tl.tensor,
-    rstd: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EPSILON: tl.constexpr,
-) -> None:
+    hidden: tl.tensor, branch: tl.tensor, total: tl.tensor, normed: tl.tensor, rstd: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EPSILON: tl.constexpr,
+) -> None:  # fmt: skip
     row, c = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     offsets, mask = row * WIDTH + c, c < WIDTH
     x = tl.load(hidden + offsets, mask, 0)
@@ -38,17 +32,10 @@ def add_rms_norm(
 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_gradients(
-    grad: tl.tensor,
-    normed: tl.tensor,
-    rstd: tl.tensor,
-    weight: tl.tensor,
-    grad_residual: tl.tensor,
-    grad_hidden: tl.tensor,
-    partial_grad_weight: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+    grad: tl.tensor, normed: tl.tensor, rstd: tl.tensor, weight: tl.tensor, grad_residual: tl.tensor,
+    grad_hidden: tl.tensor, partial_grad_weight: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Each program sums the weight's gradient over its own rows, so the result is deterministic."""
     c = tl.arange(0, BLOCK)
     mask, acc = c < WIDTH, tl.zeros([BLOCK], tl.float32)
@@ -67,16 +54,10 @@ def rms_norm_gradients(
 
 @triton.jit
 def _rope(
-    qkv: tl.tensor,
-    part: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    qkv: tl.tensor, part: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
     BACKWARD: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     source, target = (part, qkv) if BACKWARD else (qkv, part)
     heads, c = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     offsets, mask = heads * (2 * HALF) + c, (heads < HEADS) & (c < HALF)
@@ -93,20 +74,10 @@ def _rope(
 
 @triton.jit
 def rope_heads(
-    qkv: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_KV: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-    BACKWARD: tl.constexpr,
-) -> None:
+    qkv: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KV: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
     """The grid is the rows of `cos` by how often they repeat. `q` and `v` may be absent."""
     Q: tl.constexpr = HEADS * 2 * HALF
     KV: tl.constexpr = KV_HEADS * 2 * HALF
@@ -122,14 +93,9 @@ def rope_heads(
 
 @triton.jit
 def cross_entropy_rows(
-    logits: tl.tensor,
-    targets: tl.tensor,
-    losses: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    IGNORED: tl.constexpr,
-    LOSS_SCALE: tl.constexpr,
-) -> None:
+    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, IGNORED: tl.constexpr, LOSS_SCALE: tl.constexpr,
+) -> None:  # fmt: skip
     """Reads the row for its log-sum-exp, then again, from cache, to replace it with its gradient."""
     row = tl.program_id(0).to(tl.int64)
     logits, target = logits + row * WIDTH, tl.load(targets + row)

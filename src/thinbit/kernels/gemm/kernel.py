@@ -106,6 +106,9 @@ class Weight(NamedTuple):
     bias: Tensor | None
 
 
+JOINED_MULTIPLE = 64
+
+
 class Fusion(NamedTuple):
     """One launch that does more than `Run` does."""
 
@@ -113,7 +116,7 @@ class Fusion(NamedTuple):
     rows: int
     """Of each entry of the batch."""
     weights: int = 1
-    """Layers that share x. The problem's outputs count them all, each padded to a multiple of 64."""
+    """Layers that share x. The problem's outputs count them all, each padded to a JOINED_MULTIPLE."""
     batch: int = 1
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from thinbit.compat.training import scaled_mm
+from thinbit.compat.aten import scaled_mm
 from thinbit.kernels.quantize.training_operands import Operand
 from thinbit.kernels.quantize.training_reference import unscaled
 from thinbit.kernels.training_backend import why_emulated

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from thinbit.arithmetic import round_up
-from thinbit.compat.streams import raw_stream
+from thinbit.compat.aten import raw_stream
 from thinbit.kernels.jit import compiler
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.jit.structs import MAP_BYTES

@@ -12,22 +12,11 @@ ROWS = 32
 
 @triton.jit(do_not_specialize=["rows", "count", "lower_stride"])
 def round_tile(
-    targets: tl.tensor,
-    lower: tl.tensor,
-    columns: tl.tensor,
-    errors: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    kept: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    lower_stride: tl.tensor,
-    LARGEST: tl.constexpr,
-    SMALLEST_BINADE: tl.constexpr,
-    MANTISSA_BITS: tl.constexpr,
-    TILE: tl.constexpr,
+    targets: tl.tensor, lower: tl.tensor, columns: tl.tensor, errors: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    kept: tl.tensor, rows: tl.tensor, count: tl.tensor, lower_stride: tl.tensor,
+    LARGEST: tl.constexpr, SMALLEST_BINADE: tl.constexpr, MANTISSA_BITS: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """Bound by latency: each column waits for the one before. Rows are independent, so programs split them."""
     row, index = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TILE)
     inside = row < rows

@@ -39,17 +39,10 @@ TILES = {
 
 @triton.jit
 def _store_both(
-    rowwise: tl.tensor,
-    columnwise: tl.tensor,
-    values: tl.tuple,
-    exponent: tl.tensor,
-    r: tl.tensor,
-    c: tl.tensor,
+    rowwise: tl.tensor, columnwise: tl.tensor, values: tl.tuple, exponent: tl.tensor, r: tl.tensor, c: tl.tensor,
     rows: tl.tensor,
-    PARTS: tl.constexpr,
-    PADDED: tl.constexpr,
-    ELEMENT: tl.constexpr,
-) -> None:
+    PARTS: tl.constexpr, PADDED: tl.constexpr, ELEMENT: tl.constexpr,
+) -> None:  # fmt: skip
     """Each copy gets a conversion of its own: ptxas 12 corrupts fp8 codes that are stored both as words and as bytes.
 
     The grid is one program high, which the compiler cannot know.
@@ -66,28 +59,12 @@ def _store_both(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_per_tensor(
-    x: tl.tensor,
-    y: tl.tensor,
-    z: tl.tensor,
-    last_amax: tl.tensor,
-    amax: tl.tensor,
-    rowwise: tl.tensor,
-    columnwise: tl.tensor,
-    rowwise_scale: tl.tensor,
-    columnwise_scale: tl.tensor,
-    rows: tl.tensor,
-    PROLOGUE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PADDED: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    LARGEST_BITS: tl.constexpr,
-    LOWEST: tl.constexpr,
-    STEP: tl.constexpr,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, last_amax: tl.tensor, amax: tl.tensor, rowwise: tl.tensor,
+    columnwise: tl.tensor, rowwise_scale: tl.tensor, columnwise_scale: tl.tensor, rows: tl.tensor,
+    PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PADDED: tl.constexpr, ELEMENT: tl.constexpr, LARGEST_BITS: tl.constexpr, LOWEST: tl.constexpr, STEP: tl.constexpr,
     SECOND_PASS: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """The first pass quantizes with the scale of `last_amax`, and finds the true amax.
 
     The second writes the true scale, and repeats the work only if that differs.
@@ -115,18 +92,9 @@ def quantize_per_tensor(
 
 @triton.jit(do_not_specialize=["rows"])
 def find_amax(
-    x: tl.tensor,
-    y: tl.tensor,
-    z: tl.tensor,
-    row_amax: tl.tensor,
-    column_amax: tl.tensor,
-    rows: tl.tensor,
-    PROLOGUE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor, rows: tl.tensor,
+    PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
     values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE)
     if row_amax is not None:
@@ -140,26 +108,11 @@ def find_amax(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_per_row(
-    x: tl.tensor,
-    y: tl.tensor,
-    z: tl.tensor,
-    row_amax: tl.tensor,
-    column_amax: tl.tensor,
-    rowwise: tl.tensor,
-    columnwise: tl.tensor,
-    row_scales: tl.tensor,
-    column_scales: tl.tensor,
-    rows: tl.tensor,
-    PROLOGUE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PADDED: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    LARGEST_BITS: tl.constexpr,
-    LOWEST: tl.constexpr,
-) -> None:
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor, rowwise: tl.tensor,
+    columnwise: tl.tensor, row_scales: tl.tensor, column_scales: tl.tensor, rows: tl.tensor,
+    PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PADDED: tl.constexpr, ELEMENT: tl.constexpr, LARGEST_BITS: tl.constexpr, LOWEST: tl.constexpr,
+) -> None:  # fmt: skip
     """The tiles along the matrix's two edges also write the scales."""
     ROW_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     index, padded_rows = tl.program_id(0), (rows + 15) // 16 * 16
@@ -192,13 +145,9 @@ def _random_bits(offsets: tl.tensor, seed: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mx_values(
-    values: tl.tensor,
-    noise: tl.tensor,
-    AXIS: tl.constexpr,
-    LARGEST_BITS: tl.constexpr,
-    MANTISSA: tl.constexpr,
-    MIN_EXPONENT: tl.constexpr,
-) -> tl.tensor:
+    values: tl.tensor, noise: tl.tensor,
+    AXIS: tl.constexpr, LARGEST_BITS: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Quantizes and dequantizes in groups along AXIS. A tile is one group high."""
     if AXIS == 1:
         groups = tl.reshape(values, (values.shape[0], values.shape[1] // GROUP, GROUP))
@@ -223,22 +172,11 @@ def _mx_values(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_mx(
-    x: tl.tensor,
-    y: tl.tensor,
-    z: tl.tensor,
-    seed: tl.tensor,
-    rowwise: tl.tensor,
-    columnwise: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, seed: tl.tensor, rowwise: tl.tensor, columnwise: tl.tensor,
     rows: tl.tensor,
-    PROLOGUE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LARGEST_BITS: tl.constexpr,
-    MANTISSA: tl.constexpr,
-    MIN_EXPONENT: tl.constexpr,
-) -> None:
+    PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    LARGEST_BITS: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr,
+) -> None:  # fmt: skip
     r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
     values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE)
     mask = inside(r, c, rows, WIDTH)

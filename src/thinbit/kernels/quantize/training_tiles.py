@@ -62,16 +62,9 @@ def _saved_scales(
 
 @triton.jit
 def _save(
-    x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    index: tl.tensor,
-    r: tl.tensor,
-    c: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    PART: tl.constexpr,
-) -> None:
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, index: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, PART: tl.constexpr,
+) -> None:  # fmt: skip
     groups = tl.reshape(x, (x.shape[0], x.shape[1] // GROUP, GROUP))
     amax = tl.max(magnitudes(groups), 2)
     exponents = exponent_for(amax, E4M3_LARGEST_BITS, 1, -127)
@@ -84,15 +77,9 @@ def _save(
 
 @triton.jit
 def _load_saved(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    index: tl.tensor,
-    r: tl.tensor,
-    c: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    PART: tl.constexpr,
-) -> tl.tensor:
+    codes: tl.tensor, scales: tl.tensor, index: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, PART: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     x = _load(codes + PART * WIDTH, r, c, 2 * WIDTH, inside(r, c, rows, WIDTH))
     if scales is not None:
         pointers, mask = _saved_scales(scales, index, x, rows, WIDTH, PART)
@@ -103,16 +90,9 @@ def _load_saved(
 
 @triton.jit
 def apply_prologue(
-    x: tl.tensor,
-    y: tl.tensor,
-    z: tl.tensor,
-    index: tl.tensor,
-    r: tl.tensor,
-    c: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    PROLOGUE: tl.constexpr,
-) -> tl.tuple:
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, index: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, PROLOGUE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """The tile in float32. SwiGLU's gradient has a second, WIDTH columns further on; the others repeat the first.
 
     x, y and z are the prologue's inputs. SwiGLU has one, and writes its `saved` form to the others if it gets them.
@@ -141,14 +121,9 @@ def apply_prologue(
 
 @triton.jit
 def store_rowwise(
-    out: tl.tensor,
-    codes: tl.tensor,
-    r: tl.tensor,
-    c: tl.tensor,
-    padded_rows: tl.tensor,
-    PADDED: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> None:
+    out: tl.tensor, codes: tl.tensor, r: tl.tensor, c: tl.tensor, padded_rows: tl.tensor,
+    PADDED: tl.constexpr, PARTS: tl.constexpr,
+) -> None:  # fmt: skip
     pointers = out + r[:, None] * (PARTS * PADDED) + c[None, :]
     tl.store(pointers, codes.to(tl.uint8, bitcast=True), mask=inside(r, c, padded_rows, PADDED))
 

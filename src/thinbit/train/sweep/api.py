@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import explained
 from thinbit.files import StrPath, json_bytes
 from thinbit.train.sweep import settings as checks
 from thinbit.train.sweep import summary
@@ -47,15 +47,11 @@ class Sweep:
         """Uploads the results and the plot, and returns the commit's address. A new repository is private."""
         repo_id, kind = checks.repository(repo)
         files = [CommitOperationAdd(RESULTS, json_bytes(self.to_dict())), CommitOperationAdd(PLOT, plot(self._results))]
-        try:
+        advice = "Nothing is lost. Check the name, the network and your login (hf auth login), and try again."
+        with explained(f"{repo}: the upload failed", advice):
             hub = HfApi()
             repo_id = hub.create_repo(repo_id, repo_type=kind, private=True, exist_ok=True).repo_id
             return str(hub.create_commit(repo_id, files, repo_type=kind, commit_message="Add train-tune results"))
-        except Exception as error:
-            raise ThinbitError(
-                f"{repo}: the upload failed ({first_line(error)}). Nothing is lost. "
-                "Check the name, the network and your login (hf auth login), and try again."
-            ) from error
 
     def __repr__(self) -> str:
         return "\n".join(summary.lines(self._results))

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from thinbit.compat.training import PRETRAINED_PATH_ATTRIBUTES, attention_implementation
+from thinbit.compat.transformers import PRETRAINED_PATH_ATTRIBUTES, attention_implementation
 from thinbit.io.hub.huggingface import is_pretrained
 from thinbit.train.sweep.subject import Subject
 from thinbit.version import __version__

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.compat.training import scaled_mm
+from thinbit.compat.aten import scaled_mm
 from thinbit.errors import ThinbitError, first_line
 from thinbit.measure.timing import Call, microseconds
 from thinbit.train.sweep.subject import Subject

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
-from thinbit.compat.training import RECOMPILE_LIMIT
+from thinbit.compat.compiler import RECOMPILE_LIMIT
 from thinbit.train import sharding
 from thinbit.train.conversion import convert, is_emulated, is_fused
 from thinbit.train.recipes import PLAIN

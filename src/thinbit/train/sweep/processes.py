@@ -23,7 +23,7 @@ from typing import Any
 
 import cloudpickle
 
-from thinbit.errors import QUOTED_CHARACTERS, ThinbitError, first_line, is_out_of_memory, refusing
+from thinbit.errors import QUOTED_CHARACTERS, ThinbitError, explained, first_line, is_out_of_memory, refusing
 from thinbit.train.sweep import server
 from thinbit.train.sweep.results import Status
 
@@ -190,13 +190,9 @@ def _read(file: int, last_bytes: int = sys.maxsize) -> bytes:
 
 
 def _load_subject(file: int) -> Any:
-    try:
+    advice = "Put that module on sys.path, or define them in the script itself."
+    with explained("model: a new process cannot import its code, or the step's", advice, ImportError, AttributeError):
         return cloudpickle.loads(_read(file))
-    except (ImportError, AttributeError) as error:
-        raise ThinbitError(
-            f"model: a new process cannot import its code, or the step's ({first_line(error)}). "
-            "Put that module on sys.path, or define them in the script itself."
-        ) from error
 
 
 def _failure(error: BaseException) -> dict[str, str]:

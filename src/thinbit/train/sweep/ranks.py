@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import HashStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained
 
 POLL_SECONDS = 0.02
 ANSWER_SECONDS = 300.0
@@ -123,7 +123,5 @@ def process_group(group: str | None, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _store_errors() -> Iterator[None]:
-    try:
+    with explained("torchrun: its store cannot be reached", "Start again.", RuntimeError, ValueError):
         yield
-    except (RuntimeError, ValueError) as error:
-        raise ThinbitError(f"torchrun: its store cannot be reached ({first_line(error)}). Start again.") from error

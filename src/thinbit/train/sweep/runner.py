@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from thinbit.compat.training import DYNAMO_MODULE, INDUCTOR_PRELOADS
+from thinbit.compat.compiler import DYNAMO_MODULE, INDUCTOR_PRELOADS
 from thinbit.errors import ThinbitError
 from thinbit.train.sweep import ranks
 from thinbit.train.sweep.device import precompile_slots

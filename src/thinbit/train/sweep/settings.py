@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import ThinbitError, explained, located
 from thinbit.train.recipes import PLAIN, recipe_named
 from thinbit.train.sweep.ranks import local_rank_and_size
 
@@ -42,10 +42,8 @@ class Settings:
 
 def device_of(name: str | torch.device | None) -> torch.device:
     """Starts no CUDA context, whose memory the trials would lack. The first child finds out if the device works."""
-    try:
+    with explained(f"device: '{name}' is not a device", "Give cpu or cuda.", RuntimeError, TypeError):
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, TypeError) as error:
-        raise ThinbitError(f"device: '{name}' is not a device ({first_line(error)}). Give cpu or cuda.") from error
     if device.type not in MICRO_BATCHES:
         raise ThinbitError(f"device: trials run on cpu or cuda, not on {device.type}.")
     if device.type == "cpu":
@@ -90,10 +88,8 @@ def contexts_for(config: Any, given: Any, device_type: str) -> tuple[int, ...]:
 def precisions_of(values: Any) -> tuple[str, ...]:
     names = []
     for value in _items("precisions", values):
-        try:
+        with located("precisions"):
             recipe = recipe_named(value)
-        except ThinbitError as error:
-            raise ThinbitError(f"precisions: {error}") from error
         names.append(recipe.name if recipe else PLAIN)
     return tuple(dict.fromkeys(names))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import filelock
 
-from thinbit.errors import ThinbitError, check_version, first_line
+from thinbit.errors import ThinbitError, check_version, explained, first_line
 from thinbit.files import StrPath, as_path, check_writable, json_bytes, read_json, write_together
 from thinbit.train.sweep.plot import plot
 from thinbit.train.sweep.results import Results, Status, Trial, with_tuples
@@ -23,6 +23,8 @@ LOCK = ".tune_results.lock"
 ROWS = ("trials", "other_trials", "retries")
 CHECKED = ("key", "peak", "products", *ROWS)
 """What a later run trusts."""
+OWN_VERSION = ("thinbit", "training code")
+"""Entries of the key that an upgrade changes. The rows still resume, with a note."""
 MEMORY_DRIFT, FLOPS_DRIFT = 1.02, 0.01
 START_OVER = "Choose another output, or pass fresh=True to replace it."
 
@@ -47,18 +49,18 @@ class Store:
         """The stored trials that still hold. An error, a hang or a kill may have passed, and memory come free."""
         if self.earlier is None:
             return []
-        then, now = dict(self.earlier["key"]), results.survey["key"]
-        # The first files had no such entry, a suffix on the version, and nothing that marks a killed trial.
-        is_first_layout = "training code" not in then
-        if is_first_layout:
-            then |= {"training code": now["training code"], "thinbit": then["thinbit"].partition("+")[0]}
-        changed = [name for name in now if then.get(name) != now[name]] or _changed_flops(self.earlier, results)
+        then, now = self.earlier["key"], results.survey["key"]
+        differing = [name for name in now if then.get(name) != now[name]]
+        changed = [name for name in differing if name not in OWN_VERSION] or _changed_flops(self.earlier, results)
         if changed:
             raise ThinbitError(f"{self.folder}/{RESULTS}: its trials differ in {', '.join(changed)}. {START_OVER}")
+        if differing:
+            results.notes.append("Another version of thinbit timed the earlier rows. A fresh run times them again.")
         if self.earlier["peak"]["source"] == results.survey["peak"]["source"] == "measured":
             results.survey["peak"] = self.earlier["peak"]  # so that a stored row keeps its MFU
         stored = {name: [Trial(**with_tuples(row)) for row in self.earlier[name]] for name in ROWS}
-        room = math.inf if is_first_layout else results.survey["available_bytes"] / MEMORY_DRIFT
+        # The first files had no such entry, and nothing that marks a killed trial.
+        room = results.survey["available_bytes"] / MEMORY_DRIFT if "training code" in then else math.inf
         self.trials = [
             results.rated(trial)
             for trial in stored["trials"] + stored["other_trials"]
@@ -77,13 +79,11 @@ class Store:
         files = {self.folder / RESULTS: json_bytes(content)}
         if with_plot:
             files[self.folder / PLOT] = plot(results)
-        try:
+        with explained(f"{self.folder}: cannot be written", "Choose another.", OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             write_together(files)
             if not with_plot:
                 (self.folder / PLOT).resolve().unlink(missing_ok=True)
-        except OSError as error:
-            raise ThinbitError(f"{self.folder}: cannot be written ({first_line(error)}). Choose another.") from error
 
 
 @contextmanager

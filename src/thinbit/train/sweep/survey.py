@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from thinbit.compat.training import FUSED_ATTENTION_OPS, GROUPED_MM_OP
+from thinbit.compat.aten import FUSED_ATTENTION_OPS, GROUPED_MM_OP
 from thinbit.measure.device import facts
 from thinbit.train.conversion import convert
 from thinbit.train.recipes import PLAIN

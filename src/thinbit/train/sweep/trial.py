@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinbit.compat.training import passed_recompile_limit, set_compile_threads
+from thinbit.compat.compiler import passed_recompile_limit, set_compile_threads
 from thinbit.errors import ThinbitError
 from thinbit.measure.device import checked_device
 from thinbit.measure.timing import seconds

@@ -19,16 +19,9 @@ def _max_or_nan(one: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quantize_rows(
-    x: tl.tensor,
-    tensor_amax: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    K: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    LARGEST: tl.constexpr,
-    SMALLEST_SCALE: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
+    x: tl.tensor, tensor_amax: tl.tensor, codes: tl.tensor, scales: tl.tensor,
+    K: tl.constexpr, ELEMENT: tl.constexpr, LARGEST: tl.constexpr, SMALLEST_SCALE: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     """One program a row: it finds the row's amax, then reads the row again, from cache, to quantize it."""
     row = tl.program_id(0).to(tl.int64)
     if tensor_amax is None:

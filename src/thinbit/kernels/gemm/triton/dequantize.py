@@ -13,16 +13,10 @@ from thinbit.kernels.gemm.triton.common import Launcher, block_for, load_scales,
 
 @triton.jit
 def widen(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SCALE_STRIDE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, SCALE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """out = dequantize(w). Bound by memory."""
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]

@@ -29,23 +29,11 @@ GROUP_M = tl.constexpr(8)
 
 @triton.jit(do_not_specialize=["rows"])
 def dynamic_product(
-    x: tl.tensor,
-    x_scales: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    y: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
     rows: tl.int32,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SCALE_STRIDE: tl.constexpr,
-    X_ELEMENT: tl.constexpr,
-    PROMOTE_EVERY: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
+    N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, SCALE_STRIDE: tl.constexpr, X_ELEMENT: tl.constexpr,
+    PROMOTE_EVERY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     """y = dequantize(x) @ dequantize(w).T. Bound by reading w at few rows, and by the tensor cores at many.
 
     The weight is the left operand. Tiles are swizzled: programs cover GROUP_M tiles along M before they move along N,

@@ -23,21 +23,10 @@ from thinbit.kernels.gemm.triton.common import (
 
 @triton.jit(do_not_specialize=["rows"])
 def few_rows(
-    x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    y: tl.tensor,
-    rows: tl.int32,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SCALE_STRIDE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SLICES: tl.constexpr,
-) -> None:
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor, rows: tl.int32,
+    N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, SCALE_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
+) -> None:  # fmt: skip
     """y = x @ dequantize(w).T on tensor cores. Bound by reading w once.
 
     The weight is the left operand, so the tensor core's wide side runs along N. Split-K across warps keeps many

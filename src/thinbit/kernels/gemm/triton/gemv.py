@@ -20,18 +20,10 @@ from thinbit.kernels.gemm.triton.common import (
 
 @triton.jit
 def gemv(
-    x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    y: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SCALE_STRIDE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, SCALE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """y = x @ dequantize(w).T in float32, without tensor cores. Bound by reading w once for each row of x.
 
     A program takes a few whole rows of w, so even a small layer fills every SM without split-K.

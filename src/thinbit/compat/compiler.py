@@ -1,0 +1,52 @@
+"""The private state of torch.compile: Dynamo's and Inductor's."""
+
+import re
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+DYNAMO_MODULE = "torch._dynamo"
+RECOMPILE_LIMIT = "torch._dynamo.config.recompile_limit"
+INDUCTOR_PRELOADS = (
+    "torch._inductor.codecache:torch_key",
+    "torch._inductor.runtime.triton_compat:triton_key",
+    "torch._inductor.compile_fx",
+)
+"""What takes seconds before a process's first compilation. The two keys are digests of whole libraries."""
+
+
+def highest_recompile_limit() -> AbstractContextManager[None]:
+    """Lets one function be compiled as often as dynamo allows for a whole process."""
+    config = torch._dynamo.config
+    context: AbstractContextManager[None] = config.patch(recompile_limit=config.accumulated_recompile_limit)
+    return context
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def uncompile(module: nn.Module) -> None:
+    """Undoes `module.compile()`."""
+    module._compiled_call_impl = None
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside a `torch.compile` wrapper, or else the model itself."""
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
+def passed_recompile_limit() -> bool:
+    """Whether Dynamo has given up compiling some code in this process, and runs it eagerly."""
+    from torch._dynamo.utils import counters
+
+    reasons = [*counters["unimplemented"], *counters["graph_break"]]
+    return any(re.search("recompile.limit", reason) for reason in reasons)
+
+
+def set_compile_threads(count: int) -> None:
+    from torch._inductor import config
+
+    config.compile_threads = count

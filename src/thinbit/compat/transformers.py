@@ -1,0 +1,122 @@
+"""The private parts of transformers' models, configs, experts and loader. Importing this does not import it."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+EXPERTS_FLAGS = ("is_transposed", "has_bias", "has_gate", "_apply_gate")
+PRETRAINED_PATH_ATTRIBUTES = ("name_or_path", "_name_or_path")
+IGNORED_SPARE = "_keys_to_ignore_on_load_unexpected"
+IGNORED_MISSING = "_keys_to_ignore_on_load_missing"
+"""A model's attributes, with patterns of tensor names that its checkpoints may hold in excess, or lack."""
+
+
+def from_config(kind: Any, config: Any, **options: Any) -> Any:
+    """A model class, or an auto class, built on the meta device."""
+    with torch.device("meta"):
+        if hasattr(kind, "_from_config"):
+            return kind._from_config(config, **options)
+        return kind.from_config(config, trust_remote_code=False, **options)
+
+
+def attention_implementation(config: Any) -> str:
+    """Such as "sdpa"."""
+    return str(config._attn_implementation)
+
+
+def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
+    """Globs of the tensors that `from_pretrained` keeps in float32 when it is asked for `dtype`."""
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) if dtype.itemsize == 2 else None
+    in_float16 = getattr(model, "_keep_in_fp32_modules", None) if dtype == torch.float16 else None
+    return [*(always or ()), *(in_float16 or ())]
+
+
+def has_static_step(model: Any) -> bool:
+    """Whether its class says that a step decides nothing in Python, and can compute only the last logits."""
+    return bool(model._can_compile_fullgraph and model._supports_logits_to_keep())
+
+
+def own_settings(model: Any) -> set[str]:
+    """The arguments of `generate` that the model's generation config sets."""
+    from transformers import GenerationConfig
+
+    known = vars(GenerationConfig()).keys() - {"transformers_version", "_from_model_config", "_commit_hash"}
+    return known & set(model.generation_config.to_diff_dict())
+
+
+def has_experts_interface(module: Any) -> bool:
+    """Whether transformers' flags describe what it computes."""
+    return all(hasattr(module, flag) for flag in EXPERTS_FLAGS) and hasattr(type(module).forward, "__wrapped__")
+
+
+def is_expert_parallel(experts: Any) -> bool:
+    return bool(getattr(experts, "_is_expert_parallel", False))
+
+
+def has_default_gate(experts: Any) -> bool:
+    """That is `act_fn(gate) * up`, with gate as the first half."""
+    return getattr(experts._apply_gate, "__name__", "") == "_default_apply_gate"
+
+
+def apply_gate(experts: Any, hidden: Tensor) -> Any:
+    return experts._apply_gate(hidden)
+
+
+def apply_output_norm(experts: Any, y: Tensor, ids: Tensor) -> Any:
+    return experts._apply_post_expert_norm(y, ids) if getattr(experts, "has_post_expert_norm", False) else y
+
+
+def experts_implementation(experts: Any) -> str:
+    """What transformers runs a layer of float experts with."""
+    return getattr(experts.config, "_experts_implementation", None) or "eager"
+
+
+class LoadingHooks:
+    """A mixin for an `HfQuantizer`, with public names for its two hooks."""
+
+    before_weights: Callable[..., None]
+    after_weights: Callable[[], None]
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        self.before_weights(model, options)
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        self.after_weights()
+        model._weight_conversions = []  # `save_pretrained` would split and join codes as if they were floats
+        return model
+
+
+def intercept_tie_weights(model: Any, callback: Callable[[set[str], dict[str, Any]], None]) -> None:
+    """`from_pretrained` calls `tie_weights` once the tensors are in, and before accelerate's hooks are.
+
+    `callback` runs in place of that one call, with the missing keys and the other options.
+    """
+
+    def tie_weights(missing_keys: set[str] | None = None, **options: Any) -> None:
+        if missing_keys is not None:
+            del vars(model)["tie_weights"]
+            callback(missing_keys, options)
+
+    vars(model)["tie_weights"] = tie_weights
+
+
+class Filled:
+    """Makes `from_pretrained` see a model that needs no tensors, and leave the values that it has."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.buffers = [(module, dict(module._buffers)) for module in model.modules()]
+        self.ignored: Collection[str] | None = getattr(model, IGNORED_SPARE, None)
+        for each in (*model.modules(), *model.parameters(), *model.buffers()):
+            vars(each)["_is_hf_initialized"] = True
+        vars(model).update({"state_dict": lambda *_, **__: {}, IGNORED_SPARE: {".*"}})
+
+    def restore_tensors(self) -> None:
+        del vars(self.model)["state_dict"]
+        for module, buffers in self.buffers:  # transformers has made the computed ones anew, without values
+            module._buffers.update(buffers)
+
+    def restore_checks(self) -> None:
+        vars(self.model)[IGNORED_SPARE] = self.ignored
