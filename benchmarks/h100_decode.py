@@ -17,8 +17,9 @@ from statistics import median
 import torch
 
 import thinbit
-from thinbit.bench.decode import Measurement, Workload, measure, random_model
+from thinbit.bench.decode import Measurement, measure, random_model
 from thinbit.measure.timing import seconds
+from thinbit.recipes.workload import Workload
 
 CUDA = torch.device("cuda", 0)
 SCHEMES = (

@@ -1,9 +1,9 @@
-"""thinbit's linear layers beside cuBLAS, PyTorch's low-precision products, Humming and torchao, on an H100.
+"""thinbit's linear layers beside cuBLAS, PyTorch's low-precision GEMMs, Humming and torchao, on an H100.
 
 Usage: python benchmarks/h100_linear.py RESULTS.json [PREFIX...]   (needs humming-kernels and torchao)
 
 It prints microseconds summed over Llama-3.1-8B's four shapes. A PREFIX keeps the backends whose names start with
-it. "alone" is the product without the rounding of its activations. Humming gets the faster of its own configuration
+it. "alone" is the GEMM without the quantization of its activations. Humming gets the faster of its own configuration
 with and without programmatic dependent launch, and torchao is compiled.
 """
 

@@ -1,8 +1,8 @@
-"""Llama-3.1-8B's four products at 8192 rows beside cuBLAS bf16, once the card has settled at its power limit.
+"""Llama-3.1-8B's four GEMMs at 8192 rows beside cuBLAS bf16, once the card has settled at its power limit.
 
 Usage: python benchmarks/h100_sustained.py [ROUNDS]
 
-A short burst of large products runs at whatever clock the work before it left, which moves its time by several
+A short burst of large GEMMs runs at whatever clock the work before it left, which moves its time by several
 percent. Here each scheme runs for about half a second, and the rounds go through the schemes in both directions.
 """
 

@@ -52,7 +52,7 @@ def kind_of(kernel: str) -> str:
     in_torch = not name.startswith("triton") and any(word in name for word in ("flash", "sdpa", "fmha"))
     if in_torch or name in ("attend", "query_gradient", "key_gradient"):
         return "attention"
-    return "products" if any(word in name for word in ("nvjet", "gemm", "cutlass")) else "other"
+    return "GEMMs" if any(word in name for word in ("nvjet", "gemm", "cutlass")) else "other"
 
 
 def measure(case: str, micro_batch: int) -> dict:

@@ -1,10 +1,10 @@
-"""Writes the table of tilings for a decoding step's products that ships with the package.
+"""Writes the table of tilings for a decoding step's GEMMs that ships with the package.
 
-Usage: python benchmarks/tune_decoding.py compile FILE      lists the candidates and fills the kernel cache; no GPU
-       python benchmarks/tune_decoding.py measure FILE      about a minute on an H100; updates the table
+Usage: python benchmarks/tune_decoding.py compile FILE [FAMILY...]   lists the candidates and fills the kernel cache
+       python benchmarks/tune_decoding.py measure FILE [FAMILY...]   about a minute on an H100; updates the table
 
-Neighbouring kernels overlap and share SMs, so a tiling is judged by the time of whole layers. The search changes one
-product at a time.
+`compile` needs no GPU. Neighbouring kernels overlap and share SMs, so a tiling is judged by the time of whole blocks.
+The search changes one GEMM at a time.
 """
 
 import copy
@@ -17,19 +17,26 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from thinbit.llm.fused_support import heads_of
-from thinbit.llm.llama import Block, Llama
-from thinbit.llm.workspace import Workspace
 from torch import nn
 
 import thinbit
+from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import parse
-from thinbit.kernels.gemm.sm90 import fused
-from thinbit.kernels.gemm.sm90.config import Fusion, Tiling, recipe_for
-from thinbit.kernels.gemm.sm90.decode_tilings import ROWS, SMS, TABLE, for_rows
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Epilogue, Fusion, Problem
+from thinbit.kernels.gemm.sm90 import bind
+from thinbit.kernels.gemm.sm90.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.decode_tilings import ROWS, SMS, TABLE, has_gemv
+from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU
 from thinbit.kernels.jit import compiler
+from thinbit.llm.cuda_backend import CudaBackend
+from thinbit.llm.request import Request
+from thinbit.llm.runner import Runner
+from thinbit.llm.sampling import Sampling
+from thinbit.models.decoder import Attention, Block, Decoder, DenseFFN, RMSNorm
 
 FAMILIES = {
     "int4": "int4:g32",
@@ -50,45 +57,52 @@ CASES = [
     for rows in ROWS
     if model == MODELS[0] or (rows == 1 and family != "int4+fp8")
 ]
-# Groups, tiles, teams, and the blocks that fit on an SM.
+# Warpgroups, tiles, slices, and the blocks that fit on an SM.
 BLOCKS = [
-    *((1, 1, teams, resident) for teams, resident in ((1, 3), (2, 1), (2, 2), (2, 3), (3, 1.5), (3, 2), (4, 1.5))),
-    *((1, 2, teams, resident) for teams, resident in ((1, 2), (1, 3), (2, 1), (2, 2), (2, 3), (3, 1), (3, 2))),
-    *((2, 1, teams, resident) for teams, resident in ((1, 2), (1, 3), (2, 1))),
+    *((1, 1, slices, resident) for slices, resident in ((1, 3), (2, 1), (2, 2), (2, 3), (3, 1.5), (3, 2), (4, 1.5))),
+    *((1, 2, slices, resident) for slices, resident in ((1, 2), (1, 3), (2, 1), (2, 2), (2, 3), (3, 1), (3, 2))),
+    *((2, 1, slices, resident) for slices, resident in ((1, 2), (1, 3), (2, 1))),
 ]
 VOCABULARY, SMALL_VOCABULARY, LAYERS = 128256, 512, 5
 CONTEXTS = {1: {115: 0.6, 4080: 0.4}}
 """For a count of rows, the tokens in the cache and their weight in the score."""
-LIKE = {"device": "cuda", "dtype": torch.bfloat16}
-
-Product = tuple[str, int, int]
-"""Its ending, inputs and outputs."""
+CUDA = torch.device("cuda", 0)
+LIKE = {"device": CUDA, "dtype": torch.bfloat16}
 
 
-def products_of(model: tuple[int, ...]) -> list[Product]:
+class Gemm(NamedTuple):
+    epilogue: Epilogue
+    inputs: int
+    outputs: int
+
+    def key(self, family: str, rows: int) -> str:
+        return f"{family} {rows} {self.epilogue.name} {self.inputs}x{self.outputs}"
+
+
+def gemms_of(model: tuple[int, ...]) -> list[Gemm]:
     """The heaviest first, and the head last."""
     hidden, inner, heads, kv_heads, size = model
     return [
-        ("gated", hidden, 2 * inner),
-        ("residual", inner, hidden),
-        ("normed", hidden, (heads + 2 * kv_heads) * size),
-        ("residual", heads * size, hidden),
-        *([("normed", hidden, VOCABULARY)] if model == MODELS[0] else []),
+        Gemm(SWIGLU, hidden, 2 * inner),
+        Gemm(RESIDUAL, inner, hidden),
+        Gemm(NORM, hidden, (heads + 2 * kv_heads) * size),
+        Gemm(RESIDUAL, heads * size, hidden),
+        *([Gemm(NORM, hidden, VOCABULARY)] if model == MODELS[0] else []),
     ]
 
 
-def name_of(family: str, rows: int, product: Product) -> str:
-    return "{} {} {} {}x{}".format(family, rows, *product)
+def config_of(problem: Problem, fusion: Fusion, tiling: Tiling) -> Config:
+    return Config(problem, tiling, fusion.epilogue, fusion.weights, fusion.rows == 1 and has_gemv(problem.scheme))
 
 
-def candidates(rows: int, product: Product) -> Iterator[Tiling]:
-    """Those with about enough blocks for the GPU. Only the widest products may take more than one wave."""
-    ending, _, outputs = product
-    for (groups, tiles, teams, resident), split in itertools.product(BLOCKS, (1, 2, 4, 8)):
-        blocks, slots = -(-outputs // (64 * groups * tiles)) * split, SMS * int(resident)
-        fits = max(90, slots // 2 - 40) <= blocks <= slots * (2 if ending == "gated" else 1)
-        if (fits or (outputs == VOCABULARY and split == 1)) and (ending != "gated" or groups * tiles > 1):
-            yield Tiling(max(rows, 8), groups, tiles, split, 1, teams, resident, 1, 36 * (rows == 1))
+def candidates(rows: int, gemm: Gemm) -> Iterator[Tiling]:
+    """Those with about enough blocks for the GPU. Only the widest GEMMs may take more than one wave."""
+    paired = gemm.epilogue.paired
+    for (warpgroups, tiles, slices, resident), split_k in itertools.product(BLOCKS, (1, 2, 4, 8)):
+        blocks, slots = cdiv(gemm.outputs, 64 * warpgroups * tiles) * split_k, SMS * int(resident)
+        fits = max(90, slots // 2 - 40) <= blocks <= slots * (2 if paired else 1)
+        if (fits or (gemm.outputs == VOCABULARY and split_k == 1)) and (not paired or warpgroups * tiles > 1):
+            yield Tiling(max(rows, 8), warpgroups, tiles, split_k, 1, slices, resident, 1, 36 * (rows == 1))
 
 
 @functools.cache
@@ -99,117 +113,120 @@ def compiles_cleanly(text: str) -> bool:
 def clean_candidates(family: str, model: tuple[int, ...], rows: int) -> dict[str, list[Tiling]]:
     """Without spills or serialized tensor core instructions."""
     result = {}
-    for product in products_of(model):
-        (ending, inputs, outputs), kept = product, {}
-        fusion = for_rows(Fusion(ending), parse(family), inputs, rows)
-        for tiling in candidates(rows, product):
-            own = recipe_for(parse(family), torch.bfloat16).source(tiling, outputs, fusion)
-            heaviest = recipe_for(parse(FAMILIES[family]), torch.float16).source(tiling, outputs, fusion)
-            if own and compiles_cleanly(own.text) and compiler.cubin(own.text, "sm_90a"):  # noqa: SIM102
-                if heaviest is None or compiles_cleanly(heaviest.text):
-                    kept.setdefault(own.text, tiling)
-        result[name_of(family, rows, product)] = list(kept.values())
+    for gemm in gemms_of(model):
+        fusion, shape, kept = Fusion(gemm.epilogue, rows), (gemm.outputs, gemm.inputs), {}
+        problems = [
+            Problem(parse(family), shape, torch.bfloat16, CUDA),
+            Problem(parse(FAMILIES[family]), shape, torch.float16, CUDA),
+        ]
+        for tiling in candidates(rows, gemm):
+            own, heaviest = (config_of(problem, fusion, tiling).source() for problem in problems)
+            if own and compiles_cleanly(own.text) and (heaviest is None or compiles_cleanly(heaviest.text)):
+                compiler.cubin(own.text, "sm_90a")
+                kept.setdefault(own.text, tiling)
+        result[gemm.key(family, rows)] = list(kept.values())
     return result
 
 
-def layers_of(family: str, model: tuple[int, ...]) -> tuple[Llama, Llama]:
-    """A few layers with next to no head, and one layer with a whole head."""
+def decoders_of(family: str, model: tuple[int, ...]) -> tuple[Decoder, Decoder]:
+    """A few blocks with next to no head, and one block with a whole head."""
     hidden, _, heads, kv_heads, size = model
 
-    def linear(_: str, inputs: int, outputs: int) -> nn.Linear:
-        layer = nn.Linear(inputs, outputs, bias=False, **LIKE)
+    def linear(gemm: Gemm) -> nn.Linear:
+        layer = nn.Linear(gemm.inputs, gemm.outputs, bias=False, **LIKE)
         thinbit.quantize(layer, family)
         return layer
 
-    (gate_up, down, qkv, out, *head), gains = itertools.starmap(linear, products_of(model)), torch.ones(hidden, **LIKE)
-    norms = {"attention_norm": gains, "mlp_norm": gains, "head_norms": ()}
-    block = Block(qkv=(qkv,), out=out, gate_up=(gate_up,), down=down, window=None, **norms)
-    body = Llama(
+    gate_up, down, qkv, out, *head = map(linear, gemms_of(model))
+    norm = RMSNorm(weight=torch.ones(hidden, **LIKE), epsilon=1e-5)
+    attention = Attention(qkv=(qkv,), out=out, heads=heads, kv_heads=kv_heads, head_size=size, scale=size**-0.5)
+    block = Block(mixer_norm=norm, mixer=attention, ffn_norm=norm, ffn=DenseFFN(gate_up=(gate_up,), down=down))
+    body = Decoder(
         embedding=nn.Embedding(VOCABULARY, hidden, **LIKE),
+        rope=lambda _, positions: torch.rand(2, 1, positions.shape[1], size, device=CUDA),
         blocks=tuple(copy.deepcopy(block) for _ in range(LAYERS)),
-        norm=gains,
-        head=linear("normed", hidden, SMALL_VOCABULARY),
-        rotary=lambda _, positions: torch.rand(2, 1, positions.shape[1], size, device="cuda"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=size,
-        epsilon=1e-5,
+        norm=norm,
+        head=linear(Gemm(NORM, hidden, SMALL_VOCABULARY)),
     )
     return body, replace(body, blocks=(block,), head=head[0]) if head else body
 
 
 class Timer:
-    def __init__(self, llama: Llama, rows: int) -> None:
-        self.llama, self.contexts = llama, CONTEXTS.get(rows, {115: 1.0})
-        self.space = Workspace(llama, heads_of(llama, fp8_cache=False), rows, max(self.contexts) + 16)
-        self.space.cache.items.normal_()
-        self.space.set_rotations(llama, len(self.space.cos))
-        self.space.sampler.start([0] * rows, temperature=0, top_k=0, top_p=1, seed=0)
+    def __init__(self, decoder: Decoder, rows: int) -> None:
+        self.contexts = CONTEXTS.get(rows, {115: 1.0})
+        length = max(self.contexts) + 16
+        request = Request(prompts=[[0]] * rows, new_tokens=length - 1, sampling=Sampling(), emit=bool)
+        self.runner = Runner(decoder, CudaBackend(decoder, rows, length, fp8_cache=False), request)
+        self.runner.backend.cache.items.normal_()
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self) -> dict[int, float]:
-        """Microseconds a layer, for each context."""
-        graph, times = torch.cuda.CUDAGraph(), {}
+        """Microseconds a block, for each context."""
+        backend, graph, times = self.runner.backend, torch.cuda.CUDAGraph(), {}
+        registry.bind_fused.cache_clear()
         graph.capture_begin(pool=self.graph and self.graph.pool())
-        self.space.step(self.llama)
+        self.runner.step()
+        backend.sampler()
         graph.capture_end()
         self.graph, events = graph, [torch.cuda.Event(enable_timing=True) for _ in range(5)]
         for tokens in self.contexts:
-            self.space.sampler.positions.fill_(tokens)
+            backend.positions.fill_(tokens)
             for event in events:
                 graph.replay()
                 event.record()
             events[-1].synchronize()
             steps = sorted(start.elapsed_time(end) for start, end in itertools.pairwise(events))
-            times[tokens] = steps[1] * 1e3 / len(self.llama.blocks)
+            times[tokens] = steps[1] * 1e3 / len(self.runner.decoder.blocks)
         return times
 
 
-def search(timer: Timer, choices: dict[Product, list[Tiling]], chosen: dict[Product, Tiling], one_row: bool) -> None:
-    settings = {"eager": (1, 2), "flight": (18, 27, 36, 54, 80)} if one_row else {"eager": (0, 1, 2)}
-    for product in [*choices] * (2 if len(choices) > 1 else 1):
+def search(timer: Timer, choices: dict[Gemm, list[Tiling]], chosen: dict[Gemm, Tiling], *, gemv: bool) -> None:
+    settings = {"early_launch": (1, 2), "in_flight_kb": (18, 27, 36, 54, 80)} if gemv else {"early_launch": (0, 1, 2)}
+    for gemm in [*choices] * (2 if len(choices) > 1 else 1):
 
         @functools.cache
-        def score(tiling: Tiling, product: Product = product) -> float:
-            chosen[product] = tiling
+        def score(tiling: Tiling, gemm: Gemm = gemm) -> float:
+            chosen[gemm] = tiling
             return sum(time * timer.contexts[tokens] for tokens, time in timer().items())
 
-        current = {field: getattr(chosen[product], field) for field in settings}
-        finalists = sorted((tiling._replace(**current) for tiling in choices[product]), key=score)[:2]
+        current = {field: getattr(chosen[gemm], field) for field in settings}
+        finalists = sorted((tiling._replace(**current) for tiling in choices[gemm]), key=score)[:2]
         for field, values in settings.items():
             finalists = [min((t._replace(**{field: value}) for value in values), key=score) for t in finalists]
-        chosen[product] = min(finalists, key=score)
+        chosen[gemm] = min(finalists, key=score)
 
 
-def measure(listed: dict[str, list[list[float]]]) -> Iterator[dict[str, str]]:
-    chosen: dict[Product, Tiling] = {}
+def measure(cases: list[tuple], listed: dict[str, list[list[float]]]) -> Iterator[dict[str, str]]:
+    chosen: dict[Gemm, Tiling] = {}
 
-    def tiling_for(problem: fused.Problem, fusion: Fusion, rows: int) -> tuple[Fusion, Tiling]:
-        (outputs, inputs), small_head = problem.shape, Tiling(max(rows, 8), 1, 1, 8, resident=2, eager=1, flight=36)
-        return for_rows(fusion, problem.scheme, inputs, rows), chosen.get((fusion.ending, inputs, outputs), small_head)
+    def chosen_config(problem: Problem, fusion: Fusion) -> Config:
+        small_head = Tiling(max(fusion.rows, 8), 1, 1, split_k=8, resident=2, early_launch=1, in_flight_kb=36)
+        return config_of(problem, fusion, chosen.get(Gemm(fusion.epilogue, *problem.shape[::-1]), small_head))
 
-    fused.fused_tiling = tiling_for
+    bind.decode_config = chosen_config
     torch.cuda.set_stream(torch.cuda.Stream())
-    for (family, model), cases in itertools.groupby(CASES, key=lambda case: case[:2]):
-        body, with_head = layers_of(family, model)
-        for *_, rows in cases:
-            choices = {p: [Tiling(*fields) for fields in listed[name_of(family, rows, p)]] for p in products_of(model)}
+    for (family, model), group in itertools.groupby(cases, key=lambda case: case[:2]):
+        body, with_head = decoders_of(family, model)
+        for *_, rows in group:
+            choices = {gemm: [Tiling(*fields) for fields in listed[gemm.key(family, rows)]] for gemm in gemms_of(model)}
             chosen.clear()
-            chosen |= {p: min(tilings, key=lambda t: (t.resident != 2, t.split)) for p, tilings in choices.items()}
-            timer, one_row = Timer(body, rows), for_rows(Fusion("normed"), parse(family), 1, rows).row_length > 0
-            search(timer, dict(list(choices.items())[:4]), chosen, one_row)
-            search(Timer(with_head, rows), dict(list(choices.items())[4:]), chosen, one_row)
+            chosen |= {gemm: min(each, key=lambda t: (t.resident != 2, t.split_k)) for gemm, each in choices.items()}
+            timer, gemv = Timer(body, rows), rows == 1 and has_gemv(parse(family))
+            search(timer, dict(list(choices.items())[:4]), chosen, gemv=gemv)
+            search(Timer(with_head, rows), dict(list(choices.items())[4:]), chosen, gemv=gemv)
             print(family, model[:2], rows, {tokens: round(time, 1) for tokens, time in timer().items()}, flush=True)
-            yield {name_of(family, rows, product): ",".join(map(str, tiling)) for product, tiling in chosen.items()}
+            yield {gemm.key(family, rows): ",".join(map(str, tiling)) for gemm, tiling in chosen.items()}
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "compile":
+    command, file, *families = sys.argv[1:]
+    cases = [case for case in CASES if case[0] in (families or FAMILIES)]
+    if command == "compile":
         compiler.build = functools.lru_cache(4)(compiler.build)
         with multiprocessing.get_context("fork").Pool() as pool:
-            parts = pool.starmap(clean_candidates, CASES, len(ROWS))
-        Path(sys.argv[2]).write_text(json.dumps({name: tilings for part in parts for name, tilings in part.items()}))
+            parts = pool.starmap(clean_candidates, cases, 1)
+        Path(file).write_text(json.dumps({name: tilings for part in parts for name, tilings in part.items()}))
     else:
         with torch.no_grad():
-            for measured in measure(json.loads(Path(sys.argv[2]).read_text())):
+            for measured in measure(cases, json.loads(Path(file).read_text())):
                 TABLE.write_text(json.dumps(json.loads(TABLE.read_text()) | measured, indent=1) + "\n")

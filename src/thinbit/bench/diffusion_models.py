@@ -35,7 +35,9 @@ def build(name: str, device: torch.device | str, dtype: torch.dtype) -> Any:
     return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
 
 
-def image_steps(transformer: Any, batch_size: int, *, size: int = SIZE, seed: int = 0) -> list[dict[str, Any]]:
+def image_steps(
+    transformer: Any, batch_size: int, *, size: int = SIZE, steps: int = STEPS, seed: int = 0
+) -> list[dict[str, Any]]:
     """Each step's keyword arguments: the timestep falls, the latents change, and the prompt's tensors are shared."""
     config, device, dtype = transformer.config, transformer.device, transformer.dtype
     generator = torch.Generator().manual_seed(seed)
@@ -43,7 +45,7 @@ def image_steps(transformer: Any, batch_size: int, *, size: int = SIZE, seed: in
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    noises = [1 - step / STEPS for step in range(STEPS)]
+    noises = [1 - step / steps for step in range(steps)]
     if type(transformer).__name__ == "PixArtTransformer2DModel":
         batch, side = 2 * batch_size, size // LATENT_PIXELS  # guidance doubles the batch
         shape: tuple[int, ...] = (batch, config.in_channels, side, side)

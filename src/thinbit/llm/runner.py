@@ -41,12 +41,13 @@ class Runner:
             # The first token does not wait for a step's kernels to be compiled.
             ahead = backend.steps_ahead if step or STEP in backend.graphs else 0
             while queued < min(step + 1 + ahead, count):
-                backend.sample(self._step, graph=STEP)
+                backend.sample(self.step, graph=STEP)
                 queued += 1
             if not self.request.emit(backend.next_tokens()):
                 return
 
-    def _step(self) -> None:
+    def step(self) -> None:
+        """Fills the logits for the token after each slot's last."""
         x = self.forward(self.backend.tokens, self.backend.positions, None)
         self.backend.compute_logits(self.decoder.head, x)
 
