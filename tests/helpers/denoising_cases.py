@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_gemm_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.kernels.elementwise import diffusion as sources
 
@@ -22,4 +22,4 @@ def random(*shape, dtype=torch.bfloat16):
 def in_float64(q, k, v, heads, bias=None):
     by_head = (x.double().unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     mask = None if bias is None else bias.double()[:, None, None]
-    return scaled_dot_gemm_attention(*by_head, mask).transpose(1, 2).flatten(2)
+    return scaled_dot_product_attention(*by_head, mask).transpose(1, 2).flatten(2)

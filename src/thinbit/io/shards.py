@@ -101,14 +101,9 @@ class ShardWriter:
 
 
 def _header(file: Path) -> dict[str, Entry]:
-    advice = "Copy or save it again."
-    with (
-        explained(
-            f"{file}: cannot be loaded, as it is truncated or not a safetensors file", advice, SafetensorError, OSError
-        ),
-        safe_open(file, "np"),
-        file.open("rb") as opened,
-    ):  # safetensors checks every size against the file's
+    fault = f"{file}: is truncated or not a safetensors file, so it cannot be loaded"
+    failure = explained(fault, "Copy or save it again.", SafetensorError, OSError)
+    with failure, safe_open(file, "np"), file.open("rb") as opened:  # safetensors checks every size against the file's
         (length,) = struct.unpack("<Q", opened.read(8))
         header = json.loads(opened.read(length))
     header.pop("__metadata__", None)

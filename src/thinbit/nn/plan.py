@@ -159,7 +159,10 @@ def describe(sites: Sequence[Site], earlier: Plan | None) -> Plan:
         layers.append(layer)
     if earlier is None:
         return Plan(tuple(layers))
-    return earlier if tuple(layers) == earlier.layers else replace(earlier, layers=tuple(layers), result=None, notes=())
+    # Reasons are worded anew by each version, so they do not count as a change.
+    same = [replace(layer, reason=None) for layer in layers] == [replace(layer, reason=None) for layer in earlier]
+    plan = replace(earlier, layers=tuple(layers))
+    return plan if same else replace(plan, result=None, notes=())
 
 
 def describe_site(site: Site) -> Layer:
