@@ -24,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 
 import thinbit
-from thinbit.bench.linear import float_layer
+from thinbit.autotune.stopwatch import float_layer
 from thinbit.bench.presets import LINEAR, ROWS, SCHEMES
 from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm.kernel import Operand, Problem, Weight

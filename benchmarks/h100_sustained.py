@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import thinbit
-from thinbit.bench.linear import float_layer
+from thinbit.autotune.stopwatch import float_layer
 from thinbit.bench.presets import LINEAR
 
 SCHEMES = ("float", "fp8", "int4:g128", "int8", "mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8+fp8:fast", "fp8+fp8")

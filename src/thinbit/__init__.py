@@ -20,18 +20,8 @@ if TYPE_CHECKING:
     from thinbit.nn.plan import Plan
     from thinbit.quantization.api import quantize
 
-__all__ = [
-    "Generator",
-    "Plan",
-    "ThinbitConfig",
-    "ThinbitError",
-    "autoquant",
-    "encode",
-    "fuse",
-    "load",
-    "quantize",
-    "save",
-]
+__all__ = ["Generator", "Plan", "ThinbitConfig", "ThinbitError"]
+__all__ += ["autoquant", "encode", "fuse", "load", "quantize", "save"]
 
 # Imported on first use, so that the command line answers --help and Ctrl-C without waiting for torch.
 _HOMES = {

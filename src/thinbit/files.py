@@ -12,7 +12,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from thinbit.errors import ThinbitError, explained, first_line
+from thinbit.errors import ThinbitError, explained
 
 StrPath = str | os.PathLike[str]
 STAGING_PREFIX = ".thinbit-partial-"
@@ -21,11 +21,10 @@ STAGING_PREFIX = ".thinbit-partial-"
 def as_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike) or path == "":
         raise ThinbitError(f"path: expected the name of a file or folder, got {path!r}.")
-    try:
+    # An unknown ~user, a loop of links, or a NUL.
+    with explained(f"{path}: is not a usable path", "Give another.", RuntimeError, OSError, ValueError):
         expanded = Path(path).expanduser()
         expanded.resolve()
-    except (RuntimeError, OSError, ValueError) as error:  # an unknown ~user, a loop of links, a NUL
-        raise ThinbitError(f"{path}: is not a usable path ({first_line(error)}). Give another.") from error
     return expanded
 
 
@@ -49,12 +48,10 @@ def read_json(path: Path) -> Any:
             result[key] = value
         return result
 
-    try:
-        return json.loads(path.read_bytes(), object_pairs_hook=unique)
-    except OSError as error:
-        raise ThinbitError(f"{path}: cannot be read ({first_line(error)}). Check the path.") from error
-    except (ValueError, RecursionError) as error:
-        raise ThinbitError(f"{path}: not valid JSON ({first_line(error)}). Repair or replace the file.") from error
+    with explained(f"{path}: cannot be read", "Check the path.", OSError):
+        content = path.read_bytes()
+    with explained(f"{path}: not valid JSON", "Repair or replace the file.", ValueError, RecursionError):
+        return json.loads(content, object_pairs_hook=unique)
 
 
 def json_safe(value: Any) -> Any:

@@ -79,7 +79,7 @@ def test_notes_reach_stderr_and_json(generate, thinbit):
 
 
 def test_out_of_memory_names_flags(refusal, models, monkeypatch):
-    monkeypatch.setattr("thinbit.llm.kv_cache._host_bytes", lambda: 1)
+    monkeypatch.setattr("thinbit.llm.kv_cache.total_memory", lambda _: 1)
     line = refusal("generate", models["llama"], "--prompt", "Hi")
     assert "--max-new-tokens" in line and "--kv-cache fp8" in line and "_" not in line
     line = refusal("tune", models["llama"], "--out", "out")

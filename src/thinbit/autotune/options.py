@@ -9,7 +9,7 @@ from thinbit.autotune.capture import Usage, problem_of, rows_of_kernel
 from thinbit.autotune.stopwatch import Stopwatch
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
+from thinbit.kernels.gemm.kernel import CANONICAL, Kernel
 from thinbit.kernels.gemm.reference import REFERENCE
 from thinbit.measure.cache import Shape
 from thinbit.nn.quantize import Choice
@@ -124,11 +124,7 @@ def _options(
     *,
     as_stored: bool,
 ) -> dict[Kind, Option]:
-    weight = site.weight
-    problems = [
-        Problem(scheme, (each.shape[-2], each.shape[-1]), weight.dtype, weight.device, *each.shape[:-2])
-        for each in site.weights
-    ]
+    problems = site.problems(scheme, site.weight.device)
     kernels = [k for k in registry.able(problems[0]) if k is REFERENCE or k.name not in failed]
     kernels = [kernel for kernel in kernels if kernel.refusal(problems[-1]) is None]
     options: dict[Kind, Option] = {}

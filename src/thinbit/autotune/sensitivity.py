@@ -5,24 +5,27 @@ random projection of the model's output. So one backward pass per batch covers e
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda
 
 from thinbit.autotune.options import Option
 from thinbit.autotune.subject import Subject
 from thinbit.errors import ThinbitError
 from thinbit.measure.batches import Batch
+from thinbit.measure.modes import switched
 from thinbit.nn import ops
 from thinbit.nn.convert import trial
 from thinbit.nn.experts import routing_of
 from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
+from thinbit.quantization.blocks import first_input
 
 TIME_SHARE = 0.7
 """Of the time limit."""
@@ -90,7 +93,7 @@ def _by_gradient(
         if not torch.is_grad_enabled() or not y.numel():
             return y
         # The model may go on to change its input in place, as a residual stream does.
-        given = routing_of(args, kwargs) if site.stacks else [args[0] if args else next(iter(kwargs.values()))]
+        given = routing_of(args, kwargs) if site.stacks else [first_input(args, kwargs)]
         x, *routing = (each.detach().clone() for each in given)
         receive = partial(accumulate_experts, site, routing) if site.stacks else partial(accumulate, site, module)
         tapped: Tensor = _Tap.apply(x, y, anchor, receive)
@@ -99,8 +102,12 @@ def _by_gradient(
     weight = 0.0
     with ExitStack() as stack, bar("Measuring sensitivity", len(batches)) as advance:
         stack.enter_context(subject.differentiating())
-        stack.enter_context(_frozen(subject.model))
-        stack.enter_context(_without_cudnn_attention())
+        for parameter in (each for each in subject.model.parameters() if each.requires_grad):
+            stack.callback(setattr, parameter, "requires_grad", True)
+            parameter.requires_grad = False
+        # torch reuses cuDNN's backward plan whatever the gradient's strides. FLUX's two kinds of block differ only in
+        # those, so the second would be read out of bounds.
+        stack.enter_context(switched(cuda.enable_cudnn_sdp, False, cuda.cudnn_sdp_enabled()))
         for site in options:
             for module in site.modules:
                 stack.enter_context(module.register_forward_hook(partial(tap, site), with_kwargs=True, prepend=True))
@@ -166,27 +173,3 @@ class _Tap(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
         ctx.receive(*ctx.saved_tensors, grad)
         return None, grad, None, None
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        for parameter in trainable:
-            parameter.requires_grad = False
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad = True
-
-
-@contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """torch reuses cuDNN's backward plan whatever the gradient's strides. FLUX's two kinds of block differ only in
-    those, so the second would be read out of bounds."""
-    enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    try:
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(enabled)

@@ -25,7 +25,7 @@ from thinbit.measure.cache import Cache, Entry, Shape, Timing
 from thinbit.measure.timing import copies_for_cold_cache, microseconds
 from thinbit.nn.convert import convert
 from thinbit.nn.layers import Stored
-from thinbit.nn.sites import Site
+from thinbit.nn.sites import Site, model_bytes
 
 FLOAT_KERNEL = "torch"
 TIME_SHARE = 0.45
@@ -170,15 +170,10 @@ class LinearBench:
         return self._time(shape, layer, x)
 
     def _layer(self, shape: Shape, weight: Tensor) -> nn.Linear:
-        layer = nn.Linear(shape.in_features, shape.out_features, shape.bias, device="meta")
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-        if shape.bias:
-            layer.bias = nn.Parameter(self._random(shape.out_features), requires_grad=False)
-        return layer
+        return float_layer(weight, self._random(shape.out_features) if shape.bias else None)
 
     def _time(self, shape: Shape, layer: nn.Linear, x: Tensor) -> float:
-        copies = copies_for_cold_cache(sum(parameter.nbytes for parameter in layer.parameters()), self.device)
-        layers = [layer, *(copy.deepcopy(layer) for _ in range(copies - 1))]
+        layers = cold_copies(layer, self.device)
         if self.fused_step and (epilogue := self.fused_step.epilogue_of(shape)):
             return microseconds([self.fused_step.bind(epilogue, each, x) for each in layers], self.device)
         x = x[None]  # most models pass (batch, tokens, features), and reshaping has its cost
@@ -187,3 +182,14 @@ class LinearBench:
     def _random(self, *size: int) -> Tensor:
         values = torch.randn(size, generator=self.generator, device=self.generator.device, dtype=dtype_of(self.shape))
         return values.to(self.device)
+
+
+def float_layer(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+    return layer
+
+
+def cold_copies(layer: nn.Linear, device: torch.device) -> list[nn.Linear]:
+    return [layer, *(copy.deepcopy(layer) for _ in range(copies_for_cold_cache(model_bytes(layer), device) - 1))]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from thinbit.bench import presets
-from thinbit.errors import ThinbitError, first_line, is_out_of_memory
+from thinbit.errors import ThinbitError, explained, first_line, is_out_of_memory
 from thinbit.files import as_path, check_writable
 from thinbit.measure.device import device_for, facts
 from thinbit.report import results
@@ -62,12 +62,9 @@ class Results:
 
     def write(self, bars: results.Bars, label: str, baseline: float = 1) -> None:
         """Long benchmarks call it after every row, since the system may kill a process that runs out of memory."""
-        try:
+        with explained(f"{self.stem.parent}: cannot be written", "Choose another `out`.", OSError):
             self.stem.parent.mkdir(parents=True, exist_ok=True)
             results.write(self.stem, self.about, self.rows, bars, label, baseline)
-        except OSError as error:
-            reason = first_line(error)
-            raise ThinbitError(f"{self.stem.parent}: cannot be written ({reason}). Choose another `out`.") from error
 
 
 def copy_to(model: Any, device: torch.device) -> Any:

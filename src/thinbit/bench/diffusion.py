@@ -79,8 +79,9 @@ class Setting:
         return ", ".join([self.quantization, *switches])
 
 
-def run(results: Results, job: Job) -> None:
-    device = results.device
+def run(results: Results, **options: Any) -> None:
+    """`options` are the fields of `Job`."""
+    job, device = Job(**options), results.device
     settings, batch_sizes = _settings(job, device), list(dict.fromkeys(job.batch_sizes))
     built_in = job.model.lower() in diffusion_models.BUILT_IN
     real = not built_in or (Path(job.model).is_dir() and names_pipeline(job.model))

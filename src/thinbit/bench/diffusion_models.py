@@ -1,15 +1,14 @@
 """Diffusion transformers with random weights, and inputs like those that their pipelines give them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinbit.diffusion.drawing import STEPS
-from thinbit.diffusion.target import import_diffusers
+from thinbit.io.hub.classes import import_diffusers
 from thinbit.measure.batches import same_random_numbers
+from thinbit.measure.modes import switched
 
 BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "pixart-sigma": (
@@ -28,8 +27,10 @@ def build(name: str, device: torch.device | str, dtype: torch.dtype) -> Any:
     """With diffusers' own initial weights, made on `device` in `dtype`. They are the same at every call."""
     kind, config = BUILT_IN[name]
     device = torch.empty(0, device=device).device
-    constructor = getattr(import_diffusers(), kind)
-    with same_random_numbers(device if device.type == "cuda" else torch.device("cpu")), device, _default_dtype(dtype):
+    constructor = getattr(import_diffusers(name), kind)
+    # FLUX in float32 would take 48 GB on its way to bfloat16.
+    in_dtype = switched(torch.set_default_dtype, dtype, torch.get_default_dtype())
+    with same_random_numbers(device if device.type == "cuda" else torch.device("cpu")), device, in_dtype:
         model = constructor(**config)
     # For the buffers. diffusers' own `to` warns of modules to keep in float32, even where there are none.
     return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
@@ -71,14 +72,3 @@ def image_steps(
         {"hidden_states": random(*shape), "timestep": timestep, **prompt, "return_dict": False}
         for timestep in timesteps
     ]
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """FLUX in float32 would take 48 GB on its way to bfloat16."""
-    earlier = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(earlier)

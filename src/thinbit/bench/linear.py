@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.arithmetic import cdiv
+from thinbit.autotune.stopwatch import cold_copies, float_layer
 from thinbit.bench import presets
 from thinbit.bench.common import Results
 from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.encoding import encode_activations
 from thinbit.formats.schemes import parse
-from thinbit.measure.timing import copies_for_cold_cache, in_turns
+from thinbit.kernels.gemm.registry import kernel_at
+from thinbit.measure.timing import in_turns
 from thinbit.nn.layers import QuantLinear
 from thinbit.nn.record import dtype_name
+from thinbit.nn.sites import model_bytes
 from thinbit.progress import bar
 from thinbit.quantization.api import quantize
 
@@ -40,9 +43,8 @@ def run(
         raise ThinbitError(f"`preset`: '{preset}' is unknown.{hint} The presets are {', '.join(presets.LINEAR)}.")
     chosen = presets.Preset(dict.fromkeys(shapes, ())) if shapes else presets.LINEAR[name]
     device = results.device
-    schemes = list(
-        dict.fromkeys(str(parse(text)) for text in schemes or chosen.schemes or presets.SCHEMES[device.type])
-    )
+    schemes = schemes or chosen.schemes or presets.SCHEMES[device.type]
+    schemes = list(dict.fromkeys(str(parse(text)) for text in schemes))
     cases = {shape: sorted({*(rows or own or presets.ROWS[device.type])}) for shape, own in chosen.cases.items()}
 
     with bar("Timing layers", sum(map(len, cases.values()))) as advance:
@@ -73,7 +75,7 @@ def measure(
     plain = float_layer(random(outputs, inputs).mul_(inputs**-0.5))
     layers = {dtype_name(dtype): plain} | {scheme: copy.deepcopy(plain) for scheme in schemes}
     notes = {scheme: quantize(layers[scheme], scheme, search=False)[""].reason for scheme in schemes}
-    copies = {name: _cold_copies(layer, device) for name, layer in layers.items()}
+    copies = {name: cold_copies(layer, device) for name, layer in layers.items()}
     for rows in row_counts:
         x = random(rows, inputs)
         times = in_turns({name: [partial(layer, x) for layer in each] for name, each in copies.items()}, device)
@@ -85,9 +87,9 @@ def measure(
                 "inputs": inputs,
                 "outputs": outputs,
                 "scheme": name,
-                "kernel": _kernel(layer, rows),
+                "kernel": kernel_at(layer.header.route, rows) if isinstance(layer, QuantLinear) else "torch",
                 "microseconds": times[name],
-                "terabytes_per_second": (_bytes(layer) + activation_bytes) / times[name] / 1e6,
+                "terabytes_per_second": (model_bytes(layer) + activation_bytes) / times[name] / 1e6,
                 "teraflops": 2 * rows * inputs * outputs / times[name] / 1e6,
                 "speedup": baseline / times[name],
                 "note": notes.get(name) or "",
@@ -95,26 +97,6 @@ def measure(
             }
             for name, layer in layers.items()
         ]
-
-
-def float_layer(weight: Tensor) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    return layer
-
-
-def _cold_copies(layer: nn.Module, device: torch.device) -> list[nn.Module]:
-    return [layer, *(copy.deepcopy(layer) for _ in range(copies_for_cold_cache(_bytes(layer), device) - 1))]
-
-
-def _bytes(layer: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in layer.parameters())
-
-
-def _kernel(layer: nn.Module, rows: int) -> str:
-    if not isinstance(layer, QuantLinear):
-        return "torch"
-    return next(name for limit, name in layer.header.route if limit is None or rows <= limit)
 
 
 def _errors(layer: nn.Module, weight: Tensor, x: Tensor) -> dict[str, float]:

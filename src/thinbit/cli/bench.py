@@ -1,5 +1,6 @@
 """The commands under `thinbit bench`, and their options."""
 
+import importlib
 import re
 from enum import StrEnum
 from functools import partial
@@ -57,12 +58,7 @@ def linear(
 
     Example: thinbit bench linear --shape 4096x14336 --rows 1 --rows 128 --scheme int8 --scheme int4
     """
-    results, arguments = _start(context, given(locals()))
-    from thinbit.bench.linear import run
-    from thinbit.cli import bench_summaries
-
-    run(results, **arguments)
-    bench_summaries.linear(results).show(json)
+    _run(context, given(locals()), as_json=json)
 
 
 @app.command()
@@ -82,12 +78,7 @@ def cast(
 
     Example: thinbit bench cast --format mxfp4
     """
-    results, arguments = _start(context, given(locals()))
-    from thinbit.bench.cast import run
-    from thinbit.cli import bench_summaries
-
-    run(results, **arguments)
-    bench_summaries.cast(results).show(json)
+    _run(context, given(locals()), as_json=json)
 
 
 @app.command()
@@ -115,12 +106,7 @@ def decode(
 
     Example: thinbit bench decode llama-3.1-8b --scheme bf16 --scheme int4wo-64
     """
-    results, arguments = _start(context, given(locals()))
-    from thinbit.bench.decode import run
-    from thinbit.cli import bench_summaries
-
-    run(results, **arguments)
-    bench_summaries.decode(results).show(json)
+    _run(context, given(locals()), as_json=json)
 
 
 @app.command()
@@ -158,18 +144,16 @@ def diffusion(
 
     Example: thinbit bench diffusion pixart-sigma --scheme float --scheme fp8+fp8 --batch 1 --batch 4
     """
-    results, arguments = _start(context, given(locals()))
-    from thinbit.bench.diffusion import Job, run
+    _run(context, given(locals()), as_json=json)
+
+
+def _run(context: Context, arguments: dict[str, Any], *, as_json: bool) -> None:
+    """A command has a module in bench/ and a function in bench_summaries.py, both of its name."""
+    from thinbit.bench.common import Results
     from thinbit.cli import bench_summaries
 
-    run(results, Job(**arguments))
-    bench_summaries.diffusion(results).show(json)
-
-
-def _start(context: Context, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Makes empty `Results` from the arguments that all benchmarks share. Also returns the other arguments."""
-    from thinbit.bench.common import Results
-
-    stem = arguments.pop("out") / context.command.name
+    name = str(context.command.name)
     device, dtype = arguments.pop("device", None), arguments.pop("dtype").value
-    return Results(stem, device, dtype, reword=partial(with_flags, command=context.command)), arguments
+    results = Results(arguments.pop("out") / name, device, dtype, reword=partial(with_flags, command=context.command))
+    importlib.import_module(f"thinbit.bench.{name}").run(results, **arguments)
+    getattr(bench_summaries, name)(results).show(as_json)

@@ -7,8 +7,7 @@ in backticks, as a `snake_case` word, as the subject before its first colon, or 
 import re
 from typing import Any
 
-RENAMED = {"max_new_tokens": "--new-tokens", "fold": "--no-fold", "repo": "--push-to-hub"}
-RENAMED |= {"micro_batches": "--micro-batch", "contexts": "--context", "precisions": "--precision"}
+RENAMED = {"max_new_tokens": "--new-tokens", "fold": "--no-fold"}
 """For a command that has no parameter or flag of the argument's name."""
 SUBJECTS = "ids|bits|skip|temperature|prompts|images|contexts|precisions|tokens|price|device|repo"
 """Any other plain word before a colon may be the name of a folder or a layer."""

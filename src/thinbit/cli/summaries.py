@@ -23,7 +23,7 @@ def tuned(job: TuneJob, tuned: TunedTextModel | TunedPipeline) -> Output:
     plan, unit = tuned.saved.plan, UNITS[tuned.saved.kind]
     result = plan.result
     assert result and result.seconds and result.float_seconds
-    ending, data = _saved(job, tuned.saved)
+    closing, data = _saved(job, tuned.saved)
     data |= asdict(result) | {"elapsed": tuned.elapsed, "unit": f"{unit}/s"}
     data |= {"speed": tuned.amount / result.seconds, "float_speed": tuned.amount / result.float_seconds}
     about, plan_file, failure = list(tuned.about), job.out / PLAN, None
@@ -43,15 +43,15 @@ def tuned(job: TuneJob, tuned: TunedTextModel | TunedPipeline) -> Output:
         f"{result.device}; {result.kernels_timed} kernels timed; {tuned.elapsed:.0f} s. Each layer is in {plan_file}."
     )
     comparison = tables.float_beside_tuned(result, tuned.dtype, tuned.amount, unit)
-    return Output([*tables.plan_summary(plan), "", took, *about, "", *comparison, "", *ending], data, failure)
+    return Output([*tables.plan_summary(plan), "", took, *about, "", *comparison, "", *closing], data, failure)
 
 
 def quantized(job: Job, saved: Saved) -> Output:
-    ending, data = _saved(job, saved)
+    closing, data = _saved(job, saved)
     if saved.kind is not Kind.PIPELINE:
-        ending.insert(0, f"{tables.size(saved.float_bytes)} -> {tables.size(saved.bytes)}")
+        closing.insert(0, f"{tables.size(saved.float_bytes)} -> {tables.size(saved.bytes)}")
         data |= {"notes": saved.notes, "streamed": saved.streamed}
-    return Output([*tables.plan_summary(saved.plan), *saved.notes, "", *ending], data)
+    return Output([*tables.plan_summary(saved.plan), *saved.notes, "", *closing], data)
 
 
 def _saved(job: Job, saved: Saved) -> tuple[list[str], dict[str, Any]]:

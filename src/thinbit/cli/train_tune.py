@@ -1,56 +1,60 @@
 """`thinbit train-tune`, and its options."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
-from thinbit.cli.options import Device, Json, size
+from thinbit.cli.options import Device, Json, given, size
 from thinbit.cli.output import Output
 from thinbit.errors import ThinbitError
 
+MODEL = "A hub name, a config.json or llama-500m. Weights are random."
+
 
 def train_tune(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL", help="A hub name, a config.json or llama-500m. Weights are random.", show_default=False
+    model: Annotated[str, Argument(metavar="MODEL", help=MODEL, show_default=False)],
+    micro_batches: Annotated[
+        list[str] | None,
+        Option("--micro-batch", metavar="N,...", help="The default is 8,16,24,32,48,64 on a GPU and 1,2,4 on a CPU."),
+    ] = None,
+    contexts: Annotated[
+        list[str] | None,
+        Option("--context", metavar="N,...", help="The default is 1024,2048 on a GPU and 128,256 on a CPU."),
+    ] = None,
+    precisions: Annotated[
+        list[str] | None,
+        Option(
+            "--precision",
+            metavar="NAME,...",
+            help="Of bf16, fp8, fp8:row, mxfp8, mxfp6, mxfp4. The default is bf16,fp8.",
         ),
-    ],
-    micro_batch: Annotated[
-        list[str] | None,
-        typer.Option(metavar="N,...", help="The default is 8,16,24,32,48,64 on a GPU and 1,2,4 on a CPU."),
-    ] = None,
-    context: Annotated[
-        list[str] | None, typer.Option(metavar="N,...", help="The default is 1024,2048 on a GPU and 128,256 on a CPU.")
-    ] = None,
-    precision: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME,...", help="bf16, fp8, fp8:row, mxfp8, mxfp6 or mxfp4. The default is bf16,fp8."),
     ] = None,
     tokens: Annotated[
-        list[str] | None, typer.Option(metavar="N,...", help="Lengths of runs to price, such as 20B,50B.")
+        list[str] | None, Option(metavar="N,...", help="Lengths of runs to price, such as 20B,50B.")
     ] = None,
-    price: Annotated[float | None, typer.Option(metavar="DOLLARS", help="Of one GPU for one hour.")] = None,
-    time_limit: Annotated[float | None, typer.Option(metavar="SECONDS", help="For all the trials together.")] = None,
-    trial_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="When a trial counts as hung.")] = 300,
+    price: Annotated[float | None, Option(metavar="DOLLARS", help="Of one GPU for one hour.")] = None,
+    time_limit: Annotated[float | None, Option(metavar="SECONDS", help="For all the trials together.")] = None,
+    trial_timeout: Annotated[float, Option(metavar="SECONDS", help="When a trial counts as hung.")] = 300,
     max_memory: Annotated[
-        int | None, typer.Option(parser=size, metavar="SIZE", help="A cap on a trial's memory, such as 40GB.")
+        int | None, Option(parser=size, metavar="SIZE", help="A cap on a trial's memory, such as 40GB.")
     ] = None,
     peak_tflops: Annotated[
-        float | None, typer.Option(help="What MFU is a share of. The default is the rated or the measured peak.")
+        float | None, Option(help="What MFU is a share of. The default is the rated or the measured peak.")
     ] = None,
     compile: Annotated[
-        bool | None, typer.Option(help="The default is to compile on a GPU, and not on a CPU.", show_default=False)
+        bool | None, Option(help="The default is to compile on a GPU, and not on a CPU.", show_default=False)
     ] = None,
-    max_autotune: Annotated[bool, typer.Option(help="Try it on the winner, if compiling is on.")] = True,
-    products: Annotated[bool, typer.Option(help="Time each GEMM shape on each backend.")] = True,
+    max_autotune: Annotated[bool, Option(help="Try it on the winner, if compiling is on.")] = True,
+    products: Annotated[bool, Option(help="Time each GEMM shape on each backend.")] = True,
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Gets tune_results.json and a plot. A later run resumes from it.")
+        Path, Option(metavar="DIR", help="Gets tune_results.json and a plot. A later run resumes from it.")
     ] = Path("train-tune"),
-    fresh: Annotated[bool, typer.Option("--fresh", help="Replace the results in --out, and reuse none.")] = False,
-    push_to_hub: Annotated[
-        str | None, typer.Option(metavar="REPO", help="Upload the results there. A new repository is private.")
+    fresh: Annotated[bool, Option("--fresh", help="Replace the results in --out, and reuse none.")] = False,
+    repo: Annotated[
+        str | None,
+        Option("--push-to-hub", metavar="REPO", help="Upload the results there. A new repository is private."),
     ] = None,
     device: Device = None,
     json: Json = False,
@@ -61,31 +65,13 @@ def train_tune(
 
     Example: thinbit train-tune llama-500m --tokens 20B,50B --price 2.99
     """
-    options: dict[str, Any] = {
-        "micro_batches": micro_batch or None,
-        "contexts": context or None,
-        "precisions": precision or ("bf16", "fp8"),
-        "tokens": tokens or None,
-        "price": price,
-        "time_limit": time_limit,
-        "trial_timeout": trial_timeout,
-        "max_memory": max_memory,
-        "peak_tflops": peak_tflops,
-        "compile": compile,
-        "max_autotune": max_autotune,
-        "products": products,
-        "device": device,
-    }
-    _run(model, options, out, fresh=fresh, repo=push_to_hub, as_json=json)
-
-
-def _run(model: str, options: dict[str, Any], out: Path, *, fresh: bool, repo: str | None, as_json: bool) -> None:
+    options = {name: value for name, value in given(locals()).items() if name != "repo"}
     from thinbit.train.sweep import api, ranks, settings, store, summary
 
     if repo is not None:
         settings.repository(repo)
     try:
-        sweep = api.tune(model, out=out, fresh=fresh, **options)
+        sweep = api.tune(**options)
     except ranks.LeaderError:
         return  # torchrun would end rank 0 at this rank's failure, before it has said why
     if ranks.rank_and_size()[0]:
@@ -94,10 +80,10 @@ def _run(model: str, options: dict[str, Any], out: Path, *, fresh: bool, repo: s
     written = f"Took {data['seconds']:,.0f} s. Written: {out / store.RESULTS} and {out / store.PLOT}"
     if sweep.best is None:
         failure = f"no trial ran to its end ({summary.why(sweep.trials[0])}). See {out / store.RESULTS}."
-    Output([str(sweep), "", written], data, failure).show(as_json)
+    Output([str(sweep), "", written], data, failure).show(json)
     if repo is not None:
         try:
-            typer.echo(f"Uploaded: {sweep.push_to_hub(repo)}", err=as_json)
+            typer.echo(f"Uploaded: {sweep.push_to_hub(repo)}", err=json)
         except ThinbitError as error:
             again = "The same command without --fresh" if fresh else "The same command"
             raise ThinbitError(f"{error} {again} reuses the trials in {out}, and uploads.") from error

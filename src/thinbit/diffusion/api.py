@@ -25,7 +25,7 @@ from thinbit.measure.batches import read_batches
 from thinbit.nn import quantize
 from thinbit.nn.fuse import SIBLINGS, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, describe
-from thinbit.nn.sites import Site, find_sites, model_bytes
+from thinbit.nn.sites import Site, find_sites, listed, model_bytes
 
 SWITCHES = "_thinbit_switches"
 
@@ -75,11 +75,13 @@ def optimize(
     limit = auto.BUDGET if budget is None else budget
     check_numbers(budget=limit, time_limit=time_limit)
     clock = Clock(time_limit)
-    skip = list(skip) if isinstance(skip, Iterator) else skip
+    skip = listed(skip)
     drop_leftover_forwards(transformer)
     searching = isinstance(scheme, str) and scheme.strip().lower() == "auto"
     compile = found.device.type == "cuda" if compile is None else compile
-    _check_flags(fuse=fuse, compile=compile, sparsify=sparsify)
+    for name, flag in (("fuse", fuse), ("compile", compile), ("sparsify", sparsify)):
+        if not isinstance(flag, bool):
+            raise ThinbitError(f"{name}: expected True or False, got {flag!r}.")
     stored = None if searching else _stored_attention(transformer, scheme)
     switches, notes = _with_attention(transformer, Switches(fuse=fuse, compile=compile), attention, stored)
     if searching:
@@ -145,12 +147,6 @@ def optimize(
     setattr(transformer, SWITCHES, switches)
     record_psnr(transformer, psnr)
     return replace(plan, notes=(*plan.notes, *notes))
-
-
-def _check_flags(**flags: object) -> None:
-    for name, value in flags.items():
-        if not isinstance(value, bool):
-            raise ThinbitError(f"{name}: expected True or False, got {value!r}.")
 
 
 def _refuse_given(why: str, **arguments: object) -> None:

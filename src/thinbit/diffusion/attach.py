@@ -18,6 +18,7 @@ from thinbit.diffusion.layers import can_join
 from thinbit.diffusion.pixart import PixArtStep
 from thinbit.diffusion.runner import Runner, UnsupportedCallError
 from thinbit.diffusion.step import Step, device_of
+from thinbit.diffusion.target import block_lists
 from thinbit.errors import ThinbitError
 from thinbit.nn.fuse import fusing
 from thinbit.nn.patch import Owner, patch, unpatch, warn
@@ -74,7 +75,8 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
             notes.append(f"thinbit has no fused step for {type(transformer).__name__}, so fuse only joins q/k/v.")
             notes += unfused
     if switches.compile and not attached.runner:
-        attached.compiled = [block for block in _blocks(transformer) if not compiler.is_compiled(block)]
+        blocks = [block for name in block_lists(transformer) for block in transformer.get_submodule(name).children()]
+        attached.compiled = [block for block in blocks if not compiler.is_compiled(block)]
         for block in attached.compiled:
             block.compile(dynamic=False)
         notes.append(
@@ -164,11 +166,6 @@ def _rebind(transformer: nn.Module) -> None:
 def _step_of(transformer: nn.Module) -> type[Step] | None:
     kind = stock_class(transformer)
     return STEPS.get(kind.__name__) if kind.__module__.startswith(watch.STOCK_PACKAGES) else None
-
-
-def _blocks(transformer: nn.Module) -> list[nn.Module]:
-    stacks = [child for child in transformer.children() if isinstance(child, nn.ModuleList)]
-    return [block for stack in stacks for block in stack if not isinstance(block, nn.ModuleList)]
 
 
 def _step_notes(transformer: Any, step: type[Step], switches: Switches) -> list[str]:

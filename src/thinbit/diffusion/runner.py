@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.compat.pytree import tree_map_only
 from thinbit.compat.tensors import is_traced
 from thinbit.diffusion import watch
 from thinbit.diffusion.step import Call, Step, Tensors, device_of
@@ -88,7 +89,9 @@ class ShapeRunner:
 
     def __init__(self, step: Step, call: Call, *, graphed: bool) -> None:
         self.step, self.graphed = step, graphed
-        self.static = Call(_empty_like(call.prompt), _empty_like(call.per_step))
+        self.static = Call(
+            *tree_map_only(Tensor, lambda each: each.new_empty(each.shape), (call.prompt, call.per_step))
+        )
         self.results: dict[str, Any] = {}
         self.graphs: dict[str, torch.cuda.CUDAGraph] = {}
         self.done = torch.cuda.Event() if call.per_step["latents"].is_cuda else None
@@ -156,10 +159,6 @@ def _read_later(flag: Tensor) -> Callable[[], bool]:
         return bool(on_host)
 
     return read
-
-
-def _empty_like(tensors: Tensors) -> Tensors:
-    return {name: tensor.new_empty(tensor.shape) for name, tensor in tensors.items()}
 
 
 def _copy(source: Tensors, target: Tensors) -> None:

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from thinbit.compat.diffusers import has_cpu_offload, hook_names
-from thinbit.errors import ThinbitError, explained
+from thinbit.errors import ThinbitError
+from thinbit.io.hub.classes import import_diffusers
 from thinbit.nn.patch import Owner, owner_of
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 
@@ -67,14 +68,8 @@ class Target:
         ]
 
 
-def import_diffusers() -> Any:
-    with explained("diffusers cannot be imported", "Run: pip install 'thinbit[diffusion]'", ImportError):
-        import diffusers
-    return diffusers
-
-
 def open_target(given: object) -> Target:
-    diffusers = import_diffusers()
+    diffusers = import_diffusers("optimize")
     pipeline = given if isinstance(given, diffusers.DiffusionPipeline) else None
     denoiser = getattr(pipeline, "transformer", getattr(pipeline, "unet", None))
     model = inside_wrappers(given if pipeline is None else denoiser)

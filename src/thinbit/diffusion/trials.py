@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -52,14 +52,11 @@ class Denoiser(Subject):
     def differentiating(self) -> Iterator[None]:
         """With gradient checkpointing, since all of FLUX's activations would not fit on a GPU."""
         model: Any = self.model
-        if not supports_checkpointing(model) or model.is_gradient_checkpointing:
+        with ExitStack() as undo:
+            if supports_checkpointing(model) and not model.is_gradient_checkpointing:
+                model.enable_gradient_checkpointing()
+                undo.callback(model.disable_gradient_checkpointing)
             yield
-            return
-        model.enable_gradient_checkpointing()
-        try:
-            yield
-        finally:
-            model.disable_gradient_checkpointing()
 
     def error(self, choices: Mapping[Site, Choice], batches: Sequence[Batch]) -> Estimate:
         if self.switches is None:
@@ -110,12 +107,11 @@ class Denoiser(Subject):
 
 def step_seconds(transformer: nn.Module, image: Sequence[Batch]) -> float:
     """The mean over an image's steps, by the wall clock: the median of `REPEATS` images, after one that warms up."""
+
+    def run() -> None:
+        for step in image:  # not `Batch.run`, whose copies would make every step's prompt a new one
+            transformer(*step.args, **step.kwargs)
+
     device = next(transformer.parameters()).device
-    run = partial(_denoise, transformer, image)
     run()
     return statistics.median(seconds(run, device) for _ in range(REPEATS)) / len(image)
-
-
-def _denoise(transformer: nn.Module, image: Sequence[Batch]) -> None:
-    for step in image:  # not `Batch.run`, whose copies would make every step's prompt a new one
-        transformer(*step.args, **step.kwargs)

@@ -45,3 +45,10 @@ def weight_types(spec: Spec, shape: tuple[int, ...]) -> PartTypes:
 
 def moved(weight: Encoded, device: torch.device) -> Encoded:
     return weight_of(weight.spec, weight.shape, {name: part.to(device) for name, part in weight.parts.items()})
+
+
+def on_meta(spec: Spec, shape: tuple[int, ...], dtype: torch.dtype) -> Encoded:
+    """A weight without values. `dtype` is that of float codes."""
+    types = weight_types(spec, shape).items()
+    parts = {name: torch.empty(size, dtype=own or dtype, device="meta") for name, (size, own) in types}
+    return weight_of(spec, shape, parts)

@@ -14,7 +14,7 @@ from torch import Tensor
 from thinbit.errors import ThinbitError, explained
 from thinbit.files import write_json
 from thinbit.io.folder import SHARD_INDEX, WEIGHTS, write_tensors
-from thinbit.nn.convert import bytes_of
+from thinbit.nn.spill import bytes_of
 
 SHARD_BYTES = 128 << 20
 DTYPES = {

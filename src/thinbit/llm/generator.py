@@ -14,7 +14,7 @@ from thinbit.kernels.jit.tools import missing_tool
 from thinbit.llm import transformers_loop
 from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_prompts
 from thinbit.llm.request import Request
-from thinbit.llm.rows import Rows, Streamer, ending
+from thinbit.llm.rows import Rows, Streamer, streaming
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import checked_sampling
 from thinbit.llm.torch_backend import TorchBackend
@@ -102,7 +102,7 @@ class Generator:
             stop_tokens: A row ends with the first of these. The default is the model's end tokens; () never stops.
             streamer: Such as transformers' `TextStreamer` or `TextIteratorStreamer`.
         """
-        with ending(streamer):
+        with streaming(streamer):
             if (ids is None) == (input_ids is None):
                 raise ThinbitError("ids: give the prompts once, as ids or as input_ids.")
             ids = cast(Ids, input_ids if ids is None else ids)
@@ -130,7 +130,7 @@ class Generator:
         try:
             ids = self._chat_ids(messages)
         except ThinbitError:
-            with ending(options.get("streamer")):
+            with streaming(options.get("streamer")):
                 raise
         tokens = self.generate(ids, max_new_tokens, **options)[len(ids) :]
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

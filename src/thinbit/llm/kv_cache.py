@@ -1,10 +1,9 @@
 """The keys and values of a batch. Each sequence has a slot: one contiguous range, where a paged cache has blocks."""
 
-import os
-
 import torch
 from torch import Tensor
 
+from thinbit.measure.device import total_memory
 from thinbit.models.decoder import Decoder
 
 FP8 = torch.float8_e4m3fn
@@ -22,7 +21,7 @@ class KVCache:
     def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8: bool) -> None:
         like, attention = decoder.like, decoder.attention
         # The system may grant more than it has, and end the process once that is used.
-        if like.is_cpu and cache_bytes(decoder, slots, length, fp8=fp8) > _host_bytes():
+        if like.is_cpu and cache_bytes(decoder, slots, length, fp8=fp8) > total_memory(like.device):
             raise MemoryError
         shape = (len(decoder.blocks), 2, slots, attention.kv_heads, length)
         self.dtype, self.length = like.dtype, length
@@ -54,7 +53,3 @@ class KVCache:
         if self.scales is None:
             return items
         return items.view(FP8).to(self.dtype).mul_(self.scales[layer, :, slots, :, :end])
-
-
-def _host_bytes() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")

@@ -62,7 +62,7 @@ class Rows:
 
 
 @contextlib.contextmanager
-def ending(streamer: Streamer | None) -> Iterator[None]:
+def streaming(streamer: Streamer | None) -> Iterator[None]:
     """Also after an error, or a thread that reads the streamer would wait for ever."""
     if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
         raise ThinbitError("streamer: needs the methods put and end, as transformers' TextStreamer has them.")

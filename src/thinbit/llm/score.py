@@ -43,11 +43,9 @@ def score(model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, c
 
     result: dict[str, float] = {"tokens": int(sums["tokens"])}
     if causal:
-        for name, key in (("perplexity", "loss"), ("reference_perplexity", "reference_loss"))[
-            : 1 + (metric is not None)
-        ]:
-            mean = sums[key] / sums["targets"]
-            result[name] = math.exp(mean) if mean < 700 else math.inf
+        for prefix in ("", "reference_") if metric else ("",):
+            mean = sums[f"{prefix}loss"] / sums["targets"]
+            result[f"{prefix}perplexity"] = math.exp(mean) if mean < 700 else math.inf
     if isinstance(metric, KL):
         result |= {"kl": metric.estimate(samples).value, "top1_agreement": sums["agreed"] / sums["positions"]}
     elif metric is not None:

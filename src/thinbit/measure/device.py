@@ -7,10 +7,11 @@ import platform
 import threading
 from pathlib import Path
 
+import psutil
 import torch
 
 from thinbit.compat.aten import cpu_has_avx512_bf16
-from thinbit.errors import ThinbitError, first_line
+from thinbit.errors import explained
 
 # These cap the instructions that torch's CPU libraries use.
 ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
@@ -76,16 +77,19 @@ def _version(package: str) -> str:
 
 
 def checked_device(name: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(name)
-        if device.type == "meta":
+    known = "'cpu' or 'cuda'" if torch.cuda.is_available() else "'cpu'"
+    with explained(f"device '{name}': not available", f"Try {known}."):
+        if torch.device(name).type == "meta":
             raise ValueError("it holds no values")
-        return torch.empty(0, device=device).device
-    except Exception as error:  # torch raises three different types for a device that is not there
-        known = "'cpu' or 'cuda'" if torch.cuda.is_available() else "'cpu'"
-        raise ThinbitError(f"device '{name}': not available ({first_line(error)}). Try {known}.") from error
+        return torch.empty(0, device=name).device
 
 
 def device_for(device: str | None) -> torch.device:
     """The default is the GPU, if there is one."""
     return checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def total_memory(device: torch.device) -> int:
+    """In bytes. Any device but a CUDA GPU counts as sharing the host's."""
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return int(gpu.total_memory if gpu else psutil.virtual_memory().total)

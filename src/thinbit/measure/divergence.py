@@ -13,6 +13,7 @@ from thinbit.errors import ThinbitError, explained
 
 Samples = dict[str, Tensor]
 """For each output, a [2, samples] tensor: each sample's error, and the weight that errors are divided by."""
+Probe = tuple[list[Tensor], list[Tensor], float]
 CHUNK = 1 << 21
 
 
@@ -37,9 +38,7 @@ class Metric(ABC):
         """Compares two selections. `mask` is the batch's attention mask, and is zero where there is padding."""
 
     @abstractmethod
-    def probe(
-        self, output: object, mask: Tensor | None, generator: torch.Generator
-    ) -> tuple[list[Tensor], list[Tensor], float]:
+    def probe(self, output: object, mask: Tensor | None, generator: torch.Generator) -> Probe:
         """Outputs, a random direction v for each, and the batch's weight.
 
         For a small change d in the outputs, (v . d) ** 2 / weight is on average the error, raised to `power`.
@@ -79,9 +78,7 @@ class KL(Metric):
         errors = token_kl(reference, output).masked_fill(weights == 0, 0)
         return {"logits": _by_sample(errors, weights)}
 
-    def probe(
-        self, output: object, mask: Tensor | None, generator: torch.Generator
-    ) -> tuple[list[Tensor], list[Tensor], float]:
+    def probe(self, output: object, mask: Tensor | None, generator: torch.Generator) -> Probe:
         logits = self.select(output)
         weights = _token_weights(logits, mask)
         directions = []
@@ -120,9 +117,7 @@ class Relative(Metric):
             result[key] = _by_sample(errors, _squared_norm(expected.nan_to_num(0, 0, 0)) * weights)
         return result
 
-    def probe(
-        self, output: object, mask: Tensor | None, generator: torch.Generator
-    ) -> tuple[list[Tensor], list[Tensor], float]:
+    def probe(self, output: object, mask: Tensor | None, generator: torch.Generator) -> Probe:
         tensors = [torch.atleast_1d(tensor) for tensor in self.select(output).values()]
         count = sum(tensor.numel() for tensor in tensors)  # keeps the directions near 1, inside float16's range
         directions = []
@@ -149,9 +144,7 @@ class Custom(Metric):
             value = float(self.function(reference, output))
         return {self.name: torch.tensor([[value], [1.0]], dtype=torch.float64)}
 
-    def probe(
-        self, output: object, mask: Tensor | None, generator: torch.Generator
-    ) -> tuple[list[Tensor], list[Tensor], float]:
+    def probe(self, output: object, mask: Tensor | None, generator: torch.Generator) -> Probe:
         return self.guide.probe(output, mask, generator)
 
 

@@ -1,8 +1,9 @@
 """The modes that a model is measured in. Each is put back afterwards."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,32 +20,30 @@ def measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def switched(setter: Callable[[Any], object], value: object, earlier: object) -> Iterator[None]:
+    """One of torch's global settings has `value` inside the block."""
+    try:
+        setter(value)
+        yield
+    finally:
+        setter(earlier)
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Each module gets its own mode back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
+    with ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
             module.training = False
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+        yield
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> AbstractContextManager[object]:
     """Compiled code does not call hooks that were added after it first ran. Dynamo takes seconds to import."""
-    with torch.compiler.set_stance("force_eager") if DYNAMO_MODULE in sys.modules else nullcontext():
-        yield
+    return torch.compiler.set_stance("force_eager") if DYNAMO_MODULE in sys.modules else nullcontext()
 
 
-@contextmanager
-def layer_by_layer() -> Iterator[None]:
+def layer_by_layer() -> AbstractContextManager[None]:
     """nn.TransformerEncoder's fused path zeroes padded positions. With it, float would differ from any plan there."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
+    return switched(torch.backends.mha.set_fastpath_enabled, False, torch.backends.mha.get_fastpath_enabled())

@@ -1,12 +1,11 @@
 """Turning float layers into quantized ones in place, and back if anything fails."""
 
 import contextlib
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import TracebackType
-from typing import IO, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from thinbit.nn.experts import convert_experts
 from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding, Stored
 from thinbit.nn.patch import set_class
 from thinbit.nn.sites import Site, is_linear, is_scaled_embedding
+from thinbit.nn.spill import SpillFile
 
 KEEP_BYTES = 16 << 20
 """This much of the replaced weights may simply stay in memory."""
@@ -53,7 +53,7 @@ class Transaction:
     def __init__(self, *, spill: bool) -> None:
         self._spill = spill
         self._held = 0
-        self._file: IO[bytes] | None = None
+        self._file = SpillFile()
         self._undo: list[Callable[[], object]] = []
 
     def __enter__(self) -> Self:
@@ -63,9 +63,6 @@ class Transaction:
         if kind is not None:
             self.roll_back()
         self._undo.clear()
-        if self._file is not None:
-            with contextlib.suppress(OSError):  # a full disk fails the last flush, of data that nobody needs
-                self._file.close()
 
     def install(self, site: Site, stored: Sequence[Stored], dtype: torch.dtype | None = None) -> None:
         """`stored` has one for each of the site's `weights`."""
@@ -98,9 +95,7 @@ class Transaction:
     def _set_aside(self, weight: nn.Parameter) -> "nn.Parameter | _Spilled":
         if self._spill and not weight.is_meta and self._held + weight.nbytes > KEEP_BYTES:
             try:
-                if weight.is_cpu and self._file is None:
-                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                return _Spilled(weight, self._file if weight.is_cpu else None)
+                return _Spilled(weight, self._file)
             except OSError:
                 self._spill = False  # no room on disk: more memory is better than a failure
         self._held += weight.nbytes
@@ -140,27 +135,17 @@ class _Snapshot:
 
 
 class _Spilled:
-    def __init__(self, weight: nn.Parameter, file: IO[bytes] | None) -> None:
+    def __init__(self, weight: nn.Parameter, file: SpillFile) -> None:
         self.original = weakref.ref(weight)
         self.like = torch.empty_like(weight, device="meta")
         self.device, self.requires_grad, self.grad = weight.device, weight.requires_grad, weight.grad
         self.attributes = dict(vars(weight))
-        self.source: Tensor | IO[bytes] = weight.detach().cpu() if file is None else file
-        if file is not None:
-            self.offset = file.seek(0, 2)
-            file.write(bytes_of(weight.detach().contiguous()))
-            file.flush()
+        self.read = file.write(weight.detach()) if weight.is_cpu else weight.detach().cpu().detach
 
     def restore(self) -> nn.Parameter:
         if (original := self.original()) is not None:  # someone else, such as an optimizer, still holds it
             return original
-        if isinstance(self.source, Tensor):
-            values = self.source
-        else:
-            values = torch.empty(self.like.shape, dtype=self.like.dtype, device="cpu")
-            self.source.seek(self.offset)
-            bytes_of(values)[:] = self.source.read(values.nbytes)
-        weight = nn.Parameter(torch.empty_like(self.like, device=self.device).copy_(values), self.requires_grad)
+        weight = nn.Parameter(torch.empty_like(self.like, device=self.device).copy_(self.read()), self.requires_grad)
         weight.grad = self.grad
         vars(weight).update(self.attributes)
         return weight
@@ -176,10 +161,6 @@ def set_data(parameter: nn.Parameter, values: Tensor) -> None:
     """A parameter breaks if only one of it and its data was made in inference mode."""
     with torch.inference_mode(parameter.is_inference()):
         parameter.data = values if values.is_inference() == parameter.is_inference() else values.clone()
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.flatten().view(torch.uint8).numpy().data
 
 
 def _no_op(module: nn.Module, args: object) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from thinbit.compat.modules import own_parameters
 from thinbit.compat.transformers import apply_gate, apply_output_norm, has_default_gate, has_experts_interface
 from thinbit.errors import ThinbitError
+from thinbit.kernels.elementwise.swiglu import swiglu
+from thinbit.kernels.gemm.sm90.grouped.run import combine
 from thinbit.nn import grouped
 from thinbit.nn.layers import Quantized, Stored
 from thinbit.nn.patch import extend
@@ -76,24 +78,15 @@ class QuantExperts(Marked):
         result: Tensor = self._combined(y, weights.reshape(chosen.shape)).to(x.dtype)
         return result
 
-    def _activated(self: Any, hidden: Tensor) -> Tensor:
-        result: Tensor
-        if not self.has_gate:
-            result = self.act_fn(hidden)
-        elif self.down.is_direct(hidden) and _is_swiglu(self):
-            from thinbit.kernels.elementwise.swiglu import swiglu
-
+    def _activated(self: Any, hidden: Tensor) -> Any:
+        if self.has_gate and self.down.is_direct(hidden) and _is_swiglu(self):
             with torch.cuda.device(hidden.device):
-                result = swiglu(*hidden.contiguous().chunk(2, 1))
-        else:
-            result = apply_gate(self, hidden)
-        return result
+                return swiglu(*hidden.contiguous().chunk(2, 1))
+        return apply_gate(self, hidden) if self.has_gate else self.act_fn(hidden)
 
     def _combined(self, y: Tensor, weights: Tensor) -> Tensor:
         fits = y.shape[1] % 8 == 0 and weights.dtype in (y.dtype, torch.float32) and weights.device == y.device
         if fits and self.down.is_direct(y, weights):
-            from thinbit.kernels.gemm.sm90.grouped.run import combine
-
             with torch.cuda.device(y.device):
                 return combine(y, weights)
         return (y.view(*weights.shape, y.shape[1]) * weights[..., None]).sum(1)

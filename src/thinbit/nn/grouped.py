@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,9 @@ def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[list[tupl
     usable = registry.layout_of(route).name == header.layout
     if not registry.KERNELS[route[0][1]].grouped:
         return [], replace(header, experts=0, route=route).key
-    runs = [(limit or math.inf, run) for limit, name in route if (run := registry.bind_grouped(problem, name))]
+    runs = [
+        (limit or math.inf, bind(problem)) for limit, name in route if (bind := registry.KERNELS[name].bind_grouped)
+    ]
     return runs if usable else [], replace(header, experts=0, route=()).key
 
 
@@ -92,8 +94,7 @@ class _WithGradient(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, ids: Tensor, key: str, *parts: Tensor) -> Tensor:
         ctx.key, ctx.tokens = key, x.shape[0]
         ctx.save_for_backward(ids, *parts)
-        y: Tensor = _gemm_op(x.detach(), ids, parts, key)
-        return y
+        return _gemm_op(x.detach(), ids, parts, key)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -105,15 +106,10 @@ class _WithGradient(torch.autograd.Function):
 
 def gemm(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
     """A row for each id, of which each row of x has equally many. An id that names no expert gives zeros."""
-    y: Tensor
     if torch.is_autocast_enabled(x.device.type):
         x = x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
         with torch.autocast(x.device.type, enabled=False):
             return gemm(x, ids, parts, key)
     if torch.is_grad_enabled() and x.requires_grad:
-        y = _WithGradient.apply(x, ids, key, *parts)
-    elif torch.compiler.is_compiling() or is_traced(x):
-        y = _gemm_op(x, ids, parts, key)
-    else:
-        y = _gemm(x, ids, parts, key)
-    return y
+        return cast(Tensor, _WithGradient.apply(x, ids, key, *parts))
+    return (_gemm_op if torch.compiler.is_compiling() or is_traced(x) else _gemm)(x, ids, parts, key)

@@ -16,7 +16,7 @@ from thinbit.compat.tensors import IS_PARAMETER
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme
-from thinbit.formats.stacked import moved, weight_of, weight_types
+from thinbit.formats.stacked import moved, on_meta, weight_of
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Problem
 from thinbit.kernels.gemm.registry import Route
@@ -101,8 +101,7 @@ class Quantized(CustomState, CustomMove):
     @property
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
-            values: Tensor = ops.dequantize(self.stored_parts(), None, self._shared.key, self._like.dtype)
-            return values
+            return ops.dequantize(self.stored_parts(), None, self._shared.key, self._like.dtype)
         like = self._like
         compute = partial(ops.dequantize, self.stored_parts(), None, self._shared.key, like.dtype)
         view = WeightView(compute, self.header.whole_shape, like.dtype, like.device)
@@ -198,11 +197,7 @@ class Quantized(CustomState, CustomMove):
             own_parameters(self).update(zip(self._shared.names, parts, strict=True))
 
     def _on_meta(self) -> Encoded:
-        """The weight in the canonical layout, without values."""
-        spec, shape, dtype = self.header.scheme.weights, self.header.whole_shape, self._like.dtype
-        types = weight_types(spec, shape).items()
-        parts = {name: torch.empty(size, dtype=own or dtype, device="meta") for name, (size, own) in types}
-        return weight_of(spec, shape, parts)
+        return on_meta(self.header.scheme.weights, self.header.whole_shape, self._like.dtype)
 
     def _freeze(self) -> None:
         """Lets `model.requires_grad_(True)` pass over the integer Parameters instead of raising."""
@@ -293,8 +288,7 @@ class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     """An embedding that is tied to a quantized layer. It dequantizes only the rows that it looks up."""
 
     def forward(self, input: Tensor) -> Tensor:
-        values: Tensor = ops.dequantize(self.stored_parts(), input, self._shared.key, self._like.dtype)
-        return values
+        return ops.dequantize(self.stored_parts(), input, self._shared.key, self._like.dtype)
 
 
 class QuantScaledEmbedding(QuantEmbedding):

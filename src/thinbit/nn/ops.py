@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from thinbit.formats.stacked import Stacked
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import CANONICAL, Problem, Run
 from thinbit.kernels.gemm.registry import Route
+
+Operator = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -138,11 +140,11 @@ def _fake_dequantize(parts: Sequence[Tensor], rows: Tensor | None, key: str, dty
 _LIBRARY = torch.library.Library("thinbit", "DEF")
 
 
-def define(name: str, arguments: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def define(name: str, arguments: str, function: Operator, fake: Operator) -> Operator:
     _LIBRARY.define(f"{name}({arguments}) -> Tensor")
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"thinbit::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.thinbit, name).default
+    return cast(Operator, getattr(torch.ops.thinbit, name).default)
 
 
 _linear_op = define("linear", "Tensor x, Tensor[] parts, Tensor? bias, str key", _linear, _fake_linear)
@@ -157,9 +159,8 @@ class _WithGradient(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, key: str, *parts: Tensor) -> Tensor:
         ctx.key = key
         ctx.save_for_backward(*parts)
-        y: Tensor = _linear_op(x, parts, bias, key)
         # The result is a view of the kernel's matrix, and autograd would refuse to let callers change it in place.
-        return y.detach()
+        return _linear_op(x, parts, bias, key).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -170,18 +171,16 @@ class _WithGradient(torch.autograd.Function):
 
 
 def linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -> Tensor:
-    y: Tensor
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
-        if x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(device_type))
+        x = x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device_type))
         with torch.autocast(device_type, enabled=False):
             return linear(x, parts, bias, key)
     # Autograd is attached here, not to the operator, where it would cost as much as a small GEMM on every call.
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        y = _WithGradient.apply(x, bias, key, *parts)
-    elif torch.compiler.is_compiling() or is_traced(x):
-        y = _linear_op(x, parts, bias, key)
-    else:  # the dispatcher's trip from Python to C++ and back takes as long as a small GEMM
-        y = _linear(x, parts, bias, key)
-    return y
+        return cast(Tensor, _WithGradient.apply(x, bias, key, *parts))
+    if torch.compiler.is_compiling() or is_traced(x):
+        return _linear_op(x, parts, bias, key)
+    return _linear(
+        x, parts, bias, key
+    )  # the dispatcher's trip from Python to C++ and back takes as long as a small GEMM

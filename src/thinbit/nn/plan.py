@@ -1,7 +1,7 @@
 """A plan: what each layer runs, and what was measured. It prints as a table and saves as editable JSON."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from torch import nn
@@ -61,7 +61,7 @@ class Plan:
 
     layers: tuple[Layer, ...]
     result: Result | None = None
-    notes: tuple[str, ...] = field(default=())
+    notes: tuple[str, ...] = ()
     attention: str | None = None
     """The attention of a diffusion transformer, such as "8bit". None leaves it to be measured."""
     calibrated: bool = False
@@ -106,8 +106,7 @@ class Plan:
         attention = [f"Attention: {self.attention}."] if self.attention else []
         return "\n".join([*format_table(rows, right=range(4, 8)), *attention, *_summary(self.result), *self.notes])
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__
 
     def to_dict(self) -> dict[str, Any]:
         layers = [{key: value for key, value in asdict(layer).items() if value not in (None, ())} for layer in self]
@@ -180,22 +179,15 @@ def format_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> li
     """Aligned lines, without the columns that have only a heading."""
     shown = [column for column in range(len(rows[0])) if len(rows) == 1 or any(row[column] for row in rows[1:])]
     widths = {column: max(len(row[column]) for row in rows) for column in shown}
-    return [
-        "  ".join(
-            (str.rjust if column in right else str.ljust)(row[column], widths[column]) for column in shown
-        ).rstrip()
-        for row in rows
-    ]
+    align = {column: str.rjust if column in right else str.ljust for column in shown}
+    return ["  ".join(align[column](row[column], widths[column]) for column in shown).rstrip() for row in rows]
 
 
 def _summary(result: Result | None) -> list[str]:
     if result is None:
         return []
-    speed = (
-        f"{result.float_seconds / result.seconds:.2f}x float's speed, "
-        if result.seconds and result.float_seconds
-        else ""
-    )
+    ratio = result.seconds and result.float_seconds and result.float_seconds / result.seconds
+    speed = f"{ratio:.2f}x float's speed, " if ratio else ""
     return [
         f"On {result.device}: {speed}{result.bytes:,} of {result.float_bytes:,} bytes, "
         f"{result.metric} {_number(result.error, '.3g') or 'not finite'} "

@@ -15,6 +15,8 @@ from thinbit.compat.modules import own_parameters
 from thinbit.compat.transformers import is_expert_parallel
 from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.encoding import FLOAT_DTYPES, unfit
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels.gemm.kernel import Problem
 from thinbit.nn.experts import STACKS, QuantExperts, QuantStack, is_experts, weight_names
 from thinbit.nn.layers import Quantized
 from thinbit.nn.slices import Slice
@@ -94,6 +96,11 @@ class Site:
         if self.stacks:
             return sum(each.quantized.nbytes if each.quantized else each.weight.nbytes for each in self.stacks)
         return self.quantized.nbytes if self.quantized else sum(weight.nbytes for weight in _weights(self.owner))
+
+    def problems(self, scheme: Scheme, device: torch.device) -> list[Problem]:
+        """The GEMM of each of its `weights`."""
+        shapes, dtype = [each.shape for each in self.weights], self.weight.dtype
+        return [Problem(scheme, (shape[-2], shape[-1]), dtype, device, *shape[:-2]) for shape in shapes]
 
     def check_values(self) -> None:
         for each in self.weights:
@@ -182,10 +189,8 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def model_bytes(model: nn.Module) -> int:
     """Parameters and buffers, with tied ones counted once."""
-    tensors = (*model.parameters(), *model.buffers())
-    return sum(
-        tensor.nbytes for tensor in tensors if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
-    )
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
+    return sum(each.nbytes for each in tensors if each.layout == torch.strided)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -295,8 +300,8 @@ def _match(skip: Iterable[str] | str, named: dict[str, nn.Module]) -> set[str]:
             raise ThinbitError(f"skip: expected layer names or globs, got {type(pattern).__name__}.")
         found = [name for name in named if name == pattern or fnmatch.fnmatchcase(name, pattern)]
         if not found:
-            is_ending = any(name.endswith(f".{pattern}") for name in named)
-            hint = f" Did you mean '*.{pattern}'?" if is_ending else suggestion(pattern, named)
+            is_suffix = any(name.endswith(f".{pattern}") for name in named)
+            hint = f" Did you mean '*.{pattern}'?" if is_suffix else suggestion(pattern, named)
             raise ThinbitError(f"skip: '{pattern}' matches no layer.{hint} Give a whole dotted name or a glob.")
         roots.update(found)
         for name in found:

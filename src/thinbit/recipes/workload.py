@@ -1,6 +1,5 @@
 """The generation that is timed: its sizes, fitted to the model and the device, and a runner for the autotuner."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from thinbit.errors import ThinbitError
 from thinbit.llm.generator import FUSED, Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
 from thinbit.llm.prompts import context_length
+from thinbit.measure.device import total_memory
 from thinbit.models.decoder import UnsupportedError
 from thinbit.models.reading import read_decoder
 from thinbit.progress import bar
@@ -110,11 +110,5 @@ class Decoding:
 
 def check_fits(what: str, nbytes: int, device: torch.device, advice: str) -> None:
     """Checks before allocating, since the system may overcommit memory and then kill the process."""
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    elif device.type == "cpu" and hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
-    if nbytes > memory:
+    if nbytes > (memory := total_memory(device)):
         raise ThinbitError(f"{what} takes {size(nbytes)}, and {device} has {size(memory)} of memory. {advice}")

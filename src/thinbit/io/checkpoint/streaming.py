@@ -1,7 +1,8 @@
-"""Quantizing a checkpoint into another without ever holding the model: one weight is read, rounded and written."""
+"""Quantizing a checkpoint into another without ever holding the model: one weight is read, quantized and written."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from thinbit.io.hub import huggingface
 from thinbit.io.hub.source import Source, key_of
 from thinbit.io.shards import ShardWriter
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import Problem
 from thinbit.nn.fuse import sibling_sites
 from thinbit.nn.plan import Layer, Plan
 from thinbit.nn.quantize import Choice, choose, match, outcome
@@ -72,11 +72,8 @@ def quantize(
                 done.add(id(source.state[key]))
                 writer.add_floats(shards, {key: source.floats(key)})
         for site, (chosen, _) in choices.items():
-            writer.add(
-                shards,
-                site,
-                [_encode(source, site.label, each, chosen.weights, device, site in joined) for each in site.weights],
-            )
+            encode = partial(_encode, source, site.label, spec=chosen.weights, device=device, sharing=site in joined)
+            writer.add(shards, site, list(map(encode, site.weights)))
             advance(site.size)
         shards.finish()
         plan = Plan(layers, notes=(*uncalibrated, *writer.notes))
@@ -90,12 +87,12 @@ def quantize(
 
 
 def _encode(source: Source, label: str, site: Site, spec: Spec, device: torch.device, sharing: bool) -> Encoded:
-    def rounded(matrix: torch.Tensor) -> Encoded:
+    def quantized(matrix: torch.Tensor) -> Encoded:
         matrix = matrix.to(device, matrix.dtype if spec.format.element else site.weight.dtype)
         check_values(label, matrix)
         return moved(encode_weight(matrix, spec, search=True, shareable=sharing), torch.device("cpu"))
 
-    matrices = map(rounded, source.matrices(site))
+    matrices = map(quantized, source.matrices(site))
     return Stacked.of(site.shape[0], matrices) if len(site.shape) == 3 else next(matrices)
 
 
@@ -106,8 +103,8 @@ def _chosen(site: Site, choice: Choice, device: torch.device) -> registry.Route:
 
 def _row(site: Site, choice: Choice, device: torch.device) -> Layer:
     """What the layer will run once it is loaded on `device`."""
-    (scheme, preferred), dtype = choice, site.weight.dtype
-    problems = [Problem(scheme, (w.shape[-2], w.shape[-1]), dtype, device, *w.shape[:-2]) for w in site.weights]
+    scheme, preferred = choice
+    problems = site.problems(scheme, device)
     routes = [registry.choose_route(problem, preferred) for problem in problems]
     pairs = list(zip(problems, routes, strict=True))
     reason = next(filter(None, (registry.why_slow(*pair) for pair in pairs)), None)

@@ -7,11 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from thinbit.formats.encoded import Encoded, part_types
+from thinbit.formats.stacked import on_meta
 from thinbit.kernels.gemm.cpu import int4, int8, int8_columns, int8_matmul
-from thinbit.kernels.gemm.kernel import FusedRun, Fusion, GroupedRun, Kernel, Layout, Problem
+from thinbit.kernels.gemm.kernel import FusedRun, Fusion, Kernel, Layout, Problem
 from thinbit.kernels.gemm.reference import DECODED, REFERENCE
 from thinbit.kernels.gemm.sm90 import entries as hopper
 from thinbit.kernels.gemm.triton import entries as cuda
@@ -59,12 +57,6 @@ def family_of(kernel: Kernel) -> tuple[Layout, bool]:
     return kernel.layout, kernel.grouped
 
 
-def bind_grouped(problem: Problem, name: str) -> GroupedRun | None:
-    """None if that kernel runs one expert at a time."""
-    bind = KERNELS[name].bind_grouped
-    return bind(problem) if bind else None
-
-
 @functools.lru_cache(4096)
 def fusing_kernel(problem: Problem, route: Route, rows: int) -> Kernel | None:
     """The kernel that runs a layer with an epilogue: the route's own, or else one that reads the same layout.
@@ -74,7 +66,7 @@ def fusing_kernel(problem: Problem, route: Route, rows: int) -> Kernel | None:
     if not route:
         usable = problem.device.type == hopper.FLOAT.device and not hopper.FLOAT.refusal(problem)
         return hopper.FLOAT if usable else None
-    own = KERNELS[next(name for limit, name in route if limit is None or rows <= limit)]
+    own = KERNELS[kernel_at(route, rows)]
     able_here = [kernel for kernel in able(problem) if kernel.bind_fused and kernel.layout == own.layout]
     if not own.device or not able_here:
         return None
@@ -87,6 +79,10 @@ def bind_fused(problem: Problem, route: Route, fusion: Fusion) -> FusedRun | Non
     return kernel.bind_fused(problem, fusion) if kernel and kernel.bind_fused else None
 
 
+def kernel_at(route: Route, rows: int) -> str:
+    return next(name for limit, name in route if limit is None or rows <= limit)
+
+
 def layout_of(route: Route) -> Layout:
     return KERNELS[route[0][1]].layout
 
@@ -94,10 +90,9 @@ def layout_of(route: Route) -> Layout:
 @functools.cache
 def bytes_in_memory(problem: Problem, layout: str) -> int:
     """Padding and the like make a layout somewhat larger than the stored form."""
-    spec = problem.scheme.weights
-    types = part_types(spec, problem.shape).items()
-    parts = {name: torch.empty(size, dtype=dtype or problem.dtype, device="meta") for name, (size, dtype) in types}
-    each = sum(part.nbytes for part in LAYOUTS[layout].pack(Encoded(spec, problem.shape, parts)))
+    each = sum(
+        part.nbytes for part in LAYOUTS[layout].pack(on_meta(problem.scheme.weights, problem.shape, problem.dtype))
+    )
     return each * max(problem.experts, 1)
 
 

@@ -8,6 +8,7 @@ from thinbit.formats.encoded import Encoded
 from thinbit.formats.scales import E8M0_NAN
 from thinbit.formats.schemes import Spec, parse
 from thinbit.kernels.jit.tools import missing_tool
+from thinbit.kernels.quantize import run
 from thinbit.kernels.quantize.sources import Conversion
 
 
@@ -25,8 +26,6 @@ def encode(tensor: Tensor, format: str) -> Encoded:
     """
     scheme, result = parse(format), None
     if not scheme.dynamic and _on_gpu(tensor) and refusal(scheme.weights, tensor, quantizing=True) is None:
-        from thinbit.kernels.quantize import run
-
         with torch.cuda.device(tensor.device):
             result = run.quantize(tensor, scheme.weights)
             if not torch.cuda.is_current_stream_capturing() and not _is_finite(result):
@@ -39,7 +38,6 @@ def dequantize(encoded: Encoded, dtype: torch.dtype) -> Tensor:
     codes = encoded.parts["codes"]
     if not _on_gpu(codes) or _refusal(encoded.spec, encoded.shape, dtype, codes.device, quantizing=False):
         return Encoded.decode(encoded, dtype)
-    from thinbit.kernels.quantize import run
 
     with torch.cuda.device(codes.device):
         return run.dequantize(encoded, dtype)

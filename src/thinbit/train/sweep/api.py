@@ -93,8 +93,9 @@ def tune(
     rank, world_size = rank_and_size()
     target = checks.device_of(device)
     subject = subject_of(model, step, optimizer)
+    micro_batches = checks.MICRO_BATCHES[target.type] if micro_batches is None else micro_batches
     settings = checks.Settings(
-        micro_batches=checks.micro_batches_for(micro_batches, target.type),
+        micro_batches=checks.sizes("micro_batches", micro_batches),
         contexts=checks.contexts_for(subject.config or getattr(model, "config", None), contexts, target.type),
         precisions=checks.precisions_of(precisions),
         device_type=target.type,

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from thinbit.measure.device import name_of
@@ -76,7 +77,7 @@ def available_bytes(device: torch.device) -> int:
 
 
 def _host_available() -> int:
-    limits = [_proc_bytes("/proc/meminfo", "MemAvailable") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [psutil.virtual_memory().available]
     for file in CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))
@@ -93,14 +94,4 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def held_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
-    return _proc_bytes("/proc/self/status", "VmRSS") or peak_bytes(device)
-
-
-def _proc_bytes(file: str, name: str) -> int | None:
-    with suppress(OSError):
-        for line in Path(file).read_text().splitlines():
-            if line.startswith(f"{name}:"):
-                return int(line.split()[1]) * 1024
-    return None
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss

@@ -38,7 +38,8 @@ def time_gemms(subject: Subject, machine: dict[str, Any], layers: list[dict[str,
     for name, backend in backends(device, machine["compile"]).items():
         for row in rows:
             try:
-                row["microseconds"][name] = _time(backend, row["product"], row["shape"], device)
+                call = backend(*operands(row["product"], *row["shape"], device=device))
+                row["microseconds"][name] = microseconds([call], device)
             except Exception as error:
                 row["refusals"][name] = first_line(error)
             yield {"rows": rows}
@@ -58,10 +59,6 @@ def operands(gemm: str, m: int, k: int, n: int, *, device: torch.device) -> tupl
     randn = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
     left = randn(k, m).T if gemm == "weight gradient" else randn(m, k)
     return left, randn(n, k).T if gemm == "forward" else randn(k, n)
-
-
-def _time(backend: Backend, gemm: str, shape: tuple[int, int, int], device: torch.device) -> float:
-    return microseconds([backend(*operands(gemm, *shape, device=device))], device)
 
 
 def _plain(a: Tensor, b: Tensor) -> Call:

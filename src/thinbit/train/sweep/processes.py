@@ -83,9 +83,9 @@ class Launcher:
         return self.preloaded is not None
 
     def notes(self) -> list[str]:
-        dropped = [] if self.preloaded is None else self.preloads[self.preloaded :]
+        first_dropped = [] if self.preloaded is None else self.preloads[self.preloaded :][:1]
         return [
-            f"Importing {name} starts CUDA, so each trial imports it anew and starts later." for name in dropped[:1]
+            f"Importing {name} starts CUDA, so each trial imports it anew and starts later." for name in first_dropped
         ]
 
     def run(
@@ -111,12 +111,12 @@ class Launcher:
         values: dict[str, Any] = {}
         for line in _read(self.findings.fileno()).split(b"\n")[:-1]:
             values |= json.loads(line)
-        ending = values.pop("ending", None)
+        outcome = values.pop("outcome", None)
         log, last_line = self._log()
         if code is None:
             return Outcome(Status.NOT_RUN, values) if cancelled() else Outcome(Status.TIMED_OUT, values, timed_out, log)
-        if ending:
-            return Outcome(values=values, **ending)
+        if outcome:
+            return Outcome(values=values, **outcome)
         if code == -signal.SIGKILL:
             reason = "killed, as the system does when it has no memory left"
             return Outcome(Status.OUT_OF_MEMORY, values, reason, log, killed=True)
@@ -174,10 +174,10 @@ def work(subject_file: int, findings_file: int, task: str, arguments: dict[str, 
         try:
             for found in pkgutil.resolve_name(task)(_load_subject(subject_file), **arguments):
                 print(json.dumps(found, allow_nan=False), file=findings)
-            ending: dict[str, str] = {"status": Status.OK}
+            outcome: dict[str, str] = {"status": Status.OK}
         except (Exception, SystemExit) as error:
-            ending = _failure(error)
-        print(json.dumps({"ending": ending}), file=findings)
+            outcome = _failure(error)
+        print(json.dumps({"outcome": outcome}), file=findings)
     sys.stdout.flush()
 
 
@@ -203,8 +203,5 @@ def _failure(error: BaseException) -> dict[str, str]:
             return {"status": Status.OUT_OF_MEMORY, "detail": detail}
         cause = cause.__cause__ or cause.__context__
     named = ": ".join(dict.fromkeys([type(error).__name__, first_line(error)]))
-    return {
-        "status": Status.FAILED,
-        "reason": str(error) if isinstance(error, ThinbitError) else named,
-        "detail": detail,
-    }
+    reason = str(error) if isinstance(error, ThinbitError) else named
+    return {"status": Status.FAILED, "reason": reason, "detail": detail}

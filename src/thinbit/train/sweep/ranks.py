@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ POLL_SECONDS = 0.02
 ANSWER_SECONDS = 300.0
 """How long a rank may take to answer, beyond the time that its order allows."""
 STORE_TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
+_store_errors = partial(explained, "torchrun: its store cannot be reached", "Start again.", RuntimeError, ValueError)
 
 
 class LeaderError(ThinbitError):
@@ -119,9 +121,3 @@ def process_group(group: str | None, device: torch.device) -> Iterator[None]:
     # A child that left early would break the last collective of a slower one.
     store.set(f"done/{rank}", "")
     store.wait([f"done/{other}" for other in range(size)])
-
-
-@contextmanager
-def _store_errors() -> Iterator[None]:
-    with explained("torchrun: its store cannot be reached", "Start again.", RuntimeError, ValueError):
-        yield

@@ -54,16 +54,16 @@ class Runner:
                 case {"precompile": arguments}:
                     self._precompile(*arguments)
                     self.mailbox.answer(None)
-                case ending:
+                case farewell:
                     self.mailbox.answer(None)
-                    if "error" in ending:
-                        raise ranks.LeaderError(ending["error"])
-                    return ending["results"]
+                    if "error" in farewell:
+                        raise ranks.LeaderError(farewell["error"])
+                    return farewell["results"]
 
-    def dismiss(self, **ending: Any) -> None:
+    def dismiss(self, **farewell: Any) -> None:
         with suppress(ThinbitError):  # ranks that are gone need no dismissal
             self.mailbox.cancel()
-            self.mailbox.send_order(**ending)
+            self.mailbox.send_order(**farewell)
             self.mailbox.answers(FAREWELL_SECONDS)
 
     def _trial(self, point: Point, seconds: float) -> Outcome:

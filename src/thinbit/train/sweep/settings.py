@@ -58,11 +58,7 @@ def device_of(name: str | torch.device | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-def micro_batches_for(given: Any, device_type: str) -> tuple[int, ...]:
-    return MICRO_BATCHES[device_type] if given is None else _sizes("micro_batches", given)
-
-
-def _sizes(name: str, values: Any) -> tuple[int, ...]:
+def sizes(name: str, values: Any) -> tuple[int, ...]:
     found = []
     for value in _items(name, values):
         number = int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value) else value
@@ -79,7 +75,7 @@ def contexts_for(config: Any, given: Any, device_type: str) -> tuple[int, ...]:
     longest = longest if isinstance(longest, int) and longest > 0 else MAX_SIZE
     if given is None:
         return tuple(sorted({min(context, longest) for context in CONTEXTS[device_type]}))
-    contexts = _sizes("contexts", given)
+    contexts = sizes("contexts", given)
     if contexts[-1] > longest and not getattr(text, "rope_parameters", None):
         raise ThinbitError(f"contexts: {contexts[-1]} exceeds the model's {longest} positions. Give at most that.")
     return contexts
@@ -120,10 +116,8 @@ def repository(name: str) -> tuple[str, str]:
     """Its id and its type on the hub."""
     is_dataset = isinstance(name, str) and name.startswith("datasets/") and name.count("/") == 2
     repo_id = name.removeprefix("datasets/") if is_dataset else name
-    try:
+    with explained(f"repo: {name!r} is not a repository", "Give USER/NAME or datasets/USER/NAME.", ValueError):
         validate_repo_id(repo_id or "")
-    except ValueError as error:
-        raise ThinbitError(f"repo: {name!r} is not a repository. Give USER/NAME or datasets/USER/NAME.") from error
     return repo_id, "dataset" if is_dataset else "model"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.errors import ThinbitError, first_line, refusing, suggestion
+from thinbit.errors import ThinbitError, explained, first_line, refusing, suggestion
 from thinbit.files import StrPath, as_path
 from thinbit.io.hub.huggingface import CONFIG, is_pretrained
 
@@ -114,12 +114,6 @@ def _config(name: str) -> Any:
     advice = f"Give a hub name, a {CONFIG}, or one of {', '.join(BUILT_IN)}."
     if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ThinbitError(f"{name or 'MODEL'}: has no {CONFIG}. {advice}")
-    try:
-        file = hf_hub_download(name, CONFIG)
-    except Exception as error:
-        hint = suggestion(name.lower(), BUILT_IN)
-        raise ThinbitError(
-            f"{name}: is neither a file nor a model that the hub gave us.{hint} "
-            "Check the name, the network and your login."
-        ) from error
-    return find_config(file)
+    advice = f"{suggestion(name.lower(), BUILT_IN)} Check the name, the network and your login.".lstrip()
+    with explained(f"{name}: is neither a file nor a model that the hub gave us", advice):
+        return find_config(hf_hub_download(name, CONFIG))

@@ -17,12 +17,8 @@ PEAK_SOURCES = {
     "given": "as given",
     "measured": "measured here with a large GEMM, since the device's rated peak is not known",
 }
-STAGES = {
-    "start": "to start",
-    "trials": "for the trials",
-    "max_autotune": "for max-autotune",
-    "products": "for the GEMMs",
-}
+STAGES = {"start": "to start", "trials": "for the trials"}
+STAGES |= {"max_autotune": "for max-autotune", "products": "for the GEMMs"}
 NOTHING_CONVERTED = "converts no layer, so it computes in bf16"
 
 
@@ -91,10 +87,7 @@ def _method(results: Results) -> list[str]:
 
 def _notes(results: Results) -> list[str]:
     trials, model, settings = results.trials, results.survey["model"], results.settings
-    notes = [
-        *results.notes,
-        *(f"{trial.precision}: {note}" for trial in trials + results.winners_retries for note in trial.notes),
-    ]
+    notes = [*results.notes, *(f"{t.precision}: {note}" for t in trials + results.winners_retries for note in t.notes)]
     if settings.device_type == "cpu":
         notes.append("On a CPU, bf16 may lack instructions and fp8 is emulated, so their order says nothing of a GPU.")
     if model["frozen_parameters"]:
@@ -167,16 +160,11 @@ def _costs(results: Results) -> list[str]:
     if not costs:
         return []
     rate = f"at ${price:g} per device-hour" + (f" for {devices} devices" if devices > 1 else "") if price else ""
-    rows = [[_short(cost["tokens"]), _hours(cost["hours"]), _dollars(cost["dollars"])] for cost in costs]
+    rows = []
+    for tokens, hours, dollars in map(dict.values, costs):
+        amount = "" if dollars is None else f"${dollars:,.{0 if dollars >= 100 else 2}f}"
+        rows.append([_short(tokens), format(hours, ",.1f" if hours >= 1 else ".2g"), amount])
     return format_table([["tokens", "hours", f"cost {rate}"], *rows], right=(0, 1))
-
-
-def _hours(hours: float) -> str:
-    return format(hours, ",.1f" if hours >= 1 else ".2g")
-
-
-def _dollars(dollars: float | None) -> str:
-    return "" if dollars is None else f"${dollars:,.{0 if dollars >= 100 else 2}f}"
 
 
 def _number(value: Any, style: str, factor: float = 1) -> str:

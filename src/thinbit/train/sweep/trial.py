@@ -11,7 +11,7 @@ from torch import Tensor
 
 from thinbit.compat.compiler import passed_recompile_limit, set_compile_threads
 from thinbit.errors import ThinbitError
-from thinbit.measure.device import checked_device
+from thinbit.measure.device import checked_device, total_memory
 from thinbit.measure.timing import seconds
 from thinbit.train.sharding import stacks
 from thinbit.train.sweep import ranks
@@ -32,8 +32,7 @@ def set_up(machine: dict[str, Any]) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         if machine["max_memory"]:
-            total = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, machine["max_memory"] / total), device)
+            torch.cuda.set_per_process_memory_fraction(min(1.0, machine["max_memory"] / total_memory(device)), device)
     torch.manual_seed(0)
     return device
 

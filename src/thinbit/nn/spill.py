@@ -1,0 +1,45 @@
+"""Setting tensors aside in a temporary file, where holding them would take too much memory."""
+
+import contextlib
+import tempfile
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import IO
+
+import torch
+from torch import Tensor
+
+
+class SpillFile:
+    """It is created by the first write, and deleted with its last reader."""
+
+    def write(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Takes a tensor on the host, and returns a function that reads it back. Raises OSError."""
+        offset, shape, dtype = self._file.seek(0, 2), tensor.shape, tensor.dtype
+        self._file.write(bytes_of(tensor.contiguous()))
+        self._file.flush()
+
+        def read() -> Tensor:
+            values = torch.empty(shape, dtype=dtype, device="cpu")
+            self._file.seek(offset)
+            bytes_of(values)[:] = self._file.read(values.nbytes)
+            return values
+
+        return read
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        # A full disk fails the last flush, of data that nobody needs.
+        weakref.finalize(self, _close, file)
+        return file
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        file.close()
