@@ -33,9 +33,8 @@ from thinbit.kernels.gemm.sm90.decode_tilings import ROWS, SMS, TABLE, has_gemv
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU
 from thinbit.kernels.jit import compiler
 from thinbit.llm.cuda_backend import CudaBackend
-from thinbit.llm.request import Request
 from thinbit.llm.runner import Runner
-from thinbit.llm.sampling import Sampling
+from thinbit.llm.sampling import Request, Sampling
 from thinbit.models.decoder import Attention, Block, Decoder, DenseFFN, RMSNorm
 
 FAMILIES = {

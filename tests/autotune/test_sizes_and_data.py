@@ -71,8 +71,10 @@ def test_calibration_buys_speed_in_the_same_budget(scripted):
 
 
 def test_with_the_budget_lifted_only_the_winning_scheme_is_calibrated(scripted, monkeypatch):
-    rounded, round_weight = [], calibrate.round_weight
-    monkeypatch.setattr(calibrate, "round_weight", lambda *args: rounded.append(str(args[1])) or round_weight(*args))
+    rounded, quantize_weight = [], calibrate.quantize_weight
+    monkeypatch.setattr(
+        calibrate, "quantize_weight", lambda *args: rounded.append(str(args[1])) or quantize_weight(*args)
+    )
     plan = thinbit.autoquant(Sum(6, 1.2), batches(), budget=float("inf"), calibration=batches(2))
     assert plan.calibrated and rounded == [layer.scheme for layer in plan]
 

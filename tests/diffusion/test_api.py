@@ -16,7 +16,7 @@ from support import scheme_of
 import thinbit
 from thinbit import Plan, ThinbitError
 from thinbit.diffusion import optimize
-from thinbit.diffusion.compare import last_psnr
+from thinbit.diffusion.images import last_psnr
 
 FAMILIES = pytest.mark.parametrize("build", [pipelines.pixart, pipelines.flux, pipelines.other])
 
@@ -230,7 +230,7 @@ def test_a_failure_at_the_very_end_undoes_everything(build, optimized_before, mo
         optimize(pipeline, "float")
     options = call_options(pipeline) | {"num_inference_steps": 2}
     expected, before = draw(pipeline, **options), state(pipeline)
-    monkeypatch.setattr("thinbit.diffusion.compare.write_bytes", full_disk)
+    monkeypatch.setattr("thinbit.diffusion.images.write_bytes", full_disk)
     with pytest.raises(ThinbitError, match="No space left"):
         optimize(pipeline, "int8+int8", text_encoder="int8", call_options=options, images=tmp_path / "both.png")
     assert torch.equal(draw(pipeline, **options), expected) and state(pipeline) == before

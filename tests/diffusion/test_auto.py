@@ -14,7 +14,7 @@ from thinbit.autotune.options import Kind, Option
 from thinbit.autotune.subject import Clock, Subject
 from thinbit.bench.diffusion_models import image_steps
 from thinbit.diffusion import attach, auto, optimize
-from thinbit.diffusion.drawing import plan_drawings
+from thinbit.diffusion.images import plan_images
 from thinbit.formats.schemes import parse
 from thinbit.measure.batches import Batch
 from thinbit.measure.divergence import Relative
@@ -160,7 +160,7 @@ def test_8bit_attention_that_was_asked_for_must_fit_the_budget(eight_bit):
 def test_recorded_steps_span_the_timesteps_and_share_their_prompt():
     pipeline = pipelines.pixart()
     options = call_options(pipeline) | {"num_inference_steps": 40}
-    (image,) = plan_drawings(pipeline, torch.device("cpu"), "a cat", options).record(pipeline.transformer)
+    (image,) = plan_images(pipeline, torch.device("cpu"), "a cat", options).record(pipeline.transformer)
     schedule = pipeline.scheduler.timesteps.tolist()
     places = [schedule.index(int(step.kwargs["timestep"][0])) for step in image]
     assert (places[0], places[-1], len(places)) == (0, 39, 8) and torch.tensor(places).diff().min() >= 4

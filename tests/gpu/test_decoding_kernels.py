@@ -10,11 +10,8 @@ import thinbit
 from thinbit.formats.encoding import encode_activations
 
 pytest.importorskip("cuda.bindings")
-from thinbit.kernels.attention.decode_attention import DecodeAttention
-from thinbit.kernels.attention.kv_heads import Heads, layer_cache
-from thinbit.kernels.attention.prefill import rope_and_cache
-from thinbit.kernels.elementwise.add_norm import add_norm
-from thinbit.kernels.elementwise.swiglu import swiglu
+from thinbit.kernels.attention.decoder import DecodeAttention, Heads, layer_cache, rope_and_cache
+from thinbit.kernels.elementwise.decoder import add_norm, swiglu
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Operand
 from thinbit.kernels.gemm.sm90 import decode_tilings

@@ -74,7 +74,7 @@ def rounding(capability):
 
     values, kept = torch.empty(0), torch.empty(0, dtype=torch.bool)
     for element, zero, mask in ((UINT4, values, None), (E2M1, None, kept)):
-        launcher = Launcher(tile.round_tile, **tile.constants(element), num_warps=1)
+        launcher = Launcher(tile.quantize_tile, **tile.constants(element), num_warps=1)
         compile_instead(capability, launcher, None, *[values] * 5, zero, mask, 1, 1, 1)
 
 

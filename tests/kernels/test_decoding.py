@@ -5,9 +5,9 @@ import torch
 from hopper_cases import assert_compiles
 
 pytest.importorskip("cuda.bindings")
-from thinbit.kernels.attention import decode_attention, prefill
-from thinbit.kernels.attention.kv_heads import Heads
-from thinbit.kernels.elementwise import add_norm, swiglu
+from thinbit.kernels.attention import decoder
+from thinbit.kernels.attention.decoder import Heads
+from thinbit.kernels.elementwise.decoder import add_norm_source, swiglu_source
 from thinbit.kernels.sampling import sample
 
 
@@ -24,8 +24,8 @@ from thinbit.kernels.sampling import sample
 )
 def test_the_other_kernels_compile_and_fit_every_gpu_that_they_claim(architecture, count, size, dtype, fp8, stages):
     heads = Heads(count=count, kv_count=2, size=size, qk_norm=fp8, dtype=dtype, fp8_cache=fp8)
-    attention = decode_attention.source(heads, stages)
+    attention = decoder.decode_source(heads, stages)
     assert attention.shared_bytes <= (99 if stages == 1 else 163) << 10
-    for source in (attention, prefill.source(heads), swiglu.source(dtype), sample.source(dtype)):
+    for source in (attention, decoder.prefill_source(heads), swiglu_source(dtype), sample.source(dtype)):
         assert_compiles(source, architecture)
-    assert_compiles(add_norm.source(size * 128, dtype), architecture)
+    assert_compiles(add_norm_source(size * 128, dtype), architecture)

@@ -17,7 +17,7 @@ from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.mainloops import dequantizer, mainloop_for
 from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings, ranked
-from thinbit.kernels.quantize.sources import DTYPES, Conversion
+from thinbit.kernels.quantize.run import DTYPES, Conversion
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.jit import compiler

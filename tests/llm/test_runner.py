@@ -10,9 +10,8 @@ from support import relative
 
 import thinbit
 from thinbit.llm.batch import PADDING, Span, chunks, pack
-from thinbit.llm.request import Request
 from thinbit.llm.runner import Runner
-from thinbit.llm.sampling import Sampling
+from thinbit.llm.sampling import Request, Sampling
 from thinbit.llm.torch_backend import TorchBackend
 from thinbit.models.reading import read_decoder
 

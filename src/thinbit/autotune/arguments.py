@@ -12,7 +12,7 @@ from thinbit.autotune.capture import capture
 from thinbit.autotune.job import Job, Size
 from thinbit.autotune.options import DEFAULT_SCHEMES, SMALL_SCHEMES
 from thinbit.autotune.subject import Clock, Subject
-from thinbit.compat.pytree import tree_leaves
+from thinbit.compat.tensors import tree_leaves
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.measure.batches import Batch, Workload, batches_of, blaming, hold_out

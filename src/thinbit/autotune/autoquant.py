@@ -53,7 +53,7 @@ def autoquant(
         bits: A cap on the mean bits for each weight of the layers that may be quantized, as stored, with scales.
         calibration: Other real batches, for calibration as in `quantize`. Lower error then buys speed.
         fold: As for `quantize`.
-        time_limit: Seconds after which the search stops widening. Verification always runs, so it can take longer.
+        time_limit: Seconds after which the search tries no more candidates. Verification still runs.
         schemes: The schemes to choose from. The default is those with fast kernels on the model's device.
         skip: Whole dotted names or globs of modules to leave in float.
 

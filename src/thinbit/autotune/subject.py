@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.pytree import tree_map_only
+from thinbit.compat.tensors import tree_map_only
 from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.divergence import Custom, Estimate, Metric, float_tensors
 from thinbit.measure.modes import layer_by_layer

@@ -27,9 +27,9 @@ def run(
     formats = list(dict.fromkeys(str(parse(format)) for format in formats))
     for format in formats:
         if parse(format).dynamic:
-            raise ThinbitError(f"`formats`: a cast stores one tensor, so '{format}' has a side too many.")
+            raise ThinbitError(f"`formats`: this quantizes one tensor, so '{format}' has a side too many.")
     bars: dict[str, dict[str, float]] = defaultdict(dict)
-    with bar("Timing casts", len(shapes) * len(formats)) as advance:
+    with bar("Timing quantization", len(shapes) * len(formats)) as advance:
         for shape, format in product(shapes, formats):
             group = format if len(shapes) == 1 else f"{format}\n{shape[0]}x{shape[1]}"
             for row in measure(shape, format, results.dtype, results.device):
@@ -40,7 +40,7 @@ def run(
 
 
 def measure(shape: tuple[int, int], format: str, dtype: torch.dtype, device: torch.device) -> list[dict[str, Any]]:
-    """A row for each direction. A cast without a kernel synchronizes, so it is timed by the wall clock."""
+    """A row for each direction. A format without a kernel synchronizes, so it is timed by the wall clock."""
     spec, generator = parse(format).weights, torch.Generator(device).manual_seed(0)
     tensors = [torch.randn(shape, generator=generator, dtype=dtype, device=device)]
     stored = [encode(tensors[0], format)]

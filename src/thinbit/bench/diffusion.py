@@ -15,10 +15,8 @@ from thinbit.bench import diffusion_models, presets
 from thinbit.bench.common import Results, copy_to, release_memory
 from thinbit.diffusion import auto, optimize
 from thinbit.diffusion.attach import attention_timings, detach
-from thinbit.diffusion.compare import Comparison
-from thinbit.diffusion.drawing import STEPS, Drawings, plan_drawings
-from thinbit.diffusion.sparse import sparse_twin, sparsified
-from thinbit.diffusion.target import block_sites, open_target
+from thinbit.diffusion.images import STEPS, Comparison, ImageRequests, call_options, disable_binning, plan_images
+from thinbit.diffusion.target import block_sites, open_target, sparse_twin, sparsified
 from thinbit.diffusion.trials import step_seconds
 from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.schemes import parse
@@ -29,7 +27,6 @@ from thinbit.measure.divergence import Relative
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import find_sites, model_bytes
 from thinbit.progress import bar
-from thinbit.recipes.images import call_options, disable_binning
 from thinbit.recipes.workload import check_fits
 
 AUTO = "auto"
@@ -201,10 +198,10 @@ class RealWeights:
         return self.pipeline.transformer
 
     def steps(self, transformer: Any, batch_size: int) -> list[Batch]:
-        last = plan_drawings(self.pipeline, self.device, self.prompts, self._options(batch_size)).calls[-1:]
-        drawings = Drawings(self.pipeline, self.device, last)
-        self.comparison = Comparison(drawings, images=self.images)
-        return drawings.record(transformer)[0]
+        last = plan_images(self.pipeline, self.device, self.prompts, self._options(batch_size)).calls[-1:]
+        requests = ImageRequests(self.pipeline, self.device, last)
+        self.comparison = Comparison(requests, images=self.images)
+        return requests.record(transformer)[0]
 
     def search(self, transformer: Any, batch_size: int, **arguments: Any) -> Plan:
         return optimize(self.pipeline, AUTO, prompts=self.prompts, call_options=self._options(batch_size), **arguments)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.diffusion.drawing import STEPS
+from thinbit.diffusion.images import STEPS
 from thinbit.io.hub.classes import import_diffusers
 from thinbit.measure.batches import same_random_numbers
 from thinbit.measure.modes import switched

@@ -11,12 +11,12 @@ import typer
 from typer import Context, Option
 
 from thinbit.cli import options
-from thinbit.cli.flags import with_flags
 from thinbit.cli.options import MAX_BATCH, MAX_PIXELS, MAX_SIDE, Device, Dtype, Json, given, not_negative
+from thinbit.cli.output import with_flags
 from thinbit.errors import ThinbitError
 
 app = typer.Typer(
-    help="Time single layers, casts, decoding and denoising.\n\nExample: thinbit bench linear --rows 1",
+    help="Time single layers, quantization, decoding and denoising.\n\nExample: thinbit bench linear --rows 1",
     rich_markup_mode=None,
 )
 Floats = Annotated[Dtype, Option(help="Of the floats.")]

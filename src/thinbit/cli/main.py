@@ -9,9 +9,8 @@ import typer
 from typer import Context, Option
 
 from thinbit.cli import bench, options
-from thinbit.cli.flags import with_flags
 from thinbit.cli.options import MAX_SIDE, Device, Json, Model, Precision, given, not_negative
-from thinbit.cli.output import failed, interrupted
+from thinbit.cli.output import failed, interrupted, with_flags
 from thinbit.cli.train_tune import train_tune
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory
 from thinbit.recipes.effort import Effort
@@ -60,7 +59,7 @@ def tune(
         Path | None, Option(metavar="FILE.html", help="Measures other plans too, and plots them on one page.")
     ] = None,
     time_limit: Annotated[
-        float | None, Option(callback=not_negative, metavar="SECONDS", help="When to stop widening the search.")
+        float | None, Option(callback=not_negative, metavar="SECONDS", help="When to stop trying more candidates.")
     ] = None,
     text: options.Text = None,
     schemes: Annotated[list[str] | None, Option("--scheme", help="Choose only among these. Repeatable.")] = None,

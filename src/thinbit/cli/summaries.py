@@ -39,9 +39,8 @@ def tuned(job: TuneJob, tuned: TunedTextModel | TunedPipeline) -> Output:
             about.insert(0, f"{tuned.bits:.2f} bits a weight, over the layers that may be quantized.")
         if report:
             about.append(f"The report is in {report}.")
-    took = (
-        f"{result.device}; {result.kernels_timed} kernels timed; {tuned.elapsed:.0f} s. Each layer is in {plan_file}."
-    )
+    took = f"{result.device}; {result.kernels_timed} kernels timed; {tuned.elapsed:.0f} s."
+    took += f" Each layer is in {plan_file}."
     comparison = tables.float_beside_tuned(result, tuned.dtype, tuned.amount, unit)
     return Output([*tables.plan_summary(plan), "", took, *about, "", *comparison, "", *closing], data, failure)
 

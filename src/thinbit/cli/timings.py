@@ -10,9 +10,7 @@ from thinbit.report.tables import cache_entries
 def show() -> Output:
     entries, folder = cache.entries(), cache.folder()
     data = [asdict(entry) | {"winner": (best := cache.winner(entry.timings)) and asdict(best)} for entry in entries]
-    total = (
-        f"{len(entries)} shapes in {folder}." if entries else f"No timings in {folder}. `thinbit tune` measures them."
-    )
+    total = f"{len(entries)} shapes in {folder}." if entries else f"No timings in {folder}. Run `thinbit tune`."
     return Output([*cache_entries(entries), total], {"folder": str(folder), "entries": data})
 
 

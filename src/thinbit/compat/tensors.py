@@ -1,11 +1,14 @@
-"""Below the public face of a tensor: subclasses without storage, operators' schemas, and tracing."""
+"""Below the public face of a tensor: pytrees, subclasses without storage, operators' schemas, and tracing."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["TreeSpec", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 IS_PARAMETER = "_is_param"

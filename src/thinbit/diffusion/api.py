@@ -13,10 +13,8 @@ from thinbit.autotune.search import choices_of
 from thinbit.autotune.subject import Clock
 from thinbit.diffusion import auto
 from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, has_fused_step
-from thinbit.diffusion.compare import Comparison, image_path, record_psnr
-from thinbit.diffusion.drawing import plan_drawings
-from thinbit.diffusion.sparse import sparse_twin, sparsified
-from thinbit.diffusion.target import Target, block_sites, open_target
+from thinbit.diffusion.images import Comparison, image_path, plan_images, record_psnr
+from thinbit.diffusion.target import Target, block_sites, open_target, sparse_twin, sparsified
 from thinbit.diffusion.watch import drop_leftover_forwards
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory, located, suggestion
 from thinbit.files import StrPath
@@ -61,7 +59,7 @@ def optimize(
         skip: Whole dotted names or globs of the transformer's modules to leave in float.
         budget: For "auto": the most relative error at the transformer's output. The default is 0.05.
         schemes: For "auto": the schemes to choose from.
-        time_limit: For "auto": seconds after which the search stops widening.
+        time_limit: For "auto": seconds after which the search tries no more candidates.
         inputs: For "auto": calls of the transformer, each a dict of keyword arguments, in place of recorded ones.
         prompts: What to generate for recording steps and for the PSNR. The default is four built-in ones.
         call_options: The pipeline's other arguments for that, such as `height` and `num_inference_steps`.
@@ -101,14 +99,14 @@ def optimize(
     encoder_choices, _ = quantize.choose({site: row for _, rows in encoders.values() for site, row in rows.items()})
     path = None if images is None else image_path(images)
     generates = (searching and inputs is None) or any(given is not None for given in (prompts, call_options, images))
-    drawings = plan_drawings(found.pipeline, found.device, prompts, call_options) if generates else None
+    requests = plan_images(found.pipeline, found.device, prompts, call_options) if generates else None
 
     with _restoring_step(transformer), ExitStack() as undo:
-        comparison = Comparison(drawings, images=path is not None) if drawings else None
+        comparison = Comparison(requests, images=path is not None) if requests else None
         undo.enter_context(_fusing_first(transformer, scheme, skip, fuse=fuse))
         sites = block_sites(transformer, skip) if isinstance(scheme, str) else find_sites(transformer, skip)
         if searching:
-            steps = auto.Steps.of(drawings.record(transformer) if drawings and not batches else [batches or []])
+            steps = auto.Steps.of(requests.record(transformer) if requests and not batches else [batches or []])
             analysis, decision, switches = auto.search(
                 transformer, sites, steps, switches, schemes=candidates, budget=limit, clock=clock
             )

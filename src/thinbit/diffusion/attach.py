@@ -21,9 +21,8 @@ from thinbit.diffusion.step import Step, device_of
 from thinbit.diffusion.target import block_lists
 from thinbit.errors import ThinbitError
 from thinbit.nn.fuse import fusing
-from thinbit.nn.patch import Owner, patch, unpatch, warn
+from thinbit.nn.patch import Owner, is_converted, patch, stock_class, unpatch, warn
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import is_converted, stock_class
 
 ATTENTIONS = ("auto", "torch", "thinbit", "8bit")
 STEPS: dict[str, type[Step]] = {"PixArtTransformer2DModel": PixArtStep, "FluxTransformer2DModel": FluxStep}
@@ -79,9 +78,7 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
         attached.compiled = [block for block in blocks if not compiler.is_compiled(block)]
         for block in attached.compiled:
             block.compile(dynamic=False)
-        notes.append(
-            f"torch.compile takes {len(attached.compiled)} blocks at the first step, and again for each new size."
-        )
+        notes.append(f"torch.compile takes {len(attached.compiled)} blocks at the first step, and at each new size.")
     vars(transformer)[ATTRIBUTE] = attached
     renamed = any(isinstance(module, Slice) for module in transformer.modules())
     patch(transformer, Owner.DIFFUSION, _forward, _Renamed if renamed else _Moving)

@@ -17,7 +17,7 @@ from thinbit.autotune.search import is_faster
 from thinbit.autotune.subject import Clock
 from thinbit.autotune.verify import Verified
 from thinbit.diffusion.attach import Switches, attention_refusal, has_fused_step
-from thinbit.diffusion.drawing import STEPS, spread
+from thinbit.diffusion.images import STEPS, spread
 from thinbit.diffusion.target import joined_sites
 from thinbit.diffusion.trials import Denoiser, Outcome, Trial
 from thinbit.errors import ThinbitError

@@ -141,7 +141,6 @@ def _positions(embed: Any, latents: Tensor) -> Tensor:
     grid = (latents.shape[2] // embed.patch_size, latents.shape[3] // embed.patch_size)
     if grid != (embed.height, embed.width):
         options = {"base_size": embed.base_size, "interpolation_scale": embed.interpolation_scale}
-        positions = get_2d_sincos_pos_embed(
-            positions.shape[-1], grid, device=latents.device, output_type="pt", **options
-        ).float()
+        options |= {"device": latents.device, "output_type": "pt"}
+        positions = get_2d_sincos_pos_embed(positions.shape[-1], grid, **options).float()
     return positions

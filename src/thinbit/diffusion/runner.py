@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.compat.pytree import tree_map_only
-from thinbit.compat.tensors import is_traced
+from thinbit.compat.tensors import is_traced, tree_map_only
 from thinbit.diffusion import watch
 from thinbit.diffusion.step import Call, Step, Tensors, device_of
 from thinbit.measure.graphs import run_and_capture
@@ -89,9 +88,7 @@ class ShapeRunner:
 
     def __init__(self, step: Step, call: Call, *, graphed: bool) -> None:
         self.step, self.graphed = step, graphed
-        self.static = Call(
-            *tree_map_only(Tensor, lambda each: each.new_empty(each.shape), (call.prompt, call.per_step))
-        )
+        self.static = Call(*tree_map_only(Tensor, lambda x: x.new_empty(x.shape), (call.prompt, call.per_step)))
         self.results: dict[str, Any] = {}
         self.graphs: dict[str, torch.cuda.CUDAGraph] = {}
         self.done = torch.cuda.Event() if call.per_step["latents"].is_cuda else None

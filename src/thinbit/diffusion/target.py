@@ -1,7 +1,7 @@
 """What `optimize` was given: a pipeline's transformer and text encoders, and which layers are worth quantizing."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torch import nn
 
 from thinbit.compat.diffusers import has_cpu_offload, hook_names
 from thinbit.errors import ThinbitError
+from thinbit.formats.schemes import Scheme
 from thinbit.io.hub.classes import import_diffusers
+from thinbit.kernels.gemm.registry import KERNELS
 from thinbit.nn.patch import Owner, owner_of
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 
@@ -141,3 +143,18 @@ def joined_sites(sites: Sequence[Site]) -> list[list[Site]]:
             if inner in names:
                 groups.setdefault((blocks, index, kind), []).append(site)
     return list(groups.values())
+
+
+def sparse_twin(scheme: Scheme) -> Scheme | None:
+    """None if no device has a kernel for it. Pruning would then cost accuracy and gain nothing."""
+    twin = replace(scheme, weights=replace(scheme.weights, sparse=True))
+    return twin if any(kernel.device and kernel.serves(twin) for kernel in KERNELS.values()) else None
+
+
+def sparsified(scheme: Scheme) -> Scheme:
+    twin = sparse_twin(scheme)
+    if twin is None:
+        raise ThinbitError(
+            f"sparsify: no kernel multiplies 2:4 weights in '{scheme}'. Use 'fp8+fp8' or 'int8+int8', or leave it off."
+        )
+    return twin

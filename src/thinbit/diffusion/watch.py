@@ -10,9 +10,8 @@ from thinbit.compat.diffusers import CHUNK_SIZE, processor_settings
 from thinbit.compat.modules import add_fingerprint, has_global_forward_hooks, own_children, submodules
 from thinbit.diffusion.step import Step, device_of, dtype_of
 from thinbit.nn.layers import QuantLinear
-from thinbit.nn.patch import owner_of
+from thinbit.nn.patch import alteration, owner_of, stock_class
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import alteration, stock_class
 
 STOCK_PACKAGES = ("diffusers.models.", "torch.nn.modules.")
 """Of the classes that a stock model is made of."""

@@ -24,9 +24,8 @@ def read_documents(path: Path) -> list[str]:
     lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1)]
     filled = [(number, line) for number, line in lines if line.strip()]
     whole = _json("\n".join(line for _, line in filled))
-    if filled and (
-        path.suffix.lower() in JSON_SUFFIXES or isinstance(whole, list | dict) or isinstance(_json(filled[0][1]), dict)
-    ):
+    is_json = path.suffix.lower() in JSON_SUFFIXES or isinstance(whole, list | dict)
+    if filled and (is_json or isinstance(_json(filled[0][1]), dict)):
         if isinstance(whole, list):
             documents = [_text_of(record, f"{path}, record {number}") for number, record in enumerate(whole, 1)]
         elif whole is not None:

@@ -56,8 +56,8 @@ class Quantizing(Loading):
     def __init__(self, model: Any, config: Any) -> None:
         self.config = config
         self.failure: ThinbitError | None = None
-        wanted, tied = match(config.scheme, find_sites(model, config.skip)), _tied_names(model)
-        self.choices = choose(wanted, values=False)[0]
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self.choices = choose(match(config.scheme, find_sites(model, config.skip)), values=False)[0]
         self.arrived: dict[Site, Encoded] = {}
         super().__init__(model)
         # Whether weights are tied shows only once all are in.
@@ -127,7 +127,3 @@ class Opening(Loading):
     def end(self) -> None:
         super().end()
         self.filled.restore_checks()
-
-
-def _tied_names(model: Any) -> set[str]:
-    return {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}

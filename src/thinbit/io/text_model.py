@@ -134,10 +134,8 @@ def _dtype_for(config: Any, device: torch.device, dtype: str | None) -> str:
 def _open_float(name: str, folder: Path, device: torch.device, dtype: str | None) -> Any:
     config, kind = _config(name, folder)
     if kind is None:
-        causal = (
-            config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
-        )
-        kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+        causal_types = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
+        kind = transformers.AutoModelForCausalLM if config.model_type in causal_types else transformers.AutoModel
     with explained(f"{name}: its weights cannot be loaded", "Download or copy it again."):
         claims.check_sizes(folder, from_config(kind, copy.deepcopy(config)))
         model, report = kind.from_pretrained(
@@ -156,7 +154,7 @@ def _refuse_pipeline(name: str) -> None:
     if names_pipeline(name):
         raise ThinbitError(
             f"{name}: is a diffusers pipeline, and this command takes text models. `thinbit tune` gives its PSNR and "
-            "--images, and `thinbit bench diffusion` its speed. Draw with it from Python."
+            "--images, and `thinbit bench diffusion` its speed. Generate with it from Python."
         )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from thinbit.llm.batch import Slots
 from thinbit.llm.forward import Ops
 from thinbit.llm.kv_cache import KVCache
-from thinbit.llm.request import Request
+from thinbit.llm.sampling import Request
 from thinbit.measure.graphs import run_and_capture
 from thinbit.models.decoder import Decoder
 

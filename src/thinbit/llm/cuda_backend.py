@@ -9,16 +9,15 @@ from torch import Tensor, nn
 
 from thinbit.arithmetic import round_up
 from thinbit.compat.modules import own_parameters
-from thinbit.kernels.attention import prefill
-from thinbit.kernels.attention.decode_attention import DecodeAttention
-from thinbit.kernels.attention.kv_heads import MAX_HEAD_SIZE, Heads, LayerCache, layer_cache
-from thinbit.kernels.elementwise.add_norm import MAX_COLUMNS, add_norm
+from thinbit.kernels.attention import decoder as kernels
+from thinbit.kernels.attention.decoder import MAX_HEAD_SIZE, Heads, LayerCache
+from thinbit.kernels.elementwise.decoder import MAX_COLUMNS, add_norm
 from thinbit.kernels.gemm.kernel import Operand
 from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_layers
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import Slots
-from thinbit.llm.request import Request
+from thinbit.llm.sampling import Request
 from thinbit.models.decoder import Attention, Decoder, Layers, RMSNorm, UnsupportedError
 from thinbit.nn.layers import Quantized
 
@@ -58,7 +57,7 @@ class CudaBackend(Backend):
         self.heads = _heads(decoder, fp8_cache=fp8_cache)
         # A short prompt's padding may read past the request's length, and must not find NaN there.
         self.rope = like.new_zeros((2, self.cache.length, self.heads.size // 2), dtype=torch.float32)
-        self.decode_attention = DecodeAttention(self.heads, slots, like.device)
+        self.decode_attention = kernels.DecodeAttention(self.heads, slots, like.device)
         self.sampler = Sampler(slots, decoder.head.out_features, like)
         self.logits, self.tokens, self.positions = self.sampler.logits, self.sampler.tokens, self.sampler.positions
         self.notes: tuple[str, ...] = ()
@@ -115,7 +114,7 @@ class CudaBackend(Backend):
         scales = None if self.cache.scales is None else self.cache.scales[index]
         norms = [norm.weight for norm in attention.qk_norms]
         epsilon = attention.qk_norms[0].epsilon if norms else 0.0
-        return layer_cache(self.cache.items[index], scales, norms, self.rope, epsilon, attention.window)
+        return kernels.layer_cache(self.cache.items[index], scales, norms, self.rope, epsilon, attention.window)
 
 
 class DecodeOps:
@@ -163,11 +162,11 @@ class PrefillOps:
 
     def attend(self, index: int, attention: Attention, qkv: Tensor) -> Tensor:
         backend, slots, heads = self.backend, self.slots, self.backend.heads
-        prefill.rope_and_cache(heads, backend.layer_cache(index, attention), qkv, slots.of_tokens, self.positions)
+        kernels.rope_and_cache(heads, backend.layer_cache(index, attention), qkv, slots.of_tokens, self.positions)
         if not any(span.start for span in slots.spans):
-            return prefill.attend_within(heads, qkv, slots.bounds, attention.window)
+            return kernels.attend_within(heads, qkv, slots.bounds, attention.window)
         outputs = [
-            prefill.attend_to_cache(heads, part, backend.cache.read(index, span.end, span.slot), attention.window)
+            kernels.attend_to_cache(heads, part, backend.cache.read(index, span.end, span.slot), attention.window)
             for span, part in slots.split(qkv)
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from thinbit.kernels.elementwise.add_norm import add_norm
-from thinbit.kernels.elementwise.swiglu import swiglu
+from thinbit.kernels.elementwise.decoder import add_norm, swiglu
 from thinbit.kernels.gemm.kernel import Epilogue, Operand
 from thinbit.kernels.gemm.sm90.bind import gather_rows
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU, squares_for

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
-from thinbit.kernels.jit.tools import missing_tool
+from thinbit.kernels.jit.launch import missing_tool
 from thinbit.llm import transformers_loop
 from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_prompts
-from thinbit.llm.request import Request
 from thinbit.llm.rows import Rows, Streamer, streaming
 from thinbit.llm.runner import Runner
-from thinbit.llm.sampling import checked_sampling
+from thinbit.llm.sampling import Request, checked_sampling
 from thinbit.llm.torch_backend import TorchBackend
 from thinbit.models.decoder import Decoder, UnsupportedError
 from thinbit.models.reading import read_decoder

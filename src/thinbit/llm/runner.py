@@ -9,7 +9,7 @@ from thinbit.arithmetic import round_up
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import PADDING, Slots, Span, chunks, pack
 from thinbit.llm.forward import forward
-from thinbit.llm.request import Request
+from thinbit.llm.sampling import Request
 from thinbit.models.decoder import Decoder
 
 PADDING_STEP = 32

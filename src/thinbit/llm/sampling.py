@@ -3,7 +3,7 @@
 import math
 import numbers
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -75,3 +75,20 @@ def _lowest_kept(logits: Tensor, weights: Tensor, sampling: Sampling) -> Tensor 
         mass = weights.gather(1, order).masked_fill(ordered < lowest, 0).cumsum(1)
         lowest = ordered.gather(1, (mass < sampling.top_p * mass[:, -1:]).sum(1, keepdim=True))
     return lowest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompts: list[list[int]]
+    new_tokens: int
+    """At least one."""
+    sampling: Sampling
+    stop: Collection[int] = ()
+    """A loop need not look at them: `emit` does."""
+    emit: Callable[[list[int]], bool]
+    """Takes each step's token for every prompt, and says whether to go on."""
+
+    @property
+    def length(self) -> int:
+        """Of the longest sequence, when it is done."""
+        return max(map(len, self.prompts)) + self.new_tokens

@@ -14,8 +14,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import Slots, Span
-from thinbit.llm.request import Request
-from thinbit.llm.sampling import sampler
+from thinbit.llm.sampling import Request, sampler
 from thinbit.models.decoder import Attention, Decoder, Layers, RMSNorm
 from thinbit.nn.layers import for_one_row
 

@@ -14,10 +14,9 @@ from transformers.cache_utils import StaticLayer
 
 from thinbit.compat.transformers import has_static_step, own_settings
 from thinbit.errors import is_out_of_memory
-from thinbit.llm.request import Request
-from thinbit.llm.sampling import NOT_FINITE, sampler
+from thinbit.llm.sampling import NOT_FINITE, Request, sampler
 from thinbit.measure.graphs import run_and_capture, waiting_refused
-from thinbit.nn.stock import alteration
+from thinbit.nn.patch import alteration
 
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""
@@ -66,10 +65,8 @@ def _run_padded(model: Any, request: Request) -> None:
 
     # The model's own penalties and stop tokens are unset for this call alone.
     settings = dict.fromkeys(own_settings(model)) | PLAIN
-    settings |= {"max_new_tokens": request.new_tokens, "pad_token_id": 0}
-    model.generate(
-        input_ids=ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[is_done], **settings
-    )
+    settings |= {"max_new_tokens": request.new_tokens, "pad_token_id": 0, "attention_mask": mask}
+    model.generate(input_ids=ids, logits_processor=[choose], stopping_criteria=[is_done], **settings)
 
 
 def replay(model: Any, request: Request) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.pytree import tree_leaves, tree_map, tree_map_only
+from thinbit.compat.tensors import tree_leaves, tree_map, tree_map_only
 from thinbit.errors import ThinbitError, refusing
 
 Workload = Callable[[Any], object]

@@ -27,11 +27,9 @@ def name_of(device: torch.device) -> str:
 
 
 def facts(device: torch.device) -> dict[str, str]:
-    result = {
-        "device": name_of(device),
-        "torch": str(torch.__version__),
-        "float32 precision": _float32_precision(device),
-    }
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    result = {"device": name_of(device), "torch": str(torch.__version__)}
+    result["float32 precision"] = str(backend.matmul.fp32_precision)
     if device.type == "cuda":
         return result | {"cuda": str(torch.version.cuda), "triton": _version("triton")}
     caps = [os.environ[variable] for variable in ISA_VARIABLES if variable in os.environ]
@@ -48,11 +46,6 @@ def synchronize(device: torch.device) -> None:
 def cpu_multiplies_bfloat16() -> bool:
     """Whether the CPU has bfloat16 instructions. Without them, float32 GEMMs are several times faster."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu_has_avx512_bf16()
-
-
-def _float32_precision(device: torch.device) -> str:
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return str(backend.matmul.fp32_precision)
 
 
 @functools.cache

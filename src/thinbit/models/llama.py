@@ -50,6 +50,6 @@ def _siblings(*layers: Any) -> Layers | None:
         return layers
     if not all(isinstance(layer, Slice) for layer in layers):
         return None
-    shared = layers[0].product
-    in_order = all(layer.product is shared and layer.index == index for index, layer in enumerate(layers))
+    shared = layers[0].gemm
+    in_order = all(layer.gemm is shared and layer.index == index for index, layer in enumerate(layers))
     return (shared.layer,) if in_order else None

@@ -15,8 +15,8 @@ from thinbit.models.decoder import Block, Decoder, UnsupportedError
 from thinbit.models.families import BLOCK_SUFFIX, FAMILIES, MODEL_SUFFIX, Reader, reader_of
 from thinbit.models.llama import read_norm
 from thinbit.nn.layers import QuantEmbedding, QuantLinear
+from thinbit.nn.patch import alteration, is_converted, stock_class
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import alteration, is_converted, stock_class
 
 STATIC_ROPE = ("default", "linear", "dynamic", "llama3", "yarn")
 """The RoPE scalings whose angles depend on the position alone. For "dynamic", only within the config's length."""
@@ -77,11 +77,8 @@ def _describe(model: Any, reader: Reader) -> Decoder:
     norm = read_norm(body.norm)
     for index, layer in enumerate(list(body.layers)[: model.config.num_hidden_layers]):
         block = reader(layer)
-        if (
-            block is None
-            or block.mixer.scale != block.mixer.head_size**-0.5
-            or any(each.epsilon != norm.epsilon for each in block.norms())
-        ):
+        usual = block and block.mixer.scale == block.mixer.head_size**-0.5
+        if not (block and usual) or any(each.epsilon != norm.epsilon for each in block.norms()):
             raise UnsupportedError(f"model.layers.{index} {MISMATCH}")
         blocks.append(block)
     if not isinstance(model.lm_head, nn.Linear):

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from thinbit.compat.modules import own_parameters
 from thinbit.compat.transformers import apply_gate, apply_output_norm, has_default_gate, has_experts_interface
 from thinbit.errors import ThinbitError
-from thinbit.kernels.elementwise.swiglu import swiglu
+from thinbit.kernels.elementwise.decoder import swiglu
 from thinbit.kernels.gemm.sm90.grouped.run import combine
 from thinbit.nn import grouped
 from thinbit.nn.layers import Quantized, Stored
-from thinbit.nn.patch import extend
+from thinbit.nn.patch import alteration, extend
 from thinbit.nn.record import Marked, json_tensor
-from thinbit.nn.stock import alteration
 from thinbit.nn.weight_view import refuse_write
 
 STACKS = ("up", "down")

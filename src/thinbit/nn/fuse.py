@@ -14,10 +14,10 @@ from thinbit.formats.cutting import join_rows
 from thinbit.nn.convert import convert
 from thinbit.nn.joining import Join, obstacle
 from thinbit.nn.layers import Stored
+from thinbit.nn.patch import Alteration, alteration
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import SharedGemm, Slice
-from thinbit.nn.stock import Alteration, alteration
 
 SIBLINGS = {
     ("q_proj", "k_proj", "v_proj"): "qkv_fused",

@@ -27,9 +27,8 @@ def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[list[tupl
     usable = registry.layout_of(route).name == header.layout
     if not registry.KERNELS[route[0][1]].grouped:
         return [], replace(header, experts=0, route=route).key
-    runs = [
-        (limit or math.inf, bind(problem)) for limit, name in route if (bind := registry.KERNELS[name].bind_grouped)
-    ]
+    binds = [(limit or math.inf, registry.KERNELS[name].bind_grouped) for limit, name in route]
+    runs = [(limit, bind(problem)) for limit, bind in binds if bind]
     return runs if usable else [], replace(header, experts=0, route=()).key
 
 

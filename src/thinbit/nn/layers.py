@@ -21,10 +21,9 @@ from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Problem
 from thinbit.kernels.gemm.registry import Route
 from thinbit.nn import ops
-from thinbit.nn.merging import requantize
+from thinbit.nn.patch import alteration
 from thinbit.nn.record import Record, is_record, read_record
-from thinbit.nn.stock import alteration
-from thinbit.nn.weight_view import WeightView, refuse_write
+from thinbit.nn.weight_view import WeightView, refuse_write, requantize
 
 FROZEN = (
     "thinbit: a quantized weight stays frozen. To train a layer whole, as peft's modules_to_save does, name it in "

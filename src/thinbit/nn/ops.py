@@ -181,6 +181,4 @@ def linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) ->
         return cast(Tensor, _WithGradient.apply(x, bias, key, *parts))
     if torch.compiler.is_compiling() or is_traced(x):
         return _linear_op(x, parts, bias, key)
-    return _linear(
-        x, parts, bias, key
-    )  # the dispatcher's trip from Python to C++ and back takes as long as a small GEMM
+    return _linear(x, parts, bias, key)  # the dispatcher's trip to C++ and back takes as long as a small GEMM

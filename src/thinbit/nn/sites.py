@@ -19,8 +19,8 @@ from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import Problem
 from thinbit.nn.experts import STACKS, QuantExperts, QuantStack, is_experts, weight_names
 from thinbit.nn.layers import Quantized
+from thinbit.nn.patch import has_instance_forward, is_converted, stock_class
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import has_instance_forward, is_converted, stock_class
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
 
@@ -308,7 +308,7 @@ def _match(skip: Iterable[str] | str, named: dict[str, nn.Module]) -> set[str]:
             if isinstance(named[name], QuantStack):
                 roots.add(name.rpartition(".")[0])
             if isinstance(module := named[name], Slice):  # its weight is part of the fused layer beside it
-                roots.add(f"{name.rpartition('.')[0]}.{module.product.name}".lstrip("."))
+                roots.add(f"{name.rpartition('.')[0]}.{module.gemm.name}".lstrip("."))
 
     def inside(name: str) -> bool:
         return name in roots or (bool(name) and inside(name.rpartition(".")[0]))

@@ -33,27 +33,31 @@ class SharedGemm:
 class Slice(Marked):
     MARKED = "weight"
 
-    def __init__(self, product: SharedGemm, index: int, start: int, shape: tuple[int, ...]) -> None:
+    def __init__(self, gemm: SharedGemm, index: int, start: int, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.product, self.index, self.start = product, index, start
+        self.gemm, self.index, self.start = gemm, index, start
         self.out_features, self.in_features = shape
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 1 stored `gemm` under another name."""
+        super().__setstate__({"gemm" if name == "product" else name: value for name, value in state.items()})
 
     @property
     def weight(self) -> Tensor:
-        weight = self.product.layer.weight
+        weight = self.gemm.layer.weight
         assert isinstance(weight, Tensor)
         return weight[self.start : self.start + self.out_features]
 
     @property
     def bias(self) -> Tensor | None:
-        bias = self.product.layer.bias
+        bias = self.gemm.layer.bias
         return bias[self.start : self.start + self.out_features] if isinstance(bias, Tensor) else None
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.product.output(input, self.index).narrow(-1, self.start, self.out_features).contiguous()
+        return self.gemm.output(input, self.index).narrow(-1, self.start, self.out_features).contiguous()
 
     def extra_repr(self) -> str:
-        return f"{self.product.name}[{self.start}:{self.start + self.out_features}]"
+        return f"{self.gemm.name}[{self.start}:{self.start + self.out_features}]"
 
     @staticmethod
     def marker() -> Tensor:

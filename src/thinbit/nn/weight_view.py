@@ -1,14 +1,24 @@
 """What `.weight` gives on a quantized layer: a tensor with no storage, which dequantizes when its values are read."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
-from thinbit.compat.pytree import tree_leaves, tree_map_only
-from thinbit.compat.tensors import WrapperTensor, always_gives_view, make_wrapper_subclass, written_arguments
+from thinbit.compat.tensors import (
+    WrapperTensor,
+    always_gives_view,
+    make_wrapper_subclass,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
 from thinbit.errors import ThinbitError
+from thinbit.formats.cutting import under_scales_of
+from thinbit.formats.encoded import Encoded
+from thinbit.formats.encoding import encode_weight, unfit
 
 
 def refuse_write(*_: object) -> NoReturn:
@@ -98,9 +108,8 @@ class WeightView(WrapperTensor):
             return run()
 
         def view(index: int, like: Tensor) -> Tensor:
-            return cls(
-                lambda: tree_leaves(run())[index].contiguous(), like.shape, like.dtype, args[0].device, like.stride()
-            )
+            layout = like.shape, like.dtype, args[0].device, like.stride()
+            return cls(lambda: tree_leaves(run())[index].contiguous(), *layout)
 
         if not isinstance(like, Tensor):
             return [view(*each) for each in enumerate(like)]
@@ -108,3 +117,25 @@ class WeightView(WrapperTensor):
         if func in (ATEN.detach.default, ATEN.alias.default):
             vars(result)["write"] = args[0].write
         return result
+
+
+LOST = (
+    "thinbit: a change to a quantized weight is smaller than its quantization error, so much of it is lost. Keep the "
+    "adapter unmerged, or merge it into the float model and quantize that."
+)
+
+
+def requantize(old: Encoded, values: Tensor) -> Encoded:
+    """On the old scales or on new ones, whichever loses less. A small change then leaves most codes as they are."""
+    if values.shape != old.shape:
+        raise ThinbitError(f"weight: has shape {old.shape}, so it cannot take values of shape {tuple(values.shape)}.")
+    if fault := unfit(values):
+        raise ThinbitError(f"weight: its new value {fault}. The layer is unchanged.")
+    values = values.detach()
+    if old.spec.format.element is None:
+        values = values.to(old.parts["codes"].dtype)
+    candidates = (under_scales_of(old, values, sparse=old.spec.sparse), encode_weight(values, old.spec, search=True))
+    errors = [float(candidate.decode().sub_(values).norm()) for candidate in candidates]
+    if min(errors) > float(old.decode(values.dtype).float().sub_(values).norm()) / 2 > 0:
+        warnings.warn(LOST, stacklevel=1)
+    return candidates[errors[1] < errors[0]]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.compat import modules
-from thinbit.compat.pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from thinbit.compat.tensors import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from thinbit.measure.batches import Batch, blaming, fresh, same_random_numbers
 from thinbit.nn.sites import Site, is_linear
 from thinbit.quantization.hessian import Hessian
@@ -244,9 +244,7 @@ def _find_blocks(model: nn.Module) -> dict[nn.Module, nn.Module]:
     blocks: dict[nn.Module, nn.Module] = {}
 
     def search(module: nn.Module) -> None:
-        members = [
-            child for child in module.children() if not is_linear(child) and any(map(is_linear, child.modules()))
-        ]
+        members = [each for each in module.children() if not is_linear(each) and any(map(is_linear, each.modules()))]
         listed = isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and len(members) > 1)
         for member in members:
             if listed and not isinstance(member, nn.ModuleList | nn.ModuleDict):

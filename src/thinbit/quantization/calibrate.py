@@ -19,7 +19,7 @@ from thinbit.nn.quantize import Choice, apply
 from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
 from thinbit.quantization.blocks import BlockRunner, Visit
-from thinbit.quantization.gptq import RUN, round_weight
+from thinbit.quantization.gptq import RUN, quantize_weight
 from thinbit.quantization.hessian import DAMPING, Cholesky, Hessian
 from thinbit.quantization.scaling import Scaling, Scalings, choose_scaling
 from thinbit.quantization.scaling_sites import Changeable, Probe, ScalingGroup
@@ -170,7 +170,7 @@ def _calibrate_block(
             for spec in dict.fromkeys(scheme.weights for scheme in wanted[site] if not scheme.weights.is_float):
                 factor = cholesky(hessian, sparse=spec.sparse, tied=not all(map(is_linear, site.modules)))
                 factor = factor if columns is None else factor.scaled(columns)
-                result.store.put(site, round_weight(weight, spec, factor, site.weight.dtype), homes[site])
+                result.store.put(site, quantize_weight(weight, spec, factor, site.weight.dtype), homes[site])
 
 
 def _names(sites: Sequence[Site]) -> str:

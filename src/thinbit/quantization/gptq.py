@@ -16,14 +16,14 @@ from thinbit.formats.packing import pad_to
 from thinbit.formats.scales import Parts
 from thinbit.formats.schemes import Spec
 from thinbit.kernels.quantize.gptq import quantize_columns
-from thinbit.kernels.quantize.sources import GPTQ_TILE
+from thinbit.kernels.quantize.run import GPTQ_TILE
 from thinbit.quantization.hessian import Cholesky
 
 RUN = 4
 """2:4 chooses among this many neighbours, so act-order must keep them `together`."""
 
 
-def round_weight(weight: Tensor, spec: Spec, factor: Cholesky, dtype: torch.dtype) -> Encoded:
+def quantize_weight(weight: Tensor, spec: Spec, factor: Cholesky, dtype: torch.dtype) -> Encoded:
     """`weight` is float32. `dtype` is what `float:2of4` stores."""
     width = weight.shape[1]
     columns = pad_to(weight, RUN if spec.sparse else 1).t()[factor.order].contiguous()

@@ -170,9 +170,8 @@ def _same(actual: Tensor, expected: Tensor) -> bool:
     """Token by token, or one with a thousand times the norm would hide the rest."""
     if actual.shape != expected.shape:
         return False
-    return torch.equal(actual, expected) or bool(
-        ((actual - expected).float().norm(dim=-1) <= TOLERANCE * expected.float().norm(dim=-1)).all()
-    )
+    close = (actual - expected).float().norm(dim=-1) <= TOLERANCE * expected.float().norm(dim=-1)
+    return torch.equal(actual, expected) or bool(close.all())
 
 
 def _has_parameters(module: nn.Module) -> bool:

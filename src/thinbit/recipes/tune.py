@@ -12,7 +12,7 @@ from thinbit.autotune.autoquant import BUDGET, apply_decision, decide
 from thinbit.autotune.curve import Findings, survey
 from thinbit.autotune.pipeline import analyze
 from thinbit.diffusion import optimize
-from thinbit.diffusion.compare import image_path, last_psnr
+from thinbit.diffusion.images import call_options, disable_binning, image_path, last_psnr
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import as_path, check_writable, write_bytes
 from thinbit.formats.schemes import parse
@@ -26,7 +26,6 @@ from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import find_sites, model_bytes
 from thinbit.recipes.data import Data, gather
 from thinbit.recipes.effort import Effort
-from thinbit.recipes.images import call_options, disable_binning
 from thinbit.recipes.job import Job, Saved, component_bytes, save_pipeline, save_text_model
 from thinbit.recipes.workload import Decoding, Loops, Workload
 from thinbit.report import page
@@ -164,9 +163,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
             as_path(job.report).parent.mkdir(parents=True, exist_ok=True)
             write_bytes(as_path(job.report), page.render(job.model, plan, findings, [*about, evaluated]))
         except OSError as error:
-            failure = (
-                f"`report`: {job.report} cannot be written ({first_line(error)}). The tuned model is in {job.out}."
-            )
+            failure = f"`report`: {job.report} cannot be written ({first_line(error)}). The model is in {job.out}."
     return TunedTextModel(
         saved=saved,
         dtype=dtype_name(model.dtype),

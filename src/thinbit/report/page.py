@@ -59,9 +59,7 @@ def _plot(points: Sequence[Point], x: Callable[[Point], float], label: str, metr
     axes = figure.subplots()
     shown = [point for point in points if 0 < point.error < math.inf]
     if curve := sorted((p for p in shown if p.role in ("mixed", "chosen")), key=lambda point: point.error):
-        axes.plot(
-            [x(point) for point in curve], [point.error for point in curve], "o-", color="0.3", label="mixed plans"
-        )
+        axes.plot(list(map(x, curve)), [point.error for point in curve], "o-", color="0.3", label="mixed plans")
     for index, point in enumerate(point for point in shown if point.role == "uniform"):
         axes.scatter(x(point), point.error, 55, marker=MARKERS[index % len(MARKERS)], label=point.label, zorder=3)
     for point in (point for point in shown if point.role == "chosen"):

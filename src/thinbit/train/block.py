@@ -13,8 +13,7 @@ from thinbit.kernels.quantize.training_operands import GROUP
 from thinbit.models.decoder import Block, RMSNorm, UnsupportedError
 from thinbit.models.reading import read_block
 from thinbit.nn.joining import Join, obstacle
-from thinbit.nn.patch import warn
-from thinbit.nn.stock import is_converted
+from thinbit.nn.patch import is_converted, warn
 from thinbit.train.attention import attend
 from thinbit.train.functions import AfterAttention, BeforeAttention
 from thinbit.train.linear import call_of, is_whole, recipe_of

@@ -13,11 +13,10 @@ from thinbit.kernels.training_backend import why_emulated
 from thinbit.models.decoder import Block, UnsupportedError
 from thinbit.models.families import FAMILIES, is_block, is_language_model
 from thinbit.nn.convert import keep_calls, release_calls
-from thinbit.nn.patch import Owner, owner_of, patch, unpatch
+from thinbit.nn.patch import Owner, has_replaced_forward, is_converted, owner_of, patch, unpatch
 from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import Reason, Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import Slice
-from thinbit.nn.stock import has_replaced_forward, is_converted
 from thinbit.train import attention, block, loss, weight_cache
 from thinbit.train.linear import RECIPE, is_whole, recipe_of, rounded_linear
 from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named

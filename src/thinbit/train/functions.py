@@ -82,9 +82,8 @@ class BeforeAttention(Function):
         ctx: Any, hidden: Tensor, norm: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, epsilon: float, call: Call
     ) -> tuple[Tensor, Tensor]:
         _, normed, rstd = ops.rms_norm(hidden, None, epsilon, call.dtype)
-        qkv, saved = call.forward(
-            "norm_weight", [normed, norm], [q, k, v], bias, trained=any(ctx.needs_input_grad[2:5])
-        )
+        trained = any(ctx.needs_input_grad[2:5])
+        qkv, saved = call.forward("norm_weight", [normed, norm], [q, k, v], bias, trained=trained)
         ctx.call = call
         ctx.save_for_backward(normed, rstd, norm, q, k, v, *saved[:2])
         return qkv, hidden.view_as(hidden)

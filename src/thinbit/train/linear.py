@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
-from thinbit.nn.stock import is_converted
+from thinbit.nn.patch import is_converted
 from thinbit.train.functions import Call, Linear
 from thinbit.train.recipes import Recipe
 

@@ -12,8 +12,7 @@ from torch.nn.functional import pad
 from thinbit.errors import ThinbitError
 from thinbit.kernels.gemm.training import float_gemm
 from thinbit.kernels.training_backend import kernels
-from thinbit.nn.patch import warn
-from thinbit.nn.stock import alteration, is_converted
+from thinbit.nn.patch import alteration, is_converted, warn
 from thinbit.train.linear import is_whole, result_dtype
 from thinbit.train.ops import operator
 
@@ -103,12 +102,11 @@ def _losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, ignor
     losses, grad_hidden, grad_weight = _results(hidden, weight, targets, ignored, trained)
     step = max(64, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // len(weight) // 256 * 256)
     weight, targets = weight.to(hidden.dtype), targets.contiguous()
+    cross_entropy = kernels("elementwise", hidden.device).cross_entropy
     with torch.autocast(hidden.device.type, enabled=False):
         for chunk in (slice(start, start + step) for start in range(0, len(hidden), step)):
             logits = hidden[chunk] @ weight.t()
-            kernels("elementwise", logits.device).cross_entropy(
-                logits, targets[chunk], losses[chunk], ignored, LOSS_SCALE
-            )
+            cross_entropy(logits, targets[chunk], losses[chunk], ignored, LOSS_SCALE)
             grad_hidden[chunk] = float_gemm(logits, weight)
             if trained:
                 grad_weight += float_gemm(logits.t(), hidden[chunk])

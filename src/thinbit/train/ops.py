@@ -79,10 +79,8 @@ def quantize(
     stochastic: bool,
 ) -> list[Tensor]:
     """`Operands.flat`. The `weight` that the matrix will meet, and its `role` there, only find its amax history."""
-    amax = weight_cache.amax_history(weight, role)
-    return quantize_matrix(
-        inputs, prologue, format, amax, stochastic=stochastic, rowwise=rowwise, columnwise=columnwise, save=save
-    ).flat()
+    wanted = {"rowwise": rowwise, "columnwise": columnwise, "save": save, "stochastic": stochastic}
+    return quantize_matrix(inputs, prologue, format, weight_cache.amax_history(weight, role), **wanted).flat()
 
 
 def _fake_linear(x: object, weights: Sequence[Tensor], shape: Sequence[int], dtype: Any, *_: Any, **__: Any) -> Tensor:

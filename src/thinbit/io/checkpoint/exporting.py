@@ -80,7 +80,7 @@ def outline_of(model: Any) -> Any:
 def _quantized_layers(model: Any) -> dict[str, tuple[Scheme, list[Read]]]:
     """Fused ones are taken apart again."""
     found: dict[str, tuple[Scheme, list[Read]]] = {}
-    fused = {module.product.layer for module in model.modules() if isinstance(module, Slice)}
+    fused = {module.gemm.layer for module in model.modules() if isinstance(module, Slice)}
     for site in find_sites(model):
         if site.quantized and site.owner not in fused:
             if next(site.quantized.parameters()).is_meta:
@@ -88,7 +88,7 @@ def _quantized_layers(model: Any) -> dict[str, tuple[Scheme, list[Read]]]:
             weights: list[Read] = [each.quantized.encoded for each in site.weights if each.quantized]
             found[site.name] = (site.quantized.header.scheme, weights)
     for name, module in model.named_modules():
-        if isinstance(module, Slice) and isinstance(layer := module.product.layer, Quantized):
+        if isinstance(module, Slice) and isinstance(layer := module.gemm.layer, Quantized):
             scheme = layer.header.scheme
             if scheme.weights.cover == "block" and module.start % BLOCK:
                 scheme = replace(scheme, weights=replace(scheme.weights, cover=f"g{BLOCK}"))
@@ -101,16 +101,14 @@ def _rows(layer: Quantized, start: int, stop: int) -> Encoded:
 
 
 def _float_tensors(model: Any) -> dict[str, Tensor]:
-    fused = {module.product.layer for module in model.modules() if isinstance(module, Slice)}
+    fused = {module.gemm.layer for module in model.modules() if isinstance(module, Slice)}
     tensors = {}
     for path, module in model.named_modules(remove_duplicate=False):
         own = {} if module in fused else {**own_parameters(module), **own_buffers(module)}
         left_out = {*non_persistent_buffers(module), *(module.part_names if isinstance(module, Quantized) else ())}
         if isinstance(module, Slice):
-            own = {
-                "bias": module.bias,
-                "weight": None if isinstance(module.product.layer, Quantized) else module.weight,
-            }
+            quantized = isinstance(module.gemm.layer, Quantized)
+            own = {"bias": module.bias, "weight": None if quantized else module.weight}
         for name, tensor in own.items():
             if tensor is not None and name not in left_out:
                 tensors[f"{path}.{name}".lstrip(".")] = tensor.detach()

@@ -76,12 +76,8 @@ def restore(model: nn.Module, tensors: dict[str, Tensor], *, keep_dtypes: bool =
                 site, found = weights.popitem()
                 like = site.weight
                 dtype = found[0][0].dtype if like.is_meta and not keep_dtypes else like.dtype
-                stored = [
-                    Stored.of(
-                        weight if like.is_meta else moved(weight, like.device), record.scheme, dtype, record.route
-                    )
-                    for record, weight in found
-                ]
+                found = [(record, weight if like.is_meta else moved(weight, like.device)) for record, weight in found]
+                stored = [Stored.of(weight, record.scheme, dtype, record.route) for record, weight in found]
                 del like
                 transaction.install(site, stored, dtype)
             if on_meta:

@@ -86,11 +86,8 @@ class Servable:
                 return "transformers rearranges this weight as it saves it"
             if site.stacks and (not pieces.stacked or site.owner.has_bias):
                 return f"it holds experts one by one, and {type(site.owner).__name__} is not stored that way"
-            if (
-                len(pieces.keys[0]) > 1
-                and scheme.weights.cover == "block"
-                and each.shape[1] // len(pieces.keys[0]) % 128
-            ):
+            parts = len(pieces.keys[0])
+            if parts > 1 and scheme.weights.cover == "block" and each.shape[1] // parts % 128:
                 return "a block covers rows of both gate and up"
         return None
 
@@ -159,14 +156,10 @@ class CompressedWriter:
 
     def add(self, out: ShardWriter, site: Site, weights: Sequence[Encoded]) -> None:
         if (scheme := self.schemes.get(site.name)) is None:
+            tables = [name for name in site.names if isinstance(self.servable.model.get_submodule(name), nn.Embedding)]
             for each, weight in zip(site.weights, weights, strict=True):
-                values = weight.decode(each.weight.dtype)
-                table = next(
-                    (n for n in site.names if isinstance(self.servable.model.get_submodule(n), nn.Embedding)), ""
-                )
-                self.add_floats(
-                    out, {f"{table}.weight" if table else key_of(each): values.mT if each.transposed else values}
-                )
+                values, key = weight.decode(each.weight.dtype), f"{tables[0]}.weight" if tables else key_of(each)
+                self.add_floats(out, {key: values.mT if each.transposed else values})
             return
         group = [each for each in self.servable.siblings.get(site.name, ()) if self.schemes.get(each.name) == scheme]
         if scheme.weights.format.name != "nvfp4" or len(group) < 2:
@@ -221,9 +214,8 @@ class CompressedWriter:
             matrix = weight[index] if isinstance(weight, Stacked) else weight
             rows = matrix.shape[0] // len(keys)
             for place, key in enumerate(keys):
-                tensors = compressed.tensors_of(
-                    scheme, cut_rows(matrix, place * rows, (place + 1) * rows), site.weight.dtype
-                )
+                piece = cut_rows(matrix, place * rows, (place + 1) * rows)
+                tensors = compressed.tensors_of(scheme, piece, site.weight.dtype)
                 out.add({key.removesuffix("weight") + suffix: tensor for suffix, tensor in tensors.items()})
 
 

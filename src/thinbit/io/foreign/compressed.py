@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinbit.arithmetic import cdiv
 from thinbit.errors import ThinbitError
 from thinbit.formats import scales as scale_formats
 from thinbit.formats.cutting import densify
@@ -38,8 +39,8 @@ BLOCK_FORMATS = {
 }
 SCALE_TYPES = {"e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
 SUFFIXES = (
-    *("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_global_scale"),
-    "weight_g_idx",
+    "weight",
+    *(f"weight_{name}" for name in ("packed", "shape", "scale", "zero_point", "global_scale", "g_idx")),
 )
 
 
@@ -47,12 +48,11 @@ def obstacle(scheme: Scheme, columns: int) -> str | None:
     """Why the format cannot hold a layer."""
     weights, activations = as_written(scheme).weights, for_activations(scheme.activations)
     if weights.format.name not in (*TYPES, "float") or (weights.is_float and scheme.dynamic):
-        return f"it has no {weights.format.name} weights{' with rounded activations' if weights.is_float else ''}"
+        return f"it has no {weights.format.name} weights{' with quantized activations' if weights.is_float else ''}"
     if scheme.dynamic and activations.format.name not in TYPES.keys() - {"int4", "nvfp4"}:
         return f"it has no {activations.format.name} activations with scales that are found on each call"
-    if ragged := [
-        spec.group for spec in (weights, activations) if spec.cover[0] == "g" and columns % (spec.group or 1)
-    ]:
+    groups = [spec.group or 1 for spec in (weights, activations) if spec.cover[0] == "g"]
+    if ragged := [group for group in groups if columns % group]:
         return f"groups of {ragged[0]} do not divide {columns} input features"
     return None
 
@@ -140,9 +140,8 @@ def _words(packed_bytes: Tensor) -> Tensor:
 def _name_of(arguments: Mapping[str, Any], side: str) -> str:
     kind = (arguments.get("type", "int"), arguments.get("num_bits", 8))
     if kind[0] == "float" and (kind[1] != 8 or arguments.get("scale_dtype") == str(torch.uint8)):
-        name = {(8, 32): "mxfp8", (6, 32): "mxfp6", (4, 32): "mxfp4", (4, 16): "nvfp4"}.get(
-            (kind[1], arguments["group_size"])
-        )
+        by_bits_and_group = {(8, 32): "mxfp8", (6, 32): "mxfp6", (4, 32): "mxfp4", (4, 16): "nvfp4"}
+        name = by_bits_and_group.get((kind[1], arguments["group_size"]))
     else:
         name = next((name for name, known in TYPES.items() if known == kind), None)
     if name is None:
@@ -187,9 +186,8 @@ def _read(groups: list[dict[str, Any]], layer: Layer, site: Site, shape: Shape) 
     if layer.has("weight_shape") and layer.get("weight_shape", (torch.int64, torch.int32), (2,)).tolist() != [*shape]:
         raise ThinbitError(f"{layer.prefix}weight_shape: is not the config's {shape}. Check that they belong together.")
     packed.check_order(layer, "weight_g_idx", shape[1], max(group["weights"].get("group_size") or 0, 0) or shape[1])
-    weight = (
-        _read_blocks(name, layer, shape) if name in BLOCK_FORMATS else _read_plain(name, group["weights"], layer, shape)
-    )
+    read = partial(_read_blocks, name) if name in BLOCK_FORMATS else partial(_read_plain, name, group["weights"])
+    weight = read(layer, shape)
     return Scheme(weight.spec, _activations(group)), weight
 
 
@@ -213,10 +211,10 @@ def _read_plain(name: str, arguments: Mapping[str, Any], layer: Layer, shape: Sh
     strategy = setting(arguments, METHOD, "strategy", "tensor", "channel", "group", "block")
     if strategy == "group":
         cover, repeats = packed.cover_of(layer.name, arguments["group_size"], columns)
-        sizes: list[Shape] = [(rows, -(-columns // arguments["group_size"]))]
+        sizes: list[Shape] = [(rows, cdiv(columns, arguments["group_size"]))]
     elif strategy == "block":
         setting(arguments, METHOD, "block_structure", [BLOCK, BLOCK], f"{BLOCK}x{BLOCK}")
-        cover, sizes = "block", [(-(-rows // BLOCK), -(-columns // BLOCK))]
+        cover, sizes = "block", [(cdiv(rows, BLOCK), cdiv(columns, BLOCK))]
     else:
         cover, sizes = ("row", [(rows, 1), (rows,)]) if strategy == "channel" else ("tensor", [(1, 1), (1,), ()])
     scale = packed.repeated(layer.get("weight_scale", FLOATS, *sizes), cover, repeats, columns)
@@ -227,7 +225,7 @@ def _read_plain(name: str, arguments: Mapping[str, Any], layer: Layer, shape: Sh
         return layer.get(suffix, (torch.int8,), *sizes).view(torch.uint8) + (1 << bits - 1)
 
     if in_words := not layer.has("weight"):
-        codes = fields(layer.get("weight_packed", (torch.int32,), (rows, -(-columns * bits // 32))), bits, columns)
+        codes = fields(layer.get("weight_packed", (torch.int32,), (rows, cdiv(columns * bits, 32))), bits, columns)
     else:
         codes = unsigned("weight", shape)
     if name == "int8":
@@ -237,7 +235,7 @@ def _read_plain(name: str, arguments: Mapping[str, Any], layer: Layer, shape: Sh
     zero = None
     if not arguments.get("symmetric", True):
         if in_words:
-            zero = fields(layer.get("weight_zero_point", (torch.int32,), (-(-rows // 8), sizes[0][1])).t(), 4, rows).t()
+            zero = fields(layer.get("weight_zero_point", (torch.int32,), (cdiv(rows, 8), sizes[0][1])).t(), 4, rows).t()
         else:
             zero = unsigned("weight_zero_point", *sizes)
         zero = packed.repeated(zero, cover, repeats, columns)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from thinbit.arithmetic import cdiv
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.scales import E8M0_NAN
@@ -29,21 +30,19 @@ def find_fp8(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
 
 
 def find_mxfp4(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
-    names = {key[:-7]: None for key in shards if key.endswith(("_proj_blocks", "_proj_scales"))}
-    return {
-        name: Packed(Layer(shards, f"{name}_"), [f"{name}_blocks", f"{name}_scales"], _read_mxfp4) for name in names
-    }
+    names = {key.rpartition("_")[0]: None for key in shards if key.endswith(("_proj_blocks", "_proj_scales"))}
+    return {n: Packed(Layer(shards, f"{n}_"), [f"{n}_blocks", f"{n}_scales"], _read_mxfp4) for n in names}
 
 
 def _read_fp8(layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
     """Despite its name, the scale multiplies."""
     codes = layer.get("weight", (torch.float8_e4m3fn,), shape)
-    scale = layer.get("weight_scale_inv", FLOATS, tuple(-(-size // BLOCK) for size in shape))
+    scale = layer.get("weight_scale_inv", FLOATS, tuple(cdiv(size, BLOCK) for size in shape))
     return BLOCKS, packed.eight_bit(layer.name, "fp8", "block", codes, scale)
 
 
 def _read_mxfp4(layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
-    groups = (*shape[:-1], -(-shape[-1] // 32))
+    groups = (*shape[:-1], cdiv(shape[-1], 32))
     scales = layer.get("scales", (torch.uint8,), groups)
     if (scales == E8M0_NAN).any():
         raise ThinbitError(f"{layer.name}: its scales hold NaN. Repair the checkpoint.")

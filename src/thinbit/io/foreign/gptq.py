@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.arithmetic import cdiv
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme
 from thinbit.io.foreign import packed
@@ -44,10 +45,10 @@ def find_awq(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
 def _read_gptq(bits: int, group: Any, first: bool, layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
     (rows, columns), (cover, repeats) = shape, packed.cover_of(layer.name, group, shape[1])
     group = columns if group == -1 else group
-    groups = -(-columns // group)
+    groups = cdiv(columns, group)
     packed.check_order(layer, "g_idx", columns, group)
-    codes = fields(layer.get("qweight", WORDS, (-(-columns * bits // 32), rows)).t(), bits, columns)
-    words = layer.get("qzeros", WORDS, (groups, -(-rows * bits // 32)))
+    codes = fields(layer.get("qweight", WORDS, (cdiv(columns * bits, 32), rows)).t(), bits, columns)
+    words = layer.get("qzeros", WORDS, (groups, cdiv(rows * bits, 32)))
     zero = fields(words + ONES[bits] * first, bits, rows).t()
     scale = layer.get("scales", FLOATS, (groups, rows)).t()
     if bits == 4:
@@ -62,10 +63,10 @@ def _read_gptq(bits: int, group: Any, first: bool, layer: Layer, _: Site, shape:
 
 def _read_awq(group: Any, layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
     (rows, columns), (cover, repeats) = shape, packed.cover_of(layer.name, group, shape[1])
-    groups = 1 if group == -1 else -(-columns // group)
+    groups = 1 if group == -1 else cdiv(columns, group)
 
     def by_output(name: str, count: int) -> Tensor:
-        nibbles = fields(layer.get(name, WORDS, (count, -(-rows // 8))), 4, -(-rows // 8) * 8)
+        nibbles = fields(layer.get(name, WORDS, (count, cdiv(rows, 8))), 4, cdiv(rows, 8) * 8)
         return nibbles.view(count, -1, 2, 4).transpose(2, 3).flatten(1)[:, :rows].t()
 
     scale = layer.get("scales", FLOATS, (groups, rows)).t()

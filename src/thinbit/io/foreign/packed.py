@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from thinbit.arithmetic import cdiv
 from thinbit.errors import ThinbitError
 from thinbit.formats import scales as scale_formats
 from thinbit.formats.elements import UINT4
@@ -120,15 +121,14 @@ def int4(place: str, cover: str, codes: Tensor, scale: Tensor, zero: Tensor | No
         codes = torch.where(negative.repeat_interleave(group, 1)[:, : codes.shape[1]], 15 - codes, codes)
         zero = torch.where(negative, 15 - zero, zero)
     scale = checked_scales(place, scale, signed=True)
-    options = ["sym"] * bool((zero == UINT4.symmetric_zero_point).all()) + ["f32"] * bool(
-        (scale.bfloat16() != scale).any()
-    )
+    options = ["sym"] if (zero == UINT4.symmetric_zero_point).all() else []
+    options += ["f32"] if (scale.bfloat16() != scale).any() else []
     spec = parse(":".join(["int4", cover, *options])).weights
     parts = scale_formats.write(scale, zero.contiguous(), {"codes": pack(codes.contiguous(), 4)}, spec)
     return Encoded(spec, tuple(codes.shape), parts)
 
 
-def widened(place: str, weights: Sequence[Encoded]) -> list[Encoded]:
+def in_one_scheme(place: str, weights: Sequence[Encoded]) -> list[Encoded]:
     """The weights of experts in one scheme, which `int4` chose for each by itself."""
     specs = {weight.spec for weight in weights}
     if len({(spec.format.name, spec.cover) for spec in specs}) > 1:
@@ -158,4 +158,4 @@ def check_order(layer: Layer, suffix: str, columns: int, group: int) -> None:
 
 def repeated(values: Tensor, cover: str, repeats: int, columns: int) -> Tensor:
     """Scales or zero points for what `cover_of` gave."""
-    return values.repeat_interleave(repeats, 1)[:, : -(-columns // int(cover[1:]))] if repeats > 1 else values
+    return values.repeat_interleave(repeats, 1)[:, : cdiv(columns, int(cover[1:]))] if repeats > 1 else values

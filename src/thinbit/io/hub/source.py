@@ -15,7 +15,7 @@ from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.formats.schemes import Scheme
 from thinbit.formats.stacked import Stacked
-from thinbit.io.foreign.packed import Packed, lacking, widened
+from thinbit.io.foreign.packed import Packed, in_one_scheme, lacking
 from thinbit.io.hub import names
 from thinbit.io.hub.claims import ADVICE
 from thinbit.io.hub.ties import untie
@@ -65,7 +65,7 @@ class Source:
         return tensor
 
     def matrices(self, site: Site) -> Iterator[Tensor]:
-        """A float weight, or each expert's in turn, as [out, in]. It is widened later, a few rows at a time."""
+        """A float weight, or each expert's in turn, as [out, in]. It becomes float32 later, a few rows at a time."""
         dtype = site.weight.dtype
         for matrix in self._matrices(key_of(site)):
             exact = torch.promote_types(matrix.dtype, dtype) == dtype
@@ -84,7 +84,7 @@ class Source:
             for keys in pieces.keys
             for key in keys
         ]
-        matrices = iter(widened(site.label, [weight for _, weight in found]))
+        matrices = iter(in_one_scheme(site.label, [weight for _, weight in found]))
         joined = [[join_rows([next(matrices) for _ in keys]) for keys in pieces.keys] for pieces in places]
         if len({scheme.activations for scheme, _ in found}) > 1 or any(None in each for each in joined):
             lacking(site.label, "experts whose gate and up differ in their activations or their nvfp4 tensor scale")
@@ -135,9 +135,8 @@ class _Placed(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         key = self.source.placed[name].keys[0][0]
-        return (
-            torch.tensor([list(key.encode())], device="cpu") if key in self.source.packed else self.source.shards[key]
-        )
+        is_packed = key in self.source.packed
+        return torch.tensor([list(key.encode())], device="cpu") if is_packed else self.source.shards[key]
 
     def __contains__(self, name: object) -> bool:
         return name in self.source.placed

@@ -13,7 +13,7 @@ from thinbit.kernels.elementwise.diffusion_reference import Bound
 from thinbit.kernels.gemm.sm90.wgmma import Instruction
 from thinbit.kernels.jit.launch import load, strided_map
 from thinbit.kernels.jit.source import Source
-from thinbit.kernels.quantize.sources import element_constants
+from thinbit.kernels.quantize.run import element_constants
 
 MAX_HEAD = 128
 BLOCK_SHARED_BYTES = 227 * 1024

@@ -17,7 +17,7 @@ from torch import Tensor
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.attention.training_reference import Heads
 from thinbit.kernels.elementwise.training import rope
-from thinbit.kernels.gemm.triton.launch import launch
+from thinbit.kernels.gemm.triton.common import launch
 
 TILES = {
     "attend": (64, 64, 4, 2, 128),

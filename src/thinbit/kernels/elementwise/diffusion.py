@@ -11,10 +11,9 @@ from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import Spec
 from thinbit.kernels.elementwise.diffusion_reference import Change, Norm
 from thinbit.kernels.gemm.kernel import Operand
-from thinbit.kernels.jit.launch import aligned, load
+from thinbit.kernels.jit.launch import aligned, load, missing_tool
 from thinbit.kernels.jit.source import Source
-from thinbit.kernels.jit.tools import missing_tool
-from thinbit.kernels.quantize.sources import element_constants
+from thinbit.kernels.quantize.run import element_constants
 
 MAX_WIDTH = 1 << 15
 ROW_DEPTH = 5

@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
-from thinbit.kernels.gemm.triton.common import block_for
-from thinbit.kernels.gemm.triton.launch import RESIDENT_PROGRAMS, launch
+from thinbit.kernels.gemm.triton.common import RESIDENT_PROGRAMS, block_for, launch
 
 
 @triton.jit

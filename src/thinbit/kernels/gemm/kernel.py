@@ -11,6 +11,8 @@ from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme, Spec
 from thinbit.kernels.jit.source import Source
 
+Shape = tuple[int, int]
+"""(out_features, in_features)"""
 FLOAT16_MAX = torch.finfo(torch.float16).max
 FP8 = ("fp8", "fp8_e5m2")
 
@@ -20,8 +22,7 @@ class Problem:
     """Everything about a layer that decides which kernels can run it. The row count may be anything."""
 
     scheme: Scheme
-    shape: tuple[int, int]
-    """(out_features, in_features)"""
+    shape: Shape
     dtype: torch.dtype
     device: torch.device
     experts: int = 0
@@ -39,9 +40,7 @@ class Layout(Protocol):
 
     def pack(self, weight: Encoded) -> list[Tensor]: ...
 
-    def unpack(
-        self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
-    ) -> Encoded:
+    def unpack(self, parts: Sequence[Tensor], spec: Spec, shape: Shape, rows: Tensor | None = None) -> Encoded:
         """The canonical weight, or only some of its rows."""
 
 
@@ -54,9 +53,7 @@ class Canonical:
     def pack(self, weight: Encoded) -> list[Tensor]:
         return [weight.parts[name] for name in part_types(weight.spec, weight.shape)]
 
-    def unpack(
-        self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
-    ) -> Encoded:
+    def unpack(self, parts: Sequence[Tensor], spec: Spec, shape: Shape, rows: Tensor | None = None) -> Encoded:
         weight = Encoded(spec, shape, dict(zip(part_types(spec, shape), parts, strict=True)))
         return weight if rows is None else weight.take(rows)
 
@@ -158,7 +155,7 @@ class Kernel:
 
 
 def narrow(y: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts a result. float16 saturates, since rounding can carry a value that float would hold past its range."""
+    """Converts a result. float16 saturates, since rounding can carry a value that float would hold past its range."""
     if y.dtype == dtype:
         return y
     return (y.float().clamp(-FLOAT16_MAX, FLOAT16_MAX) if dtype == torch.float16 else y).to(dtype)

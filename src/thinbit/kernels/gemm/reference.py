@@ -45,6 +45,6 @@ def _refuse_dequantized(problem: Problem) -> str | None:
 
 # Both are built on `formats`, so they run every format that it can describe.
 REFERENCE = Kernel(name="reference", serves=lambda _: True, bind=_bind_reference)
-DECODED = Kernel(
+DEQUANTIZED = Kernel(
     name="decoded", serves=lambda scheme: not scheme.dynamic, bind=_bind_dequantized, refusal=_refuse_dequantized
 )

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from thinbit.formats.stacked import on_meta
-from thinbit.kernels.gemm.cpu import int4, int8, int8_columns, int8_matmul
+from thinbit.kernels.gemm.cpu import int4, int8, int8_columns
 from thinbit.kernels.gemm.kernel import FusedRun, Fusion, Kernel, Layout, Problem
-from thinbit.kernels.gemm.reference import DECODED, REFERENCE
+from thinbit.kernels.gemm.reference import DEQUANTIZED, REFERENCE
 from thinbit.kernels.gemm.sm90 import entries as hopper
 from thinbit.kernels.gemm.triton import entries as cuda
 
@@ -19,19 +19,19 @@ KERNELS = {
     kernel.name: kernel
     for kernel in (
         int8.KERNEL,
-        int8_matmul.DYNAMIC,
+        int8.DYNAMIC,
         int8_columns.SUMS,
-        int8_columns.WIDENED,
+        int8_columns.DEQUANTIZED,
         int4.KERNEL,
         hopper.GROUPED,
         *hopper.KERNELS,
         cuda.GEMV,
         cuda.FEW_ROWS,
-        cuda.WIDEN,
+        cuda.DEQUANTIZED,
         cuda.SCALED_MM,
         cuda.DYNAMIC,
-        int8_matmul.SPLIT,
-        DECODED,
+        int8.SPLIT,
+        DEQUANTIZED,
         REFERENCE,
     )
 }
@@ -90,10 +90,8 @@ def layout_of(route: Route) -> Layout:
 @functools.cache
 def bytes_in_memory(problem: Problem, layout: str) -> int:
     """Padding and the like make a layout somewhat larger than the stored form."""
-    each = sum(
-        part.nbytes for part in LAYOUTS[layout].pack(on_meta(problem.scheme.weights, problem.shape, problem.dtype))
-    )
-    return each * max(problem.experts, 1)
+    weight = on_meta(problem.scheme.weights, problem.shape, problem.dtype)
+    return sum(part.nbytes for part in LAYOUTS[layout].pack(weight)) * max(problem.experts, 1)
 
 
 def choose_route(problem: Problem, preferred: Route = ()) -> Route:

@@ -7,9 +7,9 @@ from thinbit.formats import encoding
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.scales import E8M0_NAN
 from thinbit.formats.schemes import Spec, parse
-from thinbit.kernels.jit.tools import missing_tool
+from thinbit.kernels.jit.launch import missing_tool
 from thinbit.kernels.quantize import run
-from thinbit.kernels.quantize.sources import Conversion
+from thinbit.kernels.quantize.run import Conversion
 
 
 class _Dispatching(Encoded):

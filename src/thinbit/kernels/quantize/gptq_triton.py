@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from thinbit.formats.elements import Element
-from thinbit.kernels.quantize.sources import GPTQ_TILE
+from thinbit.kernels.quantize.run import GPTQ_TILE
 
 ROWS = 32
 
 
 @triton.jit(do_not_specialize=["rows", "count", "lower_stride"])
-def round_tile(
+def quantize_tile(
     targets: tl.tensor, lower: tl.tensor, columns: tl.tensor, errors: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     kept: tl.tensor, rows: tl.tensor, count: tl.tensor, lower_stride: tl.tensor,
     LARGEST: tl.constexpr, SMALLEST_BINADE: tl.constexpr, MANTISSA_BITS: tl.constexpr, TILE: tl.constexpr,
@@ -53,4 +53,4 @@ def launch(targets: Tensor, lower: Tensor, *others: Tensor | None, element: Elem
     """`others` are the kernel's remaining tensors, from `columns` to `kept`."""
     count, rows = targets.shape
     grid = (triton.cdiv(rows, ROWS),)
-    round_tile[grid](targets, lower, *others, rows, count, lower.stride(0), **constants(element), num_warps=1)
+    quantize_tile[grid](targets, lower, *others, rows, count, lower.stride(0), **constants(element), num_warps=1)

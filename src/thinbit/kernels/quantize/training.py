@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
-from thinbit.kernels.gemm.triton.launch import RESIDENT_PROGRAMS, launch
+from thinbit.kernels.gemm.triton.common import RESIDENT_PROGRAMS, launch
 from thinbit.kernels.quantize.training_operands import ALIGN, AmaxHistory, OperandFormat, Operands, shape_of
 from thinbit.kernels.quantize.training_tiles import (
     GROUP,

@@ -36,9 +36,8 @@ def scale_for(exponent: tl.tensor, amax: tl.tensor) -> tl.tensor:
 @triton.jit
 def tile_at(index: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     ROW_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    return (index // ROW_TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64), index % ROW_TILES * COLUMNS + tl.arange(
-        0, COLUMNS
-    )
+    r = (index // ROW_TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    return r, index % ROW_TILES * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @triton.jit

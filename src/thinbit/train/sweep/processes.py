@@ -83,10 +83,8 @@ class Launcher:
         return self.preloaded is not None
 
     def notes(self) -> list[str]:
-        first_dropped = [] if self.preloaded is None else self.preloads[self.preloaded :][:1]
-        return [
-            f"Importing {name} starts CUDA, so each trial imports it anew and starts later." for name in first_dropped
-        ]
+        dropped = [] if self.preloaded is None else self.preloads[self.preloaded :]
+        return [f"Importing {name} starts CUDA, so each trial imports it anew." for name in dropped[:1]]
 
     def run(
         self, task: str, arguments: dict[str, Any], seconds: float, cancelled: Callable[[], bool] = lambda: False

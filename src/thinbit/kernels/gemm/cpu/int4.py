@@ -16,7 +16,7 @@ from thinbit.formats.encoding import encode
 from thinbit.formats.packing import pack, pad_to, unpack
 from thinbit.formats.schemes import FLOAT_SCALES, Scheme, Spec
 from thinbit.kernels.gemm.cpu import BFLOAT16_ROUNDING, aligned_bfloat16, finish
-from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
+from thinbit.kernels.gemm.kernel import Kernel, Problem, Run, Shape
 
 MIDDLE = UINT4.symmetric_zero_point
 
@@ -53,9 +53,7 @@ class Interleaved:
         affine = pad(affine.transpose(0, 1), (0, 0, 0, -rows % self.block)).contiguous()
         return [packed, affine, packed.new_zeros(1)] if weight.spec.zero_point else [packed, affine]
 
-    def unpack(
-        self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
-    ) -> Encoded:
+    def unpack(self, parts: Sequence[Tensor], spec: Spec, shape: Shape, rows: Tensor | None = None) -> Encoded:
         packed, columns = parts[0], shape[1]
         rows = torch.arange(shape[0], device=packed.device) if rows is None else rows
         codes = packed.new_empty((len(rows), (columns + 1) // 2))

@@ -17,7 +17,7 @@ from thinbit.formats.encoded import Encoded, row_chunks
 from thinbit.formats.encoding import encode
 from thinbit.formats.schemes import Scheme, Spec
 from thinbit.kernels.gemm.cpu import is_int8_weight_only
-from thinbit.kernels.gemm.kernel import Kernel, Problem, Run, narrow
+from thinbit.kernels.gemm.kernel import Kernel, Problem, Run, Shape, narrow
 
 WIDEST = 192
 """The most outputs whose accumulators fit in the vector registers."""
@@ -49,9 +49,7 @@ class Columns:
         table[..., width:] = codes.new_tensor(TRAILER, dtype=torch.float32).view(torch.uint8)
         return [table.flatten(0, 1), weight.parts["scales"].flatten().expand(outputs).clone()]
 
-    def unpack(
-        self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
-    ) -> Encoded:
+    def unpack(self, parts: Sequence[Tensor], spec: Spec, shape: Shape, rows: Tensor | None = None) -> Encoded:
         strips, width = _strips(shape[0])
         table, scales = parts[0].view(strips, shape[1], -1), parts[1][:, None]
         if rows is None:
@@ -126,4 +124,4 @@ _kernel = functools.partial(Kernel, device="cpu", serves=is_int8_weight_only, la
 SUMS = _kernel(
     name="cpu_int8_columns", refusal=lambda _: _operator_fault(), bind=_bind_sums, default_rows=4, timed_rows=16
 )
-WIDENED = _kernel(name="cpu_int8_widened", bind=_bind_dequantized)
+DEQUANTIZED = _kernel(name="cpu_int8_widened", bind=_bind_dequantized)

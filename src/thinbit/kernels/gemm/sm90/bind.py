@@ -74,9 +74,8 @@ def bind_dequantized(problem: Problem) -> Run:
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         down, across, _ = parts[0].shape
         weight = x.new_empty((down * layout.ROWS, across * layout.COLUMNS))
-        function(
-            down * across, tiles=aligned(parts[0]), row_scales=parts[1], out=weight, outputs=outputs, across=across
-        )
+        tiles, row_scales = aligned(parts[0]), parts[1]
+        function(down * across, tiles=tiles, row_scales=row_scales, out=weight, outputs=outputs, across=across)
         return linear(x, weight[:outputs, :inputs], bias)
 
     return run

@@ -11,8 +11,8 @@ from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Layout, Problem
 from thinbit.kernels.gemm.sm90 import bind
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.layout import TILED, tile_of
-from thinbit.kernels.jit.tools import missing_tool
-from thinbit.kernels.quantize.sources import Conversion
+from thinbit.kernels.jit.launch import missing_tool
+from thinbit.kernels.quantize.run import Conversion
 
 DEQUANTIZED: dict[Element | None, tuple[ScaleType, ...]] = {
     INT8: ("float32",),

@@ -14,7 +14,7 @@ from thinbit.kernels.gemm.sm90.config import Config, SmallConfig, Tiling
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 from thinbit.kernels.jit.launch import Function, aligned, load, strided_map, tensor_map
 from thinbit.kernels.quantize import run as quantizers
-from thinbit.kernels.quantize.sources import Conversion
+from thinbit.kernels.quantize.run import Conversion
 
 UNUSED_MAP = b""
 

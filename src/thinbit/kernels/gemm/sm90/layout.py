@@ -24,6 +24,7 @@ from thinbit.formats.elements import Element
 from thinbit.formats.encoded import Encoded, row_chunks, scales_by_row
 from thinbit.formats.packing import pack, unpack
 from thinbit.formats.schemes import BLOCK, Spec
+from thinbit.kernels.gemm.kernel import Shape
 
 ROWS, COLUMNS = 64, 128
 PAIRS = ROWS // 2
@@ -74,9 +75,7 @@ class Tiled:
         others = {"zeros": tiles.new_zeros(1), "tensor_scale": weight.parts.get("tensor_scale", tiles)}
         return [tiles, _row_scales(weight, tile), *(part for name, part in others.items() if name in weight.parts)]
 
-    def unpack(
-        self, parts: Sequence[Tensor], spec: Spec, shape: tuple[int, int], rows: Tensor | None = None
-    ) -> Encoded:
+    def unpack(self, parts: Sequence[Tensor], spec: Spec, shape: Shape, rows: Tensor | None = None) -> Encoded:
         index = torch.arange(shape[0], device=parts[0].device) if rows is None else rows
         chunks = row_chunks(max(len(index), 1), shape[1] // 2 + 1, index.device)
         pieces = [_from_tiles(parts[0], index[chunk], spec, shape[1]) for chunk in chunks]

@@ -28,9 +28,8 @@ def quantize_rows(
         running_amax = tl.zeros([BLOCK_K], tl.float32)
         for start in range(0, K, BLOCK_K):
             k = start + tl.arange(0, BLOCK_K)
-            running_amax = _max_or_nan(
-                running_amax, tl.abs(load_columns(x + row * K + k, k, K, BLOCK_K).to(tl.float32))
-            )
+            values = load_columns(x + row * K + k, k, K, BLOCK_K).to(tl.float32)
+            running_amax = _max_or_nan(running_amax, tl.abs(values))
         amax = tl.reduce(running_amax, 0, _max_or_nan)
     else:
         amax = tl.load(tensor_amax).to(tl.float32)

@@ -1,5 +1,6 @@
 """What the Triton kernels share: launching, reading codes and scales, and writing results."""
 
+import functools
 from typing import Any
 
 import torch
@@ -51,10 +52,6 @@ def block_for(size: int, smallest: int, largest: int) -> int:
     return max(smallest, min(largest, 1 << (size - 1).bit_length()))
 
 
-def new_output(x: Tensor, outputs: int) -> Tensor:
-    return torch.empty((x.shape[0], outputs), dtype=x.dtype, device=x.device)
-
-
 @triton.jit
 def load_columns(pointers: tl.tensor, k: tl.tensor, K: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """Zero past column K. The zero byte is also the value zero in every element type."""
@@ -76,3 +73,31 @@ def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
     if pointers.dtype.element_ty == tl.float16:
         values = tl.clamp(values, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+
+
+RESIDENT_PROGRAMS = 1056
+"""Eight for each of an H100's multiprocessors: the grid of kernels whose programs take several jobs."""
+
+
+def launch(kernel: Any, grid: tuple[int, int], *arguments: Tensor | int | None, **constants: object) -> None:
+    """An empty tensor counts as absent, and fp8 codes arrive as bytes."""
+    given: list[Tensor | int | None] = []
+    dtypes: list[torch.dtype | None] = []
+    for each in arguments:
+        dtype = None
+        if isinstance(each, Tensor):
+            if not each.numel():
+                each = None
+            elif (dtype := each.dtype).itemsize == 1:
+                each = each.view(torch.uint8)
+        given.append(each)
+        dtypes.append(dtype)
+    first = given[0]
+    assert isinstance(first, Tensor)
+    with torch.cuda.device_of(first):
+        _launcher(kernel, first.device, tuple(dtypes), **constants)(grid, *given)
+
+
+@functools.cache
+def _launcher(kernel: Any, device: torch.device, dtypes: object, **constants: object) -> Launcher:
+    return Launcher(kernel, **constants)

@@ -12,7 +12,7 @@ from thinbit.kernels.gemm.triton.common import Launcher, block_for, load_scales,
 
 
 @triton.jit
-def widen(
+def dequantize(
     codes: tl.tensor, scales: tl.tensor, out: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, SCALE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -30,7 +30,7 @@ def bind(problem: Problem) -> Run:
     block_k = block_for(inputs, 16, 512)
     block_n = 2048 // block_k
     constants = weight_constants(problem.scheme.weights, problem.shape)
-    launch = Launcher(widen, **constants, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=4)
+    launch = Launcher(dequantize, **constants, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=4)
     grid = (triton.cdiv(outputs, block_n), triton.cdiv(inputs, block_k))
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:

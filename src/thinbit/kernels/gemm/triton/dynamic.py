@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
+from thinbit.compat import aten
 from thinbit.kernels.gemm.kernel import Problem, Run
 from thinbit.kernels.gemm.triton.activations import quantizer
 from thinbit.kernels.gemm.triton.common import (
@@ -16,7 +18,6 @@ from thinbit.kernels.gemm.triton.common import (
     block_for,
     load_columns,
     load_scales,
-    new_output,
     store_narrow,
     weight_constants,
 )
@@ -28,7 +29,7 @@ GROUP_M = tl.constexpr(8)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def dynamic_product(
+def dynamic_gemm(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
     rows: tl.int32,
     N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, SCALE_STRIDE: tl.constexpr, X_ELEMENT: tl.constexpr,
@@ -73,7 +74,7 @@ def bind(problem: Problem) -> Run:
         block_k = block_for(inputs, 32, 32 if inputs % 16 else block_k)
         promote = {None: min(128, block_k), "acc32": 32, "fast": None}[scheme.accumulation]
         return Launcher(
-            dynamic_product,
+            dynamic_gemm,
             **weight_constants(scheme.weights, problem.shape),
             X_ELEMENT=ELEMENT_TYPES[scheme.activations.element],
             PROMOTE_EVERY=None if integer else promote,
@@ -85,10 +86,31 @@ def bind(problem: Problem) -> Run:
         )
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        rows, y = x.shape[0], new_output(x, outputs)
+        rows, y = x.shape[0], x.new_empty((len(x), outputs))
         tile = next(tile[1:] for tile in tiles if tile[0] is None or rows <= tile[0])
         grid = (cdiv(rows, tile[0]) * cdiv(outputs, tile[1]), 1)
         launcher(*tile)(grid, *quantize(x), *parts, bias, y, rows)
         return y
+
+    return run
+
+
+def bind_scaled_mm(problem: Problem) -> Run:
+    """fp8 times fp8 through PyTorch's cuBLASLt and CUTLASS GEMMs."""
+    scheme = problem.scheme
+    quantize = quantizer(scheme.activations, problem.shape[1])
+    by_row, fast = scheme.activations.cover == "row", scheme.accumulation == "fast"
+
+    def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        codes, scales = quantize(x)
+        return aten.scaled_mm(
+            codes.view(torch.float8_e4m3fn),
+            parts[0].view(torch.float8_e4m3fn).t(),
+            scales if by_row else scales[:1],
+            parts[1].view(torch.float32).view(1, -1),
+            bias=bias,
+            out_dtype=x.dtype,
+            use_fast_accum=fast,
+        )
 
     return run

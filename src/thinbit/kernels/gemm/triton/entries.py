@@ -16,12 +16,8 @@ from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
 MAX_INT8_FEATURES = (2**31 - 1) // (127 * 127)
 
 
-def _lazy(module: str) -> Callable[[Problem], Run]:
-    def bind(problem: Problem) -> Run:
-        run: Run = importlib.import_module(f"{__package__}.{module}").bind(problem)
-        return run
-
-    return bind
+def _lazy(module: str, function: str = "bind") -> Callable[[Problem], Run]:
+    return lambda problem: getattr(importlib.import_module(f"{__package__}.{module}"), function)(problem)
 
 
 @functools.cache
@@ -75,7 +71,7 @@ _kernel = functools.partial(Kernel, device="cuda", refusal=_refusal)
 
 GEMV = _kernel(name="triton_gemv", serves=_weight_only, bind=_lazy("gemv"), default_rows=1, timed_rows=8)
 FEW_ROWS = _kernel(name="triton_few_rows", serves=_weight_only, bind=_lazy("few_rows"), default_rows=64, timed_rows=256)
-WIDEN = _kernel(name="triton_widen", serves=_weight_only, bind=_lazy("dequantize"))
+DEQUANTIZED = _kernel(name="triton_widen", serves=_weight_only, bind=_lazy("dequantize"))
 DYNAMIC = _kernel(
     name="triton_dynamic",
     serves=lambda scheme: _both(scheme, INT8) or _both(scheme, *FP8_ELEMENTS),
@@ -83,5 +79,8 @@ DYNAMIC = _kernel(
     bind=_lazy("dynamic"),
 )
 SCALED_MM = _kernel(
-    name="scaled_mm", serves=lambda scheme: _both(scheme, E4M3), refusal=_scaled_mm_refusal, bind=_lazy("scaled_mm")
+    name="scaled_mm",
+    serves=lambda scheme: _both(scheme, E4M3),
+    refusal=_scaled_mm_refusal,
+    bind=_lazy("dynamic", "bind_scaled_mm"),
 )

@@ -15,7 +15,6 @@ from thinbit.kernels.gemm.triton.common import (
     block_for,
     load_columns,
     load_scales,
-    new_output,
     store_narrow,
     weight_constants,
 )
@@ -72,7 +71,7 @@ def bind(problem: Problem) -> Run:
         )
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        rows, y = x.shape[0], new_output(x, outputs)
+        rows, y = x.shape[0], x.new_empty((len(x), outputs))
         block = 16 if rows <= 16 else 32
         launcher(block)((cdiv(rows, block) * cdiv(outputs, block), 1), x, *parts, bias, y, rows)
         return y

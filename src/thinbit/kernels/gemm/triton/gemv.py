@@ -12,7 +12,6 @@ from thinbit.kernels.gemm.triton.common import (
     block_for,
     load_columns,
     load_scales,
-    new_output,
     store_narrow,
     weight_constants,
 )
@@ -68,7 +67,7 @@ def bind(problem: Problem) -> Run:
     blocks = triton.cdiv(outputs, block_n)
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        y = new_output(x, outputs)
+        y = x.new_empty((len(x), outputs))
         launch((blocks * x.shape[0], 1), x, *parts, bias, y)
         return y
 

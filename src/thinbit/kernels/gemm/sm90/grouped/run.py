@@ -66,9 +66,8 @@ def bind(problem: Problem) -> GroupedRun:
             kernel(tiling)(rows * n_tiles, ids=ids, rows=rows, **tensors, **sizes)
         else:
             order, groups = _sorted_rows(ids, experts, tiling.slots)
-            kernel(tiling)(
-                len(groups) * cdiv(n_tiles, tiling.warpgroups), order=order, groups=groups, **tensors, **sizes
-            )
+            blocks = len(groups) * cdiv(n_tiles, tiling.warpgroups)
+            kernel(tiling)(blocks, order=order, groups=groups, **tensors, **sizes)
         return y
 
     return run
@@ -121,7 +120,6 @@ def _sorted_rows(ids: Tensor, experts: int, slots: int) -> tuple[Tensor, Tensor]
     rows = len(ids)
     count = round_up(min(rows, rows // slots + experts + 1), BAND)
     order, groups = ids.new_empty(rows, dtype=torch.int32), ids.new_empty((count, 4), dtype=torch.int32)
-    load(sort_source(experts), ids.device)(
-        1, ids=ids, order=order, groups=groups, rows=rows, slots=slots, group_count=count
-    )
+    kernel = load(sort_source(experts), ids.device)
+    kernel(1, ids=ids, order=order, groups=groups, rows=rows, slots=slots, group_count=count)
     return order, groups
