@@ -60,8 +60,10 @@ class Stopwatch:
             for kernel in registry.meant_for(problem):
                 if not kernel.source or kernel.refusal(problem) or self.cache.find(shape, str(scheme), kernel.name):
                     continue
+                rows = rows_of_kernel(shape, grouped=kernel.grouped)
+                epilogue = self.fused_step.epilogue_of(shape) if self.fused_step else None
                 with contextlib.suppress(Exception):  # timing it will report that
-                    sources.append(kernel.source(problem, rows_of_kernel(shape, grouped=kernel.grouped)))
+                    sources += [kernel.source(problem, rows, each) for each in (None, epilogue)]
         if texts := [source.text for source in sources if source]:
             from thinbit.kernels.jit.compiler import compile_ahead
 

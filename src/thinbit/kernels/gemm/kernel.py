@@ -140,7 +140,7 @@ class Kernel:
     """Sets `default_rows`, where that depends on the scheme."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
-    source: Callable[[Problem, int], Source | None] | None = None
+    source: Callable[[Problem, int, Epilogue | None], Source | None] | None = None
     """What it would compile for an H100 at a count of rows, so that autoquant can compile many side by side."""
     bind_grouped: Callable[[Problem], GroupedRun] | None = None
     """For a grouped GEMM, which runs all experts in one launch."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from thinbit.formats.schemes import Scheme, for_activations
-from thinbit.kernels.gemm.kernel import Fusion, Operand, Problem, Run, Weight
+from thinbit.kernels.gemm.kernel import Epilogue, Fusion, Operand, Problem, Run, Weight
 from thinbit.kernels.gemm.sm90 import layout
 from thinbit.kernels.gemm.sm90.config import Config
 from thinbit.kernels.gemm.sm90.decode_tilings import decode_config
@@ -39,9 +39,12 @@ def bind(problem: Problem, *, rank: int = 0) -> Run:
     return run
 
 
-def source(problem: Problem, rows: int, *, rank: int = 0) -> Source | None:
-    """Of the GEMM that `bind` runs for this count of rows."""
-    return Config(problem, tiling_for(problem, rows, rank)).source()
+def source(problem: Problem, rows: int, epilogue: Epilogue | None = None, *, rank: int = 0) -> Source | None:
+    """Of the GEMM that `bind` runs for this count of rows, or that `bind_fused` runs with a decoding epilogue."""
+    if epilogue is None:
+        return Config(problem, tiling_for(problem, rows, rank)).source()
+    config = decode_config(problem, Fusion(epilogue, rows))
+    return config.source() if config else None
 
 
 def bind_fused(problem: Problem, fusion: Fusion, *, rank: int = 0) -> Gemm | None:
