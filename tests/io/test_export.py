@@ -133,7 +133,7 @@ def test_layers_that_servers_fuse_share_a_tensor_scale_and_mixed_plans_go_by_nam
         ("llama", "mxfp6_e3m2", r"q_proj, .* and 10 more \(mxfp6_e3m2: it has no mxfp6_e3m2 weights"),
         ("llama", "int4:g64", r"hold model.layers.0.mlp.down_proj, model.layers.1.mlp.down_proj \(.* divide 96"),
         ("llama", "nvfp4+nvfp4", "no nvfp4 activations"),
-        ("llama", "float+int8", "no float weights with rounded activations"),
+        ("llama", "float+int8", "no float weights with quantized activations"),
         ("gpt2", "int8", r"transformer.h.0.attn.c_attn, .* no Conv1D"),
         ("gpt_oss", "mxfp4", "GptOssExperts is not stored that way"),
     ],

@@ -23,14 +23,14 @@ def step(model, micro_batch, context, device):
     assert not torch.distributed.is_initialized() or hasattr(model, "reshard")
     return squares(model, micro_batch, context, device)
 
-def tune(name, tune=thinbit.train.tune, **options):
+def tune(model, tune=thinbit.train.tune, **options):
     sweep = tune(blocks, step, **options)
     pathlib.Path(f"{os.environ['RANK']}.txt").write_text(str(sweep))
     return sweep
 
 thinbit.train.sweep.api.tune = tune
-options = {"micro_batches": [1, 2, 3], "contexts": 4, "precisions": "bf16", "products": False, "device": "cpu"}
-train_tune._run("blocks", options | {"price": 2}, pathlib.Path("out"), fresh=False, repo=None, as_json=True)
+options = {"micro_batches": ["1,2,3"], "contexts": ["4"], "precisions": ["bf16"], "products": False, "device": "cpu"}
+train_tune.train_tune("blocks", **options, price=2, out=pathlib.Path("out"), json=True)
 """
 
 
