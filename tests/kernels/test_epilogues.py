@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from thinbit.kernels.gemm.kernel import Epilogue, Fusion
 from thinbit.kernels.gemm.sm90 import epilogues
-from thinbit.kernels.gemm.sm90.config import Config
+from thinbit.kernels.gemm.sm90.bind import bind_fused
+from thinbit.kernels.gemm.sm90.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.decode_tilings import ROWS, decode_config, measured_tilings
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU
 from thinbit.kernels.gemm.sm90.tilings import WAVE_COSTS
@@ -30,13 +31,21 @@ def decode_source(name, dtype, fusion, shape):
 
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_every_epilogue_compiles_without_spills(name):
+    """A fragment's in the pipelined GEMM, the GEMV and the small GEMM; a tile's in 8-bit and weight-only GEMMs."""
     epilogue = EPILOGUES[name]
     if epilogue.by_fragment:
-        for shape in ((4096, 4096), (640, 576)):
-            assert_compiles(decode_source("int8", BF16, Fusion(epilogue, 8), shape))
-    else:
-        for tiling in WAVE_COSTS:
-            assert_compiles(Config(problem_of("fp8+fp8", (1152, 1152)), tiling, epilogue).source())
+        for scheme, rows, shape in (("int8", 8, (4096, 4096)), ("int4", 1, (4096, 4096)), ("int8", 8, (640, 576))):
+            assert_compiles(decode_source(scheme, BF16, Fusion(epilogue, rows), shape))
+        return
+    for tiling in WAVE_COSTS:
+        assert_compiles(Config(problem_of("fp8+fp8", (1152, 1152)), tiling, epilogue).source())
+    if not epilogue.adjacent_outputs:
+        assert_compiles(Config(problem_of("int4", (1152, 1152)), Tiling(128, 2, 1), epilogue).source())
+
+
+@pytest.mark.parametrize(("scheme", "weights"), [("fp8+fp8", 3), ("float", 1)])
+def test_a_tile_epilogue_refuses_joined_and_float_weights(scheme, weights):
+    assert bind_fused(problem_of(scheme, (1152, 1152)), Fusion(epilogues.STORE, 256, weights)) is None
 
 
 @pytest.mark.parametrize("family", sorted({family for family, _, _ in measured_tilings()}))

@@ -46,8 +46,9 @@ def stepped(model, sequences, steps, *, fp8_cache=False):
 @pytest.mark.parametrize(("scheme", "fused", "lengths"), [("float", False, (20,)), ("mxfp6", True, (13, 21, 40))])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_step_of_every_row_gives_transformers_logits(family, scheme, fused, lengths, monkeypatch):
+    """Six layers, since some families change their attention in every fourth or sixth."""
     monkeypatch.setattr(TorchBackend, "chunk_tokens", 16)
-    model, sequences = build(family), random_prompts(*lengths)
+    model, sequences = build(family, num_hidden_layers=2 if fused else 6), random_prompts(*lengths)
     if fused:
         thinbit.fuse(model)
     thinbit.quantize(model, scheme)

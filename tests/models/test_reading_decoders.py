@@ -74,3 +74,17 @@ def test_reading_a_block_breaks_no_graph(family):
     torch.compiler.reset()
     layer.mlp.register_forward_hook(lambda *_: None)
     assert torch.equal(torch.compile(scaled, fullgraph=True, backend="eager")(x), x * len("mlp has a hook"))
+
+
+def test_dropout_is_refused_only_while_it_drops():
+    layer = build("llama2").model.layers[0]
+    layer.dropout = torch.nn.Dropout(0.1).eval()
+    assert read_block(layer, backward=False).ffn.down is layer.mlp.down_proj
+    with pytest.raises(UnsupportedError, match="dropout, in training mode"):
+        read_block(layer.train(), backward=False)
+
+
+def test_partial_rope_is_refused():
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    with pytest.raises(UnsupportedError, match="a part of each head"):
+        read_decoder(build("llama2", rope_parameters=rope))

@@ -20,7 +20,7 @@ from thinbit.nn.slices import Slice
 
 STATIC_ROPE = ("default", "linear", "dynamic", "llama3", "yarn")
 """The RoPE scalings whose angles depend on the position alone. For "dynamic", only within the config's length."""
-KNOWN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, QuantLinear, QuantEmbedding, Slice)
+KNOWN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Dropout, QuantLinear, QuantEmbedding, Slice)
 """Beside those that the family defines."""
 MISMATCH = "is not as its config describes it"
 UNREADABLE = "its modules are not those that its config describes"
@@ -83,6 +83,9 @@ def _describe(model: Any, reader: Reader) -> Decoder:
         blocks.append(block)
     if not isinstance(model.lm_head, nn.Linear):
         raise UnsupportedError(f"lm_head {MISMATCH}")
+    if any(2 * len(body.rotary_emb.inv_freq) != block.mixer.head_size for block in blocks):
+        raise UnsupportedError("its RoPE covers only a part of each head")
+
     return Decoder(
         embedding=body.embed_tokens, rope=body.rotary_emb, blocks=tuple(blocks), norm=norm, head=model.lm_head
     )
@@ -121,6 +124,8 @@ def _check_stock(name: str, module: nn.Module, family: type, *, backward: bool) 
         raise UnsupportedError(f"{name} is a {kind.__module__}.{kind.__name__}")
     if altered := alteration(module, backward=backward):
         raise UnsupportedError(f"{name} {altered.value}")
+    if isinstance(module, nn.Dropout) and module.training and module.p:
+        raise UnsupportedError(f"{name} is dropout, in training mode")
 
 
 def _check_rope_function(family: type) -> None:

@@ -22,7 +22,7 @@ class Obstacle(enum.Enum):
     NO_KERNEL = "their kernels take no epilogue, or the GPU is not an H100 or H200"
     UNALIGNED = "their weights are not contiguous, or do not start on 16 bytes"
     ODD_HALVES = "gate and up are one layer, whose halves are not multiples of 64"
-    NO_TILING = "the epilogue has no tiling for this many rows"
+    NO_TILING = "the epilogue has no tiling for these weights at this many rows"
 
 
 class FusedGemm:

@@ -25,6 +25,9 @@ MAX_WIDTH = 32768
 def read_fusable(layer: nn.Module, kind: type | None = None) -> Block:
     """Raises `UnsupportedError` if the fused forward could differ from the layer's own."""
     block = read_block(layer, kind, backward=True)
+    if len(block.mixer.qkv) != 3 or len(block.ffn.gate_up) != 2:
+        raise UnsupportedError("its q/k/v or gate/up are stored as one layer")
+
     for name, linears in (("q/k/v", block.mixer.qkv), ("gate/up", block.ffn.gate_up)):
         if apart := obstacle(linears, Join.CONCATENATE):
             raise UnsupportedError(f"its {name} cannot be one GEMM, since {apart.value}")

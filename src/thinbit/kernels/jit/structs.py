@@ -11,7 +11,7 @@ from thinbit.arithmetic import round_up
 
 MAP_BYTES = 128
 SCALARS = {"short": "h", "int": "i", "u32": "I", "u64": "Q", "float": "f"}
-_FIELDS = re.compile(r"^    (?!using|static)(\w[^(){}=;/]*);", re.MULTILINE)
+_NOT_A_FIELD = re.compile(r"\s*(?:$|(?:using|static|static_assert|struct|template|__device__)\b)")
 _DECLARATOR = re.compile(r"(\w+)(?:\[(\w+)\])?$")
 
 Convert = Callable[[Any], Any]
@@ -26,11 +26,11 @@ class Struct:
     def __init__(self, name: str, code: str, constants: Mapping[str, float]) -> None:
         body = re.search(rf"^struct {name}\b[^{{;]*\{{(.*?)^\}};", code, re.MULTILINE | re.DOTALL)
         if body is None:
-            raise ValueError(f"The kernel defines no struct {name}.")
+            raise ValueError(f"{name} is neither a struct of the kernel, nor one of {', '.join(SCALARS)} or a pointer.")
         self.name, self.alignment = name, 1
         self._converters: list[tuple[str, Convert]] = []
         layout = "<"
-        for declaration in _FIELDS.findall(body[1]):
+        for declaration in _fields(name, body[1]):
             declarators = re.sub(r"<.*>|\bconst ", "", declaration).split(",")
             for declarator in declarators:
                 field, count = _DECLARATOR.findall(declarator)[0]
@@ -54,6 +54,18 @@ class Struct:
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _fields(name: str, body: str) -> list[str]:
+    """The declarations of a struct's data members."""
+    body, blocks = re.sub(r"//.*", "", body), 1
+    while blocks:
+        body, blocks = re.subn(r"\{[^{}]*\}", ";", body)
+    fields = [declaration.strip() for declaration in body.split(";") if not _NOT_A_FIELD.match(declaration)]
+    for field in fields:
+        if "=" in field or "(" in field:
+            raise ValueError(f"{name} has `{field}`. The launcher sets every field, so give it only a type and a name.")
+    return fields
 
 
 def _type(kind: str, code: str, constants: Mapping[str, float]) -> tuple[str, int, Convert]:

@@ -54,6 +54,9 @@ def bind_fused(problem: Problem, fusion: Fusion, *, rank: int = 0) -> Gemm | Non
     if epilogue.by_fragment:
         chosen = decode_config(problem, fusion)
         return None if chosen is None else _gemm(chosen)
+    if fusion.weights > 1 or problem.scheme.is_float:  # only the decoding kernels take those
+        return None
+
     config = Config(problem, tiling_for(problem, fusion.batch * fusion.rows, rank, batch=fusion.batch), epilogue)
     if epilogue.adjacent_outputs and (outputs % 16 or not config.mainloop.is_dense_by_row):
         return None

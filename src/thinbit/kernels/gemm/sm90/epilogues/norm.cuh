@@ -2,5 +2,5 @@
 #include "gemm/sm90/fragment.cuh"
 
 struct Epilogue : FragmentEpilogue {
-    __device__ void store(const Operands& gemm, const Fragment& at, State&, const float4 (&y)[1]) const { at.store(gemm, gemm.y, y[0]); }
+    __device__ void store(const Operands& gemm, const Fragment& fragment, State&, const float4 (&y)[1]) const { fragment.store(gemm, gemm.y, y[0]); }
 };

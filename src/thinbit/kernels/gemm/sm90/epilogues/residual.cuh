@@ -14,28 +14,28 @@ struct Epilogue {
         u16 hidden[4], norm_weight[2];
     };
 
-    __device__ void prefetch(const Operands&, const Fragment& at, State& state) const {
-        UNROLLED for (int i = 0; i < 2; ++i) state.norm_weight[i] = norm_weight && at.count > i * 8 ? norm_weight[at.column + i * 8] : 0;
+    __device__ void prefetch(const Operands&, const Fragment& fragment, State& state) const {
+        UNROLLED for (int i = 0; i < 2; ++i) state.norm_weight[i] = norm_weight && fragment.count > i * 8 ? norm_weight[fragment.column + i * 8] : 0;
     }
 
-    __device__ void load(const Operands& gemm, const Fragment& at, State& state) const {
+    __device__ void load(const Operands& gemm, const Fragment& fragment, State& state) const {
         UNROLLED for (int i = 0; i < 4; ++i) {
-            const int m = at.m + i % 2, offset = i / 2 * 8;
-            state.hidden[i] = m < gemm.rows && at.count > offset ? gemm.y[m * gemm.y_stride + at.column + offset] : 0;
+            const int m = fragment.m + i % 2, offset = i / 2 * 8;
+            state.hidden[i] = m < gemm.rows && fragment.count > offset ? gemm.y[m * gemm.y_stride + fragment.column + offset] : 0;
         }
     }
 
-    __device__ void store(const Operands& gemm, const Fragment& at, State& state, const float4 (&y)[1]) const {
+    __device__ void store(const Operands& gemm, const Fragment& fragment, State& state, const float4 (&y)[1]) const {
         float sums[4] = {y[0].x, y[0].y, y[0].z, y[0].w};
-        UNROLLED for (int i = 0; i < 4; ++i) sums[i] = at.count > i / 2 * 8 ? sums[i] + to_float<FLOAT16>(state.hidden[i], 0) : 0;
-        at.store(gemm, gemm.y, {sums[0], sums[1], sums[2], sums[3]});
+        UNROLLED for (int i = 0; i < 4; ++i) sums[i] = fragment.count > i / 2 * 8 ? sums[i] + to_float<FLOAT16>(state.hidden[i], 0) : 0;
+        fragment.store(gemm, gemm.y, {sums[0], sums[1], sums[2], sums[3]});
         if (!norm_weight) return;
         const float first = to_float<FLOAT16>(state.norm_weight[0], 0), second = to_float<FLOAT16>(state.norm_weight[1], 0);
-        at.store(gemm, weighted, {sums[0] * first, sums[1] * first, sums[2] * second, sums[3] * second});
-        const int index = at.column / 16, in_row = squares_in_row(gemm.y_stride);
+        fragment.store(gemm, weighted, {sums[0] * first, sums[1] * first, sums[2] * second, sums[3] * second});
+        const int index = fragment.column / 16, in_row = squares_in_row(gemm.y_stride);
         UNROLLED for (int i = 0; i < 2; ++i) {
             const float square = sum_across_lanes<4>(sums[i] * sums[i] + sums[i + 2] * sums[i + 2]);
-            if (threadIdx.x % 32 < 4 && at.m + i < gemm.rows && index < in_row) squares[(at.m + i) * in_row + index] = square;
+            if (threadIdx.x % 32 < 4 && fragment.m + i < gemm.rows && index < in_row) squares[(fragment.m + i) * in_row + index] = square;
         }
     }
 };
