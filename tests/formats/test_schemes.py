@@ -4,7 +4,7 @@ import pytest
 from support import SCHEMES
 
 from thinbit import ThinbitError
-from thinbit.formats.schemes import parse
+from thinbit.formats.schemes import ALIASES, parse
 
 
 @pytest.mark.parametrize("text", SCHEMES)
@@ -51,3 +51,16 @@ def test_aliases_and_defaults(text, same):
 def test_mistakes_are_explained(text, message):
     with pytest.raises(ThinbitError, match=re.escape(message)):
         parse(text)
+
+
+@pytest.mark.parametrize("name", [name.upper() for name in ALIASES if "wo" not in name and "dq" not in name])
+def test_llm_compressors_names_mean_what_its_presets_do(name):
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    preset, scheme = preset_name_to_scheme(name, ["Linear"]), parse(name)
+    for theirs, ours in ((preset.weights, scheme.weights), (preset.input_activations, scheme.activations)):
+        assert (theirs is None) == ours.is_float
+        if theirs is not None:
+            group = theirs.block_structure[1] if theirs.block_structure else theirs.group_size
+            expected = (theirs.num_bits, theirs.type == "int", group, not theirs.symmetric)
+            assert (ours.element.bits, ours.element.is_integer, ours.group, ours.zero_point) == expected

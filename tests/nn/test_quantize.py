@@ -237,6 +237,20 @@ def test_subclasses_of_transformers_keep_their_behaviour(kind, tmp_path):
     assert torch.equal(thinbit.load(tmp_path / "out")(**batch).logits, model(**batch).logits)
 
 
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"calibrated": "true"}, "'calibrated' must be true or false"),
+        ({"calibrate": True}, "'calibrate' is unknown. Did you mean 'calibrated'"),
+        ({"notes": "one"}, "'notes' must be a list"),
+    ],
+)
+def test_a_plans_wrong_key_is_named(tmp_path, extra, message):
+    (tmp_path / "p.json").write_text(json.dumps({"format": "thinbit-plan", "version": 1, "layers": []} | extra))
+    with pytest.raises(ThinbitError, match=message):
+        Plan.load(tmp_path / "p.json")
+
+
 def test_plan_for_a_quantized_model_says_that_kernels_stay(tmp_path):
     model = mlp(32, 32)
     plan = thinbit.quantize(model, "int8")

@@ -75,7 +75,20 @@ ALIASES = {
     "float8wo": "fp8",
     "float8dq-tensor": "fp8:tensor+fp8:tensor",
     "float8dq-row": "fp8+fp8",
+    "w4a16": "int4:g128:sym",
+    "w4a16_asym": "int4:g128",
+    "w4a8": "int4:g128:sym+int8",
+    "w4afp8": "int4:g128:sym+fp8",
+    "w8a16": "int8:g128",
+    "w8a8": "int8+int8",
+    "fp8_dynamic": "fp8+fp8",
+    "fp8_block": "fp8:block+fp8:block",
+    "nvfp4a16": "nvfp4",
+    "mxfp4a16": "mxfp4",
+    "mxfp6a16": "mxfp6",
+    "mxfp8a16": "mxfp8",
 }
+"""torchao's names for whole schemes, and then llm-compressor's."""
 
 
 @dataclass(frozen=True, kw_only=True)

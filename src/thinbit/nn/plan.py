@@ -14,6 +14,17 @@ from thinbit.kernels.gemm.registry import Route
 from thinbit.nn.sites import Site, find_sites, unwrap
 
 VERSION = 1
+KEYS: dict[str, tuple[type, str]] = {
+    "format": (str, "a name"),
+    "version": (object, "a number"),
+    "result": (dict, "an object"),
+    "notes": (list, "a list"),
+    "attention": (str, 'a name, such as "8bit"'),
+    "calibrated": (bool, "true or false, without quotes"),
+    "layers": (list, "a list"),
+}
+"""Of a stored plan, each with its type."""
+
 ATTRIBUTE = "_thinbit_plan"
 
 
@@ -133,12 +144,10 @@ class Plan:
         check_version(path, content.get("version"), VERSION)
         try:
             json_bytes(content)  # refuses NaN and inf
-            if not isinstance(content.get("layers"), list):
-                raise ValueError("'layers' must be a list")
+            _check_keys(content)
+
             layers = tuple(map(_read_layer, content["layers"]))
             result = Result(**content["result"]) if content.get("result") else None
-            if not isinstance(content.get("attention"), str | None):
-                raise ValueError("'attention' must be a name, such as \"8bit\"")
             plan = cls(layers, result, tuple(content.get("notes") or ()), content.get("attention"))
             plan = replace(plan, calibrated=content.get("calibrated") is True)
             str(plan)  # refuses any figure that is not a number
@@ -197,6 +206,15 @@ def _summary(result: Result | None) -> list[str]:
 
 def _number(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)
+
+
+def _check_keys(content: dict[str, Any]) -> None:
+    for key, value in ({"layers": None} | content).items():
+        if key not in KEYS:
+            raise ValueError(f"the key '{key}' is unknown.{suggestion(key, KEYS)}")
+        kind, words = KEYS[key]
+        if not isinstance(value, kind) and (value is not None or key == "layers"):
+            raise ValueError(f"'{key}' must be {words}")
 
 
 def _read_layer(content: object) -> Layer:
