@@ -12,6 +12,7 @@ from thinbit.autotune.arguments import make_job
 from thinbit.autotune.autoquant import apply_decision, decide
 from thinbit.autotune.curve import survey
 from thinbit.autotune.pipeline import analyze
+from thinbit.io.data.text import read_text
 from thinbit.io.text_model import open_model
 from thinbit.recipes import data
 from thinbit.recipes.effort import OWN_TEXT, Amount, Effort
@@ -57,9 +58,7 @@ def test_quantize_calibrates_on_text_and_again_for_a_calibrated_plan(thinbit, fo
 
 
 def test_no_text_both_calibrates_and_judges(folder):
-    parts = data.gather(
-        open_model(str(folder / "float"), "cpu", None), [(folder / "text.txt").read_text()], Effort.best
-    )
+    parts = data.gather(open_model(str(folder / "float"), "cpu", None), read_text([folder / "text.txt"]), Effort.best)
     judged, calibrated = (
         {
             tuple(ids[start : start + 24].tolist())

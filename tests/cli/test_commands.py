@@ -60,6 +60,15 @@ def test_tune_an_encoder_on_its_sample_or_the_users_text(thinbit, models, script
         assert 0 < thinbit("eval", "out", "--json", *options)["relative_error"] <= 0.02
 
 
+def test_every_text_is_used_and_the_command_says_from_which_fields(thinbit, refusal, models, tmp_path):
+    (tmp_path / "a.csv").write_text("id,body\n1," + "a" * 70)
+    (tmp_path / "b.txt").write_text("b" * 56)
+    command = ("eval", models["gpt2"], "--text", "a.csv", "--text", "b.txt")
+    assert "Its fields are 'id', 'body'. Name those that hold the text with --field." in refusal(*command)
+    said = "Used 128 tokens of 1 record and 1 plain text file, from the field body."
+    assert said in thinbit(*command, "--field", "body")
+
+
 def test_quantize_with_a_scheme_then_with_its_plan(thinbit, models, tmp_path):
     thinbit("quantize", models["llama"], "--scheme", "MXFP4", "--skip", "lm_head", "--out", "a")
     thinbit("quantize", models["llama"], "--plan", "a/plan.json", "--out", "b")

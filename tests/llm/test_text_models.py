@@ -17,6 +17,16 @@ def test_windows_are_spread_over_the_text_and_do_not_overlap(tmp_path):
     assert [set(tokenizer.decode(row)) for row in rows] == [{"a"}, {"c"}, {"e"}, {"g"}]
 
 
+def test_much_own_text_is_written_in_batches_that_differ(tmp_path, monkeypatch):
+    model, sizes = tiny("gpt2"), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_with_tokenizer(model, tmp_path))
+    monkeypatch.setattr(corpus, "WRITTEN_BATCH_TOKENS", 32)
+    monkeypatch.setattr(corpus, "sample_texts", lambda: ["The same opening"])
+    model.lm_head.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
+    rows = corpus.self_written(model, tokenizer, 5, 16, seed=0)
+    assert rows.shape == (5, 16) and max(sizes) == 2 and len(rows.unique(dim=0)) == 5
+
+
 def test_perplexity_matches_transformers_loss():
     model, batch = tiny("gpt2"), batch_for("gpt2")
     expected = math.exp(model(**batch, labels=batch["input_ids"]).loss.item())

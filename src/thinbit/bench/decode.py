@@ -1,10 +1,11 @@
 """A language model in each scheme: its decoding speed and memory, and with real weights its perplexity and KL."""
 
+import dataclasses
 import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from thinbit.bench import presets
 from thinbit.bench.common import Results, copy_to, release_memory
 from thinbit.errors import ThinbitError, suggestion
-from thinbit.io.data import read_documents
+from thinbit.io.data.text import read_text
 from thinbit.io.text_model import TextModel, open_model
+from thinbit.llm.corpus import count_tokens
 from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.rows import OnStep
 from thinbit.llm.score import score
@@ -62,23 +64,25 @@ def run(
     schemes: Sequence[str] = presets.DECODE_SCHEMES,
     skip: Sequence[str] = (),
     kv_cache: str = "float",
-    text: Path | None = None,
+    text: Sequence[Path] = (),
+    dataset: str | None = None,
+    fields: Sequence[str] = (),
     tokens: int | None = None,
     **sizes: int,
 ) -> None:
     """`model` is a float model, or an architecture that gets random weights. `sizes` go to `Workload.fit`."""
     device, dtype = results.device, results.dtype
-    if tokens and not text:
+    if tokens and not (text or dataset):
         raise ThinbitError("`tokens`: counts the tokens of `text`. Give text=..., or use `new_tokens`.")
     names = ["float" if name.lower() == "bf16" and dtype != torch.bfloat16 else name for name in schemes]
     parsed = {name: presets.scheme_of(name) for name in names}
     config, original, batches = architectures.find_config(model), None, []
+    given = read_text(text, dataset, fields) if config is None else None
     if config is None:
-        documents = read_documents(text) if text else None
         opened = _open_float(model, results.about["dtype"])
         original = opened.model
-        batches = batches_for(opened, opened, documents, tokens or TOKENS) if documents else []
-    elif text:
+        batches = batches_for(opened, opened, given, tokens or TOKENS) if given else []
+    elif text or dataset or fields:
         raise ThinbitError(f"`text`: {model} gets random weights, whose perplexity means nothing. Give a real model.")
 
     outline = architectures.instantiate(config, dtype, META) if original is None else copy_to(original, META)
@@ -92,8 +96,13 @@ def run(
             raise ThinbitError(f"`kv_cache`: fp8 needs thinbit's own loop, but {why}. Leave it at 'float'.") from None
     workload = Workload(kv_cache=kv_cache).fit(outline, device, **sizes)
     weights = "random" if original is None else "real"
-    results.about |= {"model": model, "weights": weights, "skip": skip, "workload": workload, "text": text}
-    results.about["text_tokens"] = sum(batch["input_ids"].numel() for batch in batches) or None
+    results.about |= {"model": model, "weights": weights, "skip": skip, "workload": workload}
+    used = count_tokens(batches)
+    results.about |= {
+        "text": given and given.name,
+        "text_tokens": used or None,
+        "text_used": given and given.describe(used),
+    }
 
     def fill(row: dict[str, Any], scheme: str) -> None:
         if original is None:
@@ -107,7 +116,7 @@ def run(
             scores = score(converted, reference, on_device, causal=True)
             row |= {"perplexity": scores["perplexity"], "kl": scores.get("kl", 0.0)}
 
-    keys = ("scheme", *(field.name for field in fields(Measurement)), "perplexity", "kl", "error")
+    keys = ("scheme", *(field.name for field in dataclasses.fields(Measurement)), "perplexity", "kl", "error")
     with bar("Decoding in each scheme", len(parsed)) as advance:
         for scheme in parsed:
             row: dict[str, Any] = dict.fromkeys(keys) | {"scheme": scheme, "notes": ()}

@@ -94,6 +94,8 @@ def decode(
     new_tokens: Annotated[int | None, Option(min=1, max=MAX_SIDE, help="The default is 200.")] = None,
     kv_cache: options.Cache = options.KvCache.float,
     text: options.Text = None,
+    dataset: options.Dataset = None,
+    fields: options.Fields = None,
     tokens: options.Tokens = None,
     out: Out = OUT,
     device: Device = None,

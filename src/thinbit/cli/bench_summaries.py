@@ -55,7 +55,9 @@ def decode(results: Results) -> Output:
     about = results.about
     text = f"; evaluated on {about['text_tokens']:,} tokens of {about['text']}" if about["text"] else ""
     heading = f"{_model(results)}; {about['workload']}{text}"
-    return _output(results, [heading, "", *table(results.rows, DECODE), "", *results.notes])
+    return _output(
+        results, [heading, *filter(None, [about["text_used"]]), "", *table(results.rows, DECODE), "", *results.notes]
+    )
 
 
 def diffusion(results: Results) -> Output:

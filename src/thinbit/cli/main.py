@@ -62,6 +62,8 @@ def tune(
         float | None, Option(callback=not_negative, metavar="SECONDS", help="When to stop trying more candidates.")
     ] = None,
     text: options.Text = None,
+    dataset: options.Dataset = None,
+    fields: options.Fields = None,
     schemes: Annotated[list[str] | None, Option("--scheme", help="Choose only among these. Repeatable.")] = None,
     skip: options.Skip = None,
     server: Annotated[
@@ -115,6 +117,8 @@ def quantize(
     plan: Annotated[Path | None, Option(metavar="FILE", help="A plan.json, instead of --scheme.")] = None,
     skip: options.Skip = None,
     text: options.Text = None,
+    dataset: options.Dataset = None,
+    fields: options.Fields = None,
     effort: Annotated[
         Effort | None,
         Option(help="fast does not calibrate. The default is normal with --text or a calibrated plan."),
@@ -151,6 +155,8 @@ def evaluate(
         str | None, Option(metavar="MODEL", help="What to compare with. The default is the model's original.")
     ] = None,
     text: options.Text = None,
+    dataset: options.Dataset = None,
+    fields: options.Fields = None,
     tokens: options.Tokens = None,
     device: Device = None,
     dtype: Precision = None,
@@ -166,7 +172,7 @@ def evaluate(
 
     result = evaluate(**arguments)
     notes = [with_flags(note, context.command) for note in result.notes]
-    summaries.evaluated(model, text, result, notes).show(json)
+    summaries.evaluated(model, result, notes).show(json)
 
 
 @app.command()

@@ -82,7 +82,14 @@ def _call_options(texts: list[str]) -> dict[str, Any]:
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
 Out = Annotated[Path, Option(metavar="DIR", help="A new or empty folder, or an earlier checkpoint to replace.")]
-Text = Annotated[Path | None, Option(metavar="FILE", help="Plain text, or JSON Lines with a 'text' field.")]
+Text = Annotated[
+    list[Path] | None,
+    Option(metavar="PATH", help="Plain text, JSON, CSV or Parquet, or a folder of those. Repeatable."),
+]
+Dataset = Annotated[str | None, Option(metavar="NAME[:CONFIG[:SPLIT]]", help="A data set on the hub, to use as text.")]
+Fields = Annotated[
+    list[str] | None, Option("--field", metavar="NAME", help="A field or column that holds text. Repeatable.")
+]
 Skip = Annotated[list[str] | None, Option(metavar="NAME", help="A layer or glob to leave in float. Repeatable.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ... The default is the GPU if there is one.")]
 Precision = Annotated[Dtype | None, Option(help="The default is the stored one, if the device has it.")]

@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from thinbit.cli.output import Output
@@ -73,11 +72,11 @@ def _saved(job: Job, saved: Saved) -> tuple[list[str], dict[str, Any]]:
     return [*lines, f"Run it: {command}"], {"run": command, **data}
 
 
-def evaluated(model: str, text: Path | None, result: Evaluation, notes: list[str]) -> Output:
+def evaluated(model: str, result: Evaluation, notes: list[str]) -> Output:
     against = f" against {result.reference}" if result.reference else ""
-    source = text or (OWN_TEXT if result.causal else "the built-in sample")
+    source = result.text or (OWN_TEXT if result.causal else "the built-in sample")
     lines = [f"{model}{against}, in {result.dtype}, on {source}", *tables.scores(result.scores), *notes]
-    data = {"model": model, "reference": result.reference, "text": text, "dtype": result.dtype, "notes": notes}
+    data = {"model": model, "reference": result.reference, "text": result.text, "dtype": result.dtype, "notes": notes}
     return Output(lines, data | result.scores)
 
 

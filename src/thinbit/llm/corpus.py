@@ -1,6 +1,6 @@
 """Batches of text to calibrate and judge on: the user's, or else the model's own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -19,6 +19,7 @@ PIECES = 128
 TEXTS_PER_BATCH = 8
 ENCODER_TOKENS = 256
 OPENING_TOKENS = 3
+WRITTEN_BATCH_TOKENS = 40 * 1024
 
 Batch = dict[str, Tensor]
 
@@ -36,7 +37,7 @@ def windows(model: Any, tokenizer: Any, documents: Sequence[str], count: int, le
         text = "\n\n".join(text[start : start + size] for start in _spread(len(text) - size, PIECES))
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
     if len(ids) < MIN_TOKENS:
-        raise ThinbitError(f"--text: holds only {len(ids)} tokens. Give at least {MIN_TOKENS}, and better thousands.")
+        raise ThinbitError(f"The text holds only {len(ids)} tokens. Give at least {MIN_TOKENS}, and better thousands.")
     start = _start_ids(tokenizer)
     length = min(min(length, context_length(model) or length) - len(start), len(ids) // 2)
     rows = ids[: len(ids) // length * length].view(-1, length)
@@ -51,11 +52,14 @@ def self_written(model: Any, tokenizer: Any, count: int, length: int, seed: int)
     width = min(OPENING_TOKENS, *(len(opening.input_ids) for opening in openings))
     prompts = torch.tensor([_start_ids(tokenizer) + opening.input_ids[:width] for opening in openings])
     new_tokens = length - prompts.shape[1]
-    with bar("Writing calibration text", new_tokens) as advance, told_by_notes():
-        written: Tensor = Generator(model).generate(
-            prompts, new_tokens, temperature=1.0, seed=seed, stop_tokens=(), streamer=OnStep(lambda _: advance())
-        )
-    return written
+    batches, generator = prompts.split(max(1, WRITTEN_BATCH_TOKENS // length)), Generator(model)
+    with bar("Writing calibration text", new_tokens * len(batches)) as advance, told_by_notes():
+        settings: dict[str, Any] = {"temperature": 1.0, "stop_tokens": (), "streamer": OnStep(lambda _: advance())}
+        written = [
+            generator.generate(batch, new_tokens, seed=seed + (index << 32), **settings)
+            for index, batch in enumerate(batches)
+        ]
+    return torch.cat(written)
 
 
 def causal_batches(model: Any, rows: Tensor, size: int) -> list[dict[str, Any]]:
@@ -64,17 +68,21 @@ def causal_batches(model: Any, rows: Tensor, size: int) -> list[dict[str, Any]]:
     return [{"input_ids": ids.to(model.device), "use_cache": False} for ids in rows.split(size)]
 
 
-def encoder_batches(model: Any, tokenizer: Any, documents: Sequence[str], count: int) -> list[Batch]:
-    """Up to `count` texts, padded in batches. A single document is read as one text a line."""
+def encoder_batches(model: Any, tokenizer: Any, texts: Sequence[str], count: int) -> list[Batch]:
+    """Up to `count` texts, padded in batches."""
     if tokenizer.pad_token is None:
         raise ThinbitError(f"{tokenizer.name_or_path}: its tokenizer has no padding token. Add one and save it.")
-    texts = list(documents) if len(documents) > 1 else [line for line in documents[0].split("\n") if line.strip()]
     texts = [texts[index] for index in _spread(len(texts), count)]
     # Two positions are left free, since RoBERTa's start at 2.
     length = min(ENCODER_TOKENS, (context_length(model) or ENCODER_TOKENS + 2) - 2)
     size = max(1, min(TEXTS_PER_BATCH, len(texts) // 2))
     settings = {"padding": True, "truncation": True, "max_length": length, "return_tensors": "pt"}
     return [dict(tokenizer(texts[i : i + size], **settings).to(model.device)) for i in range(0, len(texts), size)]
+
+
+def count_tokens(batches: Sequence[Mapping[str, Any]]) -> int:
+    """Without the padding."""
+    return sum(int(batch.get("attention_mask", torch.ones_like(batch["input_ids"])).sum()) for batch in batches)
 
 
 def _start_ids(tokenizer: Any) -> list[int]:

@@ -1,12 +1,12 @@
 """Splits a text model's data into evaluation batches and calibration batches."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thinbit.io.data.text import Text
 from thinbit.io.text_model import TextModel
 from thinbit.llm import corpus
 from thinbit.recipes.effort import ENCODER_TEXT, GIVEN_TEXT, OWN_TEXT, Effort
@@ -24,21 +24,25 @@ class Data:
     ids: Tensor | None = None
     """All of a language model's sequences. The timed prompts come from them."""
 
+    @property
+    def tokens(self) -> int:
+        return corpus.count_tokens([*self.evaluation, *(self.calibration or ())])
 
-def gather(opened: TextModel, documents: Sequence[str] | None, effort: Effort, *, evaluation: bool = True) -> Data:
-    """The two parts share no text. Without `documents`, a language model generates its own."""
+
+def gather(opened: TextModel, text: Text | None, effort: Effort, *, evaluation: bool = True) -> Data:
+    """The two parts share no text. Without `text`, a language model generates its own."""
     model, tokenizer = opened.model, opened.tokenizer
-    amounts = GIVEN_TEXT if documents else OWN_TEXT
+    amounts = GIVEN_TEXT if text else OWN_TEXT
     amount = (amounts if opened.causal else ENCODER_TEXT)[effort]
     held = amount.evaluation if evaluation else 0
     count = held + amount.calibration
     if not opened.causal:
-        batches = corpus.encoder_batches(model, tokenizer, documents or corpus.sample_texts(), count)
+        batches = corpus.encoder_batches(model, tokenizer, text.for_encoder() if text else corpus.sample_texts(), count)
         first, rest = _split(len(batches), held // corpus.TEXTS_PER_BATCH, amount.calibration)
         return Data([batches[index] for index in first], [batches[index] for index in rest] or None)
 
-    if documents:
-        ids = corpus.windows(model, tokenizer, documents, count, amount.length)
+    if text:
+        ids = corpus.windows(model, tokenizer, text.for_language_model(tokenizer), count, amount.length)
     else:
         with opened.running():
             ids = corpus.self_written(model, tokenizer, count, amount.length, seed=0)

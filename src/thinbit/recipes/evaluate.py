@@ -1,11 +1,12 @@
 """A text model's perplexity, and its divergence from a reference."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from thinbit.errors import ThinbitError
-from thinbit.io.data import read_documents
+from thinbit.io.data.text import Text, read_text
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm import corpus
 from thinbit.llm.prompts import context_length
@@ -22,7 +23,10 @@ TOKENS_PER_TEXT = 32
 class Evaluation:
     causal: bool
     reference: str | None
+    text: str | None
+    """The names of the user's files and data set."""
     dtype: str
+
     scores: dict[str, float]
     notes: list[str]
 
@@ -31,13 +35,15 @@ def evaluate(
     model: str,
     *,
     reference: str | None = None,
-    text: Path | None = None,
+    text: Sequence[Path] = (),
+    dataset: str | None = None,
+    fields: Sequence[str] = (),
     tokens: int = TOKENS,
     device: str | None = None,
     dtype: str | None = None,
 ) -> Evaluation:
     """`reference` defaults to the model that a checkpoint was made from. A language model can do without it."""
-    documents = read_documents(text) if text else None
+    given = read_text(text, dataset, fields)
     opened = open_model(model, device, dtype)
     original, notes = None, []
     try:
@@ -47,24 +53,30 @@ def evaluate(
             raise
         notes.append(f"No KL or top-1 agreement: {error}")
     with opened.running():
-        batches = batches_for(opened, original or opened, documents, tokens)
+        batches = batches_for(opened, original or opened, given, tokens)
         scores = score(opened.model, original.model if original else None, batches, causal=opened.causal)
     name = original.name if original else None
+    notes += [given.describe(corpus.count_tokens(batches))] if given else []
+
     return Evaluation(
-        causal=opened.causal, reference=name, dtype=dtype_name(opened.model.dtype), scores=scores, notes=notes
+        causal=opened.causal,
+        reference=name,
+        text=given.name if given else None,
+        dtype=dtype_name(opened.model.dtype),
+        scores=scores,
+        notes=notes,
     )
 
 
-def batches_for(
-    opened: TextModel, reference: TextModel, documents: list[str] | None, tokens: int
-) -> list[dict[str, Any]]:
+def batches_for(opened: TextModel, reference: TextModel, text: Text | None, tokens: int) -> list[dict[str, Any]]:
     model, tokenizer = opened.model, opened.tokenizer
     if not opened.causal:
-        return corpus.encoder_batches(model, tokenizer, documents or corpus.sample_texts(), tokens // TOKENS_PER_TEXT)
+        texts = text.for_encoder() if text else corpus.sample_texts()
+        return corpus.encoder_batches(model, tokenizer, texts, tokens // TOKENS_PER_TEXT)
     contexts = (context_length(each) or WINDOW for each in (model, reference.model))
-    length = min(tokens, WINDOW if documents else OWN_TEXT_WINDOW, *contexts)
-    if documents:
-        ids = corpus.windows(model, tokenizer, documents, round(tokens / length), length)
+    length = min(tokens, WINDOW if text else OWN_TEXT_WINDOW, *contexts)
+    if text:
+        ids = corpus.windows(model, tokenizer, text.for_language_model(tokenizer), round(tokens / length), length)
     else:  # not seed 0, which `tune` calibrated on
         ids = corpus.self_written(reference.model, tokenizer, round(tokens / length), length, seed=1)
     return corpus.causal_batches(model, ids, WINDOW // length)

@@ -20,7 +20,7 @@ from thinbit.nn.plan import Plan
 from thinbit.nn.sites import model_bytes
 from thinbit.recipes.effort import Effort
 
-FOR_TEXT_MODELS = {"text", "effort", "fold", "format", "server", "max_bytes", "bits", "report"}
+FOR_TEXT_MODELS = {"text", "dataset", "fields", "effort", "fold", "format", "server", "max_bytes", "bits", "report"}
 FOR_TEXT_MODELS |= {"batch", "prompt_tokens", "new_tokens"}
 FOR_PIPELINES = {"text_encoder", "prompts", "steps", "height", "width", "call_options", "images"}
 
@@ -34,7 +34,10 @@ class Job:
     skip: Sequence[str] = ()
     device: str | None = None
     dtype: str | None = None
-    text: Path | None = None
+    text: Sequence[Path] = ()
+    dataset: str | None = None
+    fields: Sequence[str] = ()
+
     effort: Effort | None = None
     fold: bool = True
     format: str | None = None

@@ -11,7 +11,7 @@ from thinbit.formats.schemes import parse
 from thinbit.io.checkpoint import streaming
 from thinbit.io.checkpoint.exporting import outline_of
 from thinbit.io.checkpoint.writers import COMPRESSED, OWN, CompressedWriter, is_tied
-from thinbit.io.data import read_documents
+from thinbit.io.data.text import Text, read_text
 from thinbit.io.hub.names import NotStreamable
 from thinbit.io.pipeline_source import open_pipeline
 from thinbit.io.text_model import open_model, open_source
@@ -36,8 +36,8 @@ class QuantizeJob(Job):
 def quantize(job: QuantizeJob) -> Saved:
     if (job.scheme is None) == (job.plan is None):
         raise ThinbitError("give either `scheme`, such as scheme='int8', or plan=....")
-    if job.text and job.effort is Effort.fast:
-        raise ThinbitError("`effort`: fast does not calibrate, so it has no use for `text`. Leave out one of them.")
+    if (job.text or job.dataset) and job.effort is Effort.fast:
+        raise ThinbitError("`effort`: fast does not calibrate, so it has no use for `text` or `dataset`.")
     is_pipeline = job.validate()
     wanted = Plan.load(job.plan) if job.plan else str(parse(job.scheme or ""))
     return _quantize_pipeline(job, wanted) if is_pipeline else _quantize_text_model(job, wanted)
@@ -51,15 +51,15 @@ def _quantize_pipeline(job: Job, wanted: str | Plan) -> Saved:
 
 
 def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
-    documents = read_documents(job.text) if job.text else None
-    calibrated = documents or (isinstance(wanted, Plan) and wanted.calibrated)
+    text = read_text(job.text, job.dataset, job.fields)
+    calibrated = text or (isinstance(wanted, Plan) and wanted.calibrated)
     effort = job.effort or (Effort.normal if calibrated else Effort.fast)
     try:
         if effort is not Effort.fast:
             raise NotStreamable("calibration runs it")
         source = open_source(job.model, job.device, job.dtype)
     except NotStreamable as why:
-        saved = _quantize_in_memory(job, wanted, documents, effort)
+        saved = _quantize_in_memory(job, wanted, text, effort)
         return replace(saved, notes=(f"The whole model was in memory, since {why}.", *saved.notes))
     format, device = job.format or OWN, device_for(job.device)
     result = streaming.quantize(job.model, *source, job.out, wanted, job.skip, format, device)
@@ -74,7 +74,7 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
     )
 
 
-def _quantize_in_memory(job: Job, wanted: str | Plan, documents: list[str] | None, effort: Effort) -> Saved:
+def _quantize_in_memory(job: Job, wanted: str | Plan, text: Text | None, effort: Effort) -> Saved:
     opened = open_model(job.model, job.device, job.dtype)
     model, skip = opened.model, list(job.skip)
     float_bytes = model_bytes(model)
@@ -82,12 +82,15 @@ def _quantize_in_memory(job: Job, wanted: str | Plan, documents: list[str] | Non
         skip += _check_export(model, wanted, skip)
         if isinstance(wanted, str) and parse(wanted).weights.format.name == "nvfp4":
             fuse(model)  # so that q/k/v, and gate/up, share a tensor scale. The export splits them again.
-    calibration = None
+    calibration, used = None, []
+
     if effort is not Effort.fast:
         choose(match(wanted, find_sites(model, skip)))  # refuses a wrong layer name before any text is generated
-        calibration = gather(opened, documents, effort, evaluation=False).calibration
+        data = gather(opened, text, effort, evaluation=False)
+        calibration, used = data.calibration, [text.describe(data.tokens)] if text else []
     plan = quantize_model(model, wanted, skip=skip, calibration=calibration, fold=job.fold)
-    return save_text_model(opened, job.out, job.format or OWN, plan, float_bytes)
+    saved = save_text_model(opened, job.out, job.format or OWN, plan, float_bytes)
+    return replace(saved, notes=(*used, *saved.notes))
 
 
 def _check_export(model: Any, wanted: str | Plan, skip: Sequence[str]) -> list[str]:

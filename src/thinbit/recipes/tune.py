@@ -18,7 +18,7 @@ from thinbit.files import as_path, check_writable, write_bytes
 from thinbit.formats.schemes import parse
 from thinbit.io.checkpoint.exporting import outline_of
 from thinbit.io.checkpoint.writers import COMPRESSED, OWN, Servable
-from thinbit.io.data import read_documents
+from thinbit.io.data.text import read_text
 from thinbit.io.pipeline_source import open_pipeline
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.nn.plan import ATTRIBUTE, Plan
@@ -130,7 +130,7 @@ def _tune_pipeline(job: TuneJob, start: float) -> TunedPipeline:
 def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     if job.report:
         _check_report(job, job.report)
-    documents = read_documents(job.text) if job.text else None
+    text = read_text(job.text, job.dataset, job.fields)
     opened = open_model(job.model, job.device, job.dtype)
     model, effort = opened.model, job.effort or Effort.normal
     float_bytes = model_bytes(model)
@@ -141,24 +141,26 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         refusal = Servable(outline_of(model), job.skip).offer(served=bool(job.server))
     workload = _workload(job, opened)
 
-    data = gather(opened, documents, effort)
+    data = gather(opened, text, effort)
     if workload and data.ids is not None:
         amount = workload.batch * workload.new_tokens
         with opened.running():
             decoding = Decoding(model, workload, data.ids)
     else:
         amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
-    share = OWN_TEXT_SHARE if opened.causal and not documents else 1.0
+    share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
     plan, bits, findings = _search(job, model, data, decoding, refusal, share, _time_left(job, start))
 
     loops = decoding.loops() if decoding else None
     saved = save_text_model(opened, job.out, format, plan, float_bytes)
     about = loops.describe() if loops else [f"Timed on {amount} texts."]
+    about += [text.describe(data.tokens)] if text else []
     about += [OWN_KERNELS, *saved.notes] if job.server else saved.notes
     failure = None
     if job.report and findings:
         default_text = "its own text" if opened.causal else "a sample"
-        evaluated = f"Evaluated on {job.text.name if job.text else default_text}."
+        names = [*(path.name for path in job.text), *filter(None, [job.dataset])]
+        evaluated = f"Evaluated on {', '.join(names) or default_text}."
         try:
             as_path(job.report).parent.mkdir(parents=True, exist_ok=True)
             write_bytes(as_path(job.report), page.render(job.model, plan, findings, [*about, evaluated]))
@@ -233,6 +235,6 @@ def _check_report(job: TuneJob, report: Path) -> None:
         raise ThinbitError(f"`report`: {report} is a folder. Name a file, such as report.html.")
     if file.resolve().is_relative_to(out):
         raise ThinbitError(f"`report`: {report} is inside `out`, which holds only the checkpoint. Put it beside it.")
-    if file.suffix.lower() not in (".html", ".htm") or (job.text and file.resolve() == as_path(job.text).resolve()):
+    if file.suffix.lower() not in (".html", ".htm") or file.resolve() in (as_path(each).resolve() for each in job.text):
         raise ThinbitError(f"`report`: {report} must end in .html, and must not be an input. Name another file.")
     check_writable(file.parent)
