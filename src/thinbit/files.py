@@ -1,13 +1,11 @@
-"""Reading JSON, and writing files and folders so that a failure leaves what was there before."""
+"""Reading JSON, and writing files so that a failure leaves what was there before."""
 
 import json
 import math
 import os
-import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
@@ -90,7 +88,7 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
     try:
         for path, file in staged.items():
             file.write_bytes(contents[path])
-            _flush(file)
+            flush(file)
         for path, file in staged.items():
             file.replace(path.resolve())
     finally:
@@ -98,45 +96,6 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
             file.unlink(missing_ok=True)
 
 
-@contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder. If the block ends well, its content replaces everything in `path`. Raises OSError."""
-    path = path.resolve()
-    # A mount point cannot be renamed, and renaming the working directory would strand the user's shell.
-    by_file = path.is_dir() and (path.is_mount() or path == Path.cwd() or not os.access(path.parent, os.W_OK))
-    work = (path if by_file else path.parent) / (STAGING_PREFIX + uuid.uuid4().hex)
-    new, old = work / "new", work / "old"
-    moves: list[tuple[Path, Path]] = []
-    made = [parent for parent in path.parents if not parent.exists()]
-    try:
-        new.mkdir(parents=True)
-        if path.is_dir():
-            shutil.copymode(path, new)
-        yield new
-        for file in new.rglob("*"):
-            if file.is_file():
-                _flush(file)
-        if by_file:
-            old.mkdir()
-            moves = [(entry, old / entry.name) for entry in path.iterdir() if entry != work]
-            moves += [(entry, path / entry.name) for entry in new.iterdir()]
-        else:
-            moves = [(path, old), (new, path)] if path.exists() else [(new, path)]
-        for source, target in moves:
-            source.rename(target)
-    except BaseException:
-        # What is on disk says which moves happened: Ctrl-C can come between a move and any record of it.
-        for source, target in reversed(moves):
-            if target.exists() and not source.exists():
-                target.rename(source)
-        shutil.rmtree(work, ignore_errors=True)  # not reached if moving back failed: `old` is then the only copy
-        with suppress(OSError):
-            for parent in made:
-                parent.rmdir()
-        raise
-    shutil.rmtree(work, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())

@@ -1,5 +1,7 @@
 """The files of a checkpoint folder: its manifest and its tensors."""
 
+import json
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from thinbit.errors import ThinbitError, check_version, explained, first_line
-from thinbit.files import STAGING_PREFIX, check_writable, read_json, write_json
+from thinbit.files import check_writable, read_json, write_json
+from thinbit.io import staging
+from thinbit.nn.spill import bytes_of
 
 VERSION = 1
 MANIFEST = "thinbit.json"
 PLAN = "plan.json"
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+CHECKSUMS = "thinbit.crc32"
+"""In the metadata of a safetensors file: a JSON object with the CRC-32 of each tensor's bytes."""
 PIPELINE_INDEX = "model_index.json"
 FIELD_TYPES = {
     "files": list,
@@ -55,9 +61,22 @@ def write_pretrained(value: Any, folder: Path) -> None:
         raise OSError(first_line(error)) from error
 
 
+def recover(folder: Path) -> None:
+    """After a killed save. Leftovers that cannot be touched matter only if the checkpoint is among them."""
+    try:
+        staging.recover(folder)
+    except OSError as error:
+        if not (folder / MANIFEST).is_file():
+            raise ThinbitError(
+                f"{folder}: a save to it was cut off, and its files cannot be moved back from {error.filename} "
+                f"({first_line(error)}). Run this again with the right to write there."
+            ) from error
+
+
 def check_output(folder: Path) -> None:
     """Only a new folder, an empty one, or one that holds nothing but an earlier checkpoint may be written."""
     check_writable(folder)
+    recover(folder)
     try:
         manifest = read_manifest(folder)
     except ThinbitError:
@@ -75,7 +94,7 @@ def _foreign(folder: Path, prefix: str, ours: set[str]) -> Iterator[str]:
     """A folder that is listed without its content is ours as a whole."""
     for entry in sorted(folder.iterdir()):
         name = prefix + entry.name
-        if name not in ours and not entry.name.startswith(STAGING_PREFIX):
+        if name not in ours and not staging.matches(entry.name, staging.LITTER if prefix else staging.KEPT):
             yield name
         elif entry.is_dir() and any(known.startswith(f"{name}/") for known in ours):
             yield from _foreign(entry, f"{name}/", ours)
@@ -97,14 +116,32 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], *, share: bool = Tr
         # Slices of one storage, such as q, k and v, are not ties. safetensors takes them only as copies.
         stored[name] = tensor.contiguous().to("cpu", copy=True) if storage in storages else tensor.contiguous()
         storages.add(storage)
+    checksums = json.dumps({name: checksum(tensor) for name, tensor in stored.items()}, sort_keys=True)
     try:
-        save_file(stored, path, metadata={"format": "pt"})
+        save_file(stored, path, metadata={"format": "pt", CHECKSUMS: checksums})
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
     except KeyError as error:
         raise ThinbitError(f"model: safetensors cannot hold its tensors of {error}. Convert them.") from error
+    _sort_metadata(path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its file private to the user
     return aliases
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(bytes_of(tensor.detach().cpu())) if tensor.numel() else 0
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes its keys in a random order, and the same model should give the same file."""
+    with path.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        content = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(content) <= length
+        file.seek(8)
+        file.write(content.ljust(length))
 
 
 def has_safetensors(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from thinbit.errors import ThinbitError, explained
 from thinbit.files import write_json
-from thinbit.io.folder import SHARD_INDEX, WEIGHTS, write_tensors
+from thinbit.io.folder import CHECKSUMS, SHARD_INDEX, WEIGHTS, checksum, write_tensors
 from thinbit.nn.spill import bytes_of
 
 SHARD_BYTES = 128 << 20
@@ -32,6 +32,8 @@ class Entry:
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    checksum: int | None
+    """None in the files of other libraries, and of earlier versions."""
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +57,8 @@ class Shards(Mapping[str, Tensor]):
             file.seek(entry.offset)
             if entry.nbytes and file.readinto(bytes_of(tensor)) != entry.nbytes:
                 raise OSError("it has become shorter")
+        if entry.checksum is not None and entry.checksum != checksum(tensor):
+            raise ThinbitError(f"{entry.file}: its tensor {name} fails its checksum, so it is damaged. Copy it again.")
         return tensor
 
     def __contains__(self, name: object) -> bool:
@@ -106,11 +110,18 @@ def _header(file: Path) -> dict[str, Entry]:
     with failure, safe_open(file, "np"), file.open("rb") as opened:  # safetensors checks every size against the file's
         (length,) = struct.unpack("<Q", opened.read(8))
         header = json.loads(opened.read(length))
-    header.pop("__metadata__", None)
+    with explained(f"{file}: its checksums are damaged", "Copy it again.", ValueError, TypeError):
+        checksums = dict(json.loads((header.pop("__metadata__", None) or {}).get(CHECKSUMS, "{}")))
     for name, entry in header.items():
         if entry["dtype"] not in DTYPES:
             raise ThinbitError(f"{name}: has the type {entry['dtype']}, which thinbit does not read. Convert it.")
     return {
-        name: Entry(file, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), DTYPES[entry["dtype"]])
+        name: Entry(
+            file,
+            8 + length + entry["data_offsets"][0],
+            tuple(entry["shape"]),
+            DTYPES[entry["dtype"]],
+            checksums.get(name),
+        )
         for name, entry in header.items()
     }

@@ -18,7 +18,7 @@ from thinbit.files import as_path
 from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.io.checkpoint.api import load
 from thinbit.io.checkpoint.importing import foreign_config
-from thinbit.io.folder import PLAN, has_safetensors, read_manifest, weight_files
+from thinbit.io.folder import PLAN, has_safetensors, read_manifest, recover, weight_files
 from thinbit.io.hub import claims, huggingface
 from thinbit.io.hub.names import NotStreamable
 from thinbit.io.hub.source import Source
@@ -88,6 +88,7 @@ def _locate(name: str) -> tuple[str, Path]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     folder = as_path(name or "./")
+    recover(folder)
     if name and folder.is_dir():
         name = str(folder)
         _refuse_pipeline(name)

@@ -10,12 +10,13 @@ import torch
 
 from thinbit.compat.diffusers import SOURCE
 from thinbit.errors import ThinbitError, explained
-from thinbit.files import StrPath, as_path, replacing_folder
+from thinbit.files import StrPath, as_path
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import model_folder, pipeline_folder, writers
 from thinbit.io.checkpoint.exporting import Export
 from thinbit.io.hub import huggingface
 from thinbit.io.hub.pipeline_parts import is_pipeline
+from thinbit.io.staging import replacing_folder
 from thinbit.measure.device import checked_device
 from thinbit.nn.sites import unwrap
 
@@ -75,6 +76,7 @@ def load(path: StrPath, model: torch.nn.Module | None = None, *, device: str | t
     A pipeline comes back quantized, with its plan. `thinbit.diffusion.optimize(pipeline)` then makes its step fast.
     """
     folder = as_path(path)
+    folders.recover(folder)
     if not folder.exists():
         raise ThinbitError(f"{folder}: does not exist. Give a folder written by thinbit.save.")
     target = checked_device(device or "cpu")
