@@ -19,6 +19,8 @@ VERSION = 1
 MANIFEST = "thinbit.json"
 PLAN = "plan.json"
 WEIGHTS = "model.safetensors"
+UNUSED = "unused.safetensors"
+"""The source's tensors that the model does not load."""
 SHARD_INDEX = "model.safetensors.index.json"
 CHECKSUMS = "thinbit.crc32"
 """In the metadata of a safetensors file: a JSON object with the CRC-32 of each tensor's bytes."""
@@ -126,6 +128,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], *, share: bool = Tr
     _sort_metadata(path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its file private to the user
     return aliases
+
+
+def write_unused(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """In a file that no loader opens. An export made from this checkpoint gets them back. Raises OSError."""
+    if tensors:
+        write_tensors(folder / UNUSED, tensors)
 
 
 def checksum(tensor: Tensor) -> int:

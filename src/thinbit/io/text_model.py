@@ -18,12 +18,13 @@ from thinbit.files import as_path
 from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.io.checkpoint.api import load
 from thinbit.io.checkpoint.importing import foreign_config
-from thinbit.io.folder import PLAN, has_safetensors, read_manifest, recover, weight_files
+from thinbit.io.folder import PLAN, UNUSED, has_safetensors, read_manifest, recover, weight_files
 from thinbit.io.hub import claims, huggingface
 from thinbit.io.hub.names import NotStreamable
 from thinbit.io.hub.source import Source
 from thinbit.io.pipeline_source import names_pipeline
 from thinbit.io.shards import Shards
+from thinbit.io.staging import matches
 from thinbit.measure.device import cpu_multiplies_bfloat16, device_for
 from thinbit.models.causal import is_causal
 
@@ -50,23 +51,28 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
     target = device_for(device)
     name, folder = _locate(name)
     manifest = read_manifest(folder)
+    optional = [PLAN, UNUSED, *manifest.get("carried", ())] if manifest else []
     for file in manifest["files"] if manifest else ():
-        if file != PLAN and not (folder / file).exists():
+        needed = matches(file, huggingface.TOKENIZER_FILES) or not any(
+            f"{each}/".startswith(f"{file}/") for each in optional
+        )
+        if needed and not (folder / file).exists():
             raise ThinbitError(f"{name}: has lost its {file}. Copy the whole folder again.")
     if _is_quantized(folder):
         model: Any = load(folder, device=target)
         _check_kind(name, model.config, type(model))
-        if dtype:
-            huggingface.change_dtype(model, getattr(torch, dtype))
+        chosen = _dtype_for(model.config, target, dtype) if manifest and manifest.get("stored_dtype") else dtype
+        if chosen not in (None, "auto"):
+            huggingface.change_dtype(model, getattr(torch, str(chosen)))
     else:
         model = _open_float(name, folder, target, dtype)
     huggingface.check_finite(name, model)
+    model.name_or_path = name  # where `save` finds the other files
     return TextModel(name, model, _tokenizer(name), manifest["source"] if manifest else None)
 
 
-def open_source(name: str, device: str | None, dtype: str | None) -> tuple[Source, Any]:
-    """A float checkpoint that can be read weight by weight, with its tokenizer. Raises NotStreamable."""
-    target = device_for(device)
+def open_source(name: str, dtype: str | None) -> Source:
+    """A float checkpoint that can be read weight by weight, by default in its stored dtype. Raises NotStreamable."""
     name, folder = _locate(name)
     if _is_quantized(folder):
         raise NotStreamable("it is not a float checkpoint")
@@ -75,12 +81,12 @@ def open_source(name: str, device: str | None, dtype: str | None) -> tuple[Sourc
         raise NotStreamable("its weights are not in safetensors files")
     if kind is None:
         raise NotStreamable("its config names no class of transformers")
-    chosen = _dtype_for(config, target, dtype)
+    _tokenizer(name)  # refuses a broken one, which would be carried over
     shards = Shards(weight_files(folder))
     floats = (entry.dtype for entry in shards.entries.values() if entry.dtype in FLOAT_DTYPES)
     stored = config.dtype or next(floats, torch.float32)
-    model = huggingface.outline(folder, {}, dtype=stored if chosen == "auto" else getattr(torch, chosen))
-    return Source(folder, model, shards), _tokenizer(name)
+    model = huggingface.outline(folder, {}, dtype=getattr(torch, dtype) if dtype else stored)
+    return Source(folder, model, shards)
 
 
 def _locate(name: str) -> tuple[str, Path]:

@@ -95,8 +95,8 @@ class Saved:
     """The model was quantized one weight at a time, and never was in memory whole."""
 
 
-def save_text_model(opened: TextModel, out: Path, format: str, plan: Plan, float_bytes: int) -> Saved:
-    notes = write(opened.model, as_path(out), opened.tokenizer, format)
+def save_text_model(opened: TextModel, job: Job, format: str, plan: Plan, float_bytes: int) -> Saved:
+    notes = write(opened.model, as_path(job.out), None, format, stored_dtypes=not job.dtype)
     return Saved(
         kind=Kind.LANGUAGE_MODEL if opened.causal else Kind.ENCODER,
         format=format,

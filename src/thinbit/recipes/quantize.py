@@ -57,19 +57,22 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
     try:
         if effort is not Effort.fast:
             raise NotStreamable("calibration runs it")
-        source = open_source(job.model, job.device, job.dtype)
+        source = open_source(job.model, job.dtype)
     except NotStreamable as why:
         saved = _quantize_in_memory(job, wanted, text, effort)
         return replace(saved, notes=(f"The whole model was in memory, since {why}.", *saved.notes))
     format, device = job.format or OWN, device_for(job.device)
-    result = streaming.quantize(job.model, *source, job.out, wanted, job.skip, format, device)
+    result = streaming.quantize(
+        job.model, source, job.out, wanted, job.skip, format, device, stored_dtypes=not job.dtype
+    )
     return Saved(
-        kind=Kind.LANGUAGE_MODEL if is_causal(source[0].model) else Kind.ENCODER,
+        kind=Kind.LANGUAGE_MODEL if is_causal(source.model) else Kind.ENCODER,
         format=format,
         device=device,
         plan=result.plan,
         bytes=result.bytes,
         float_bytes=result.float_bytes,
+        notes=result.notes,
         streamed=True,
     )
 
@@ -89,7 +92,7 @@ def _quantize_in_memory(job: Job, wanted: str | Plan, text: Text | None, effort:
         data = gather(opened, text, effort, evaluation=False)
         calibration, used = data.calibration, [text.describe(data.tokens)] if text else []
     plan = quantize_model(model, wanted, skip=skip, calibration=calibration, fold=job.fold)
-    saved = save_text_model(opened, job.out, job.format or OWN, plan, float_bytes)
+    saved = save_text_model(opened, job, job.format or OWN, plan, float_bytes)
     return replace(saved, notes=(*used, *saved.notes))
 
 

@@ -152,7 +152,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     plan, bits, findings = _search(job, model, data, decoding, refusal, share, _time_left(job, start))
 
     loops = decoding.loops() if decoding else None
-    saved = save_text_model(opened, job.out, format, plan, float_bytes)
+    saved = save_text_model(opened, job, format, plan, float_bytes)
     about = loops.describe() if loops else [f"Timed on {amount} texts."]
     about += [text.describe(data.tokens)] if text else []
     about += [OWN_KERNELS, *saved.notes] if job.server else saved.notes

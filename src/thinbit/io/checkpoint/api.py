@@ -15,6 +15,7 @@ from thinbit.io import folder as folders
 from thinbit.io.checkpoint import model_folder, pipeline_folder, writers
 from thinbit.io.checkpoint.exporting import Export
 from thinbit.io.hub import huggingface
+from thinbit.io.hub.origin import Origin
 from thinbit.io.hub.pipeline_parts import is_pipeline
 from thinbit.io.staging import replacing_folder
 from thinbit.measure.device import checked_device
@@ -24,8 +25,9 @@ from thinbit.nn.sites import unwrap
 def save(model: Any, path: StrPath, *, tokenizer: Any = None, format: str = "thinbit") -> None:
     """Writes the model or diffusers pipeline, quantized or not, to the folder `path`: all of it, or nothing.
 
-    A model of transformers or diffusers also gets its config, and the former `tokenizer` or else the tokenizer files
-    that came with it. An earlier checkpoint at `path` is replaced. A folder that holds anything else is refused.
+    A model of transformers or diffusers also gets its config. The former gets the other files of the folder that it
+    came from too, with `tokenizer` in place of its own. An earlier checkpoint at `path` is replaced. A folder that
+    holds anything else is refused.
 
     `format="compressed-tensors"` writes a model of transformers for vLLM, SGLang and transformers to open without
     thinbit. Layers that this format cannot hold are refused by name.
@@ -34,8 +36,8 @@ def save(model: Any, path: StrPath, *, tokenizer: Any = None, format: str = "thi
         warnings.warn(f"thinbit: {note}", stacklevel=2)
 
 
-def write(model: Any, folder: Path, tokenizer: Any, format: str) -> list[str]:
-    """As `save`. Returns what the user should be told."""
+def write(model: Any, folder: Path, tokenizer: Any, format: str, *, stored_dtypes: bool = False) -> list[str]:
+    """As `save`. Returns what the user should be told. With `stored_dtypes`, an export gets those of the source."""
     exported = writers.checked_format(format) != writers.OWN
     if is_pipeline(model) and exported:
         raise ThinbitError(f"format: {format} holds models of transformers, not pipelines. Leave it out.")
@@ -46,21 +48,22 @@ def write(model: Any, folder: Path, tokenizer: Any, format: str) -> list[str]:
     folders.check_output(folder)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ThinbitError(f"tokenizer: expected a Hugging Face tokenizer, got {type(tokenizer).__name__}.")
-    export = Export(model) if exported else None
-    tensors = {} if export else model_folder.tensors_of(model)
     source = str(getattr(model, "name_or_path", "")) if huggingface.is_pretrained(model) else ""
+    origin = Origin(source)
+    export = Export(model, origin.dtypes if stored_dtypes else {}) if exported else None
+    tensors = {} if export else model_folder.tensors_of(model)
+    unused = origin.unused_tensors(model)
     with replacing(folder) as new:
-        fields: dict[str, Any] = {"source": original(source)}
+        fields = origin.carry_files(new, tokenizer=tokenizer is None) | {"unused": list(unused)}
         if export:
-            fields |= export.write(new)
+            fields |= export.write(new, unused)
         else:
             fields |= model_folder.write_config(model, new) | model_folder.write_weights(model, tensors, new)
+            folders.write_unused(new, unused)
         if tokenizer is not None:
             folders.write_pretrained(tokenizer, new)
-        elif source:
-            huggingface.copy_tokenizer(source, new)
         folders.write_manifest(new, fields)
-    notes = list(export.writer.notes) if export else []
+    notes = [*(export.writer.notes if export else ()), *origin.notes]
     if source and getattr(model, "main_input_name", "") == "input_ids" and not huggingface.has_tokenizer(folder):
         notes.append(f"{folder} has no tokenizer, since none was found in '{source}'. Pass tokenizer=.")
     return notes
@@ -98,7 +101,7 @@ def _save_pipeline(pipeline: Any, folder: Path, tokenizer: Any) -> None:
     folders.check_output(folder)
     if tokenizer is not None:
         raise ThinbitError("tokenizer: a pipeline is saved with its own. Leave it out, or set pipeline.tokenizer.")
-    source = original(str(pipeline.config.get(SOURCE) or ""))
+    source = Origin(str(pipeline.config.get(SOURCE) or "")).float_model
     with replacing(folder) as new:
         folders.write_manifest(new, {"source": source} | pipeline_folder.write(pipeline, new))
 
@@ -109,14 +112,3 @@ def replacing(folder: Path) -> Iterator[Path]:
     with explained(f"{folder}: cannot be written", advice, OSError), replacing_folder(folder) as new:
         yield new
         folders.check_output(folder)  # again: writing a large model takes a while
-
-
-def original(source: str) -> str | None:
-    """Where the float model is, which `thinbit eval` compares with."""
-    if not source or not Path(source).is_dir():
-        return source or None
-    try:
-        earlier = folders.read_manifest(Path(source))
-    except ThinbitError:
-        earlier = None
-    return earlier["source"] if earlier else str(Path(source).resolve())

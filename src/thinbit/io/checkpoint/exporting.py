@@ -1,12 +1,14 @@
 """A model in memory as a compressed-tensors checkpoint."""
 
 import copy
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from thinbit.compat.modules import non_persistent_buffers, own_buffers, own_parameters
@@ -30,14 +32,15 @@ Read = Callable[[], Encoded]
 
 
 class Export:
-    def __init__(self, model: Any) -> None:
-        """Refuses what cannot be written."""
+    def __init__(self, model: Any, stored: Mapping[str, torch.dtype] = {}) -> None:
+        """Refuses what cannot be written. `stored` has the dtypes to go back to, by the tensors' stored names."""
         if not huggingface.is_pretrained(model):
             raise ThinbitError(
                 f"format: {COMPRESSED} holds models of transformers, not a {type(model).__name__}. Merge any adapter "
                 "with merge_and_unload(), or leave the format out."
             )
-        self.model, outline = model, outline_of(model)
+        self.dtype = Counter(stored.values()).most_common(1)[0][0] if stored else model.dtype
+        self.model, outline = model, outline_of(model, self.dtype)
         self.floats = _float_tensors(model)
         quantized = _quantized_layers(model)
         expected = outline.state_dict()
@@ -58,23 +61,24 @@ class Export:
         for target, source in getattr(outline, "all_tied_weights_keys", {}).items():
             if {target, source} <= self.floats.keys() and self.floats[target].is_set_to(self.floats[source]):
                 del self.floats[target]
-        self.writer = CompressedWriter(outline, schemes)
+        self.writer = CompressedWriter(outline, schemes, stored)
 
-    def write(self, folder: Path) -> dict[str, Any]:
+    def write(self, folder: Path, unused: Mapping[str, Tensor]) -> dict[str, Any]:
         """Returns the manifest's fields. Raises OSError."""
         out = ShardWriter(folder)
         self.writer.add_floats(out, self.floats)
         for site, weights in self.weights:
             self.writer.add(out, site, [read() for read in weights])
+        self.writer.add_unused(out, unused)
         out.finish()
         write_json(folder / PLAN, Plan.of(self.model).to_dict())
-        details = huggingface.write_config(self.model, folder, self.writer.quantization_config())
+        details = huggingface.write_config(self.model, folder, self.writer.quantization_config(), self.dtype)
         return {"transformers": details, "aliases": {}, "layout": COMPRESSED}
 
 
-def outline_of(model: Any) -> Any:
+def outline_of(model: Any, dtype: torch.dtype | None = None) -> Any:
     """The float model that its config builds, on the meta device."""
-    return from_config(type(model), copy.deepcopy(model.config), dtype=model.dtype)
+    return from_config(type(model), copy.deepcopy(model.config), dtype=dtype or model.dtype)
 
 
 def _quantized_layers(model: Any) -> dict[str, tuple[Scheme, list[Read]]]:

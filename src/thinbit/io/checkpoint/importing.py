@@ -10,7 +10,7 @@ from torch import Tensor
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import read_json
 from thinbit.io.checkpoint.restore import site_tensors
-from thinbit.io.folder import weight_files
+from thinbit.io.folder import read_manifest, weight_files
 from thinbit.io.foreign import compressed, floats, gptq
 from thinbit.io.foreign.packed import Packed, lacking
 from thinbit.io.hub import huggingface
@@ -50,6 +50,8 @@ def read(folder: Path, config: Mapping[str, Any] | None, device: torch.device) -
     if config and method not in FINDERS:
         lacking(folder, f"the quant_method {method!r}, and reads {', '.join(FINDERS)}")
     shards = Shards(weight_files(folder))
+    for key in (read_manifest(folder) or {}).get("unused", ()):
+        shards.entries.pop(key, None)
     model = huggingface.empty_model(folder, {}, {}, device, float_config=True)
     try:
         source = Source(folder, model, shards, FINDERS[method](config, shards) if config else {})

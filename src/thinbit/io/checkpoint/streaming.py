@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,8 +14,9 @@ from thinbit.formats.schemes import Spec
 from thinbit.formats.stacked import Stacked, moved
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import writers
-from thinbit.io.checkpoint.api import original, replacing
+from thinbit.io.checkpoint.api import replacing
 from thinbit.io.hub import huggingface
+from thinbit.io.hub.origin import Origin
 from thinbit.io.hub.source import Source, key_of
 from thinbit.io.shards import ShardWriter
 from thinbit.kernels.gemm import registry
@@ -33,19 +33,25 @@ class Streamed:
     plan: Plan
     float_bytes: int
     bytes: int
+    notes: tuple[str, ...]
 
 
 def quantize(
     name: str,
     source: Source,
-    tokenizer: Any,
     out: Path,
     scheme: str | Plan,
     skip: Iterable[str],
     format: str,
     device: torch.device,
+    *,
+    stored_dtypes: bool,
 ) -> Streamed:
-    """`name` is what the user calls the source. The result is what `thinbit.quantize` and `save` would give."""
+    """`name` is what the user calls the source. The result is what `thinbit.quantize` and `save` would give.
+
+    `stored_dtypes` says that the model has the source's dtype, which the user did not choose.
+    """
+    origin = Origin(name)
     model, sites = source.model, find_sites(source.model, skip)
     for site in sites:
         if format == writers.COMPRESSED and site.reason is None and writers.is_tied(site):
@@ -65,25 +71,29 @@ def quantize(
     joined = {site for group in sibling_sites(model, sites) for site in group if format == writers.COMPRESSED}
     done = {id(source.state[key_of(each)]) for site in choices for each in site.weights}
     tied = getattr(model, "all_tied_weights_keys", {})
+    as_stored, unused = stored_dtypes and format == writers.COMPRESSED, origin.unused_tensors(model)
     with replacing(out) as new, bar("Quantizing", sum(site.size for site in choices)) as advance:
         shards = ShardWriter(new)
         for key in sorted(source.state, key=tied.__contains__):
             if id(source.state[key]) not in done:
                 done.add(id(source.state[key]))
-                writer.add_floats(shards, {key: source.floats(key)})
+                writer.add_floats(shards, {key: source.floats(key, as_stored=as_stored)})
         for site, (chosen, _) in choices.items():
             encode = partial(_encode, source, site.label, spec=chosen.weights, device=device, sharing=site in joined)
             writer.add(shards, site, list(map(encode, site.weights)))
             advance(site.size)
+        writer.add_unused(shards, unused)
         shards.finish()
+        fields = origin.carry_files(new) | {"unused": list(unused), "stored_dtype": stored_dtypes}
         plan = Plan(layers, notes=(*uncalibrated, *writer.notes))
         write_json(new / folders.PLAN, plan.to_dict())
         details = huggingface.write_config(model, new, writer.quantization_config())
-        folders.write_pretrained(tokenizer, new)
-        fields: dict[str, Any] = {"source": original(name), "transformers": details, "aliases": {}}
+        fields |= {"transformers": details, "aliases": {}}
         folders.write_manifest(new, fields if format == writers.OWN else fields | {"layout": format})
     before = model_bytes(model)
-    return Streamed(plan, before, before + sum((row.bytes or 0) - site.nbytes for site, row in rows.items()))
+    return Streamed(
+        plan, before, before + sum((row.bytes or 0) - site.nbytes for site, row in rows.items()), (*origin.notes,)
+    )
 
 
 def _encode(source: Source, label: str, site: Site, spec: Spec, device: torch.device, sharing: bool) -> Encoded:

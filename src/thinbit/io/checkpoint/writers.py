@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, suggestion
@@ -13,6 +14,7 @@ from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme
 from thinbit.formats.stacked import Stacked
 from thinbit.io.checkpoint.restore import site_tensors
+from thinbit.io.folder import write_unused
 from thinbit.io.foreign import compressed
 from thinbit.io.hub import huggingface, names
 from thinbit.io.hub.source import key_of
@@ -44,6 +46,8 @@ class Writer(Protocol):
 
     def add(self, out: ShardWriter, site: Site, weights: Sequence[Encoded]) -> None: ...
 
+    def add_unused(self, out: ShardWriter, tensors: Mapping[str, Tensor]) -> None: ...
+
     def quantization_config(self) -> dict[str, Any] | None: ...
 
 
@@ -63,6 +67,9 @@ class OwnWriter:
 
     def add(self, out: ShardWriter, site: Site, weights: Sequence[Encoded]) -> None:
         out.add(site_tensors(site, *self.choices[site], weights))
+
+    def add_unused(self, out: ShardWriter, tensors: Mapping[str, Tensor]) -> None:
+        write_unused(out.folder, tensors)
 
     def quantization_config(self) -> dict[str, Any] | None:
         return {"quant_method": OWN} if self.choices else None
@@ -122,8 +129,12 @@ class Servable:
 
 
 class CompressedWriter:
-    def __init__(self, model: Any, schemes: Mapping[str, Scheme]) -> None:
-        """`schemes` has the quantized sites by name. Refuses what the format cannot hold."""
+    def __init__(self, model: Any, schemes: Mapping[str, Scheme], dtypes: Mapping[str, torch.dtype] = {}) -> None:
+        """Refuses what the format cannot hold.
+
+        `schemes` has the quantized sites by name, and `dtypes` the float tensors to convert, by their stored names.
+        """
+        self.dtypes, self.unused = dtypes, list[str]()
         self.servable, self.notes = Servable(model), list[str]()
         by_name = {name: site for site in self.servable.sites for name in site.names}
         self.schemes: dict[str, Scheme] = {}
@@ -152,7 +163,13 @@ class CompressedWriter:
         self._waiting: dict[str, Encoded] = {}
 
     def add_floats(self, out: ShardWriter, tensors: Mapping[str, Tensor]) -> None:
-        out.add(self.servable.stored(tensors))
+        for key, tensor in self.servable.stored(tensors).items():
+            out.add({key: tensor.to(self.dtypes.get(key, tensor.dtype))})
+
+    def add_unused(self, out: ShardWriter, tensors: Mapping[str, Tensor]) -> None:
+        """Among the others, where a server looks for an MTP head."""
+        self.unused = [key.removesuffix(".weight") for key, tensor in tensors.items() if tensor.dim() > 1]
+        out.add(tensors)
 
     def add(self, out: ShardWriter, site: Site, weights: Sequence[Encoded]) -> None:
         if (scheme := self.schemes.get(site.name)) is None:
@@ -193,7 +210,7 @@ class CompressedWriter:
             "quantization_status": "compressed",
             "format": next(iter(formats)) if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": list(dict.fromkeys(ignored)),
+            "ignore": list(dict.fromkeys([*ignored, *self.unused])),
             "kv_cache_scheme": None,
         }
         return config if groups else None

@@ -3,11 +3,9 @@
 transformers takes seconds to import, so only the functions that need it import it.
 """
 
-import contextlib
 import copy
-import fnmatch
+import glob
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from thinbit.compat.modules import non_persistent_buffers, own_buffers
 from thinbit.compat.transformers import attention_implementation, float32_patterns, from_config
 from thinbit.errors import ThinbitError, explained
 from thinbit.files import read_json
-from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, WEIGHTS, has_safetensors
+from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, UNUSED, WEIGHTS, has_safetensors
 from thinbit.io.hub import claims, names
 from thinbit.io.hub.ties import PARTS
 from thinbit.nn.experts import STACKS, is_experts
@@ -29,7 +27,7 @@ METHOD = "thinbit"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*piece*.model", "*.spm", "tekken.json")
-COMPANION_FILES = (
+TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "tokenizer_config.json",
     "merges.txt",
@@ -37,7 +35,7 @@ COMPANION_FILES = (
     "added_tokens.json",
     "chat_template.*",
     "bpe.codes",
-    "*processor_config.json",
+    "additional_chat_templates/*",
 )
 MAX_BUFFER_BYTES = 1 << 20
 
@@ -50,7 +48,9 @@ def has_tokenizer(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in VOCABULARY_FILES)
 
 
-def write_config(model: Any, folder: Path, quantization: Mapping[str, Any] | None) -> dict[str, Any]:
+def write_config(
+    model: Any, folder: Path, quantization: Mapping[str, Any] | None, dtype: torch.dtype | None = None
+) -> dict[str, Any]:
     """Returns what `empty_model` needs beyond the config."""
     config = copy.deepcopy(model.config)
     earlier = getattr(config, "quantization_config", None) or {}
@@ -58,7 +58,7 @@ def write_config(model: Any, folder: Path, quantization: Mapping[str, Any] | Non
         config.quantization_config = dict(quantization)
     elif dict(earlier).get("quant_method") == METHOD:
         del config.quantization_config
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
     config.to_json_file(folder / CONFIG)
     if getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
@@ -69,22 +69,17 @@ def write_config(model: Any, folder: Path, quantization: Mapping[str, Any] | Non
     }
 
 
-def copy_tokenizer(source: str, folder: Path) -> None:
-    """Copies the tokenizer and preprocessor files of the folder or hub repository that a model came from."""
-    origin = Path(source) if Path(source).is_dir() else _snapshot(source)
-    for file in origin.iterdir() if origin else ():
-        if file.is_file() and any(fnmatch.fnmatchcase(file.name, pattern) for pattern in COMPANION_FILES):
-            shutil.copyfile(file, folder / file.name)
-
-
 def download(repository: str) -> Path:
     """A hub model's config, tokenizer and safetensors, and no code. Without a network, what the cache has."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
     folder = Path(hf_hub_download(repository, CONFIG)).parent
-    wanted = [GENERATION_CONFIG, MANIFEST, PLAN, WEIGHTS, SHARD_INDEX, "model*-of-*.safetensors", *COMPANION_FILES]
+    wanted = [GENERATION_CONFIG, MANIFEST, PLAN, WEIGHTS, UNUSED, SHARD_INDEX, *TOKENIZER_FILES]
     try:
         snapshot_download(repository, revision=folder.name, allow_patterns=wanted)
+        if not (folder / WEIGHTS).is_file() and (folder / SHARD_INDEX).is_file():
+            shards = set(read_json(folder / SHARD_INDEX)["weight_map"].values())
+            snapshot_download(repository, revision=folder.name, allow_patterns=[*map(glob.escape, shards)])
     except Exception:
         if not has_safetensors(folder):
             raise
@@ -112,10 +107,13 @@ def buffers_to_keep(model: nn.Module) -> dict[str, Tensor]:
 
 
 def change_dtype(model: nn.Module, dtype: torch.dtype) -> None:
-    """As if `from_pretrained` had been given `dtype`, which leaves the computed buffers as they are."""
+    """As if `from_pretrained` had been given `dtype`, which leaves computed buffers and a few tensors in float32."""
     if getattr(model, "dtype", None) != dtype:
         buffers = list(computed_buffers(model))
+        wide = [(tensor, tensor.data) for tensor in _kept_in_float32(model, dtype)]
         model.to(dtype)
+        for tensor, values in wide:
+            tensor.data = values.float()
         for _, module, name, buffer in buffers:
             if buffer.dtype == torch.float32:
                 own_buffers(module)[name] = buffer
@@ -150,10 +148,14 @@ def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = Fa
 
 def keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     """The tensors that `from_pretrained` would not narrow, for a model on the meta device."""
-    patterns = float32_patterns(model, dtype)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns):
-            tensor.data = tensor.data.float()
+    for tensor in _kept_in_float32(model, dtype):
+        tensor.data = tensor.data.float()
+
+
+def _kept_in_float32(model: Any, dtype: torch.dtype) -> list[Tensor]:
+    patterns = [pattern.replace("*", ".*") for pattern in float32_patterns(model, dtype)]
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return [each for name, each in tensors if each.is_floating_point() and any(re.search(p, name) for p in patterns)]
 
 
 def empty_model(
@@ -223,7 +225,8 @@ def check_loaded(name: str, model: Any, report: dict[str, Any]) -> None:
         raise ThinbitError(f"{name}: lacks the tensor {key}, which {type(model).__name__} needs. {advice}")
     # Spare heads are usual. Spare layers, whose names differ from the model's only in a number, are not.
     kinds = {re.sub(r"\d+", "", key) for key in model.state_dict()}
-    for key in sorted(key for key in report["unexpected_keys"] if re.sub(r"\d+", "", key) in kinds):
+    spare = (key for key in report["unexpected_keys"] if not names.is_mtp(key, model.config))
+    for key in sorted(key for key in spare if re.sub(r"\d+", "", key) in kinds):
         raise ThinbitError(f"{name}: its config leaves out the tensor {key}. {advice}")
 
 
@@ -242,18 +245,3 @@ def model_class(name: object) -> type | None:
 
 def _is_theirs(kind: type) -> bool:
     return kind.__module__.startswith("transformers.")
-
-
-def _snapshot(repository: str) -> Path | None:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    # A model that was built from a config has a name that need not be on the hub, or reachable.
-    with contextlib.suppress(Exception):
-        config = try_to_load_from_cache(repository, CONFIG)
-        if not isinstance(config, str):
-            return None
-        if has_tokenizer(Path(config).parent):
-            return Path(config).parent
-        revision = Path(config).parent.name
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(COMPANION_FILES)))
-    return None

@@ -11,6 +11,8 @@ from typing import Any
 from thinbit.errors import ThinbitError
 
 EXPERT = re.compile(r"(?<=\.)\d+(?=\.[^.]+\.weight$)")
+COMPUTED = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.attn\.(masked_)?bias$")
+"""Buffers that older versions of transformers stored."""
 
 
 class NotStreamable(ThinbitError):
@@ -59,6 +61,15 @@ def place(model: Any, keys: Iterable[str], *, strict: bool = True) -> tuple[dict
     for name, found in by_pattern.items():
         placed[name] = Pieces(_by_expert(name, found, len(state[name])), stacked=True)
     return placed, spare
+
+
+def is_mtp(key: str, config: Any) -> bool:
+    """Whether a tensor is of a multi-token prediction head, which some families store as layers after the last."""
+    text, layer = config.get_text_config(decoder=True), re.search(r"\blayers\.(\d+)\.", key)
+    extra = getattr(text, "num_nextn_predict_layers", None) or 0
+    return bool(
+        re.search(r"\bmtp[._]", key) or (layer and extra and 0 <= int(layer[1]) - text.num_hidden_layers < extra)
+    )
 
 
 def _by_expert(name: str, found: dict[str, dict[int, str]], count: int) -> list[list[str]]:

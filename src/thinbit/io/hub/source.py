@@ -22,9 +22,6 @@ from thinbit.io.hub.ties import untie
 from thinbit.io.shards import Shards
 from thinbit.nn.sites import Site
 
-COMPUTED = (r"rotary_emb\.inv_freq$", r"position_ids$")
-"""Buffers that older versions of transformers stored."""
-
 
 class Source:
     def __init__(self, folder: Path, model: Any, shards: Shards, packed: Mapping[str, Packed] | None = None) -> None:
@@ -51,15 +48,16 @@ class Source:
             raise ThinbitError(f"{name}: only some of these experts are quantized, which thinbit lacks.")
         return keys[0] in self.packed
 
-    def floats(self, name: str) -> Tensor:
-        """In the model's dtype."""
+    def floats(self, name: str, *, as_stored: bool = False) -> Tensor:
+        """In the model's dtype, unless `as_stored`."""
         pieces, like = self.placed[name], self.state[name]
+        dtype = self.shards.entries[pieces.keys[0][0]].dtype if as_stored else like.dtype
         if pieces.stacked:
-            tensor = torch.empty_like(like, device="cpu")
+            tensor = torch.empty_like(like, device="cpu", dtype=dtype)
             for index, matrix in enumerate(self._matrices(name)):
                 tensor[index] = matrix
         else:
-            tensor = self.shards[pieces.keys[0][0]].to(like.dtype)
+            tensor = self.shards[pieces.keys[0][0]].to(dtype)
         if tensor.is_floating_point() and tensor.numel() and tensor.amax().isnan():
             raise ThinbitError(f"{self.folder}: its tensor {name} holds NaN. Repair the checkpoint.")
         return tensor
@@ -114,10 +112,10 @@ class Source:
 
     def _check_spare(self, keys: list[str]) -> None:
         """In a float checkpoint spare heads are usual, but spare layers are not."""
-        ignored = (*COMPUTED, *(getattr(self.model, IGNORED_SPARE, None) or ()))
+        ignored = (*names.COMPUTED, *(getattr(self.model, IGNORED_SPARE, None) or ()))
         kinds = {re.sub(r"\d+", "", key) for pieces in self.placed.values() for key in pieces.keys[0]}
         for key in keys:
-            if any(re.search(pattern, key) for pattern in ignored):
+            if any(re.search(pattern, key) for pattern in ignored) or names.is_mtp(key, self.model.config):
                 continue
             if key.endswith(".bias") and key.removesuffix("bias") + "weight" in self.packed:
                 if not self.shards[key].any():  # GPTQ's writers give every layer one
