@@ -34,7 +34,7 @@ def test_row_kernels_match_their_twins_and_their_codes_match_encode(width, dtype
         torch.testing.assert_close(floats, call(plain, theirs, None).values, rtol=0.01, atol=0.01)
         torch.testing.assert_close(ours, theirs)
         spec = for_activations(parse("int8+int8" if index % 2 else "fp8+fp8").activations)
-        codes, scales = call(rows, stream.clone() + 3, spec)
+        codes, scales, *_ = call(rows, stream.clone() + 3, spec)
         expected = thinbit.encode(floats.flatten(0, 1).cpu(), str(spec)).parts
         assert torch.equal(codes.flatten(0, 1).cpu(), expected["codes"].view(torch.uint8))
         assert torch.equal(scales.flatten().cpu().view(torch.int32), expected["scales"].flatten())
@@ -183,13 +183,15 @@ def test_flux_sensitivity_matches_float32_though_its_blocks_give_attention_gradi
     from thinbit.nn.sites import find_sites
 
     model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=4).to(CUDA)
+    # Both dtypes must see the same weights, and timesteps that bfloat16 holds exactly: 1000 and 500.
+    torch.nn.Module.to(model, torch.bfloat16)
     errors = []
     for dtype in (torch.float32, torch.bfloat16):
         torch.nn.Module.to(model, dtype)
         site = next(site for site in find_sites(model) if site.name == "transformer_blocks.0.attn.to_v")
         option = Option(Kind(parse("int4:g32")), (), 0.0, 0)
         with evaluating(model):
-            steps = [Batch(kwargs=step) for step in image_steps(model, 4, size=512)]
+            steps = [Batch(kwargs=step) for step in image_steps(model, 4, size=512, steps=2)]
             estimates = sensitivity.estimate(Subject(model, CUDA, Relative(), Clock(None)), {site: [option]}, steps)
         errors.append(estimates.errors[option])
     assert errors[1] == pytest.approx(errors[0], rel=0.05)

@@ -23,7 +23,7 @@ def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):
     generator, seen = Generator(model, kv_cache=kv_cache), []
     sequences = generator.generate(prompts, STEPS)
     assert generator.loop == "fused" and (not ON_HOPPER or len(generator.notes) == len(notes)), generator.notes
-    assert all(any(word in note for note in generator.notes) for word in notes)
+    assert all(any(word in note for note in generator.notes) for word in notes), generator.notes
     with monkeypatch.context() as patch:
         patch.setattr(cuda_backend.CudaBackend, "steps_ahead", 0)
         record = OnStep(lambda _: seen.append(generator._cuda.logits.float()))
@@ -38,7 +38,7 @@ def in_transformers(model, sequences):
 
 
 def worst_error(model, prompts, monkeypatch, **options):
-    """The largest relative error of a step's logits, anorm_weightt transformers in float32 on each row alone."""
+    """The largest relative error of a step's logits, against transformers in float32 on each row alone."""
     sequences, logits = stepped(model, prompts, monkeypatch, **options)
     expected = in_transformers(copy.deepcopy(model).float(), sequences)
     return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
@@ -113,8 +113,12 @@ def test_fp8_cache_holds_each_position_and_attention_reads_just_that(family, mon
             half_step = expected.abs() / 16  # e4m3 has three bits of mantissa
             assert ((found - expected).abs() <= half_step + 0.01 * expected.abs().amax(-1, keepdim=True)).all()
 
+        def update(keys, values, layer, *_, stored=stored, **__):
+            """A step attends to its own token before that is rounded for the cache."""
+            return tuple(torch.cat([stored[layer][..., :-1, :], torch.stack([keys, values])], -2))
+
         cache = transformers.DynamicCache()
-        cache.update = lambda keys, values, layer, *_, stored=stored, **__: tuple(stored[layer])
+        cache.update = update
         errors = []
         for position in (ids.shape[1] - 1, ids.shape[1]):
             given = {"position_ids": ids.new_tensor([[position]]), "past_key_values": cache}

@@ -78,6 +78,6 @@ def copy_to(model: Any, device: torch.device) -> Any:
 def release_memory(device: torch.device) -> None:
     """Frees the models and CUDA graphs that only a reference cycle holds, and restarts the count of peak memory."""
     gc.collect()
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.is_initialized():  # until then there is no count, and resetting it fails
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)

@@ -30,7 +30,7 @@ def step_gemms(decoder: Decoder) -> list[tuple[Layers, Epilogue]]:
 def notes(decoder: Decoder, rows: int) -> tuple[str, ...]:
     obstacles = Counter(FusedGemm(layers, epilogue, rows).obstacle for layers, epilogue in step_gemms(decoder))
     return tuple(
-        f"{count} of {obstacles.total()} GEMMs run apart from their norm, SwiGLU or residual: {obstacle.value}."
+        f"{count} of {obstacles.total()} GEMMs run apart from their norm, SwiGLU or residual: {obstacle}."
         for obstacle, count in obstacles.items()
         if obstacle
     )

@@ -1,6 +1,5 @@
 """Layers that share an input, run as one GEMM with an epilogue. The registry says which kernel does it."""
 
-import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,24 +8,14 @@ from torch import Tensor, nn
 from thinbit.arithmetic import round_up
 from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import JOINED_MULTIPLE, Epilogue, FusedRun, Fusion, Operand, Problem, Weight
+from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, JOINED_MULTIPLE, Epilogue, FusedRun, Fusion, Operand, Problem, Weight
 from thinbit.kernels.gemm.registry import Route
 from thinbit.nn import joining
 from thinbit.nn.layers import QuantLinear
 
 
-class Obstacle(enum.Enum):
-    """Why layers cannot have an epilogue."""
-
-    MIXED_SCHEMES = "q/k/v or gate/up differ in their schemes or dtypes"
-    NO_KERNEL = "their kernels take no epilogue, or the GPU is not an H100 or H200"
-    UNALIGNED = "their weights are not contiguous, or do not start on 16 bytes"
-    ODD_HALVES = "gate and up are one layer, whose halves are not multiples of 64"
-    NO_TILING = "the epilogue has no tiling for these weights at this many rows"
-
-
 class FusedGemm:
-    """It can be called unless it has an `obstacle`."""
+    """It can be called unless it has an `obstacle`, which says why the layers cannot have this epilogue."""
 
     def __init__(self, layers: Sequence[nn.Linear], epilogue: Epilogue, rows: int) -> None:
         self.weights = [_weight(layer) for layer in layers]
@@ -40,22 +29,25 @@ class FusedGemm:
         self._run(x, self.weights, y, **epilogue)
         return y
 
-    def _bind(self, layers: Sequence[nn.Linear], fusion: Fusion) -> Obstacle | None:
+    def _bind(self, layers: Sequence[nn.Linear], fusion: Fusion) -> str | None:
         first = layers[0]
         if joining.obstacle(layers, joining.Join.POINTERS):
-            return Obstacle.MIXED_SCHEMES
+            return "q/k/v or gate/up differ in their schemes or dtypes"
+        if fusion.epilogue.by_fragment and fusion.rows > FRAGMENT_ROWS:
+            return f"the batch has more than {FRAGMENT_ROWS} rows"
         like = first.like if isinstance(first, QuantLinear) else first.weight
         shape = (sum(round_up(layer.out_features, JOINED_MULTIPLE) for layer in layers), first.in_features)
         problem = Problem(_scheme(first), shape, like.dtype, like.device)
-        if not all(registry.fusing_kernel(problem, _route(layer), fusion.rows) for layer in layers):
-            return Obstacle.NO_KERNEL
+        for route in map(_route, layers):
+            if not registry.fusing_kernel(problem, route, fusion.rows):
+                return registry.why_unfused(problem, route, fusion.rows)
         tensors = [tensor for weight in self.weights for tensor in (*weight.parts, weight.bias) if tensor is not None]
         if not all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in tensors):
-            return Obstacle.UNALIGNED
+            return "their weights are not contiguous, or do not start on 16 bytes"
         if fusion.epilogue.paired and len(layers) == 1 and first.out_features % 128:
-            return Obstacle.ODD_HALVES
+            return "gate and up are one layer, whose halves are not multiples of 64"
         self._run = registry.bind_fused(problem, _route(first), fusion)
-        return None if self._run else Obstacle.NO_TILING
+        return None if self._run else "the epilogue has no tiling for these weights at this many rows"
 
 
 def _scheme(layer: nn.Linear) -> Scheme:

@@ -15,6 +15,8 @@ Shape = tuple[int, int]
 """(out_features, in_features)"""
 FLOAT16_MAX = torch.finfo(torch.float16).max
 FP8 = ("fp8", "fp8_e5m2")
+FRAGMENT_ROWS = 32
+"""The most rows that a `FragmentEpilogue` takes."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.formats.stacked import on_meta
 from thinbit.kernels.gemm.cpu import int4, int8, int8_columns
 from thinbit.kernels.gemm.kernel import FusedRun, Fusion, Kernel, Layout, Problem
@@ -71,6 +72,14 @@ def fusing_kernel(problem: Problem, route: Route, rows: int) -> Kernel | None:
     if not own.device or not able_here:
         return None
     return next((kernel for kernel in able_here if kernel.name == own.name), able_here[0])
+
+
+def why_unfused(problem: Problem, route: Route, rows: int) -> str:
+    """For a layer that has no `fusing_kernel`."""
+    on_gpu = problem.device.type == hopper.FLOAT.device
+    if refusal := hopper.FLOAT.refusal(replace(problem, scheme=Scheme(FLOAT))) if on_gpu else "needs a GPU":
+        return f"fusing them {refusal}"
+    return f"they are on {kernel_at(route, rows)}, which takes no epilogue"
 
 
 @functools.lru_cache(4096)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from thinbit.arithmetic import cdiv, round_up
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.gemm.kernel import Epilogue, Fusion, Problem
+from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, Epilogue, Fusion, Problem
 from thinbit.kernels.gemm.sm90 import tilings
 from thinbit.kernels.gemm.sm90.config import Config, SmallConfig, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU
@@ -14,7 +14,7 @@ from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 
 TABLE = Path(__file__).with_name("decode_tilings.json")
 """{"FAMILY ROWS EPILOGUE KxN": a tiling's fields, joined by commas}"""
-ROWS = (1, 8, 16, 32)
+ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
 SMS = 132
 
