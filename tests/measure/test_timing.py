@@ -66,6 +66,25 @@ def test_a_machine_that_slows_steadily_favours_no_timer():
     assert [sum(times) for times in samples.values()] == [sum(range(18)) / 3] * 3
 
 
+def test_a_benchmark_leaves_out_the_graph_capture_that_follows_each_swap_of_weights(monkeypatch):
+    state = {"now": 0.0, "installed": None, "captured": None}
+    monkeypatch.setattr(timing, "synchronize", lambda _: None)
+    monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: state["now"], monotonic=lambda: state["now"]))
+
+    @contextlib.contextmanager
+    def install(seconds):
+        state["installed"] = seconds
+        yield
+
+    def generate():
+        state["now"] += state["installed"] + (0.25 if state["captured"] != state["installed"] else 0)
+        state["captured"] = state["installed"]
+
+    setups = {"float": partial(install, 0.5), "int8": partial(install, 0.125)}
+    samples = timing.benchmark(generate, setups, torch.device("cuda"), allowed=10)
+    assert {name: set(times) for name, times in samples.items()} == {"float": {0.5}, "int8": {0.125}}
+
+
 def test_a_benchmark_out_of_time_still_samples_each_setup_three_times():
     samples = timing.benchmark(lambda: None, dict.fromkeys("ab", contextlib.nullcontext), CPU, allowed=0)
     assert [len(times) for times in samples.values()] == [3, 3]

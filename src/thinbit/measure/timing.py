@@ -91,8 +91,10 @@ def benchmark(
 ) -> dict[str, list[float]]:
     """End to end: a workload's seconds under each setup in each round, for about `allowed` seconds in all."""
 
-    def sample(setup: Setup, repeats: int) -> float:
+    def sample(setup: Setup, repeats: int, warms_up: bool) -> float:
         with setup():
+            if warms_up:  # a setup swaps weights, so the first call after it captures its CUDA graphs again
+                call()
             return seconds(partial(_call_all, [call] * repeats), device) / repeats
 
     deadline = time.monotonic() + allowed
@@ -102,7 +104,8 @@ def benchmark(
             elapsed = seconds(call, device)
             if elapsed < 1:  # the first call compiles kernels and warms allocators
                 elapsed = seconds(call, device)
-        timers[name] = partial(sample, setup, math.ceil(4 * SAMPLE_SECONDS / max(elapsed, 1e-6)))
+        repeats = math.ceil(4 * SAMPLE_SECONDS / max(elapsed, 1e-6))
+        timers[name] = partial(sample, setup, repeats, warms_up=device.type == "cuda")
     return interleave(timers, rounds=MAX_ROUNDS, deadline=deadline)
 
 

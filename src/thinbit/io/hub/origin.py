@@ -63,9 +63,8 @@ class Origin:
         return {"source": self.float_model, "carried": carried}
 
     def _unused_keys(self, folder: Path, model: Any) -> list[str]:
-        if (
-            self._manifest or "quantization_config" in self._config
-        ):  # its scales are not among the model's tensors either
+        # A quantized source's scales are not among the model's tensors either, so only listed keys count.
+        if self._manifest or "quantization_config" in self._config:
             listed = self._manifest.get("unused", ())
             return [key for key in self._shards if key in listed or names.is_mtp(key, model.config)]
         try:
