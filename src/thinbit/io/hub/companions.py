@@ -35,15 +35,13 @@ def carry(source: str, origin: Path, folder: Path, *, tokenizer: bool) -> tuple[
 
     Returns what was copied, and notes on what was not. `tokenizer` says whether its files are wanted.
     """
-    notes = []
+    notes: list[str] = []
+    left: list[str] = []
     if not Path(source).is_dir():
         try:
             left = _download(source, origin)
         except Exception:  # the hub's client has many errors, and so has the network under it
-            left, notes = (
-                [],
-                [f"The hub could not be asked for {source}'s other files, so only cached ones are carried."],
-            )
+            notes = [f"The hub could not be asked for {source}'s other files, so only cached ones are carried."]
     sizes = {name: (origin / name).stat().st_size for name in _files(origin)}
     chosen, left_here = _choose(sizes, origin)
     left = left_here if Path(source).is_dir() else left
