@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from thinbit.arithmetic import round_up
 from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, JOINED_MULTIPLE, Epilogue, FusedRun, Fusion, Operand, Problem, Weight
+from thinbit.kernels.gemm.kernel import (
+    FRAGMENT_ROWS,
+    JOINED_MULTIPLE,
+    Epilogue,
+    FusedRun,
+    Fusion,
+    Operand,
+    Problem,
+    Weight,
+)
 from thinbit.kernels.gemm.registry import Route
 from thinbit.nn import joining
 from thinbit.nn.layers import QuantLinear
