@@ -57,13 +57,13 @@ class Stopwatch:
         sources = []
         for shape, scheme in itertools.product(shapes, schemes):
             problem = problem_of(shape, scheme, self.device)
+            epilogue = self.fused_step.epilogue_of(shape) if self.fused_step else None
             for kernel in registry.meant_for(problem):
                 if not kernel.source or kernel.refusal(problem) or self.cache.find(shape, str(scheme), kernel.name):
                     continue
                 rows = rows_of_kernel(shape, grouped=kernel.grouped)
-                epilogue = self.fused_step.epilogue_of(shape) if self.fused_step else None
                 with contextlib.suppress(Exception):  # timing it will report that
-                    sources += [kernel.source(problem, rows, each) for each in (None, epilogue)]
+                    sources += [kernel.source(problem, rows, each) for each in {None, epilogue}]
         if texts := [source.text for source in sources if source]:
             from thinbit.kernels.jit.compiler import compile_ahead
 

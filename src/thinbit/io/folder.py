@@ -156,14 +156,19 @@ def has_safetensors(folder: Path) -> bool:
     return (folder / WEIGHTS).is_file() or (folder / SHARD_INDEX).is_file()
 
 
+def shard_files(folder: Path) -> set[Path]:
+    """As the folder's index names them."""
+    try:
+        return set(map(Path, read_json(folder / SHARD_INDEX)["weight_map"].values()))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ThinbitError(f"{folder / SHARD_INDEX}: is damaged. Save the model again.") from error
+
+
 def weight_files(path: Path) -> list[Path]:
     """One file, or those of a folder with one file or transformers' shards."""
     files = [path / WEIGHTS if path.is_dir() else path]
     if (path / SHARD_INDEX).is_file() and not files[0].is_file():  # an index can outlive its shards
-        try:
-            files = [path / Path(name).name for name in set(read_json(path / SHARD_INDEX)["weight_map"].values())]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ThinbitError(f"{path / SHARD_INDEX}: is damaged. Save the model again.") from error
+        files = [path / shard.name for shard in shard_files(path)]
     for file in files:
         if not file.is_file():
             raise ThinbitError(f"{path}: has no {file.name}. Give the model's whole folder.")

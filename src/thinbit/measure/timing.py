@@ -91,9 +91,9 @@ def benchmark(
 ) -> dict[str, list[float]]:
     """End to end: a workload's seconds under each setup in each round, for about `allowed` seconds in all."""
 
-    def sample(setup: Setup, repeats: int, warms_up: bool) -> float:
+    def sample(setup: Setup, repeats: int) -> float:
         with setup():
-            if warms_up:  # a setup swaps weights, so the first call after it captures its CUDA graphs again
+            if device.type == "cuda":  # a setup swaps weights, so the next call captures its CUDA graphs again
                 call()
             return seconds(partial(_call_all, [call] * repeats), device) / repeats
 
@@ -104,8 +104,7 @@ def benchmark(
             elapsed = seconds(call, device)
             if elapsed < 1:  # the first call compiles kernels and warms allocators
                 elapsed = seconds(call, device)
-        repeats = math.ceil(4 * SAMPLE_SECONDS / max(elapsed, 1e-6))
-        timers[name] = partial(sample, setup, repeats, warms_up=device.type == "cuda")
+        timers[name] = partial(sample, setup, math.ceil(4 * SAMPLE_SECONDS / max(elapsed, 1e-6)))
     return interleave(timers, rounds=MAX_ROUNDS, deadline=deadline)
 
 

@@ -26,7 +26,6 @@ class Evaluation:
     text: str | None
     """The names of the user's files and data set."""
     dtype: str
-
     scores: dict[str, float]
     notes: list[str]
 

@@ -37,7 +37,6 @@ class Job:
     text: Sequence[Path] = ()
     dataset: str | None = None
     fields: Sequence[str] = ()
-
     effort: Effort | None = None
     fold: bool = True
     format: str | None = None

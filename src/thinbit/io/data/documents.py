@@ -88,7 +88,8 @@ def document_of(record: object, fields: Sequence[str] = ()) -> Document:
     found = found if named else _known_layout(values)
     document = Document(tuple(turn for turns in found.values() for turn in turns), tuple(found))
     others = {name: _text(value).strip() for name, value in values.items() if name not in found}
-    unread = [name for name, text in others.items() if " " in text and text not in document.text]
+    read = document.text
+    unread = [name for name, text in others.items() if " " in text and text not in read]
     return replace(document, unread=tuple(unread))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, located
 from thinbit.files import as_path
 from thinbit.io.data.documents import Document, Turn, document_of
 from thinbit.io.data.records import Plain, Record, read_dataset, read_path
@@ -83,10 +83,8 @@ def _add_sample(text: Text, name: str, records: Iterable[Record], fields: Sequen
     stride, seen, size = 1, 0, 0
     for value, source, place in records:
         plain = isinstance(value, Plain)
-        try:
+        with located(f"{source}, {place}"):
             document = Document((Turn(None, str(value)),)) if plain else document_of(value, fields)
-        except ThinbitError as error:
-            raise ThinbitError(f"{source}, {place}: {error}") from error
         if not document.text.strip():
             continue
         text.records += not plain

@@ -17,7 +17,7 @@ from thinbit.compat.modules import non_persistent_buffers, own_buffers
 from thinbit.compat.transformers import attention_implementation, float32_patterns, from_config
 from thinbit.errors import ThinbitError, explained
 from thinbit.files import read_json
-from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, UNUSED, WEIGHTS, has_safetensors
+from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, UNUSED, WEIGHTS, has_safetensors, shard_files
 from thinbit.io.hub import claims, names
 from thinbit.io.hub.ties import PARTS
 from thinbit.nn.experts import STACKS, is_experts
@@ -78,8 +78,8 @@ def download(repository: str) -> Path:
     try:
         snapshot_download(repository, revision=folder.name, allow_patterns=wanted)
         if not (folder / WEIGHTS).is_file() and (folder / SHARD_INDEX).is_file():
-            shards = set(read_json(folder / SHARD_INDEX)["weight_map"].values())
-            snapshot_download(repository, revision=folder.name, allow_patterns=[*map(glob.escape, shards)])
+            shards = [glob.escape(shard.as_posix()) for shard in shard_files(folder)]
+            snapshot_download(repository, revision=folder.name, allow_patterns=shards)
     except Exception:
         if not has_safetensors(folder):
             raise

@@ -33,7 +33,7 @@ class Origin:
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
         """Of each stored float tensor, under its name in the files. Empty for a quantized model."""
-        if self._manifest or "quantization_config" in self._config:
+        if self._is_converted:
             return {}
         return {key: entry.dtype for key, entry in self._shards.entries.items() if entry.dtype in FLOAT_DTYPES}
 
@@ -64,7 +64,7 @@ class Origin:
 
     def _unused_keys(self, folder: Path, model: Any) -> list[str]:
         # A quantized source's scales are not among the model's tensors either, so only listed keys count.
-        if self._manifest or "quantization_config" in self._config:
+        if self._is_converted:
             listed = self._manifest.get("unused", ())
             return [key for key in self._shards if key in listed or names.is_mtp(key, model.config)]
         try:
@@ -72,6 +72,11 @@ class Origin:
         except ThinbitError:  # transformers cannot build it from the folder alone
             return []
         return [key for key in spare if not any(re.search(pattern, key) for pattern in names.COMPUTED)]
+
+    @property
+    def _is_converted(self) -> bool:
+        """thinbit wrote it, or another library quantized it."""
+        return bool(self._manifest) or "quantization_config" in self._config
 
     @functools.cached_property
     def _config(self) -> dict[str, Any]:

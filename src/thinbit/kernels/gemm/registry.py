@@ -76,8 +76,9 @@ def fusing_kernel(problem: Problem, route: Route, rows: int) -> Kernel | None:
 
 def why_unfused(problem: Problem, route: Route, rows: int) -> str:
     """For a layer that has no `fusing_kernel`."""
-    on_gpu = problem.device.type == hopper.FLOAT.device
-    if refusal := hopper.FLOAT.refusal(replace(problem, scheme=Scheme(FLOAT))) if on_gpu else "needs a GPU":
+    if problem.device.type != hopper.FLOAT.device:
+        return "fusing them needs a GPU"
+    if refusal := hopper.FLOAT.refusal(replace(problem, scheme=Scheme(FLOAT))):
         return f"fusing them {refusal}"
     return f"they are on {kernel_at(route, rows)}, which takes no epilogue"
 
