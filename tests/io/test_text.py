@@ -154,6 +154,12 @@ def test_a_folder_and_several_paths(file, tmp_path):
     assert found.describe(9) == "Used 9 tokens of 1 record and 2 plain text files."
 
 
+def test_one_path_needs_no_list(file):
+    path = file("a.txt", "one\ntwo")
+    assert read_text(path).for_encoder() == read_text(str(path)).for_encoder() == ["one", "two"]
+    assert read_text(None) is None
+
+
 def test_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_text, args=('{"text": "one"}\n' * 9000,)).start()

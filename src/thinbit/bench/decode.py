@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from thinbit.bench import presets
 from thinbit.bench.common import Results, copy_to, release_memory
 from thinbit.errors import ThinbitError, suggestion
-from thinbit.io.data.text import read_text
+from thinbit.io.data.text import Paths, read_text
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm.corpus import count_tokens
 from thinbit.llm.generator import Generator, told_by_notes
@@ -64,7 +64,7 @@ def run(
     schemes: Sequence[str] = presets.DECODE_SCHEMES,
     skip: Sequence[str] = (),
     kv_cache: str = "float",
-    text: Sequence[Path] = (),
+    text: Paths = (),
     dataset: str | None = None,
     fields: Sequence[str] = (),
     tokens: int | None = None,

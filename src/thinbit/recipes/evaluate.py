@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from thinbit.errors import ThinbitError
-from thinbit.io.data.text import Text, read_text
+from thinbit.io.data.text import Paths, Text, read_text
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm import corpus
 from thinbit.llm.prompts import context_length
@@ -34,7 +33,7 @@ def evaluate(
     model: str,
     *,
     reference: str | None = None,
-    text: Sequence[Path] = (),
+    text: Paths = (),
     dataset: str | None = None,
     fields: Sequence[str] = (),
     tokens: int = TOKENS,

@@ -13,6 +13,7 @@ from thinbit.files import as_path
 from thinbit.formats.schemes import parse
 from thinbit.io.checkpoint.api import save, write
 from thinbit.io.checkpoint.writers import OWN
+from thinbit.io.data.text import Paths
 from thinbit.io.folder import MANIFEST, check_output
 from thinbit.io.pipeline_source import models_of, names_pipeline
 from thinbit.io.text_model import TextModel
@@ -34,7 +35,7 @@ class Job:
     skip: Sequence[str] = ()
     device: str | None = None
     dtype: str | None = None
-    text: Sequence[Path] = ()
+    text: Paths = ()
     dataset: str | None = None
     fields: Sequence[str] = ()
     effort: Effort | None = None

@@ -18,7 +18,7 @@ from thinbit.files import as_path, check_writable, write_bytes
 from thinbit.formats.schemes import parse
 from thinbit.io.checkpoint.exporting import outline_of
 from thinbit.io.checkpoint.writers import COMPRESSED, OWN, Servable
-from thinbit.io.data.text import read_text
+from thinbit.io.data.text import as_paths, read_text
 from thinbit.io.pipeline_source import open_pipeline
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.nn.plan import ATTRIBUTE, Plan
@@ -159,7 +159,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     failure = None
     if job.report and findings:
         default_text = "its own text" if opened.causal else "a sample"
-        names = [*(path.name for path in job.text), *filter(None, [job.dataset])]
+        names = [*(path.name for path in as_paths(job.text)), *filter(None, [job.dataset])]
         evaluated = f"Evaluated on {', '.join(names) or default_text}."
         try:
             as_path(job.report).parent.mkdir(parents=True, exist_ok=True)
@@ -235,6 +235,7 @@ def _check_report(job: TuneJob, report: Path) -> None:
         raise ThinbitError(f"`report`: {report} is a folder. Name a file, such as report.html.")
     if file.resolve().is_relative_to(out):
         raise ThinbitError(f"`report`: {report} is inside `out`, which holds only the checkpoint. Put it beside it.")
-    if file.suffix.lower() not in (".html", ".htm") or file.resolve() in (as_path(each).resolve() for each in job.text):
+    inputs = [as_path(each).resolve() for each in as_paths(job.text)]
+    if file.suffix.lower() not in (".html", ".htm") or file.resolve() in inputs:
         raise ThinbitError(f"`report`: {report} must end in .html, and must not be an input. Name another file.")
     check_writable(file.parent)

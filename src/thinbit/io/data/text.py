@@ -1,6 +1,7 @@
 """An even sample of the user's text, of a size that does not grow with the files."""
 
 import itertools
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from thinbit.files import as_path
 from thinbit.io.data.documents import Document, Turn, document_of
 from thinbit.io.data.records import Plain, Record, read_dataset, read_path
 
+Paths = Path | Sequence[Path] | None
 MAX_CHARACTERS = 8_000_000
 """The most that is kept of each path or data set. Of a longer one, at least half as much is kept."""
 RECORD_OVERHEAD = 64
@@ -62,15 +64,20 @@ class Text:
         return " ".join(sentences)
 
 
-def read_text(paths: Sequence[Path] | None, dataset: str | None = None, fields: Sequence[str] = ()) -> Text | None:
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(paths or ())
+
+
+def read_text(paths: Paths, dataset: str | None = None, fields: Sequence[str] = ()) -> Text | None:
     """None if neither `paths` nor `dataset` is given. Of a data set, only the first records are read."""
-    names = [*map(str, paths or ()), *([] if dataset is None else [dataset])]
+    paths = as_paths(paths)
+    names = [*map(str, paths), *([] if dataset is None else [dataset])]
     if not names:
         if fields:
             raise ThinbitError("`fields`: names the fields of a file or a data set. Give text=... or dataset=....")
         return None
     text = Text(", ".join(names))
-    for path in paths or ():
+    for path in paths:
         _add_sample(text, str(path), read_path(as_path(path)), fields, read_all=True)
     if dataset is not None:
         _add_sample(text, dataset, read_dataset(dataset), fields, read_all=False)
