@@ -25,6 +25,7 @@ from torch import nn
 import thinbit
 from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import parse
+from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Epilogue, Fusion, Problem
 from thinbit.kernels.gemm.sm90 import bind
@@ -138,8 +139,15 @@ def decoders_of(family: str, model: tuple[int, ...]) -> tuple[Decoder, Decoder]:
 
     gate_up, down, qkv, out, *head = map(linear, gemms_of(model))
     norm = RMSNorm(weight=torch.ones(hidden, **LIKE), epsilon=1e-5)
-    attention = Attention(qkv=(qkv,), out=out, heads=heads, kv_heads=kv_heads, head_size=size, scale=size**-0.5)
-    block = Block(mixer_norm=norm, mixer=attention, ffn_norm=norm, ffn=DenseFFN(gate_up=(gate_up,), down=down))
+    attention = Attention(
+        qkv=(qkv,), out=out, heads=heads, kv_heads=kv_heads, head_size=size, rotary_size=size, scale=size**-0.5
+    )
+    block = Block(
+        mixer_norm=norm,
+        mixer=attention,
+        ffn_norm=norm,
+        ffn=DenseFFN(gate_up=(gate_up,), down=down, activation=Activation()),
+    )
     body = Decoder(
         embedding=nn.Embedding(VOCABULARY, hidden, **LIKE),
         rope=lambda _, positions: torch.rand(2, 1, positions.shape[1], size, device=CUDA),
@@ -156,7 +164,8 @@ class Timer:
         length = max(self.contexts) + 16
         request = Request(prompts=[[0]] * rows, new_tokens=length - 1, sampling=Sampling(), emit=bool)
         self.runner = Runner(decoder, CudaBackend(decoder, rows, length, fp8_cache=False), request)
-        self.runner.backend.cache.items.normal_()
+        for layer in self.runner.backend.cache.attention.values():
+            layer.items.normal_()
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self) -> dict[int, float]:

@@ -1,28 +1,35 @@
 import pytest
 import torch
 from hopper_cases import NATIVE, precision
+from prefill_cases import check_attention, check_delta_rule
 from sampling_cases import SETTINGS, assert_follows, transformers_probabilities
 from support import quantized_linear, relative
 from torch import nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import gelu, rms_norm, silu
 
 import thinbit
 from thinbit.formats.encoding import encode_activations
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.attention.decoder import DecodeAttention, Heads, layer_cache, rope_and_cache
-from thinbit.kernels.elementwise.decoder import add_norm, swiglu
+from thinbit.kernels.attention.delta_rule import Sizes
+from thinbit.kernels.elementwise.activation import Activation
+from thinbit.kernels.elementwise.decoder import activate, add_norm
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import Operand
+from thinbit.kernels.gemm.lora import Adapter
 from thinbit.kernels.gemm.sm90 import decode_tilings
 from thinbit.kernels.gemm.sm90.bind import gather_rows
 from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_layers
+from thinbit.llm.forward import Residual
+from thinbit.models.decoder import RMSNorm
+from thinbit.models.lora import Adapted
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 ON_HOPPER = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100"
 )
+SWIGLU, GEGLU = Activation(), Activation("geglu")
 FUSED = ["float", *NATIVE]
 WEIGHT_ONLY = [scheme for scheme in NATIVE if "+" not in scheme]
 
@@ -69,24 +76,29 @@ def test_fused_gemms_match_float64_on_ragged_shapes(scheme, one_row, either_gemm
         qkv, gate_up = ([linear(width, n, scheme, dtype) for n in sizes] for sizes in ((200, 37, 64), (136, 136)))
         joined = linear(width, 384, scheme, dtype)
         hidden = torch.randn(count, width, device="cuda", dtype=dtype) * torch.logspace(0, 2, count).to(x)[:, None]
-        expected = hidden + exact(out, x)
+        expected = hidden + 0.7 * exact(out, x)
 
-        normed = fused_layers.add(out, x, hidden, gains, 0.1, then=qkv)
+        result = fused_layers.add_linear(
+            out, x, Residual(hidden, RMSNorm(weight=gains, epsilon=0.1, offset=1.0), factor=0.7)
+        )
+        normed = fused_layers.operand_of(result)
         assert_close(hidden, expected, rounding)
         assert (normed.squares is not None) == (dtype == torch.bfloat16)
         factor = (expected.square().mean(1, keepdim=True) + 0.1).rsqrt()
         left = 1.0 if normed.squares is None else factor
-        assert_close(normed.values * left, expected * factor * gains, rounding)
+        assert_close(normed.values * left, expected * factor * (1.0 + gains.double()), rounding)
+        assert_close(fused_layers.finished(result), expected * factor * (1.0 + gains.double()), rounding)
 
         guarded = torch.full((count + 1, 304), torch.nan, device="cuda", dtype=dtype)
-        y = fused_layers.project(qkv, normed, guarded[:count, :301])
+        y = fused_layers.project(qkv, result, guarded[:count, :301])
         assert_close(y, torch.cat([exact(layer, normed.values, left) for layer in qkv], 1), rounding)
         assert guarded[count].isnan().all() and guarded[:, 301:].isnan().all()
         for layers in (gate_up, [joined]):
             gate, up = torch.cat([exact(layer, normed.values, left) for layer in layers], 1).chunk(2, 1)
-            y = fused_layers.gate(layers, normed)
+            y = fused_layers.gate_up(layers, SWIGLU, result)
             assert_close(y, silu(gate) * up, 3 * rounding)
-            assert torch.equal(y, fused_layers.gate(layers, normed))
+            assert torch.equal(y, fused_layers.gate_up(layers, SWIGLU, result))
+        assert_close(fused_layers.gate_up([joined], GEGLU, result), gelu(gate, approximate="tanh") * up, 3 * rounding)
 
 
 @ON_HOPPER
@@ -98,12 +110,12 @@ def test_tilings_of_llama_8b(family):
     rounding, gains = precision(family, torch.bfloat16), torch.ones(4096, **BF16)
     for rows in (1, 7, 16, 30):
         x = torch.randn(rows, 4096, **BF16)
-        assert_close(fused_layers.project([qkv], Operand(x)), exact(qkv, x), rounding)
-        (gate, up), inner = exact(gate_up, x).chunk(2, 1), fused_layers.gate([gate_up], Operand(x))
+        assert_close(fused_layers.project([qkv], x), exact(qkv, x), rounding)
+        (gate, up), inner = exact(gate_up, x).chunk(2, 1), fused_layers.gate_up([gate_up], SWIGLU, x)
         assert_close(inner, silu(gate) * up, 3 * rounding)
         for layer, operand in ((out, x), (down, inner)):
             hidden = torch.zeros_like(x)
-            fused_layers.add(layer, operand, hidden, gains, 0.0, then=[qkv])
+            fused_layers.add_linear(layer, operand, Residual(hidden, RMSNorm(weight=gains, epsilon=0.0)))
             assert_close(hidden, exact(layer, operand), rounding)
 
 
@@ -121,7 +133,7 @@ def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_s
     results = [picked.flip(0).float()]
     for size in (1.0, 2.0 ** (-3 * reach), 2.0 ** (2 * reach)):
         rows = torch.eye(296, device="cuda", dtype=dtype)[:, None] * size
-        results.append(torch.cat([fused_layers.project([layer], Operand(x)) for x in rows]).T.float() / size)
+        results.append(torch.cat([fused_layers.project([layer], x) for x in rows]).T.float() / size)
     floor = expected.abs().amax(1, keepdim=True) * 2**-20 + (2**-18 if dtype == torch.float16 else 0)
     for result in results:
         assert ((result - expected).abs() <= 2 * torch.finfo(dtype).eps * expected.abs() + floor).all()
@@ -130,74 +142,132 @@ def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_s
 @ON_HOPPER
 def test_a_row_of_nan_stays_in_its_row(either_gemm):
     layers, x = [linear(256, 128, "int4", torch.bfloat16)], torch.randn(3, 256, **BF16)
-    expected = fused_layers.gate(layers, Operand(x))
+    expected = fused_layers.gate_up(layers, SWIGLU, x)
     x[1, 9] = torch.nan
-    y = fused_layers.gate(layers, Operand(x))
+    y = fused_layers.gate_up(layers, SWIGLU, x)
     assert y[1].isnan().all() and torch.equal(y[::2], expected[::2])
 
 
+GEMMA = {"qk_norm": True, "norm_offset": 1.0}
+
+
 @pytest.mark.parametrize(
-    ("count", "kv_count", "size", "normed", "dtype", "fp8"),
+    ("count", "kv_count", "size", "dtype", "features"),
     [
-        (32, 8, 128, False, torch.bfloat16, False),
-        (8, 1, 128, True, torch.float16, False),
-        (9, 3, 64, False, torch.float16, False),
-        (24, 2, 80, True, torch.float16, False),
-        (2, 2, 16, False, torch.float16, False),
-        (14, 2, 128, True, torch.float16, True),
-        (2, 1, 96, False, torch.bfloat16, True),
+        (32, 8, 128, torch.bfloat16, {}),
+        (8, 1, 128, torch.float16, {"qk_norm": True, "rotary_size": 96}),
+        (9, 3, 64, torch.float16, {"sinks": True}),
+        (24, 2, 80, torch.float16, {"qk_norm": True, "norms_span_heads": True}),
+        (2, 2, 16, torch.float16, {"rotary_size": 0, "query_growth": (0.2, 200)}),
+        (14, 2, 128, torch.float16, {"qk_norm": True, "fp8_cache": True}),
+        (2, 1, 96, torch.bfloat16, {"fp8_cache": True}),
+        (16, 2, 256, torch.bfloat16, GEMMA | {"gated": True, "rotary_size": 64}),
+        (4, 2, 256, torch.float16, {"soft_cap": 3.0, "fp8_cache": True}),
+        (10, 2, 512, torch.float16, GEMMA | {"normed_values": True}),
     ],
 )
 @pytest.mark.parametrize("window", [None, 300])
-def test_attention_matches_float64_at_any_length(count, kv_count, size, normed, dtype, fp8, window):
-    heads = Heads(count=count, kv_count=kv_count, size=size, qk_norm=normed, dtype=dtype, fp8_cache=fp8)
-    like, length = {"device": "cuda", "dtype": dtype}, 5003
-    angles = (torch.rand(length, size // 2, device="cuda") * 6).repeat(1, 2)
-    gains = [torch.randn(size, **like) + 1 for _ in range(2 * normed)]
-    qkv = torch.randn(length, count + 2 * kv_count, size, **like) * 1.5
-    parts = list(qkv.double().split([count, kv_count, kv_count], 1))
-    for index in range(2):
-        part = rms_norm(parts[index], (size,), gains[index].double(), 0.01) if normed else parts[index]
-        turned = torch.cat((-part[..., size // 2 :], part[..., : size // 2]), -1)
-        parts[index] = part * angles.cos()[:, None] + turned * angles.sin()[:, None]
+def test_attention_matches_float64_at_any_length(count, kv_count, size, dtype, features, window):
+    features = {"rotary_size": size} | features
+    heads = Heads(count=count, kv_count=kv_count, size=size, scale=0.9 * size**-0.5, dtype=dtype, **features)
+    like, length, fp8, rotary = {"device": "cuda", "dtype": dtype}, 5003, heads.fp8_cache, heads.rotary_size
+    at, ring = torch.arange(length, device="cuda", dtype=torch.int32), window or length
+    angles = (torch.rand(length, rotary // 2, device="cuda") * 6).repeat(1, 2)
+    widths = [size * (n if heads.norms_span_heads else 1) for n in (count, kv_count)]
+    gains = [torch.randn(width, **like) + 1 - heads.norm_offset for width in widths] if heads.qk_norm else []
+    sinks = torch.randn(count, **like) + 5 if heads.sinks else None
+    projected = torch.randn(length, count * (1 + heads.gated) + 2 * kv_count, size, **like) * 1.5
 
-    for positions in ([0, 1, 16], [255, 257, 777], [5002, 129, 4096]):
-        attention = DecodeAttention(heads, 3, qkv.device)
-        cache = torch.full((2, 3, kv_count, length, size), torch.nan, **like)
+    def split(projected):
+        queries, keys, values = projected.split([count * (1 + heads.gated), kv_count, kv_count], 1)
+        return [queries[:, :: 1 + heads.gated], keys, values]
+
+    parts = split(projected.double())
+    for index, part in enumerate(parts[:2]):
+        if gains:
+            weight = gains[index].double() + heads.norm_offset
+            part = rms_norm(part.reshape(length, -1, len(weight)), weight.shape, weight, 0.01).view(part.shape)
+        turned = torch.cat((-part[..., rotary // 2 : rotary], part[..., : rotary // 2]), -1)
+        rotated = part[..., :rotary] * angles.cos()[:, None] + turned * angles.sin()[:, None]
+        parts[index] = torch.cat((rotated, part[..., rotary:]), -1)
+    parts[0] = parts[0] * (1 + heads.query_growth[0] * (at // heads.query_growth[1]).log1p())[:, None, None]
+    parts[2] = rms_norm(parts[2], (size,), None, 0.01) if heads.normed_values else parts[2]
+
+    for positions in ([0, 1, 16], [255, 299, 300], [5002, 129, 4096]):
+        attention = DecodeAttention(heads, 3, projected.device)
+        cache = torch.full((2, 3, kv_count, ring, size), torch.nan, **like)
         cache = cache.to(torch.float8_e4m3fn) if fp8 else cache
-        scales = torch.full((2, 3, kv_count, length, 1), torch.nan, device="cuda") if fp8 else None
-        cos, sin = angles[:, : size // 2].cos(), angles[:, : size // 2].sin()
-        layer = layer_cache(cache, scales, gains, torch.stack((cos, sin)), 0.01, window)
-        at = torch.arange(length, device="cuda", dtype=torch.int32)
+        scales = torch.full((2, 3, kv_count, ring, 1), torch.nan, device="cuda") if fp8 else None
+        layer = layer_cache(
+            cache, scales, gains, [angles[:, : rotary // 2].cos(), angles[:, : rotary // 2].sin()], 0.01
+        )
         for row, position in enumerate(positions):
-            rope_and_cache(heads, layer, qkv.clone().flatten(1), torch.where(at < position, row, -1).int(), at)
-        at = torch.tensor(positions, device="cuda", dtype=torch.int32)
-        new = qkv[positions].flatten(1)
-        y = attention(layer, new, at)
+            rotated = rope_and_cache(heads, layer, split(projected), torch.where(at < position, row, -1).int(), at)
+        assert relative(rotated.double(), torch.cat(parts, 1)) < torch.finfo(dtype).eps
+        new = (split(projected[positions]), at[positions], sinks)
+        y = attention(layer, *new)
         torch.cuda.synchronize()
-        assert torch.equal(y, attention(layer, new, at))
+        assert torch.equal(y, attention(layer, *new))
 
         stored = cache.double() * (scales if fp8 else 1)
         for row, position in enumerate(positions):
-            seen = torch.stack(parts[1:])[:, : position + 1].transpose(1, 2)
-            assert relative(stored[:, row, :, : position + 1], seen) < (0.04 if fp8 else torch.finfo(dtype).eps)
-            assert relative(stored[:, row, :, position], seen[:, :, -1]) < (0.04 if fp8 else torch.finfo(dtype).eps)
+            visible = at[: position + 1][-ring:]
+            seen, found = torch.stack(parts[1:])[:, visible].transpose(1, 2), stored[:, row][:, :, visible % ring]
+            assert relative(found, seen) < (0.04 if fp8 else torch.finfo(dtype).eps)
+            assert relative(found[:, :, -1], seen[:, :, -1]) < (0.04 if fp8 else torch.finfo(dtype).eps)
             assert stored[:, row, :, position + 1 :].isnan().all()
-            seen[:, :, :-1] = stored[:, row, :, :position]
-            keys, values = seen[:, :, -(window or length) :]
-            weights = (parts[0][position].view(kv_count, -1, size) @ keys.mT / size**0.5).softmax(-1)
-            expected = (weights @ values).view(count, size)
+            seen[:, :, :-1] = found[:, :, :-1]
+            scores = (parts[0][position].view(kv_count, -1, size) @ seen[0].mT * heads.scale).flatten(0, 1)
+            weights = ((scores / heads.soft_cap).tanh() * heads.soft_cap if heads.soft_cap else scores).exp()
+            weights /= weights.sum(1, keepdim=True) + (sinks.double().exp()[:, None] if heads.sinks else 0)
+            expected = (weights.view(kv_count, -1, len(visible)) @ seen[1]).view(count, size)
+            expected *= projected[position, 1 : 2 * count : 2].double().sigmoid() if heads.gated else 1
             assert_close(y[row].view(count, size), expected, torch.finfo(torch.bfloat16 if fp8 else dtype).eps)
 
 
+@pytest.mark.parametrize(
+    ("size", "features"),
+    [(64, {"sinks": True, "window": 128}), (256, {"soft_cap": 2.0}), (512, {"window": 77}), (256, {"window": 77})],
+)
+def test_prefill_attention_matches_float64(size, features):
+    check_attention(size, [3, 700, 0, 129], 0, "cuda", **features)
+    check_attention(size, [300], 77, "cuda", **features)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((16, 32, 128, 128, 4), torch.bfloat16), ((1, 3, 16, 32, 2), torch.float16)], ids=str
+)
+def test_the_delta_rule_matches_its_definition_in_chunks_and_in_steps(sizes, dtype):
+    check_delta_rule(Sizes(*sizes), "cuda", dtype, steps=6)
+
+
 @pytest.mark.parametrize("columns", [8, 1096, 32768])
-def test_norm_and_swiglu_match_float64(columns):
-    (hidden, y), gains = torch.randn(2, 5, columns, **BF16), torch.randn(columns, **BF16)
-    total = hidden.double() + y
-    assert_close(add_norm(hidden, y, gains, 0.5), rms_norm(total, (columns,), gains.double(), 0.5), 2**-8)
+def test_norms_and_activations_match_float64(columns):
+    (hidden, y), (gains, post_gains) = torch.randn(2, 5, columns, **BF16), torch.randn(2, columns, **BF16)
+    total, norm = hidden.double() + y, RMSNorm(weight=gains, epsilon=0.5)
+    assert_close(add_norm(hidden, y, norm), rms_norm(total, (columns,), gains.double(), 0.5), 2**-8)
     assert torch.equal(hidden, total.bfloat16())
+    total = (hidden + 0.3 * rms_norm(y.double(), (columns,), post_gains.double() + 1, 0.1)) * 0.75
+    post_norm = RMSNorm(weight=post_gains, epsilon=0.1, offset=1.0)
+    assert add_norm(hidden, y, None, post_norm, 0.3, torch.full((1,), 0.75, **BF16)) is hidden
+    assert_close(hidden, total, 2**-8)
     gate, up = (torch.randn(5, 2 * columns, **BF16) * 40).chunk(2, 1)
-    assert_close(swiglu(gate, up), silu(gate.double()) * up, 2**-8)
+    assert_close(activate(SWIGLU, gate, up), silu(gate.double()) * up, 2**-8)
+    assert_close(activate(GEGLU, gate, y), gelu(gate.double(), approximate="tanh") * y, 2**-8)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float32), (5, torch.bfloat16), (40, torch.float32)], ids=str)
+def test_adapters_add_to_their_own_columns(rows, dtype):
+    bases, x = [linear(1096, n, "int8", torch.bfloat16) for n in (200, 37, 64)], torch.randn(rows, 1096, **BF16)
+    layers, expected = [], []
+    for base, ranks in zip(bases, ([3, 16], [], [70]), strict=True):
+        pairs = [
+            [torch.randn(size, device="cuda", dtype=dtype) / 9 for size in ((r, 1096), (base.out_features, r))]
+            for r in ranks
+        ]
+        layers.append(Adapted(base, tuple(Adapter(a, b, 0.5) for a, b in pairs)) if pairs else base)
+        expected.append(exact(base, x) + sum(0.5 * x.double() @ a.double().T @ b.double().T for a, b in pairs))
+    assert_close(fused_layers.project(layers, x), torch.cat(expected, 1), 2**-7)
 
 
 def draw(logits, rounds=1, **settings):

@@ -53,17 +53,21 @@ def assert_compiles(source, architecture="sm_90a"):
     assert not re.search("serialized|warning|ignored", report), source.text + report
 
 
-def run_decoding():
-    """Without graphs, which cannot be captured while every tensor has an allocation of its own.
+def _without_graphs_or_cublas():
+    """A graph cannot be captured while every tensor has an allocation of its own.
 
-    And without cuBLAS: racecheck faults on Hopper products that its filter leaves out, even if it checks no kernel.
+    And racecheck faults on Hopper GEMMs that its filter leaves out, even if it checks no kernel.
     """
-    from families import build, random_prompts
-
     from thinbit.llm import backend
 
     backend.Backend.replay = lambda self, graph, call: call()
     torch.nn.functional.linear = lambda x, weight, bias=None: (x[..., None, :] * weight).sum(-1)
+
+
+def run_decoding():
+    from families import build, random_prompts
+
+    _without_graphs_or_cublas()
     for scheme, lengths, kv_cache in (
         ("int4", (300,), "float"),
         ("fp8+fp8", (3, 40), "fp8"),
@@ -73,6 +77,26 @@ def run_decoding():
         thinbit.quantize(model, scheme)
         generator = thinbit.Generator(model, kv_cache=kv_cache)
         generator.generate(random_prompts(*lengths), 2, temperature=1.0, top_k=9, top_p=0.9)
+
+
+def run_families():
+    """Only decoding steps, since Triton's prefill kernels are such GEMMs too."""
+    from families import build
+
+    from thinbit.llm.runner import Runner
+
+    def from_zeros(self, prompts):
+        cache = self.backend.cache
+        for layer in (*cache.attention.values(), *cache.delta.values()):
+            [tensor.zero_() for tensor in layer if tensor is not None]
+        self.backend.sample(self.step)
+
+    _without_graphs_or_cublas()
+    Runner._prefill = from_zeros
+    for family, scheme, rows in (("qwen3_5_moe", "int4:g32", 2), ("gpt_oss", "mxfp4", 1), ("gemma4_moe", "fp8", 1)):
+        model = build(family, hidden_size=1152).to("cuda", torch.bfloat16)
+        thinbit.quantize(model, scheme)
+        thinbit.Generator(model).generate([[1] * 20] * rows, 2)
 
 
 def run_small():

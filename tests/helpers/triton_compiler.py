@@ -137,3 +137,21 @@ def training(capability):
         inputs = (empty(2 * length, 1792), *[hidden[:length, :64]] * 2, Heads(20, 4, length, 0.125))
         attention.attention(*inputs, narrow, norm_weight)
         attention.attention_backward(*inputs, narrow, norm_weight, narrow)
+
+
+def prefill(capability):
+    from thinbit.kernels.attention import delta_rule, delta_rule_chunked, prefill
+    from thinbit.kernels.gemm.triton import grouped
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    Launcher.__call__ = lambda *arguments: compile_instead(capability, *arguments)
+    indices, floats = empty(2, dtype=torch.int32), empty(2, dtype=torch.float32)
+    for size, sinks, cap in ((64, empty(8), 0.0), (256, None, 50.0), (512, None, 0.0)):
+        prefill.attend(*[empty(99, 8, size)] * 3, indices, 128, sinks, scale=0.1, soft_cap=cap)
+    layer = delta_rule.Layer(empty(1), floats, empty(8192), *[empty(32)] * 3, 1e-6)
+    delta_rule_chunked.prefill(delta_rule.Sizes(16, 32, 128, 128, 4), layer, empty(99, 12352), *[indices] * 3)
+    grouped.sorted_rows = lambda *_: (indices, indices)
+    for rows, weights in ((8, empty(32, 1536, 2048)), (4096, empty(32, 2048, 2880).mT)):
+        grouped.gemm(empty(rows, 2048), weights, empty(rows))

@@ -98,3 +98,18 @@ def training():
     cases.check_attention(attention, 1, 200, 2, 1, torch.bfloat16, "cpu")
     cases.check_attention(attention, 2, 3, 2, 2, torch.float16, "cpu", angles_by_row=True)
     print("checked")
+
+
+def prefill():
+    import prefill_cases as cases
+
+    from thinbit.kernels.attention.delta_rule import Sizes
+
+    torch.manual_seed(0)
+    np.seterr(all="ignore")
+    cases.check_attention(48, [3, 0, 140], 0, "cpu", window=70, sinks=True)
+    cases.check_attention(256, [70], 50, "cpu", soft_cap=2.0, dtype=torch.float16)
+    cases.check_attention(512, [40], 9, "cpu", window=9)
+    cases.check_delta_rule(Sizes(1, 3, 32, 64, 4), "cpu")
+    cases.check_delta_rule(Sizes(2, 2, 16, 16, 3), "cpu", torch.float16)
+    print("checked")

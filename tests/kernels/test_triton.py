@@ -31,3 +31,14 @@ def test_training_kernels_compile_and_do_not_spill_on_the_h100(capability):
     quantize = {"quantize_per_tensor", "find_amax", "quantize_per_row", "quantize_mx"}
     attention = {"attend", "query_gradient", "key_gradient"} if capability == 90 else set()
     assert compiled == quantize | attention | {"add_rms_norm", "rms_norm_gradients", "rope_heads", "cross_entropy_rows"}
+
+
+def test_prefill_kernels_match_float64_in_the_interpreter():
+    code = "from triton_interpreter import prefill; prefill()"
+    assert python(code, env=os.environ | {"TRITON_INTERPRET": "1"}).split() == ["checked"]
+
+
+@pytest.mark.parametrize("capability", some([90, 89], 2))
+def test_prefill_kernels_compile_and_do_not_spill_on_the_h100(capability):
+    compiled = set(python(f"from triton_compiler import prefill; prefill({capability})").split())
+    assert compiled == {"_attend", "_prepare", "_scan", "_finish", "_grouped"}

@@ -1,5 +1,6 @@
 import copy
 import math
+import re
 import threading
 
 import pytest
@@ -96,11 +97,9 @@ def test_a_seed_repeats_and_nothing_global_changes(kind):
     [
         (lambda model: model.model.layers[1].mlp.register_forward_hook(lambda *a: -a[2]), "layers.1.mlp has a hook"),
         (lambda model: setattr(model.model.norm, "forward", torch.tanh), "model.norm has its forward replaced"),
-        (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()), "layers.0 is not as"),
+        (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()), "act_fn is a .*Tanh"),
         (lambda model: setattr(model.model.layers[0], "mlp", torch.nn.Linear(128, 128)), "modules are not those"),
-        (lambda model: setattr(model.model.layers[1].self_attn, "scaling", 0.01), "layers.1 is not as"),
-        (lambda model: setattr(model.model.layers[1].input_layernorm, "variance_epsilon", 9.0), "layers.1 is not as"),
-        (lambda model: setattr(model.model.layers[0].self_attn, "v_proj", torch.nn.Linear(128, 128)), "is not as"),
+        (lambda model: setattr(model.model.layers[0].self_attn, "v_proj", torch.nn.Linear(128, 128)), "are not those"),
     ],
 )
 def test_a_changed_model_goes_through_transformers_and_says_why(change, reason):
@@ -113,7 +112,15 @@ def test_a_changed_model_goes_through_transformers_and_says_why(change, reason):
     change(model)
     with pytest.warns(UserWarning, match=reason):
         assert generator.generate(prompt, 8) == likeliest(model, prompt, 8) != before
-    assert generator.loop == "transformers" and reason in generator.notes[0]
+    assert generator.loop == "transformers" and re.search(reason, generator.notes[0])
+
+
+def test_a_blocks_own_scale_and_epsilon_are_followed():
+    model, (prompt,) = build("qwen3"), random_prompts(6)
+    generator = Generator(model)
+    before = generator.generate(prompt, 8)
+    model.model.layers[1].self_attn.scaling, model.model.layers[0].input_layernorm.variance_epsilon = 0.01, 9.0
+    assert generator.generate(prompt, 8) == likeliest(model, prompt, 8) != before and generator.loop == "Llama"
 
 
 def test_a_patched_class_goes_through_transformers(monkeypatch):
@@ -157,19 +164,22 @@ def test_a_copy_generates_too():
 
 
 def test_other_architectures_and_features_are_named():
-    factors = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
     for model, reason in (
-        (tiny("gemma"), "GemmaForCausalLM is not one of"),
-        (build("llama2", hidden_act="gelu"), "activation is gelu"),
-        (
-            build("llama2", rope_parameters=factors | {"factor": 1.0, "original_max_position_embeddings": 64}),
-            "longrope",
-        ),
+        (tiny("gemma"), "no reader for GemmaForCausalLM"),
+        (build("llama2", hidden_act="gelu"), "activation is GELU"),
     ):
         with pytest.warns(UserWarning, match=reason):
             assert Generator(model).generate([5, 6, 7], 4, stop_tokens=()) == likeliest(model, [5, 6, 7], 4)
         with pytest.raises(ThinbitError, match=f"kv_cache: .*{reason}"):
             Generator(model, kv_cache="fp8")
+
+
+@pytest.mark.parametrize(("length", "loop"), [(5, "Llama"), (12, "transformers"), (17, "Llama")])
+def test_longrope_leaves_the_loop_only_while_a_sequence_crosses_its_switch(length, loop):
+    model, (prompt,) = build("phi3", original_max_position_embeddings=16), random_prompts(length)
+    generator = Generator(model)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=9, do_sample=False)[0].tolist()
+    assert generator.generate(prompt, 9) == expected and generator.loop == loop
 
 
 def test_it_follows_the_model_through_quantizing():

@@ -1,5 +1,7 @@
 """The forward pass and the runner, on the torch backend, against transformers."""
 
+import itertools
+
 import pytest
 import torch
 import transformers
@@ -10,6 +12,8 @@ from support import relative
 
 import thinbit
 from thinbit.llm.batch import PADDING, Span, chunks, pack
+from thinbit.llm.forward import finish_logits
+from thinbit.llm.kv_cache import KVCache, cache_bytes
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, Sampling
 from thinbit.llm.torch_backend import TorchBackend
@@ -22,7 +26,9 @@ def runner_for(model, prompts, new_tokens, emit=None, *, fp8_cache=False):
     decoder = read_decoder(model)
     request = Request(prompts=prompts, new_tokens=new_tokens, sampling=Sampling(), emit=emit)
     backend = TorchBackend(decoder, len(prompts), request.length, fp8_cache=fp8_cache)
-    backend.cache.items.view(torch.uint8).fill_(255)  # NaN, as uninitialized memory may be
+    for tensor in itertools.chain(*backend.cache.attention.values(), *backend.cache.delta.values()):
+        if tensor is not None:
+            tensor.view(torch.uint8).fill_(255)  # NaN, as uninitialized memory may be
     return Runner(decoder, backend, request)
 
 
@@ -48,7 +54,7 @@ def stepped(model, sequences, steps, *, fp8_cache=False):
 def test_every_step_of_every_row_gives_transformers_logits(family, scheme, fused, lengths, monkeypatch):
     """Six layers, since some families change their attention in every fourth or sixth."""
     monkeypatch.setattr(TorchBackend, "chunk_tokens", 16)
-    model, sequences = build(family, num_hidden_layers=2 if fused else 6), random_prompts(*lengths)
+    model, sequences = build(family, **{} if fused else {"num_hidden_layers": 6}), random_prompts(*lengths)
     if fused:
         thinbit.fuse(model)
     thinbit.quantize(model, scheme)
@@ -56,7 +62,7 @@ def test_every_step_of_every_row_gives_transformers_logits(family, scheme, fused
     torch.testing.assert_close(stepped(model, sequences, 12), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama3", "mistral", "qwen3"])
+@pytest.mark.parametrize("family", ["llama3", "mistral", "qwen3_5_moe", "gemma4_small"])
 @torch.inference_mode()
 def test_forward_takes_any_number_of_tokens_from_any_slots(family):
     model, sequences = build(family), random_prompts(20, 20, 20)
@@ -65,6 +71,7 @@ def test_forward_takes_any_number_of_tokens_from_any_slots(family):
     for batch in ([(2, 0, 5), (0, 0, 11)], [(0, 11, 12), (1, 0, 9), (2, 5, 20)], [(1, 9, 10)], [(0, 12, 16)]):
         spans = [Span(slot, start, sequences[slot][start:end]) for slot, start, end in batch]
         logits = model.lm_head(runner.forward(*pack(spans, CPU)))
+        finish_logits(runner.decoder, logits)
         wanted = torch.cat([expected[slot][start:end] for slot, start, end in batch])
         torch.testing.assert_close(logits, wanted, rtol=1e-4, atol=1e-4)
 
@@ -135,3 +142,19 @@ def test_smollm2_with_its_real_weights():
     expected = torch.stack([own_logits(model, ids, 6) for ids in sequences])
     torch.testing.assert_close(stepped(model, sequences, 5), expected, rtol=1e-3, atol=1e-3)
     assert "Paris" in thinbit.Generator(model, tokenizer).chat("What is the capital of France?", 12)
+
+
+def test_a_sliding_layer_keeps_only_its_window():
+    decoder = read_decoder(build("gemma4_small"))
+    lengths = {index: layer.length for index, layer in KVCache(decoder, 3, 500, fp8=False).attention.items()}
+    assert lengths == {0: 7, 1: 500} and cache_bytes(decoder, 3, 500, fp8=False) == 2 * 3 * 2 * (7 * 32 + 500 * 64) * 4
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "mixtral", "granite_moe", "gemma4_moe", "gpt_oss"])
+def test_the_models_route_unevenly(family):
+    model, chosen = build(family), []
+    experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
+    experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1]))
+    model(torch.randint(320, (1, 40)))
+    counts = chosen[0].flatten().bincount()
+    assert len(chosen[0].unique(dim=0)) > 5 and counts.max() > 1.3 * counts.float().mean()

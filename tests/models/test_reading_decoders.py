@@ -1,37 +1,89 @@
 import pytest
 import torch
 import transformers as hf
-from families import FAMILIES, build
+from families import FAMILIES, LLAMAS, SIZES, build, config_of
 
 import thinbit
 from thinbit.models.decoder import UnsupportedError
-from thinbit.models.families import is_block, is_language_model
-from thinbit.models.reading import read_block, read_decoder
+from thinbit.models.families import FAMILIES as READERS
+from thinbit.models.families import trains_fused
+from thinbit.models.reading import _unknown_fields, read_block, read_decoder
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_description_holds_every_parameter_of_the_model(family):
     model = build(family)
     decoder = read_decoder(model)
-    layers = [decoder.embedding, decoder.head, *(layer for block in decoder.blocks for layer in block.linears())]
-    norms = [decoder.norm, *(norm for block in decoder.blocks for norm in block.norms())]
-    held = {tensor for layer in layers for tensor in layer.parameters()} | {norm.weight for norm in norms}
-    assert held == set(model.parameters())
-    assert is_language_model(model) and list(filter(is_block, model.modules())) == list(model.model.layers)
+    held = set()
+    for value in (value for part in decoder.parts for name, value in vars(part).items() if name != "module"):
+        for each in value if isinstance(value, tuple) else [value]:
+            tensors = each.parameters() if isinstance(each, torch.nn.Module) else [each]
+            held |= {tensor.data_ptr() for tensor in tensors if isinstance(tensor, torch.Tensor)}
+    stored = model.state_dict().values()
+    assert held == {tensor.data_ptr() for tensor in stored}
+    assert (
+        trains_fused(model, "ForCausalLM") == trains_fused(model.model.layers[0], "DecoderLayer") == (family in LLAMAS)
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_readers_know_every_field_of_their_configs(family):
+    """A field that transformers adds needs a look at what it does."""
+    config = config_of(family)
+    assert _unknown_fields(type(config), READERS[type(config).__module__.split(".")[2]]) == []
+
+
+def test_a_field_that_the_reader_does_not_know_is_refused_once_it_is_set():
+    class LaterConfig(hf.LlamaConfig):
+        value_residual: float = 0.0
+
+    assert read_decoder(hf.LlamaForCausalLM(LaterConfig(**SIZES, note_of_the_author="not read by transformers")))
+    with pytest.raises(UnsupportedError, match=r"its config sets value_residual to 0\.5"):
+        read_decoder(hf.LlamaForCausalLM(LaterConfig(**SIZES, value_residual=0.5)))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
+        ("gemma4_unified", {"use_bidirectional_attention": "all"}, "not causal"),
+        ("gemma2", {"hidden_activation": "relu"}, "its activation is ReLU|is a .*ReLU"),
+        ("granite_moe", {"hidden_act": "gelu"}, "its activation is GELUActivation"),
+        ("qwen3_5", {"hidden_act": "gelu_pytorch_tanh"}, "not those"),
+        ("qwen3", {"layer_types": ["chunked_attention", "full_attention"]}, "chunked_attention"),
+        (
+            "gemma4_unified",
+            {"per_layer_config": {1: {"use_cache": False}}},
+            "use_cache for single layers",
+        ),
+    ],
+)
+def test_settings_that_a_description_cannot_hold_are_refused(family, settings, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        read_decoder(build(family, **settings))
+
+
+def test_longrope_is_refused_only_across_its_switch():
+    model = build("phi3")
+    assert read_decoder(model, range(1, 2049)) and read_decoder(model, range(2049, 4000))
+    with pytest.raises(UnsupportedError, match="more than 2048 tokens"):
+        read_decoder(model, range(2048, 2050))
 
 
 def test_windows_come_from_where_each_family_keeps_them():
     for family, windows in (("mistral", [7, 7]), ("qwen2", [None, 9]), ("llama2", [None, None])):
         layers = build(family).model.layers
         assert [read_block(layer, backward=False).mixer.window for layer in layers] == windows
-    assert read_decoder(build("llama2", sliding_window=5)).attention.window is None
+    assert read_decoder(build("llama2", sliding_window=5)).attentions[0].window is None
 
 
 def test_fused_siblings_are_one_layer():
     model = build("qwen3")
     thinbit.fuse(model)
     block = read_block(model.model.layers[0], backward=False)
-    assert [layer.out_features for layer in block.linears()] == [(4 + 2 + 2) * 64, 128, 2 * 192, 128]
+    assert [
+        layer.out_features for layer in (*block.mixer.qkv, block.mixer.out, *block.ffn.gate_up, block.ffn.down)
+    ] == [(4 + 2 + 2) * 64, 128, 2 * 192, 128]
 
 
 def test_a_block_refuses_hooks_inside_it_and_backward_hooks_when_asked():
@@ -47,7 +99,7 @@ def test_a_block_refuses_other_modules_and_other_families():
     first, second = build("llama2").model.layers
     first.mlp.act_fn = torch.nn.Tanh()
     del second.mlp.up_proj
-    for layer, reason in ((first, "act_fn is a .*Tanh"), (second, "not those"), (second.mlp, "LlamaMLP is not one of")):
+    for layer, reason in ((first, "act_fn is a .*Tanh"), (second, "not those"), (second.mlp, "no reader for LlamaMLP")):
         with pytest.raises(UnsupportedError, match=reason):
             read_block(layer, backward=False)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
-from families import FAMILIES, build
+from families import LLAMAS, build
 from pipelines import draw, other, pixart
 from support import mlp, relative
 from torch import nn
@@ -29,7 +29,7 @@ def tokens(*shape):
     return torch.randint(320, shape or (2, 19))
 
 
-CASES = [*(("smollm2", recipe) for recipe in RECIPES), *((family, "fp8:row") for family in FAMILIES)]
+CASES = [*(("smollm2", recipe) for recipe in RECIPES), *((family, "fp8:row") for family in LLAMAS)]
 
 
 @pytest.mark.parametrize(("family", "recipe"), dict.fromkeys(CASES))

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from thinbit.bench import presets
 from thinbit.bench.common import Results, copy_to, release_memory
 from thinbit.errors import ThinbitError, suggestion
+from thinbit.formats.schemes import Scheme
+from thinbit.formats.stacked import on_meta
 from thinbit.io.data.text import Paths, read_text
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm.corpus import count_tokens
@@ -25,6 +27,7 @@ from thinbit.llm.score import score
 from thinbit.measure.device import synchronize
 from thinbit.models import presets as architectures
 from thinbit.models.decoder import UnsupportedError
+from thinbit.models.random_weights import DeferredWeights
 from thinbit.models.reading import read_decoder
 from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fuse, fusing, sibling_sites
@@ -45,7 +48,7 @@ class Measurement:
     tokens_per_second: float
     """New tokens of every row, over the wall clock around `generate`."""
     gigabytes_per_second: float | None
-    """The weights that a step reads. None for a mixture of experts, where the tokens decide that."""
+    """The weights that a step reads. None for a batch on a mixture of experts, where the tokens decide that."""
     first_token_seconds: float
     cold_first_token_seconds: float
     """From building the Generator, so with whatever it compiles and captures."""
@@ -86,9 +89,12 @@ def run(
         raise ThinbitError(f"`text`: {model} gets random weights, whose perplexity means nothing. Give a real model.")
 
     outline = architectures.instantiate(config, dtype, META) if original is None else copy_to(original, META)
-    check_fits(f"{model}: in float it", model_bytes(outline), device, "Every scheme starts from that float model.")
+    if original is not None:
+        check_fits(f"{model}: in float it", model_bytes(outline), device, "Every scheme starts from that float model.")
     fuse(outline)
-    find_sites(outline, skip)  # refuses a wrong name
+    needed = {name: _bytes_in(scheme, outline, skip) for name, scheme in parsed.items()}  # refuses a wrong name in skip
+    smallest = min(needed, key=needed.__getitem__)
+    check_fits(f"{model}: in {smallest} it", needed[smallest], device, "Give a smaller model, or a narrower scheme.")
     if kv_cache == "fp8":
         try:
             read_decoder(outline)
@@ -105,6 +111,7 @@ def run(
     }
 
     def fill(row: dict[str, Any], scheme: str) -> None:
+        check_fits("the model", needed[scheme], device, "Give a narrower scheme.")
         if original is None:
             converted = random_model(config, scheme, dtype, device, skip)
         else:
@@ -149,19 +156,29 @@ def random_model(
     """`architecture` is a built-in name or a config. Drop the last model first, or it counts in the peak memory."""
     config = architectures.find_config(architecture) if isinstance(architecture, str) else architecture
     release_memory(device)
-    return convert(architectures.instantiate(config, dtype, device), scheme, skip)
+    weights = DeferredWeights(config, device)
+    with weights.deferring():
+        model = architectures.instantiate(config, dtype, device)
+    return convert(model, scheme, skip, weights.draw)
 
 
-def convert(model: Any, scheme: str, skip: Sequence[str] = ()) -> Any:
-    """Fuses and quantizes in place, head included. Unlike `quantize`, it keeps no copy to undo a failure."""
+def convert(
+    model: Any, scheme: str, skip: Sequence[str] = (), draw: Callable[[Iterable[nn.Parameter]], None] = lambda _: None
+) -> Any:
+    """Fuses and quantizes in place, head included. Unlike `quantize`, it keeps no copy to undo a failure.
+
+    `draw` gives parameters their values just before those are needed.
+    """
     chosen = presets.scheme_of(scheme)
     notes = _fuse(model)
     sites = [] if chosen.is_float else find_sites(model, skip)
     for site in sites:
         if site.reason is None:
+            draw(site.owner.parameters())
             site.check_values()
             with Transaction(spill=False) as transaction:
                 transaction.install(site, store(site, chosen, (), partial(plain, search=False)))
+    draw(model.parameters())
     left = Counter(site.reason for site in sites if site.reason not in (None, Reason.LONE_TABLE))
     notes += tuple(f"{_layers(count)} in float: {reason}." for reason, count in left.items())
     setattr(model, ATTRIBUTE, replace(Plan.of(model), notes=notes))
@@ -181,7 +198,7 @@ def measure(model: Any, workload: Workload) -> Measurement:
         warm_up, *runs = (_time(generator, prompts, workload.new_tokens, device) for _ in range(1 + RUNS))
     first_token, whole = map(statistics.median, zip(*runs, strict=True))
     steps_per_second = workload.new_tokens / whole
-    read, plan = step_bytes(model), Plan.of(model)
+    read, plan = step_bytes(model, workload.batch), Plan.of(model)
     slow = Counter(layer.reason for layer in plan if layer.reason and layer.kernels)
     return Measurement(
         tokens_per_second=workload.batch * steps_per_second,
@@ -196,12 +213,24 @@ def measure(model: Any, workload: Workload) -> Measurement:
     )
 
 
-def step_bytes(model: Any) -> int | None:
-    """A step looks up only a row of an embedding, unless the head shares it."""
-    if getattr(model.config.get_text_config(), "num_experts_per_tok", None):
-        return None
-    tables = sum(site.nbytes for site in find_sites(model) if isinstance(site.owner, nn.Embedding))
-    return int(sum(parameter.nbytes for parameter in model.parameters()) - tables)
+def step_bytes(model: Any, batch: int = 1) -> int | None:
+    """A step looks up only a row of an embedding, unless the head shares it, and reads only the chosen experts."""
+    config, sites = model.config.get_text_config(), find_sites(model)
+    unread = sum(site.nbytes for site in sites if isinstance(site.owner, nn.Embedding))
+    top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    if experts := [site for site in sites if site.stacks]:
+        if batch > 1 or not top_k:
+            return None
+        unread += sum(site.nbytes - site.nbytes * top_k // site.shape[0] for site in experts)
+    text = (model.get_decoder(), model.get_output_embeddings()) if config is not model.config else (model,)
+    return int(sum(parameter.nbytes for parameter in nn.ModuleList(text).parameters()) - unread)
+
+
+def _bytes_in(scheme: Scheme, outline: Any, skip: Sequence[str]) -> int:
+    sites = [site for site in find_sites(outline, skip) if site.reason is None and not scheme.is_float]
+    weights = [on_meta(scheme.weights, each.shape, outline.dtype) for site in sites for each in site.weights]
+    stored = sum(part.nbytes for weight in weights for part in weight.parts.values())
+    return model_bytes(outline) - sum(site.nbytes for site in sites) + stored
 
 
 def _fuse(model: nn.Module) -> tuple[str, ...]:

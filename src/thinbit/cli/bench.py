@@ -104,7 +104,7 @@ def decode(
 ) -> None:
     """Speed and memory of a language model in each scheme. With real weights and --text, also perplexity and KL.
 
-    For random weights, MODEL is llama-3.1-8b, llama-2-7b or a config.json.
+    For random weights, MODEL is a config.json, or a built-in name such as llama-3.1-8b or qwen3-30b-a3b.
 
     Example: thinbit bench decode llama-3.1-8b --scheme bf16 --scheme int4wo-64
     """

@@ -17,7 +17,14 @@ FUSED_ATTENTION_OPS = (
 
 
 def causal_flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, max_queries: int, max_keys: int, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Tensor | None,
+    max_queries: int,
+    max_keys: int,
+    window: int | None,
+    scale: float,
 ) -> Tensor:
     """torch's public function takes neither packed sequences nor a sliding window.
 
@@ -26,7 +33,7 @@ def causal_flash_attention(
     limits = {} if window is None else {"window_size_left": min(window, 2**31) - 1, "window_size_right": 0}
     dropout, causal, debug_mask = 0.0, True, False
     result: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, bounds, bounds, max_queries, max_keys, dropout, causal, debug_mask, **limits
+        q, k, v, bounds, bounds, max_queries, max_keys, dropout, causal, debug_mask, scale=scale, **limits
     )[0]
     return result
 

@@ -33,9 +33,9 @@ def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
     return [*(always or ()), *(in_float16 or ())]
 
 
-def has_static_step(model: Any) -> bool:
-    """Whether its class says that a step decides nothing in Python, and can compute only the last logits."""
-    return bool(model._can_compile_fullgraph and model._supports_logits_to_keep())
+def declares_static_step(model: Any) -> bool:
+    """Whether its class says that it takes a static cache, and that a step decides nothing in Python."""
+    return bool(model._can_compile_fullgraph)
 
 
 def own_settings(model: Any) -> set[str]:
@@ -64,8 +64,12 @@ def apply_gate(experts: Any, hidden: Tensor) -> Any:
     return experts._apply_gate(hidden)
 
 
+def has_output_norm(experts: Any) -> bool:
+    return bool(getattr(experts, "has_post_expert_norm", False))
+
+
 def apply_output_norm(experts: Any, y: Tensor, ids: Tensor) -> Any:
-    return experts._apply_post_expert_norm(y, ids) if getattr(experts, "has_post_expert_norm", False) else y
+    return experts._apply_post_expert_norm(y, ids) if has_output_norm(experts) else y
 
 
 def experts_implementation(experts: Any) -> str:

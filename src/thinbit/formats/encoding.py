@@ -24,7 +24,7 @@ from thinbit.formats.packing import pack
 from thinbit.formats.schemes import Spec, for_activations, parse
 from thinbit.formats.search import search_scales
 from thinbit.formats.sparsity import prune
-from thinbit.formats.stacked import Stacked
+from thinbit.formats.stacked import Stacked, separable
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -47,6 +47,8 @@ def encode_weight(weight: Tensor, spec: Spec, *, search: bool = False, shareable
     `search` tries several scales for each group. MX always does, as it has only two. For `shareable`, see
     `scales.from_range`.
     """
+    if weight.dim() == 3 and weight.is_cuda and separable(spec, weight.shape[1]):  # small experts would wait for Python
+        return Stacked.cut(len(weight), encode_weight(weight.flatten(0, 1), spec, search=search))
     if weight.dim() == 3:
         return Stacked.of(len(weight), (encode_weight(matrix, spec, search=search) for matrix in weight))
     search = search or spec.format.is_mx

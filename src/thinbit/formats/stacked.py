@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thinbit.formats.encoded import Encoded, PartTypes, part_types
-from thinbit.formats.schemes import Spec
+from thinbit.formats.schemes import BLOCK, Spec
 
 
 class Stacked(Encoded):
@@ -23,6 +23,19 @@ class Stacked(Encoded):
                 parts[name][index] = part
         return cls(matrix.spec, (count, *matrix.shape), parts)
 
+    @classmethod
+    def cut(cls, count: int, tall: Encoded) -> Self:
+        """From the experts' rows, end to end. They must be `separable`."""
+        parts = {name: part.unflatten(0, (count, -1)) for name, part in tall.parts.items()}
+        return cls(tall.spec, (count, tall.shape[0] // count, tall.shape[1]), parts)
+
+    def tall(self) -> Encoded:
+        """The inverse of `cut`."""
+        experts, rows, columns = self.shape
+        return Encoded(
+            self.spec, (experts * rows, columns), {name: part.flatten(0, 1) for name, part in self.parts.items()}
+        )
+
     def __getitem__(self, index: int) -> Encoded:
         return Encoded(self.spec, self.shape[1:], {name: part[index] for name, part in self.parts.items()})
 
@@ -31,6 +44,11 @@ class Stacked(Encoded):
         for index in range(len(values)):
             values[index] = self[index].decode(dtype)
         return values
+
+
+def separable(spec: Spec, rows: int) -> bool:
+    """Whether matrices of this many rows can be quantized end to end, without a scale that covers two."""
+    return not spec.format.has_tensor_scale and spec.cover != "tensor" and (spec.cover != "block" or rows % BLOCK == 0)
 
 
 def weight_of(spec: Spec, shape: tuple[int, ...], parts: dict[str, Tensor]) -> Encoded:

@@ -24,6 +24,8 @@ class Backend(ABC):
     """Prompts that are this short together are padded, and prefilled by a CUDA graph."""
     steps_ahead = 0
     """Steps that are queued behind the one whose tokens the host waits for."""
+    captures = True
+    """False if a pass waits for the GPU, and so cannot be a CUDA graph."""
     logits: Tensor
     tokens: Tensor
     """Each slot's last sampled token, and in `positions` its position: the input of the next step."""
@@ -48,16 +50,16 @@ class Backend(ABC):
         """Fills `logits`, from a row for each slot."""
 
     @abstractmethod
-    def sample(self, fill_logits: Callable[[], None], graph: Hashable = None) -> None:
+    def sample(self, fill_logits: Callable[[], object], graph: Hashable = None) -> None:
         """Queues `fill_logits` and the choice of each slot's next token. Calls with one `graph` do the same work."""
 
     @abstractmethod
     def next_tokens(self) -> list[int]:
         """Waits for the oldest `sample` that has not been read."""
 
-    def replay(self, graph: Hashable, call: Callable[[], None]) -> None:
+    def replay(self, graph: Hashable, call: Callable[[], object]) -> None:
         """Runs `call`, on a GPU as the CUDA graph of that name. All graphs share one memory pool."""
-        if graph is None or not self.tokens.is_cuda:
+        if graph is None or not self.tokens.is_cuda or not self.captures:
             call()
         elif graph in self.graphs:
             self.graphs[graph].replay()

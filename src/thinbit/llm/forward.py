@@ -1,13 +1,47 @@
 """A decoder's forward pass for inference, written once over the operations that a backend supplies."""
 
-from typing import Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from thinbit.models.decoder import Attention, Decoder, Layers, RMSNorm
+from thinbit.kernels.elementwise.activation import Activation
+from thinbit.models.decoder import (
+    FFN,
+    QKV,
+    Attention,
+    Decoder,
+    DeltaNet,
+    DenseFFN,
+    Experts,
+    Layers,
+    Mixer,
+    PerLayerEmbedding,
+    RMSNorm,
+)
 
 Normed = TypeVar("Normed")
 """A norm's result. A backend that fuses norms into GEMMs may leave a part of the work to the next GEMM."""
+
+
+class Residual(NamedTuple):
+    """Where a result y goes: hidden = (hidden + factor * post_norm(y)) * scale, in place.
+
+    The operation that does this returns next_norm(hidden). Whatever is None is left out.
+    """
+
+    hidden: Tensor
+    next_norm: RMSNorm | None
+    post_norm: RMSNorm | None = None
+    factor: float = 1.0
+    scale: Tensor | None = None
+
+
+class Routed(NamedTuple):
+    """What a mixture of experts needs beside its input. `shared` is multiplied by the sigmoid of `shared_logit`."""
+
+    logits: Tensor
+    shared: Tensor | None = None
+    shared_logit: Tensor | None = None
 
 
 class Ops(Protocol[Normed]):
@@ -15,31 +49,106 @@ class Ops(Protocol[Normed]):
 
     def embed(self, table: nn.Module, tokens: Tensor) -> Tensor: ...
 
-    def norm(self, hidden: Tensor, norm: RMSNorm) -> Normed: ...
+    def norm(self, hidden: Tensor, norm: RMSNorm) -> Tensor: ...
 
-    def project(self, layers: Layers, x: Normed, /) -> Tensor:
+    def project(self, layers: Layers, x: Normed | Tensor, /) -> Tensor:
         """The layers' outputs, concatenated."""
 
-    def swiglu(self, gate_up: Layers, x: Normed, /) -> Tensor: ...
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor, /) -> Tensor: ...
 
-    def attend(self, index: int, attention: Attention, qkv: Tensor) -> Tensor:
-        """QK-norm, RoPE, the write to the KV cache of block `index`, and attention."""
+    def gate_up(self, ffn: DenseFFN, x: Normed | Tensor, /) -> Tensor:
+        """The input of `ffn.down`."""
 
-    def add_norm(self, layer: nn.Linear, x: Tensor, hidden: Tensor, norm: RMSNorm, then: Layers, gated: bool) -> Normed:
-        """hidden += layer(x), and its norm. `then` will take that, through `swiglu` if `gated`, or else `project`."""
+    def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:
+        """Everything between the projections, with the write to the KV cache of block `index`."""
+
+    def delta_rule(self, index: int, net: DeltaNet, projected: Tensor) -> Tensor:
+        """Everything between the projections, with the update of the state of block `index`."""
+
+    def add(self, y: Tensor, to: Residual, /) -> Tensor: ...
+
+    def add_linear(self, layer: nn.Linear, x: Tensor, to: Residual, /) -> Normed | Tensor: ...
+
+    def add_experts(self, experts: Experts, x: Normed | Tensor, routed: Routed, to: Residual, /) -> Normed | Tensor: ...
 
 
-def forward(decoder: Decoder, ops: Ops[Normed], tokens: Tensor) -> Normed:
-    """The head's input. Another kind of mixer or FFN gets a branch here, and its operations in `Ops`."""
+def forward(decoder: Decoder, ops: Ops[Normed], tokens: Tensor) -> Normed | Tensor:
+    """The head's input."""
     hidden = ops.embed(decoder.embedding, tokens)
-    x = ops.norm(hidden, decoder.blocks[0].mixer_norm)
-    # A block's last GEMM can take the next norm into its epilogue.
-    following = [(block.mixer_norm, block.mixer.qkv) for block in decoder.blocks[1:]]
-    following.append((decoder.norm, (decoder.head,)))
-    for index, (block, (next_norm, next_layers)) in enumerate(zip(decoder.blocks, following, strict=True)):
-        mixer, ffn = block.mixer, block.ffn
-        mixed = ops.attend(index, mixer, ops.project(mixer.qkv, x))
-        x = ops.add_norm(mixer.out, mixed, hidden, block.ffn_norm, then=ffn.gate_up, gated=True)
-        inner = ops.swiglu(ffn.gate_up, x)
-        x = ops.add_norm(ffn.down, inner, hidden, next_norm, then=next_layers, gated=False)
+    if decoder.embedding_factor != 1:
+        hidden *= decoder.embedding_factor
+    embedding = decoder.per_layer_embedding
+    per_layer = _embed_per_layer(embedding, ops, tokens, hidden) if embedding else None
+    # A part's last GEMM can take the next norm into its epilogue.
+    first_norm, *next_norms = (*(block.mixer_norm for block in decoder.blocks), decoder.norm)
+    x: Normed | Tensor = ops.norm(hidden, first_norm) if first_norm else hidden
+    parts = _Parts(decoder, ops)
+    for index, (block, next_norm) in enumerate(zip(decoder.blocks, next_norms, strict=True)):
+        factor, extra = block.residual_factor, block.per_layer_input
+        mixed = parts.mix(index, block.mixer, x)
+        x = ops.add_linear(block.mixer.out, mixed, Residual(hidden, block.ffn_norm, block.mixer_post_norm, factor))
+        if extra is None or per_layer is None:
+            x = parts.add_ffn(block.ffn, x, Residual(hidden, next_norm, block.ffn_post_norm, factor, block.scale))
+            continue
+        x = parts.add_ffn(block.ffn, x, Residual(hidden, None, block.ffn_post_norm, factor))
+        inner = ops.activate(extra.activation, ops.project((extra.gate,), x), per_layer[:, index])
+        x = ops.add_linear(
+            extra.out, inner, Residual(hidden, next_norm, block.per_layer_post_norm, factor, block.scale)
+        )
     return x
+
+
+def finish_logits(decoder: Decoder, logits: Tensor) -> None:
+    """In place, on the head's output."""
+    if (divisor := decoder.logit_divisor * (decoder.logit_cap or 1)) != 1:
+        logits /= divisor
+    if decoder.logit_cap:
+        logits.tanh_().mul_(decoder.logit_cap)
+
+
+class _Parts(Generic[Normed]):
+    """Another kind of mixer or FFN gets a branch here, and its operations in `Ops`."""
+
+    def __init__(self, decoder: Decoder, ops: Ops[Normed]) -> None:
+        self.ops = ops
+        self.shared: dict[int | None, QKV | None] = {each.kv_source: None for each in decoder.attentions}
+
+    def mix(self, index: int, mixer: Mixer, x: Normed | Tensor) -> Tensor:
+        if isinstance(mixer, DeltaNet):
+            return self.ops.delta_rule(index, mixer, self.ops.project(mixer.projections, x))
+        qkv = mixer.split(self.ops.project(mixer.qkv, x), self.shared[mixer.kv_source])
+        if index in self.shared:
+            self.shared[index] = qkv
+        return self.ops.attend(index if mixer.kv_source is None else mixer.kv_source, mixer, qkv)
+
+    def add_ffn(self, ffn: FFN, x: Normed | Tensor, to: Residual) -> Normed | Tensor:
+        ops = self.ops
+        if isinstance(ffn, DenseFFN):
+            return ops.add_linear(ffn.down, ops.gate_up(ffn, x), to)
+        if isinstance(ffn, Experts):
+            return ops.add_experts(ffn, x, self._route(ffn, x), to)
+        total = ops.norm(self._dense(ffn.dense, x), ffn.dense_post_norm)
+        routed = self._route(ffn.experts, ops.norm(to.hidden, ffn.router_norm))
+        x = ops.norm(to.hidden, ffn.experts_norm)
+        ops.add_experts(ffn.experts, x, routed, Residual(total, None, ffn.experts_post_norm))
+        return ops.add(total, to)
+
+    def _dense(self, ffn: DenseFFN, x: Normed | Tensor) -> Tensor:
+        return self.ops.project((ffn.down,), self.ops.gate_up(ffn, x))
+
+    def _route(self, experts: Experts, x: Normed | Tensor) -> Routed:
+        if experts.shared is None or experts.shared_gate is None:
+            return Routed(self.ops.project((experts.router,), x))
+        shared, shared_logit = self._dense(experts.shared, x), self.ops.project((experts.shared_gate,), x)
+        return Routed(self.ops.project((experts.router,), x), shared, shared_logit)
+
+
+def _embed_per_layer(embedding: PerLayerEmbedding, ops: Ops[Normed], tokens: Tensor, hidden: Tensor) -> Tensor:
+    """[token, block, size]"""
+    size = len(embedding.norm.weight)
+    projected = ops.project((embedding.projection,), hidden) * hidden.shape[1] ** -0.5
+    total = ops.norm(projected.view(-1, size), embedding.norm).view(len(tokens), -1) + ops.embed(
+        embedding.table, tokens
+    )
+    result: Tensor = total.mul_(0.5**0.5).view(len(tokens), -1, size)
+    return result

@@ -1,36 +1,87 @@
-"""A decoding step's GEMMs on a GPU. Each takes the norm, SwiGLU or residual beside it as its epilogue where it can."""
+"""A decoding step's GEMMs on a GPU. Each takes the norm, activation or residual beside it as its epilogue if it can."""
 
+import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from thinbit.kernels.elementwise.decoder import add_norm, swiglu
-from thinbit.kernels.gemm.kernel import Epilogue, Operand
+from thinbit.kernels.elementwise.activation import Activation
+from thinbit.kernels.elementwise.decoder import activate, add_norm
+from thinbit.kernels.gemm import lora
+from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, Epilogue, Operand
 from thinbit.kernels.gemm.sm90.bind import gather_rows
-from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU, squares_for
+from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU, squares_for
 from thinbit.kernels.gemm.sm90.layout import TILED
-from thinbit.models.decoder import Decoder
+from thinbit.llm.forward import Residual
+from thinbit.models.decoder import Decoder, DeltaNet, DenseAndExperts, DenseFFN, Experts, RMSNorm
+from thinbit.models.lora import Adapted
 from thinbit.nn.fused import FusedGemm
-from thinbit.nn.layers import QuantEmbedding
+from thinbit.nn.layers import QuantEmbedding, Quantized, QuantScaledEmbedding
 
 Layers = Sequence[nn.Linear]
+GATED = {"swiglu": SWIGLU, "geglu": GEGLU}
+"""By the name of the activation."""
+
+
+class HalfNormed:
+    """The norm of `hidden` as RESIDUAL leaves it, for a GEMM that divides by the rms."""
+
+    def __init__(self, hidden: Tensor, norm: RMSNorm) -> None:
+        self.hidden, self.norm = hidden, norm
+        self.operand = Operand(torch.empty_like(hidden), squares=squares_for(hidden), epsilon=norm.epsilon)
+
+    @functools.cached_property
+    def finished(self) -> Tensor:
+        return add_norm(self.hidden, None, self.norm)
+
+
+Normed = HalfNormed | Tensor
+
+
+def operand_of(x: Normed) -> Operand:
+    return Operand(x) if isinstance(x, Tensor) else x.operand
+
+
+def finished(x: Normed) -> Tensor:
+    return x if isinstance(x, Tensor) else x.finished
 
 
 def step_gemms(decoder: Decoder) -> list[tuple[Layers, Epilogue]]:
+    """Without the experts. Adapters leave their layers only the epilogue that stores."""
     gemms: list[tuple[Layers, Epilogue]] = []
+    for layers, epilogue in _gemms(decoder):
+        bases = _bases(layers)
+        gemms.append((bases, epilogue if bases == list(layers) else NORM))
+    return gemms
+
+
+def _gemms(decoder: Decoder) -> Iterator[tuple[Layers, Epilogue]]:
+    def dense(ffn: DenseFFN, last: Epilogue) -> list[tuple[Layers, Epilogue]]:
+        return [(ffn.gate_up, GATED[ffn.activation.name]), ((ffn.down,), last)]
+
     for block in decoder.blocks:
         mixer, ffn = block.mixer, block.ffn
-        gemms += [(mixer.qkv, NORM), ((mixer.out,), RESIDUAL), (ffn.gate_up, SWIGLU), ((ffn.down,), RESIDUAL)]
-    return [*gemms, ((decoder.head,), NORM)]
+        yield mixer.projections if isinstance(mixer, DeltaNet) else mixer.qkv, NORM
+        yield (mixer.out,), NORM if block.mixer_post_norm else RESIDUAL
+        if isinstance(ffn, DenseFFN):
+            yield from dense(ffn, NORM if block.ffn_post_norm else RESIDUAL)
+        elif isinstance(ffn, DenseAndExperts):
+            yield from [*dense(ffn.dense, NORM), ((ffn.experts.router,), NORM)]
+        elif isinstance(ffn, Experts):
+            yield (ffn.router,), NORM
+            yield from [*dense(ffn.shared, NORM), ((ffn.shared_gate,), NORM)] if ffn.shared and ffn.shared_gate else ()
+        if extra := block.per_layer_input:
+            yield from [((extra.gate,), NORM), ((extra.out,), NORM)]
+    yield (decoder.head,), NORM
 
 
 def notes(decoder: Decoder, rows: int) -> tuple[str, ...]:
     obstacles = Counter(FusedGemm(layers, epilogue, rows).obstacle for layers, epilogue in step_gemms(decoder))
     return tuple(
-        f"{count} of {obstacles.total()} GEMMs run apart from their norm, SwiGLU or residual: {obstacle}."
+        f"{count} of {obstacles.total()} GEMMs run apart from their norm, activation or residual: {obstacle}."
         for obstacle, count in obstacles.items()
         if obstacle
     )
@@ -38,10 +89,12 @@ def notes(decoder: Decoder, rows: int) -> tuple[str, ...]:
 
 def bind_alone(epilogue: Epilogue, layer: nn.Linear, x: Tensor) -> Callable[[], object]:
     """For timing: what a step runs for one GEMM, with the kernels that follow it if it cannot take its epilogue."""
+    if epilogue.paired:
+        return functools.partial(gate_up, (layer,), Activation("geglu" if epilogue is GEGLU else "swiglu"), x)
     if epilogue is not RESIDUAL:
-        return partial(gate if epilogue is SWIGLU else project, (layer,), Operand(x))
+        return functools.partial(project, (layer,), x)
     hidden = x.new_zeros((len(x), layer.out_features))
-    return partial(add, layer, x, hidden, torch.ones_like(hidden[0]), 1.0, then=(layer,))
+    return functools.partial(add_linear, layer, x, Residual(hidden, RMSNorm(weight=hidden[0] + 1, epsilon=1.0)))
 
 
 def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
@@ -49,46 +102,72 @@ def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
     if not (on_hopper and isinstance(table, QuantEmbedding) and table.header.layout == TILED.name):
         values: Tensor = table(ids)
         return values.contiguous()
-    out = like.new_empty((len(ids), len(like)))
+    out = like.new_empty((len(ids), table.header.shape[1]))
     gather_rows(table.header.scheme, table.stored_parts(), ids.long(), out)
-    return out
+    return table.scaled(out) if isinstance(table, QuantScaledEmbedding) else out
 
 
-def project(layers: Layers, x: Operand, out: Tensor | None = None) -> Tensor:
-    """The layers' results, side by side."""
-    gemm = FusedGemm(layers, NORM, len(x.values))
-    if not gemm.obstacle:
-        return gemm(x, out)
-    y = side_by_side(layers, x.values)
-    return y if out is None else out.copy_(y)
+def project(layers: Layers, x: Normed, out: Tensor | None = None) -> Tensor:
+    """The layers' results, side by side. Neighbours that share a scheme are one GEMM."""
+    operand, bases = operand_of(x), _bases(layers)
+    rows, columns = len(operand.values), [*itertools.accumulate((each.out_features for each in layers), initial=0)]
+    adapters = [
+        (at, one)
+        for at, each in zip(columns, layers, strict=False)
+        if isinstance(each, Adapted)
+        for one in each.adapters
+    ]
+    gemms = [FusedGemm(list(run), NORM, rows) for _, run in itertools.groupby(bases, _scheme)]
+    own_kernels = not adapters or (
+        rows <= FRAGMENT_ROWS and lora.takes([one for _, one in adapters], operand.values.dtype)
+    )
+    if not own_kernels or any(gemm.obstacle for gemm in gemms):
+        y = side_by_side(layers, finished(x))
+        return y if out is None else out.copy_(y)
+    y = operand.values.new_empty((rows, columns[-1])) if out is None else out
+    for gemm, part in zip(gemms, y.split_with_sizes([gemm.outputs for gemm in gemms], 1), strict=True):
+        gemm(operand, part)
+    if adapters:
+        lora.add(adapters, finished(x), y)
+    return y
 
 
-def gate(layers: Layers, x: Operand) -> Tensor:
-    gemm = FusedGemm(layers, SWIGLU, len(x.values))
-    return gate_apart(layers, x.values) if gemm.obstacle else gemm(x)
+def gate_up(layers: Layers, activation: Activation, x: Normed) -> Tensor:
+    if not any(isinstance(layer, Adapted) for layer in layers):
+        gemm = FusedGemm(layers, GATED[activation.name], len(operand_of(x).values))
+        if not gemm.obstacle:
+            return gemm(operand_of(x))
+        if len(operand_of(x).values) > FRAGMENT_ROWS:
+            return gate_up_apart(layers, activation, finished(x))
+    return activate(activation, *project(layers, x).chunk(2, 1))
 
 
-def add(
-    layer: nn.Linear,
-    x: Tensor,
-    hidden: Tensor,
-    norm_weight: Tensor,
-    epsilon: float,
-    *,
-    then: Layers,
-    gated: bool = False,
-) -> Operand:
-    """Adds the layer's result to `hidden`, and returns the input of the layers that come `then`."""
-    gemm = FusedGemm((layer,), RESIDUAL, len(x))
-    if gemm.obstacle:
-        return Operand(add_norm(hidden, layer(x).contiguous(), norm_weight, epsilon))
+def add(y: Tensor, to: Residual) -> Tensor:
+    return add_norm(to.hidden, y, to.next_norm, to.post_norm, to.factor, to.scale)
+
+
+def fits_epilogue(to: Residual) -> bool:
+    return to.post_norm is None and to.scale is None
+
+
+def add_linear(layer: nn.Linear, x: Tensor, to: Residual) -> Normed:
+    gemm = FusedGemm((layer,), RESIDUAL, len(x)) if fits_epilogue(to) and not isinstance(layer, Adapted) else None
+    if gemm is None or gemm.obstacle:
+        return add(project((layer,), x), to)
+    return add_in_epilogue(functools.partial(gemm, Operand(x)), to)
+
+
+def add_in_epilogue(launch: Callable[..., object], to: Residual) -> Normed:
+    """`launch` takes y and the fields of RESIDUAL."""
+    hidden, norm = to.hidden, to.next_norm
     # Until it is divided by its rms, the weighted hidden state may be too large for float16.
-    if hidden.dtype == torch.bfloat16 and not FusedGemm(then, SWIGLU if gated else NORM, len(x)).obstacle:
-        weighted, squares = torch.empty_like(hidden), squares_for(hidden)
-        gemm(Operand(x), hidden, norm_weight=norm_weight, weighted=weighted, squares=squares)
-        return Operand(weighted, squares=squares, epsilon=epsilon)
-    gemm(Operand(x), hidden, norm_weight=None, weighted=None, squares=None)
-    return Operand(add_norm(hidden, None, norm_weight, epsilon))
+    if norm is None or hidden.dtype != torch.bfloat16:
+        launch(hidden, norm_weight=None, weighted=None, squares=None, factor=to.factor, norm_offset=0.0)
+        return add_norm(hidden, None, norm) if norm else hidden
+    x = HalfNormed(hidden, norm)
+    results = {"weighted": x.operand.values, "squares": x.operand.squares}
+    launch(hidden, norm_weight=norm.weight, factor=to.factor, norm_offset=norm.offset, **results)
+    return x
 
 
 def side_by_side(layers: Layers, x: Tensor) -> Tensor:
@@ -96,6 +175,14 @@ def side_by_side(layers: Layers, x: Tensor) -> Tensor:
     return results[0].contiguous() if len(layers) == 1 else torch.cat(results, 1)
 
 
-def gate_apart(layers: Layers, x: Tensor) -> Tensor:
+def gate_up_apart(layers: Layers, activation: Activation, x: Tensor) -> Tensor:
     results = [layer(x).contiguous() for layer in layers]
-    return swiglu(*(results[0].chunk(2, 1) if len(layers) == 1 else results))
+    return activate(activation, *(results[0].chunk(2, 1) if len(layers) == 1 else results))
+
+
+def _bases(layers: Layers) -> list[nn.Linear]:
+    return [layer.base if isinstance(layer, Adapted) else layer for layer in layers]
+
+
+def _scheme(layer: nn.Linear) -> object:
+    return layer.header.scheme if isinstance(layer, Quantized) else None

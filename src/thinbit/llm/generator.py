@@ -4,25 +4,24 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
-from thinbit.kernels.jit.launch import missing_tool
-from thinbit.llm import transformers_loop
-from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_prompts
+from thinbit.llm import own_prefill, transformers_loop
+from thinbit.llm.captured_step import CapturedStep, signature
+from thinbit.llm.cuda_backend import CudaBackend
+from thinbit.llm.cuda_support import check_support
+from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_inputs, read_prompts
 from thinbit.llm.rows import Rows, Streamer, streaming
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, checked_sampling
 from thinbit.llm.torch_backend import TorchBackend
 from thinbit.models.decoder import Decoder, UnsupportedError
-from thinbit.models.reading import read_decoder
+from thinbit.models.reading import read_decoder, without_peft
 from thinbit.nn.sites import unwrap
-
-if TYPE_CHECKING:
-    from thinbit.llm.cuda_backend import CudaBackend
 
 NEW_TOKENS = 128
 FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
@@ -45,8 +44,8 @@ class Generator:
     It reads the model anew at every call, so the model may be quantized or moved in between.
 
     Args:
-        model: Llama, Mistral, Qwen2 and Qwen3 models get thinbit's own loop. Any other goes through transformers,
-            with a warning.
+        model: The families in docs/generation.md get thinbit's own loop, with any LoRA adapters of peft. Any other
+            runs transformers' code, with a warning.
         tokenizer: Needed for `chat`. Its end token becomes one of the default stop tokens.
         kv_cache: "float" is the model's dtype. "fp8" quantizes keys and values, to about half of 16 bits' memory.
 
@@ -68,6 +67,8 @@ class Generator:
         self.loop = TRANSFORMERS
         self.notes: tuple[str, ...] = ()
         self._cuda: CudaBackend | None = None
+        self._captured: tuple[list[object], CapturedStep | str] | None = None
+        self._told: set[str] = set()
         self._lock = threading.RLock()
         self._running = False
         self._choose_loop()
@@ -85,6 +86,7 @@ class Generator:
         seed: int | None = None,
         stop_tokens: int | Iterable[int] | None = None,
         streamer: Streamer | None = None,
+        **inputs: Any,
     ) -> Any:
         """Returns the prompts with their new tokens, in the form in which they were given.
 
@@ -100,6 +102,8 @@ class Generator:
             seed: The same seed gives the same tokens. None takes a new one; torch's global generator is never used.
             stop_tokens: A row ends with the first of these. The default is the model's end tokens; () never stops.
             streamer: Such as transformers' `TextStreamer` or `TextIteratorStreamer`.
+            inputs: What a vision-language model's processor gives beside the ids, such as `pixel_values`, for one
+                prompt. The model's own forward prefills it.
         """
         with streaming(streamer):
             if (ids is None) == (input_ids is None):
@@ -107,6 +111,7 @@ class Generator:
             ids = cast(Ids, input_ids if ids is None else ids)
             vocabulary = self._model.get_input_embeddings().num_embeddings
             prompts = read_prompts(ids, attention_mask, vocabulary)
+            inputs = read_inputs(without_peft(self._model), inputs, prompts, attention_mask)
             count = self._new_tokens(prompts, max_new_tokens)
             sampling = checked_sampling(temperature, top_k, top_p, seed)
             stop = set(self._stop_tokens(stop_tokens, vocabulary))
@@ -116,7 +121,11 @@ class Generator:
                 width = max(map(len, prompts))
                 streamer.put(torch.tensor([[padding] * (width - len(prompt)) + prompt for prompt in prompts]))
             if count:
-                self._run(Request(prompts=prompts, new_tokens=count, sampling=sampling, stop=stop, emit=rows.extend))
+                self._run(
+                    Request(
+                        prompts=prompts, new_tokens=count, sampling=sampling, stop=stop, emit=rows.extend, inputs=inputs
+                    )
+                )
             return extended(ids, rows.tokens, padding)
 
     def chat(
@@ -135,10 +144,10 @@ class Generator:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cuda": None, "_lock": None, "_running": False}
+        return vars(self) | {"_cuda": None, "_captured": None, "_lock": None, "_running": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cuda=None, _lock=threading.RLock())
+        vars(self).update(state, _cuda=None, _captured=None, _told=set(state["notes"]), _lock=threading.RLock())
 
     def _chat_ids(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
         if self._tokenizer is None:
@@ -165,7 +174,7 @@ class Generator:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._cuda = None
+                self._cuda = self._captured = None
             finally:
                 self._running = False
         # Raised out here, since the other error's traceback holds on to the memory.
@@ -176,40 +185,73 @@ class Generator:
         )
 
     def _decode(self, request: Request) -> None:
-        decoder = self._choose_loop(request.length)
-        with _plain_torch(self._model.device):
-            if self.loop == FUSED and decoder:
-                self._decode_fused(decoder, request)
-            elif decoder:
+        decoder, device = self._choose_loop(request.lengths), self._model.device
+        with _plain_torch(device):
+            if decoder is None:
+                self._decode_in_transformers(request)
+                return
+            prefilled = None
+            if request.inputs:
+                prefilled, request = own_prefill.prefill(without_peft(self._model), request)
+            if self.loop == TORCH:
                 backend = TorchBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
-                Runner(decoder, backend, request).generate()
-            elif transformers_loop.replay(self._model, request):
-                self.loop = GRAPH
+                Runner(decoder, backend, request).generate(prefilled)
+                return
+            if self._cuda is None or not self._cuda.fits(decoder, request):
+                self._cuda = None  # frees its memory first
+                self._cuda = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
+            try:
+                Runner(decoder, self._cuda, request).generate(prefilled)
+            finally:
+                torch.cuda.current_stream().synchronize()  # steps may still be queued
+            self.notes = self._cuda.notes
+
+    def _decode_in_transformers(self, request: Request) -> None:
+        if self._model.device.type == "cuda":
+            try:
+                step = self._captured_step(request)
+            except UnsupportedError as reason:
+                self._tell(*self.notes, f"Its step is not in a CUDA graph, which is slower still: {reason}.")
             else:
-                transformers_loop.run(self._model, request)
+                self.loop = GRAPH
+                self._tell(*self.notes, *step.notes)
+                step.generate(self._model, request)
+                return
+        transformers_loop.run(self._model, request)
 
-    def _decode_fused(self, decoder: Decoder, request: Request) -> None:
-        from thinbit.llm.cuda_backend import CudaBackend
+    def _captured_step(self, request: Request) -> CapturedStep:
+        """A refusal is kept too, since finding it out costs several steps."""
+        if self._captured is None or self._captured[0] != signature(self._model, request):
+            signature(self._model, request)
+            self._captured = None  # frees its memory first
+            result: CapturedStep | str
+            try:
+                result = CapturedStep(self._model, request)
+            except UnsupportedError as reason:
+                result = str(reason)
+            self._captured = signature(self._model, request), result  # a first call may set attributes
+        if isinstance(step := self._captured[1], str):
+            raise UnsupportedError(step)
+        return step
 
-        if self._cuda is None or not self._cuda.fits(decoder, request):
-            self._cuda = None  # frees its memory first
-            self._cuda = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
-        try:
-            Runner(decoder, self._cuda, request).generate()
-        finally:
-            torch.cuda.current_stream().synchronize()  # steps may still be queued
-        self.notes = self._cuda.notes
+    def _tell(self, *notes: str) -> None:
+        """Each note is a warning once."""
+        self.notes = notes
+        for note in notes:
+            if note not in self._told:
+                self._told.add(note)
+                warnings.warn(note, SlowLoopWarning, stacklevel=4)
 
-    def _choose_loop(self, length: int = 0) -> Decoder | None:
+    def _choose_loop(self, lengths: range = range(0)) -> Decoder | None:
         """Sets `loop` and `notes`. Returns None for a model that goes through transformers."""
         if self._model.device.type == "meta":
             raise ThinbitError("model: is on the meta device, and has no weights. Load them first.")
         decoder, note = None, None
         try:
-            decoder = read_decoder(self._model, length)
+            decoder = read_decoder(self._model, lengths)
             self.loop = TORCH
             if decoder.like.is_cuda:
-                _check_cuda_support(decoder, fp8_cache=self._fp8_cache)
+                check_support(decoder, fp8_cache=self._fp8_cache)
                 self.loop = FUSED
         except UnsupportedError as reason:
             if decoder:
@@ -224,9 +266,9 @@ class Generator:
                     note += " It is in training mode, so any dropout is on: call model.eval()."
         if self.loop != FUSED:
             self._cuda = None
-        told, self.notes = self.notes, (note,) if note else ()
-        if note and note not in told:
-            warnings.warn(note, SlowLoopWarning, stacklevel=3)
+        if decoder:
+            self._captured = None
+        self._tell(*filter(None, [note]))
         return decoder
 
     def _new_tokens(self, prompts: list[list[int]], count: int | None) -> int:
@@ -256,14 +298,6 @@ class Generator:
         own = (self._model.generation_config.pad_token_id, getattr(self._tokenizer, "pad_token_id", None))
         tokens = [token for token in own if token is not None and 0 <= token < vocabulary]
         return int([*tokens, *self._stop_tokens(None, vocabulary), 0][0])
-
-
-def _check_cuda_support(decoder: Decoder, *, fp8_cache: bool) -> None:
-    if missing := missing_tool():
-        raise UnsupportedError(missing)
-    from thinbit.llm.cuda_backend import check_support
-
-    check_support(decoder, fp8_cache=fp8_cache)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The forms in which a user may give token ids, and giving the result back in the same form."""
 
+import inspect
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -49,6 +50,20 @@ def read_prompts(ids: Ids, mask: Tensor | None, vocabulary: int) -> list[list[in
                 f"{vocabulary - 1}. Check that the tokenizer is its own."
             )
     return [list(map(int, prompt)) for prompt in prompts]
+
+
+def read_inputs(model: Any, inputs: dict[str, Any], prompts: list[list[int]], mask: Tensor | None) -> dict[str, Any]:
+    """A processor's further outputs, on the model's device. Empty if they only say that every token is text."""
+    if not inputs:
+        return {}
+    for name in inputs:
+        if name not in inspect.signature(model.forward).parameters or not isinstance(inputs[name], Tensor):
+            raise TypeError(f"generate() got an unexpected keyword argument '{name}'")
+    if all(name.endswith("token_type_ids") and not tensor.any() for name, tensor in inputs.items()):
+        return {}
+    if len(prompts) > 1 or (mask is not None and not mask.all()):
+        raise ThinbitError(f"{min(inputs)}: goes with one prompt, without padding. Call generate for each prompt.")
+    return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
 
 
 def extended(ids: Ids, new: Sequence[list[int]], padding: int) -> Any:

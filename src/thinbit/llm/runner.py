@@ -1,6 +1,7 @@
 """The host's side of generating: chunked prefill, and then a decoding loop that stays ahead of the device."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch import Tensor
 from thinbit.arithmetic import round_up
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import PADDING, Slots, Span, chunks, pack
-from thinbit.llm.forward import forward
+from thinbit.llm.forward import finish_logits, forward
+from thinbit.llm.own_prefill import Prefilled
 from thinbit.llm.sampling import Request
 from thinbit.models.decoder import Decoder
 
@@ -33,9 +35,13 @@ class Runner:
         """
         return forward(self.decoder, self.backend.ops(positions, slots), tokens)
 
-    def generate(self) -> None:
+    def generate(self, prefilled: Prefilled | None = None) -> None:
         backend, count = self.backend, self.request.new_tokens
-        self._prefill(self.request.prompts)
+        if prefilled is None:
+            self._prefill(self.request.prompts)
+        else:
+            prefilled.copy_to(backend.cache)
+            backend.sample(partial(backend.logits.copy_, prefilled.logits))
         queued = 1
         for step in range(count):
             # The first token does not wait for a step's kernels to be compiled.
@@ -48,8 +54,11 @@ class Runner:
 
     def step(self) -> None:
         """Fills the logits for the token after each slot's last."""
-        x = self.forward(self.backend.tokens, self.backend.positions, None)
+        self._fill_logits(self.forward(self.backend.tokens, self.backend.positions, None))
+
+    def _fill_logits(self, x: Any) -> None:
         self.backend.compute_logits(self.decoder.head, x)
+        finish_logits(self.decoder, self.backend.logits)
 
     def _prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         backend, device = self.backend, self.decoder.like.device
@@ -67,7 +76,7 @@ class Runner:
         def fill_logits() -> None:
             for batch in batches:
                 self._prefill_chunk(*batch)
-            backend.compute_logits(self.decoder.head, backend.prompt_ends)
+            self._fill_logits(backend.prompt_ends)
 
         backend.sample(fill_logits, graph=graph)
 

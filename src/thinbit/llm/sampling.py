@@ -3,8 +3,9 @@
 import math
 import numbers
 import secrets
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,8 +88,17 @@ class Request:
     """A loop need not look at them: `emit` does."""
     emit: Callable[[list[int]], bool]
     """Takes each step's token for every prompt, and says whether to go on."""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    """What else the model's forward takes for the one prompt, such as `pixel_values`."""
+    rope_offset: int = 0
+    """RoPE takes a token's position plus this."""
 
     @property
     def length(self) -> int:
         """Of the longest sequence, when it is done."""
         return max(map(len, self.prompts)) + self.new_tokens
+
+    @property
+    def lengths(self) -> range:
+        """All that a sequence has at some time."""
+        return range(min(map(len, self.prompts)), self.length + 1)

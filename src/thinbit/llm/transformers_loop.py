@@ -1,29 +1,20 @@
-"""Decoding through transformers, for the models that thinbit's own loop does not cover."""
+"""Decoding in transformers' own `generate`, which is the last resort."""
 
-import contextlib
 import inspect
 import itertools
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import StaticCache
-from transformers.cache_utils import StaticLayer
 
-from thinbit.compat.transformers import has_static_step, own_settings
-from thinbit.errors import is_out_of_memory
+from thinbit.compat.transformers import own_settings
 from thinbit.llm.sampling import NOT_FINITE, Request, sampler
-from thinbit.measure.graphs import run_and_capture, waiting_refused
-from thinbit.nn.patch import alteration
 
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""
 ROW_STEP = 0x9E3779B9
 """Between the seeds of rows that run alone."""
-_CAPTURES: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
-"""Whether a model's step can be captured. Finding out affects other threads, so it is done once."""
 
 
 def run(model: Any, request: Request) -> None:
@@ -50,11 +41,16 @@ def _run_alone(model: Any, request: Request, row: int) -> list[int]:
     return tokens
 
 
+def left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ids, and their attention mask."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    return ids, torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+
+
 def _run_padded(model: Any, request: Request) -> None:
-    width, device = max(map(len, request.prompts)), model.device
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in request.prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in request.prompts], device=device)
-    sample, sampled = sampler(request.sampling, device), []
+    ids, mask = left_padded(request.prompts, model.device)
+    sample, sampled = sampler(request.sampling, model.device), []
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         sampled.append(sample(logits))
@@ -66,51 +62,4 @@ def _run_padded(model: Any, request: Request) -> None:
     # The model's own penalties and stop tokens are unset for this call alone.
     settings = dict.fromkeys(own_settings(model)) | PLAIN
     settings |= {"max_new_tokens": request.new_tokens, "pad_token_id": 0, "attention_mask": mask}
-    model.generate(input_ids=ids, logits_processor=[choose], stopping_criteria=[is_done], **settings)
-
-
-def replay(model: Any, request: Request) -> bool:
-    """For one prompt on a GPU, the model's forward in a CUDA graph. False, with nothing emitted, if it cannot be."""
-    if model.device.type != "cuda" or len(request.prompts) > 1 or not can_capture(model):
-        return False
-    cache = StaticCache(config=model.config, max_cache_len=request.length + 2)
-    if any(type(layer) is not StaticLayer for layer in cache.layers):
-        return False
-    # transformers has renamed the argument.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    sample = sampler(request.sampling, model.device)
-
-    def forward(ids: Tensor) -> Tensor:
-        result: Tensor = model(input_ids=ids, use_cache=True, logits_to_keep=1, **{name: cache}).logits[:, -1]
-        return result
-
-    def step() -> None:
-        with contextlib.nullcontext() if model in _CAPTURES else waiting_refused():
-            logits.copy_(forward(current))
-        _CAPTURES[model] = True
-
-    logits = forward(torch.tensor(request.prompts, device=model.device)).clone()
-    token = sample(logits)
-    current = token.clamp(min=0)[None]
-    if request.new_tokens == 1:
-        request.emit(token.tolist())
-        return True
-    try:
-        graph = run_and_capture(step, model.device)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        _CAPTURES[model] = False
-        return False
-    if request.emit(token.tolist()):
-        while request.emit((token := sample(logits)).tolist()):
-            current.copy_(token.clamp(min=0))
-            graph.replay()
-    return True
-
-
-def can_capture(model: Any) -> bool:
-    """A replay would skip hooks, and anything else that Python decides during a step."""
-    if not _CAPTURES.get(model, True) or model.training or not type(model).__module__.startswith("transformers."):
-        return False
-    return has_static_step(model) and not any(alteration(module, backward=False) for module in model.modules())
+    model.generate(input_ids=ids, logits_processor=[choose], stopping_criteria=[is_done], **settings, **request.inputs)

@@ -23,6 +23,31 @@ _LLAMA = {
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": False,
 }
+_GEMMA4 = {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "final_logit_softcapping": 30.0,
+}
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
+
+def _sizes(model_type: str, *sizes: int, **others: Any) -> dict[str, Any]:
+    return {
+        "model_type": model_type,
+        "max_position_embeddings": 32768,
+        **dict(zip(_SIZES, sizes, strict=True)),
+        **others,
+    }
+
+
 BUILT_IN: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
         **_LLAMA,
@@ -59,6 +84,16 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "vocab_size": 32000,
         "tie_word_embeddings": True,
     },
+    "llama-3.2-1b": _sizes("llama", 2048, 8192, 16, 32, 8, 128256, tie_word_embeddings=True),
+    "phi-4": _sizes("phi3", 5120, 17920, 40, 40, 10, 100352),
+    "qwen3-30b-a3b": _sizes("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, norm_topk_prob=True),
+    "qwen3.5-9b": {"model_type": "qwen3_5_text"},  # transformers' defaults
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text"},
+    "gemma-3-12b": _sizes("gemma3_text", 3840, 15360, 48, 16, 8, 262208, sliding_window=1024),
+    "gemma-4-31b": _sizes("gemma4_text", 5376, 21504, 60, 32, 16, 262144, num_global_key_value_heads=4, **_GEMMA4),
+    "gemma-4-26b-a4b": _sizes("gemma4_text", 2816, 2112, 30, 16, 8, 262144, num_global_key_value_heads=2, **_GEMMA4)
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
 }
 WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*.pt", "*.pth", "*.gguf")
 MAX_MODULES = 4096

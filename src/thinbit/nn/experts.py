@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from thinbit.compat.modules import own_parameters
 from thinbit.compat.transformers import apply_gate, apply_output_norm, has_default_gate, has_experts_interface
 from thinbit.errors import ThinbitError
-from thinbit.kernels.elementwise.decoder import swiglu
+from thinbit.kernels.elementwise.activation import Activation
+from thinbit.kernels.elementwise.decoder import activate
 from thinbit.kernels.gemm.sm90.grouped.run import combine
 from thinbit.nn import grouped
 from thinbit.nn.layers import Quantized, Stored
@@ -80,7 +81,7 @@ class QuantExperts(Marked):
     def _activated(self: Any, hidden: Tensor) -> Any:
         if self.has_gate and self.down.is_direct(hidden) and _is_swiglu(self):
             with torch.cuda.device(hidden.device):
-                return swiglu(*hidden.contiguous().chunk(2, 1))
+                return activate(Activation(), *hidden.contiguous().chunk(2, 1))
         return apply_gate(self, hidden) if self.has_gate else self.act_fn(hidden)
 
     def _combined(self, y: Tensor, weights: Tensor) -> Tensor:

@@ -41,11 +41,15 @@ def is_direct(key: str, *tensors: Tensor) -> bool:
     return bool(_runs(key, tensors[0].dtype, tensors[0].device)[0])
 
 
-def _by_expert(ids: Tensor, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """The rows of each expert that has any, and its parts. It waits for the device."""
+def rows_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that has rows, and those. It waits for the device."""
     found, order = ids.sort(stable=True)
     experts, counts = found.unique_consecutive(return_counts=True)
-    for expert, rows in zip(experts.tolist(), order.split(counts.tolist()), strict=True):
+    return zip(experts.tolist(), order.split(counts.tolist()), strict=True)
+
+
+def _by_expert(ids: Tensor, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    for expert, rows in rows_by_expert(ids):
         if 0 <= expert < len(parts[0]):
             own = [part[expert] for part in parts]
             yield rows, [part.clone() if part.data_ptr() % ALIGNMENT else part for part in own]

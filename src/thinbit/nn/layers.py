@@ -296,7 +296,10 @@ class QuantScaledEmbedding(QuantEmbedding):
     embed_scale: Tensor | float
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        values, scale = super().forward(input_ids), self.embed_scale
+        return self.scaled(super().forward(input_ids))
+
+    def scaled(self, values: Tensor) -> Tensor:
+        scale = self.embed_scale
         return values * (scale.to(values.dtype) if isinstance(scale, Tensor) else scale)
 
 

@@ -13,10 +13,11 @@ from thinbit.compat.tensors import is_traced
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme, parse
-from thinbit.formats.stacked import Stacked
+from thinbit.formats.stacked import Stacked, separable
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import CANONICAL, Problem, Run
 from thinbit.kernels.gemm.registry import Route
+from thinbit.kernels.gemm.sm90.layout import ROWS, TILED
 
 Operator = Callable[..., Tensor]
 
@@ -47,6 +48,12 @@ class Header:
         layout = registry.LAYOUTS[self.layout]
         if not isinstance(weight, Stacked) or layout == CANONICAL:
             return [part.contiguous() for part in layout.pack(weight)]
+        if layout == TILED and self.shape[0] % ROWS == 0 and separable(weight.spec, self.shape[0]):
+            tiles, scales, *spare = layout.pack(weight.tall())
+            return [
+                *(each.unflatten(0, (self.experts, -1)) for each in (tiles, scales)),
+                *(each.repeat(self.experts, 1) for each in spare),
+            ]
         stacks = [part.new_empty((self.experts, *part.shape)) for part in layout.pack(weight[0])]
         for index in range(self.experts):
             for stack, part in zip(stacks, layout.pack(weight[index]), strict=True):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from thinbit.autotune.capture import FusedStep
 from thinbit.errors import ThinbitError
+from thinbit.llm.fused_layers import bind_alone, step_gemms
 from thinbit.llm.generator import FUSED, Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
 from thinbit.llm.prompts import context_length
@@ -88,8 +89,6 @@ class Decoding:
         self._float_loop, self._float_notes = self._loop()
         self.fused_step = None
         if self._float_loop == FUSED:
-            from thinbit.llm.fused_layers import bind_alone, step_gemms
-
             self.fused_step = FusedStep(workload.batch, step_gemms(read_decoder(model)), bind_alone)
 
     def __call__(self, _: object = None) -> None:

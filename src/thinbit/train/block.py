@@ -3,14 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from thinbit.compat.transformers import attention_implementation
 from thinbit.kernels.quantize.training_operands import GROUP
-from thinbit.models.decoder import Block, RMSNorm, UnsupportedError
+from thinbit.models.decoder import Attention, DenseFFN, Layers, RMSNorm, UnsupportedError
 from thinbit.models.reading import read_block
 from thinbit.nn.joining import Join, obstacle
 from thinbit.nn.patch import is_converted, warn
@@ -22,9 +22,25 @@ MAX_WIDTH = 32768
 """A norm holds its row in registers."""
 
 
-def read_fusable(layer: nn.Module, kind: type | None = None) -> Block:
+class LlamaBlock(NamedTuple):
+    """The kind of `Block` that the fused forward computes."""
+
+    mixer_norm: RMSNorm
+    mixer: Attention
+    ffn_norm: RMSNorm
+    ffn: DenseFFN
+
+    def linears(self) -> Layers:
+        return (*self.mixer.qkv, self.mixer.out, *self.ffn.gate_up, self.ffn.down)
+
+
+def read_fusable(layer: nn.Module, kind: type | None = None) -> LlamaBlock:
     """Raises `UnsupportedError` if the fused forward could differ from the layer's own."""
-    block = read_block(layer, kind, backward=True)
+    read = read_block(layer, kind, backward=True)
+    if not isinstance(read.ffn, DenseFFN) or read.ffn.activation.name != "swiglu":
+        raise UnsupportedError("its MLP is not SwiGLU")
+    assert read.mixer_norm is not None and read.ffn_norm is not None and isinstance(read.mixer, Attention)
+    block = LlamaBlock(read.mixer_norm, read.mixer, read.ffn_norm, read.ffn)
     if len(block.mixer.qkv) != 3 or len(block.ffn.gate_up) != 2:
         raise UnsupportedError("its q/k/v or gate/up are stored as one layer")
 
@@ -57,7 +73,7 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
         return result
 
     def run(
-        block: Block,
+        block: LlamaBlock,
         hidden_states: Tensor,
         *,
         position_embeddings: tuple[Tensor, Tensor],
@@ -84,7 +100,7 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
     return forward
 
 
-def _before_attention(block: Block, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+def _before_attention(block: LlamaBlock, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """[q | k | v] before RoPE, and the hidden state as a matrix."""
     mixer, norm = block.mixer, block.mixer_norm
     weights = [linear.weight for linear in mixer.qkv]
@@ -104,7 +120,7 @@ def _normalize(x: Tensor, norm: RMSNorm) -> Tensor:
     return (norm.weight * normed.to(x.dtype)).to(x.dtype)
 
 
-def _check_call(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _check_call(block: LlamaBlock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     mixer: Any = block.mixer
     linears, recipe = block.linears(), recipe_of(mixer.out)
     if recipe is None or any(recipe_of(linear) is not recipe for linear in linears):

@@ -10,8 +10,8 @@ from torch import nn
 from thinbit.compat.modules import own_parameters
 from thinbit.errors import ThinbitError
 from thinbit.kernels.training_backend import why_emulated
-from thinbit.models.decoder import Block, UnsupportedError
-from thinbit.models.families import FAMILIES, is_block, is_language_model
+from thinbit.models.decoder import UnsupportedError
+from thinbit.models.families import BLOCK_SUFFIX, FAMILIES, MODEL_SUFFIX, trains_fused
 from thinbit.nn.convert import keep_calls, release_calls
 from thinbit.nn.patch import Owner, has_replaced_forward, is_converted, owner_of, patch, unpatch
 from thinbit.nn.plan import Layer, Plan, describe_site
@@ -77,7 +77,7 @@ def convert(
 
 def is_fused(model: nn.Module) -> bool:
     """Whether `convert` has fused any of its blocks."""
-    return any(is_block(each) and is_converted(each) for each in model.modules())
+    return any(trains_fused(each, BLOCK_SUFFIX) and is_converted(each) for each in model.modules())
 
 
 def is_emulated(model: nn.Module) -> bool:
@@ -140,10 +140,10 @@ def _reasons_to_stay(model: nn.Module, sites: list[Site], recipe: Recipe | None)
 
 def _fusable_blocks(
     model: nn.Module, open_layers: set[nn.Module], min_features: int
-) -> tuple[dict[nn.Module, Block], list[UnsupportedError]]:
+) -> tuple[dict[nn.Module, block.LlamaBlock], list[UnsupportedError]]:
     """The blocks to fuse, and why each other one is not."""
     blocks, unfused = {}, []
-    for layer in filter(is_block, model.modules()):
+    for layer in (each for each in model.modules() if trains_fused(each, BLOCK_SUFFIX)):
         try:
             found = block.read_fusable(layer)
             if has_replaced_forward(layer):
@@ -171,7 +171,7 @@ def _undo(model: nn.Module) -> None:
 def _fuse_losses(model: nn.Module) -> list[str]:
     notes = []
     for each in (each for each in model.modules() if hasattr(each, "lm_head")):
-        if not is_language_model(each):
+        if not trains_fused(each, MODEL_SUFFIX):
             notes.append(f"The loss is not fused with the head, because {type(each).__name__} is not a known class.")
         elif fault := loss.obstacle(each) or (has_replaced_forward(each) and "it has its forward replaced"):
             notes.append(f"The loss is not fused with the head, because {fault}.")
@@ -181,7 +181,7 @@ def _fuse_losses(model: nn.Module) -> list[str]:
     return notes
 
 
-def _block_notes(blocks: list[Block], unfused: list[UnsupportedError], converted: list[Site]) -> list[str]:
+def _block_notes(blocks: list[block.LlamaBlock], unfused: list[UnsupportedError], converted: list[Site]) -> list[str]:
     notes, total = [], len(blocks) + len(unfused)
     if blocks:
         notes.append(f"Fused {len(blocks)} of {total} blocks: q/k/v, gate/up, and norms and SwiGLU with quantizing.")
@@ -189,7 +189,8 @@ def _block_notes(blocks: list[Block], unfused: list[UnsupportedError], converted
         notes.append(attention.NOTE)
     notes += [f"Not fused in {count} of {total} blocks: {why}." for why, count in Counter(map(str, unfused)).items()]
     if converted and not total:
-        notes.append(f"Only the blocks of {', '.join(FAMILIES)} are fused. Here quantizing is a pass of its own.")
+        names = ", ".join(name.capitalize() for name, family in FAMILIES.items() if family.trains)
+        notes.append(f"Only the blocks of {names} are fused. Here quantizing is a pass of its own.")
     return notes
 
 

@@ -1,24 +1,30 @@
 // Split-KV attention for one new token in every slot, with its RoPE and its write to the cache. Bound by latency, and
 // with thousands of tokens by reading the cache once.
 //
-// A block takes up to 8 query heads that share their keys, and one split of those keys; each warp takes 16 at a time.
+// A block takes up to QUERIES query heads that share their keys, and one split of those keys; each warp takes 16 at a time.
 // Scores are q @ k.T and the result is transposed, v.T @ p.T, so that the first MMA's output is already the
 // second's operand. The last block of a head to finish merges the splits, in a fixed order.
 #include "attention/kv_heads.cuh"
 
 constexpr int WARPS = THREADS / 32, BLOCK_KEYS = WARPS * 16;
-constexpr int QUERIES = GROUP < 8 ? GROUP : 8, HEAD_GROUPS = ceil_div(GROUP, 8);
-constexpr int PAIRS = HEAD_SIZE / 2, STEPS = HEAD_SIZE / 16;
+constexpr int HEAD_GROUPS = ceil_div(GROUP, QUERIES), STEPS = HEAD_SIZE / 16;
 constexpr bool HALF = FLOAT16 && !FP8;  // weights times fp8's scales are too small for float16
-constexpr float NO_SCORE = -1e30f;
+constexpr float NO_SCORE = -1e30f, LOG2_E = 1.44269504f;
+
+// From q @ k to the exponent of its weight, in base 2.
+DEVICE float score_of(float product) {
+    if constexpr (SOFT_CAP > 0) return tanhf(product * (SCALE / SOFT_CAP)) * (SOFT_CAP * LOG2_E);
+    else return product * (SCALE * LOG2_E);
+}
 
 // For each query, the weighted sum of some values in pairs, and then the online softmax's maximum and sum.
 using Partial = float2[QUERIES][PAIRS + 1];
 
 struct Arguments {
     LayerCache layer;
-    const u32* qkv;
+    Projected projected;
     const int* positions;
+    const u16* sinks;
     u32* out;
     Partial* partials;
     u32* finished;  // for each slot and head group; zero between launches
@@ -74,6 +80,7 @@ struct Shared {
     WarpStorage warps[WARPS];
     Partial of_new_token;
     alignas(16) u32 queries[QUERIES][PAIRS + 4];
+    u32 gates[GATED ? QUERIES * PAIRS : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(16) u8 shared_memory[];
@@ -82,18 +89,21 @@ extern __shared__ __align__(16) u8 shared_memory[];
 struct Softmax {
     const u8 *keys, *values;
     const float *key_scales, *value_scales;
+    int new_place;  // in the ring. Keys are counted without it, since it holds the token that just left the window
     int end, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
     float accumulators[STEPS][4] = {}, max_score = NO_SCORE, total = 0;
 
     __device__ int own_key(int first, int i) const { return first + i / 2 * 8 + 2 * t + i % 2; }
 
     // Keys past the end repeat the last, since what lies there may be NaN.
+    __device__ int place_of(int key) const { return min(key, end - 1) + (min(key, end - 1) >= new_place); }
+
     __device__ void fetch(Tile& to, int first) const {
         if (first < end) {
-            UNROLLED for (int i = 0; i < 2; ++i) Slice<4>::fetch(to.keys[i], keys, min(first + 8 * i + g, end - 1), t);
-            UNROLLED for (int i = 0; i < 4; ++i) Slice<8>::fetch(to.values[i], values, min(own_key(first, i), end - 1), g);
+            UNROLLED for (int i = 0; i < 2; ++i) Slice<4>::fetch(to.keys[i], keys, place_of(first + 8 * i + g), t);
+            UNROLLED for (int i = 0; i < 4; ++i) Slice<8>::fetch(to.values[i], values, place_of(own_key(first, i)), g);
             UNROLLED for (int i = 0; i < (FP8 ? 8 : 0); ++i)
-                cp_async(&to.scales[i][lane], (i < 4 ? key_scales : value_scales) + min(own_key(first, i % 4), end - 1));
+                cp_async(&to.scales[i][lane], (i < 4 ? key_scales : value_scales) + place_of(own_key(first, i % 4)));
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     }
@@ -109,7 +119,7 @@ struct Softmax {
         }
         const float before = max_score;
         UNROLLED for (int i = 0; i < 4; ++i) {
-            weights[i] = own_key(first, i) < end ? scores[i / 2][i % 2] * (FP8 ? tile.scales[i][lane] * SCALING : SCALING) : NO_SCORE;
+            weights[i] = own_key(first, i) < end ? score_of(scores[i / 2][i % 2] * (FP8 ? tile.scales[i][lane] : 1.0f)) : NO_SCORE;
             max_score = fmaxf(max_score, weights[i]);
         }
         UNROLLED for (int step = 1; step < 4; step *= 2) max_score = fmaxf(max_score, __shfl_xor_sync(~0u, max_score, step));
@@ -158,24 +168,24 @@ template <int MAX_COUNT, class Parts> DEVICE Merged merge(Parts parts, int count
     return all;
 }
 
-// The bounds hold it to 96 registers, so that a block fits beside those of a GEMM.
-extern "C" __global__ void __launch_bounds__(320, 2) decode_attention(const Arguments args) {
+// The bounds hold smaller heads to 96 registers, so that a block fits beside those of a GEMM.
+extern "C" __global__ void __launch_bounds__(HEAD_SIZE <= 128 ? 320 : THREADS, HEAD_SIZE <= 128 ? 2 : 1) decode_attention(const __grid_constant__ Arguments args) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
     let_next_kernel_start();
     const LayerCache& layer = args.layer;
     const int units = layer.slots * KV_HEADS * HEAD_GROUPS, unit = blockIdx.x % units, split = blockIdx.x / units;
     const int slot = unit / (KV_HEADS * HEAD_GROUPS), kv_head = unit / HEAD_GROUPS % KV_HEADS, head_group = unit % HEAD_GROUPS;
-    const int warp = threadIdx.x / 32, own_queries = min(QUERIES, GROUP - 8 * head_group), first_query = kv_head * GROUP + 8 * head_group;
+    const int warp = threadIdx.x / 32, own_queries = min(QUERIES, GROUP - QUERIES * head_group), first_query = kv_head * GROUP + QUERIES * head_group;
 
     // The position and the cache were written by earlier steps, so they are read while the kernel before still runs.
-    const int position = args.positions[slot], seen = min(position, layer.window - 1);
+    const int position = args.positions[slot], seen = min(position, layer.length - 1), new_place = position % layer.length;
     const int splits = max(min(ceil_div(seen, 2 * BLOCK_KEYS), args.splits), 1);
     if (split >= splits) return;
-    const int split_keys = ceil_div(ceil_div(seen, splits), 16) * 16, begin = position - seen + split * split_keys;
+    const int split_keys = ceil_div(ceil_div(seen, splits), 16) * 16, begin = split * split_keys;
     const u64 keys = layer.start(0, slot, kv_head), values = layer.start(1, slot, kv_head);
     constexpr int BYTES = HEAD_SIZE * ITEM_BYTES;
-    Softmax softmax{layer.cache + keys * BYTES, layer.cache + values * BYTES, layer.scales + keys, layer.scales + values, min(position, begin + split_keys)};
-    const Rope rope_query(layer, position, false), rope_key(layer, position, true);
+    Softmax softmax{layer.cache + keys * BYTES, layer.cache + values * BYTES, layer.scales + keys, layer.scales + values, new_place, min(seen, begin + split_keys)};
+    TokenHeads heads(layer, args.projected, slot, position);
     WarpStorage& storage = shared.warps[warp];
     UNROLLED for (int i = 0; i < STAGES; ++i) softmax.fetch(storage.tiles[i], begin + i * BLOCK_KEYS + 16 * warp);
     const int beyond = begin + STAGES * BLOCK_KEYS;  // the keys that do not fit the pipeline yet can wait in L2
@@ -185,28 +195,35 @@ extern "C" __global__ void __launch_bounds__(320, 2) decode_attention(const Argu
     }
     wait_for_earlier_kernels();
 
-    if (warp < QUERIES) {
-        const auto head = [&](int index) { return Head::at(args.qkv + (slot * QKV_HEADS + index) * PAIRS); };
-        const Head query = rope_query(head(first_query + min(warp, own_queries - 1)));
-        const Head key = rope_key(head(HEADS + kv_head)), value = head(HEADS + KV_HEADS + kv_head);
-        query.store<HALF>(shared.queries[warp]);
-        float2* own = shared.of_new_token[warp];
-        const float score = query.dot(key) * SCALING;
-        if (threadIdx.x % 32 == 0) own[PAIRS] = {score, 1};
-        UNROLLED for (int half = 0; half < 2; ++half)
-            if (lane_holds()) own[pair_index(half)] = {value.values[2 * half], value.values[2 * half + 1]};
-        if (warp == 0 && split == 0 && head_group == 0) key.store_in_cache(layer, keys + position), value.store_in_cache(layer, values + position);
+    for (int item = threadIdx.x; GATED && item < own_queries * PAIRS; item += THREADS)
+        cp_async(shared.gates + item, args.projected.query(slot, first_query + item / PAIRS) + PAIRS + item % PAIRS);
+    heads.sum_squares();
+    UNROLLED for (int turn = 0; turn < ceil_div(QUERIES, WARPS); ++turn) {
+        const int index = turn * WARPS + warp, head = first_query + min(index, own_queries - 1);
+        if (index >= QUERIES) break;
+        const Head query = heads.query(head), key = heads.key(kv_head), value = heads.value(kv_head);
+        query.store<HALF>(shared.queries[index]);
+        // The new token and the sink make one partial result.
+        const float sink = SINKS ? to_float<FLOAT16>(args.sinks[head], 0) * LOG2_E : NO_SCORE;
+        const float score = score_of(query.dot(key)), top = SINKS ? fmaxf(score, sink) : score, weight = SINKS ? exp2f(score - top) : 1.0f;
+        float2* own = shared.of_new_token[index];
+        if (threadIdx.x % 32 == 0) own[PAIRS] = {top, SINKS ? weight + exp2f(sink - top) : 1.0f};
+        UNROLLED for (int i = 0; i < 2 * TURNS; ++i)
+            if (lane_holds(i / 2)) own[pair_index(i)] = {value.values[2 * i] * weight, value.values[2 * i + 1] * weight};
+        if (index == 0 && split == 0 && head_group == 0) key.store_in_cache(layer, keys + new_place), value.store_in_cache(layer, values + new_place);
     }
     __syncthreads();
     _Pragma("unroll 1") for (int first = begin + 16 * warp, round = 0; first < softmax.end; first += BLOCK_KEYS, ++round)
         softmax.accumulate(storage.tiles[round % STAGES], first, shared.queries[min(softmax.g, QUERIES - 1)]);
+    if constexpr (GATED) cp_async_wait();
     __syncwarp();
     softmax.store(storage.partial);
     __syncthreads();
 
     const auto finish = [&](int item, const Merged& all) {
-        const float factor = __fdividef(1, all.max_and_total.y);
-        args.out[(slot * HEADS + first_query) * PAIRS + item] = to_halves<FLOAT16>(all.pair.x * factor, all.pair.y * factor);
+        const u32 gates = GATED ? shared.gates[item] : 0;
+        const auto divisor = [&](int half) { return all.max_and_total.y * (GATED ? 1 + __expf(-to_float<FLOAT16>(gates, half)) : 1.0f); };
+        args.out[(slot * HEADS + first_query) * PAIRS + item] = to_halves<FLOAT16>(__fdividef(all.pair.x, divisor(0)), __fdividef(all.pair.y, divisor(1)));
     };
     Partial* partials = args.partials + unit * args.splits;
     const auto of_warp = [&](int i) -> const Partial& { return i < WARPS ? shared.warps[i].partial : shared.of_new_token; };

@@ -14,35 +14,49 @@ from thinbit.compat.aten import causal_flash_attention
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
 
-THREADS = 256
-MAX_HEAD_SIZE = 128
-NO_WINDOW = 2**31 - 1
+MAX_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class Heads:
-    """Everything about a model's attention that its kernels are compiled for."""
+    """Everything about a layer's attention that its kernels are compiled for. models/decoder.py explains the fields."""
 
     count: int
     kv_count: int
     size: int
-    qk_norm: bool
+    rotary_size: int
+    scale: float
     dtype: torch.dtype
-    fp8_cache: bool
+    fp8_cache: bool = False
+    qk_norm: bool = False
+    norms_span_heads: bool = False
+    norm_offset: float = 0.0
+    normed_values: bool = False
+    gated: bool = False
+    soft_cap: float = 0.0
+    sinks: bool = False
+    query_growth: tuple[float, int] = (0.0, 1)
 
     @property
     def group(self) -> int:
         """How many query heads share their keys."""
         return self.count // self.kv_count
 
+    @property
+    def prefills_in_triton(self) -> bool:
+        """torch's FlashAttention has none of these."""
+        return bool(self.soft_cap) or self.sinks or self.size > 256
+
     def constants(self) -> dict[str, bool | int | float]:
-        return {
+        named = ("rotary_size", "qk_norm", "norms_span_heads", "norm_offset", "normed_values", "gated")
+        return {name.upper(): getattr(self, name) for name in named} | {
             "FLOAT16": self.dtype == torch.float16,
             "FP8": self.fp8_cache,
             "HEAD_SIZE": self.size,
             "KV_HEADS": self.kv_count,
             "GROUP": self.group,
-            "QK_NORM": self.qk_norm,
+            "GROWTH": float(self.query_growth[0]),
+            "GROWTH_PERIOD": self.query_growth[1],
         }
 
 
@@ -51,77 +65,111 @@ LayerCache = dict[str, Any]
 
 
 def layer_cache(
-    cache: Tensor, scales: Tensor | None, qk_norms: Sequence[Tensor], rope: Tensor, epsilon: float, window: int | None
+    cache: Tensor, scales: Tensor | None, qk_norms: Sequence[Tensor], rope: Sequence[Tensor] | None, epsilon: float
 ) -> LayerCache:
-    """`cache` is [keys or values, slot, head, position, head size]. `rope` is [cos or sin, position, head size / 2]."""
+    """`cache` is [keys or values, slot, head, position, head size], and as long as any sliding window.
+
+    `rope` is [cos or sin, position, rotary size / 2].
+    """
     query_norm, key_norm = qk_norms or (None, None)
+    cos, sin = rope or (None, None)
     fields: LayerCache = {"cache": cache, "scales": scales, "slots": cache.shape[1], "length": cache.shape[3]}
-    fields |= {"query_norm": query_norm, "key_norm": key_norm, "epsilon": epsilon, "cos": rope[0], "sin": rope[1]}
-    return fields | {"window": min(window or NO_WINDOW, NO_WINDOW)}
+    return fields | {"query_norm": query_norm, "key_norm": key_norm, "epsilon": epsilon, "cos": cos, "sin": sin}
+
+
+def _projected(qkv: Sequence[Any]) -> dict[str, Any]:
+    """The struct in kv_heads.cuh, from queries, keys and values as [token, head, head size]."""
+    queries, keys, values = qkv[:3]
+    strides = {"query_stride": queries.stride(0) // 2, "kv_stride": keys.stride(0) // 2}
+    return {"queries": queries, "keys": keys, "values": values, **strides}
 
 
 MAX_SPLITS = 16
-BLOCK_QUERIES = 8
-"""A block takes up to this many of the query heads that share their keys."""
+
+
+def block_queries(heads: Heads) -> int:
+    """A block takes up to this many of the query heads that share their keys."""
+    return min(heads.group, 8 if heads.size <= 256 else 2)
 
 
 @functools.cache
-def decode_source(heads: Heads, stages: int) -> Source:
-    """`stages` is how many tiles of keys a warp has in flight."""
-    scaling = math.log2(math.e) / math.sqrt(heads.size)
-    constants = heads.constants() | {"SCALING": scaling, "MAX_SPLITS": MAX_SPLITS, "STAGES": stages}
+def decode_source(heads: Heads, tile_kb: int) -> Source:
+    """`tile_kb` is the shared memory for keys and values that are on their way."""
+    tiles = min(tile_kb // 8, tile_kb * 16 // (1 << (heads.size - 1).bit_length()))  # each holds 16 of both
+    warps, queries = min(8, tiles), block_queries(heads)
+    constants = heads.constants() | {"SCALE": float(heads.scale), "SOFT_CAP": float(heads.soft_cap)}
+    constants |= {"SINKS": heads.sinks, "QUERIES": queries, "MAX_SPLITS": MAX_SPLITS, "STAGES": tiles // warps}
     # The size of `Shared` in the kernel.
-    queries = min(BLOCK_QUERIES, heads.group)
     tile = 32 * heads.size + 1024 if heads.fp8_cache else 64 * heads.size + 16
     partial = round_up(queries * (4 * heads.size + 8), 16)
-    shared_bytes = THREADS // 32 * max(stages * tile, partial) + partial + queries * (2 * heads.size + 16) + 16
-    return Source.of("attention/decode_attention.cu", constants, threads=THREADS, shared_bytes=shared_bytes)
+    shared_bytes = warps * max(tiles // warps * tile, partial) + partial + queries * (2 * heads.size + 16) + 32
+    shared_bytes += heads.gated * queries * 2 * heads.size
+    return Source.of("attention/decode_attention.cu", constants, threads=32 * warps, shared_bytes=shared_bytes)
 
 
 class DecodeAttention:
     """Holds the memory in which the splits of `slots` sequences are merged."""
 
     def __init__(self, heads: Heads, slots: int, device: torch.device) -> None:
-        gpu = torch.cuda.get_device_properties(device)
-        self.heads = heads
-        self.stages = 2 if (gpu.major, gpu.minor) in ((8, 0), (9, 0), (10, 0)) else 1  # the others have 100 KB an SM
-        self.units = slots * heads.kv_count * cdiv(heads.group, BLOCK_QUERIES)
+        gpu, queries = torch.cuda.get_device_properties(device), block_queries(heads)
+        roomy = (gpu.major, gpu.minor) in ((8, 0), (9, 0), (10, 0))  # the others have 100 KB an SM
+        self.heads, self.source = heads, decode_source(heads, 128 if roomy else 64)
+        self.units = slots * heads.kv_count * cdiv(heads.group, queries)
         self.splits = max(1, min(MAX_SPLITS, gpu.multi_processor_count // self.units))
-        shape = (self.units, self.splits, BLOCK_QUERIES, heads.size + 2)
+        shape = (self.units, self.splits, queries, heads.size + 2)
         self.partials = torch.empty(shape, dtype=torch.float32, device=device)
         self.finished = torch.zeros(self.units, dtype=torch.int32, device=device)
 
-    def __call__(self, layer: LayerCache, qkv: Tensor, positions: Tensor) -> Tensor:
+    def __call__(self, layer: LayerCache, qkv: Sequence[Any], positions: Tensor, sinks: Tensor | None) -> Tensor:
         """For one token a slot. It reads the cache and `positions` early: no recent kernel may have written them."""
-        out = qkv.new_empty((len(qkv), self.heads.count * self.heads.size))
+        out: Tensor = qkv[0].new_empty((len(positions), self.heads.count * self.heads.size))
         split_k = {"partials": self.partials, "finished": self.finished, "splits": self.splits}
-        kernel = load(decode_source(self.heads, self.stages), qkv.device)
-        kernel(self.units * self.splits, layer=layer, qkv=qkv, positions=positions, out=out, **split_k)
+        tensors = {"projected": _projected(qkv), "positions": positions, "sinks": sinks, "out": out}
+        load(self.source, out.device)(self.units * self.splits, layer=layer, **tensors, **split_k)
         return out
+
+
+def _token_blocks(heads: Heads) -> int:
+    """Each would sum the squares of all heads, where a norm spans them."""
+    return 1 if heads.norms_span_heads else cdiv(heads.count + 2 * heads.kv_count, 16)
 
 
 @functools.cache
 def prefill_source(heads: Heads) -> Source:
-    return Source.of("attention/rope_and_cache.cu", heads.constants(), threads=THREADS)
+    constants = heads.constants() | {"TOKEN_BLOCKS": _token_blocks(heads)}
+    return Source.of("attention/rope_and_cache.cu", constants, threads=256)
 
 
-def rope_and_cache(heads: Heads, layer: LayerCache, qkv: Tensor, slots: Tensor, positions: Tensor) -> None:
-    """Rotates the tokens' queries and keys in place, and caches those whose slot is not -1."""
-    blocks = cdiv(qkv.numel() // heads.size, THREADS // 32)
-    kernel = load(prefill_source(heads), qkv.device)
-    kernel(blocks, layer=layer, qkv=qkv, slots=slots, positions=positions, tokens=len(qkv))
+def rope_and_cache(heads: Heads, layer: LayerCache, qkv: Sequence[Any], slots: Tensor, positions: Tensor) -> Tensor:
+    """Caches the tokens whose slot is not -1. Returns [token, head, head size]: the queries, keys and values."""
+    tokens = len(positions)
+    out: Tensor = qkv[0].new_empty((tokens, heads.count + 2 * heads.kv_count, heads.size))
+    tensors = {"projected": _projected(qkv), "out": out, "slots": slots, "positions": positions}
+    load(prefill_source(heads), out.device)(tokens * _token_blocks(heads), layer=layer, tokens=tokens, **tensors)
+    return out
 
 
-def attend_within(heads: Heads, qkv: Tensor, bounds: Tensor, window: int | None) -> Tensor:
-    """For sequences that lie end to end, each from its first token. `bounds` is FlashAttention's cu_seqlens."""
-    tokens = len(qkv)
-    q, k, v = qkv.view(tokens, -1, heads.size).split_with_sizes([heads.count, heads.kv_count, heads.kv_count], 1)
-    return causal_flash_attention(q, k, v, bounds, tokens, tokens, window).reshape(tokens, -1)
+def attend(
+    heads: Heads, q: Tensor, kv: Tensor, bounds: Tensor | None, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    """`q` is [token, head, head size], and `kv` [token, keys or values, head, head size].
 
+    With `bounds`, which is FlashAttention's cu_seqlens, sequences lie end to end, each from its first token. Without,
+    the queries are the last tokens of one sequence.
+    """
+    k, v = kv.unbind(1)
+    if heads.prefills_in_triton:
+        from thinbit.kernels.attention import prefill
 
-def attend_to_cache(heads: Heads, qkv: Tensor, cached: Tensor, window: int | None) -> Tensor:
-    """For the last tokens of one sequence. `cached` is [keys or values, 1, head, position, head size], with theirs."""
-    tokens = len(qkv)
-    q = qkv.view(1, tokens, -1, heads.size)[:, :, : heads.count]
-    k, v = cached.transpose(2, 3)
-    return causal_flash_attention(q, k, v, None, tokens, k.shape[1], window).reshape(tokens, -1)
+        return prefill.attend(
+            q,
+            k,
+            v,
+            bounds,
+            window,
+            sinks,
+            scale=heads.scale * math.log2(math.e),
+            soft_cap=heads.soft_cap * math.log2(math.e),
+        )
+    operands = (q[None], k[None], v[None]) if bounds is None else (q, k, v)
+    return causal_flash_attention(*operands, bounds, len(q), len(k), window, heads.scale).view(q.shape)

@@ -1,25 +1,27 @@
-// For prefill: applies RoPE to queries and keys in place, and writes keys and values to the cache. A warp takes a head.
+// For prefill: applies the norms and RoPE, and writes keys and values to the cache too. A warp takes a head at a time.
 #include "attention/kv_heads.cuh"
 
 struct Arguments {
     LayerCache layer;
-    u32* qkv;
+    Projected projected;
+    u32* out;          // [token][queries, keys and values][HEAD_SIZE]
     const int* slots;  // each token's slot in the cache; -1 for padding
     const int* positions;
-    u64 tokens;
+    int tokens;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) rope_and_cache(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS) rope_and_cache(const __grid_constant__ Arguments args) {
     wait_for_earlier_kernels();
-    const u32 index = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, token = index / QKV_HEADS;
-    if (token >= args.tokens) return;
-    const int kv_head = int(index % QKV_HEADS) - HEADS, slot = args.slots[token], position = args.positions[token];
-    u32* own = args.qkv + u64(index) * (HEAD_SIZE / 2);
-    Head head = Head::at(own);
-    if (kv_head < KV_HEADS) {
-        head = Rope(args.layer, position, kv_head >= 0)(head);
-        __syncwarp();  // idle lanes read the last one's values
-        head.store(own);
+    const LayerCache& layer = args.layer;
+    const int token = blockIdx.x / TOKEN_BLOCKS, slot = args.slots[token], position = args.positions[token];
+    const bool overwritten = layer.length < args.tokens - token && args.slots[token + layer.length] == slot;
+    TokenHeads heads(layer, args.projected, token, position);
+    heads.sum_squares();
+    for (int index = blockIdx.x % TOKEN_BLOCKS * (THREADS / 32) + threadIdx.x / 32; index < QKV_HEADS; index += TOKEN_BLOCKS * (THREADS / 32)) {
+        const int kv_head = index - HEADS;
+        const Head head = kv_head < 0 ? heads.query(index) : kv_head < KV_HEADS ? heads.key(kv_head) : heads.value(kv_head - KV_HEADS);
+        head.store(args.out + (u64(token) * QKV_HEADS + index) * PAIRS);
+        if (kv_head >= 0 && slot >= 0 && !overwritten)
+            head.store_in_cache(layer, layer.start(kv_head / KV_HEADS, slot, kv_head % KV_HEADS) + position % layer.length);
     }
-    if (kv_head >= 0 && slot >= 0) head.store_in_cache(args.layer, args.layer.start(kv_head / KV_HEADS, slot, kv_head % KV_HEADS) + position);
 }

@@ -1,49 +1,62 @@
-// Residual add and RMSNorm: hidden += y, if y is given, and x = rms_norm(hidden) * weight.
-// Bound by memory. A block holds its row in registers.
+// Residual add and RMSNorm: hidden = (hidden + factor * post_norm(y)) * scale, if y is given, and x = norm(hidden), if
+// x is. Bound by memory, and for few rows by latency. A block holds its row in registers.
 
 using Vec8 = Vector<u32, 4>;  // eight 16-bit floats
+
+struct Norm {
+    const Vec8* weight;
+    float epsilon, offset;
+};
 
 struct Arguments {
     Vec8* hidden;
     const Vec8* y;
-    const Vec8* weight;
+    const u16* scale;  // may be null
     Vec8* x;
-    float epsilon;
+    Norm post_norm, norm;
+    float factor;
 };
 
 constexpr int VECTORS = COLUMNS / 8, DEPTH = ceil_div(VECTORS, THREADS);
 
+// A thread's part of a row. What lies past its end, or has no address, is zero.
+struct Row {
+    Vec8 vectors[DEPTH] = {};
+
+    __device__ Row(const Vec8* from, u64 start = 0) {
+        UNROLLED for (int i = 0; i < DEPTH; ++i)
+            if (from && i * THREADS + threadIdx.x < VECTORS) vectors[i] = from[start + i * THREADS + threadIdx.x];
+    }
+    __device__ float operator[](int i) const { return to_float<FLOAT16>(vectors[i / 8].at[i / 2 % 4], i % 2); }
+
+    template <class Value> __device__ void store(Vec8* to, Value value) {
+        UNROLLED for (int i = 0; i < 4 * DEPTH; ++i) vectors[i / 4].at[i % 4] = to_halves<FLOAT16>(value(2 * i), value(2 * i + 1));
+        UNROLLED for (int i = 0; i < DEPTH; ++i)
+            if (i * THREADS + threadIdx.x < VECTORS) to[i * THREADS + threadIdx.x] = vectors[i];
+    }
+
+    __device__ float inverse_rms(float epsilon, float (&of_warps)[THREADS / 32]) const {
+        float square = 0;
+        UNROLLED for (int i = 0; i < 8 * DEPTH; ++i) square += (*this)[i] * (*this)[i];
+        return rsqrtf(sum_across_block(square, of_warps) * (1.0f / COLUMNS) + epsilon);
+    }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const Arguments args) {
-    __shared__ float squares[THREADS / 32];
+    __shared__ float squares[2][THREADS / 32];
     let_next_kernel_start();
+    const Row post_weight(POST_NORM ? args.post_norm.weight : nullptr), weight(args.norm.weight);
+    const float scale = args.scale ? to_float<FLOAT16>(*args.scale, 0) : 1.0f;
     wait_for_earlier_kernels();
     const u64 start = u64(blockIdx.x) * VECTORS;
-    Vec8 hidden[DEPTH] = {}, y[DEPTH] = {}, weight[DEPTH] = {};
-    UNROLLED for (int i = 0; i < DEPTH; ++i) {
-        const int index = i * THREADS + threadIdx.x;
-        if (index < VECTORS) hidden[i] = args.hidden[start + index], weight[i] = args.weight[index];
-        if (index < VECTORS && args.y) y[i] = args.y[start + index];
+    Row hidden(args.hidden, start);
+    if (args.y) {
+        const Row y(args.y, start);
+        const float factor = args.factor * (POST_NORM ? y.inverse_rms(args.post_norm.epsilon, squares[0]) : 1.0f);
+        const auto added = [&](int i) { return y[i] * factor * (POST_NORM ? post_weight[i] + args.post_norm.offset : 1.0f); };
+        hidden.store(args.hidden + start, [&](int i) { return (hidden[i] + added(i)) * scale; });
     }
-    float square = 0;
-    UNROLLED for (int i = 0; i < 4 * DEPTH; ++i) {
-        u32& pair = hidden[i / 4].at[i % 4];
-        const u32 more = y[i / 4].at[i % 4];
-        const float low = to_float<FLOAT16>(pair, 0) + to_float<FLOAT16>(more, 0), high = to_float<FLOAT16>(pair, 1) + to_float<FLOAT16>(more, 1);
-        pair = to_halves<FLOAT16>(low, high);
-        square += low * low + high * high;
-    }
-    square = sum_across_lanes(square);
-    if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = square;
-    __syncthreads();
-    square = 0;
-    UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) square += squares[warp];
-    const float factor = rsqrtf(square * (1.0f / COLUMNS) + args.epsilon);
-    UNROLLED for (int i = 0; i < DEPTH; ++i) {
-        const auto normed = [&](int j, int half) { return to_float<FLOAT16>(hidden[i].at[j], half) * factor * to_float<FLOAT16>(weight[i].at[j], half); };
-        Vec8 x;
-        UNROLLED for (int j = 0; j < 4; ++j) x.at[j] = to_halves<FLOAT16>(normed(j, 0), normed(j, 1));
-        const int index = i * THREADS + threadIdx.x;
-        if (index < VECTORS) args.x[start + index] = x;
-        if (index < VECTORS && args.y) args.hidden[start + index] = hidden[i];
-    }
+    if (!args.x) return;
+    const float factor = hidden.inverse_rms(args.norm.epsilon, squares[1]);
+    hidden.store(args.x + start, [&](int i) { return hidden[i] * factor * (weight[i] + args.norm.offset); });
 }

@@ -63,6 +63,16 @@ template <int STEP = 1> DEVICE float sum_across_lanes(float value) {
     return value;
 }
 
+// All threads get the sum, which is taken in a fixed order. `of_warps` is shared memory that only this call uses.
+template <int WARPS> DEVICE float sum_across_block(float value, float (&of_warps)[WARPS]) {
+    value = sum_across_lanes(value);
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = 0;
+    UNROLLED for (int warp = 0; warp < WARPS; ++warp) value += of_warps[warp];
+    return value;
+}
+
 // acc += a @ b in one warp, for a of 16 x 16 and b of 16 x 8.
 template <bool FLOAT16> DEVICE void warp_mma(float* acc, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #define MMA(types)                                                                                                     \
@@ -94,10 +104,14 @@ DEVICE void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
 
+DEVICE float fast_tanh(float value) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+
 // In its tanh form, times `factor`.
 DEVICE float gelu(float value, float factor = 1.0f) {
-    float curve = value * fmaf(value * value, 0.0356774081f, 0.7978845608f);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(curve));
+    const float curve = fast_tanh(value * fmaf(value * value, 0.0356774081f, 0.7978845608f));
     const float half = value * (0.5f * factor);
     return fmaf(half, curve, half);
 }

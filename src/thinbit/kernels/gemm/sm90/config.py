@@ -107,7 +107,7 @@ class Config:
             threads=128 * tiling.warpgroups * tiling.slices + (128 if moves_registers else 32),
             shared_bytes=shared_bytes,
             cluster=tiling.split_k * tiling.multicast,
-            generated=f"{mainloop.instruction.function(mma_rows)}\n{_include(self.epilogue)}",
+            generated=f"{mainloop.instruction.function(mma_rows)}\n{include(self.epilogue)}",
         )
 
     def _shared_memory(self) -> dict[str, int] | None:
@@ -179,7 +179,7 @@ class SmallConfig:
             "RESIDENT": 2 if threads <= 320 and self.k_tiles == 1 else 1,
         }
         file = "gemm/sm90/small_gemm.cu"
-        return Source.of(file, constants, threads=threads, beside_gemms=True, generated=_include(self.epilogue))
+        return Source.of(file, constants, threads=threads, beside_gemms=True, generated=include(self.epilogue))
 
 
 def _epilogue_constants(epilogue: Epilogue, weights: int) -> dict[str, int]:
@@ -187,5 +187,5 @@ def _epilogue_constants(epilogue: Epilogue, weights: int) -> dict[str, int]:
     return traits | {"WEIGHTS": weights}
 
 
-def _include(epilogue: Epilogue) -> str:
+def include(epilogue: Epilogue) -> str:
     return f'#include "gemm/sm90/epilogues/{epilogue.name}.cuh"'

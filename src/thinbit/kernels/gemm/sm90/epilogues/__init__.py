@@ -9,6 +9,7 @@ from thinbit.kernels.gemm.kernel import Epilogue
 STORE = Epilogue("store")
 NORM = Epilogue("norm", by_fragment=True, divides_by_rms=True)
 SWIGLU = Epilogue("swiglu", by_fragment=True, divides_by_rms=True, paired=True)
+GEGLU = Epilogue("geglu", by_fragment=True, divides_by_rms=True, paired=True)
 RESIDUAL = Epilogue("residual", by_fragment=True)
 GATED_ADD = Epilogue("gated_add", batched=True, dtypes=(torch.bfloat16,))  # TMA's float16 sum would not saturate
 GELU_FP8 = Epilogue("gelu_fp8", batched=True, adjacent_outputs=True)

@@ -1,8 +1,8 @@
-"""The grouped GEMM of a stack of experts in the tiled layout, and the weighted sum over a token's experts."""
+"""The grouped GEMM of a stack of experts in the tiled layout, routing, and the sum over a token's experts."""
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def bind(problem: Problem) -> GroupedRun:
         if isinstance(tiling, Few):
             kernel(tiling)(rows * n_tiles, ids=ids, rows=rows, **tensors, **sizes)
         else:
-            order, groups = _sorted_rows(ids, experts, tiling.slots)
+            order, groups = sorted_rows(ids, experts, tiling.slots)
             blocks = len(groups) * cdiv(n_tiles, tiling.warpgroups)
             kernel(tiling)(blocks, order=order, groups=groups, **tensors, **sizes)
         return y
@@ -73,14 +73,43 @@ def bind(problem: Problem) -> GroupedRun:
     return run
 
 
-def combine(y: Tensor, weights: Tensor) -> Tensor:
+class Routing(NamedTuple):
+    """What routing.cuh is compiled for."""
+
+    experts: int
+    top_k: int
+    normalized: bool
+
+    def constants(self) -> dict[str, Any]:
+        return {name.upper(): value for name, value in self._asdict().items()}
+
+
+def route(routing: Routing, router: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each token's experts, flattened, and their weights. `router` is the struct in routing.cuh."""
+    logits = router["logits"]
+    ids = logits.new_empty(len(logits) * routing.top_k, dtype=torch.int64)
+    weights = logits.new_empty((len(logits), routing.top_k), dtype=torch.float32)
+    kernel = load(route_source(routing, logits.dtype), logits.device)
+    kernel(cdiv(len(logits), THREADS // 32), router=router, ids=ids, weights=weights, tokens=len(logits))
+    return ids, weights
+
+
+def combine(
+    y: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    ids: Tensor | None = None,
+    shared: Sequence[Tensor | None] = (None, None),
+) -> Tensor:
     """Each token's rows of y, summed with its routing weights, which are float32 or of y's type.
 
-    The length of a row is a multiple of 8.
+    The length of a row is a multiple of 8. `shared` is a shared expert's result and the logit of its weight.
     """
     out = y.new_empty((len(weights), y.shape[1]))
-    function, eights = load(combine_source(y.dtype, weights.dtype, weights.shape[1]), y.device), out.numel() // 8
-    tensors = {"y": aligned(y), "weights": weights.contiguous(), "out": out}
+    source = combine_source(y.dtype, weights.dtype, weights.shape[1], bias=bias is not None)
+    function, eights = load(source, y.device), out.numel() // 8
+    tensors = {"y": aligned(y), "weights": weights.contiguous(), "bias": bias, "ids": ids, "out": out}
+    tensors |= {"shared_y": shared[0], "shared_logit": shared[1]}
     function(cdiv(eights, THREADS), eights=eights, in_row=y.shape[1] // 8, **tensors)
     return out
 
@@ -110,12 +139,18 @@ def sort_source(experts: int) -> Source:
 
 
 @functools.cache
-def combine_source(dtype: torch.dtype, weights: torch.dtype, top_k: int) -> Source:
+def combine_source(dtype: torch.dtype, weights: torch.dtype, top_k: int, *, bias: bool = False) -> Source:
     constants = {"FLOAT16": dtype == torch.float16, "FLOAT32_WEIGHTS": weights == torch.float32, "TOP_K": top_k}
-    return Source.of("gemm/sm90/grouped/combine.cu", constants, threads=THREADS)
+    return Source.of("gemm/sm90/grouped/combine.cu", constants | {"BIAS": bias}, threads=THREADS, beside_gemms=True)
 
 
-def _sorted_rows(ids: Tensor, experts: int, slots: int) -> tuple[Tensor, Tensor]:
+@functools.cache
+def route_source(routing: Routing, dtype: torch.dtype) -> Source:
+    constants = routing.constants() | {"FLOAT16": dtype == torch.float16}
+    return Source.of("gemm/sm90/grouped/route.cu", constants, threads=THREADS, beside_gemms=True)
+
+
+def sorted_rows(ids: Tensor, experts: int, slots: int) -> tuple[Tensor, Tensor]:
     """The rows by expert, and as many groups as any routing could need."""
     rows = len(ids)
     count = round_up(min(rows, rows // slots + experts + 1), BAND)

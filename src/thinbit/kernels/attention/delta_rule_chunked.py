@@ -1,0 +1,240 @@
+"""A gated DeltaNet's prefill in Triton, by chunks, as in delta_rule_reference.py.
+
+A chunk's updates are linear in the state S before it: updates = u - w @ S. `_prepare` finds u and w for all chunks at
+once, which leaves `_scan` four GEMMs a chunk.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thinbit.arithmetic import cdiv
+from thinbit.kernels.attention.delta_rule import Layer, Sizes
+from thinbit.kernels.gemm.triton.common import launch, store_narrow
+
+CHUNK = tl.constexpr(64)
+LEVELS = tl.constexpr(6)
+"""2 ** LEVELS is CHUNK."""
+
+
+@triton.jit
+def _convolved(
+    projected: tl.tensor,
+    ring: tl.tensor,
+    taps: tl.tensor,
+    own: tl.tensor,
+    count: tl.tensor,
+    first_position: tl.tensor,
+    channels: tl.tensor,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """With its SiLU, for the tokens `own` of a span that starts at `projected`. Those past `count` give zero."""
+    total = tl.zeros((own.shape[0], channels.shape[0]), tl.float32)
+    for back in tl.static_range(TAPS):
+        row, exists = own[:, None] - back, own[:, None] < count
+        position = first_position + row
+        at = tl.where(row >= 0, projected + row * WIDTH, ring + tl.maximum(position, 0) % TAPS * CHANNELS)
+        inputs = tl.load(at + channels[None, :], mask=exists & (position >= 0), other=0)
+        total += inputs.to(tl.float32) * tl.load(taps + channels * TAPS + TAPS - 1 - back).to(tl.float32)[None, :]
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _between(since_start: tl.tensor) -> tl.tensor:
+    """The decay from the token of each column to the later one of each row."""
+    return tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0))
+
+
+@triton.jit
+def _inverse(lower: tl.tensor) -> tl.tensor:
+    """Of identity + `lower`, which is strictly lower triangular. Each level joins the diagonal blocks in twos."""
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+    for level in range(1, LEVELS):
+        inverse -= tl.dot(tl.dot(inverse, tl.where((i ^ j) >> level == 1, lower, 0.0)), inverse)
+    return inverse
+
+
+@triton.jit
+def _prepare(
+    projected: tl.tensor,
+    bounds: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    inputs: tl.tensor,
+    convolution: tl.tensor,
+    log_rate: tl.tensor,
+    rate_bias: tl.tensor,
+    keyed: tl.tensor,
+    u: tl.tensor,
+    scores: tl.tensor,
+    decays: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program takes one chunk of one value head. `keyed` gets w, and the queries and keys with their decays."""
+    span, head = tl.program_id(0) // VALUE_HEADS, tl.program_id(0) % VALUE_HEADS
+    start = tl.load(bounds + span)
+    count, first = tl.load(bounds + span + 1) - start, tl.program_id(1) * CHUNK
+    if first < count:
+        i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+        own, across_keys, across_values = first + tl.arange(0, CHUNK), tl.arange(0, KEY_SIZE), tl.arange(0, VALUE_SIZE)
+        exists, rows = own < count, ((start + own) * VALUE_HEADS + head)[:, None]
+        narrow: tl.constexpr = u.dtype.element_ty
+        given, position = projected + start * WIDTH, tl.load(positions + start)
+        ring = inputs + tl.maximum(tl.load(slots + start), 0) * TAPS * CHANNELS
+
+        gates = given + own * WIDTH + WIDTH - 2 * VALUE_HEADS + head
+        beta = tl.sigmoid(tl.load(gates, mask=exists, other=0).to(tl.float32))[:, None]
+        a = tl.load(gates + VALUE_HEADS, mask=exists, other=0).to(tl.float32) + tl.load(rate_bias + head).to(tl.float32)
+        softplus = tl.where(a > 20, a, tl.where(a < -9, tl.exp(a), tl.log(1 + tl.exp(a))))
+        log_decay = tl.where(exists, -tl.exp(tl.load(log_rate + head).to(tl.float32)) * softplus, 0.0)
+        since_start, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
+        tl.store(decays + (start + first) * VALUE_HEADS + head, tl.exp(whole))
+
+        channels = head // (VALUE_HEADS // KEY_HEADS) * KEY_SIZE + across_keys
+        to = keyed + rows * (3 * KEY_SIZE) + across_keys[None, :]
+        k = _convolved(
+            given, ring, convolution, own, count, position, KEY_HEADS * KEY_SIZE + channels, TAPS, CHANNELS, WIDTH
+        )
+        k = (k * tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]).to(narrow)
+        until_end = tl.exp(tl.minimum(whole - since_start, 0.0))[:, None]
+        tl.store(to + 2 * KEY_SIZE, (k * until_end).to(narrow), mask=exists[:, None])
+        overlaps = tl.where(i > j, beta * tl.dot(k, tl.trans(k)) * _between(since_start), 0.0)
+        solved = _inverse(overlaps) * tl.trans(beta)
+        tl.store(to, tl.dot((solved * tl.exp(since_start)[None, :]).to(narrow), k).to(narrow), mask=exists[:, None])
+        solved = solved.to(narrow)
+
+        q = _convolved(given, ring, convolution, own, count, position, channels, TAPS, CHANNELS, WIDTH)
+        q = (q * tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_SIZE)[:, None]).to(narrow)
+        tl.store(to + KEY_SIZE, (q * tl.exp(since_start)[:, None]).to(narrow), mask=exists[:, None])
+        visible = tl.where(i >= j, tl.dot(q, tl.trans(k)) * _between(since_start), 0.0)
+        tl.store(scores + rows * CHUNK + j, visible.to(narrow), mask=exists[:, None])
+
+        channels_of_v = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + across_values
+        v = _convolved(given, ring, convolution, own, count, position, channels_of_v, TAPS, CHANNELS, WIDTH)
+        store_narrow(u + rows * VALUE_SIZE + across_values[None, :], tl.dot(solved, v.to(narrow)), exists[:, None])
+
+
+@triton.jit
+def _scan(
+    keyed: tl.tensor,
+    u: tl.tensor,
+    scores: tl.tensor,
+    decays: tl.tensor,
+    bounds: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    states: tl.tensor,
+    VALUE_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program carries BLOCK columns of one head's state through a span. The results take the place of `u`."""
+    span, head = tl.program_id(0) // VALUE_HEADS, tl.program_id(0) % VALUE_HEADS
+    start, end = tl.load(bounds + span), tl.load(bounds + span + 1)
+    if start < end:
+        across_keys, columns = tl.arange(0, KEY_SIZE), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        slot = tl.load(slots + start)
+        narrow: tl.constexpr = u.dtype.element_ty
+        own_state = (
+            states
+            + ((tl.maximum(slot, 0).to(tl.int64) * VALUE_HEADS + head) * KEY_SIZE + across_keys[:, None]) * VALUE_SIZE
+            + columns
+        )
+        state = tl.load(own_state, mask=tl.load(positions + start) > 0, other=0)
+        for first in range(start, end, CHUNK):
+            tokens = first + tl.arange(0, CHUNK)[:, None]
+            rows, exists, before = tokens * VALUE_HEADS + head, tokens < end, state.to(narrow)
+            w, own = keyed + rows * (3 * KEY_SIZE) + across_keys[None, :], u + rows * VALUE_SIZE + columns
+            updates = (tl.load(own, mask=exists, other=0) - tl.dot(tl.load(w, mask=exists, other=0), before)).to(narrow)
+            y = tl.dot(tl.load(w + KEY_SIZE, mask=exists, other=0), before)
+            visible = tl.load(scores + rows * CHUNK + tl.arange(0, CHUNK)[None, :], mask=exists, other=0)
+            store_narrow(own, tl.dot(visible, updates, y), exists)
+            k = tl.load(w + 2 * KEY_SIZE, mask=exists, other=0)
+            state = tl.dot(tl.trans(k), updates, state * tl.load(decays + first * VALUE_HEADS + head))
+        tl.store(own_state, state, mask=slot >= 0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _finish(
+    y: tl.tensor,
+    projected: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    inputs: tl.tensor,
+    norm_weight: tl.tensor,
+    rows: tl.tensor,
+    VALUE_HEADS: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EPSILON: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes one token: its gated norm, in place. A span's last tokens also cache their inputs."""
+    token, heads, across = tl.program_id(0), tl.arange(0, BLOCK)[:, None], tl.arange(0, VALUE_SIZE)[None, :]
+    offsets, exists, given = heads * VALUE_SIZE + across, heads < VALUE_HEADS, projected + token * WIDTH
+    own = y + token * VALUE_HEADS * VALUE_SIZE + offsets
+    values = tl.load(own, mask=exists, other=0).to(tl.float32)
+    z = tl.load(given + CHANNELS + offsets, mask=exists, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / VALUE_SIZE + EPSILON)[:, None]
+    store_narrow(own, values * tl.load(norm_weight + across).to(tl.float32) * z * tl.sigmoid(z), exists)
+    slot = tl.load(slots + token)
+    if (slot >= 0) & (tl.load(slots + token + TAPS, mask=token + TAPS < rows, other=-1) != slot):
+        ring = inputs + (slot * TAPS + tl.load(positions + token) % TAPS) * CHANNELS
+        for first in range(0, CHANNELS, BLOCK * VALUE_SIZE):
+            inside = first + offsets < CHANNELS
+            tl.store(ring + first + offsets, tl.load(given + first + offsets, mask=inside), mask=inside)
+
+
+def prefill(sizes: Sizes, layer: Layer, projected: Tensor, bounds: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    """For spans of tokens that lie end to end, within `bounds`. Those whose slot is -1 change no cache."""
+    (tokens, width), heads = projected.shape, sizes.value_heads
+    keyed, u, scores = (
+        projected.new_empty((tokens, heads, n)) for n in (3 * sizes.key_size, sizes.value_size, CHUNK.value)
+    )
+    decays = projected.new_empty((tokens, heads), dtype=torch.float32)
+    prepared, places, programs = (keyed, u, scores, decays), (bounds, slots, positions), (len(bounds) - 1) * heads
+    of_heads = {"VALUE_HEADS": heads, "VALUE_SIZE": sizes.value_size}
+    of_rows = {"TAPS": sizes.taps, "CHANNELS": len(layer.convolution), "WIDTH": width}
+    weights = (layer.convolution, layer.log_rate, layer.rate_bias)
+    grid = (programs, cdiv(tokens, CHUNK.value))
+    launch(
+        _prepare,
+        grid,
+        projected,
+        *places,
+        layer.inputs,
+        *weights,
+        *prepared,
+        **sizes.constants() | of_rows,
+        num_warps=8,
+    )
+    block = min(32, sizes.value_size)
+    grid = (programs, sizes.value_size // block)
+    launch(
+        _scan, grid, *prepared, *places, layer.states, **of_heads, KEY_SIZE=sizes.key_size, BLOCK=block, num_stages=2
+    )
+    tensors = (u, projected, slots, positions, layer.inputs, layer.norm_weight)
+    launch(
+        _finish,
+        (tokens, 1),
+        *tensors,
+        tokens,
+        **of_heads,
+        **of_rows,
+        EPSILON=layer.epsilon,
+        BLOCK=triton.next_power_of_2(heads),
+    )
+    return u.view(tokens, -1)

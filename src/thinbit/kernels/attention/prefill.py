@@ -1,0 +1,105 @@
+"""Causal attention for prefill in Triton, with what torch's FlashAttention lacks: a soft cap, sinks, heads of 512."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thinbit.arithmetic import cdiv
+from thinbit.kernels.gemm.triton.common import launch, store_narrow
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _attend(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    bounds: tl.tensor,
+    sinks: tl.tensor,
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    KV_STRIDE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """A program takes BLOCK_M queries of one head. `rows` keys come before a sequence's first query."""
+    sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    start = tl.load(bounds + sequence)
+    count = tl.load(bounds + sequence + 1) - start
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M  # the longest go first
+    if first < count:
+        own, across, d = first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
+        exists = (own[:, None] < count) & (d < SIZE)
+        queries = tl.load(q + (start + own[:, None]) * Q_STRIDE + head * SIZE + d, mask=exists, other=0)
+        top = tl.full((BLOCK_M,), -1e30, tl.float32)
+        total = tl.zeros((BLOCK_M,), tl.float32)
+        if sinks is not None:
+            top = total + tl.load(sinks + head).to(tl.float32) * 1.4426950408889634
+            total += 1
+        sums = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        end = rows + tl.minimum(first + BLOCK_M, count)
+        for first_key in range(tl.maximum(rows + first + 1 - WINDOW, 0), end, BLOCK_N):
+            keys_at = first_key + across
+            offsets = (start + keys_at[:, None]).to(tl.int64) * KV_STRIDE + head // GROUP * SIZE + d
+            inside = (keys_at[:, None] < end) & (d < SIZE)
+            scores = tl.dot(queries, tl.trans(tl.load(k + offsets, mask=inside, other=0))) * SCALE
+            if SOFT_CAP > 0:
+                scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
+            distances = rows + own[:, None] - keys_at[None, :]
+            scores = tl.where((distances >= 0) & (distances < WINDOW), scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            top, total = new_top, total * rescale + tl.sum(weights, 1)
+            values = tl.load(v + offsets, mask=inside, other=0)
+            sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None])
+        store_narrow(out + ((start + own[:, None]) * HEADS + head) * SIZE + d, sums / total[:, None], exists)
+
+
+TILES = {128: (128, 64, 8, 2), 256: (64, 32, 8, 2), 512: (32, 16, 8, 2)}
+"""For the widest heads that it takes: queries, keys, warps and stages. Each fits in 100 KB of shared memory."""
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Tensor | None,
+    window: int | None,
+    sinks: Tensor | None,
+    *,
+    scale: float,
+    soft_cap: float,
+) -> Tensor:
+    """As `decoder.attend`. `scale` and `soft_cap` are for scores in base 2."""
+    tokens, heads, size = q.shape
+    if bounds is None:
+        bounds = torch.arange(0, tokens + 1, tokens, dtype=torch.int32, device=q.device)
+    out, width = q.new_empty(q.shape), triton.next_power_of_2(size)
+    block_m, block_n, warps, stages = TILES[max(width, 128)]
+    launch(
+        _attend,
+        ((len(bounds) - 1) * heads, cdiv(tokens, block_m)),
+        *(q, k, v, out, bounds, sinks, len(k) - tokens),
+        HEADS=heads,
+        GROUP=heads // k.shape[1],
+        SIZE=size,
+        Q_STRIDE=q.stride(0),
+        KV_STRIDE=k.stride(0),
+        WINDOW=min(window or 1 << 30, 1 << 30),
+        SCALE=scale,
+        SOFT_CAP=soft_cap,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_D=width,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return out

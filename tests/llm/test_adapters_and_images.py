@@ -1,0 +1,57 @@
+"""LoRA and vision-language models in thinbit's own loop, against transformers' `generate`."""
+
+import pytest
+import torch
+from families import build, vision_language, with_lora
+
+import thinbit
+from thinbit import Generator, ThinbitError
+
+
+def assert_same_tokens(generator, model, inputs, loop="Llama"):
+    expected = model.generate(**inputs, max_new_tokens=12, do_sample=False)
+    assert torch.equal(generator.generate(**inputs, max_new_tokens=12), expected) and generator.loop == loop
+    return expected
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("biases", "float"), ("qwen3_5", "mxfp6"), ("phi3", "mxfp4")])
+def test_an_unmerged_lora_stays_in_the_loop_and_follows_its_switches(family, scheme):
+    model, ids = build(family), torch.randint(320, (2, 9))
+    thinbit.quantize(model, scheme)
+    model, inputs = with_lora(model), {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    generator = Generator(model)
+    adapted = assert_same_tokens(generator, model, inputs)
+    with model.disable_adapter():
+        assert not torch.equal(assert_same_tokens(generator, model, inputs), adapted)
+    model.add_adapter("second", model.peft_config["default"])
+    model.base_model.set_adapter(["default", "second"])
+    assert not torch.equal(assert_same_tokens(generator, model.eval(), inputs), adapted)
+
+
+def test_other_adapters_go_through_transformers():
+    model, ids = with_lora(build("llama2"), use_dora=True), torch.randint(320, (1, 9))
+    with pytest.warns(UserWarning, match="through transformers"):
+        assert_same_tokens(Generator(model), model, {"input_ids": ids}, "transformers")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "ministral3", "gemma4_small"])
+def test_a_vision_language_model_decodes_in_the_loop_with_or_without_an_image(family):
+    model, inputs = vision_language(family)
+    generator = Generator(model)
+    text = {"input_ids": inputs["input_ids"][:, 8:], "attention_mask": inputs["attention_mask"][:, 8:]}
+    assert_same_tokens(generator, model, text)
+    if "pixel_values" in inputs:
+        seen = assert_same_tokens(generator, model, inputs)
+        other = assert_same_tokens(generator, model, inputs | {"pixel_values": -inputs["pixel_values"]})
+        assert not torch.equal(seen, other)
+        assert_same_tokens(generator, model, text)
+
+
+def test_an_image_goes_with_one_prompt_and_wrong_names_are_refused():
+    model, inputs = vision_language("gemma3")
+    generate = Generator(model).generate
+    with pytest.raises(ThinbitError, match="one prompt"):
+        generate([[1, 2], [3, 4]], pixel_values=inputs["pixel_values"])
+    with pytest.raises(TypeError, match="temprature"):
+        generate([1, 2], temprature=1.0)
+    assert generate([[1, 2], [3, 4]], 3, token_type_ids=torch.zeros(2, 2)) == generate([[1, 2], [3, 4]], 3)
