@@ -36,7 +36,7 @@ from thinbit.kernels.jit import compiler
 from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, Sampling
-from thinbit.models.decoder import Attention, Block, Decoder, DenseFFN, RMSNorm
+from thinbit.models.decoder import Attention, Block, Decoder, DenseFFN, RMSNorm, Rope
 
 FAMILIES = {
     "int4": "int4:g32",
@@ -150,7 +150,7 @@ def decoders_of(family: str, model: tuple[int, ...]) -> tuple[Decoder, Decoder]:
     )
     body = Decoder(
         embedding=nn.Embedding(VOCABULARY, hidden, **LIKE),
-        rope=lambda _, positions: torch.rand(2, 1, positions.shape[1], size, device=CUDA),
+        rope=Rope(module=lambda _, ids: [torch.rand(1, ids.shape[1], size, device=CUDA)] * 2, sizes={None: size}),
         blocks=tuple(copy.deepcopy(block) for _ in range(LAYERS)),
         norm=norm,
         head=linear(Gemm(NORM, hidden, SMALL_VOCABULARY)),
@@ -163,7 +163,7 @@ class Timer:
         self.contexts = CONTEXTS.get(rows, {115: 1.0})
         length = max(self.contexts) + 16
         request = Request(prompts=[[0]] * rows, new_tokens=length - 1, sampling=Sampling(), emit=bool)
-        self.runner = Runner(decoder, CudaBackend(decoder, rows, length, fp8_cache=False), request)
+        self.runner = Runner(lambda: decoder, CudaBackend(decoder, rows, length, fp8_cache=False), request)
         for layer in self.runner.backend.cache.attention.values():
             layer.items.normal_()
         self.graph: torch.cuda.CUDAGraph | None = None

@@ -37,15 +37,19 @@ def in_transformers(model, sequences):
     return torch.stack([own_logits(model, ids[:-1], STEPS) for ids in sequences])
 
 
-def worst_error(model, prompts, monkeypatch, **options):
+def worst_error(model, batches, monkeypatch, **options):
     """The largest relative error of a step's logits, against transformers in float32 on each row alone.
 
-    Where two of a router's logits lie within rounding, a token may get another expert. So a quarter may be worse there.
+    `batches` has the lengths of each one's prompts. Where two of a router's logits lie within rounding, a token may get
+    another expert. So with experts, a fifth of the steps may be worse.
     """
-    sequences, logits = stepped(model, prompts, monkeypatch, **options)
-    expected = in_transformers(copy.deepcopy(model).float(), sequences)
+    errors, exact = [], copy.deepcopy(model).float()
+    for lengths in batches:
+        sequences, logits = stepped(model, random_prompts(*lengths), monkeypatch, **options)
+        expected = in_transformers(exact, sequences)
+        errors.append(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten())
     routes = any(name.endswith(".experts") for name, _ in model.named_modules())
-    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75 if routes else 1))
+    return float(torch.cat(errors).quantile(0.8 if routes else 1))
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 0.01), (torch.bfloat16, 0.06)], ids=str)
@@ -53,8 +57,7 @@ def worst_error(model, prompts, monkeypatch, **options):
 def test_every_step_of_every_row_gives_transformers_logits(family, dtype, limit, monkeypatch):
     monkeypatch.setattr(cuda_backend, "CHUNK_TOKENS", 256)
     model = build(family).to("cuda", dtype)
-    for lengths in ((32,), (1, 40, 17), (700, 30, 100, 200, 256)):
-        assert worst_error(model, random_prompts(*lengths), monkeypatch) < limit
+    assert worst_error(model, [(32,), (1, 40, 17), (700, 30, 100, 200, 256)], monkeypatch) < limit
 
 
 @pytest.mark.parametrize(
@@ -74,15 +77,14 @@ def test_quantized_families_give_transformers_logits(family, scheme, kv_cache, m
     model = build(family).to("cuda", torch.bfloat16)
     thinbit.fuse(model)
     thinbit.quantize(model, scheme)
-    for lengths in ((32,), (1, 40, 17), (300, 5, 6, 7, 8, 9)):
-        error = worst_error(model, random_prompts(*lengths), monkeypatch, kv_cache=kv_cache)
-        assert error < (0.06 if kv_cache == "float" else 0.2)
+    error = worst_error(model, [(32,), (1, 40, 17, 300), (5, 6, 7, 8, 9)], monkeypatch, kv_cache=kv_cache)
+    assert error < (0.06 if kv_cache == "float" else 0.2)
 
 
 def test_experts_without_a_grouped_kernel_run_outside_a_graph_and_say_so(monkeypatch):
     model = build("mixtral", intermediate_size=72).to("cuda", torch.float16)
     thinbit.quantize(model, "int8")
-    assert worst_error(model, random_prompts(9, 4), monkeypatch, notes=("no CUDA graph",)) < 0.01
+    assert worst_error(model, [(9, 4)], monkeypatch, notes=("no CUDA graph",)) < 0.01
 
 
 @pytest.mark.parametrize(("family", "scheme"), [("biases", "float"), ("qwen3_5", "int4:g64"), ("gemma3", "fp8")])
@@ -90,7 +92,7 @@ def test_an_unmerged_lora_stays_in_the_loop(family, scheme, monkeypatch):
     model = build(family).to("cuda", torch.float16)
     thinbit.quantize(model, scheme)
     model, prompts = with_lora(model), random_prompts(9, 40)
-    assert worst_error(model, prompts, monkeypatch) < 0.01
+    assert worst_error(model, [(9, 40)], monkeypatch) < 0.01
     generator = Generator(model)
     adapted = generator.generate(prompts, 20)
     with model.disable_adapter():
@@ -127,7 +129,7 @@ def quantized(scheme, fused):
 @pytest.mark.parametrize(("fused", "lengths"), [(False, (11,)), (True, range(3, 23))])
 @pytest.mark.parametrize("scheme", ["int8", "fp8", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int4:g64"])
 def test_every_weight_only_scheme_gives_transformers_logits(scheme, fused, lengths, monkeypatch):
-    assert worst_error(quantized(scheme, fused), random_prompts(*lengths), monkeypatch) < 0.06
+    assert worst_error(quantized(scheme, fused), [lengths], monkeypatch) < 0.06
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -153,12 +155,12 @@ def test_a_mixed_plan_says_what_it_could_not_fuse(monkeypatch):
         Layer(name="lm_head", scheme="int8", kernels=((None, "decoded"),)),
     )
     thinbit.quantize(model, thinbit.Plan(layers))
-    assert worst_error(model, random_prompts(9, 4), monkeypatch, notes=("differ", "triton_few_rows", "decoded")) < 0.06
+    assert worst_error(model, [(9, 4)], monkeypatch, notes=("differ", "triton_few_rows", "decoded")) < 0.06
 
 
 def test_more_than_32_rows_run_and_say_so(monkeypatch):
     model = build("qwen3").to("cuda", torch.float16)
-    assert worst_error(model, random_prompts(*range(1, 36)), monkeypatch, notes=("32 rows",) * ON_HOPPER) < 0.01
+    assert worst_error(model, [range(1, 36)], monkeypatch, notes=("32 rows",) * ON_HOPPER) < 0.01
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen3"])
@@ -225,6 +227,17 @@ def test_graphs_share_their_memory():
     generator = Generator(build("qwen3", intermediate_size=1 << 16).to("cuda", torch.bfloat16))
     reserved = []
     for length in range(240, 0, -32):
+        generator.generate([1] * length, 2)
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] < reserved[0] + 50e6
+
+
+def test_ever_longer_prompts_share_their_memory_too():
+    generator = Generator(build("qwen3", intermediate_size=1 << 14).to("cuda", torch.bfloat16))
+    generator.generate([1], 2100, stop_tokens=range(320))  # sizes the cache
+    reserved = []
+    for length in range(300, 2048, 256):
         generator.generate([1] * length, 2)
         torch.cuda.empty_cache()
         reserved.append(torch.cuda.memory_reserved())

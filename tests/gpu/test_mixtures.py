@@ -45,6 +45,7 @@ def activated(activation, gate_up):
         ("int4:g32:f32", torch.float16, 7, 1, 400, 1552, Activation("geglu"), True),
         ("mxfp4", torch.bfloat16, 32, 4, 2880, 2880, CLAMPED, True),
         ("nvfp4", torch.float16, 300, 3, 144, 48, CLAMPED, False),
+        ("int8", torch.bfloat16, 6, 2, 128, 80, Activation(), False),
         ("mxfp6", torch.bfloat16, 8, 2, 656, 80, Activation(), True),
         ("int8:g32", torch.bfloat16, 33, 32, 272, 272, Activation("geglu"), False),
         ("fp8:block", torch.bfloat16, 6, 2, 384, 256, Activation(), False),

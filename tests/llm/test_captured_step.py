@@ -65,4 +65,4 @@ def test_the_signature_follows_weights_adapters_and_hooks():
     assert signature(model, request) != first
     model.lm_head.register_forward_hook(lambda *_: None)
     with pytest.raises(UnsupportedError, match="has a hook"):
-        signature(model, request)
+        CapturedStep(model, request)

@@ -29,7 +29,7 @@ def runner_for(model, prompts, new_tokens, emit=None, *, fp8_cache=False):
     for tensor in itertools.chain(*backend.cache.attention.values(), *backend.cache.delta.values()):
         if tensor is not None:
             tensor.view(torch.uint8).fill_(255)  # NaN, as uninitialized memory may be
-    return Runner(decoder, backend, request)
+    return Runner(lambda: decoder, backend, request)
 
 
 @torch.inference_mode()

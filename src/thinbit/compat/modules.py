@@ -12,6 +12,7 @@ from torch.nn.modules import module as registry
 
 Hooks = dict[int, Callable[..., Any]]
 TensorMap = Callable[[Tensor], Tensor]
+PLAIN_TENSORS = (nn.Parameter, Tensor)
 PARAMETERS = "_parameters"
 TABLES = (PARAMETERS, "_modules", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
 """The containers among a module's attributes that converting it may change."""
@@ -75,14 +76,17 @@ def submodules(model: nn.Module) -> list[nn.Module]:
     return found[1:]
 
 
-def add_fingerprint(module: nn.Module, marks: list[object]) -> None:
+def add_fingerprint(module: nn.Module, marks: list[object], *, versions: bool = True) -> None:
     """Appends values that change with the module's forward hooks, and with its own tensors' addresses and versions."""
     marks += (len(module._forward_hooks), len(module._forward_pre_hooks))
     for tensor in (*module._parameters.values(), *module._buffers.values()):
         if tensor is None:
             continue
-        if type(tensor) in (nn.Parameter, Tensor):
-            marks += (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
+        if type(tensor) in PLAIN_TENSORS:
+            marks += (
+                tensor.data_ptr(),
+                versions and not tensor.is_inference() and tensor._version,
+            )
         else:  # a subclass may have no storage
             marks.append(id(tensor))
 

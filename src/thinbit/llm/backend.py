@@ -32,7 +32,8 @@ class Backend(ABC):
     positions: Tensor
 
     def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8_cache: bool) -> None:
-        like = decoder.like
+        self.like = like = torch.empty_like(decoder.like)
+        self.angles = decoder.rope
         self.cache = KVCache(decoder, slots, length, fp8=fp8_cache)
         self.prompt_ends = like.new_empty((slots, len(like)))
         """The head's input for each prompt's last token."""
@@ -40,7 +41,7 @@ class Backend(ABC):
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     @abstractmethod
-    def start(self, decoder: Decoder, request: Request) -> None: ...
+    def start(self, request: Request) -> None: ...
 
     @abstractmethod
     def ops(self, positions: Tensor, slots: Slots | None) -> Ops[Any]: ...
@@ -56,6 +57,9 @@ class Backend(ABC):
     @abstractmethod
     def next_tokens(self) -> list[int]:
         """Waits for the oldest `sample` that has not been read."""
+
+    def reserve_for_prefill(self, tokens: int) -> None:  # noqa: B027
+        """Runs at the start of a prefill's CUDA graph."""
 
     def replay(self, graph: Hashable, call: Callable[[], object]) -> None:
         """Runs `call`, on a GPU as the CUDA graph of that name. All graphs share one memory pool."""

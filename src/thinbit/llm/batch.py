@@ -7,8 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from thinbit.arithmetic import round_up
+
 PADDING = -1
 """The slot of tokens that only round up a batch's size. They are not cached."""
+SHORT_PROMPT = 256
+
+
+def padded_size(tokens: int) -> int:
+    """Prompts are padded to one of a few sizes, so that a few CUDA graphs serve them all."""
+    return round_up(tokens, 32 if tokens <= SHORT_PROMPT else 128)
 
 
 class Span(NamedTuple):

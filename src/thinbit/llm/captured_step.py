@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import StaticCache, cache_utils
 
 from thinbit.compat.compiler import highest_recompile_limit
-from thinbit.compat.modules import own_buffers, own_parameters, submodules
 from thinbit.compat.transformers import declares_static_step
 from thinbit.errors import is_out_of_memory
 from thinbit.llm.sampling import Request, sampler
 from thinbit.llm.transformers_loop import left_padded
 from thinbit.measure.graphs import run_and_capture, waiting_refused
 from thinbit.models.decoder import UnsupportedError
+from thinbit.models.marks import marks_of
 from thinbit.models.reading import check_rope, without_peft
-from thinbit.nn.layers import Quantized
 from thinbit.nn.patch import alteration
 
 SHORTEST_CACHE = 256
@@ -33,23 +32,14 @@ WITHOUT_WINDOW = {
 
 
 def signature(model: Any, request: Request) -> list[object]:
-    """All that a `CapturedStep` depends on. Raises `UnsupportedError` where a replay would skip something."""
+    """All that a `CapturedStep` depends on. Raises `UnsupportedError` for a request that none can serve."""
     inner = without_peft(model)
     if request.inputs:
         raise UnsupportedError("the prompt has more than text")
     if inner.training or not type(inner).__module__.startswith("transformers."):
         raise UnsupportedError("it is in training mode, or its class is not transformers' own")
     check_rope(inner.config.get_text_config(), request.lengths)
-    padded = len({*map(len, request.prompts)}) > 1
-    marks: list[object] = [len(request.prompts), _cache_length(request), padded]
-    marks += [each.data_ptr() if isinstance(each, Tensor) else each for each in _attributes(inner)]
-    for module in (model, *submodules(model)):
-        if altered := alteration(module, backward=False):
-            raise UnsupportedError(f"one of its modules {altered.value}")
-        tensors = (*own_parameters(module).values(), *own_buffers(module).values())
-        marks += (id(module), module.key if isinstance(module, Quantized) else None)
-        marks += [(each.data_ptr(), each.shape, each.dtype) for each in tensors if each is not None]
-    return marks
+    return [len(request.prompts), _cache_length(request), len({*map(len, request.prompts)}) > 1, *marks_of(model)]
 
 
 class CapturedStep:
@@ -60,6 +50,9 @@ class CapturedStep:
     """
 
     def __init__(self, model: Any, request: Request) -> None:
+        for module in model.modules():
+            if altered := alteration(module, backward=False):
+                raise UnsupportedError(f"one of its modules {altered.value}")
         model, length = without_peft(model), _cache_length(request)
         self.notes: tuple[str, ...] = ()
         self.arguments = set(inspect.signature(model.forward).parameters)
@@ -120,9 +113,10 @@ class CapturedStep:
 
     def _python_state(self, model: Any) -> list[object]:
         """It holds the tensors' storage, so that no later tensor can be taken for the same."""
-        values = [*_flattened([vars(layer) for layer in self.cache.layers]), *_attributes(model)]
+        values = [*_flattened([vars(layer) for layer in self.cache.layers])]
+        values += [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
         on_host = [x.tolist() for x in values if isinstance(x, Tensor) and x.device != self.tokens.device]
-        return [*(x.untyped_storage() if isinstance(x, Tensor) else x for x in values), *on_host]
+        return [*(x.untyped_storage() if isinstance(x, Tensor) else x for x in values), *on_host, *marks_of(model)]
 
     def _capture(self, model: Any) -> torch.cuda.CUDAGraph:
         step: Callable[[Any], None] = torch.compile(self._step, fullgraph=True, dynamic=False)
@@ -150,12 +144,6 @@ def _static_cache(model: Any, length: int) -> Any:
             states = getattr(layer, "number_of_states", 1)
             cache.layers[index] = WITHOUT_WINDOW[type(layer).__name__](max_cache_len=length, number_of_states=states)
     return cache
-
-
-def _attributes(model: nn.Module) -> list[object]:
-    """The modules' plain attributes, such as which adapters are active."""
-    values = [value for module in (model, *submodules(model)) for value in vars(module).values()]
-    return [*_flattened([value for value in values if type(value) in (bool, int, float, str, list, Tensor)])]
 
 
 def _flattened(value: object) -> Iterator[object]:

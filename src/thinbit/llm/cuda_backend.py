@@ -14,7 +14,7 @@ from thinbit.kernels.attention.decoder import DecodeAttention
 from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_experts, fused_layers
 from thinbit.llm.backend import Backend
-from thinbit.llm.batch import Slots
+from thinbit.llm.batch import SHORT_PROMPT, Slots
 from thinbit.llm.cuda_ops import DecodeOps, PrefillOps, Rope
 from thinbit.llm.kv_cache import allocations
 from thinbit.llm.sampling import Request
@@ -26,23 +26,21 @@ LENGTH_STEP = 256
 """The cache's length is a multiple of this, so that similar requests share it and its graphs."""
 CHUNK_TOKENS, CHUNK_VALUES = 2048, 44 << 20
 """The most tokens in one pass, and the most values between an FFN's GEMMs."""
-NOT_RUN = ("module", "rope")
-"""The fields of a description that no graph reads."""
 
 
 class CudaBackend(Backend):
     """It serves later requests too. Nothing in it refers to the model, so it keeps no weights alive."""
 
-    graphed_tokens = 256  # without a graph, the GPU would wait for Python
+    graphed_tokens = CHUNK_TOKENS  # without a graph, the GPU would wait for Python
     steps_ahead = 2
 
     def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8_cache: bool) -> None:
         super().__init__(decoder, slots, round_up(length, LENGTH_STEP), fp8_cache=fp8_cache)
-        self.like = like = torch.empty_like(decoder.like)
+        like = self.like
         # A short prompt's padding may read past the request's length, and must not find NaN there.
         self.rope: Rope = {
             kind: like.new_zeros((2, self.cache.length, size // 2), dtype=torch.float32).unbind()
-            for kind, size in decoder.rotary_sizes.items()
+            for kind, size in decoder.rope.sizes.items()
         }
         self.decode_attention = functools.cache(functools.partial(DecodeAttention, slots=slots, device=like.device))
         self.sampler = Sampler(slots, decoder.head.out_features, like)
@@ -51,17 +49,37 @@ class CudaBackend(Backend):
         """On the parts of a step that could not be fused."""
         self._sizes = _sizes(decoder, slots)
         self._weights: object = None
+        self.follow(decoder)
 
-    def fits(self, decoder: Decoder, request: Request) -> bool:
-        slots, cache = len(request.prompts), self.cache
+    def holds(self, request: Request) -> bool:
+        return len(request.prompts) == len(self.tokens) and request.length <= self.cache.length
+
+    def fits(self, decoder: Decoder) -> bool:
+        slots, cache = len(self.tokens), self.cache
         same_cache = cache.allocations == allocations(decoder, slots, cache.length, fp8=cache.fp8)
-        return same_cache and self._sizes == _sizes(decoder, slots) and request.length <= cache.length
+        return same_cache and self._sizes == _sizes(decoder, slots)
 
-    def start(self, decoder: Decoder, request: Request) -> None:
-        if (weights := _fingerprint(decoder)) != self._weights:
-            self._weights = weights
-            self._prepare(decoder, len(request.prompts))
-        for kind, tables in decoder.rope_tables(request.length, request.rope_offset).items():
+    def follow(self, decoder: Decoder) -> None:
+        """For a model that `fits`, and that may have changed."""
+        self.angles = decoder.rope
+        if (weights := _fingerprint(decoder)) == self._weights:
+            return
+        self._weights, self._reserved = weights, False
+        self.graphs.clear()
+        waits = {fused_experts.waits_for_gpu(part) for part in decoder.parts if isinstance(part, Experts)}
+        notes = sorted(f"A step is no CUDA graph, since a layer of experts {reason}." for reason in waits if reason)
+        self.notes, self.captures = (*fused_layers.notes(decoder, len(self.tokens)), *notes), not notes
+        self._widest = max(_width(part, len(decoder.like)) for part in decoder.parts)
+        self.graphed_tokens = self.chunk_tokens = min(CHUNK_TOKENS, max(256, CHUNK_VALUES // self._widest // 256 * 256))
+
+    def reserve_for_prefill(self, tokens: int) -> None:
+        """One block in the graphs' pool serves all long prompts. Otherwise each longer one would add its own."""
+        if tokens > SHORT_PROMPT and not self._reserved and torch.cuda.is_current_stream_capturing():
+            self.like.new_empty((self.chunk_tokens, 3 * self._widest + 3 * len(self.like)))
+            self._reserved = True
+
+    def start(self, request: Request) -> None:
+        for kind, tables in self.angles.tables(request.rope_positions, self.like.device).items():
             for own, table in zip(self.rope[kind], tables, strict=True):
                 own[: request.length] = table
         sampling = request.sampling
@@ -74,15 +92,6 @@ class CudaBackend(Backend):
         )
         self._next_positions = [len(prompt) for prompt in request.prompts]
         self._unread: collections.deque[Any] = collections.deque()
-
-    def _prepare(self, decoder: Decoder, slots: int) -> None:
-        """For a model that it has not run, or that has changed."""
-        self.graphs.clear()
-        waits = {fused_experts.waits_for_gpu(part) for part in decoder.parts if isinstance(part, Experts)}
-        notes = sorted(f"A step is no CUDA graph, since a layer of experts {reason}." for reason in waits if reason)
-        self.notes, self.captures = (*fused_layers.notes(decoder, slots), *notes), not notes
-        widest = max(_width(part, len(decoder.like)) for part in decoder.parts)
-        self.chunk_tokens = min(CHUNK_TOKENS, max(256, CHUNK_VALUES // widest // 256 * 256))
 
     def ops(self, positions: Tensor, slots: Slots | None) -> DecodeOps | PrefillOps:
         common = (self.cache, self.rope, self.like, positions)
@@ -117,13 +126,13 @@ def _width(part: object, hidden: int) -> int:
 
 def _sizes(decoder: Decoder, slots: int) -> object:
     like = decoder.like
-    return slots, len(like), like.dtype, like.device, decoder.head.out_features, decoder.rotary_sizes
+    return slots, len(like), like.dtype, like.device, decoder.head.out_features, decoder.rope.sizes
 
 
 def _fingerprint(decoder: Decoder) -> list[object]:
     """Everything about the model that a captured graph depends on. A weight's values are not among it."""
     marks: list[object] = []
-    values = [value for part in decoder.parts for name, value in vars(part).items() if name not in NOT_RUN]
+    values = [value for part in decoder.parts for name, value in vars(part).items() if name != "module"]
     for value in values:
         if value is None or isinstance(value, int | float | str):
             marks.append(value)

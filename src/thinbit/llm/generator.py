@@ -3,7 +3,8 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
 from thinbit.llm import own_prefill, transformers_loop
+from thinbit.llm.backend import Backend
 from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.cuda_support import check_support
@@ -20,7 +22,8 @@ from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, checked_sampling
 from thinbit.llm.torch_backend import TorchBackend
 from thinbit.models.decoder import Decoder, UnsupportedError
-from thinbit.models.reading import read_decoder, without_peft
+from thinbit.models.marks import marks_of
+from thinbit.models.reading import check_rope, read_decoder, without_peft
 from thinbit.nn.sites import unwrap
 
 NEW_TOKENS = 128
@@ -41,7 +44,7 @@ def told_by_notes() -> contextlib.AbstractContextManager[object]:
 class Generator:
     """Generates from a causal language model of transformers, float or quantized, without copying its weights.
 
-    It reads the model anew at every call, so the model may be quantized or moved in between.
+    It looks at the model anew at every call, so the model may be quantized or moved in between.
 
     Args:
         model: The families in docs/generation.md get thinbit's own loop, with any LoRA adapters of peft. Any other
@@ -68,6 +71,8 @@ class Generator:
         self.notes: tuple[str, ...] = ()
         self._cuda: CudaBackend | None = None
         self._captured: tuple[list[object], CapturedStep | str] | None = None
+        self._marks: list[object] = []
+        """Of the model, when `_cuda` last followed it."""
         self._told: set[str] = set()
         self._lock = threading.RLock()
         self._running = False
@@ -144,7 +149,7 @@ class Generator:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cuda": None, "_captured": None, "_lock": None, "_running": False}
+        return vars(self) | {"_cuda": None, "_captured": None, "_marks": [], "_lock": None, "_running": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _cuda=None, _captured=None, _told=set(state["notes"]), _lock=threading.RLock())
@@ -185,26 +190,46 @@ class Generator:
         )
 
     def _decode(self, request: Request) -> None:
-        decoder, device = self._choose_loop(request.lengths), self._model.device
-        with _plain_torch(device):
-            if decoder is None:
+        with _plain_torch(self._model.device):
+            if self._is_unchanged(request):
+                self._decode_fused(partial(read_decoder, self._model), request)
+            elif (decoder := self._choose_loop(request.lengths)) is None:
                 self._decode_in_transformers(request)
-                return
-            prefilled = None
-            if request.inputs:
-                prefilled, request = own_prefill.prefill(without_peft(self._model), request)
-            if self.loop == TORCH:
+            elif self.loop == TORCH:
                 backend = TorchBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
-                Runner(decoder, backend, request).generate(prefilled)
-                return
-            if self._cuda is None or not self._cuda.fits(decoder, request):
-                self._cuda = None  # frees its memory first
-                self._cuda = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
-            try:
-                Runner(decoder, self._cuda, request).generate(prefilled)
-            finally:
-                torch.cuda.current_stream().synchronize()  # steps may still be queued
-            self.notes = self._cuda.notes
+                self._run_on(backend, lambda: decoder, request)
+            else:
+                if self._cuda is None or not (self._cuda.holds(request) and self._cuda.fits(decoder)):
+                    self._cuda = None  # frees its memory first
+                    self._cuda = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
+                else:
+                    self._cuda.follow(decoder)
+                self._marks = marks_of(self._model)
+                self._decode_fused(lambda: decoder, request)
+
+    def _is_unchanged(self, request: Request) -> bool:
+        """Whether the fused loop can go on without reading the model, which takes as long as several tokens."""
+        if self._cuda is None or not self._cuda.holds(request) or self._marks != marks_of(self._model):
+            return False
+        try:
+            check_rope(self._model.config.get_text_config(), request.lengths)
+        except UnsupportedError:
+            return False
+        return True
+
+    def _decode_fused(self, read: Callable[[], Decoder], request: Request) -> None:
+        assert self._cuda is not None
+        self.notes = self._cuda.notes
+        try:
+            self._run_on(self._cuda, read, request)
+        finally:
+            torch.cuda.current_stream().synchronize()  # steps may still be queued
+
+    def _run_on(self, backend: Backend, read: Callable[[], Decoder], request: Request) -> None:
+        prefilled = None
+        if request.inputs:
+            prefilled, request = own_prefill.prefill(without_peft(self._model), request)
+        Runner(read, backend, request).generate(prefilled)
 
     def _decode_in_transformers(self, request: Request) -> None:
         if self._model.device.type == "cuda":

@@ -1,31 +1,32 @@
 """The host's side of generating: chunked prefill, and then a decoding loop that stays ahead of the device."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 
-from thinbit.arithmetic import round_up
 from thinbit.llm.backend import Backend
-from thinbit.llm.batch import PADDING, Slots, Span, chunks, pack
+from thinbit.llm.batch import PADDING, Slots, Span, chunks, pack, padded_size
 from thinbit.llm.forward import finish_logits, forward
 from thinbit.llm.own_prefill import Prefilled
 from thinbit.llm.sampling import Request
 from thinbit.models.decoder import Decoder
 
-PADDING_STEP = 32
-"""Short prompts are padded to a multiple of this, so that a few CUDA graphs serve them all."""
 STEP = "step"
 """The name of a decoding step's graph. That of a prefill is its count of tokens."""
 
 
 class Runner:
-    """Serves one request, with prompt i in slot i."""
+    """Serves one request, with prompt i in slot i. If the backend has all its graphs, the model is never `read`."""
 
-    def __init__(self, decoder: Decoder, backend: Backend, request: Request) -> None:
-        self.decoder, self.backend, self.request = decoder, backend, request
-        backend.start(decoder, request)
+    def __init__(self, read: Callable[[], Decoder], backend: Backend, request: Request) -> None:
+        self._read, self.backend, self.request = read, backend, request
+        backend.start(request)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return self._read()
 
     def forward(self, tokens: Tensor, positions: Tensor, slots: Slots | None) -> Any:
         """Adds the tokens to the KV cache, and returns the head's input for each.
@@ -61,11 +62,11 @@ class Runner:
         finish_logits(self.decoder, self.backend.logits)
 
     def _prefill(self, prompts: Sequence[Sequence[int]]) -> None:
-        backend, device = self.backend, self.decoder.like.device
+        backend, device = self.backend, self.backend.like.device
         tokens = sum(map(len, prompts))
         batches: Iterable[tuple[Tensor, Tensor, Slots]]
         if tokens <= backend.graphed_tokens:
-            graph = round_up(tokens, PADDING_STEP)
+            graph = padded_size(tokens)
             (spans,) = chunks(prompts, tokens)
             padding = Span(PADDING, 0, [prompts[-1][-1]] * (graph - tokens))
             batches = [pack([*spans, padding], device, backend.graph_inputs)]
@@ -74,6 +75,7 @@ class Runner:
             batches = (pack(spans, device) for spans in chunks(prompts, backend.chunk_tokens))
 
         def fill_logits() -> None:
+            backend.reserve_for_prefill(graph or 0)
             for batch in batches:
                 self._prefill_chunk(*batch)
             self._fill_logits(backend.prompt_ends)

@@ -99,6 +99,10 @@ class Request:
         return max(map(len, self.prompts)) + self.new_tokens
 
     @property
+    def rope_positions(self) -> range:
+        return range(self.rope_offset, self.rope_offset + self.length)
+
+    @property
     def lengths(self) -> range:
         """All that a sequence has at some time."""
         return range(min(map(len, self.prompts)), self.length + 1)

@@ -25,17 +25,20 @@ from thinbit.nn.layers import for_one_row
 class TorchBackend(Backend):
     """It holds on to the model's layers, so it serves one request."""
 
-    def start(self, decoder: Decoder, request: Request) -> None:
-        like = decoder.like
+    def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8_cache: bool) -> None:
+        super().__init__(decoder, slots, length, fp8_cache=fp8_cache)
+        self.captures = not any(isinstance(part, Experts) for part in decoder.parts)
+        self.logits = self.like.new_empty((slots, decoder.head.out_features))
+
+    def start(self, request: Request) -> None:
+        like = self.like
         self.rope = {
             kind: table.to(like.dtype)
-            for kind, table in decoder.rope_tables(request.length, request.rope_offset).items()
+            for kind, table in self.angles.tables(request.rope_positions, like.device).items()
         }
         self.for_one_row = functools.cache(lambda layer: for_one_row(layer, like.dtype))
-        self.captures = not any(isinstance(part, Experts) for part in decoder.parts)
         self.positions = torch.tensor([len(prompt) - 1 for prompt in request.prompts], device=like.device)
         self.tokens = torch.empty_like(self.positions)
-        self.logits = like.new_empty((len(request.prompts), decoder.head.out_features))
         self._choose = sampler(request.sampling, like.device)
         self._unread: collections.deque[Tensor] = collections.deque()
 

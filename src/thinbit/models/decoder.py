@@ -202,11 +202,28 @@ class PerLayerEmbedding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rope:
+    module: nn.Module
+    """The model's own, which gives the angles."""
+    sizes: dict[str | None, int]
+    """The rotary size of each `rope_type`."""
+
+    def tables(self, positions: range, device: torch.device) -> dict[str | None, Tensor]:
+        """For each `rope_type`, in float32: [cos or sin, position, rotary size / 2]."""
+        like = torch.empty(0, dtype=torch.float32, device=device)
+        ids = torch.arange(positions.start, positions.stop, device=device)[None]
+        if hasattr(self.module, "mrope_section"):  # it takes a time, a row and a column, which for text are equal
+            ids = ids.expand(3, 1, -1)
+        tables = {kind: self.module(like, ids, *([kind] if kind else [])) for kind in self.sizes}
+        return {kind: torch.cat(tables[kind])[:, :, : size // 2] for kind, size in self.sizes.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     embedding: nn.Module
     embedding_factor: float = 1.0
     per_layer_embedding: PerLayerEmbedding | None = None
-    rope: nn.Module
+    rope: Rope
     blocks: tuple[Block, ...]
     norm: RMSNorm
     head: nn.Linear
@@ -218,10 +235,6 @@ class Decoder:
     def like(self) -> Tensor:
         """A [hidden size] tensor of the model's dtype, on its device."""
         return self.norm.weight
-
-    @property
-    def rotary_sizes(self) -> dict[str | None, int]:
-        return {each.rope_type: each.rotary_size for each in self.attentions if each.rotary_size}
 
     @property
     def attentions(self) -> list[Attention]:
@@ -239,14 +252,6 @@ class Decoder:
     def parts(self) -> list[Any]:
         """This description, and every one inside it."""
         return [self, *self._inner_parts]
-
-    def rope_tables(self, length: int, first: int = 0) -> dict[str | None, Tensor]:
-        """For each `rope_type`, in float32: [cos or sin, position from `first` on, rotary size / 2]."""
-        like = self.like.new_empty(0, dtype=torch.float32)
-        positions = torch.arange(first, first + length, device=like.device)[None]
-        sizes = self.rotary_sizes
-        tables = {kind: self.rope(like, positions, *([kind] if kind else [])) for kind in sizes}
-        return {kind: torch.cat(tables[kind])[:, :, : size // 2] for kind, size in sizes.items()}
 
 
 PARTS = {RMSNorm, Attention, DeltaNet, DenseFFN, Experts, DenseAndExperts, PerLayerInput}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from thinbit.compat.modules import has_global_forward_hooks, own_children, own_parameters
 from thinbit.models import families
-from thinbit.models.decoder import Attention, Block, Decoder, UnsupportedError
+from thinbit.models.decoder import Attention, Block, Decoder, Rope, UnsupportedError
 from thinbit.models.families import BLOCK_SUFFIX, FAMILIES, MODEL_SUFFIX, Family, is_vision_language, package_of
 from thinbit.models.lora import is_lora
 from thinbit.models.parts import UNREADABLE, read_linear, read_norm
@@ -118,11 +118,14 @@ def _text_model(model: Any) -> tuple[str, Any]:
 
 def _describe(model: Any, body: Any, family: Family) -> Decoder:
     blocks = [family.read_block(layer) for layer in list(body.layers)[: body.config.num_hidden_layers]]
+    sizes = {}
     for index, block in enumerate(blocks):
         if isinstance(mixer := block.mixer, Attention):
             angles = getattr(body.rotary_emb, f"{mixer.rope_type}_inv_freq" if mixer.rope_type else "inv_freq")
             if mixer.rotary_size not in (0, 2 * len(angles)):
                 raise UnsupportedError("its RoPE covers only a part of each head")
+            if mixer.rotary_size:
+                sizes[mixer.rope_type] = mixer.rotary_size
             if mixer.kv_source is not None:
                 source = blocks[mixer.kv_source].mixer
                 assert isinstance(source, Attention)
@@ -131,7 +134,7 @@ def _describe(model: Any, body: Any, family: Family) -> Decoder:
     first = blocks[0].ffn_norm
     decoder = Decoder(
         embedding=body.embed_tokens,
-        rope=body.rotary_emb,
+        rope=Rope(module=body.rotary_emb, sizes=sizes),
         blocks=tuple(blocks),
         norm=read_norm(body.norm, first.offset if first else 0.0),
         head=read_linear(model.lm_head),

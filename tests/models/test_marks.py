@@ -1,0 +1,44 @@
+import weakref
+
+import pytest
+import torch
+import transformers as hf
+from families import build, with_lora
+
+import thinbit
+from thinbit.models.marks import marks_of
+
+CHANGES = {
+    "quantize": lambda model, _: thinbit.quantize(model, "int8"),
+    "dtype": lambda model, _: model.half(),
+    "training": lambda model, _: model.train(),
+    "hook": lambda model, _: model.lm_head.register_forward_pre_hook(print),
+    "forward": lambda model, _: setattr(model.lm_head, "forward", torch.tanh),
+    "module": lambda model, _: setattr(model.get_decoder().layers[1].mlp, "act_fn", torch.nn.SiLU()),
+    "data": lambda model, _: setattr(model.lm_head.weight, "data", model.lm_head.weight.clone()),
+    "setting": lambda model, _: setattr(model.get_decoder().norm, "variance_epsilon", 0.5),
+    "config": lambda model, _: setattr(model.config, "sliding_window", 3),
+    "rope": lambda model, _: model.config.rope_parameters.update(rope_type="dynamic"),
+    "adapter": lambda model, _: model.base_model.disable_adapter_layers(),
+    "scaling": lambda model, _: model.get_decoder().layers[0].mlp.up_proj.scale_layer(2),
+    "class": lambda _, patch: patch.setattr(hf.models.mistral.modeling_mistral.MistralMLP, "forward", torch.tanh),
+    "function": lambda _, patch: patch.setattr(hf.models.mistral.modeling_mistral, "apply_rotary_pos_emb", print),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_marks_change_with_the_model_but_not_with_a_call_or_its_values(change, monkeypatch):
+    model = with_lora(build("mistral"))
+    before = marks_of(model)
+    model(torch.tensor([[1, 2]]))
+    model.lm_head.weight.data.mul_(2)
+    assert marks_of(model) == before
+    CHANGES[change](model, monkeypatch)
+    assert marks_of(model) != before
+
+
+def test_marks_keep_no_weight_alive():
+    model = build("mixtral")
+    marks, weight = marks_of(model), weakref.ref(model.model.layers[0].mlp.experts.down_proj)
+    thinbit.quantize(model, "int8")
+    assert marks and weight() is None
