@@ -61,24 +61,24 @@ def test_every_step_of_every_row_gives_transformers_logits(family, dtype, limit,
 
 
 @pytest.mark.parametrize(
-    ("family", "scheme", "kv_cache"),
+    ("family", "scheme", "kv_cache", "dtype"),
     [
-        ("qwen3_moe", "int4:g64", "float"),
-        ("qwen3_5_moe", "fp8", "float"),
-        ("mixtral", "nvfp4", "float"),
-        ("granite_moe", "int8", "float"),
-        ("gpt_oss", "mxfp4", "float"),
-        ("gemma4_moe", "mxfp6", "float"),
-        ("gemma4_small", "int8", "fp8"),
-        ("gemma3", "int4:g32", "fp8"),
+        ("qwen3_moe", "int4:g64", "float", torch.bfloat16),
+        ("qwen3_5_moe", "fp8", "float", torch.bfloat16),
+        ("mixtral", "nvfp4", "float", torch.float16),
+        ("granite_moe", "int8", "float", torch.float16),
+        ("gpt_oss", "mxfp4", "float", torch.bfloat16),
+        ("gemma4_moe", "mxfp6", "float", torch.bfloat16),
+        ("gemma4_small", "int8", "fp8", torch.bfloat16),
+        ("gemma3", "int4:g32", "fp8", torch.bfloat16),
     ],
 )
-def test_quantized_families_give_transformers_logits(family, scheme, kv_cache, monkeypatch):
-    model = build(family).to("cuda", torch.bfloat16)
+def test_quantized_families_give_transformers_logits(family, scheme, kv_cache, dtype, monkeypatch):
+    model = build(family).to("cuda", dtype)
     thinbit.fuse(model)
     thinbit.quantize(model, scheme)
     error = worst_error(model, [(32,), (1, 40, 17, 300), (5, 6, 7, 8, 9)], monkeypatch, kv_cache=kv_cache)
-    assert error < (0.06 if kv_cache == "float" else 0.2)
+    assert error < (0.2 if kv_cache == "fp8" else 0.06 if dtype == torch.bfloat16 else 0.01)
 
 
 def test_experts_without_a_grouped_kernel_run_outside_a_graph_and_say_so(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.arithmetic import round_up
-from thinbit.compat.modules import own_buffers, own_parameters
+from thinbit.compat.modules import add_fingerprint, own_buffers, own_parameters
 from thinbit.kernels.attention.decoder import DecodeAttention
 from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_experts, fused_layers
@@ -62,6 +62,7 @@ class CudaBackend(Backend):
     def follow(self, decoder: Decoder) -> None:
         """For a model that `fits`, and that may have changed."""
         self.angles = decoder.rope
+        self._rope_marks: list[object] = []
         if (weights := _fingerprint(decoder)) == self._weights:
             return
         self._weights, self._reserved = weights, False
@@ -79,9 +80,11 @@ class CudaBackend(Backend):
             self._reserved = True
 
     def start(self, request: Request) -> None:
-        for kind, tables in self.angles.tables(request.rope_positions, self.like.device).items():
-            for own, table in zip(self.rope[kind], tables, strict=True):
-                own[: request.length] = table
+        if self._rope_marks != self._marks_of_rope(request):
+            for kind, tables in self.angles.tables(request.rope_positions, self.like.device).items():
+                for own, table in zip(self.rope[kind], tables, strict=True):
+                    own[: request.length] = table
+            self._rope_marks = self._marks_of_rope(request)
         sampling = request.sampling
         self.sampler.start(
             [len(prompt) - 1 for prompt in request.prompts],
@@ -92,6 +95,11 @@ class CudaBackend(Backend):
         )
         self._next_positions = [len(prompt) for prompt in request.prompts]
         self._unread: collections.deque[Any] = collections.deque()
+
+    def _marks_of_rope(self, request: Request) -> list[object]:
+        marks: list[object] = [request.rope_positions]
+        add_fingerprint(self.angles.module, marks)
+        return marks
 
     def ops(self, positions: Tensor, slots: Slots | None) -> DecodeOps | PrefillOps:
         common = (self.cache, self.rope, self.like, positions)

@@ -85,6 +85,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
     "llama-3.2-1b": _sizes("llama", 2048, 8192, 16, 32, 8, 128256, tie_word_embeddings=True),
+    "qwen2.5-7b": _sizes("qwen2", 3584, 18944, 28, 28, 4, 152064),
     "phi-4": _sizes("phi3", 5120, 17920, 40, 40, 10, 100352),
     "qwen3-30b-a3b": _sizes("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, norm_topk_prob=True),
     "qwen3.5-9b": {"model_type": "qwen3_5_text"},  # transformers' defaults
@@ -107,7 +108,7 @@ def find_config(name: str) -> Any:
     if path is not None and (path / CONFIG_NAME).is_file():
         return None if any(any(path.glob(pattern)) for pattern in WEIGHT_FILES) else _read(path / CONFIG_NAME)
     if name.lower() in BUILT_IN:
-        return _config(copy.deepcopy(BUILT_IN[name.lower()]))
+        return config_from(BUILT_IN[name.lower()])
     if path is not None and not path.is_dir() and (path.exists() or path.suffix.lower() == ".json"):
         return _read(path)
     return None
@@ -125,8 +126,8 @@ def instantiate(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _config(content: dict[str, Any]) -> Any:
-    return transformers.CONFIG_MAPPING[content["model_type"]].from_dict(content)
+def config_from(content: dict[str, Any]) -> Any:
+    return transformers.CONFIG_MAPPING[content["model_type"]].from_dict(copy.deepcopy(content))
 
 
 def _read(path: Path) -> Any:
@@ -140,7 +141,7 @@ def _read(path: Path) -> Any:
         raise ThinbitError(f"{path}: transformers does not know the model_type '{kind}'.{hint} {advice}")
     _check_counts(path, content)
     try:
-        config = _config(content)
+        config = config_from(content)
         known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
         causal = known and not config.is_encoder_decoder and known in (config.architectures or [known])
         with warnings.catch_warnings(action="ignore"):  # torch warns of empty tensors, which are refused below

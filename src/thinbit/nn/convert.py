@@ -15,7 +15,7 @@ from thinbit.nn.experts import convert_experts
 from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding, Stored
 from thinbit.nn.patch import set_class
 from thinbit.nn.sites import Site, is_linear, is_scaled_embedding
-from thinbit.nn.spill import SpillFile
+from thinbit.nn.spill import SpillFile, to_host
 
 KEEP_BYTES = 16 << 20
 """This much of the replaced weights may simply stay in memory."""
@@ -140,7 +140,7 @@ class _Spilled:
         self.like = torch.empty_like(weight, device="meta")
         self.device, self.requires_grad, self.grad = weight.device, weight.requires_grad, weight.grad
         self.attributes = dict(vars(weight))
-        self.read = file.write(weight.detach()) if weight.is_cpu else weight.detach().cpu().detach
+        self.read = file.write(weight.detach()) if weight.is_cpu else to_host(weight.detach()).detach
 
     def restore(self) -> nn.Parameter:
         if (original := self.original()) is not None:  # someone else, such as an optimizer, still holds it

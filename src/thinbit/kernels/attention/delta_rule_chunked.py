@@ -16,30 +16,47 @@ from thinbit.kernels.gemm.triton.common import launch, store_narrow
 CHUNK = tl.constexpr(64)
 LEVELS = tl.constexpr(6)
 """2 ** LEVELS is CHUNK."""
+PREPARE_WARPS, SCAN_COLUMNS, SCAN_STAGES = 4, 32, 2
 
 
-@triton.jit
-def _convolved(
+@triton.jit(do_not_specialize=["rows"])
+def _convolve(
     projected: tl.tensor,
-    ring: tl.tensor,
-    taps: tl.tensor,
-    own: tl.tensor,
-    count: tl.tensor,
-    first_position: tl.tensor,
-    channels: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    inputs: tl.tensor,
+    convolution: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """With its SiLU, for the tokens `own` of a span that starts at `projected`. Those past `count` give zero."""
-    total = tl.zeros((own.shape[0], channels.shape[0]), tl.float32)
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """With its SiLU. An earlier token comes from this pass if it has the same slot, and otherwise from the cache."""
+    tokens = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    channels = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    own, inside = tl.minimum(tokens, rows - 1), channels < CHANNELS
+    slot, position = tl.load(slots + own), tl.load(positions + own)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for back in tl.static_range(TAPS):
-        row, exists = own[:, None] - back, own[:, None] < count
-        position = first_position + row
-        at = tl.where(row >= 0, projected + row * WIDTH, ring + tl.maximum(position, 0) % TAPS * CHANNELS)
-        inputs = tl.load(at + channels[None, :], mask=exists & (position >= 0), other=0)
-        total += inputs.to(tl.float32) * tl.load(taps + channels * TAPS + TAPS - 1 - back).to(tl.float32)[None, :]
-    return total * tl.sigmoid(total)
+        in_pass = tl.load(slots + own - back, mask=own >= back, other=-2) == slot
+        values = tl.load(projected + (own - back) * WIDTH + channels, mask=in_pass & inside, other=0)
+        if back > 0:
+            cached = inputs + (slot * TAPS + (position - back) % TAPS) * CHANNELS + channels
+            values += tl.load(cached, mask=~in_pass & (position >= back) & inside, other=0)
+        total += values.to(tl.float32) * tl.load(convolution + channels * TAPS + TAPS - 1 - back, mask=inside).to(
+            tl.float32
+        )
+    store_narrow(out + own * CHANNELS + channels, total * tl.sigmoid(total), (tokens < rows) & inside)
+
+
+@triton.jit
+def _unit_rows(pointers: tl.tensor, exists: tl.tensor, SQUARE: tl.constexpr) -> tl.tensor:
+    """Each row is scaled until its squares sum to 1 / SQUARE."""
+    x = tl.load(pointers, mask=exists[:, None], other=0).to(tl.float32)
+    return (x * tl.rsqrt((tl.sum(x * x, 1) + 1e-6) * SQUARE)[:, None]).to(pointers.dtype.element_ty)
 
 
 @triton.jit
@@ -52,20 +69,19 @@ def _between(since_start: tl.tensor) -> tl.tensor:
 def _inverse(lower: tl.tensor) -> tl.tensor:
     """Of identity + `lower`, which is strictly lower triangular. Each level joins the diagonal blocks in twos."""
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+    lower = lower.to(tl.float16)  # as precise as tf32, and no entry here is far above 1
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0)).to(tl.float16)
     for level in range(1, LEVELS):
-        inverse -= tl.dot(tl.dot(inverse, tl.where((i ^ j) >> level == 1, lower, 0.0)), inverse)
+        corners = tl.dot(inverse, tl.where((i ^ j) >> level == 1, lower, 0.0).to(tl.float16)).to(tl.float16)
+        inverse -= tl.dot(corners, inverse).to(tl.float16)
     return inverse
 
 
 @triton.jit
 def _prepare(
     projected: tl.tensor,
+    convolved: tl.tensor,
     bounds: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    inputs: tl.tensor,
-    convolution: tl.tensor,
     log_rate: tl.tensor,
     rate_bias: tl.tensor,
     keyed: tl.tensor,
@@ -89,8 +105,7 @@ def _prepare(
         own, across_keys, across_values = first + tl.arange(0, CHUNK), tl.arange(0, KEY_SIZE), tl.arange(0, VALUE_SIZE)
         exists, rows = own < count, ((start + own) * VALUE_HEADS + head)[:, None]
         narrow: tl.constexpr = u.dtype.element_ty
-        given, position = projected + start * WIDTH, tl.load(positions + start)
-        ring = inputs + tl.maximum(tl.load(slots + start), 0) * TAPS * CHANNELS
+        given, qkv = projected + start * WIDTH, convolved + (start + own[:, None]) * CHANNELS
 
         gates = given + own * WIDTH + WIDTH - 2 * VALUE_HEADS + head
         beta = tl.sigmoid(tl.load(gates, mask=exists, other=0).to(tl.float32))[:, None]
@@ -102,10 +117,7 @@ def _prepare(
 
         channels = head // (VALUE_HEADS // KEY_HEADS) * KEY_SIZE + across_keys
         to = keyed + rows * (3 * KEY_SIZE) + across_keys[None, :]
-        k = _convolved(
-            given, ring, convolution, own, count, position, KEY_HEADS * KEY_SIZE + channels, TAPS, CHANNELS, WIDTH
-        )
-        k = (k * tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]).to(narrow)
+        k = _unit_rows(qkv + KEY_HEADS * KEY_SIZE + channels[None, :], exists, 1)
         until_end = tl.exp(tl.minimum(whole - since_start, 0.0))[:, None]
         tl.store(to + 2 * KEY_SIZE, (k * until_end).to(narrow), mask=exists[:, None])
         overlaps = tl.where(i > j, beta * tl.dot(k, tl.trans(k)) * _between(since_start), 0.0)
@@ -113,15 +125,14 @@ def _prepare(
         tl.store(to, tl.dot((solved * tl.exp(since_start)[None, :]).to(narrow), k).to(narrow), mask=exists[:, None])
         solved = solved.to(narrow)
 
-        q = _convolved(given, ring, convolution, own, count, position, channels, TAPS, CHANNELS, WIDTH)
-        q = (q * tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_SIZE)[:, None]).to(narrow)
+        q = _unit_rows(qkv + channels[None, :], exists, KEY_SIZE)
         tl.store(to + KEY_SIZE, (q * tl.exp(since_start)[:, None]).to(narrow), mask=exists[:, None])
         visible = tl.where(i >= j, tl.dot(q, tl.trans(k)) * _between(since_start), 0.0)
         tl.store(scores + rows * CHUNK + j, visible.to(narrow), mask=exists[:, None])
 
         channels_of_v = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + across_values
-        v = _convolved(given, ring, convolution, own, count, position, channels_of_v, TAPS, CHANNELS, WIDTH)
-        store_narrow(u + rows * VALUE_SIZE + across_values[None, :], tl.dot(solved, v.to(narrow)), exists[:, None])
+        v = tl.load(qkv + channels_of_v[None, :], mask=exists[:, None], other=0)
+        store_narrow(u + rows * VALUE_SIZE + across_values[None, :], tl.dot(solved, v), exists[:, None])
 
 
 @triton.jit
@@ -208,23 +219,25 @@ def prefill(sizes: Sizes, layer: Layer, projected: Tensor, bounds: Tensor, slots
     prepared, places, programs = (keyed, u, scores, decays), (bounds, slots, positions), (len(bounds) - 1) * heads
     of_heads = {"VALUE_HEADS": heads, "VALUE_SIZE": sizes.value_size}
     of_rows = {"TAPS": sizes.taps, "CHANNELS": len(layer.convolution), "WIDTH": width}
-    weights = (layer.convolution, layer.log_rate, layer.rate_bias)
+    convolved = projected.new_empty((tokens, len(layer.convolution)))
+    tensors = (projected, slots, positions, layer.inputs, layer.convolution, convolved)
+    grid = (cdiv(convolved.shape[1], 256), cdiv(tokens, 16))
+    launch(_convolve, grid, *tensors, tokens, **of_rows, BLOCK_M=16, BLOCK_N=256)
+    given = (projected, convolved, bounds, layer.log_rate, layer.rate_bias)
     grid = (programs, cdiv(tokens, CHUNK.value))
-    launch(
-        _prepare,
-        grid,
-        projected,
-        *places,
-        layer.inputs,
-        *weights,
-        *prepared,
-        **sizes.constants() | of_rows,
-        num_warps=8,
-    )
-    block = min(32, sizes.value_size)
+    launch(_prepare, grid, *given, *prepared, **sizes.constants() | of_rows, num_warps=PREPARE_WARPS)
+    block = min(SCAN_COLUMNS, sizes.value_size)
     grid = (programs, sizes.value_size // block)
     launch(
-        _scan, grid, *prepared, *places, layer.states, **of_heads, KEY_SIZE=sizes.key_size, BLOCK=block, num_stages=2
+        _scan,
+        grid,
+        *prepared,
+        *places,
+        layer.states,
+        **of_heads,
+        KEY_SIZE=sizes.key_size,
+        BLOCK=block,
+        num_stages=SCAN_STAGES,
     )
     tensors = (u, projected, slots, positions, layer.inputs, layer.norm_weight)
     launch(

@@ -8,6 +8,8 @@ from torch import Tensor
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.gemm.triton.common import launch, store_narrow
 
+NO_WINDOW = tl.constexpr(1 << 30)
+
 
 @triton.jit(do_not_specialize=["rows"])
 def _attend(
@@ -45,21 +47,32 @@ def _attend(
             top = total + tl.load(sinks + head).to(tl.float32) * 1.4426950408889634
             total += 1
         sums = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-        end = rows + tl.minimum(first + BLOCK_M, count)
-        for first_key in range(tl.maximum(rows + first + 1 - WINDOW, 0), end, BLOCK_N):
-            keys_at = first_key + across
-            offsets = (start + keys_at[:, None]).to(tl.int64) * KV_STRIDE + head // GROUP * SIZE + d
-            inside = (keys_at[:, None] < end) & (d < SIZE)
-            scores = tl.dot(queries, tl.trans(tl.load(k + offsets, mask=inside, other=0))) * SCALE
-            if SOFT_CAP > 0:
-                scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
-            distances = rows + own[:, None] - keys_at[None, :]
-            scores = tl.where((distances >= 0) & (distances < WINDOW), scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-            top, total = new_top, total * rescale + tl.sum(weights, 1)
-            values = tl.load(v + offsets, mask=inside, other=0)
-            sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None])
+        # Only the blocks at a window's start, and those on the diagonal, need a mask.
+        end, places = rows + tl.minimum(first + BLOCK_M, count), rows + own[:, None]
+        begin = tl.maximum(rows + first + 1 - WINDOW, 0)
+        low = tl.minimum(
+            begin + tl.cdiv(tl.maximum(rows + first + BLOCK_M - WINDOW, begin) - begin, BLOCK_N) * BLOCK_N, end
+        )
+        high = low + tl.maximum(rows + first + 1 - low, 0) // BLOCK_N * BLOCK_N
+        offset = start.to(tl.int64) * KV_STRIDE + head // GROUP * SIZE
+        for part in tl.static_range(1 if WINDOW == NO_WINDOW else 0, 3):
+            span_start = begin if part == 0 else low if part == 1 else high
+            span_end = low if part == 0 else high if part == 1 else end
+            for first_key in range(span_start, span_end, BLOCK_N):
+                keys_at = first_key + across
+                offsets = offset + keys_at[:, None] * KV_STRIDE + d
+                inside = (d < SIZE) if part == 1 else (keys_at[:, None] < end) & (d < SIZE)
+                scores = tl.dot(queries, tl.trans(tl.load(k + offsets, mask=inside, other=0))) * SCALE
+                if SOFT_CAP > 0:
+                    scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
+                if part != 1:
+                    distances = places - keys_at[None, :]
+                    scores = tl.where((distances >= 0) & (distances < WINDOW), scores, -float("inf"))
+                new_top = tl.maximum(top, tl.max(scores, 1))
+                weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+                top, total = new_top, total * rescale + tl.sum(weights, 1)
+                values = tl.load(v + offsets, mask=inside, other=0)
+                sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None])
         store_narrow(out + ((start + own[:, None]) * HEADS + head) * SIZE + d, sums / total[:, None], exists)
 
 
@@ -93,7 +106,7 @@ def attend(
         SIZE=size,
         Q_STRIDE=q.stride(0),
         KV_STRIDE=k.stride(0),
-        WINDOW=min(window or 1 << 30, 1 << 30),
+        WINDOW=min(window or NO_WINDOW.value, NO_WINDOW.value),
         SCALE=scale,
         SOFT_CAP=soft_cap,
         BLOCK_M=block_m,

@@ -1,4 +1,5 @@
-// Each row's next token, by the rules of llm/sampling.py. A block takes a row, and is bound by its passes over it.
+// Each row's next token, by the rules of llm/sampling.py. PARTS blocks find a row's largest logit. The last to finish
+// samples, and is bound by its passes over the row.
 //
 // Nothing is sorted. A logit has 16 bits, so two histograms find where top-k or top-p cuts. Probabilities are summed
 // as integers, in units of 2^-31, so the order of the additions changes nothing.
@@ -16,6 +17,8 @@ struct Arguments {
     long long* tokens;
     int* positions;
     int* history;  // [position % HISTORY][row], in the host's memory
+    u64* largest;  // [row][PARTS]
+    u32* finished;  // for each row; zero between launches
     u64 vectors;  // in a row
 };
 
@@ -27,16 +30,18 @@ __shared__ u64 of_warps[32];
 DEVICE u32 rank_of(u32 bits) { return bits & 0x8000 ? bits : bits ^ 0x7FFF; }
 DEVICE float logit_of(u32 rank) { return to_float<FLOAT16>(rank_of(rank), 0); }
 
-// Calls visit(token, rank) for the logits of one thread.
-template <class Visit> DEVICE void for_logits(const Arguments& args, int thread, Visit visit) {
+DEVICE int own_row() { return blockIdx.x / PARTS; }
+
+// Calls visit(token, rank) for the logits of one of COUNT threads.
+template <int COUNT = THREADS, class Visit> DEVICE void for_logits(const Arguments& args, int thread, Visit visit) {
     constexpr int DEPTH = 4;
     const int vectors = args.vectors;
-    for (int first = thread; first < vectors; first += DEPTH * THREADS) {
+    for (int first = thread; first < vectors; first += DEPTH * COUNT) {
         Vector<u32, 4> loaded[DEPTH];
-        UNROLLED for (int i = 0; i < DEPTH; ++i) loaded[i] = args.logits[u64(blockIdx.x) * vectors + min(first + i * THREADS, vectors - 1)];
+        UNROLLED for (int i = 0; i < DEPTH; ++i) loaded[i] = args.logits[u64(own_row()) * vectors + min(first + i * COUNT, vectors - 1)];
         UNROLLED for (int i = 0; i < DEPTH; ++i) {
-            if (first + i * THREADS >= vectors) break;
-            UNROLLED for (int j = 0; j < 8; ++j) visit((first + i * THREADS) * 8 + j, rank_of(loaded[i].at[j / 2] >> j % 2 * 16 & 0xFFFF));
+            if (first + i * COUNT >= vectors) break;
+            UNROLLED for (int j = 0; j < 8; ++j) visit((first + i * COUNT) * 8 + j, rank_of(loaded[i].at[j / 2] >> j % 2 * 16 & 0xFFFF));
         }
     }
 }
@@ -112,7 +117,7 @@ DEVICE int sample_token(const Arguments& args, const Settings& settings, float m
     u32 own = 0, target = 0;
     for_logits(args, threadIdx.x, [&](int, u32 rank) { own += weight(rank); });
     bins[threadIdx.x] = own;
-    const u64 random = mixed(mixed(settings.seed) + (u64(blockIdx.x) << 32 | position) * 0x9E3779B97F4A7C15);
+    const u64 random = mixed(mixed(settings.seed) + (u64(own_row()) << 32 | position) * 0x9E3779B97F4A7C15);
     const int thread = crossing_bin(target, ((random >> 40) + 1) * 0x1p-24f);
     int token = 0;
     if (threadIdx.x == 0) {
@@ -129,15 +134,22 @@ DEVICE int sample_token(const Arguments& args, const Settings& settings, float m
 extern "C" __global__ void __launch_bounds__(THREADS) sample(const Arguments args) {
     wait_for_earlier_kernels();
     const Settings settings = *args.settings;
-    const int position = args.positions[blockIdx.x] + 1;
-    u32 top = ~0u, place = 0;
-    for_logits(args, threadIdx.x, [&](int token, u32 rank) { if (rank < top) top = rank, place = token; });
-    const u64 best = across_block(u64(top) << 32 | place, [](u64 a, u64 b) { return min(a, b); });
+    const int row = own_row(), position = args.positions[row] + 1;
+    const auto smaller = [](u64 a, u64 b) { return min(a, b); };
+    u32 top = ~0u, place = 0, before = ~0u;
+    for_logits<PARTS * THREADS>(args, blockIdx.x % PARTS * THREADS + threadIdx.x, [&](int token, u32 rank) { if (rank < top) top = rank, place = token; });
+    u64 best = across_block(u64(top) << 32 | place, smaller);
+    if (threadIdx.x == 0) {
+        args.largest[blockIdx.x] = best;
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(args.finished + row), "r"(PARTS - 1) : "memory");
+    }
+    if (!__syncthreads_or(before == PARTS - 1)) return;
+    UNROLLED for (int part = 0; part < PARTS; ++part) best = min(best, __ldcg(args.largest + row * PARTS + part));
     const float max_logit = logit_of(best >> 32);
     const bool finite = fabsf(max_logit) < as_float(0x7F800000);
     const int token = finite && settings.temperature > 0 ? sample_token(args, settings, max_logit, position) : u32(best);
     if (threadIdx.x == 0) {
-        args.tokens[blockIdx.x] = finite ? token : 0, args.positions[blockIdx.x] = position;
-        args.history[position % HISTORY * gridDim.x + blockIdx.x] = finite ? token : -1;
+        args.tokens[row] = finite ? token : 0, args.positions[row] = position;
+        args.history[position % HISTORY * (gridDim.x / PARTS) + row] = finite ? token : -1;
     }
 }

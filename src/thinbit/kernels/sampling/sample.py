@@ -12,11 +12,14 @@ from thinbit.kernels.jit.source import Source
 
 HISTORY = 8
 """How many steps' tokens the host can fall behind by."""
+PARTS = 8
 
 
 @functools.cache
 def source(dtype: torch.dtype) -> Source:
-    return Source.of("sampling/sample.cu", {"FLOAT16": dtype == torch.float16, "HISTORY": HISTORY}, threads=1024)
+    return Source.of(
+        "sampling/sample.cu", {"FLOAT16": dtype == torch.float16, "HISTORY": HISTORY, "PARTS": PARTS}, threads=1024
+    )
 
 
 class Sampler:
@@ -29,6 +32,8 @@ class Sampler:
         self._source = source(like.dtype)
         self._struct = self._source.struct("Settings")
         self._settings = like.new_empty(self._struct.size, dtype=torch.uint8)
+        self._largest = like.new_empty((batch, PARTS), dtype=torch.int64)
+        self._finished = like.new_zeros(batch, dtype=torch.int32)
         self._history = torch.zeros((HISTORY, batch), dtype=torch.int32, device="cpu", pin_memory=True)
 
     def start(self, positions: Sequence[int], *, temperature: float, top_k: int, top_p: float, seed: int) -> None:
@@ -41,8 +46,9 @@ class Sampler:
     def __call__(self) -> None:
         logits = self.logits
         outputs = {"tokens": self.tokens, "positions": self.positions, "history": self._history}
+        outputs |= {"largest": self._largest, "finished": self._finished}
         kernel = load(self._source, logits.device)
-        kernel(len(logits), logits=logits, settings=self._settings, vectors=cdiv(logits.shape[1], 8), **outputs)
+        kernel(len(logits) * PARTS, logits=logits, settings=self._settings, vectors=cdiv(logits.shape[1], 8), **outputs)
 
     def tokens_at(self, positions: Sequence[int]) -> list[int]:
         """Once the call that sampled them has ended. -1 marks logits that are not finite."""

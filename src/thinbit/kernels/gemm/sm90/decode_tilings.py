@@ -58,7 +58,7 @@ def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
     """The tiling of the most similar shape, with K split so that it has about as many blocks."""
     (outputs, inputs), mainloop = problem.shape, mainloop_for(problem.scheme, problem.dtype)
     rows = next(count for count in ROWS if count >= fusion.rows)
-    shapes = measured_tilings()[family_of(problem.scheme), rows, _measured_like(fusion.epilogue).name]
+    shapes = measured_tilings()[family_of(problem.scheme), rows, measured_like(fusion.epilogue).name]
     measured = tilings.most_alike(shapes, outputs, inputs)[0]
     tiling = shapes[measured]
     if measured != (inputs, outputs):
@@ -75,7 +75,7 @@ def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
     return next(config for config in configs if config.source())
 
 
-def _measured_like(epilogue: Epilogue) -> Epilogue:
+def measured_like(epilogue: Epilogue) -> Epilogue:
     return SWIGLU if epilogue.paired else NORM if epilogue.divides_by_rms else RESIDUAL
 
 

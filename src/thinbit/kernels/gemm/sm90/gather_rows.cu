@@ -1,6 +1,6 @@
 // Some rows of a tiled weight as bfloat16 or float16: an embedding that is tied to a quantized head.
 //
-// A block takes one tile of one row. It starts no kernel early, so all that follow it see what preceded it.
+// A block takes one tile of one row. No kernel starts before it has waited, so all see what preceded it.
 #include "gemm/sm90/dequantize.cuh"
 
 struct Arguments {
@@ -13,6 +13,7 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather_rows(const Arguments args) {
     wait_for_earlier_kernels();
+    let_next_kernel_start();
     const int inputs = args.inputs, across = ceil_div(inputs, 128), index = blockIdx.x / across, k = blockIdx.x % across;
     const int n = args.rows[index], second = n / 8 % 2;
     PackedTile packed;

@@ -41,18 +41,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) down(const __gri
     }
     wait_for_earlier_kernels();
     if constexpr (!EARLY_LAUNCH) let_next_kernel_start();
-    fetch_x(args.x + token * (TOP_K * INPUTS / 8));
     if (warp == 0) args.epilogue.load(gemm, fragment, state);
+    u16 shared_logit = 0, shared_y[2] = {};
     if (warp == 0 && args.shared_y) {
-        const float weight = __fdividef(1, 1 + __expf(-to_float<FLOAT16>(args.shared_logit[token], 0)));
-        UNROLLED for (int half = 0; half < 2; ++half) sums[half] += weight * to_float<FLOAT16>(args.shared_y[token * OUTPUTS + columns[half]], 0);
+        shared_logit = args.shared_logit[token];
+        UNROLLED for (int half = 0; half < 2; ++half) shared_y[half] = args.shared_y[token * OUTPUTS + columns[half]];
     }
-    cp_async_wait();
+    copy_x<THREADS>(args.x + token * (TOP_K * INPUTS / 8), threadIdx.x);
     __syncthreads();
-    gemv.multiply(shared().x[warp / SPLITS], route.weight);
+    gemv.multiply(warp / SPLITS, route.weight);
     __syncthreads();
     if (warp > 0) return;
     UNROLLED for (int i = 0; i < 2 * WARPS; ++i) sums[i % 2] += shared().partials[i / 2][lane / 4 + i % 2 * 8];
+    UNROLLED for (int half = 0; half < 2; ++half) sums[half] += __fdividef(to_float<FLOAT16>(shared_y[half], 0), 1 + __expf(-to_float<FLOAT16>(shared_logit, 0)));
     const float4 y[1] = {{sums[0], 0, sums[1], 0}};
     args.epilogue.store(gemm, fragment, state, y);
 }

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv, round_up
-from thinbit.formats.schemes import Scheme
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.gemm.kernel import Epilogue, Operand, Problem
 from thinbit.kernels.gemm.sm90.config import SM_SHARED_BYTES, include
 from thinbit.kernels.gemm.sm90.grouped.run import Routing
-from thinbit.kernels.gemm.sm90.mainloops import layout_constants, mainloop_for
+from thinbit.kernels.gemm.sm90.mainloops import layout_constants
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
 
@@ -32,22 +31,22 @@ class Stack(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """expert_gemv.cuh explains the first two fields, and `Tiling` of config.py the others."""
+    """expert_gemv.cuh explains the first two fields."""
 
     splits: int
     stages: int
-    resident: int
     early_launch: bool = True
+    """Whether the kernel after down.cu may start before the one before it has ended."""
 
 
 def gate_up_tiling(problem: Problem, top_k: int) -> Tiling:
-    return Tiling(4, 2, 4 if mainloop_for(Scheme(problem.scheme.weights), problem.dtype).crowded else 5)
+    return Tiling(2, 4)
 
 
 def down_tiling(problem: Problem, top_k: int) -> Tiling:
     across = cdiv(problem.shape[1], 128)
     splits = max(1, min(across, 16 // top_k))
-    return Tiling(splits, min(3, cdiv(across, splits)), 2)
+    return Tiling(splits, min(3, cdiv(across, splits)))
 
 
 @functools.cache
@@ -74,10 +73,10 @@ def _source(
     constants = layout_constants(problem.scheme, problem.dtype) | own
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
     constants |= {"OUTPUTS": outputs, "INPUTS": inputs, "STREAMS": streams, "X_ROWS": x_rows}
-    constants |= {"WEIGHTS": 1, "PAIRED": False}
+    constants |= {"WEIGHTS": 1, "PAIRED": False, "RESIDENT": max(1, 28 // warps)}  # at most 72 registers
     # The size of `Shared` in the kernels.
     tiles = tiling.stages * cdiv(warps, 4) * constants["TILE_BYTES"]
-    shared_bytes = tiles + x_rows * 2 * round_up(inputs, 128) + 64 * warps + 8 * own["TOP_K"] + 32
+    shared_bytes = tiles + x_rows * 2 * round_up(inputs, 128) + 64 * warps + 8 * own["TOP_K"] + 48
     file = f"gemm/sm90/grouped/{name}.cu"
     return Source.of(file, constants, threads=32 * warps, shared_bytes=shared_bytes, generated=generated)
 

@@ -25,23 +25,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gate_up(const Ar
     const int token = blockIdx.x / (ROW_BLOCKS * TOP_K), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     wait_for_earlier_kernels();
     let_next_kernel_start();  // only now, since down.cu reads the logits before it waits
-    fetch_x(args.x + token * (INPUTS / 8));
     if (warp == 0) {
         const int expert = route_of(args.router, token).expert;
         if (lane < TOP_K) shared().routes[lane].expert = expert;
-    } else if (warp == 1) {
+    } else {
         constexpr int COUNT = ceil_div(INPUTS, 64) * 4;
         float square = 0;
-        UNROLLED for (int first = 0; first < COUNT; first += 32) square += args.x_squares && first + lane < COUNT ? args.x_squares[token * COUNT + first + lane] : 0;
+        UNROLLED for (int first = 0; first < COUNT; first += 32)
+            square += warp == 1 && args.x_squares && first + lane < COUNT ? args.x_squares[token * COUNT + first + lane] : 0;
+        copy_x<THREADS - 32>(args.x + token * (INPUTS / 8), threadIdx.x - 32);
         square = sum_across_lanes(square);
-        if (lane == 0) shared().inverse_rms = args.x_squares ? rsqrtf(square * (1.0f / INPUTS) + args.epsilon) : 1.0f;
+        if (threadIdx.x == 32) shared().inverse_rms = args.x_squares ? rsqrtf(square * (1.0f / INPUTS) + args.epsilon) : 1.0f;
     }
-    cp_async_wait();
     __syncthreads();
     const int expert = shared().routes[blockIdx.x / ROW_BLOCKS % TOP_K].expert;
     const WarpGemv gemv(args.stack, expert, weight_row(warp / SPLITS * 16));
     const u16 bias = args.stack.bias && warp == 0 ? args.stack.bias[u64(expert) * OUTPUTS + weight_row(lane)] : 0;
-    gemv.multiply(shared().x[0], shared().inverse_rms);
+    gemv.multiply(0, shared().inverse_rms);
     __syncthreads();
     if (warp > 0) return;
     float sum = to_float<FLOAT16>(bias, 0);
