@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock
+from filelock import AcquireReturnProxy, FileLock
 
 import thinbit
 from thinbit.arithmetic import cdiv, round_up
@@ -48,18 +48,15 @@ FAMILIES = {
     "int4+fp8": "int4:g32+fp8",
 }
 """Each measured scheme, and the one of its family that needs the most registers."""
-DENSE = ("qwen2.5-7b", "llama-3.2-1b", "phi-4", "gemma-3-12b", "gemma-4-31b", "qwen3.5-9b")
+DENSE = ("qwen2.5-7b", "llama-3.2-1b", "gemma-4-31b", "phi-4", "gemma-3-12b", "qwen3.5-9b")
 WITH_EXPERTS = ("qwen3-30b-a3b", "qwen3.5-35b-a3b")
 CASES = [
     *(f"{family}/llama-3.1-8b/{rows}" for family in FAMILIES for rows in ROWS),
     *(f"{family}/{model}/1" for family in FAMILIES if family != "int4+fp8" for model in DENSE[:2]),
-    *(
-        f"{family}/{model}/{rows}"
-        for family in ("int4", "fp8")
-        for model in DENSE[2:] + WITH_EXPERTS
-        for rows in (1, 32)
-    ),
-    *(f"fp8+fp8/{model}/32" for model in DENSE[2:] + WITH_EXPERTS),
+    *(f"int4/{model}/1" for model in DENSE[2:] + WITH_EXPERTS),
+    *(f"fp8/{model}/1" for model in DENSE[4:] + WITH_EXPERTS),
+    *(f"{family}/{model}/32" for family in ("int4", "fp8", "fp8+fp8") for model in DENSE[3:]),
+    "fp8/qwen3-30b-a3b/32",
     *(f"mxfp4/gpt-oss-20b/{rows}" for rows in (1, 32)),
 ]
 # Warpgroups, tiles, slices, and the blocks that fit on an SM.
@@ -72,8 +69,11 @@ SMALL_VOCABULARY, LAYERS, PROCESSES = 128, 6, 5
 CONTEXTS = {1: {115: 0.6, 4080: 0.4}}
 """For a count of rows, the tokens in the cache and their weight in the score."""
 CUDA = torch.device("cuda", 0)
-GPU = FileLock(Path(tempfile.gettempdir()) / "thinbit-tune-decoding.lock")
-"""Processes build their graphs side by side, and take turns to run them."""
+
+
+def gpu_turn() -> AcquireReturnProxy:
+    """Processes build their graphs side by side, and take turns to run them."""
+    return FileLock(Path(tempfile.gettempdir()) / "thinbit-tune-decoding.lock").acquire(poll_interval=0.0005)
 
 
 class Gemm(NamedTuple):
@@ -152,7 +152,7 @@ class Timer:
         self.contexts = CONTEXTS.get(int(rows), {115: 1.0})
         length = max(self.contexts) + 16
         request = Request(prompts=[[0]] * int(rows), new_tokens=length - 1, sampling=Sampling(), emit=bool)
-        with GPU:
+        with gpu_turn():
             decoder = read_decoder(random_model(config_of_model(name), family, torch.bfloat16, CUDA))
             backend = CudaBackend(decoder, int(rows), length, fp8_cache=False)
             self.runner = Runner(lambda: decoder, backend, request)
@@ -174,7 +174,7 @@ class Timer:
         self.runner.step()
         graph.capture_end()
         self.graph, events = graph, [torch.cuda.Event(enable_timing=True) for _ in range(5)]
-        with GPU.acquire(poll_interval=0.0005):
+        with gpu_turn():
             for tokens, weight in self.contexts.items():
                 backend.positions.fill_(tokens)
                 for event in events:

@@ -147,8 +147,9 @@ def prefill(capability):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     Launcher.__call__ = lambda *arguments: compile_instead(capability, *arguments)
+    prefill.has_large_shared_memory = delta_rule_chunked.has_large_shared_memory = lambda _: capability != 89
     indices, floats = empty(2, dtype=torch.int32), empty(2, dtype=torch.float32)
-    for size, sinks, cap in ((64, empty(8), 0.0), (256, None, 50.0), (512, None, 0.0)):
+    for size, sinks, cap in ((64, empty(8), 0.0), (128, None, 0.0), (256, None, 50.0), (512, None, 0.0)):
         prefill.attend(*[empty(99, 8, size)] * 3, indices, 128, sinks, scale=0.1, soft_cap=cap)
     layer = delta_rule.Layer(empty(1), floats, empty(8192), *[empty(32)] * 3, 1e-6)
     delta_rule_chunked.prefill(delta_rule.Sizes(16, 32, 128, 128, 4), layer, empty(99, 12352), *[indices] * 3)

@@ -86,3 +86,9 @@ def total_memory(device: torch.device) -> int:
     """In bytes. Any device but a CUDA GPU counts as sharing the host's."""
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     return int(gpu.total_memory if gpu else psutil.virtual_memory().total)
+
+
+@functools.cache
+def has_large_shared_memory(device: torch.device) -> bool:
+    """Whether a block may have 160 KB or more. On other GPUs it has 100 KB."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))

@@ -1,4 +1,4 @@
-"""A decoder's attention over its KV cache: decode_attention.cu, or for prefill rope_and_cache.cu and FlashAttention."""
+"""A decoder's attention over its KV cache: decode_attention.cu, or for prefill rope_and_cache.cu and prefill.py."""
 
 import functools
 import math
@@ -11,10 +11,14 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv, round_up
 from thinbit.compat.aten import causal_flash_attention
+from thinbit.kernels.gemm.triton.entries import missing_tool as missing_triton
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
+from thinbit.measure.device import has_large_shared_memory
 
 MAX_HEAD_SIZE = 512
+TRITON_KEYS = 512
+"""prefill.py is twice as fast as torch's FlashAttention, but a shorter prompt need not wait for the compiler."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +116,7 @@ class DecodeAttention:
 
     def __init__(self, heads: Heads, slots: int, device: torch.device) -> None:
         gpu, queries = torch.cuda.get_device_properties(device), block_queries(heads)
-        roomy = (gpu.major, gpu.minor) in ((8, 0), (9, 0), (10, 0))  # the others have 100 KB an SM
-        self.heads, self.source = heads, decode_source(heads, 128 if roomy else 64)
+        self.heads, self.source = heads, decode_source(heads, 128 if has_large_shared_memory(device) else 64)
         self.units = slots * heads.kv_count * cdiv(heads.group, queries)
         self.splits = max(1, min(MAX_SPLITS, gpu.multi_processor_count // self.units))
         shape = (self.units, self.splits, queries, heads.size + 2)
@@ -158,7 +161,7 @@ def attend(
     the queries are the last tokens of one sequence.
     """
     k, v = kv.unbind(1)
-    if heads.prefills_in_triton:
+    if heads.prefills_in_triton or (len(k) >= TRITON_KEYS and not missing_triton()):
         from thinbit.kernels.attention import prefill
 
         return prefill.attend(

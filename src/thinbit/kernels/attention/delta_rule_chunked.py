@@ -12,11 +12,11 @@ from torch import Tensor
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.attention.delta_rule import Layer, Sizes
 from thinbit.kernels.gemm.triton.common import launch, store_narrow
+from thinbit.measure.device import has_large_shared_memory
 
 CHUNK = tl.constexpr(64)
 LEVELS = tl.constexpr(6)
 """2 ** LEVELS is CHUNK."""
-PREPARE_WARPS, SCAN_COLUMNS, SCAN_STAGES = 4, 32, 2
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -57,12 +57,6 @@ def _unit_rows(pointers: tl.tensor, exists: tl.tensor, SQUARE: tl.constexpr) -> 
     """Each row is scaled until its squares sum to 1 / SQUARE."""
     x = tl.load(pointers, mask=exists[:, None], other=0).to(tl.float32)
     return (x * tl.rsqrt((tl.sum(x * x, 1) + 1e-6) * SQUARE)[:, None]).to(pointers.dtype.element_ty)
-
-
-@triton.jit
-def _between(since_start: tl.tensor) -> tl.tensor:
-    """The decay from the token of each column to the later one of each row."""
-    return tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0))
 
 
 @triton.jit
@@ -120,19 +114,17 @@ def _prepare(
         k = _unit_rows(qkv + KEY_HEADS * KEY_SIZE + channels[None, :], exists, 1)
         until_end = tl.exp(tl.minimum(whole - since_start, 0.0))[:, None]
         tl.store(to + 2 * KEY_SIZE, (k * until_end).to(narrow), mask=exists[:, None])
-        overlaps = tl.where(i > j, beta * tl.dot(k, tl.trans(k)) * _between(since_start), 0.0)
-        solved = _inverse(overlaps) * tl.trans(beta)
-        tl.store(to, tl.dot((solved * tl.exp(since_start)[None, :]).to(narrow), k).to(narrow), mask=exists[:, None])
-        solved = solved.to(narrow)
-
         q = _unit_rows(qkv + channels[None, :], exists, KEY_SIZE)
         tl.store(to + KEY_SIZE, (q * tl.exp(since_start)[:, None]).to(narrow), mask=exists[:, None])
-        visible = tl.where(i >= j, tl.dot(q, tl.trans(k)) * _between(since_start), 0.0)
+        between = tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0))  # from a token to a later one
+        visible = tl.where(i >= j, tl.dot(q, tl.trans(k)) * between, 0.0)
         tl.store(scores + rows * CHUNK + j, visible.to(narrow), mask=exists[:, None])
 
+        solved = _inverse(tl.where(i > j, beta * tl.dot(k, tl.trans(k)) * between, 0.0)) * tl.trans(beta)
+        tl.store(to, tl.dot((solved * tl.exp(since_start)[None, :]).to(narrow), k).to(narrow), mask=exists[:, None])
         channels_of_v = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + across_values
         v = tl.load(qkv + channels_of_v[None, :], mask=exists[:, None], other=0)
-        store_narrow(u + rows * VALUE_SIZE + across_values[None, :], tl.dot(solved, v), exists[:, None])
+        store_narrow(u + rows * VALUE_SIZE + across_values[None, :], tl.dot(solved.to(narrow), v), exists[:, None])
 
 
 @triton.jit
@@ -225,8 +217,8 @@ def prefill(sizes: Sizes, layer: Layer, projected: Tensor, bounds: Tensor, slots
     launch(_convolve, grid, *tensors, tokens, **of_rows, BLOCK_M=16, BLOCK_N=256)
     given = (projected, convolved, bounds, layer.log_rate, layer.rate_bias)
     grid = (programs, cdiv(tokens, CHUNK.value))
-    launch(_prepare, grid, *given, *prepared, **sizes.constants() | of_rows, num_warps=PREPARE_WARPS)
-    block = min(SCAN_COLUMNS, sizes.value_size)
+    launch(_prepare, grid, *given, *prepared, **sizes.constants() | of_rows)
+    block = min(32, sizes.value_size)
     grid = (programs, sizes.value_size // block)
     launch(
         _scan,
@@ -237,7 +229,7 @@ def prefill(sizes: Sizes, layer: Layer, projected: Tensor, bounds: Tensor, slots
         **of_heads,
         KEY_SIZE=sizes.key_size,
         BLOCK=block,
-        num_stages=SCAN_STAGES,
+        num_stages=2 + has_large_shared_memory(u.device),
     )
     tensors = (u, projected, slots, positions, layer.inputs, layer.norm_weight)
     launch(

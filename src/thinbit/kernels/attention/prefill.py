@@ -1,4 +1,4 @@
-"""Causal attention for prefill in Triton, with what torch's FlashAttention lacks: a soft cap, sinks, heads of 512."""
+"""Causal attention for prefill in Triton, with a sliding window, a soft cap, sinks, and heads of up to 512."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.gemm.triton.common import launch, store_narrow
+from thinbit.measure.device import has_large_shared_memory
 
 NO_WINDOW = tl.constexpr(1 << 30)
 
@@ -76,8 +77,10 @@ def _attend(
         store_narrow(out + ((start + own[:, None]) * HEADS + head) * SIZE + d, sums / total[:, None], exists)
 
 
-TILES = {128: (128, 64, 8, 2), 256: (64, 32, 8, 2), 512: (32, 16, 8, 2)}
-"""For the widest heads that it takes: queries, keys, warps and stages. Each fits in 100 KB of shared memory."""
+TILES = {128: (64, 64, 4, 2), 256: (64, 32, 4, 2), 512: (64, 32, 8, 2)}
+"""For the widest heads that it takes: queries, keys, warps and stages."""
+SMALL_TILES = TILES | {512: (32, 16, 8, 2)}
+"""Each fits in 100 KB of shared memory."""
 
 
 def attend(
@@ -96,7 +99,7 @@ def attend(
     if bounds is None:
         bounds = torch.arange(0, tokens + 1, tokens, dtype=torch.int32, device=q.device)
     out, width = q.new_empty(q.shape), triton.next_power_of_2(size)
-    block_m, block_n, warps, stages = TILES[max(width, 128)]
+    block_m, block_n, warps, stages = (TILES if has_large_shared_memory(q.device) else SMALL_TILES)[max(width, 128)]
     launch(
         _attend,
         ((len(bounds) - 1) * heads, cdiv(tokens, block_m)),
@@ -112,7 +115,7 @@ def attend(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_D=width,
-        num_warps=warps,
+        num_warps=8 if soft_cap else warps,  # the cap would spill with fewer
         num_stages=stages,
     )
     return out

@@ -17,6 +17,19 @@ TABLE = Path(__file__).with_name("decode_tilings.json")
 ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
 SMS = 132
+HEAD_OUTPUTS, MEASURED_HEAD = 3 * SMS * 64, (4096, 128256)
+"""A wider GEMM takes several waves of blocks, and so the tiling of the head that was measured."""
+NARROW_GEMV = (
+    Tiling(8, 1, 2, slices=2, resident=2, in_flight_kb=36),
+    Tiling(8, 1, 2, slices=2, resident=3, in_flight_kb=27),
+)
+WIDE_GEMV = (
+    Tiling(8, 1, 1, slices=2, resident=3, in_flight_kb=27),
+    Tiling(8, 2, 1, resident=3, in_flight_kb=36),
+    Tiling(8, 2, 1, resident=2, in_flight_kb=36),
+)
+OTHERS = (Tiling(8, 1, 1, resident=3), Tiling(8, 1, 1, slices=2), Tiling(8, 2, 1, resident=2))
+"""The blocks that `_evenest` picks from: for a GEMV of under 8 bits, for one of 8, and for any other GEMM."""
 
 
 def family_of(scheme: Scheme) -> str:
@@ -55,16 +68,12 @@ def small_config(problem: Problem, fusion: Fusion) -> SmallConfig | None:
 
 
 def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
-    """The tiling of the most similar shape, with K split so that it has about as many blocks."""
+    """The tiling that was measured for this shape, or else the one that fills the GPU most evenly."""
     (outputs, inputs), mainloop = problem.shape, mainloop_for(problem.scheme, problem.dtype)
     rows = next(count for count in ROWS if count >= fusion.rows)
     shapes = measured_tilings()[family_of(problem.scheme), rows, measured_like(fusion.epilogue).name]
-    measured = tilings.most_alike(shapes, outputs, inputs)[0]
-    tiling = shapes[measured]
-    if measured != (inputs, outputs):
-        blocks = round_up(cdiv(measured[1], tiling.block_n) * tiling.split_k, SMS)
-        most = min(blocks // cdiv(outputs, tiling.block_n), cdiv(inputs, mainloop.stage_k) // tiling.slices)
-        tiling = tiling._replace(split_k=max(split for split in (1, 2, 4, 8) if split <= max(most, 1)))
+    is_head = outputs > HEAD_OUTPUTS and measured_like(fusion.epilogue) is NORM
+    tiling = shapes.get(MEASURED_HEAD if is_head else (inputs, outputs)) or _evenest(problem, fusion.epilogue, rows)
     tiling = tiling.fitted(mainloop, inputs)
     # A long row, or a format with larger tiles than its family's, may need the whole SM, and then fewer slices.
     configs = [
@@ -73,6 +82,30 @@ def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
         for resident, slices in ((tiling.resident, tiling.slices), (1, tiling.slices), (1, 1))
     ]
     return next(config for config in configs if config.source())
+
+
+def _evenest(problem: Problem, epilogue: Epilogue, rows: int) -> Tiling:
+    """A GEMM ends with its busiest SM, so all should hold as many blocks as they have room for, in one wave.
+
+    On the measured shapes, this comes within about 1 us of the best tiling.
+    """
+    (outputs, inputs), scheme = problem.shape, problem.scheme
+    blocks = (
+        OTHERS if rows > 1 or not has_gemv(scheme) else WIDE_GEMV if scheme.weights.element.bits == 8 else NARROW_GEMV
+    )
+    stages = cdiv(inputs, mainloop_for(scheme, problem.dtype).stage_k)
+
+    def cost(tiling: Tiling) -> float:
+        count, slots = cdiv(outputs, tiling.block_n) * tiling.split_k, SMS * int(tiling.resident)
+        return round_up(count, slots) / count + 0.25 * cdiv(count, slots) + 0.01 * tiling.split_k
+
+    options = [
+        tiling._replace(block_m=max(rows, 8), split_k=split_k, early_launch=1)
+        for tiling in blocks
+        for split_k in (1, 2, 4, 8)
+        if (split_k == 1 or split_k * tiling.slices <= stages) and (tiling.block_n > 64 or not epilogue.paired)
+    ]
+    return min(options, key=cost)
 
 
 def measured_like(epilogue: Epilogue) -> Epilogue:

@@ -16,7 +16,7 @@ constexpr int ROW_BLOCKS = ceil_div(OUTPUTS, 64) * 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) down(const __grid_constant__ Arguments args) {
     const int token = blockIdx.x / ROW_BLOCKS, first_row = blockIdx.x % ROW_BLOCKS * 16, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    if constexpr (EARLY_LAUNCH) let_next_kernel_start();
+    let_next_kernel_start();
     if (warp == 0) {
         const Route own = route_of(args.router, token);
         if (lane < TOP_K) shared().routes[lane] = own;
@@ -40,7 +40,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) down(const __gri
         }
     }
     wait_for_earlier_kernels();
-    if constexpr (!EARLY_LAUNCH) let_next_kernel_start();
     if (warp == 0) args.epilogue.load(gemm, fragment, state);
     u16 shared_logit = 0, shared_y[2] = {};
     if (warp == 0 && args.shared_y) {

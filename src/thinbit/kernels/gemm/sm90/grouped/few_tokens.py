@@ -10,6 +10,7 @@ from thinbit.arithmetic import cdiv, round_up
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.gemm.kernel import Epilogue, Operand, Problem
 from thinbit.kernels.gemm.sm90.config import SM_SHARED_BYTES, include
+from thinbit.kernels.gemm.sm90.decode_tilings import SMS
 from thinbit.kernels.gemm.sm90.grouped.run import Routing
 from thinbit.kernels.gemm.sm90.mainloops import layout_constants
 from thinbit.kernels.jit.launch import load
@@ -31,16 +32,17 @@ class Stack(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """expert_gemv.cuh explains the first two fields."""
+    """expert_gemv.cuh explains the fields. The rules below were measured on Qwen3, Qwen3.5 and gpt-oss."""
 
     splits: int
     stages: int
-    early_launch: bool = True
-    """Whether the kernel after down.cu may start before the one before it has ended."""
 
 
 def gate_up_tiling(problem: Problem, top_k: int) -> Tiling:
-    return Tiling(2, 4)
+    if problem.scheme.weights.element.bits <= 4:
+        return Tiling(4, 2)
+    few_blocks = top_k * problem.shape[0] // 32 <= 2 * SMS
+    return Tiling(8, 2) if few_blocks else Tiling(4, 4)
 
 
 def down_tiling(problem: Problem, top_k: int) -> Tiling:
