@@ -52,7 +52,8 @@ def compile_instead(capability, launcher, grid, *arguments):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     spills = re.search(r"STACK:(\d+)", usage)[1] != "0"
-    assert capability < 90 or not spills, f"{kernel} spills with {launcher.constants}: {usage}"
+    widest_heads = constants.get("BLOCK_D") == 512  # tiles that do not spill were measured at a third of the speed
+    assert capability < 90 or not spills or widest_heads, f"{kernel} spills with {launcher.constants}: {usage}"
     assert compiled.metadata.shared <= SHARED_BYTES[capability], (kernel, launcher.constants, compiled.metadata.shared)
     assert not miscompiled_bytes(compiled.asm["ptx"]), f"ptxas 12 would miscompile {kernel} with {launcher.constants}"
     print(kernel.__name__)
@@ -150,7 +151,7 @@ def prefill(capability):
     prefill.has_large_shared_memory = delta_rule_chunked.has_large_shared_memory = lambda _: capability != 89
     indices, floats = empty(2, dtype=torch.int32), empty(2, dtype=torch.float32)
     for size, sinks, cap in ((64, empty(8), 0.0), (128, None, 0.0), (256, None, 50.0), (512, None, 0.0)):
-        prefill.attend(*[empty(99, 8, size)] * 3, indices, 128, sinks, scale=0.1, soft_cap=cap)
+        prefill.attend(*[empty(99, 8, size)] * 3, indices, 128 if size < 512 else None, sinks, scale=0.1, soft_cap=cap)
     layer = delta_rule.Layer(empty(1), floats, empty(8192), *[empty(32)] * 3, 1e-6)
     delta_rule_chunked.prefill(delta_rule.Sizes(16, 32, 128, 128, 4), layer, empty(99, 12352), *[indices] * 3)
     grouped.sorted_rows = lambda *_: (indices, indices)

@@ -17,6 +17,8 @@ TABLE = Path(__file__).with_name("decode_tilings.json")
 ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
 SMS = 132
+USABLE_SMS = {1: SMS, 2: SMS, 4: 124, 8: 112}
+"""By the size of a cluster, which cannot span two of the GPU's GPCs."""
 HEAD_OUTPUTS, MEASURED_HEAD = 3 * SMS * 64, (4096, 128256)
 """A wider GEMM takes several waves of blocks, and so the tiling of the head that was measured."""
 NARROW_GEMV = (
@@ -87,7 +89,7 @@ def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
 def _evenest(problem: Problem, epilogue: Epilogue, rows: int) -> Tiling:
     """A GEMM ends with its busiest SM, so all should hold as many blocks as they have room for, in one wave.
 
-    On the measured shapes, this comes within about 1 us of the best tiling.
+    On the measured shapes, this comes within 0.4 to 1 us of the best tiling, on average.
     """
     (outputs, inputs), scheme = problem.shape, problem.scheme
     blocks = (
@@ -96,13 +98,14 @@ def _evenest(problem: Problem, epilogue: Epilogue, rows: int) -> Tiling:
     stages = cdiv(inputs, mainloop_for(scheme, problem.dtype).stage_k)
 
     def cost(tiling: Tiling) -> float:
-        count, slots = cdiv(outputs, tiling.block_n) * tiling.split_k, SMS * int(tiling.resident)
-        return round_up(count, slots) / count + 0.25 * cdiv(count, slots) + 0.01 * tiling.split_k
+        count, resident = cdiv(outputs, tiling.block_n) * tiling.split_k, int(tiling.resident)
+        waves = cdiv(count, USABLE_SMS[tiling.split_k] * resident)
+        return waves * (SMS * resident / count + 0.25) + 0.005 * tiling.split_k
 
     options = [
         tiling._replace(block_m=max(rows, 8), split_k=split_k, early_launch=1)
         for tiling in blocks
-        for split_k in (1, 2, 4, 8)
+        for split_k in USABLE_SMS
         if (split_k == 1 or split_k * tiling.slices <= stages) and (tiling.block_n > 64 or not epilogue.paired)
     ]
     return min(options, key=cost)
