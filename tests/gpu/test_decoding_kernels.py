@@ -12,7 +12,7 @@ from thinbit.formats.encoding import encode_activations
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.attention.decoder import DecodeAttention, Heads, layer_cache, rope_and_cache
-from thinbit.kernels.attention.delta_rule import Sizes
+from thinbit.kernels.attention.delta_rule import HEAD_SIZES, Sizes
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.elementwise.decoder import activate, add_norm
 from thinbit.kernels.gemm import registry
@@ -227,7 +227,16 @@ def test_attention_matches_float64_at_any_length(count, kv_count, size, dtype, f
 
 @pytest.mark.parametrize(
     ("size", "features"),
-    [(64, {"sinks": True, "window": 128}), (256, {"soft_cap": 2.0}), (512, {"window": 77}), (256, {"window": 77})],
+    [
+        (64, {"sinks": True, "window": 128}),
+        (256, {"soft_cap": 2.0}),
+        (512, {"window": 77}),
+        (256, {"window": 77}),
+        (16, {}),
+        (32, {}),
+        (80, {}),
+        (128, {}),
+    ],
 )
 def test_prefill_attention_matches_float64(size, features):
     check_attention(size, [3, 700, 0, 129], 0, "cuda", **features)
@@ -235,7 +244,12 @@ def test_prefill_attention_matches_float64(size, features):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype"), [((16, 32, 128, 128, 4), torch.bfloat16), ((1, 3, 16, 32, 2), torch.float16)], ids=str
+    ("sizes", "dtype"),
+    [
+        ((16, 32, 128, 128, 4), torch.bfloat16),
+        *(((1, 3, key, value, 2), torch.float16) for key in HEAD_SIZES for value in HEAD_SIZES),
+    ],
+    ids=str,
 )
 def test_the_delta_rule_matches_its_definition_in_chunks_and_in_steps(sizes, dtype):
     check_delta_rule(Sizes(*sizes), "cuda", dtype, steps=6)

@@ -292,3 +292,20 @@ def test_the_autotuner_times_the_gemms_of_a_step_with_their_epilogues():
     for entry in steps:
         timed = {timing.kernel for timing in entry.timings if timing.microseconds}
         assert {"torch", "hopper_weight_only"} <= timed and not {"hopper_weight_only_2", "hopper_widen"} & timed
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs an H100")
+@pytest.mark.parametrize(("family", "epilogues"), [("gemma3", {"geglu"}), ("qwen3_5_moe", {"swiglu", "residual"})])
+def test_the_autotuner_takes_other_families_in_the_fused_loop(family, epilogues):
+    from dataclasses import replace
+
+    from thinbit.autotune.arguments import make_job
+    from thinbit.autotune.pipeline import analyze
+    from thinbit.recipes.workload import Decoding, Workload
+
+    model, ids = build(family).to("cuda", torch.bfloat16), torch.randint(320, (2, 16), device="cuda")
+    decoding = Decoding(model, Workload(prompt_tokens=4, new_tokens=4), ids)
+    job = make_job(model, [{"input_ids": row[None]} for row in ids], workload=decoding, schemes="int8")
+    stopwatch = analyze(replace(job, fused_step=decoding.fused_step), estimate_errors=False).stopwatch
+    assert {"norm", *epilogues} <= {entry.shape.implementation for entry in stopwatch.entries()}
+    assert decoding.loops().loop == "fused" and not stopwatch.failures

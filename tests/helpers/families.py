@@ -66,7 +66,7 @@ LONG_ROPE |= {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
 GROWING = {
     "rope_type": "default",
     "rope_theta": 1e4,
-    "llama_4_scaling_beta": 0.3,
+    "llama_4_scaling_beta": 0.1,
     "original_max_position_embeddings": 8,
 }
 FAMILIES = LLAMAS | {

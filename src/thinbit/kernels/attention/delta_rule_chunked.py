@@ -217,7 +217,8 @@ def prefill(sizes: Sizes, layer: Layer, projected: Tensor, bounds: Tensor, slots
     launch(_convolve, grid, *tensors, tokens, **of_rows, BLOCK_M=16, BLOCK_N=256)
     given = (projected, convolved, bounds, layer.log_rate, layer.rate_bias)
     grid = (programs, cdiv(tokens, CHUNK.value))
-    launch(_prepare, grid, *given, *prepared, **sizes.constants() | of_rows)
+    warps = 4 if sizes.key_size == sizes.value_size == 128 else 8  # Triton 3.6 miscompiles narrower heads with four
+    launch(_prepare, grid, *given, *prepared, **sizes.constants() | of_rows, num_warps=warps)
     block = min(32, sizes.value_size)
     grid = (programs, sizes.value_size // block)
     launch(
