@@ -6,6 +6,7 @@ from families import build, vision_language, with_lora
 
 import thinbit
 from thinbit import Generator, ThinbitError
+from thinbit.bench.decode import random_model
 
 
 def assert_same_tokens(generator, model, inputs, loop="Llama"):
@@ -28,8 +29,11 @@ def test_an_unmerged_lora_stays_in_the_loop_and_follows_its_switches(family, sch
     assert not torch.equal(assert_same_tokens(generator, model.eval(), inputs), adapted)
 
 
-def test_other_adapters_go_through_transformers():
-    model, ids = with_lora(build("llama2"), use_dora=True), torch.randint(320, (1, 9))
+@pytest.mark.parametrize(
+    "settings", [{"use_dora": True}, {"targets": ["embed_tokens"]}, {"modules_to_save": ["lm_head"]}]
+)
+def test_other_adapters_go_through_transformers(settings):
+    model, ids = with_lora(build("llama2"), **settings), torch.randint(320, (1, 9))
     with pytest.warns(UserWarning, match="through transformers"):
         assert_same_tokens(Generator(model), model, {"input_ids": ids}, "transformers")
 
@@ -52,6 +56,19 @@ def test_an_image_goes_with_one_prompt_and_wrong_names_are_refused():
     generate = Generator(model).generate
     with pytest.raises(ThinbitError, match="one prompt"):
         generate([[1, 2], [3, 4]], pixel_values=inputs["pixel_values"])
-    with pytest.raises(TypeError, match="temprature"):
-        generate([1, 2], temprature=1.0)
+    for wrong in ({"temprature": 1.0}, {"position_ids": torch.tensor([[5, 6]])}):
+        with pytest.raises(TypeError, match=next(iter(wrong))):
+            generate([1, 2], **wrong)
+    assert generate([1, 2], 3, pixel_values=None) == generate([1, 2], 3)
     assert generate([[1, 2], [3, 4]], 3, token_type_ids=torch.zeros(2, 2)) == generate([[1, 2], [3, 4]], 3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "ministral3", "gemma3"])
+def test_a_vision_language_config_gives_a_model_with_random_weights(family, tmp_path):
+    model = vision_language(family)[0]
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    random = random_model(str(tmp_path), "int8", torch.float32, torch.device("cpu"))
+    generator = Generator(random)
+    assert len(generator.generate([1, 2], 3, stop_tokens=())) == 5 and generator.loop == "Llama"
+    assert not any(parameter.is_meta for parameter in random.parameters())

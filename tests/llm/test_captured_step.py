@@ -55,6 +55,20 @@ def test_state_that_a_replay_would_miss_is_refused(monkeypatch):
             CapturedStep(model, request_for([[1]]))
 
 
+def test_a_class_that_does_not_declare_a_static_step_keeps_its_sliding_layers(monkeypatch):
+    config = hf.AutoConfig.for_model("lfm2", **WITHOUT_READER["lfm2"])
+    model, stock = hf.AutoModelForCausalLM.from_config(config).eval(), hf.StaticCache.__init__
+
+    def with_window(self, **options):
+        stock(self, **options)
+        self.layers[1] = hf.cache_utils.StaticSlidingWindowLayer(max_cache_len=256, sliding_window=8)
+
+    monkeypatch.setattr(hf.StaticCache, "__init__", with_window)
+    monkeypatch.setattr(model, "_can_compile_fullgraph", False)
+    with pytest.raises(UnsupportedError, match="state in Python"):
+        CapturedStep(model, request_for([[1]]))
+
+
 def test_the_signature_follows_weights_adapters_and_hooks():
     model, request = with_lora(without_reader("cohere2")), request_for([[1]])
     first = signature(model, request)

@@ -135,10 +135,10 @@ def _cache_length(request: Request) -> int:
 
 def _static_cache(model: Any, length: int) -> Any:
     cache: Any = StaticCache(config=model.config, max_cache_len=length)
-    if not (
-        declares_static_step(model) or any(isinstance(each, cache_utils.LinearAttentionLayer) for each in cache.layers)
-    ):
-        raise UnsupportedError("its class does not declare that it works with a static cache")
+    if not declares_static_step(model):
+        if not any(isinstance(layer, cache_utils.LinearAttentionLayer) for layer in cache.layers):
+            raise UnsupportedError("its class does not declare that it works with a static cache")
+        return cache  # it may rely on a sliding layer's count being a number, so it keeps transformers' own layers
     for index, layer in enumerate(cache.layers):
         if type(layer).__name__ in WITHOUT_WINDOW:
             states = getattr(layer, "number_of_states", 1)

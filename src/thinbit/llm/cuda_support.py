@@ -11,7 +11,7 @@ from thinbit.kernels.gemm.triton import entries as triton
 from thinbit.kernels.jit.launch import missing_tool
 from thinbit.llm.cuda_ops import heads_of
 from thinbit.llm.fused_experts import MAX_TOP_K
-from thinbit.models.decoder import Attention, Decoder, DeltaNet, DenseFFN, Experts, RMSNorm, UnsupportedError
+from thinbit.models.decoder import Attention, Block, Decoder, DeltaNet, DenseFFN, Experts, RMSNorm, UnsupportedError
 
 
 def check_support(decoder: Decoder, *, fp8_cache: bool) -> None:
@@ -30,6 +30,9 @@ def _check_part(part: object, dtype: torch.dtype, *, fp8_cache: bool) -> None:
     if isinstance(part, RMSNorm):
         _check_widths(part.weight.shape[0], most=MAX_COLUMNS)
         _check_dense(part.weight)
+    elif isinstance(part, Block):
+        if part.scale is not None and (part.scale.dtype != dtype or not part.scale.is_cuda or part.scale.numel() != 1):
+            raise UnsupportedError("needs a block's scale to be one value of the model's dtype, on the GPU")
     elif isinstance(part, DenseFFN):
         _check_widths(part.down.in_features)
     elif isinstance(part, Attention):

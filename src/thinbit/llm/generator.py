@@ -47,7 +47,7 @@ class Generator:
     It looks at the model anew at every call, so the model may be quantized or moved in between.
 
     Args:
-        model: The families in docs/generation.md get thinbit's own loop, with any LoRA adapters of peft. Any other
+        model: The families in docs/generation.md get thinbit's own loop, with peft's LoRA on linear layers. Any other
             runs transformers' code, with a warning.
         tokenizer: Needed for `chat`. Its end token becomes one of the default stop tokens.
         kv_cache: "float" is the model's dtype. "fp8" quantizes keys and values, to about half of 16 bits' memory.
@@ -114,7 +114,7 @@ class Generator:
             if (ids is None) == (input_ids is None):
                 raise ThinbitError("ids: give the prompts once, as ids or as input_ids.")
             ids = cast(Ids, input_ids if ids is None else ids)
-            vocabulary = self._model.get_input_embeddings().num_embeddings
+            vocabulary = self._model.get_input_embeddings().weight.shape[0]
             prompts = read_prompts(ids, attention_mask, vocabulary)
             inputs = read_inputs(without_peft(self._model), inputs, prompts, attention_mask)
             count = self._new_tokens(prompts, max_new_tokens)

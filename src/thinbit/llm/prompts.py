@@ -12,6 +12,7 @@ from thinbit.errors import ThinbitError
 
 Ids = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
 FORMS = "Give a tensor of token ids, a list of them, or a list of such prompts."
+NOT_FROM_A_PROCESSOR = {"position_ids", "inputs_embeds", "labels", "logits_to_keep", "per_layer_inputs"}
 
 
 def context_length(model: Any) -> int | None:
@@ -54,10 +55,13 @@ def read_prompts(ids: Ids, mask: Tensor | None, vocabulary: int) -> list[list[in
 
 def read_inputs(model: Any, inputs: dict[str, Any], prompts: list[list[int]], mask: Tensor | None) -> dict[str, Any]:
     """A processor's further outputs, on the model's device. Empty if they only say that every token is text."""
+    inputs = {name: value for name, value in inputs.items() if value is not None}
     if not inputs:
         return {}
-    for name in inputs:
-        if name not in inspect.signature(model.forward).parameters or not isinstance(inputs[name], Tensor):
+    multimodal = model.config.get_text_config() is not model.config
+    known = inspect.signature(model.forward).parameters.keys() - NOT_FROM_A_PROCESSOR if multimodal else set()
+    for name, value in inputs.items():
+        if name not in known or not isinstance(value, Tensor):
             raise TypeError(f"generate() got an unexpected keyword argument '{name}'")
     if all(name.endswith("token_type_ids") and not tensor.any() for name, tensor in inputs.items()):
         return {}

@@ -14,6 +14,7 @@ from transformers.utils import CONFIG_NAME
 from thinbit.errors import ThinbitError, suggestion
 from thinbit.files import as_path, read_json
 from thinbit.models.causal import is_causal
+from thinbit.models.families import VISION_LANGUAGE
 
 _LLAMA = {
     "model_type": "llama",
@@ -143,6 +144,10 @@ def _read(path: Path) -> Any:
     try:
         config = config_from(content)
         known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+        if kind in VISION_LANGUAGE and known not in (config.architectures or [known]):
+            tied, config = config.tie_word_embeddings, config.get_text_config()
+            config.architectures, config.tie_word_embeddings = None, tied
+            known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
         causal = known and not config.is_encoder_decoder and known in (config.architectures or [known])
         with warnings.catch_warnings(action="ignore"):  # torch warns of empty tensors, which are refused below
             model = instantiate(config, torch.float32, torch.device("meta")) if causal else None
