@@ -2,17 +2,15 @@
 
 import re
 import runpy
-import shlex
 from pathlib import Path
 
 import pipelines
 import pytest
+from manual import ROOT, follow
 from support import save_with_tokenizer, tiny
 
 import thinbit
-from thinbit.cli.main import run
 
-ROOT = Path(__file__).parents[1]
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -32,24 +30,13 @@ def example(monkeypatch):
     return call
 
 
-def blocks(language, model):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / "README.md").read_text().replace(HUB_NAME, model), re.DOTALL)
-
-
-def test_the_readme_commands_run(model):
-    lines = [shlex.split(line, comments=True) for block in blocks("sh", model) for line in block.splitlines()]
-    commands = [line[1:] for line in lines if line[:1] == ["thinbit"]]
-    assert len(commands) >= 3 and [run(command) for command in commands] == [0] * len(commands)
-
-
-def test_the_readme_code_runs(model):
-    (code,), names = blocks("python", model), {}
-    exec(code, names)
-    assert any(layer.scheme != "float" for layer in thinbit.Plan.of(names["model"]))
+def test_the_readme_runs(model):
+    commands, names = follow("README.md", {HUB_NAME: model})
+    assert len(commands) >= 3 and any(layer.scheme != "float" for layer in thinbit.Plan.of(names["model"]))
 
 
 def test_every_link_between_pages_leads_to_a_heading():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
