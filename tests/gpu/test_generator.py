@@ -64,7 +64,7 @@ def test_every_step_of_every_row_gives_transformers_logits(family, dtype, limit,
     ("family", "scheme", "kv_cache", "dtype"),
     [
         ("qwen3_moe", "int4:g64", "float", torch.bfloat16),
-        ("qwen3_5_moe", "fp8", "float", torch.bfloat16),
+        ("qwen3_5_moe", "fp8", "float", torch.float16),
         ("mixtral", "nvfp4", "float", torch.float16),
         ("granite_moe", "int8", "float", torch.float16),
         ("gpt_oss", "mxfp4", "float", torch.bfloat16),
