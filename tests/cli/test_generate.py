@@ -75,7 +75,7 @@ def test_system_message_goes_through_the_template(generate):
 def test_notes_reach_stderr_and_json(generate, thinbit):
     (note,) = generate("--prompt Hi --json", "gpt2")["notes"]
     generate("--prompt Hi", "gpt2")
-    assert "GPT2LMHeadModel is not one of" in note and thinbit.err.splitlines()[2:] == [f"[{note}]"]
+    assert "no reader for GPT2LMHeadModel" in note and thinbit.err.splitlines()[2:] == [f"[{note}]"]
 
 
 def test_out_of_memory_names_flags(refusal, models, monkeypatch):

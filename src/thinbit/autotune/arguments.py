@@ -16,14 +16,14 @@ from thinbit.compat.tensors import tree_leaves
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.measure.batches import Batch, Workload, batches_of, blaming, hold_out
-from thinbit.measure.divergence import KL, Custom, Metric, Relative, default_metric, float_tensors
+from thinbit.measure.divergence import KL, Cosine, Custom, Metric, Relative, default_metric, float_tensors
 from thinbit.measure.modes import measuring
 from thinbit.nn.fuse import sibling_sites
 from thinbit.nn.sites import Site, find_sites, listed, skipped_modules, unwrap
 from thinbit.progress import bar
 from thinbit.quantization.calibrate import changeable_modules
 
-METRICS: dict[str, type[Metric]] = {"kl": KL, "relative": Relative}
+METRICS: dict[str, type[Metric]] = {"kl": KL, "relative": Relative, "cosine": Cosine}
 Refusal = Callable[[Site, Scheme], str | None]
 """Why a layer may not have a scheme in an export, if it may not."""
 
@@ -32,7 +32,7 @@ def make_job(
     model: nn.Module,
     inputs: Iterable[Any] | Workload,
     *,
-    metric: str | Callable[[Any, Any], float] | None = None,
+    metric: str | Metric | Callable[[Any, Any], float] | None = None,
     workload: Workload | None = None,
     max_bytes: int | None = None,
     bits: float | None = None,
@@ -142,10 +142,12 @@ def _restrict_to_export(
 
 
 def _metric(choice: object, model: nn.Module, batch: Batch) -> Metric:
+    if isinstance(choice, Metric):
+        return choice
     if isinstance(choice, str) and choice.lower() in METRICS:
         return METRICS[choice.lower()]()
     if choice is not None and not callable(choice):
-        raise ThinbitError(f"metric: expected 'kl', 'relative' or a function, not {choice!r}.")
+        raise ThinbitError(f"metric: expected 'kl', 'relative', 'cosine' or a function, not {choice!r}.")
     with blaming("inputs[0]"):
         default = default_metric(batch.run(model))
     return default if choice is None else Custom(choice, default)

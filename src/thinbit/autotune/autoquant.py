@@ -13,6 +13,7 @@ from thinbit.autotune.pipeline import Analysis, Decision, analyze, solve_and_ver
 from thinbit.autotune.search import choices_of, is_faster
 from thinbit.autotune.verify import FLOAT, time_plans
 from thinbit.errors import ThinbitError
+from thinbit.measure import divergence
 from thinbit.measure.batches import Workload
 from thinbit.nn.plan import ATTRIBUTE, Plan
 
@@ -21,7 +22,7 @@ class _Default(float):
     """Tells a budget that was left out from the same number written down."""
 
 
-BUDGET = _Default(0.02)
+BUDGET = _Default(divergence.BUDGET)
 
 
 def autoquant(
@@ -45,9 +46,10 @@ def autoquant(
         inputs: Real batches, each a tensor, a tuple of arguments or a dict of keyword arguments. Half of them
             choose the plan and the other half verify it. Or a function that runs the model: its calls are recorded.
         budget: The most error allowed at the model's output. `math.inf` lifts it. None asks for the most accurate
-            plan that fits `max_bytes` or `bits`. The default is 0.02, or None if `bits` is given.
-        metric: "kl", "relative", or `function(float_output, output) -> error`. The default is mean KL in nats per
-            token if the output has `logits`, and relative error otherwise.
+            plan that fits `max_bytes` or `bits`. The default is 0.02, 0.002 for "cosine", or None with `bits`.
+        metric: "kl", "relative", "cosine", or `function(float_output, output) -> error`. The default is mean KL in
+            nats per token if the output has `logits`, 1 - cosine for a SentenceTransformer, and relative error
+            otherwise. "cosine" takes the mean over the tokens of hidden states.
         workload: A function that runs the model the way it should be fast, if that differs from `inputs`.
         max_bytes: A cap on the size of the model's parameters and buffers. Meeting it comes before speed.
         bits: A cap on the mean bits for each weight of the layers that may be quantized, as stored, with scales.
@@ -60,8 +62,8 @@ def autoquant(
     If no plan is faster than float, the model stays in float and the plan says so. A call that fails leaves the
     model unchanged.
     """
-    if budget is BUDGET:
-        budget = float(BUDGET) if bits is None else None
+    if budget is BUDGET and bits is not None:
+        budget = None
     if budget is not None:
         check_numbers(budget=budget)
     elif max_bytes is None and bits is None:
@@ -79,6 +81,8 @@ def autoquant(
         schemes=schemes,
         skip=skip,
     )
+    if budget is BUDGET:
+        budget = job.subject.metric.default_budget
     analysis = analyze(job, estimate_errors=budget != math.inf)
     return apply_decision(analysis, decide(analysis, budget))
 

@@ -41,8 +41,15 @@ def tune(
         float | None,
         Option(
             callback=not_negative,
-            help="KL in nats per token, or relative error if there are no logits. 'inf' lifts it. "
-            "The default is 0.02, and 0.05 for a pipeline.",
+            help="The most error, by --metric. 'inf' lifts it. "
+            "The default is 0.02, 0.002 for cosine, and 0.05 for a pipeline.",
+        ),
+    ] = None,
+    metric: Annotated[
+        options.Metric | None,
+        Option(
+            help="The default is KL in nats per token, 1 - cosine for an embedding model, and relative error for any "
+            "other model without logits."
         ),
     ] = None,
     max_bytes: Annotated[
@@ -132,6 +139,8 @@ def quantize(
 ) -> None:
     """Apply one scheme or a saved plan, without measuring, and save the result.
 
+    MODEL is any model of transformers, for text, images or speech, or a diffusers pipeline.
+
     --text calibrates the weights (GPTQ). Without it, --effort normal or best does so on the model's own text.
     Without calibration, the model is read one weight at a time and need not fit in memory.
 
@@ -162,7 +171,7 @@ def evaluate(
     dtype: Precision = None,
     json: Json = False,
 ) -> None:
-    """Perplexity, and KL and top-1 agreement against the float model.
+    """Perplexity, and KL and top-1 agreement against the float model. For an embedding model, the cosine.
 
     Example: thinbit eval smol --text wiki.txt
     """
@@ -180,6 +189,12 @@ def generate(
     model: Model,
     prompts: Annotated[list[str], Option("--prompt", help="The text to answer or continue. Repeat it for a batch.")],
     system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
+    images: Annotated[
+        list[Path] | None, Option("--image", metavar="FILE", help="For a vision-language model. Repeatable.")
+    ] = None,
+    base: Annotated[
+        str | None, Option(metavar="MODEL", help="For an adapter: its base model. The default is the one it names.")
+    ] = None,
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="The default is 128, or what the model's context has room for.")
     ] = None,
@@ -196,7 +211,7 @@ def generate(
     dtype: Precision = None,
     json: Json = False,
 ) -> None:
-    """Generate text with a tuned or a float model.
+    """Generate text with a tuned or a float model, or with a peft adapter's folder.
 
     Example: thinbit generate smol --prompt "Why is the sky blue?"
     """

@@ -35,6 +35,12 @@ class Format(StrEnum):
     compressed = "compressed-tensors"
 
 
+class Metric(StrEnum):
+    kl = "kl"
+    relative = "relative"
+    cosine = "cosine"
+
+
 class Server(StrEnum):
     vllm = "vllm"
 

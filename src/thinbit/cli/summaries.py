@@ -13,7 +13,7 @@ from thinbit.recipes.job import Job, Kind, Saved
 from thinbit.recipes.tune import TunedPipeline, TunedTextModel, TuneJob
 from thinbit.report import tables
 
-UNITS = {Kind.LANGUAGE_MODEL: "tokens", Kind.ENCODER: "texts", Kind.PIPELINE: "steps"}
+UNITS = {Kind.LANGUAGE_MODEL: "tokens", Kind.ENCODER: "texts", Kind.EMBEDDING_MODEL: "texts", Kind.PIPELINE: "steps"}
 NO_LOOPS = {"workload": None, "loop": None, "float_loop": None, "notes": ()}
 OWN_TEXT = "text that the model wrote; --text gives a perplexity that others can compare"
 
@@ -67,6 +67,8 @@ def _saved(job: Job, saved: Saved) -> tuple[list[str], dict[str, Any]]:
     elif saved.kind is Kind.LANGUAGE_MODEL:
         device = ["--device", job.device] if job.device else []
         command = shlex.join(["thinbit", "generate", out, "--prompt", "Why is the sky blue?", *device])
+    elif saved.kind is Kind.EMBEDDING_MODEL:
+        command = f"import thinbit; model = SentenceTransformer({out!r}, device={str(saved.device)!r})"
     else:
         command = f"model = {load}"
     return [*lines, f"Run it: {command}"], {"run": command, **data}

@@ -1,6 +1,7 @@
-"""Opening the command line's MODEL: a hub name or a folder, of a causal language model or a text encoder."""
+"""Opening the command line's MODEL: a hub name or a folder, of a model of transformers."""
 
 import copy
+import inspect
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from thinbit.compat.transformers import from_config
 from thinbit.errors import ThinbitError, explained, refusing
-from thinbit.files import as_path
+from thinbit.files import as_path, read_json
 from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.io.checkpoint.api import load
 from thinbit.io.checkpoint.importing import foreign_config
+from thinbit.io.data.chat import has_template
 from thinbit.io.folder import PLAN, UNUSED, has_safetensors, read_manifest, recover, weight_files
-from thinbit.io.hub import claims, huggingface
+from thinbit.io.hub import claims, embedding, huggingface
 from thinbit.io.hub.names import NotStreamable
 from thinbit.io.hub.source import Source
 from thinbit.io.pipeline_source import names_pipeline
@@ -27,6 +29,10 @@ from thinbit.io.shards import Shards
 from thinbit.io.staging import matches
 from thinbit.measure.device import cpu_multiplies_bfloat16, device_for
 from thinbit.models.causal import is_causal
+from thinbit.models.reading import without_peft
+
+ADAPTER_CONFIG = "adapter_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 @dataclass(frozen=True)
@@ -34,20 +40,37 @@ class TextModel:
     name: str
     model: Any
     tokenizer: Any
+    """None if the model was opened without `for_text`."""
     source: str | None
     """For a thinbit checkpoint, the float model that it was made from."""
+    folder: Path
 
     @property
     def causal(self) -> bool:
-        return is_causal(self.model)
+        return is_language_model(without_peft(self.model))
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it is a model of sentence-transformers."""
+        return not self.causal and embedding.is_embedding_model(self.folder)
 
     def running(self) -> AbstractContextManager[None]:
         advice = "Check that its tokenizer is its own, and that its --dtype does not overflow."
         return refusing(f"{self.name}: fails on this text", advice)
 
 
-def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
-    """The default device is the GPU if there is one. The default dtype is the stored one, unless the CPU lacks it."""
+def is_language_model(model: Any) -> bool:
+    """A causal one, or one that also takes images or audio, and continues text alone as a causal one does."""
+    kind, config = type(model), model.config
+    multimodal = kind.__name__.endswith("ForConditionalGeneration") and config.get_text_config() is not config
+    return is_causal(model) or (multimodal and model.can_generate() and _runs_on_text(config, kind))
+
+
+def open_model(name: str, device: str | None, dtype: str | None, *, for_text: bool = True) -> TextModel:
+    """The default device is the GPU if there is one. The default dtype is the stored one, unless the CPU lacks it.
+
+    `for_text` refuses a model that does not run on text alone, or has no tokenizer.
+    """
     target = device_for(device)
     name, folder = _locate(name)
     manifest = read_manifest(folder)
@@ -58,9 +81,10 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
         )
         if needed and not (folder / file).exists():
             raise ThinbitError(f"{name}: has lost its {file}. Copy the whole folder again.")
+    if for_text:
+        _check_runs_on_text(name, folder)
     if _is_quantized(folder):
         model: Any = load(folder, device=target)
-        _check_kind(name, model.config, type(model))
         chosen = _dtype_for(model.config, target, dtype) if manifest and manifest.get("stored_dtype") else dtype
         if chosen not in (None, "auto"):
             huggingface.change_dtype(model, getattr(torch, str(chosen)))
@@ -68,7 +92,8 @@ def open_model(name: str, device: str | None, dtype: str | None) -> TextModel:
         model = _open_float(name, folder, target, dtype)
     huggingface.check_finite(name, model)
     model.name_or_path = name  # where `save` finds the other files
-    return TextModel(name, model, _tokenizer(name), manifest["source"] if manifest else None)
+    tokenizer = open_tokenizer(name, folder) if for_text else None
+    return TextModel(name, model, tokenizer, manifest["source"] if manifest else None, folder)
 
 
 def open_source(name: str, dtype: str | None) -> Source:
@@ -81,12 +106,37 @@ def open_source(name: str, dtype: str | None) -> Source:
         raise NotStreamable("its weights are not in safetensors files")
     if kind is None:
         raise NotStreamable("its config names no class of transformers")
-    _tokenizer(name)  # refuses a broken one, which would be carried over
+    if _runs_on_text(config, kind) and huggingface.has_tokenizer(folder):
+        open_tokenizer(name, folder)  # refuses a broken one, which would be carried over
     shards = Shards(weight_files(folder))
     floats = (entry.dtype for entry in shards.entries.values() if entry.dtype in FLOAT_DTYPES)
     stored = config.dtype or next(floats, torch.float32)
     model = huggingface.outline(folder, {}, dtype=getattr(torch, dtype) if dtype else stored)
     return Source(folder, model, shards)
+
+
+def open_tokenizer(name: str, folder: Path) -> Any:
+    with explained(f"{name}: its tokenizer cannot be loaded", "Check its files."):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not has_template(tokenizer) and (folder / PROCESSOR_TEMPLATE).is_file():
+            tokenizer.chat_template = read_json(folder / PROCESSOR_TEMPLATE)["chat_template"]
+    return tokenizer
+
+
+def open_processor(opened: TextModel) -> Any:
+    """Of a model that takes images."""
+    if not hasattr(opened.model.config, "vision_config"):
+        raise ThinbitError(f"`images`: {opened.name} is not a vision-language model. Leave it out.")
+    advice = "Check that its folder has the processor's files. Many processors also need: pip install torchvision"
+    with explained(f"{opened.name}: its processor cannot be loaded", advice):
+        processor = transformers.AutoProcessor.from_pretrained(opened.name, trust_remote_code=False)
+    if not hasattr(processor, "image_processor"):
+        raise ThinbitError(f"{opened.name}: has no image processor. {advice}")
+    return processor
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(name) and not (as_path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1)
 
 
 def _locate(name: str) -> tuple[str, Path]:
@@ -98,12 +148,15 @@ def _locate(name: str) -> tuple[str, Path]:
     if name and folder.is_dir():
         name = str(folder)
         _refuse_pipeline(name)
+        if (folder / ADAPTER_CONFIG).is_file() and not (folder / huggingface.CONFIG).is_file():
+            raise ThinbitError(
+                f"{name}: is an adapter, which only `thinbit generate` takes. Give its base model, or merge the two "
+                "with peft's merge_and_unload and save that."
+            )
         if not (folder / huggingface.CONFIG).is_file():
             raise ThinbitError(f"{name}: has no {huggingface.CONFIG}. Give a model's folder or its hub name.")
-        if not huggingface.has_tokenizer(folder):
-            raise ThinbitError(f"{name}: has no tokenizer. Save the model's tokenizer into this folder.")
         return name, folder
-    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1 or not name:
+    if not is_hub_name(name):
         raise ThinbitError(f"{name or 'MODEL'}: no such folder. Give a model's folder or its hub name.")
     try:
         return name, huggingface.download(name)
@@ -118,19 +171,12 @@ def _is_quantized(folder: Path) -> bool:
     return bool(read_manifest(folder) or foreign_config(folder)) or _has_quantized_layers(folder)
 
 
-def _tokenizer(name: str) -> Any:
-    with explained(f"{name}: its tokenizer cannot be loaded", "Check its files."):
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-
-
 def _config(name: str, folder: Path) -> tuple[Any, Any]:
     """And the class that it names, if transformers has it."""
     claims.check_counts(folder / huggingface.CONFIG)
     with explained(f"{name}: its config cannot be used", "Check the model."):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    kind = huggingface.model_class((config.architectures or [None])[0])
-    _check_kind(name, config, kind)
-    return config, kind
+    return config, huggingface.class_of(folder)
 
 
 def _dtype_for(config: Any, device: torch.device, dtype: str | None) -> str:
@@ -165,11 +211,21 @@ def _refuse_pipeline(name: str) -> None:
         )
 
 
-def _check_kind(name: str, config: Any, kind: Any) -> None:
-    if getattr(config, "is_encoder_decoder", False) or getattr(kind, "main_input_name", "input_ids") != "input_ids":
+def _runs_on_text(config: Any, kind: Any) -> bool:
+    """Whether token ids are all that it needs. T5's encoder alone keeps the config of an encoder-decoder."""
+    has_decoder = kind is None or "decoder_input_ids" in inspect.signature(kind.forward).parameters
+    seq2seq = getattr(config, "is_encoder_decoder", False) and has_decoder
+    return not seq2seq and getattr(kind, "main_input_name", "input_ids") == "input_ids"
+
+
+def _check_runs_on_text(name: str, folder: Path) -> None:
+    if not _runs_on_text(*_config(name, folder)):
         raise ThinbitError(
-            f"{name}: is neither a causal language model nor a text encoder. Use thinbit.autoquant from Python."
+            f"{name}: is neither a causal language model nor a text encoder, so text alone cannot run it. "
+            "`thinbit quantize` takes it without calibration. In Python, thinbit.autoquant takes its real inputs."
         )
+    if Path(name).is_dir() and not huggingface.has_tokenizer(folder):
+        raise ThinbitError(f"{name}: has no tokenizer. Save the model's tokenizer into this folder.")
 
 
 def _has_quantized_layers(folder: Path) -> bool:

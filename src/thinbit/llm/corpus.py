@@ -52,8 +52,9 @@ def self_written(model: Any, tokenizer: Any, count: int, length: int, seed: int)
     width = min(OPENING_TOKENS, *(len(opening.input_ids) for opening in openings))
     prompts = torch.tensor([_start_ids(tokenizer) + opening.input_ids[:width] for opening in openings])
     new_tokens = length - prompts.shape[1]
-    batches, generator = prompts.split(max(1, WRITTEN_BATCH_TOKENS // length)), Generator(model)
+    batches = prompts.split(max(1, WRITTEN_BATCH_TOKENS // length))
     with bar("Writing calibration text", new_tokens * len(batches)) as advance, told_by_notes():
+        generator = Generator(model)
         settings: dict[str, Any] = {"temperature": 1.0, "stop_tokens": (), "streamer": OnStep(lambda _: advance())}
         written = [
             generator.generate(batch, new_tokens, seed=seed + (index << 32), **settings)

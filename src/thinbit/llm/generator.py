@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
+from thinbit.io.data.chat import apply_template, has_template
 from thinbit.llm import own_prefill, transformers_loop
 from thinbit.llm.backend import Backend
 from thinbit.llm.captured_step import CapturedStep, signature
@@ -157,11 +158,11 @@ class Generator:
     def _chat_ids(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
         if self._tokenizer is None:
             raise ThinbitError("chat: needs a tokenizer. Build the Generator as Generator(model, tokenizer).")
-        if not self._tokenizer.chat_template:
+        if not has_template(self._tokenizer):
             raise ThinbitError("chat: the tokenizer has no chat template. Tokenize the text, and call generate.")
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         with refusing("messages: the chat template fails", "Give a string, or dicts with 'role' and 'content'."):
-            ids = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+            ids = apply_template(self._tokenizer, chat, add_generation_prompt=True, return_dict=True)["input_ids"]
         if ids and isinstance(ids[0], list):
             raise ThinbitError(
                 "messages: holds several conversations. Apply the template, and give generate the batch."

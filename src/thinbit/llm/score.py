@@ -8,16 +8,21 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from thinbit.errors import ThinbitError
-from thinbit.measure.divergence import KL, Metric, default_metric, float_tensors
+from thinbit.measure.divergence import EMBEDDING, KL, Cosine, Metric, default_metric, float_tensors
 from thinbit.progress import bar
 
 
 @torch.no_grad()
-def score(model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, causal: bool) -> dict[str, float]:
-    """Perplexity for a language model. With a reference, also KL and top-1 agreement, or else relative error."""
+def score(
+    model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, causal: bool, cosine: Cosine | None = None
+) -> dict[str, float]:
+    """Perplexity for a language model. With a reference, also KL and top-1 agreement, or else relative error.
+
+    `cosine` adds the mean and the least cosine between the two models' embeddings.
+    """
     sums = dict.fromkeys(("tokens", "targets", "loss", "reference_loss", "positions", "agreed"), 0.0)
     metric: Metric | None = None
-    samples = []
+    samples, distances = [], []
     with bar("Evaluating", len(batches)) as advance:
         for batch in batches:
             mask, ids = batch.get("attention_mask"), batch["input_ids"]
@@ -39,6 +44,9 @@ def score(model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, c
                     sums["agreed"] += int(agreed.sum())
                     sums["positions"] += agreed.numel()
                 samples.append(metric.samples(expected, actual, mask))
+                if cosine:
+                    ours, theirs = (cosine.select(output) for output in outputs.values())
+                    distances.append(cosine.samples(theirs, ours, mask)[EMBEDDING][0])
             advance()
 
     result: dict[str, float] = {"tokens": int(sums["tokens"])}
@@ -46,6 +54,9 @@ def score(model: Any, reference: Any, batches: Sequence[Mapping[str, Any]], *, c
         for prefix in ("", "reference_") if metric else ("",):
             mean = sums[f"{prefix}loss"] / sums["targets"]
             result[f"{prefix}perplexity"] = math.exp(mean) if mean < 700 else math.inf
+    if distances:
+        cosines = 1 - torch.cat(distances)
+        result |= {"cosine": float(cosines.mean()), "min_cosine": float(cosines.min())}
     if isinstance(metric, KL):
         result |= {"kl": metric.estimate(samples).value, "top1_agreement": sums["agreed"] / sums["positions"]}
     elif metric is not None:

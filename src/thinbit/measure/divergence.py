@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from thinbit.errors import ThinbitError, explained
+from thinbit.measure.pooling import Pooling
 
 Samples = dict[str, Tensor]
 """For each output, a [2, samples] tensor: each sample's error, and the weight that errors are divided by."""
 Probe = tuple[list[Tensor], list[Tensor], float]
 CHUNK = 1 << 21
+BUDGET = 0.02
+EMBEDDING = "sentence_embedding"
+"""In the output of a SentenceTransformer."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Metric(ABC):
     name: str
     power = 1
     """The errors of separate layers add up in this power of the metric."""
+    default_budget = BUDGET
 
     @abstractmethod
     def select(self, output: object) -> Any:
@@ -129,6 +135,38 @@ class Relative(Metric):
         return tensors, directions, float(count)
 
 
+class Cosine(Metric):
+    """The mean of 1 - cos(float embedding, quantized embedding) over the texts. Hidden states are pooled first."""
+
+    name = "cosine distance"
+    default_budget = 0.002
+    """Leaves room for single texts, and for other kinds of text, to stay above a cosine of 0.99."""
+
+    def __init__(self, pooling: Pooling | None = None) -> None:
+        self.pooling = pooling or Pooling()
+
+    def select(self, output: object) -> Tensor:
+        tensors = float_tensors(output)
+        found = tensors.get(f"output.{EMBEDDING}", next(iter(tensors.values()), None))
+        if found is None or found.dim() not in (1, 2, 3) or found.shape[-1] == 1:
+            raise ThinbitError("metric 'cosine': the model returns no embeddings or hidden states. Pass another.")
+        return found
+
+    def samples(self, reference: Tensor, output: Tensor, mask: Tensor | None) -> Samples:
+        if output.shape != reference.shape:
+            return _incomparable(EMBEDDING)
+        # Equal to 1 - cos for unit vectors, and without its cancellation.
+        errors = _squared_norm(self._unit_vectors(output, mask) - self._unit_vectors(reference, mask)) / 2
+        return {EMBEDDING: _by_sample(errors, torch.ones_like(errors))}
+
+    def probe(self, output: object, mask: Tensor | None, generator: torch.Generator) -> Probe:
+        vectors = self._unit_vectors(self.select(output), mask)
+        return [vectors], [_signs(vectors, generator) * math.sqrt(0.5)], float(len(vectors))
+
+    def _unit_vectors(self, selected: Tensor, mask: Tensor | None) -> Tensor:
+        return normalize(self.pooling(selected, mask) if selected.dim() == 3 else torch.atleast_2d(selected).float())
+
+
 class Custom(Metric):
     """The mean over batches of the user's own `function(reference, output)`."""
 
@@ -149,6 +187,8 @@ class Custom(Metric):
 
 
 def default_metric(output: object) -> Metric:
+    if isinstance(output, Mapping) and EMBEDDING in output:
+        return Cosine()
     logits = logits_of(output)
     # A single logit is a regression: its softmax is always 1, and KL would always be 0.
     return KL() if logits is not None and logits.dim() and logits.shape[-1] > 1 else Relative()

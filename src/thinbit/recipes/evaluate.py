@@ -6,10 +6,12 @@ from typing import Any
 
 from thinbit.errors import ThinbitError
 from thinbit.io.data.text import Paths, Text, read_text
+from thinbit.io.hub.embedding import read_pooling
 from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm import corpus
 from thinbit.llm.prompts import context_length
 from thinbit.llm.score import score
+from thinbit.measure.divergence import Cosine
 from thinbit.nn.record import dtype_name
 
 TOKENS = 4096
@@ -50,9 +52,14 @@ def evaluate(
         if reference or not opened.causal:
             raise
         notes.append(f"No KL or top-1 agreement: {error}")
+    cosine = None
+    try:
+        cosine = Cosine(read_pooling(opened.folder, opened.model.device)) if opened.embeds else None
+    except ThinbitError as error:
+        notes.append(f"No cosine: {error}")
     with opened.running():
         batches = batches_for(opened, original or opened, given, tokens)
-        scores = score(opened.model, original.model if original else None, batches, causal=opened.causal)
+        scores = score(opened.model, original.model if original else None, batches, causal=opened.causal, cosine=cosine)
     name = original.name if original else None
     notes += [given.describe(corpus.count_tokens(batches))] if given else []
 

@@ -5,13 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
+from PIL.Image import Image
 from torch import Tensor
 from transformers import TextStreamer
 
 from thinbit.errors import ThinbitError, refusing
-from thinbit.io.text_model import TextModel, open_model
+from thinbit.io.adapter import open_with_adapter
+from thinbit.io.data.chat import apply_template, has_template, in_parts
+from thinbit.io.data.images import read_image
+from thinbit.io.text_model import TextModel, open_processor
 from thinbit.llm.generator import TRANSFORMERS, Generator, told_by_notes
 from thinbit.llm.rows import OnStep
 from thinbit.nn.plan import Plan
@@ -48,6 +54,8 @@ def generate(
     prompts: Sequence[str],
     *,
     system: str | None = None,
+    images: Sequence[Path] = (),
+    base: str | None = None,
     raw: bool = False,
     stop_tokens: Sequence[int] = (),
     kv_cache: str = "float",
@@ -56,20 +64,31 @@ def generate(
     stream: bool = False,
     **options: Any,
 ) -> Generation:
-    """`stream` prints a single prompt's answer as it comes. `options` go to `Generator.generate`."""
+    """`model` may be an adapter, and `base` then replaces the model that it names.
+
+    `stream` prints a single prompt's answer as it comes. `options` go to `Generator.generate`.
+    """
     for prompt in prompts:
         _check_text("prompts", prompt)
     if system is not None:
         _check_text("system", system)
     if system and raw:
         raise ThinbitError("`system`: needs the chat template, which `raw` leaves out. Drop one of them.")
+    if images and len(prompts) > 1:
+        raise ThinbitError("`images`: go with one prompt. Run the command once for each.")
+    pictures = [read_image(path) for path in images]
     start = time.perf_counter()
-    opened = open_model(model, device, dtype)
+    opened = open_with_adapter(model, base, device, dtype)
     if not opened.causal:
         raise ThinbitError(
             f"{model}: is not a causal language model, so it cannot generate. Use thinbit.load from Python."
         )
-    ids = [_tokenize(opened, prompt, system, raw=raw) for prompt in prompts]
+    if pictures:
+        inputs = _process(opened, prompts[0], pictures, system, raw=raw)
+        ids = inputs.pop("input_ids").tolist()
+        options |= inputs
+    else:
+        ids = [_tokenize(opened, prompt, system, raw=raw) for prompt in prompts]
     stop = _with_end_tokens(opened, stop_tokens)
     printer = TextStreamer(opened.tokenizer, skip_special_tokens=True) if stream and len(ids) == 1 else None
     step_times = []
@@ -131,23 +150,50 @@ def _check_text(name: str, text: str) -> None:
 
 
 def _tokenize(opened: TextModel, prompt: str, system: str | None, *, raw: bool) -> list[int]:
-    name, tokenizer = opened.name, opened.tokenizer
+    tokenizer = opened.tokenizer
+    template = partial(apply_template, tokenizer) if has_template(tokenizer) and not raw else None
+    ids = (_templated(opened.name, template, prompt, system) or tokenizer(prompt))["input_ids"]
+    if not ids:
+        raise ThinbitError(f"{opened.name}: its tokenizer makes no tokens of this prompt. Give another, or pass `raw`.")
+    return list(ids)
 
-    def templated(system: str | None) -> Any:
+
+def _process(opened: TextModel, prompt: str, images: list[Image], system: str | None, *, raw: bool) -> dict[str, Any]:
+    """The ids of a prompt with images, and what else the model's forward needs."""
+    processor = open_processor(opened)
+    if has_template(opened.tokenizer) and not has_template(processor):
+        processor.chat_template = getattr(opened.tokenizer, "chat_template", None)
+
+    def template(chat: list[dict[str, Any]], **options: Any) -> Any:
+        return processor.apply_chat_template(in_parts(chat), tokenize=True, return_tensors="pt", **options)
+
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    inputs = _templated(opened.name, template if has_template(processor) and not raw else None, parts, system)
+    if inputs is None:
+        token = getattr(processor, "image_token", "the image token")
+        with refusing(f"{opened.name}: its processor fails", f"Without a template, put {token} into `prompts`."):
+            inputs = processor(text=prompt, images=images, return_tensors="pt")
+    # The one prompt has no padding, and some processors add labels for training.
+    return {name: value for name, value in inputs.items() if name not in ("attention_mask", "labels")}
+
+
+def _templated(name: str, template: Callable[..., Any] | None, content: object, system: str | None) -> Any:
+    """The model's inputs for one message from the user. None without a template."""
+    if template is None:
+        if system:
+            raise ThinbitError(f"`system`: {name} has no chat template. Put the text into `prompts`.")
+        return None
+
+    def inputs_with(system: str | None) -> Any:
         chat = [{"role": "system", "content": system}] if system else []
-        chat.append({"role": "user", "content": prompt})
         advice = "Leave out `system`, or pass `raw` to go without." if system else "Pass `raw` to go without."
         with refusing(f"{name}: its chat template fails", advice):
-            return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+            return template([*chat, {"role": "user", "content": content}], add_generation_prompt=True, return_dict=True)
 
-    if system and not tokenizer.chat_template:
-        raise ThinbitError(f"`system`: {name} has no chat template. Put the text into `prompts`.")
-    ids = templated(system) if tokenizer.chat_template and not raw else tokenizer(prompt).input_ids
-    if system and ids == templated(f"Not {system}"):
+    inputs = inputs_with(system)
+    if system and torch.equal(*(torch.as_tensor(each["input_ids"]) for each in (inputs, inputs_with(f"Not {system}")))):
         raise ThinbitError(f"`system`: the chat template of {name} ignores it. Put the text into `prompts`.")
-    if not ids:
-        raise ThinbitError(f"{name}: its tokenizer makes no tokens of this prompt. Give another, or pass `raw`.")
-    return list(ids)
+    return inputs
 
 
 def _with_end_tokens(opened: TextModel, stop_tokens: Sequence[int]) -> list[int] | None:

@@ -15,14 +15,15 @@ from thinbit.io.checkpoint.api import save, write
 from thinbit.io.checkpoint.writers import OWN
 from thinbit.io.data.text import Paths
 from thinbit.io.folder import MANIFEST, check_output
+from thinbit.io.hub.embedding import is_embedding_model
 from thinbit.io.pipeline_source import models_of, names_pipeline
-from thinbit.io.text_model import TextModel
+from thinbit.io.text_model import TextModel, is_language_model
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import model_bytes
 from thinbit.recipes.effort import Effort
 
 FOR_TEXT_MODELS = {"text", "dataset", "fields", "effort", "fold", "format", "server", "max_bytes", "bits", "report"}
-FOR_TEXT_MODELS |= {"batch", "prompt_tokens", "new_tokens"}
+FOR_TEXT_MODELS |= {"batch", "prompt_tokens", "new_tokens", "metric"}
 FOR_PIPELINES = {"text_encoder", "prompts", "steps", "height", "width", "call_options", "images"}
 
 
@@ -76,7 +77,15 @@ class Job:
 class Kind(Enum):
     LANGUAGE_MODEL = auto()
     ENCODER = auto()
+    """Or any other model of transformers, such as one for speech or images."""
+    EMBEDDING_MODEL = auto()
     PIPELINE = auto()
+
+    @classmethod
+    def of(cls, model: Any, folder: Path) -> "Kind":
+        if is_language_model(model):
+            return cls.LANGUAGE_MODEL
+        return cls.EMBEDDING_MODEL if is_embedding_model(folder) else cls.ENCODER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +107,7 @@ class Saved:
 def save_text_model(opened: TextModel, job: Job, format: str, plan: Plan, float_bytes: int) -> Saved:
     notes = write(opened.model, as_path(job.out), None, format, stored_dtypes=not job.dtype)
     return Saved(
-        kind=Kind.LANGUAGE_MODEL if opened.causal else Kind.ENCODER,
+        kind=Kind.of(opened.model, opened.folder),
         format=format,
         device=opened.model.device,
         plan=plan,

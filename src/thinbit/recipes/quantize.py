@@ -1,4 +1,4 @@
-"""Applies one scheme or a plan to a text model or a pipeline, without measuring, and saves it."""
+"""Applies one scheme or a plan to any model of transformers, or a pipeline, without measuring, and saves it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,6 @@ from thinbit.io.hub.names import NotStreamable
 from thinbit.io.pipeline_source import open_pipeline
 from thinbit.io.text_model import open_model, open_source
 from thinbit.measure.device import device_for
-from thinbit.models.causal import is_causal
 from thinbit.nn.fuse import fuse
 from thinbit.nn.plan import Plan
 from thinbit.nn.quantize import choose, match
@@ -66,7 +65,7 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
         job.model, source, job.out, wanted, job.skip, format, device, stored_dtypes=not job.dtype
     )
     return Saved(
-        kind=Kind.LANGUAGE_MODEL if is_causal(source.model) else Kind.ENCODER,
+        kind=Kind.of(source.model, source.folder),
         format=format,
         device=device,
         plan=result.plan,
@@ -78,7 +77,7 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
 
 
 def _quantize_in_memory(job: Job, wanted: str | Plan, text: Text | None, effort: Effort) -> Saved:
-    opened = open_model(job.model, job.device, job.dtype)
+    opened = open_model(job.model, job.device, job.dtype, for_text=effort is not Effort.fast)
     model, skip = opened.model, list(job.skip)
     float_bytes = model_bytes(model)
     if job.format == COMPRESSED:

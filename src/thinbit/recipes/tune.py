@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from thinbit.autotune.arguments import make_job, open_sites
-from thinbit.autotune.autoquant import BUDGET, apply_decision, decide
+from thinbit.autotune.autoquant import apply_decision, decide
 from thinbit.autotune.curve import Findings, survey
 from thinbit.autotune.pipeline import analyze
 from thinbit.diffusion import optimize
@@ -19,8 +19,10 @@ from thinbit.formats.schemes import parse
 from thinbit.io.checkpoint.exporting import outline_of
 from thinbit.io.checkpoint.writers import COMPRESSED, OWN, Servable
 from thinbit.io.data.text import as_paths, read_text
+from thinbit.io.hub.embedding import read_pooling
 from thinbit.io.pipeline_source import open_pipeline
 from thinbit.io.text_model import TextModel, open_model
+from thinbit.measure.divergence import Cosine, Metric
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import find_sites, model_bytes
@@ -44,6 +46,7 @@ class TuneJob(Job):
     time_limit: float | None = None
     schemes: Sequence[str] | None = None
     # For text models
+    metric: str | None = None
     max_bytes: int | None = None
     bits: float | None = None
     report: Path | None = None
@@ -139,7 +142,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     refusal = None
     if job.server or format == COMPRESSED:
         refusal = Servable(outline_of(model), job.skip).offer(served=bool(job.server))
-    workload = _workload(job, opened)
+    workload, metric = _workload(job, opened), _metric(job, opened)
 
     data = gather(opened, text, effort)
     if workload and data.ids is not None:
@@ -149,7 +152,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     else:
         amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
     share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
-    plan, bits, findings = _search(job, model, data, decoding, refusal, share, _time_left(job, start))
+    plan, bits, findings = _search(job, model, data, decoding, metric, refusal, share, _time_left(job, start))
 
     loops = decoding.loops() if decoding else None
     saved = save_text_model(opened, job, format, plan, float_bytes)
@@ -180,13 +183,20 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
 
 
 def _search(
-    job: TuneJob, model: Any, data: Data, decoding: Decoding | None, refusal: Any, share: float, seconds: float | None
+    job: TuneJob,
+    model: Any,
+    data: Data,
+    decoding: Decoding | None,
+    metric: Metric | str | None,
+    refusal: Any,
+    share: float,
+    seconds: float | None,
 ) -> tuple[Plan, float | None, Findings | None]:
     """Quantizes the model within `share` of the budget. Also returns the bits a weight, and the report's data."""
-    budget = float(BUDGET) if job.budget is None and job.bits is None else job.budget
     tuning = make_job(
         model,
         data.evaluation,
+        metric=metric,
         workload=decoding,
         max_bytes=job.max_bytes,
         bits=job.bits,
@@ -198,6 +208,7 @@ def _search(
         refusal=refusal,
     )
     tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None)
+    budget = tuning.subject.metric.default_budget if job.budget is None and job.bits is None else job.budget
     reporting = job.report is not None
     analysis = analyze(tuning, estimate_errors=budget != math.inf or reporting, every_option=reporting)
     decision = decide(analysis, budget and budget * share, cap_first=job.budget is None)
@@ -210,6 +221,15 @@ def _search(
         plan = replace(plan, result=replace(plan.result, budget=budget))  # the whole budget, not its share
     setattr(model, ATTRIBUTE, plan)
     return plan, bits, findings
+
+
+def _metric(job: TuneJob, opened: TextModel) -> Metric | str | None:
+    """None leaves it to the model's output."""
+    if (job.metric or ("cosine" if opened.embeds else None)) != "cosine":
+        return job.metric
+    if opened.causal:
+        raise ThinbitError(f"`metric`: cosine compares embeddings, and {job.model} is a language model. Leave it out.")
+    return Cosine(read_pooling(opened.folder, opened.model.device))
 
 
 def _workload(job: TuneJob, opened: TextModel) -> Workload | None:

@@ -15,6 +15,8 @@ SCORES = {
     "reference_perplexity": ("reference perplexity", ".3f"),
     "kl": ("KL, nats per token", ".5f"),
     "top1_agreement": ("top-1 agreement", ".2%"),
+    "cosine": ("mean cosine", ".5f"),
+    "min_cosine": ("least cosine", ".5f"),
     "relative_error": ("relative error", ".5f"),
 }
 

@@ -12,7 +12,7 @@ from thinbit.files import write_json
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import importing
 from thinbit.io.checkpoint.restore import check_fit, restore, whole_state
-from thinbit.io.hub import classes, diffusers_model, huggingface
+from thinbit.io.hub import classes, diffusers_model, huggingface, other_class
 from thinbit.io.hub.ties import untie
 from thinbit.io.shards import Shards
 from thinbit.nn.experts import is_marker
@@ -113,6 +113,8 @@ def fill(
     plan = Plan.load(folder / folders.PLAN) if manifest and (folder / folders.PLAN).is_file() else None
     if huggingface.is_pretrained(model):
         state = huggingface.with_current_names(model, state)
+        if built and other_class.is_other_class(folder, model):
+            state = other_class.tensors_for(folder, model, state)
     if built:
         untie(model, state)
     with located(folder):

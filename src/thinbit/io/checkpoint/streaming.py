@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -56,8 +57,7 @@ def quantize(
     for site in sites:
         if format == writers.COMPRESSED and site.reason is None and writers.is_tied(site):
             site.reason = writers.TIED
-    head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    if format == writers.COMPRESSED and head is not None and head.weight is not table.weight:
+    if format == writers.COMPRESSED and _has_untied_head(model):
         model.config.tie_word_embeddings = False  # servers go by the config, not by the files
     wanted = match(scheme, sites)
     choices = choose(wanted, values=False)[0]
@@ -91,9 +91,16 @@ def quantize(
         fields |= {"transformers": details, "aliases": {}}
         folders.write_manifest(new, fields if format == writers.OWN else fields | {"layout": format})
     before = model_bytes(model)
-    return Streamed(
-        plan, before, before + sum((row.bytes or 0) - site.nbytes for site, row in rows.items()), (*origin.notes,)
-    )
+    after = before + sum((row.bytes or 0) - site.nbytes for site, row in rows.items())
+    lacks_tokenizer = model.main_input_name == "input_ids" and not huggingface.has_tokenizer(out)
+    notes = [f"{out} has no tokenizer, since none was found in '{name}'."] if lacks_tokenizer else []
+    return Streamed(plan, before, after, (*origin.notes, *notes))
+
+
+def _has_untied_head(model: Any) -> bool:
+    """Models for speech and images may have no embedding table to ask for."""
+    weight = getattr(model.get_output_embeddings(), "weight", None)
+    return weight is not None and sum(each is weight for _, each in model.named_parameters(remove_duplicate=False)) == 1
 
 
 def _encode(source: Source, label: str, site: Site, spec: Spec, device: torch.device, sharing: bool) -> Encoded:

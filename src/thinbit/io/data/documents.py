@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from thinbit.errors import ThinbitError
+from thinbit.io.data.chat import in_parts
 
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat")
 TEXT_FIELDS = ("text", "content", "sentence", "document", "article")
@@ -60,7 +61,7 @@ class Document:
             for role, content, why in self.turns
         ]
         joined = [{"role": turn.role, "content": turn.text} for turn in self.turns]
-        for messages in (apart, joined):
+        for messages in (apart, joined, in_parts(joined)):
             try:
                 rendered: str = tokenizer.apply_chat_template(messages, tokenize=False)
             except Exception:  # a template is the model's own program, and can raise anything

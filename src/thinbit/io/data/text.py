@@ -9,6 +9,7 @@ from typing import Any
 
 from thinbit.errors import ThinbitError, located
 from thinbit.files import as_path
+from thinbit.io.data.chat import has_template
 from thinbit.io.data.documents import Document, Turn, document_of
 from thinbit.io.data.records import Plain, Record, read_dataset, read_path
 
@@ -32,7 +33,7 @@ class Text:
 
     def for_language_model(self, tokenizer: Any) -> list[str]:
         templated = {
-            index: document.through_template(tokenizer) if tokenizer.chat_template else None
+            index: document.through_template(tokenizer) if has_template(tokenizer) else None
             for index, document in enumerate(self.documents)
             if document.is_chat
         }

@@ -5,10 +5,10 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from thinbit.files import read_json
-from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, UNUSED
+from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, UNUSED, shard_files
+from thinbit.io.hub.embedding import MODULES, module_folders
 from thinbit.io.hub.huggingface import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from thinbit.io.staging import LITTER, matches
 
@@ -24,10 +24,8 @@ NOT_CARRIED = (
     *("optimizer*", "scheduler.pt", "rng_state*", "training_args.bin", "trainer_state.json", "checkpoint-*"),
 )
 """Other copies of the weights, which a server might open instead of ours, and the state of a training run."""
-MODULES = "modules.json"
-"""sentence-transformers lists its modules here. Their folders may hold weights, and are carried whole."""
 MAX_BYTES = 100 << 20
-"""Of any other file or subfolder."""
+"""Of a file or subfolder. The modules of sentence-transformers may hold weights, and are carried at any size."""
 
 
 def carry(source: str, origin: Path, folder: Path, *, tokenizer: bool) -> tuple[list[str], list[str]]:
@@ -54,8 +52,8 @@ def carry(source: str, origin: Path, folder: Path, *, tokenizer: bool) -> tuple[
 
 def _choose(sizes: Mapping[str, int], origin: Path) -> tuple[list[str], list[str]]:
     """The files to carry, and the files and subfolders to name as left behind."""
-    modules, index = _module_folders(origin), origin / SHARD_INDEX
-    shards = set(read_json(index).get("weight_map", {}).values()) if index.is_file() else set()
+    modules = module_folders(origin)
+    shards = {shard.as_posix() for shard in shard_files(origin)} if (origin / SHARD_INDEX).is_file() else set()
     tops = {name: name.partition("/")[0] for name in sorted(sizes) if not _is_hidden(name)}
     totals = Counter[str]()
     for name, top in tops.items():
@@ -80,12 +78,6 @@ def _files(origin: Path) -> Iterator[str]:
         folders[:] = [name for name in folders if not _is_hidden(name)]
         paths = (Path(parent, name) for name in names)
         yield from (path.relative_to(origin).as_posix() for path in paths if path.is_file())
-
-
-def _module_folders(origin: Path) -> set[str]:
-    modules = read_json(origin / MODULES) if (origin / MODULES).is_file() else None
-    paths = [each.get("path") for each in modules if isinstance(each, dict)] if isinstance(modules, list) else []
-    return {top for path in paths if isinstance(path, str) for top in PurePosixPath(path).parts[:1]}
 
 
 def _download(repository: str, snapshot: Path) -> list[str]:

@@ -18,7 +18,7 @@ from thinbit.compat.transformers import attention_implementation, float32_patter
 from thinbit.errors import ThinbitError, explained
 from thinbit.files import read_json
 from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, UNUSED, WEIGHTS, has_safetensors, shard_files
-from thinbit.io.hub import claims, names
+from thinbit.io.hub import claims, embedding, names
 from thinbit.io.hub.ties import PARTS
 from thinbit.nn.experts import STACKS, is_experts
 from thinbit.nn.layers import Quantized
@@ -70,16 +70,18 @@ def write_config(
 
 
 def download(repository: str) -> Path:
-    """A hub model's config, tokenizer and safetensors, and no code. Without a network, what the cache has."""
+    """A hub model's config, tokenizer, pooling and safetensors, and no code. Without a network, what is cached."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
     folder = Path(hf_hub_download(repository, CONFIG)).parent
-    wanted = [GENERATION_CONFIG, MANIFEST, PLAN, WEIGHTS, UNUSED, SHARD_INDEX, *TOKENIZER_FILES]
+    wanted = [GENERATION_CONFIG, MANIFEST, PLAN, WEIGHTS, UNUSED, SHARD_INDEX, embedding.MODULES, *TOKENIZER_FILES]
     try:
         snapshot_download(repository, revision=folder.name, allow_patterns=wanted)
+        listed = [f"{glob.escape(module)}/*" for module in embedding.module_folders(folder)]
         if not (folder / WEIGHTS).is_file() and (folder / SHARD_INDEX).is_file():
-            shards = [glob.escape(shard.as_posix()) for shard in shard_files(folder)]
-            snapshot_download(repository, revision=folder.name, allow_patterns=shards)
+            listed += [glob.escape(shard.as_posix()) for shard in shard_files(folder)]
+        if listed:
+            snapshot_download(repository, revision=folder.name, allow_patterns=listed)
     except Exception:
         if not has_safetensors(folder):
             raise
@@ -126,10 +128,9 @@ def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = Fa
     claims.check_counts(folder / CONFIG)
     with explained(f"{folder}: its config cannot be used", "Save the model again."):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        kind: Any = model_class(details["class"]) if "class" in details else class_of(folder)
         for each in (config, config.get_text_config(decoder=True)) if float_config else ():
             vars(each).pop("quantization_config", None)
-        name = details.get("class", (config.architectures or [None])[0])
-        kind: Any = model_class(name)
         if kind is None:
             raise ThinbitError(f"{folder}: its model class is not in transformers. Use thinbit.load(path, model).")
         attention = details.get("attention") if details.get("attention") in ("eager", "sdpa") else None
@@ -234,6 +235,21 @@ def check_finite(name: str, model: nn.Module) -> None:
     for key, parameter in model.named_parameters():
         if parameter.is_floating_point() and parameter.numel() and parameter.detach().amax().isnan():
             raise ThinbitError(f"{name}: its tensor {key} holds NaN. Repair the checkpoint.")
+
+
+def class_of(folder: Path) -> type | None:
+    """The class that the folder's weights are for, if transformers has it.
+
+    An embedding model's config often still names the class with a head that it was trained from.
+    """
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    config = read_json(folder / CONFIG)
+    name = str((config.get("architectures") or [None])[0])
+    has_head = "For" in name or name.endswith("HeadModel")
+    if has_head and "quantization_config" not in config and embedding.is_embedding_model(folder):
+        return model_class(MODEL_MAPPING_NAMES.get(config.get("model_type"))) or model_class(name)
+    return model_class(name)
 
 
 def model_class(name: object) -> type | None:

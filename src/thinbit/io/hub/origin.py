@@ -45,7 +45,8 @@ class Origin:
         if (self.folder / folders.UNUSED).is_file():
             shards = Shards([self.folder / folders.UNUSED])
             keys = list(shards)
-        same_model = config.get("architectures") == [type(model).__name__]
+        named = config.get("architectures") == [type(model).__name__]
+        same_model = named or huggingface.class_of(self.folder) is type(model)
         quantized = "quantization_config" in config and any(
             shards.entries[key].dtype not in FLOAT_DTYPES for key in keys
         )

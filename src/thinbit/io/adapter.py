@@ -1,0 +1,74 @@
+"""Opening a peft adapter's folder on its base model, which may be float or quantized."""
+
+import importlib
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import safe_open
+
+from thinbit.errors import ThinbitError, explained
+from thinbit.files import as_path, read_json
+from thinbit.io.folder import SHARD_INDEX, WEIGHTS, has_safetensors
+from thinbit.io.hub import huggingface
+from thinbit.io.text_model import ADAPTER_CONFIG, TextModel, is_hub_name, open_model, open_tokenizer
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def open_with_adapter(name: str, base: str | None, device: str | None, dtype: str | None) -> TextModel:
+    """As `open_model`, but `name` may be an adapter. `base` replaces the model that its config names."""
+    folder = _adapter_folder(name)
+    if folder is None:
+        if base is not None:
+            raise ThinbitError(f"`base`: is for an adapter, and {name} has no {ADAPTER_CONFIG}. Leave it out.")
+        return open_model(name, device, dtype)
+    with explained(f"{name}: is an adapter, which needs peft", "Install it: pip install peft", ImportError):
+        peft = importlib.import_module("peft")
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise ThinbitError(f"{name}: has no {ADAPTER_WEIGHTS}. Save the adapter again, as safetensors.")
+    try:
+        opened = open_model(base or _named_base(folder), device, dtype)
+    except ThinbitError as error:
+        raise ThinbitError(f"the adapter's base {error} `base` names another.") from error
+
+    advice = "Give the model that it was trained on as `base`."
+    with explained(f"{name}: does not fit {opened.name}", advice), warnings.catch_warnings(action="ignore"):
+        model = peft.PeftModel.from_pretrained(opened.model, folder, torch_device=str(opened.model.device))
+        expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        stored = set(file.keys())
+    # peft at most warns of either, and the answers would be the base model's.
+    for key in sorted(expected - stored):
+        raise ThinbitError(f"{name}: lacks the tensor {key}, which it needs on {opened.name}. {advice}")
+    for key in sorted(key for key in stored - expected if "lora_" in key):
+        raise ThinbitError(f"{name}: {opened.name} has no place for its tensor {key}. {advice}")
+    tokenizer = open_tokenizer(str(folder), folder) if huggingface.has_tokenizer(folder) else opened.tokenizer
+    return replace(opened, model=model.eval(), tokenizer=tokenizer)
+
+
+def _adapter_folder(name: str) -> Path | None:
+    """None for anything else. A model with an adapter beside its own weights is a model."""
+    from huggingface_hub import file_exists, snapshot_download, try_to_load_from_cache
+
+    folder = as_path(name or "./")
+    if is_hub_name(name):
+        with suppress(Exception):  # `open_model` says what is wrong with the name or the network
+            if isinstance(cached := try_to_load_from_cache(name, ADAPTER_CONFIG), str):
+                folder = Path(cached).parent
+            is_model = isinstance(try_to_load_from_cache(name, huggingface.CONFIG), str)
+            if not is_model and file_exists(name, ADAPTER_CONFIG) and not file_exists(name, WEIGHTS):
+                wanted = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHARD_INDEX, *huggingface.TOKENIZER_FILES]
+                folder = Path(snapshot_download(name, allow_patterns=wanted))
+    return folder if name and (folder / ADAPTER_CONFIG).is_file() and not has_safetensors(folder) else None
+
+
+def _named_base(folder: Path) -> str:
+    """A relative path was relative to where the adapter was trained, which is usually a folder above it."""
+    config = read_json(folder / ADAPTER_CONFIG)
+    base = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+    if not isinstance(base, str) or not base:
+        raise ThinbitError(f"is not named in {folder / ADAPTER_CONFIG}.")
+    places = (parent / base for parent in (Path(), *folder.resolve().parents))
+    return next((str(place) for place in places if (place / huggingface.CONFIG).is_file()), base)
