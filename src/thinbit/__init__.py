@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from thinbit.nn.fuse import fuse
     from thinbit.nn.plan import Plan
     from thinbit.quantization.api import quantize
+    from thinbit.recipes.dequantize import dequantize
 
 __all__ = ["Generator", "Plan", "ThinbitConfig", "ThinbitError"]
-__all__ += ["autoquant", "encode", "fuse", "load", "quantize", "save"]
+__all__ += ["autoquant", "dequantize", "encode", "fuse", "load", "quantize", "save"]
 
 # Imported on first use, so that the command line answers --help and Ctrl-C without waiting for torch.
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "Plan": "nn.plan",
     "ThinbitConfig": "io.quantizer",
     "autoquant": "autotune.autoquant",
+    "dequantize": "recipes.dequantize",
     "encode": "kernels.quantize.dispatch",
     "fuse": "nn.fuse",
     "load": "io.checkpoint.api",
@@ -52,3 +54,8 @@ if not TYPE_CHECKING:
 pickles.install()
 # transformers learns of thinbit's checkpoints as soon as it is imported.
 imports.on_import("transformers.quantizers.auto", lambda _: importlib.import_module("thinbit.io.quantizer"))
+imports.on_import(
+    "transformers.modeling_utils",
+    lambda module: importlib.import_module("thinbit.compat.transformers").refuse_resizing(module),
+)
+imports.on_import("peft", lambda _: importlib.import_module("thinbit.nn.adapters").install())

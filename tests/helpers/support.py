@@ -134,6 +134,8 @@ def tiny(kind, **overrides):
         "qwen3_moe": (hf.Qwen3MoeForCausalLM, mixture | {"num_experts": 6, "moe_intermediate_size": 32}),
         "mixtral": (hf.MixtralForCausalLM, mixture | {"num_local_experts": 6}),
         "gpt_oss": (hf.GptOssForCausalLM, mixture | {"num_local_experts": 6}),
+        "llama4": (hf.Llama4ForCausalLM, mixture | {"num_local_experts": 4, "intermediate_size_mlp": 96}),
+        "jetmoe": (hf.JetMoeForCausalLM, sizes | common | ends | {"num_key_value_heads": 2, "kv_channels": 16}),
         "gpt2": (hf.GPT2LMHeadModel, common | ends | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}),
         "gemma": (hf.GemmaForCausalLM, sizes | common | ends | {"num_key_value_heads": 2, "head_dim": 16}),
         "falcon": (hf.FalconForCausalLM, sizes | common | ends),

@@ -1,10 +1,14 @@
 """The private parts of transformers' models, configs, experts and loader. Importing this does not import it."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from thinbit.arithmetic import round_up
+from thinbit.errors import ThinbitError
 
 EXPERTS_FLAGS = ("is_transposed", "has_bias", "has_gate", "_apply_gate")
 PRETRAINED_PATH_ATTRIBUTES = ("name_or_path", "_name_or_path")
@@ -74,7 +78,40 @@ def apply_output_norm(experts: Any, y: Tensor, ids: Tensor) -> Any:
 
 def experts_implementation(experts: Any) -> str:
     """What transformers runs a layer of float experts with."""
-    return getattr(experts.config, "_experts_implementation", None) or "eager"
+    return getattr(getattr(experts, "config", None), "_experts_implementation", None) or "eager"
+
+
+def forget_quantizer(model: Any) -> None:
+    """Removes what makes transformers treat a model of thinbit's as quantized."""
+    config = vars(model).get("config")
+    settings = getattr(config, "quantization_config", None)
+    if settings is not None and dict(settings).get("quant_method") == "thinbit":
+        for name in ("quantization_config", "_is_quantized"):
+            vars(config).pop(name, None)
+    if vars(model).get("quantization_method") == "thinbit":
+        for name in ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions"):
+            vars(model).pop(name, None)
+
+
+def refuse_resizing(modeling_utils: Any) -> None:
+    """Patches `resize_token_embeddings`, which would put a float head in the place of a quantized one."""
+    stock = modeling_utils.PreTrainedModel.resize_token_embeddings
+
+    @functools.wraps(stock)
+    def resize(
+        model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if hasattr(layer, "stored_parts"):
+                rows = layer.weight.shape[0]
+                if round_up(new_num_tokens or rows, pad_to_multiple_of or 1) != rows:
+                    raise ThinbitError(
+                        "resize_token_embeddings: the embedding or the head is quantized. Resize first and then "
+                        "quantize, or call thinbit.dequantize(model) before resizing."
+                    )
+        return stock(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+
+    modeling_utils.PreTrainedModel.resize_token_embeddings = resize
 
 
 class LoadingHooks:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from thinbit.compat.modules import PARAMETERS, TABLES, forward_pre_hooks, own_parameters
 from thinbit.nn.experts import convert_experts
 from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding, Stored
-from thinbit.nn.patch import set_class
+from thinbit.nn.patch import remember, set_class
 from thinbit.nn.sites import Site, is_linear, is_scaled_embedding
 from thinbit.nn.spill import SpillFile, to_host
 
@@ -23,6 +23,7 @@ KEEP_BYTES = 16 << 20
 
 def convert(module: nn.Module, stored: Stored, dtype: torch.dtype, *, owner: bool = True) -> None:
     embedding = QuantScaledEmbedding if is_scaled_embedding(module) else QuantEmbedding
+    remember(module)
     set_class(module, QuantLinear if is_linear(module) else embedding)
     del own_parameters(module)["weight"]
     assert isinstance(module, QuantLinear | QuantEmbedding)

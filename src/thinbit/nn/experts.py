@@ -1,6 +1,7 @@
-"""The experts of a transformers MoE layer, whose weights are two 3-D parameters, with both quantized."""
+"""The experts of a transformers MoE layer, whose weights are 3-D parameters, with all of those quantized."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,33 +15,75 @@ from thinbit.kernels.elementwise.decoder import activate
 from thinbit.kernels.gemm.sm90.grouped.run import combine
 from thinbit.nn import grouped
 from thinbit.nn.layers import Quantized, Stored
-from thinbit.nn.patch import alteration, extend
+from thinbit.nn.patch import alteration, extend, remember
 from thinbit.nn.record import Marked, json_tensor
-from thinbit.nn.weight_view import refuse_write
+from thinbit.nn.weight_view import refuse_write, transposed
 
-STACKS = ("up", "down")
+STACKS = ("gate", "up", "down")
 """The children that hold the weights. transformers would split tensors under the parameters' own names on saving."""
 CLASS_PREFIX = "Quant"
 
 
+@dataclass(frozen=True)
+class Layout:
+    """How a class of transformers holds its experts."""
+
+    children: tuple[str, ...]
+    """The `QuantStack` for each weight. An empty name stands for the module itself."""
+    weights: tuple[str, ...]
+    transposed: bool
+    """Whether they are [experts, in, out]."""
+    mixin: type[nn.Module]
+    """It has the forward."""
+
+
 def is_experts(module: nn.Module) -> bool:
-    if isinstance(module, QuantExperts):
+    if isinstance(module, QuantExperts | QuantSortedExperts):
         return True
-    if not has_experts_interface(module):
+    if not has_experts_interface(module) and _own_layout(module) is None:
         return False
-    weights = [own_parameters(module).get(name) for name in weight_names(module)]
+    weights = [own_parameters(module).get(name) for name in layout_of(module).weights]
     return all(weight is not None and weight.dim() == 3 for weight in weights)
 
 
-def weight_names(module: nn.Module) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+def layout_of(module: nn.Module) -> Layout:
+    if layout := _own_layout(module):
+        return layout
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    return Layout(("up", "down"), (first, "down_proj"), bool(module.is_transposed), QuantExperts)
+
+
+def _own_layout(module: nn.Module) -> Layout | None:
+    kind = type(module)
+    kind = kind.__bases__[-1] if kind.__module__ == __name__ else kind
+    if not kind.__module__.startswith("transformers.") or has_experts_interface(module):
+        return None
+    return LAYOUTS.get(kind.__name__)
+
+
+def stacks_of(module: nn.Module) -> dict[str, "QuantStack"]:
+    """Under the names of the float weights. Empty for float experts."""
+    if not isinstance(module, QuantExperts | QuantSortedExperts):
+        return {}
+    layout = layout_of(module)
+    children: list[Any] = [module.get_submodule(child) for child in layout.children]
+    return dict(zip(layout.weights, children, strict=True))
 
 
 class QuantStack(Quantized):
     """One weight of every expert, as [experts, out, in]."""
 
+    updates: tuple[tuple[Tensor, Tensor], ...] = ()
+    """The LoRA adapters of this forward, each as B [experts, out, rank] and A [experts, rank, in]."""
+
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        return grouped.gemm(x, ids, self.stored_parts(), self.key)
+        y = grouped.gemm(x, ids, self.stored_parts(), self.key)
+        for b, a in self.updates if len(x) else ():
+            # Every expert's A runs on every row, and a mask keeps the row's own. That needs no sort and no sync.
+            low = torch.einsum("ti,eri->ter", x.to(a.dtype), a).repeat_interleave(len(ids) // len(x), 0)
+            is_own = ids[:, None] == torch.arange(len(a), device=ids.device)
+            y = y + torch.einsum("ter,eor->to", low * is_own[..., None], b).to(y.dtype)
+        return y
 
     def is_direct(self, *tensors: Tensor) -> bool:
         return grouped.is_direct(self.key, *tensors)
@@ -49,7 +92,7 @@ class QuantStack(Quantized):
 def _float_weight(child: str) -> property:
     def weight(self: Any) -> Tensor:
         values: Tensor = getattr(self, child).weight
-        return values.mT if self.is_transposed else values
+        return transposed(values) if layout_of(self).transposed else values
 
     return property(weight, refuse_write)
 
@@ -71,7 +114,7 @@ class QuantExperts(Marked):
                 f"shape {tuple(x.shape)}. Check the input."
             )
         ids = chosen.reshape(-1)
-        first, second = weight_names(self)
+        first, second = "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
         hidden = self._biased(self.up(x, ids), first, ids)
         y = self._biased(self.down(self._activated(hidden), ids), second, ids)
         y = apply_output_norm(self, y, ids)
@@ -105,6 +148,55 @@ class QuantExperts(Marked):
 is_marker = QuantExperts.is_marker
 
 
+class QuantDenseExperts(QuantExperts):
+    """Llama 4's. Each expert gets a copy of every token, which is zero unless it was chosen for it."""
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.up.header.experts
+        # Zeros give zeros, so those rows go to no expert, and only the chosen experts' weights are read.
+        ids = torch.arange(count, device=x.device).repeat_interleave(len(x) // count).masked_fill(~x.any(1), count)
+        gate, up = self.up(x, ids).chunk(2, -1)
+        y: Tensor = self.down(up * self.act_fn(gate), ids)
+        return y
+
+
+class QuantSharedExperts(QuantExperts):
+    """Inkling's shared experts, which all run on every token."""
+
+    gate_proj = _float_weight("gate")
+
+    def forward(self: Any, hidden_states: Tensor, gammas: Tensor) -> Tensor:  # type: ignore[override]
+        x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.up.header.experts
+        ids = torch.arange(count, device=x.device).repeat(len(x))
+        hidden = self.act_fn(self.gate(x, ids)) * self.up(x, ids) * gammas.reshape(-1, 1)
+        y: Tensor = self.down(hidden.to(x.dtype), ids).unflatten(0, (-1, count))
+        return y.float().sum(1).to(x.dtype).view(hidden_states.shape)
+
+
+class QuantSortedExperts(QuantStack):
+    """JetMoE's: one weight, for rows that are sorted by expert."""
+
+    def forward(self, inputs: Tensor, expert_size: Sequence[int] | Tensor) -> Tensor:
+        sizes = torch.as_tensor(expert_size, device=inputs.device)
+        return super().forward(inputs, torch.repeat_interleave(sizes, output_size=len(inputs)))
+
+
+SORTED = Layout(("",), ("weight",), transposed=False, mixin=QuantSortedExperts)
+LAYOUTS = {
+    "Llama4TextExperts": Layout(
+        ("up", "down"), ("gate_up_proj", "down_proj"), transposed=True, mixin=QuantDenseExperts
+    ),
+    "InklingSharedExperts": Layout(
+        STACKS, ("gate_proj", "up_proj", "down_proj"), transposed=False, mixin=QuantSharedExperts
+    ),
+    **{
+        f"{family}ParallelExperts": SORTED
+        for family in ("JetMoe", "GraniteMoe", "GraniteMoeShared", "GraniteMoeHybrid")
+    },
+}
+"""The classes that lack transformers' common interface. Granite's have it in recent versions."""
+
+
 def _is_swiglu(layer: Any) -> bool:
     """Whether the gate is transformers' default, with a stock SiLU."""
     act = layer.act_fn if has_default_gate(layer) else None
@@ -121,10 +213,13 @@ def routing_of(args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> tuple[Tenso
 
 
 def convert_experts(module: nn.Module, stacks: Sequence[Stored], dtype: torch.dtype) -> None:
-    for name in weight_names(module):
+    layout = layout_of(module)
+    remember(module)
+    for name in layout.weights:
         del own_parameters(module)[name]
-    extend(module, QuantExperts, CLASS_PREFIX)
-    for name, stored in zip(STACKS, stacks, strict=True):
-        stack = QuantStack().train(module.training)
+    extend(module, layout.mixin, CLASS_PREFIX)
+    for name, stored in zip(layout.children, stacks, strict=True):
+        if name:
+            module.add_module(name, QuantStack().train(module.training))
+        stack: Any = module.get_submodule(name)
         stack.hold(stored, dtype, owner=True)
-        module.add_module(name, stack)

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from thinbit.compat.modules import own_children
-from thinbit.formats.cutting import join_rows
+from thinbit.formats.cutting import cut_rows, join_rows
 from thinbit.nn.convert import convert
 from thinbit.nn.joining import Join, obstacle
-from thinbit.nn.layers import Stored
-from thinbit.nn.patch import Alteration, alteration
+from thinbit.nn.layers import Quantized, Stored
+from thinbit.nn.patch import ORIGINAL, Alteration, Original, alteration, set_class
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import SharedGemm, Slice
@@ -73,6 +73,31 @@ def fusing(model: nn.Module, wanted: Callable[[Site], bool] = lambda _: True) ->
         undo.pop_all()
 
 
+def unfuse(model: nn.Module) -> None:
+    """Takes fused layers apart again, with the same values."""
+    for parent in list(model.modules()):
+        children = own_children(parent)
+        for name, part in [(name, child) for name, child in children.items() if isinstance(child, Slice)]:
+            with torch.inference_mode(False):
+                children[name] = _separate(part)
+            children.pop(part.gemm.name, None)
+
+
+def _separate(part: Slice) -> nn.Linear:
+    fused: Any = part.gemm.layer
+    layer = nn.Linear(part.in_features, part.out_features, bias=False, device="meta")
+    set_class(layer, vars(part).get(ORIGINAL, Original(nn.Linear, ())).kind)
+    if part.bias is not None and (part.biased or part.bias.any()):
+        layer.bias = nn.Parameter(part.bias.detach().clone(), fused.bias.requires_grad)
+    if isinstance(fused, Quantized):
+        weight = cut_rows(fused.encoded(), part.start, part.start + part.out_features)
+        weight = replace(weight, parts={name: each.clone() for name, each in weight.parts.items()})
+        convert(layer, fused.laid_out(weight), fused.like.dtype)
+    else:
+        layer.weight = nn.Parameter(part.weight.detach().clone(), fused.weight.requires_grad)
+    return layer.train(part.training)
+
+
 def sibling_sites(model: nn.Module, sites: Sequence[Site]) -> list[list[Site]]:
     """The groups that `fuse` would join, as long as they share a scheme."""
     return [group.sites for group in _groups(model, sites)]
@@ -127,7 +152,9 @@ def _install(group: Group, layer: nn.Linear) -> None:
     start = 0
     own_children(group.parent)[name] = layer
     for index, (child, site) in enumerate(zip(group.children, group.sites, strict=True)):
-        own_children(group.parent)[child] = Slice(gemm, index, start, site.shape).train(layer.training)
+        part = Slice(gemm, index, start, site.shape, biased=site.owner.bias is not None)
+        vars(part)[ORIGINAL] = vars(site.owner).get(ORIGINAL, Original(type(site.owner), ()))
+        own_children(group.parent)[child] = part.train(layer.training)
         start += site.shape[0]
 
 

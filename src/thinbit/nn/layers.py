@@ -26,8 +26,8 @@ from thinbit.nn.record import Record, is_record, read_record
 from thinbit.nn.weight_view import WeightView, refuse_write, requantize
 
 FROZEN = (
-    "thinbit: a quantized weight stays frozen. To train a layer whole, as peft's modules_to_save does, name it in "
-    "skip=[...] when quantizing."
+    "thinbit: a quantized weight stays frozen. To train a layer whole, name it in skip=[...] when quantizing, or in "
+    "peft's modules_to_save."
 )
 
 
@@ -58,6 +58,8 @@ class Stored:
 class Quantized(CustomState, CustomMove):
     """Holds a weight as frozen integer Parameters, which `.to(dtype)` cannot round."""
 
+    BUFFERS: tuple[str, ...] = ("_like",)
+    """Those that quantizing added to the module."""
     _shared: Shared
     _owner: bool
     """Of the layers tied to one weight, only the owner has its parts in its `state_dict`."""
@@ -161,7 +163,7 @@ class Quantized(CustomState, CustomMove):
 
     def _write(self, values: Tensor) -> None:
         header = self.header
-        if header.experts or self.stored_parts()[0].is_meta:
+        if self.stored_parts()[0].is_meta:
             refuse_write()
         parts = header.pack(requantize(self.encoded(), values.to(self._like.device)))
         with torch.no_grad():
@@ -284,7 +286,7 @@ def for_one_row(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tens
 
 
 class QuantEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
-    """An embedding that is tied to a quantized layer. It dequantizes only the rows that it looks up."""
+    """It dequantizes only the rows that it looks up."""
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.dequantize(self.stored_parts(), input, self._shared.key, self._like.dtype)

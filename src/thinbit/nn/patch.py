@@ -5,6 +5,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,6 +26,20 @@ class Owner(enum.Enum):
 
 
 OWNER = "_thinbit_owner"
+ORIGINAL = "_thinbit_original"
+
+
+@dataclass(frozen=True)
+class Original:
+    """What a module was before it was quantized or fused. It keeps this under `ORIGINAL`, for `dequantize`."""
+
+    kind: type[nn.Module]
+    parameters: tuple[str, ...]
+    """Their names, in order."""
+
+
+def remember(module: nn.Module) -> None:
+    vars(module).setdefault(ORIGINAL, Original(stock_class(module), tuple(modules.own_parameters(module))))
 
 
 def set_class(module: nn.Module, kind: type[nn.Module], owner: Owner | None = None) -> None:

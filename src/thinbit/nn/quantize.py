@@ -15,7 +15,7 @@ from thinbit.kernels.gemm.registry import Route, describe
 from thinbit.nn.convert import Transaction
 from thinbit.nn.layers import Stored
 from thinbit.nn.plan import Layer, Plan, describe_site
-from thinbit.nn.sites import Site
+from thinbit.nn.sites import Reason, Site
 from thinbit.progress import bar
 
 Choice = tuple[Scheme, Route]
@@ -31,7 +31,7 @@ def plain(site: Site, spec: Spec, *, search: bool = True) -> Encoded:
 
 
 def match(scheme: str | Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
-    """What a scheme or a plan asks of each site."""
+    """What a scheme or a plan asks of each site. A plan that gives an embedding table a scheme opens its site."""
     if isinstance(scheme, Plan):
         return _match_plan(scheme, sites)
     name = str(parse(scheme))
@@ -116,4 +116,6 @@ def _match_plan(plan: Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
             raise ThinbitError(
                 f"{layer.name}: the plan gives this weight both {wanted[site].scheme} and {layer.scheme}. Keep one."
             )
+        if site.reason == Reason.LONE_TABLE and not parse(layer.scheme).weights.is_float:
+            site.reason = None
     return wanted

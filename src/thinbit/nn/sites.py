@@ -17,7 +17,7 @@ from thinbit.errors import ThinbitError, suggestion
 from thinbit.formats.encoding import FLOAT_DTYPES, unfit
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import Problem
-from thinbit.nn.experts import STACKS, QuantExperts, QuantStack, is_experts, weight_names
+from thinbit.nn.experts import QuantStack, is_experts, layout_of, stacks_of
 from thinbit.nn.layers import Quantized
 from thinbit.nn.patch import has_instance_forward, is_converted, stock_class
 from thinbit.nn.slices import Slice
@@ -48,13 +48,13 @@ class Site:
     """nn.TransformerEncoderLayer has a fused path that reads its layers' weights and never calls them."""
     attribute: str = "weight"
     stacks: list["Site"] = field(default_factory=list)
-    """For experts, their two weights, each as (experts, out_features, in_features)."""
+    """For experts, their weights, each as (experts, out_features, in_features)."""
     adapters: list[nn.Module] = field(default_factory=list)
     """peft's wrappers around its layers."""
     transposed: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.transposed = bool(self.owner.is_transposed) if self.attribute != "weight" else _is_conv1d(self.owner)
+        self.transposed = layout_of(self.owner).transposed if is_experts(self.owner) else _is_conv1d(self.owner)
 
     @property
     def name(self) -> str:
@@ -70,9 +70,12 @@ class Site:
 
     @property
     def quantized(self) -> Quantized | None:
-        if isinstance(self.owner, QuantExperts):
-            return self.owner.down if self.attribute == "down_proj" else self.owner.up
-        return self.owner if isinstance(self.owner, Quantized) else None
+        return self.owner if isinstance(self.owner, Quantized) else stacks_of(self.owner).get(self.attribute)
+
+    @property
+    def is_table(self) -> bool:
+        """An embedding that no linear layer shares. It is only looked up in."""
+        return isinstance(self.owner, nn.Embedding)
 
     @property
     def weights(self) -> list["Site"]:
@@ -112,17 +115,20 @@ def check_values(label: str, weight: Tensor) -> None:
         raise ThinbitError(f"{label}: the weight {fault}. Repair the checkpoint, or pass skip=[...].")
 
 
-def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
-    """A site for every module that has a matrix of its own, so that none is passed over in silence."""
+def find_sites(model: nn.Module, skip: Iterable[str] | str = (), *, embeddings: bool = False) -> list[Site]:
+    """A site for every module that has a matrix of its own, so that none is passed over in silence.
+
+    With `embeddings`, tables that no linear layer shares may be quantized too.
+    """
     check_model(model)
     named = dict(model.named_modules(remove_duplicate=False))
     skipped = _match(skip, named)
     users: dict[int, list[str]] = defaultdict(list)
     for name, module in named.items():
-        if isinstance(module, QuantStack):
-            continue
         if is_experts(module):
             users[id(module)].append(name)
+        elif isinstance(module, QuantStack):
+            continue
         elif isinstance(module, Quantized):
             users[module.weight_id].append(name)
         elif weights := _weights(module):
@@ -145,7 +151,8 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = ()) -> list[Site]:
         if hit := next((name for name in names if name in skipped), None):
             site.reason = "skipped" if hit == site.name else f"tied to {hit}, which is skipped"
         elif site.quantized is None:
-            site.reason = _obstacle(site, named, parents, held_by)
+            reason = _obstacle(site, named, parents, held_by)
+            site.reason = None if embeddings and reason == Reason.LONE_TABLE else reason
         sites.append(site)
     return sites
 
@@ -157,9 +164,9 @@ def _matrix_site(names: list[str], modules: list[nn.Module]) -> Site:
 
 
 def _experts_site(names: list[str], module: nn.Module) -> Site:
-    stacks = []
-    for child, attribute in zip(STACKS, weight_names(module), strict=True):
-        stack = Site([f"{name}.{child}".lstrip(".") for name in names], [module], (), attribute=attribute)
+    stacks, layout = [], layout_of(module)
+    for child, attribute in zip(layout.children, layout.weights, strict=True):
+        stack = Site([f"{name}.{child}".strip(".") for name in names], [module], (), attribute=attribute)
         stack.shape = tuple(stack.weight.shape)
         stacks.append(stack)
     first = stacks[0].attribute
@@ -204,8 +211,12 @@ def is_scaled_embedding(module: nn.Module) -> bool:
 
 
 def _is_conv1d(module: nn.Module) -> bool:
+    return is_conv1d(type(module))
+
+
+def is_conv1d(kind: type) -> bool:
     """GPT-2's linear layer."""
-    return _name_in_transformers(module) == "Conv1D"
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
 def _name_in_transformers(module: nn.Module) -> str:
@@ -239,7 +250,7 @@ def _obstacle(
             return "its weight is empty"
     if any(map(is_converted, site.modules)):
         return Reason.IN_TRAINING
-    return Reason.LONE_TABLE if isinstance(site.owner, nn.Embedding) else None
+    return Reason.LONE_TABLE if site.is_table else None
 
 
 def _in_adapter(name: str, named: dict[str, nn.Module]) -> bool:
@@ -249,9 +260,9 @@ def _in_adapter(name: str, named: dict[str, nn.Module]) -> bool:
 
 def _experts_obstacle(site: Site) -> str | None:
     owner = site.owner
-    if has_instance_forward(owner) or site.adapters:
+    if has_instance_forward(owner):
         return "its forward has been replaced"
-    if any(hasattr(owner, name) for name in STACKS):
+    if any(hasattr(owner, name) for name in layout_of(owner).children):
         return f"{type(owner).__name__} has behaviour of its own"
     return "its experts are sharded" if is_expert_parallel(owner) else None
 
@@ -305,7 +316,7 @@ def _match(skip: Iterable[str] | str, named: dict[str, nn.Module]) -> set[str]:
             raise ThinbitError(f"skip: '{pattern}' matches no layer.{hint} Give a whole dotted name or a glob.")
         roots.update(found)
         for name in found:
-            if isinstance(named[name], QuantStack):
+            if type(named[name]) is QuantStack:
                 roots.add(name.rpartition(".")[0])
             if isinstance(module := named[name], Slice):  # its weight is part of the fused layer beside it
                 roots.add(f"{name.rpartition('.')[0]}.{module.gemm.name}".lstrip("."))

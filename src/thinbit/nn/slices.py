@@ -32,11 +32,14 @@ class SharedGemm:
 
 class Slice(Marked):
     MARKED = "weight"
+    biased = True
+    """False if its share of the fused layer's bias only fills a gap."""
 
-    def __init__(self, gemm: SharedGemm, index: int, start: int, shape: tuple[int, ...]) -> None:
+    def __init__(self, gemm: SharedGemm, index: int, start: int, shape: tuple[int, ...], *, biased: bool) -> None:
         super().__init__()
         self.gemm, self.index, self.start = gemm, index, start
         self.out_features, self.in_features = shape
+        self.biased = biased
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Version 1 stored `gemm` under another name."""

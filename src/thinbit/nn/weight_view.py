@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thinbit.compat.tensors import (
+    IS_PARAMETER,
     WrapperTensor,
     always_gives_view,
     make_wrapper_subclass,
@@ -19,12 +20,13 @@ from thinbit.errors import ThinbitError
 from thinbit.formats.cutting import under_scales_of
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight, unfit
+from thinbit.formats.stacked import Stacked
 
 
 def refuse_write(*_: object) -> NoReturn:
     raise ThinbitError(
-        "weight: a quantized layer's weight is read-only, except for +=, -= and copy_ on the whole of a linear "
-        "layer's. Change the float model, then quantize it."
+        "weight: a quantized layer's weight is read-only, except for +=, -= and copy_ on the whole of it. "
+        "Change the float model, then quantize it."
     )
 
 
@@ -119,6 +121,14 @@ class WeightView(WrapperTensor):
         return result
 
 
+def transposed(weight: Tensor) -> Tensor:
+    """Its `.mT`, which can be written as a whole if `weight` can."""
+    result = weight.mT
+    if write := getattr(weight, "write", None):
+        vars(result).update({"write": lambda values: write(values.mT), IS_PARAMETER: True})
+    return result
+
+
 LOST = (
     "thinbit: a change to a quantized weight is smaller than its quantization error, so much of it is lost. Keep the "
     "adapter unmerged, or merge it into the float model and quantize that."
@@ -132,6 +142,8 @@ def requantize(old: Encoded, values: Tensor) -> Encoded:
     if fault := unfit(values):
         raise ThinbitError(f"weight: its new value {fault}. The layer is unchanged.")
     values = values.detach()
+    if isinstance(old, Stacked):
+        return Stacked.of(len(values), (requantize(old[index], each) for index, each in enumerate(values)))
     if old.spec.format.element is None:
         values = values.to(old.parts["codes"].dtype)
     candidates = (under_scales_of(old, values, sparse=old.spec.sparse), encode_weight(values, old.spec, search=True))

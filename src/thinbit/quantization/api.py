@@ -25,6 +25,7 @@ def quantize(
     scheme: str | Plan,
     *,
     skip: Iterable[str] | str = (),
+    embeddings: bool = False,
     calibration: Iterable[Any] | Workload | None = None,
     search: bool = True,
     fold: bool = True,
@@ -35,6 +36,7 @@ def quantize(
     Args:
         scheme: One scheme such as "int8" or "fp8+fp8", or a `Plan`.
         skip: Whole dotted names or globs of modules to leave as they are, with everything inside them.
+        embeddings: Also quantizes the embedding tables that no linear layer shares. That saves memory, not time.
         calibration: Real batches, or a function that runs the model. GPTQ then keeps each layer's output close
             on such inputs. The stored format is the same.
         search: Without calibration, tries several scales for each group. False takes the min-max scale, which is
@@ -48,7 +50,7 @@ def quantize(
     if device is not None and calibration is None:
         raise ThinbitError("device: says where calibration runs. Pass calibration=[...] too, or leave it out.")
     model, skip = unwrap(model), listed(skip)
-    sites = find_sites(model, skip)
+    sites = find_sites(model, skip, embeddings=embeddings)
     wanted = match(scheme, sites)
     choices, notes = choose(wanted)
     stored_notes: list[str] = []

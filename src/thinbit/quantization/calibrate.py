@@ -78,10 +78,12 @@ class Calibration:
         if few := [site for site in seen if self.tokens[site] < site.shape[1]]:
             notes.append(f"Saw fewer tokens than input channels, so more data would help: {_names(few)}.")
         unseen = [site for site in sites if self.skipped and site not in self.tokens]
-        if layers := [site for site in unseen if not site.stacks]:
+        if layers := [site for site in unseen if not site.stacks and not site.is_table]:
             notes.append(f"Quantized without data, since {self.skipped}: {_names(layers)}.")
         if experts := [site for site in unseen if site.stacks]:
             notes.append(f"Quantized without data, as experts always are: {_names(experts)}.")
+        if tables := [site for site in unseen if site.is_table]:
+            notes.append(f"Quantized without data, as embedding tables always are: {_names(tables)}.")
         return [*notes, *dict.fromkeys(self.notes)] if sites else []
 
 
@@ -98,7 +100,7 @@ def calibrate(
 
     Scales may be folded into the `changeable` modules. They are chosen for a site's `likely` schemes, if it has any.
     """
-    wanted = {site: schemes for site, schemes in wanted.items() if not site.stacks}
+    wanted = {site: schemes for site, schemes in wanted.items() if not site.stacks and not site.is_table}
     result, runner = Calibration(), BlockRunner(model, list(wanted), batches, device)
     homes = {site: site.weight.device for site in wanted}
     size = sum(site.size for site in wanted)
@@ -113,7 +115,9 @@ def calibrate(
 def changeable_modules(model: nn.Module, sites: Sequence[Site], skipped: Iterable[nn.Module]) -> Changeable:
     """The float linear layers and norms that share no parameter, each with its site if it has one."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    float_sites = {site.owner: site for site in sites if not (site.reason or site.quantized or site.stacks)}
+    float_sites = {
+        site.owner: site for site in sites if not (site.reason or site.quantized or site.stacks or site.is_table)
+    }
     left_alone, changeable = set(skipped), {}
     for module in model.modules():
         if module in left_alone or (is_linear(module) and module not in float_sites):

@@ -45,7 +45,7 @@ def whole_state(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Tenso
 
 def site_tensors(site: Site, scheme: Scheme, route: Route, weights: Sequence[Encoded]) -> dict[str, Tensor]:
     """What the `state_dict` would have for a float site, once it held these `weights`."""
-    tensors = {_prefix(site.name) + "down_proj": experts.QuantExperts.marker()} if site.stacks else {}
+    tensors = {_prefix(site.name) + "down_proj": experts.QuantExperts.marker()} if len(site.stacks) > 1 else {}
     for each, weight in zip(site.weights, weights, strict=True):
         record = Record(scheme, weight.shape, site.weight.dtype, route)
         tensors |= {_prefix(name) + "weight": record.to_tensor() for name in each.names}
@@ -106,7 +106,7 @@ def _match(
         if found := list(filter(None, (_read_site(each, site.reason, tensors) for each in site.weights))):
             if len(found) < len(site.weights) or len({record.scheme for record, _ in found}) > 1:
                 names = " and ".join(f"{each.name}.weight" for each in site.weights)
-                raise ThinbitError(f"{names}: the checkpoint must have both, in one scheme. Save the model again.")
+                raise ThinbitError(f"{names}: the checkpoint must have each, in one scheme. Save the model again.")
             weights[site] = found
     for site, found in weights.items():
         for name in site.names:
