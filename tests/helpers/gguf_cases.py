@@ -16,7 +16,8 @@ PROSE = (
     "Über naïve cafés, the weather in 2024 was rather warm; we'll see what the others think then.\n"
 )
 AWKWARD = (
-    f"{PROSE}THEY'RE   12345 6  78\tand\r\n\r\n x  \n 日本語 🙂‍↔️ ½ ٣٤ a\u00a0b ...!!/\n\\n <end>the<tool> the <end> \x7f  "
+    f"{PROSE}THEY'RE   12345 6  78\tand\r\n\r\n x  \n 日本語 🙂‍↔️ ½ ٣٤ a\u00a0b"
+    " ...!!/\n\\n <end>the<tool> the <end> \x7f  "
 )
 GEMMA_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
@@ -42,7 +43,12 @@ LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "llama2", "gemma")
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "llama2", "gemma")
 
 
 def build(family, **overrides):
@@ -84,10 +90,12 @@ def _byte_level(kind):
     vocab, merges = _trained(byte_level=True)
     if kind == "qwen2":
         return hf.Qwen2Tokenizer(vocab=vocab, merges=merges)
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=kind == "llama-bpe"))
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=kind in ("llama-bpe", "tekken")))
     first = {"gpt-2": [], "smollm": [pre_tokenizers.Digits(individual_digits=True)]}.get(kind)
     last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=first is not None)
-    first = [pre_tokenizers.Split(Regex(LLAMA3), "isolated")] if first is None else first
+    first = (
+        [pre_tokenizers.Split(Regex(TEKKEN if kind == "tekken" else LLAMA3), "isolated")] if first is None else first
+    )
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*first, last]), decoders.ByteLevel()
     if kind == "llama-bpe":
         tokenizer.add_special_tokens(["<s>"])

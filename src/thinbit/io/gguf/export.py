@@ -133,6 +133,7 @@ class GgufExport:
         metadata: Metadata = {
             Keys.General.NAME: Path(model.name_or_path).name or type(model).__name__,
             Keys.General.FILE_TYPE: int(FILE_TYPES[usual] if usual in FILE_TYPES else LlamaFileType[f"MOSTLY_{usual}"]),
+            Keys.General.QUANTIZED_BY: "thinbit",
             Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION,
         }
         for field, (key, convert) in SAMPLING.items():
