@@ -1,7 +1,7 @@
 """The one exception that thinbit raises on purpose."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 QUOTED_CHARACTERS = 240
@@ -69,3 +69,12 @@ def check_version(place: object, found: object, known: int) -> None:
         newer = isinstance(found, int) and found > known
         advice = "Upgrade thinbit to read it." if newer else f"It must be the number {known}."
         raise ThinbitError(f"{place}: has format version {found!r}. {advice}")
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def listing(faults: Mapping[str, Sequence[str]]) -> str:
+    """Some of the names that have each fault."""
+    return "; ".join(f"{some(names)} ({fault})" for fault, names in faults.items())

@@ -59,6 +59,8 @@ def cases():
     for scheme in (*EXACT, *IN_BFLOAT16, *DYNAMIC):
         model = tiny("llama", **WIDE, attention_bias=True)
         change_dtype(model, torch.bfloat16 if "mx" in scheme or "nv" in scheme else torch.float32)
+        if scheme == "nvfp4":
+            thinbit.fuse(model)
         yield scheme, model, scheme
     yield "mixed", (model := tiny("llama", **WIDE)), mixed(model)
     yield "mixed experts", (model := tiny("qwen3_moe")), mixed(model)
@@ -115,6 +117,8 @@ def test_layers_that_servers_fuse_share_a_tensor_scale_and_mixed_plans_go_by_nam
     thinbit.quantize(apart, "nvfp4")
     with pytest.warns(UserWarning, match="thinbit.fuse before quantizing"):
         thinbit.save(apart, tmp_path / "out", format=FORMAT)
+    written = load_file(tmp_path / "out/model.safetensors")["model.layers.0.self_attn.k_proj.weight"]
+    assert torch.equal(written, apart.model.layers[0].self_attn.k_proj.weight)
     thinbit.fuse(model)
     thinbit.quantize(model, "nvfp4")
     thinbit.save(model, tmp_path / "out", format=FORMAT)
@@ -123,7 +127,7 @@ def test_layers_that_servers_fuse_share_a_tensor_scale_and_mixed_plans_go_by_nam
     groups = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["config_groups"]
     assert [group["targets"] for group in groups.values()] == [["Linear", "lm_head"]]
     thinbit.quantize(plain, thinbit.Plan((Layer(name="model.layers.0.self_attn.q_proj", scheme="int8"),)))
-    with pytest.warns(UserWarning, match="refuse them where their schemes differ: model.layers.0.self_attn.q_proj"):
+    with pytest.warns(UserWarning, match="vLLM does not run this export: model.layers.0.self_attn.q_proj .vLLM fuses"):
         thinbit.save(plain, tmp_path / "out", format=FORMAT)
 
 
@@ -135,7 +139,7 @@ def test_layers_that_servers_fuse_share_a_tensor_scale_and_mixed_plans_go_by_nam
         ("llama", "nvfp4+nvfp4", "no nvfp4 activations"),
         ("llama", "float+int8", "no float weights with quantized activations"),
         ("gpt2", "int8", r"transformer.h.0.attn.c_attn, .* no Conv1D"),
-        ("gpt_oss", "mxfp4", "GptOssExperts is not stored that way"),
+        ("gpt_oss", "int8", "experts only in mxfp4"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused_by_name_and_nothing_is_written(tmp_path, kind, scheme, words):
@@ -151,7 +155,7 @@ def test_other_models_adapters_and_formats_are_refused(tmp_path):
     peft.get_peft_model(adapted, peft.LoraConfig(target_modules=["q_proj"]))
     for model, form, words in (
         (torch.nn.Linear(4, 4), FORMAT, "models of transformers"),
-        (adapted, FORMAT, "Merge or unload"),
+        (adapted, FORMAT, "merge_and_unload"),
         (tiny("llama"), "compressed_tensors", f"Did you mean '{FORMAT}'"),
     ):
         with pytest.raises(thinbit.ThinbitError, match=words):

@@ -92,6 +92,9 @@ def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False)
     job = analysis.job
     candidates = solve_and_verify(analysis, budget, cap_first=cap_first)
     plans = candidates.plans
+    if job.file_bytes:
+        smallest = min(plans.values(), key=lambda plan: analysis.space.time(plan.assignment), default=FLOAT)
+        return Decision(smallest, candidates, None, None, [] if plans else [explain.NO_SMALLER_PLAN])
     seconds = time_plans(job, {name: plan.assignment for name, plan in plans.items()})
 
     winner = min(plans, key=seconds.__getitem__, default="float")

@@ -43,12 +43,13 @@ class Findings:
 def survey(analysis: Analysis, decision: Decision) -> Findings:
     """Runs before the decision is applied. The analysis needs `every_option`."""
     job, space, chosen = analysis.job, analysis.space, decision.chosen
-    subject = job.subject
+    subject, tuned_seconds, float_seconds = job.subject, decision.seconds, decision.float_seconds
+    assert tuned_seconds and float_seconds
 
     def point(role: Role, label: str, assignment: Assignment) -> Point:
         size = job.size.float_bytes - Space.saved_bytes(assignment)
         if assignment == chosen.assignment:
-            return Point(role, label, chosen.error, decision.float_seconds / decision.seconds, size)
+            return Point(role, label, chosen.error, float_seconds / tuned_seconds, size)
         error = measure_error(job, assignment).value
         seconds = time_plans(job, {"plan": assignment})
         return Point(role, label, error, seconds["float"] / seconds["plan"], size)

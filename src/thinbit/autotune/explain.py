@@ -10,6 +10,8 @@ from thinbit.autotune.search import Space
 from thinbit.autotune.sensitivity import Estimates
 from thinbit.nn.sites import Site
 
+NO_SMALLER_PLAN = "Kept float: no smaller plan was found inside the budget."
+
 
 def why_too_large(space: Space, size: Size, *, ran_out: bool, estimated: bool = True) -> str:
     cap = int(size.float_bytes + size.spare_bytes)

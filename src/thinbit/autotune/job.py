@@ -67,6 +67,8 @@ class Job:
     """The sites that `fit` calls. The sensitivity of any other cannot be estimated."""
     revise: Callable[[Site, Usage, Option], Option | None] = lambda site, usage, option: option
     """Corrects an option once it is timed, or rules it out."""
+    file_bytes: Callable[[Site, Scheme], int | None] | None = None
+    """For a plan that another program will run: a layer's size in its file, which takes the place of every time."""
     calibration: Sequence[Batch] | None = None
     foldable: Changeable = field(default_factory=dict)
     """The modules that calibration may fold scales into."""

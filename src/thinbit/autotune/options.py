@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from thinbit.autotune.capture import Usage, problem_of, rows_of_kernel
@@ -102,6 +102,17 @@ def time_options(
             for scheme in schemes:
                 options |= _options(site, calls, scheme, times[scheme], stopwatch.failures, as_stored=as_stored)
             menus[site] = Menu(sum(count * floats[shape] for shape, count in calls.items()), options)
+    return menus
+
+
+def size_options(
+    sites: Iterable[Site], schemes: Sequence[Scheme], file_bytes: Callable[[Site, Scheme], int | None]
+) -> dict[Site, Menu]:
+    """Decoding is bound by reading the weights, so without kernels to time, bytes stand for microseconds."""
+    menus = {}
+    for site in sites:
+        sizes = {Kind(scheme): file_bytes(site, scheme) for scheme in schemes}
+        menus[site] = Menu(site.nbytes, {kind: Option(kind, (), size, size) for kind, size in sizes.items() if size})
     return menus
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from thinbit.autotune import explain, sensitivity
 from thinbit.autotune.capture import capture
 from thinbit.autotune.job import Job
-from thinbit.autotune.options import Menu, Option, time_options
+from thinbit.autotune.options import Menu, Option, size_options, time_options
 from thinbit.autotune.search import Space
 from thinbit.autotune.stopwatch import Stopwatch
 from thinbit.autotune.verify import Verified, Verifier
@@ -60,8 +60,9 @@ class Candidates:
 class Decision:
     chosen: Verified
     candidates: Candidates
-    seconds: float
-    float_seconds: float
+    seconds: float | None
+    """None if nothing was timed."""
+    float_seconds: float | None
     notes: list[str]
 
 
@@ -78,7 +79,10 @@ def analyze(job: Job, *, estimate_errors: bool = True, every_option: bool = Fals
         if job.fused_step:
             job.fused_step.apply_to(usage)
 
-        menus = time_options(usage, job.schemes, stopwatch, as_stored=job.size.as_stored)
+        if job.file_bytes:
+            menus = size_options(usage, job.schemes, job.file_bytes)
+        else:
+            menus = time_options(usage, job.schemes, stopwatch, as_stored=job.size.as_stored)
         menus = {site: menu.revised(partial(job.revise, site, usage[site])) for site, menu in menus.items()}
         reached = {site: menu for site, menu in menus.items() if site in job.reached}
         experts = [site for site in reached if site.stacks and job.experts_alike]
@@ -137,6 +141,8 @@ def write_plan(analysis: Analysis, decision: Decision) -> Plan:
             rows.append(replace(row, microseconds=option.microseconds, error=error))
         else:
             rows.append(replace(row, microseconds=row.float_microseconds, reason=analysis.reasons[site] or not_chosen))
+    if job.file_bytes:
+        rows = [replace(row, microseconds=None, float_microseconds=None) for row in rows]
     result = Result(
         device=name_of(subject.device),
         metric=subject.metric.name,

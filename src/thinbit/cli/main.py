@@ -73,10 +73,10 @@ def tune(
     fields: options.Fields = None,
     schemes: Annotated[list[str] | None, Option("--scheme", help="Choose only among these. Repeatable.")] = None,
     skip: options.Skip = None,
-    server: Annotated[
-        options.Server | None, Option("--for", help="Choose only what this server runs, and save compressed-tensors.")
-    ] = None,
+    server: options.For = None,
     format: options.Saved = None,
+    push_to_hub: options.PushToHub = None,
+    private: options.Private = False,
     batch: options.Batch = None,
     prompt_tokens: Annotated[int | None, Option(min=1, max=MAX_SIDE, help="The default is 16.")] = None,
     new_tokens: Annotated[
@@ -131,7 +131,10 @@ def quantize(
         Option(help="fast does not calibrate. The default is normal with --text or a calibrated plan."),
     ] = None,
     no_fold: options.NoFold = False,
+    server: options.For = None,
     format: options.Saved = None,
+    push_to_hub: options.PushToHub = None,
+    private: options.Private = False,
     text_encoder: options.TextEncoder = None,
     device: Device = None,
     dtype: Precision = None,

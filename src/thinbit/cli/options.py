@@ -33,6 +33,7 @@ class KvCache(StrEnum):
 class Format(StrEnum):
     thinbit = "thinbit"
     compressed = "compressed-tensors"
+    gguf = "gguf"
 
 
 class Metric(StrEnum):
@@ -43,6 +44,7 @@ class Metric(StrEnum):
 
 class Server(StrEnum):
     vllm = "vllm"
+    llama_cpp = "llama.cpp"
 
 
 def size(text: str) -> int:
@@ -104,7 +106,10 @@ Pixels = Annotated[int | None, Option(min=1, max=MAX_PIXELS, help="In pixels. Th
 NoFold = Annotated[
     bool, Option("--no-fold", help="Calibrate without AWQ or SmoothQuant scaling, so float adapters still fit.")
 ]
-Saved = Annotated[Format | None, Option(help="vLLM and SGLang open compressed-tensors.")]
+Saved = Annotated[Format | None, Option(help="vLLM and SGLang open compressed-tensors, and llama.cpp gguf.")]
+For = Annotated[Server | None, Option("--for", help="Use only what this program runs, and save in its format.")]
+PushToHub = Annotated[str | None, Option(metavar="REPO", help="Upload the result to this repository of the hub.")]
+Private = Annotated[bool, Option("--private", help="With --push-to-hub: make a new repository private.")]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 Cache = Annotated[KvCache, Option(help="fp8 quantizes keys and values, to save memory.")]
 Batch = Annotated[int | None, Option(min=1, max=MAX_BATCH, help="Prompts at once. The default is 1.")]

@@ -1,11 +1,11 @@
 """The results of `tune`, `quantize`, `eval` and `generate`, as lines and as JSON."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from thinbit.cli.output import Output
-from thinbit.io.checkpoint.writers import COMPRESSED
+from thinbit.io.checkpoint.writers import OWN
 from thinbit.io.folder import PLAN
 from thinbit.recipes.evaluate import Evaluation
 from thinbit.recipes.generate import Generation
@@ -21,10 +21,12 @@ OWN_TEXT = "text that the model wrote; --text gives a perplexity that others can
 def tuned(job: TuneJob, tuned: TunedTextModel | TunedPipeline) -> Output:
     plan, unit = tuned.saved.plan, UNITS[tuned.saved.kind]
     result = plan.result
-    assert result and result.seconds and result.float_seconds
+    assert result
+    result = replace(result, bytes=tuned.saved.bytes) if tuned.saved.gguf else result
     closing, data = _saved(job, tuned.saved)
     data |= asdict(result) | {"elapsed": tuned.elapsed, "unit": f"{unit}/s"}
-    data |= {"speed": tuned.amount / result.seconds, "float_speed": tuned.amount / result.float_seconds}
+    speeds = (seconds and tuned.amount / seconds for seconds in (result.seconds, result.float_seconds))
+    data |= dict(zip(("speed", "float_speed"), speeds, strict=True))
     about, plan_file, failure = list(tuned.about), job.out / PLAN, None
     if isinstance(tuned, TunedPipeline):
         plan_file = job.out / "transformer" / PLAN
@@ -39,8 +41,9 @@ def tuned(job: TuneJob, tuned: TunedTextModel | TunedPipeline) -> Output:
         if report:
             about.append(f"The report is in {report}.")
     took = f"{result.device}; {result.kernels_timed} kernels timed; {tuned.elapsed:.0f} s."
-    took += f" Each layer is in {plan_file}."
+    took += "" if job.is_one_file else f" Each layer is in {plan_file}."
     comparison = tables.float_beside_tuned(result, tuned.dtype, tuned.amount, unit)
+    failure = " ".join(filter(None, (failure, tuned.saved.upload_failure))) or None
     return Output([*tables.plan_summary(plan), "", took, *about, "", *comparison, "", *closing], data, failure)
 
 
@@ -49,7 +52,7 @@ def quantized(job: Job, saved: Saved) -> Output:
     if saved.kind is not Kind.PIPELINE:
         closing.insert(0, f"{tables.size(saved.float_bytes)} -> {tables.size(saved.bytes)}")
         data |= {"notes": saved.notes, "streamed": saved.streamed}
-    return Output([*tables.plan_summary(saved.plan), *saved.notes, "", *closing], data)
+    return Output([*tables.plan_summary(saved.plan), *saved.notes, "", *closing], data, saved.upload_failure)
 
 
 def _saved(job: Job, saved: Saved) -> tuple[list[str], dict[str, Any]]:
@@ -62,15 +65,20 @@ def _saved(job: Job, saved: Saved) -> tuple[list[str], dict[str, Any]]:
         lines.append(f"The whole pipeline: {tables.size(before)} -> {tables.size(after)}")
         data |= {"pipeline_bytes": after, "float_pipeline_bytes": before, "notes": saved.plan.notes}
         command = f"pipeline = {load}; thinbit.diffusion.optimize(pipeline)"
-    elif saved.format == COMPRESSED:
+    elif saved.gguf:
+        command = shlex.join(["llama-server", "--model", str(saved.gguf)])
+    elif saved.served:
         command = shlex.join(["vllm", "serve", out])
     elif saved.kind is Kind.LANGUAGE_MODEL:
         device = ["--device", job.device] if job.device else []
         command = shlex.join(["thinbit", "generate", out, "--prompt", "Why is the sky blue?", *device])
-    elif saved.kind is Kind.EMBEDDING_MODEL:
+    elif saved.kind is Kind.EMBEDDING_MODEL and saved.format == OWN:
         command = f"import thinbit; model = SentenceTransformer({out!r}, device={str(saved.device)!r})"
     else:
         command = f"model = {load}"
+    if saved.url:
+        lines.append(f"Uploaded to {saved.url}")
+        data["url"] = saved.url
     return [*lines, f"Run it: {command}"], {"run": command, **data}
 
 

@@ -75,6 +75,11 @@ def recover(folder: Path) -> None:
             ) from error
 
 
+def refuse_gguf(path: Path) -> None:
+    if (path.suffix.lower() == ".gguf" and path.is_file()) or (read_manifest(path) or {}).get("layout") == "gguf":
+        raise ThinbitError(f"{path}: is GGUF, which llama.cpp runs and thinbit does not read. Give the float model.")
+
+
 def check_output(folder: Path) -> None:
     """Only a new folder, an empty one, or one that holds nothing but an earlier checkpoint may be written."""
     check_writable(folder)

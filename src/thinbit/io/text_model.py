@@ -20,7 +20,7 @@ from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.io.checkpoint.api import load
 from thinbit.io.checkpoint.importing import foreign_config
 from thinbit.io.data.chat import has_template
-from thinbit.io.folder import PLAN, UNUSED, has_safetensors, read_manifest, recover, weight_files
+from thinbit.io.folder import PLAN, UNUSED, has_safetensors, read_manifest, recover, refuse_gguf, weight_files
 from thinbit.io.hub import claims, embedding, huggingface
 from thinbit.io.hub.names import NotStreamable
 from thinbit.io.hub.source import Source
@@ -145,6 +145,7 @@ def _locate(name: str) -> tuple[str, Path]:
         transformers.logging.disable_progress_bar()
     folder = as_path(name or "./")
     recover(folder)
+    refuse_gguf(folder)
     if name and folder.is_dir():
         name = str(folder)
         _refuse_pipeline(name)

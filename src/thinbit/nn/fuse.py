@@ -1,7 +1,7 @@
 """Joining layers that read the same input, q/k/v and gate/up, into one GEMM each."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +19,8 @@ from thinbit.nn.plan import Plan
 from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import SharedGemm, Slice
 
-SIBLINGS = {
+Names = Mapping[tuple[str, ...], str]
+SIBLINGS: Names = {
     ("q_proj", "k_proj", "v_proj"): "qkv_fused",
     ("query", "key", "value"): "qkv_fused",
     ("to_q", "to_k", "to_v"): "qkv_fused",
@@ -38,6 +39,7 @@ class Group:
     parent: nn.Module
     children: tuple[str, ...]
     sites: list[Site]
+    name: str
 
 
 def fuse(model: nn.Module) -> Plan:
@@ -56,10 +58,12 @@ def fuse(model: nn.Module) -> Plan:
 
 
 @contextmanager
-def fusing(model: nn.Module, wanted: Callable[[Site], bool] = lambda _: True) -> Iterator[list[str]]:
+def fusing(
+    model: nn.Module, wanted: Callable[[Site], bool] = lambda _: True, siblings: Names = SIBLINGS
+) -> Iterator[list[str]]:
     """Fuses the groups whose first site is wanted, and takes them apart again if anything raises."""
     notes: list[str] = []
-    groups = [group for group in _groups(model, find_sites(model)) if wanted(group.sites[0])]
+    groups = [group for group in _groups(model, find_sites(model), siblings) if wanted(group.sites[0])]
     if not groups and not any(isinstance(module, Slice) for module in model.modules()):
         notes.append("Nothing fused: no module has layers named like q/k/v or gate/up that read one input.")
     with ExitStack() as undo:
@@ -103,7 +107,7 @@ def sibling_sites(model: nn.Module, sites: Sequence[Site]) -> list[list[Site]]:
     return [group.sites for group in _groups(model, sites)]
 
 
-def _groups(model: nn.Module, sites: Sequence[Site]) -> Iterator[Group]:
+def _groups(model: nn.Module, sites: Sequence[Site], siblings: Names = SIBLINGS) -> Iterator[Group]:
     by_module = {id(site.owner): site for site in sites if is_linear(site.owner) and not site.transposed}
     for path, parent in model.named_modules():
         # In cross-attention, q reads another input than k and v.
@@ -111,12 +115,12 @@ def _groups(model: nn.Module, sites: Sequence[Site]) -> Iterator[Group]:
             continue
         if isinstance(parent, nn.Sequential):  # it would call the fused layer too
             continue
-        for children, name in SIBLINGS.items():
+        for children, name in siblings.items():
             keys = [id(own_children(parent).get(child)) for child in children]
             members = [by_module[key] for key in keys if key in by_module]
             one_input = len({site.shape[1] for site in members}) == 1
             if len(set(members)) == len(children) and one_input and not hasattr(parent, name):
-                yield Group(parent, children, members)
+                yield Group(parent, children, members, name)
 
 
 def _obstacle(model: nn.Module, sites: Sequence[Site]) -> str | None:
@@ -147,7 +151,7 @@ def _joined(sites: Sequence[Site]) -> nn.Linear:
 
 
 def _install(group: Group, layer: nn.Linear) -> None:
-    name = SIBLINGS[group.children]
+    name = group.name
     gemm = SharedGemm(layer, name, len(group.sites))
     start = 0
     own_children(group.parent)[name] = layer
@@ -160,5 +164,5 @@ def _install(group: Group, layer: nn.Linear) -> None:
 
 def _take_apart(group: Group) -> None:
     children = own_children(group.parent)
-    children.pop(SIBLINGS[group.children], None)
+    children.pop(group.name, None)
     children.update(zip(group.children, (site.owner for site in group.sites), strict=True))

@@ -1,7 +1,7 @@
 """What `tune` and `quantize` share: their common options, and saving the result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,14 @@ import torch
 from thinbit.errors import ThinbitError, located
 from thinbit.files import as_path
 from thinbit.formats.schemes import parse
-from thinbit.io.checkpoint.api import save, write
-from thinbit.io.checkpoint.writers import OWN
+from thinbit.io.checkpoint.api import check_output, save, write
+from thinbit.io.checkpoint.gguf_file import names_file
+from thinbit.io.checkpoint.writers import COMPRESSED, GGUF, OWN, checked_format
 from thinbit.io.data.text import Paths
-from thinbit.io.folder import MANIFEST, check_output
+from thinbit.io.folder import MANIFEST, read_manifest
+from thinbit.io.gguf import FILE
 from thinbit.io.hub.embedding import is_embedding_model
+from thinbit.io.hub.upload import check_upload, upload
 from thinbit.io.pipeline_source import models_of, names_pipeline
 from thinbit.io.text_model import TextModel, is_language_model
 from thinbit.nn.plan import Plan
@@ -25,6 +28,8 @@ from thinbit.recipes.effort import Effort
 FOR_TEXT_MODELS = {"text", "dataset", "fields", "effort", "fold", "format", "server", "max_bytes", "bits", "report"}
 FOR_TEXT_MODELS |= {"batch", "prompt_tokens", "new_tokens", "metric"}
 FOR_PIPELINES = {"text_encoder", "prompts", "steps", "height", "width", "call_options", "images"}
+SERVERS = {"vllm": COMPRESSED, "llama.cpp": GGUF}
+"""The format of each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +47,26 @@ class Job:
     effort: Effort | None = None
     fold: bool = True
     format: str | None = None
+    server: str | None = None
     text_encoder: str | None = None
+    push_to_hub: str | None = None
+    private: bool = False
+
+    @property
+    def saved_format(self) -> str:
+        if self.server is None:
+            return checked_format(self.format or OWN)
+        if self.server not in SERVERS:
+            raise ThinbitError(f"`server`: expected one of {', '.join(SERVERS)}, not {self.server!r}.")
+        if self.format not in (None, SERVERS[self.server]) and (self.server, self.format) != ("vllm", OWN):
+            raise ThinbitError(
+                f"`format`: {self.server} opens {SERVERS[self.server]}, not {self.format}. Leave it out."
+            )
+        return self.format or SERVERS[self.server]
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.saved_format == GGUF and names_file(as_path(self.out))
 
     def validate(self) -> bool:
         """Checks the options before the model is loaded. Returns whether it is a diffusers pipeline."""
@@ -58,7 +82,9 @@ class Job:
                     "Leave it out, or check the name and your login."
                 )
         out = as_path(self.out)
-        check_output(out)
+        if self.saved_format != GGUF and names_file(out):
+            raise ThinbitError(f"`out`: {self.out} names a GGUF file. Pass format='gguf', or name a folder.")
+        check_output(out, self.saved_format)
         source = as_path(self.model).resolve() if self.model else None
         if out.exists() and out.resolve() == source:
             raise ThinbitError(
@@ -71,6 +97,12 @@ class Job:
         if self.text_encoder is not None:
             with located("`text_encoder`"):
                 parse(self.text_encoder)
+        if self.private and self.push_to_hub is None:
+            raise ThinbitError("`private`: is for an upload. Pass push_to_hub=..., or leave it out.")
+        if self.push_to_hub is not None:
+            if self.is_one_file:
+                raise ThinbitError(f"`push_to_hub`: uploads a folder, and {self.out} is one file. Name a folder.")
+            check_upload(self.push_to_hub)
         return pipeline
 
 
@@ -102,13 +134,32 @@ class Saved:
     notes: tuple[str, ...] = ()
     streamed: bool = False
     """The model was quantized one weight at a time, and never was in memory whole."""
+    served: bool = False
+    """vLLM runs it."""
+    gguf: Path | None = None
+    url: str | None = None
+    """Of the hub repository that has it."""
+    upload_failure: str | None = None
 
 
-def save_text_model(opened: TextModel, job: Job, format: str, plan: Plan, float_bytes: int) -> Saved:
-    notes = write(opened.model, as_path(job.out), None, format, stored_dtypes=not job.dtype)
+def completed(job: Job, saved: Saved) -> Saved:
+    """Adds what only the written files say, and uploads them if the job asks for that."""
+    out = as_path(job.out)
+    if saved.format == GGUF:
+        file = Path(job.out) if job.is_one_file else Path(job.out, FILE)
+        saved = replace(saved, gguf=file, bytes=as_path(file).stat().st_size)
+    saved = replace(saved, served=bool((read_manifest(out) or {}).get("served")))
+    try:
+        return replace(saved, url=upload(out, job.push_to_hub, private=job.private)) if job.push_to_hub else saved
+    except ThinbitError as error:
+        return replace(saved, upload_failure=str(error))
+
+
+def save_text_model(opened: TextModel, job: Job, plan: Plan, float_bytes: int) -> Saved:
+    notes = write(opened.model, as_path(job.out), None, job.saved_format, stored_dtypes=not job.dtype)
     return Saved(
         kind=Kind.of(opened.model, opened.folder),
-        format=format,
+        format=job.saved_format,
         device=opened.model.device,
         plan=plan,
         bytes=model_bytes(opened.model),

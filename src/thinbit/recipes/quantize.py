@@ -1,29 +1,34 @@
 """Applies one scheme or a plan to any model of transformers, or a pipeline, without measuring, and saves it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from thinbit.diffusion import optimize
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, listing
 from thinbit.formats.schemes import parse
+from thinbit.io import gguf
 from thinbit.io.checkpoint import streaming
+from thinbit.io.checkpoint.compressed_writer import CompressedWriter
 from thinbit.io.checkpoint.exporting import outline_of
-from thinbit.io.checkpoint.writers import COMPRESSED, OWN, CompressedWriter, is_tied
+from thinbit.io.checkpoint.servable import Servable
+from thinbit.io.checkpoint.writers import COMPRESSED, GGUF
 from thinbit.io.data.text import Text, read_text
 from thinbit.io.hub.names import NotStreamable
 from thinbit.io.pipeline_source import open_pipeline
 from thinbit.io.text_model import open_model, open_source
 from thinbit.measure.device import device_for
-from thinbit.nn.fuse import fuse
-from thinbit.nn.plan import Plan
+from thinbit.nn.fuse import SIBLINGS, fusing
+from thinbit.nn.plan import Layer, Plan
 from thinbit.nn.quantize import choose, match
 from thinbit.nn.sites import find_sites, model_bytes
+from thinbit.nn.slices import Slice
 from thinbit.quantization.api import quantize as quantize_model
 from thinbit.recipes.data import gather
 from thinbit.recipes.effort import Effort
-from thinbit.recipes.job import Job, Kind, Saved, component_bytes, save_pipeline, save_text_model
+from thinbit.recipes.job import Job, Kind, Saved, completed, component_bytes, save_pipeline, save_text_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +44,7 @@ def quantize(job: QuantizeJob) -> Saved:
         raise ThinbitError("`effort`: fast does not calibrate, so it has no use for `text` or `dataset`.")
     is_pipeline = job.validate()
     wanted = Plan.load(job.plan) if job.plan else str(parse(job.scheme or ""))
-    return _quantize_pipeline(job, wanted) if is_pipeline else _quantize_text_model(job, wanted)
+    return completed(job, _quantize_pipeline(job, wanted) if is_pipeline else _quantize_text_model(job, wanted))
 
 
 def _quantize_pipeline(job: Job, wanted: str | Plan) -> Saved:
@@ -56,13 +61,16 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
     try:
         if effort is not Effort.fast:
             raise NotStreamable("calibration runs it")
+        if job.saved_format == GGUF:
+            raise NotStreamable("GGUF is written from it")
         source = open_source(job.model, job.dtype)
     except NotStreamable as why:
         saved = _quantize_in_memory(job, wanted, text, effort)
         return replace(saved, notes=(f"The whole model was in memory, since {why}.", *saved.notes))
-    format, device = job.format or OWN, device_for(job.device)
+    format, device = job.saved_format, device_for(job.device)
+    floats = _check_export(source.model, wanted, job)
     result = streaming.quantize(
-        job.model, source, job.out, wanted, job.skip, format, device, stored_dtypes=not job.dtype
+        job.model, source, job.out, wanted, job.skip, format, device, stored_dtypes=not job.dtype, floats=floats
     )
     return Saved(
         kind=Kind.of(source.model, source.folder),
@@ -78,27 +86,61 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
 
 def _quantize_in_memory(job: Job, wanted: str | Plan, text: Text | None, effort: Effort) -> Saved:
     opened = open_model(job.model, job.device, job.dtype, for_text=effort is not Effort.fast)
-    model, skip = opened.model, list(job.skip)
-    float_bytes = model_bytes(model)
-    if job.format == COMPRESSED:
-        skip += _check_export(model, wanted, skip)
-        if isinstance(wanted, str) and parse(wanted).weights.format.name == "nvfp4":
-            fuse(model)  # so that q/k/v, and gate/up, share a tensor scale. The export splits them again.
+    model = opened.model
+    float_bytes, floats = model_bytes(model), _check_export(model, wanted, job)
+    skip = [*job.skip, *floats]
     calibration, used = None, []
 
     if effort is not Effort.fast:
         choose(match(wanted, find_sites(model, skip)))  # refuses a wrong layer name before any text is generated
         data = gather(opened, text, effort, evaluation=False)
         calibration, used = data.calibration, [text.describe(data.tokens)] if text else []
+    if job.saved_format == COMPRESSED:
+        wanted = _share_tensor_scales(model, wanted, skip)
     plan = quantize_model(model, wanted, skip=skip, calibration=calibration, fold=job.fold)
-    saved = save_text_model(opened, job, job.format or OWN, plan, float_bytes)
+    plan = replace(plan, layers=tuple(replace(row, reason=floats.get(row.name, row.reason)) for row in plan))
+    saved = save_text_model(opened, job, plan, float_bytes)
     return replace(saved, notes=(*used, *saved.notes))
 
 
-def _check_export(model: Any, wanted: str | Plan, skip: Sequence[str]) -> list[str]:
-    """Refuses what the export cannot hold. Returns the layers that are tied to an embedding, and so stay in float."""
+def _share_tensor_scales(model: Any, wanted: str | Plan, skip: Sequence[str]) -> str | Plan:
+    """Fuses the nvfp4 layers that vLLM fuses, and returns the plan for that model. The export splits them again."""
     sites = find_sites(model, skip)
-    tied = [site.name for site in sites if is_tied(site) and not site.reason and not site.quantized]
-    choices, _ = choose(match(wanted, sites))
-    CompressedWriter(outline_of(model), {site.name: scheme for site, (scheme, _) in choices.items()})
-    return tied
+    schemes = {site.name: scheme for site, (scheme, _) in choose(match(wanted, sites), values=False)[0].items()}
+    groups = [[site.name for site in group] for group in Servable(outline_of(model)).fused]
+    groups = [
+        group for group in groups if all(n in schemes and schemes[n].weights.format.has_tensor_scale for n in group)
+    ]
+    children = [tuple(name.rpartition(".")[2] for name in group) for group in groups]
+    siblings = {each: SIBLINGS.get(each, f"{each[0]}_fused") for each in children}
+    with fusing(model, lambda site: any(site.name == group[0] for group in groups), siblings):
+        pass
+    if isinstance(wanted, str):
+        return wanted
+    rows = {layer.name: layer for layer in wanted}
+    for group, own in zip(groups, children, strict=True):
+        name = f"{group[0].rpartition('.')[0]}.{siblings[own]}"
+        if isinstance(model.get_submodule(group[0]), Slice):
+            rows = {key: row for key, row in rows.items() if key not in group}
+            rows[name] = Layer(name=name, scheme=str(schemes[group[0]]))
+    return replace(wanted, layers=tuple(rows.values()))
+
+
+def _check_export(model: Any, wanted: str | Plan, job: Job) -> dict[str, str]:
+    """Refuses what the format or the server cannot take. Returns the layers that stay in float, with the reasons."""
+    if job.saved_format not in (COMPRESSED, GGUF) and job.server is None:
+        return {}
+    choices, _ = choose(match(wanted, find_sites(model, job.skip)), values=False)
+    if job.saved_format == GGUF:
+        gguf.check_model(model, None)
+        faults = defaultdict(list)
+        for site, (scheme, _) in choices.items():
+            if fault := gguf.refusal(site, scheme):
+                faults[f"{scheme}: {fault}"].append(site.name)
+        if faults:
+            raise ThinbitError(f"llama.cpp cannot run {listing(faults)}. Use {', '.join(gguf.SCHEMES)}, or skip them.")
+        return {}
+    outline, schemes = outline_of(model), {site.name: scheme for site, (scheme, _) in choices.items()}
+    floats = Servable(outline).left_in_float(schemes, served=job.server is not None)
+    CompressedWriter(outline, {name: scheme for name, scheme in schemes.items() if name not in floats})
+    return floats

@@ -15,9 +15,11 @@ from thinbit.diffusion import optimize
 from thinbit.diffusion.images import call_options, disable_binning, image_path, last_psnr
 from thinbit.errors import ThinbitError, first_line
 from thinbit.files import as_path, check_writable, write_bytes
-from thinbit.formats.schemes import parse
+from thinbit.formats.schemes import Scheme, parse
+from thinbit.io import gguf
 from thinbit.io.checkpoint.exporting import outline_of
-from thinbit.io.checkpoint.writers import COMPRESSED, OWN, Servable
+from thinbit.io.checkpoint.servable import Servable
+from thinbit.io.checkpoint.writers import COMPRESSED, GGUF
 from thinbit.io.data.text import as_paths, read_text
 from thinbit.io.hub.embedding import read_pooling
 from thinbit.io.pipeline_source import open_pipeline
@@ -25,10 +27,10 @@ from thinbit.io.text_model import TextModel, open_model
 from thinbit.measure.divergence import Cosine, Metric
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import dtype_name
-from thinbit.nn.sites import find_sites, model_bytes
+from thinbit.nn.sites import Site, find_sites, model_bytes
 from thinbit.recipes.data import Data, gather
 from thinbit.recipes.effort import Effort
-from thinbit.recipes.job import Job, Saved, component_bytes, save_pipeline, save_text_model
+from thinbit.recipes.job import Job, Saved, completed, component_bytes, save_pipeline, save_text_model
 from thinbit.recipes.workload import Decoding, Loops, Workload
 from thinbit.report import page
 
@@ -37,6 +39,7 @@ NEW_TOKENS = {"cpu": 32, "cuda": 128}
 OWN_TEXT_SHARE = 0.8
 """The share of the budget for a model that is verified only on its own text. The rest is a margin for other text."""
 OWN_KERNELS = "The times are of thinbit's kernels. The server has its own, so measure its speed there."
+NOT_TIMED = "Nothing was timed. llama.cpp decodes as fast as it reads the file, so size took the place of time."
 TOO_SHORT = "The text was too short to calibrate on, so the weights were quantized without data."
 
 
@@ -50,7 +53,6 @@ class TuneJob(Job):
     max_bytes: int | None = None
     bits: float | None = None
     report: Path | None = None
-    server: str | None = None
     batch: int | None = None
     prompt_tokens: int | None = None
     new_tokens: int | None = None
@@ -120,7 +122,7 @@ def _tune_pipeline(job: TuneJob, start: float) -> TunedPipeline:
         images=job.images,
     )
     return TunedPipeline(
-        saved=save_pipeline(pipeline, job.out, plan, float_sizes),
+        saved=completed(job, save_pipeline(pipeline, job.out, plan, float_sizes)),
         dtype=dtype_name(pipeline.transformer.dtype),
         amount=1,
         about=["Speed and size are the transformer's. Float runs the optimized step too."],
@@ -131,6 +133,9 @@ def _tune_pipeline(job: TuneJob, start: float) -> TunedPipeline:
 
 
 def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
+    for name in ("report", "batch", "prompt_tokens", "new_tokens"):
+        if job.saved_format == GGUF and getattr(job, name):
+            raise ThinbitError(f"`{name}`: is about thinbit's speed, and nothing is timed for llama.cpp. Leave it out.")
     if job.report:
         _check_report(job, job.report)
     text = read_text(job.text, job.dataset, job.fields)
@@ -138,27 +143,28 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     model, effort = opened.model, job.effort or Effort.normal
     float_bytes = model_bytes(model)
     open_sites(model, find_sites(model, job.skip))  # refuses a model that cannot be tuned before any text is generated
-    format = job.format or (COMPRESSED if job.server else OWN)
-    refusal = None
-    if job.server or format == COMPRESSED:
-        refusal = Servable(outline_of(model), job.skip).offer(served=bool(job.server))
+    for_gguf, servable = job.saved_format == GGUF, None
+    if for_gguf:
+        gguf.check_model(model, None)
+    elif job.server or job.saved_format == COMPRESSED:
+        servable = Servable(outline_of(model), job.skip)
     workload, metric = _workload(job, opened), _metric(job, opened)
 
     data = gather(opened, text, effort)
-    if workload and data.ids is not None:
+    if workload and data.ids is not None and not for_gguf:
         amount = workload.batch * workload.new_tokens
         with opened.running():
             decoding = Decoding(model, workload, data.ids)
     else:
         amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
     share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
-    plan, bits, findings = _search(job, model, data, decoding, metric, refusal, share, _time_left(job, start))
+    plan, bits, findings = _search(job, model, data, decoding, metric, servable, share, _time_left(job, start))
 
     loops = decoding.loops() if decoding else None
-    saved = save_text_model(opened, job, format, plan, float_bytes)
-    about = loops.describe() if loops else [f"Timed on {amount} texts."]
+    saved = completed(job, save_text_model(opened, job, plan, float_bytes))
+    about = loops.describe() if loops else [NOT_TIMED if for_gguf else f"Timed on {amount} texts."]
     about += [text.describe(data.tokens)] if text else []
-    about += [OWN_KERNELS, *saved.notes] if job.server else saved.notes
+    about += [OWN_KERNELS, *saved.notes] if job.server and not for_gguf else saved.notes
     failure = None
     if job.report and findings:
         default_text = "its own text" if opened.causal else "a sample"
@@ -188,11 +194,13 @@ def _search(
     data: Data,
     decoding: Decoding | None,
     metric: Metric | str | None,
-    refusal: Any,
+    servable: Servable | None,
     share: float,
     seconds: float | None,
 ) -> tuple[Plan, float | None, Findings | None]:
     """Quantizes the model within `share` of the budget. Also returns the bits a weight, and the report's data."""
+    for_gguf = job.saved_format == GGUF
+    refusal = servable.offer(served=bool(job.server)) if servable else gguf.refusal if for_gguf else None
     tuning = make_job(
         model,
         data.evaluation,
@@ -203,11 +211,15 @@ def _search(
         calibration=data.calibration,
         fold=job.fold,
         time_limit=seconds,
-        schemes=job.schemes,
+        schemes=job.schemes or (gguf.SCHEMES if for_gguf else None),
         skip=job.skip,
         refusal=refusal,
     )
     tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None)
+    if servable:
+        tuning = replace(tuning, siblings=servable.fused_groups([site for site in tuning.sites if not site.reason]))
+    if for_gguf:
+        tuning = replace(tuning, siblings=(), experts_alike=False, file_bytes=_gguf_bytes)
     budget = tuning.subject.metric.default_budget if job.budget is None and job.bits is None else job.budget
     reporting = job.report is not None
     analysis = analyze(tuning, estimate_errors=budget != math.inf or reporting, every_option=reporting)
@@ -221,6 +233,10 @@ def _search(
         plan = replace(plan, result=replace(plan.result, budget=budget))  # the whole budget, not its share
     setattr(model, ATTRIBUTE, plan)
     return plan, bits, findings
+
+
+def _gguf_bytes(site: Site, scheme: Scheme) -> int | None:
+    return None if gguf.refusal(site, scheme) else gguf.file_bytes(site, scheme)
 
 
 def _metric(job: TuneJob, opened: TextModel) -> Metric | str | None:

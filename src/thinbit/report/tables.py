@@ -61,15 +61,15 @@ def plan_summary(plan: Plan) -> list[str]:
 
 def float_beside_tuned(result: Result, dtype: str, amount: int, unit: str) -> list[str]:
     """`amount` is how many `unit`s one run of the workload handles."""
-    assert result.seconds and result.float_seconds
     budget = "budget lifted" if result.budget is None else f"budget {result.budget:g}"
-    float_speed, speed = amount / result.float_seconds, amount / result.seconds
     rows = [
         ("", f"float ({dtype})", "tuned", ""),
-        (f"speed, {unit}/s", f"{float_speed:,.1f}", f"{speed:,.1f}", f"{speed / float_speed:.2f}x"),
         ("size", size(result.float_bytes), size(result.bytes), f"{result.bytes / result.float_bytes:.2f}x"),
         (result.metric, "0", "not finite" if result.error is None else f"{result.error:.4f}", budget),
     ]
+    if result.seconds and result.float_seconds:
+        float_speed, speed = amount / result.float_seconds, amount / result.seconds
+        rows.insert(1, (f"speed, {unit}/s", f"{float_speed:,.1f}", f"{speed:,.1f}", f"{speed / float_speed:.2f}x"))
     return format_table(rows, right=(1, 2))
 
 

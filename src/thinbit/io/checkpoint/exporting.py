@@ -18,7 +18,8 @@ from thinbit.files import write_json
 from thinbit.formats.cutting import cut_rows
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import BLOCK, Scheme
-from thinbit.io.checkpoint.writers import COMPRESSED, CompressedWriter
+from thinbit.io.checkpoint.compressed_writer import CompressedWriter
+from thinbit.io.checkpoint.writers import COMPRESSED
 from thinbit.io.folder import PLAN
 from thinbit.io.hub import huggingface
 from thinbit.io.hub.source import key_of
@@ -41,8 +42,8 @@ class Export:
             )
         self.dtype = Counter(stored.values()).most_common(1)[0][0] if stored else model.dtype
         self.model, outline = model, outline_of(model, self.dtype)
-        self.floats = _float_tensors(model)
-        quantized = _quantized_layers(model)
+        self.floats = float_tensors(model)
+        quantized = quantized_layers(model)
         expected = outline.state_dict()
         self.weights, schemes = [], {}
         for site in find_sites(outline):
@@ -73,7 +74,7 @@ class Export:
         out.finish()
         write_json(folder / PLAN, Plan.of(self.model).to_dict())
         details = huggingface.write_config(self.model, folder, self.writer.quantization_config(), self.dtype)
-        return {"transformers": details, "aliases": {}, "layout": COMPRESSED}
+        return {"transformers": details, "aliases": {}, "layout": COMPRESSED, "served": self.writer.served}
 
 
 def outline_of(model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -81,7 +82,7 @@ def outline_of(model: Any, dtype: torch.dtype | None = None) -> Any:
     return from_config(type(model), copy.deepcopy(model.config), dtype=dtype or model.dtype)
 
 
-def _quantized_layers(model: Any) -> dict[str, tuple[Scheme, list[Read]]]:
+def quantized_layers(model: Any) -> dict[str, tuple[Scheme, list[Read]]]:
     """Fused ones are taken apart again."""
     found: dict[str, tuple[Scheme, list[Read]]] = {}
     fused = {module.gemm.layer for module in model.modules() if isinstance(module, Slice)}
@@ -104,7 +105,7 @@ def _rows(layer: Quantized, start: int, stop: int) -> Encoded:
     return cut_rows(layer.encoded(), start, stop)
 
 
-def _float_tensors(model: Any) -> dict[str, Tensor]:
+def float_tensors(model: Any) -> dict[str, Tensor]:
     fused = {module.gemm.layer for module in model.modules() if isinstance(module, Slice)}
     tensors = {}
     for path, module in model.named_modules(remove_duplicate=False):

@@ -1,6 +1,6 @@
 """Quantizing a checkpoint into another without ever holding the model: one weight is read, quantized and written."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,13 +15,13 @@ from thinbit.formats.schemes import Spec
 from thinbit.formats.stacked import Stacked, moved
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import writers
-from thinbit.io.checkpoint.api import replacing
+from thinbit.io.checkpoint.api import finish, replacing
+from thinbit.io.checkpoint.compressed_writer import CompressedWriter
 from thinbit.io.hub import huggingface
 from thinbit.io.hub.origin import Origin
 from thinbit.io.hub.source import Source, key_of
 from thinbit.io.shards import ShardWriter
 from thinbit.kernels.gemm import registry
-from thinbit.nn.fuse import sibling_sites
 from thinbit.nn.plan import Layer, Plan
 from thinbit.nn.quantize import Choice, choose, match, outcome
 from thinbit.nn.sites import Site, check_values, find_sites, model_bytes
@@ -47,28 +47,30 @@ def quantize(
     device: torch.device,
     *,
     stored_dtypes: bool,
+    floats: Mapping[str, str] = {},
 ) -> Streamed:
     """`name` is what the user calls the source. The result is what `thinbit.quantize` and `save` would give.
 
-    `stored_dtypes` says that the model has the source's dtype, which the user did not choose.
+    `stored_dtypes` says that the model has the source's dtype, which the user did not choose. `floats` has the layers
+    that an export leaves alone, with the reasons.
     """
     origin = Origin(name)
     model, sites = source.model, find_sites(source.model, skip)
     for site in sites:
-        if format == writers.COMPRESSED and site.reason is None and writers.is_tied(site):
-            site.reason = writers.TIED
+        site.reason = site.reason or floats.get(site.name)
     if format == writers.COMPRESSED and _has_untied_head(model):
         model.config.tie_word_embeddings = False  # servers go by the config, not by the files
     wanted = match(scheme, sites)
     choices = choose(wanted, values=False)[0]
     rows = {site: _row(site, choice, device) for site, choice in choices.items()}
     writer: writers.Writer = writers.OwnWriter({s: (c[0], _chosen(s, c, device)) for s, c in choices.items()})
+    joined, layout = set[str](), {}
     if format == writers.COMPRESSED:
-        writer = writers.CompressedWriter(model, {site.name: chosen for site, (chosen, _) in choices.items()})
+        writer = CompressedWriter(model, {site.name: chosen for site, (chosen, _) in choices.items()})
+        joined, layout = {site.name for site in writer.servable.siblings}, {"layout": format, "served": writer.served}
     layers = tuple(rows.get(site) or outcome(site, wanted.get(site)) for site in sites)
     uncalibrated = [UNCALIBRATED] if choices and isinstance(scheme, Plan) and scheme.calibrated else []
 
-    joined = {site for group in sibling_sites(model, sites) for site in group if format == writers.COMPRESSED}
     done = {id(source.state[key_of(each)]) for site in choices for each in site.weights}
     tied = getattr(model, "all_tied_weights_keys", {})
     as_stored, unused = stored_dtypes and format == writers.COMPRESSED, origin.unused_tensors(model)
@@ -79,7 +81,9 @@ def quantize(
                 done.add(id(source.state[key]))
                 writer.add_floats(shards, {key: source.floats(key, as_stored=as_stored)})
         for site, (chosen, _) in choices.items():
-            encode = partial(_encode, source, site.label, spec=chosen.weights, device=device, sharing=site in joined)
+            encode = partial(
+                _encode, source, site.label, spec=chosen.weights, device=device, sharing=site.name in joined
+            )
             writer.add(shards, site, list(map(encode, site.weights)))
             advance(site.size)
         writer.add_unused(shards, unused)
@@ -89,7 +93,7 @@ def quantize(
         write_json(new / folders.PLAN, plan.to_dict())
         details = huggingface.write_config(model, new, writer.quantization_config())
         fields |= {"transformers": details, "aliases": {}}
-        folders.write_manifest(new, fields if format == writers.OWN else fields | {"layout": format})
+        finish(new, plan, fields | layout)
     before = model_bytes(model)
     after = before + sum((row.bytes or 0) - site.nbytes for site, row in rows.items())
     lacks_tokenizer = model.main_input_name == "input_ids" and not huggingface.has_tokenizer(out)

@@ -19,9 +19,8 @@ from gguf import (
 )
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, explained
-from thinbit.io.checkpoint.exporting import _float_tensors, _quantized_layers
-from thinbit.io.checkpoint.writers import _some
+from thinbit.errors import ThinbitError, explained, some
+from thinbit.io.checkpoint.exporting import float_tensors, quantized_layers
 from thinbit.io.gguf import blocks
 from thinbit.io.gguf.architectures import Description, Metadata
 from thinbit.io.gguf.tensors import Entry, QuantizedWeight, Source, entries_of, name_of
@@ -96,7 +95,7 @@ class GgufExport:
             if isinstance(tensor, Tensor) and (type(tensor) is not Tensor or tensor.is_meta or tensor.shape != shape):
                 raise ThinbitError(f"{key}: is offloaded, sharded, or of another shape than the config says.")
         if left := sorted({".".join(key.split(".")[:2]) for key in sources.keys() - named.values()}):
-            self.notes.append(f"The file holds only the language model. Left out: {_some(left)}.")
+            self.notes.append(f"The file holds only the language model. Left out: {some(left)}.")
         matched = {entry: sources[key] for entry, key in named.items()}
         if _is_same(matched[embedding], matched[head]):
             del matched[head]
@@ -112,16 +111,16 @@ class GgufExport:
             if fault:
                 faults[f"{weight.scheme}: {fault}"][weight.layer] = None
         if faults:
-            listing = "; ".join(f"{_some(list(layers))} ({fault})" for fault, layers in faults.items())
+            listing = "; ".join(f"{some(list(layers))} ({fault})" for fault, layers in faults.items())
             raise ThinbitError(f"GGUF cannot hold {listing}. Give those layers another scheme, or skip them.")
         schemes = sorted({weight.scheme for weight in quantized}, key=str)
         if dynamic := [str(scheme) for scheme in schemes if scheme.dynamic]:
             self.notes.append(
-                f"Only the weights of {_some(dynamic)} are written. llama.cpp quantizes activations itself."
+                f"Only the weights of {some(dynamic)} are written. llama.cpp quantizes activations itself."
             )
         if coarse := [str(s) for s in schemes if s.weights.group != blocks.BLOCK or s.weights.sparse]:
             self.notes.append(
-                f"GGUF is dense and has a scale for every 32 weights, so {_some(coarse)} is no smaller than with g32, "
+                f"GGUF is dense and has a scale for every 32 weights, so {some(coarse)} is no smaller than with g32, "
                 "which is more accurate."
             )
 
@@ -157,9 +156,9 @@ def _vocabulary(model: Any, tokenizer: Any, description: Description) -> Vocabul
 
 def _sources(model: Any) -> dict[str, Source]:
     """By the keys of the float model's `state_dict`."""
-    sources: dict[str, Source] = dict(_float_tensors(model))
+    sources: dict[str, Source] = dict(float_tensors(model))
     sites = {site.name: site for site in find_sites(model)}
-    for layer, (scheme, reads) in _quantized_layers(model).items():
+    for layer, (scheme, reads) in quantized_layers(model).items():
         site = sites.get(layer)  # None for a part of a fused layer
         attributes = [each.attribute for each in site.weights] if site else ["weight"]
         for attribute, read in zip(attributes, reads, strict=True):

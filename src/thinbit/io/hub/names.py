@@ -4,13 +4,15 @@ Files keep the names that a model was first published under, and most hold a ten
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from thinbit.errors import ThinbitError
 
 EXPERT = re.compile(r"(?<=\.)\d+(?=\.[^.]+\.weight$)")
+SPLIT_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
+MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 COMPUTED = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.attn\.(masked_)?bias$")
 """Buffers that older versions of transformers stored."""
 
@@ -45,7 +47,10 @@ def place(model: Any, keys: Iterable[str], *, strict: bool = True) -> tuple[dict
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if key in state and name not in state:
             name, pattern = key, None
-        if name not in state:
+        if name not in state and (split := _split_expert(model, name, state)):
+            name, parts, part, index = split
+            by_pattern.setdefault(name, {each: {} for each in parts})[part][index] = key
+        elif name not in state:
             spare.append(key)
         elif pattern is None:
             placed[name] = Pieces([[key]], stacked=False)
@@ -70,6 +75,20 @@ def is_mtp(key: str, config: Any) -> bool:
     return bool(
         re.search(r"\bmtp[._]", key) or (layer and extra and 0 <= int(layer[1]) - text.num_hidden_layers < extra)
     )
+
+
+def _split_expert(model: Any, name: str, state: Container[str]) -> tuple[str, list[str], str, int] | None:
+    """For one expert's tensor in a model whose files usually hold all experts in one.
+
+    Returns the name of that stack, its parts, this tensor's part, and the expert's number.
+    """
+    if (found := SPLIT_EXPERT.fullmatch(name)) is None:
+        return None
+    module, part = found[1], MIXTRAL_NAMES.get(found[3], found[3])
+    stack, parts = ("down_proj", [part]) if part == "down_proj" else ("gate_up_proj", ["gate_proj", "up_proj"])
+    if f"{module}.{stack}" not in state or getattr(model.get_submodule(module), "is_transposed", True):
+        return None
+    return f"{module}.{stack}", parts, part, int(found[2])
 
 
 def _by_expert(name: str, found: dict[str, dict[int, str]], count: int) -> list[list[str]]:
