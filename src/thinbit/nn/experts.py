@@ -55,7 +55,8 @@ def layout_of(module: nn.Module) -> Layout:
 
 def _own_layout(module: nn.Module) -> Layout | None:
     kind = type(module)
-    kind = kind.__bases__[-1] if kind.__module__ == __name__ else kind
+    while kind.__module__.startswith("thinbit."):  # what `extend` made has the module's own class last
+        kind = kind.__bases__[-1]
     if not kind.__module__.startswith("transformers.") or has_experts_interface(module):
         return None
     return LAYOUTS.get(kind.__name__)
@@ -77,7 +78,7 @@ class QuantStack(Quantized):
     """The LoRA adapters of this forward, each as B [experts, out, rank] and A [experts, rank, in]."""
 
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        y = grouped.gemm(x, ids, self.stored_parts(), self.key)
+        y = grouped.gemm(self.arranged(x, ids), ids, self.stored_parts(), self.key)
         for b, a in self.updates if len(x) else ():
             # Every expert's A runs on every row, and a mask keeps the row's own. That needs no sort and no sync.
             low = torch.einsum("ti,eri->ter", x.to(a.dtype), a).repeat_interleave(len(ids) // len(x), 0)

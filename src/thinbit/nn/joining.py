@@ -7,6 +7,7 @@ from typing import Any
 from thinbit.formats.schemes import BLOCK
 from thinbit.kernels.gemm.kernel import CANONICAL
 from thinbit.nn.layers import Quantized
+from thinbit.nn.reordered import Reordered
 
 
 class Join(enum.Enum):
@@ -26,6 +27,7 @@ class Obstacle(enum.StrEnum):
     TRAINABILITY = "only some of them are trained"
     BIASES = "only some of them have a bias"
     SCALES = "each has a scale of its own that covers several rows: fuse before quantizing"
+    ORDER = "their columns are reordered"
     LAYOUT = "their kernel's layout does not store rows one after another"
 
 
@@ -33,6 +35,8 @@ def obstacle(layers: Sequence[Any], join: Join) -> Obstacle | None:
     """torch.compile can trace this for float layers. Whether a layer may be bypassed at all is `stock`'s question."""
     if len(layers) == 1:
         return None
+    if any(isinstance(layer, Reordered) for layer in layers):
+        return Obstacle.ORDER
     headers = [layer.header for layer in layers if isinstance(layer, Quantized)]
     if headers and (len(headers) < len(layers) or _differ([header.scheme for header in headers])):
         return Obstacle.SCHEMES

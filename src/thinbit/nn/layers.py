@@ -120,6 +120,13 @@ class Quantized(CustomState, CustomMove):
 
     def encoded(self) -> Encoded:
         """The weight in the canonical layout."""
+        return self._canonical()
+
+    def arranged(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
+        """The input, in the order of the stored columns. For experts, `ids` has each row's."""
+        return x
+
+    def _canonical(self) -> Encoded:
         return self.header.unpack([part.data for part in self.stored_parts()])
 
     def laid_out(self, weight: Encoded) -> Stored:
@@ -134,7 +141,7 @@ class Quantized(CustomState, CustomMove):
             return
         super().__setattr__(name, value)
         if name == offload.BEFORE_HOOK and not self._owner and not self.stored_parts()[0].is_meta:
-            self._tied_parts = moved(self.encoded(), torch.device("cpu")).parts
+            self._tied_parts = moved(self._canonical(), torch.device("cpu")).parts
         elif name == offload.HOOK:
             for hook in offload.aligning_hooks(value):
                 self._serve(hook)
@@ -165,7 +172,7 @@ class Quantized(CustomState, CustomMove):
         header = self.header
         if self.stored_parts()[0].is_meta:
             refuse_write()
-        parts = header.pack(requantize(self.encoded(), values.to(self._like.device)))
+        parts = header.pack(requantize(self._canonical(), values.to(self._like.device)))
         with torch.no_grad():
             for parameter, part in zip(self.stored_parts(), parts, strict=True):
                 parameter.copy_(part)
@@ -191,7 +198,7 @@ class Quantized(CustomState, CustomMove):
         elif self.stored_parts()[0].is_meta:
             return
         else:
-            weight = self.encoded()
+            weight = self._canonical()
         if header != old:  # a layer that is tied to this one has its own hook, and its own turn
             parts = [nn.Parameter(part, requires_grad=False) for part in header.pack(weight)]
             self._shared, self._owner = Shared(header.key, self._shared.names), True
@@ -211,7 +218,7 @@ class Quantized(CustomState, CustomMove):
         if registry.layout_of(route).name == header.layout:
             self._shared.key = replace(header, route=route).key
         else:
-            header, parts = _lay_out(self.encoded(), header.scheme, target.dtype, target.device, route)
+            header, parts = _lay_out(self._canonical(), header.scheme, target.dtype, target.device, route)
             for parameter, part in zip(self.stored_parts(), parts, strict=True):
                 parameter.data = part
             self._shared.key = header.key
@@ -231,7 +238,7 @@ class Quantized(CustomState, CustomMove):
             del state[prefix + name]
         if self._owner:
             # An offloaded layer has no values, without which a layout cannot be undone.
-            weight = self._on_meta() if self.stored_parts()[0].is_meta else self.encoded()
+            weight = self._on_meta() if self.stored_parts()[0].is_meta else self._canonical()
             state.update({prefix + name: part for name, part in weight.parts.items()})
 
     def read_state(self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]) -> set[str]:
@@ -273,7 +280,7 @@ class QuantLinear(Quantized, nn.Linear):  # type: ignore[override]
         if input.is_nested:  # nn.TransformerEncoder nests padded batches
             rows = [self.forward(sequence) for sequence in input.unbind()]
             return torch.nested.as_nested_tensor(rows, layout=input.layout)
-        return ops.linear(input, self.stored_parts(), self.bias, self._shared.key)
+        return ops.linear(self.arranged(input), self.stored_parts(), self.bias, self._shared.key)
 
 
 def for_one_row(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:

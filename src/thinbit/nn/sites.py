@@ -316,7 +316,7 @@ def _match(skip: Iterable[str] | str, named: dict[str, nn.Module]) -> set[str]:
             raise ThinbitError(f"skip: '{pattern}' matches no layer.{hint} Give a whole dotted name or a glob.")
         roots.update(found)
         for name in found:
-            if type(named[name]) is QuantStack:
+            if isinstance(named[name], QuantStack) and not is_experts(named[name]):
                 roots.add(name.rpartition(".")[0])
             if isinstance(module := named[name], Slice):  # its weight is part of the fused layer beside it
                 roots.add(f"{name.rpartition('.')[0]}.{module.gemm.name}".lstrip("."))

@@ -17,6 +17,7 @@ from thinbit.nn.convert import Transaction
 from thinbit.nn.fuse import fusing
 from thinbit.nn.layers import Stored
 from thinbit.nn.record import Record, is_record, read_record
+from thinbit.nn.reordered import ORDER, check_order, reorder
 from thinbit.nn.sites import Reason, Site, find_sites
 from thinbit.nn.slices import is_marker
 
@@ -80,6 +81,9 @@ def restore(model: nn.Module, tensors: dict[str, Tensor], *, keep_dtypes: bool =
                 stored = [Stored.of(weight, record.scheme, dtype, record.route) for record, weight in found]
                 del like
                 transaction.install(site, stored, dtype)
+                for each in site.weights:
+                    if each.quantized and (order := tensors.get(_prefix(each.name) + ORDER)) is not None:
+                        reorder(each.quantized, order)
             if on_meta:
                 model.load_state_dict(_as_parameters(model, tensors), strict=False, assign=True)
                 return
@@ -115,6 +119,9 @@ def _match(
         for each, (_, weight) in zip(site.weights, found, strict=True):
             for key in (_prefix(name) + part for name in each.names for part in ("weight", *weight.parts)):
                 tensors.pop(key, None)
+            if (key := _prefix(each.name) + ORDER) in tensors and len(site.modules) == 1 and not site.is_table:
+                check_order(key, tensors[key], each.shape)
+                expected[key] = tensors[key]
     _share_tied(expected, tensors)
     _check(expected, tensors)
     return weights, expected

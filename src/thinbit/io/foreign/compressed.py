@@ -17,12 +17,12 @@ from thinbit.arithmetic import cdiv
 from thinbit.errors import ThinbitError
 from thinbit.formats import scales as scale_formats
 from thinbit.formats.cutting import densify
-from thinbit.formats.encoded import Encoded, part_types
+from thinbit.formats.encoded import Encoded, scales_by_row
+from thinbit.formats.encoding import FLOAT_DTYPES, quantize, unfit
 from thinbit.formats.packing import pack, pad_to, unpack
-from thinbit.formats.scales import E8M0_NAN
 from thinbit.formats.schemes import BLOCK, FLOAT, Scheme, Spec, for_activations, parse
-from thinbit.io.foreign import packed
-from thinbit.io.foreign.packed import FLOATS, Layer, Packed, Shape, fields, lacking, setting
+from thinbit.io.foreign import differences, packed
+from thinbit.io.foreign.packed import FLOATS, SCALE_TYPES, Found, Layer, Shape, fields, lacking, setting
 from thinbit.io.shards import Shards
 from thinbit.nn.sites import Site
 
@@ -37,7 +37,6 @@ BLOCK_FORMATS = {
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
 }
-SCALE_TYPES = {"e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
 SUFFIXES = (
     "weight",
     *(f"weight_{name}" for name in ("packed", "shape", "scale", "zero_point", "global_scale", "g_idx")),
@@ -102,16 +101,17 @@ def tensors_of(scheme: Scheme, weight: Encoded, dtype: torch.dtype) -> dict[str,
     return result | {"weight": codes.view(torch.int8 if name == "int8" else torch.float8_e4m3fn)}
 
 
-def find(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
-    setting(config, METHOD, "quantization_status", "compressed")
-    for name in ("kv_cache_scheme", "transform_config", "sparsity_config"):
+def find(config: Mapping[str, Any], shards: Shards) -> Found:
+    """The status `frozen` says only that the scales are final. Each layer's tensors show whether it is compressed."""
+    setting(config, METHOD, "quantization_status", "compressed", "frozen", "decompressed")
+    for name in ("transform_config", "sparsity_config"):
         value = config.get(name)
         if value and not (name == "sparsity_config" and value.get("format") == "dense"):
             lacking(METHOD, f"its {name}")
     groups = list(config["config_groups"].values())
-    for group in groups:
-        _activations(group)
-    return packed.find(shards, SUFFIXES, partial(_read, groups))
+    notes = [note for group in groups for note in _activations(group)[1]]
+    weights = packed.find(shards, SUFFIXES, partial(_read, groups))
+    return Found(weights, notes + differences.cache_notes(config), has_static_scales=True)
 
 
 def _format_of(scheme: Scheme) -> str:
@@ -151,18 +151,22 @@ def _name_of(arguments: Mapping[str, Any], side: str) -> str:
     return name
 
 
-def _activations(group: Mapping[str, Any]) -> Spec:
-    if group.get("output_activations"):
-        lacking(METHOD, "its output_activations")
+def _activations(group: Mapping[str, Any]) -> tuple[Spec, list[str]]:
+    """The nearest that thinbit has, and notes on how they differ."""
+    notes = [differences.IN_FLOAT.format("output")] if group.get("output_activations") else []
     if not (arguments := group.get("input_activations")):
-        return FLOAT
-    if arguments.get("dynamic") is not True:
-        lacking(METHOD, "static scales for input_activations")
-    name = _name_of(arguments, "activations")
+        return FLOAT, notes
+    name = _name_of({**arguments, "symmetric": True}, "activations")
+    if name in ("int4", "nvfp4"):
+        return FLOAT, [*notes, differences.IN_FLOAT.format(name.upper())]
+    if not arguments.get("symmetric", True):
+        notes.append(differences.SYMMETRIC)
+    if not arguments.get("dynamic"):
+        return parse(name).weights, [*notes, differences.DYNAMIC]
     cover = {"token": "row", "tensor": "tensor"}.get(arguments["strategy"], f"g{arguments.get('group_size')}")
-    if name == "int4" or cover not in parse(name).weights.format.covers:
+    if cover not in parse(name).weights.format.covers:
         lacking(METHOD, f"{name} activations with the strategy {arguments['strategy']!r} and this group size")
-    return parse(f"{name}:{cover}").weights
+    return parse(f"{name}:{cover}").weights, notes
 
 
 def _group_for(groups: list[dict[str, Any]], layer: Layer, site: Site) -> dict[str, Any]:
@@ -185,25 +189,33 @@ def _read(groups: list[dict[str, Any]], layer: Layer, site: Site, shape: Shape) 
     name = _name_of(group["weights"], "weights")
     if layer.has("weight_shape") and layer.get("weight_shape", (torch.int64, torch.int32), (2,)).tolist() != [*shape]:
         raise ThinbitError(f"{layer.prefix}weight_shape: is not the config's {shape}. Check that they belong together.")
-    packed.check_order(layer, "weight_g_idx", shape[1], max(group["weights"].get("group_size") or 0, 0) or shape[1])
     read = partial(_read_blocks, name) if name in BLOCK_FORMATS else partial(_read_plain, name, group["weights"])
     weight = read(layer, shape)
-    return Scheme(weight.spec, _activations(group)), weight
+    return Scheme(weight.spec, _activations(group)[0]), weight
+
+
+def _is_float(layer: Layer) -> bool:
+    """Whether it was saved without compression, as float weights beside their final scales."""
+    return layer.has("weight") and layer.entry("weight").dtype in FLOAT_DTYPES
+
+
+def _float_weight(layer: Layer, shape: Shape) -> Tensor:
+    weight = layer.get("weight", FLOAT_DTYPES, shape)
+    if fault := unfit(weight):
+        raise ThinbitError(f"{layer.name}: its weight {fault}. Repair the checkpoint.")
+    return weight
 
 
 def _read_blocks(name: str, layer: Layer, shape: Shape) -> Encoded:
+    if packed.column_order(layer, shape[1]) is not None:
+        lacking(layer.name, f"{name} with reordered columns")
     spec = parse(name).weights
-    types = part_types(spec, shape)
-    stored = ("weight", torch.float8_e4m3fn) if name == "mxfp8" else ("weight_packed", torch.uint8)
-    codes = layer.get(stored[0], stored[1:], types["codes"][0]).view(torch.uint8)
-    scales = layer.get("weight_scale", (SCALE_TYPES[spec.format.scale or ""],), types["scales"][0]).view(torch.uint8)
-    if (scales >= (127 if name == "nvfp4" else E8M0_NAN)).any() or (name == "mxfp8" and (codes & 127 == 127).any()):
-        raise ThinbitError(f"{layer.name}: holds NaN, or negative scales. Repair the checkpoint.")
-    parts = {"codes": codes, "scales": scales}
-    if name == "nvfp4":
-        divisor = layer.get("weight_global_scale", FLOATS, (1,), ()).float()
-        parts["tensor_scale"] = packed.checked_scales(layer.name, 1 / divisor).view(torch.int32)
-    return Encoded(spec, shape, parts)
+    tensor_scale = 1 / layer.get("weight_global_scale", FLOATS, (1,), ()).float() if name == "nvfp4" else None
+    if _is_float(layer):
+        return quantize(
+            _float_weight(layer, shape), spec, lambda _: packed.block_scales(spec, layer, shape, tensor_scale)
+        )
+    return packed.in_blocks(name, layer, shape, "weight" if name == "mxfp8" else "weight_packed", tensor_scale)
 
 
 def _read_plain(name: str, arguments: Mapping[str, Any], layer: Layer, shape: Shape) -> Encoded:
@@ -217,28 +229,45 @@ def _read_plain(name: str, arguments: Mapping[str, Any], layer: Layer, shape: Sh
         cover, sizes = "block", [(cdiv(rows, BLOCK), cdiv(columns, BLOCK))]
     else:
         cover, sizes = ("row", [(rows, 1), (rows,)]) if strategy == "channel" else ("tensor", [(1, 1), (1,), ()])
-    scale = packed.repeated(layer.get("weight_scale", FLOATS, *sizes), cover, repeats, columns)
-    if name == "fp8":
-        return packed.eight_bit(layer.name, name, cover, layer.get("weight", (torch.float8_e4m3fn,), shape), scale)
-
-    def unsigned(suffix: str, *sizes: Shape) -> Tensor:
-        return layer.get(suffix, (torch.int8,), *sizes).view(torch.uint8) + (1 << bits - 1)
-
-    if in_words := not layer.has("weight"):
-        codes = fields(layer.get("weight_packed", (torch.int32,), (rows, cdiv(columns * bits, 32))), bits, columns)
-    else:
-        codes = unsigned("weight", shape)
-    if name == "int8":
-        return packed.eight_bit(layer.name, name, cover, codes ^ 128, scale)
-    if cover in ("tensor", "block"):
+    if name == "int4" and cover in ("tensor", "block"):
         lacking(layer.name, f"int4 weights with the strategy {strategy!r}")
-    zero = None
+    scale = packed.repeated(layer.get("weight_scale", FLOATS, *sizes), cover, repeats, columns)
+    half, zero = 1 << bits - 1, None
     if not arguments.get("symmetric", True):
-        if in_words:
+        if layer.entry("weight_zero_point").dtype == torch.int32:
             zero = fields(layer.get("weight_zero_point", (torch.int32,), (cdiv(rows, 8), sizes[0][1])).t(), 4, rows).t()
         else:
-            zero = unsigned("weight_zero_point", *sizes)
+            zero = layer.get("weight_zero_point", (torch.int8,), *sizes).view(torch.uint8) + half
         zero = packed.repeated(zero, cover, repeats, columns)
+
+    # Integer codes become unsigned here, as packed ones are.
+    in_order = partial(packed.sorted_columns, layer, group=arguments["group_size"] if strategy == "group" else columns)
+    if _is_float(layer):
+        codes = _rounded(parse(f"{name}:{cover}").weights, in_order(_float_weight(layer, shape)), scale, zero)
+    elif name == "fp8":
+        codes = in_order(layer.get("weight", (torch.float8_e4m3fn,), shape).view(torch.uint8))
+    elif layer.has("weight"):
+        codes = in_order(layer.get("weight", (torch.int8,), shape).view(torch.uint8) + half)
+    else:
+        words = layer.get("weight_packed", (torch.int32,), (rows, cdiv(columns * bits, 32)))
+        codes = in_order(fields(words, bits, columns))
+    if name != "int4":
+        return packed.eight_bit(layer.name, name, cover, codes ^ 128 if name == "int8" else codes, scale)
     if (codes > 15).any() or (zero is not None and (zero > 15).any()):
         raise ThinbitError(f"{layer.name}: holds values outside 4 bits. Check that the config is its own.")
     return packed.int4(layer.name, cover, codes, scale, zero)
+
+
+def _rounded(spec: Spec, weight: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """The codes that compressing would store. That divides in the weight's own dtype, which decides some of them."""
+    rows, columns = weight.shape
+
+    def spread(values: Tensor) -> Tensor:
+        return scales_by_row(values, spec, rows).repeat_interleave(spec.group or columns, 1)[:, :columns]
+
+    scaled, half = (weight / spread(scale)).nan_to_num(), 1 << spec.element.bits - 1
+    if spec.format.name == "fp8":
+        return scaled.clamp(-spec.element.largest, spec.element.largest).to(torch.float8_e4m3fn).view(torch.uint8)
+    if zero is not None:
+        scaled += spread(zero).to(scaled.dtype) - half
+    return (scaled.clamp(-half, half - 1).round().short() + half).to(torch.uint8)

@@ -1,6 +1,7 @@
-"""The two formats of transformers itself: FP8 in blocks, as DeepSeek's and Qwen's, and gpt-oss's MXFP4 experts."""
+"""The two formats of transformers itself: FP8, as DeepSeek's, Qwen's and Mistral's, and gpt-oss's MXFP4 experts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,36 +10,36 @@ from thinbit.arithmetic import cdiv
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.scales import E8M0_NAN
-from thinbit.formats.schemes import BLOCK, Scheme, parse
+from thinbit.formats.schemes import Scheme, parse
 from thinbit.formats.stacked import weight_of
-from thinbit.io.foreign import packed
-from thinbit.io.foreign.packed import FLOATS, Layer, Packed, Shape, setting
+from thinbit.io.foreign import differences, packed
+from thinbit.io.foreign.packed import Found, Layer, Packed, Shape, setting
 from thinbit.io.shards import Shards
 from thinbit.nn.sites import Site
 
-BLOCKS, MXFP4 = parse("fp8:block+fp8:block"), parse("mxfp4")
+MXFP4 = parse("mxfp4")
+FP8_SCALES = ("weight_scale_inv", "weight_scale")
+"""Despite its name, the first multiplies too."""
 
 
-def find_fp8(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
-    setting(config, "FP8", "activation_scheme", "dynamic")
+def find_fp8(config: Mapping[str, Any], shards: Shards) -> Found:
+    static = setting(config, "FP8", "activation_scheme", "dynamic", "static") == "static"
+    rounded = setting(config, "FP8", "scale_fmt", "float", "ue8m0") == "ue8m0"
     setting(config, "FP8", "fmt", "e4m3")
-    setting(config, "FP8", "scale_fmt", "float")
     setting(config, "FP8", "expert_dtype", "fp8")
-    if config.get("weight_block_size") != [BLOCK, BLOCK]:
-        packed.lacking("FP8", f"weight_block_size = {config.get('weight_block_size')!r}")
-    return packed.find(shards, ("weight", "weight_scale_inv"), _read_fp8)
+    notes = [note for note, applies in ((differences.DYNAMIC, static), (differences.POWERS_OF_TWO, rounded)) if applies]
+    weights = packed.find(shards, ("weight", *FP8_SCALES), partial(_read_fp8, config.get("weight_block_size")))
+    return Found(weights, notes + differences.cache_notes(config), has_static_scales=True)
 
 
-def find_mxfp4(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
+def find_mxfp4(config: Mapping[str, Any], shards: Shards) -> Found:
     names = {key.rpartition("_")[0]: None for key in shards if key.endswith(("_proj_blocks", "_proj_scales"))}
-    return {n: Packed(Layer(shards, f"{n}_"), [f"{n}_blocks", f"{n}_scales"], _read_mxfp4) for n in names}
+    return Found({n: Packed(Layer(shards, f"{n}_"), [f"{n}_blocks", f"{n}_scales"], _read_mxfp4) for n in names})
 
 
-def _read_fp8(layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
-    """Despite its name, the scale multiplies."""
-    codes = layer.get("weight", (torch.float8_e4m3fn,), shape)
-    scale = layer.get("weight_scale_inv", FLOATS, tuple(cdiv(size, BLOCK) for size in shape))
-    return BLOCKS, packed.eight_bit(layer.name, "fp8", "block", codes, scale)
+def _read_fp8(block: Sequence[int] | None, layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
+    weight = packed.fp8(layer, shape, next(filter(layer.has, FP8_SCALES)), block)
+    return Scheme(weight.spec, weight.spec if block else parse("fp8").weights), weight
 
 
 def _read_mxfp4(layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:

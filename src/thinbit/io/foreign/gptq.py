@@ -16,7 +16,7 @@ from thinbit.arithmetic import cdiv
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme
 from thinbit.io.foreign import packed
-from thinbit.io.foreign.packed import FLOATS, Layer, Packed, Shape, fields, lacking, setting
+from thinbit.io.foreign.packed import FLOATS, Found, Layer, Shape, fields, lacking, setting
 from thinbit.io.shards import Shards
 from thinbit.nn.sites import Site
 
@@ -24,30 +24,41 @@ WORDS = (torch.int32,)
 ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-def find_gptq(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
+def find_gptq(config: Mapping[str, Any], shards: Shards) -> Found:
     versions = [setting(config, "GPTQ", name, None, "gptq", "gptq_v2") for name in ("checkpoint_format", "format")]
     setting(config, "GPTQ", "is_marlin_format", False)
     setting(config, "GPTQ", "pack_dtype", "int32")
-    setting(config, "GPTQ", "dynamic", None, {})
     setting(config, "GPTQ", "adapter", None, {})
-    bits = setting(config, "GPTQ", "bits", 4, 8)
-    reader = partial(_read_gptq, 8 if bits == 8 else 4, config.get("group_size", 128), "gptq_v2" not in versions)
-    return packed.find(shards, ("qweight", "qzeros", "scales", "g_idx"), reader)
+    setting(config, "GPTQ", "bits", 4, 8)
+    reader = partial(_read_gptq, config, "gptq_v2" not in versions)
+    return Found(packed.find(shards, ("qweight", "qzeros", "scales", "g_idx"), reader))
 
 
-def find_awq(config: Mapping[str, Any], shards: Shards) -> dict[str, Packed]:
+def find_awq(config: Mapping[str, Any], shards: Shards) -> Found:
     setting(config, "AWQ", "bits", 4)
     for name in ("version", "format"):
         setting(config, "AWQ", name, "gemm", "GEMM")
-    return packed.find(shards, ("qweight", "qzeros", "scales"), partial(_read_awq, config.get("group_size", 128)))
+    return Found(packed.find(shards, ("qweight", "qzeros", "scales"), partial(_read_awq, config)))
 
 
-def _read_gptq(bits: int, group: Any, first: bool, layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
+def _group_size(config: Mapping[str, Any], layer: Layer, columns: int) -> Any:
+    """`dynamic` gives some layers other settings, or none. Writers match names differently, so shapes decide."""
+    group, groups = config.get("group_size", 128), layer.entry("scales").shape[0]
+    if not config.get("dynamic") or groups == (1 if group == -1 else cdiv(columns, group)):
+        return group
+    return columns // groups if columns % groups == 0 else 1 << (cdiv(columns, groups) - 1).bit_length()
+
+
+def _read_gptq(config: Mapping[str, Any], first: bool, layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
+    bits = layer.entry("qweight").shape[0] * 32 // shape[1] if config.get("dynamic") else config.get("bits") or 4
+    if bits not in ONES:
+        lacking(layer.name, f"bits = {bits}")
+    group = _group_size(config, layer, shape[1])
     (rows, columns), (cover, repeats) = shape, packed.cover_of(layer.name, group, shape[1])
     group = columns if group == -1 else group
     groups = cdiv(columns, group)
-    packed.check_order(layer, "g_idx", columns, group)
     codes = fields(layer.get("qweight", WORDS, (cdiv(columns * bits, 32), rows)).t(), bits, columns)
+    codes = packed.sorted_columns(layer, codes, group)
     words = layer.get("qzeros", WORDS, (groups, cdiv(rows * bits, 32)))
     zero = fields(words + ONES[bits] * first, bits, rows).t()
     scale = layer.get("scales", FLOATS, (groups, rows)).t()
@@ -61,7 +72,8 @@ def _read_gptq(bits: int, group: Any, first: bool, layer: Layer, _: Site, shape:
     return Scheme(weight.spec), weight
 
 
-def _read_awq(group: Any, layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
+def _read_awq(config: Mapping[str, Any], layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:
+    group = _group_size(config, layer, shape[1])
     (rows, columns), (cover, repeats) = shape, packed.cover_of(layer.name, group, shape[1])
     groups = 1 if group == -1 else cdiv(columns, group)
 

@@ -1,7 +1,8 @@
 """What the readers share: one layer's tensors in a file, and an `Encoded` of the same values."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -11,15 +12,19 @@ from thinbit.arithmetic import cdiv
 from thinbit.errors import ThinbitError
 from thinbit.formats import scales as scale_formats
 from thinbit.formats.elements import UINT4
-from thinbit.formats.encoded import Encoded
+from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.encoding import FLOAT_DTYPES
 from thinbit.formats.packing import pack, unpack
+from thinbit.formats.scales import E8M0_NAN
 from thinbit.formats.schemes import BLOCK, Scheme, Spec, parse
 from thinbit.io.shards import Shards
 from thinbit.nn.sites import Site
 
 Shape = tuple[int, ...]
 FLOATS = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
+SCALE_TYPES = {"e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
+GROUP_INDICES = ("g_idx", "weight_g_idx")
+"""The group of each column, in GPTQ and in compressed-tensors."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,15 @@ class Layer:
     def has(self, suffix: str) -> bool:
         return self.prefix + suffix in self.shards
 
+    def entry(self, suffix: str) -> Any:
+        """Its `shape` and `dtype`, without reading it."""
+        if not self.has(suffix):
+            raise ThinbitError(f"{self.prefix}{suffix}: this tensor is missing. Copy the checkpoint again.")
+        return self.shards.entries[self.prefix + suffix]
+
     def get(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: Shape) -> Tensor:
         """Checked before it is read. It comes in the first of the `shapes`."""
-        key = self.prefix + suffix
-        if (entry := self.shards.entries.get(key)) is None:
-            raise ThinbitError(f"{key}: this tensor is missing. Copy the checkpoint again.")
+        key, entry = self.prefix + suffix, self.entry(suffix)
         if entry.dtype not in dtypes or entry.shape not in shapes:
             raise ThinbitError(
                 f"{key}: is {entry.dtype} {entry.shape}, but the config says {next(iter(dtypes))} {shapes[0]}. "
@@ -59,7 +68,19 @@ class Packed:
     reader: Reader
 
     def read(self, site: Site, shape: Shape) -> tuple[Scheme, Encoded]:
+        """Its columns are in the order that `column_order` gives."""
         return self.reader(self.layer, site, shape)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A checkpoint's quantized weights, under the names of the float ones."""
+
+    weights: dict[str, Packed]
+    notes: list[str] = field(default_factory=list)
+    """What thinbit does in another way."""
+    has_static_scales: bool = False
+    """The format may store scales for activations and the KV cache, which thinbit does without."""
 
 
 def find(shards: Shards, suffixes: Sequence[str], reader: Reader) -> dict[str, Packed]:
@@ -109,8 +130,54 @@ def eight_bit(place: str, name: str, cover: str, codes: Tensor, scale: Tensor) -
     codes = codes.contiguous().view(torch.uint8)
     if name == "fp8" and (codes & 127 == 127).any():
         raise ThinbitError(f"{place}: its weight holds NaN. Repair the checkpoint.")
-    parts = {"codes": codes, "scales": checked_scales(place, scale).view(torch.int32)}
+    # AutoRound makes a scale negative so that the amax gets the code -128, which has no mirror image.
+    size = checked_scales(place, scale, signed=name == "int8")
+    parts = {"codes": codes, "scales": torch.where(scale.float() < 0, -size, size).contiguous().view(torch.int32)}
     return Encoded(parse(f"{name}:{cover}").weights, tuple(codes.shape), parts)
+
+
+def fp8(layer: Layer, shape: Shape, suffix: str, block: Sequence[int] | None) -> Encoded:
+    """With a scale in `suffix` for each `block`. Without one, there is one for the tensor or for each row."""
+    (rows, columns), codes = shape, layer.get("weight", (torch.float8_e4m3fn,), shape)
+    if block is None and math.prod(layer.entry(suffix).shape) == 1:
+        return eight_bit(layer.name, "fp8", "tensor", codes, layer.get(suffix, FLOATS, (1, 1), (1,), ()))
+    if block is None:
+        return eight_bit(layer.name, "fp8", "row", codes, layer.get(suffix, FLOATS, (rows, 1), (rows,)))
+    down, across = cdiv(rows, block[0]), cdiv(columns, block[1])
+    squeezed = tuple(size for size in (down, across) if size > 1)
+    scale = layer.get(suffix, (*FLOATS, torch.uint8), (down, across), (down, 1, across, 1), squeezed)
+    scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+    if tuple(block) == (BLOCK, BLOCK):
+        return eight_bit(layer.name, "fp8", "block", codes, scale)
+    cover, repeats = cover_of(layer.name, block[1], columns)
+    scale = repeated(scale.repeat_interleave(block[0], 0)[:rows], cover, repeats, columns)
+    return eight_bit(layer.name, "fp8", cover, codes, scale)
+
+
+def in_blocks(name: str, layer: Layer, shape: Shape, suffix: str, tensor_scale: Tensor | None = None) -> Encoded:
+    """An MX format or nvfp4, with its codes in `suffix`, packed as thinbit's."""
+    spec = parse(name).weights
+    dtype = torch.float8_e4m3fn if name == "mxfp8" else torch.uint8
+    codes = layer.get(suffix, (dtype,), part_types(spec, shape)["codes"][0]).view(torch.uint8)
+    if name == "mxfp8" and (codes & 127 == 127).any():
+        raise ThinbitError(f"{layer.name}: its weight holds NaN. Repair the checkpoint.")
+    return Encoded(spec, shape, {"codes": codes, **block_scales(spec, layer, shape, tensor_scale)})
+
+
+def block_scales(spec: Spec, layer: Layer, shape: Shape, tensor_scale: Tensor | None) -> dict[str, Tensor]:
+    """A checkpoint that is not compressed has them in a wider float type."""
+    own = torch.float8_e4m3fn if spec.format.has_tensor_scale else torch.float8_e8m0fnu
+    dtypes = (SCALE_TYPES[spec.format.scale or ""], own, *FLOAT_DTYPES)
+    stored = layer.get("weight_scale", dtypes, part_types(spec, shape)["scales"][0])
+    narrow = stored.to(own) if stored.dtype in FLOAT_DTYPES else stored
+    scales = narrow.view(torch.uint8)
+    if (scales >= (127 if spec.format.has_tensor_scale else E8M0_NAN)).any():
+        raise ThinbitError(f"{layer.name}: holds NaN, or negative scales. Repair the checkpoint.")
+    if narrow is not stored and not narrow.to(stored.dtype).equal(stored):
+        lacking(layer.name, f"{spec} with scales that are not {spec.format.scale}")
+    if tensor_scale is None:
+        return {"scales": scales}
+    return {"scales": scales, "tensor_scale": checked_scales(layer.name, tensor_scale).view(torch.int32)}
 
 
 def int4(place: str, cover: str, codes: Tensor, scale: Tensor, zero: Tensor | None) -> Encoded:
@@ -149,11 +216,29 @@ def fields(words: Tensor, bits: int, count: int) -> Tensor:
     return unpack(words.contiguous().flatten().view(torch.uint8).view(len(words), -1), bits, count)[:, :count]
 
 
-def check_order(layer: Layer, suffix: str, columns: int, group: int) -> None:
-    if layer.has(suffix):
-        index = layer.get(suffix, (torch.int32, torch.int64), (columns,))
-        if not (index == -1).all() and not index.long().equal(torch.arange(columns, device="cpu") // group):
-            lacking(layer.name, f"groups of reordered columns (desc_act or actorder, in {suffix})")
+def column_order(layer: Layer, columns: int) -> Tensor | None:
+    """The columns sorted by their group. None if they are in that order already."""
+    index = _group_index(layer, columns)
+    return None if index is None or (index.diff() >= 0).all() else index.argsort(stable=True)
+
+
+def sorted_columns(layer: Layer, codes: Tensor, group: int) -> Tensor:
+    """In their `column_order`, in which each `group` of them shares a scale."""
+    columns = codes.shape[1]
+    index = _group_index(layer, columns)
+    if index is not None and not index.sort().values.equal(torch.arange(columns, device="cpu") // group):
+        raise ThinbitError(
+            f"{layer.name}: its g_idx does not make groups of {group}. Check that the config is its own."
+        )
+    order = column_order(layer, columns)
+    return codes if order is None else codes[:, order]
+
+
+def _group_index(layer: Layer, columns: int) -> Tensor | None:
+    for suffix in filter(layer.has, GROUP_INDICES):
+        index = layer.get(suffix, (torch.int32, torch.int64), (columns,)).long()
+        return None if (index == -1).all() else index
+    return None
 
 
 def repeated(values: Tensor, cover: str, repeats: int, columns: int) -> Tensor:
