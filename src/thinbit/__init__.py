@@ -56,6 +56,6 @@ pickles.install()
 imports.on_import("transformers.quantizers.auto", lambda _: importlib.import_module("thinbit.io.quantizer"))
 imports.on_import(
     "transformers.modeling_utils",
-    lambda module: importlib.import_module("thinbit.compat.transformers").refuse_resizing(module),
+    lambda module: importlib.import_module("thinbit.compat.transformers").patch_models(module),
 )
 imports.on_import("peft", lambda _: importlib.import_module("thinbit.nn.adapters").install())

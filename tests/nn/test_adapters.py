@@ -105,6 +105,9 @@ EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_
         ("llama", {"target_modules": "all-linear", "use_dora": True}),
         ("gemma", {"target_modules": ["embed_tokens", "lm_head", "k_proj"]}),
         ("llama", {"target_modules": ["up_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", {"target_modules": ["up_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"target_modules": ["up_proj"], "trainable_token_indices": [1, 5, 7]}),
+        ("llama", {"target_modules": ["up_proj"], "target_parameters": ["q_proj.weight"]}),
         ("gpt2", {"target_modules": ["c_attn"]}),
     ],
 )
@@ -132,6 +135,9 @@ def test_an_adapter_moves_between_a_float_and_a_fused_quantized_base(kind, optio
             output.loss.backward()
             gradients.append(torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad]))
         assert relative(*gradients) < 1e-3
+    for base in bases:
+        base.load_adapter(tmp_path)
+    assert relative(*(base(**batch).logits for base in bases)) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:Unsupported layer")

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 Factors = Callable[[], Iterator[tuple[Tensor, Tensor]]]
-"""Yields `left` and `right` for each active adapter, whose update to a stacked parameter is `left @ right`."""
+"""For each active adapter, two stacks of matrices whose product is its update. A matrix's are stacks of one."""
 StateFilter = Callable[[nn.Module, dict[str, Tensor]], dict[str, Tensor]]
 
 
@@ -70,7 +70,8 @@ def _factors(wrapper: Any, adapters: Sequence[str]) -> Iterator[tuple[Tensor, Te
     for name in (name for name in adapters if name in wrapper.lora_A):
         a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1)) * wrapper.scaling[name]
         b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
-        yield (b, a) if getattr(wrapper, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+        is_b_times_a = wrapper.get_param().dim() == 2 or getattr(wrapper, "_did_swap_in_out_features", False)
+        yield (b, a) if is_b_times_a else (a.mT, b.mT)
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

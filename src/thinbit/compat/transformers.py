@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -93,9 +94,29 @@ def forget_quantizer(model: Any) -> None:
             vars(model).pop(name, None)
 
 
-def refuse_resizing(modeling_utils: Any) -> None:
-    """Patches `resize_token_embeddings`, which would put a float head in the place of a quantized one."""
-    stock = modeling_utils.PreTrainedModel.resize_token_embeddings
+def patch_models(modeling_utils: Any) -> None:
+    """Two methods of every model replace weights. For a model without quantized layers, neither changes."""
+    kind = modeling_utils.PreTrainedModel
+    kind.resize_token_embeddings = _refusing_quantized(kind.resize_token_embeddings)
+    kind.load_adapter = _taking_floats(kind.load_adapter)
+
+
+def _taking_floats(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """An adapter's file may hold the embedding and the head too."""
+
+    @functools.wraps(stock)
+    def load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as undo:
+            for layer in (module for module in model.modules() if hasattr(module, "takes_floats")):
+                vars(layer)["takes_floats"] = True
+                undo.callback(vars(layer).pop, "takes_floats", None)
+            return stock(model, *args, **kwargs)
+
+    return load_adapter
+
+
+def _refusing_quantized(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Resizing would put a float head in the place of a quantized one."""
 
     @functools.wraps(stock)
     def resize(
@@ -111,7 +132,7 @@ def refuse_resizing(modeling_utils: Any) -> None:
                     )
         return stock(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
-    modeling_utils.PreTrainedModel.resize_token_embeddings = resize
+    return resize
 
 
 class LoadingHooks:

@@ -1,23 +1,21 @@
 """peft on a quantized or fused model. It sees the float model's names, so an adapter opens on either."""
 
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from thinbit.compat import peft
 from thinbit.compat.modules import own_parameters
 from thinbit.errors import ThinbitError, located
 from thinbit.nn.dequantize import to_float
-from thinbit.nn.experts import QuantStack, is_experts, layout_of, stacks_of
+from thinbit.nn.experts import is_experts, layout_of, stacks_of
 from thinbit.nn.fuse import unfuse
-from thinbit.nn.layers import Quantized
+from thinbit.nn.layers import QuantEmbedding, Quantized, QuantLinear, QuantScaledEmbedding
 from thinbit.nn.patch import ORIGINAL
 from thinbit.nn.record import is_record
-from thinbit.nn.weight_view import LOST
 
 PEFT_PREFIX = "base_model.model."
 
@@ -39,17 +37,23 @@ def check_savable(model: nn.Module) -> None:
 
 @contextmanager
 def _injecting(model: nn.Module) -> Iterator[None]:
-    """Takes fused layers apart for good. Experts list their float weights, which `target_parameters` searches for."""
+    """Takes fused layers apart for good. Quantized ones list their weights, by which peft finds targets and ties."""
     unfuse(model)
     with ExitStack() as undo:
         for module in model.modules():
-            if is_experts(module) and (stacks := stacks_of(module)):
+            if names := _quantized_weights(module):
                 parameters: dict[str, Any] = own_parameters(module)
                 undo.callback(_replace, parameters, dict(parameters))
                 # Their order decides how peft nests its wrappers, and so the names in an adapter's file.
                 order = dict.fromkeys(getattr(vars(module).get(ORIGINAL), "parameters", ()))
-                _replace(parameters, order | {name: getattr(module, name) for name in stacks} | parameters)
+                _replace(parameters, order | {name: getattr(module, name) for name in names} | parameters)
         yield
+
+
+def _quantized_weights(module: nn.Module) -> list[str]:
+    if is_experts(module):
+        return list(stacks_of(module))
+    return ["weight"] if isinstance(module, QuantLinear | QuantEmbedding) else []
 
 
 def _replace(parameters: dict[str, Any], new: Mapping[str, Any]) -> None:
@@ -58,15 +62,26 @@ def _replace(parameters: dict[str, Any], new: Mapping[str, Any]) -> None:
 
 
 def _adapting(module: nn.Module, name: str, factors: peft.Factors) -> ExitStack | None:
-    """Adds a LoRA to one of quantized experts' weights until the result exits. None for any other parameter."""
-    stack: QuantStack | None = stacks_of(module).get(name) if is_experts(module) else None
-    if stack is None:
+    """Adds a LoRA to a quantized weight until the result exits. None for any other parameter."""
+    if name not in _quantized_weights(module):
         return None
-    undo = ExitStack()
-    undo.callback(setattr, stack, "updates", stack.updates)
-    transposed = layout_of(module).transposed
-    stack.updates += tuple((right.mT, left.mT) if transposed else (left, right) for left, right in factors())
+    undo, updates = ExitStack(), tuple(factors())
+    if is_experts(module):
+        stack = stacks_of(module)[name]
+        undo.callback(setattr, stack, "updates", stack.updates)
+        stack.updates += tuple((a.mT, b.mT) for b, a in updates) if layout_of(module).transposed else updates
+    else:
+        undo.enter_context(module.register_forward_hook(partial(_add_updates, updates), prepend=True))
     return undo
+
+
+def _add_updates(
+    updates: Sequence[tuple[Tensor, Tensor]], layer: nn.Module, args: Sequence[Tensor], y: Tensor
+) -> Tensor:
+    for (b,), (a,) in updates:
+        change = args[0].to(a.dtype) @ a.T @ b.T if isinstance(layer, QuantLinear) else b[args[0]] @ a
+        y = y + (layer.scaled(change) if isinstance(layer, QuantScaledEmbedding) else change).to(y.dtype)
+    return y
 
 
 def _make_trainable(copy: nn.Module) -> None:
@@ -97,16 +112,15 @@ def _saving(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _loading(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Such a float weight is quantized to its layer's scheme, unless the layer has those values already."""
+    """Such a float weight is quantized to its layer's scheme."""
     layers, rest = _quantized_layers(model), {}
     for key, tensor in state.items():
         layer = layers.get(_plain(key).removesuffix(".weight"))
         if layer is None or not tensor.is_floating_point():
             rest[key] = tensor
-        elif not torch.equal(layer.weight.clone(), tensor.to(layer.like)):
-            with located(key), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", LOST)  # the change is just the quantization error
-                layer.weight.data = tensor
+        else:
+            with located(key):
+                layer.take(tensor)
     return rest
 
 

@@ -61,7 +61,7 @@ def _revert(site: Site, *, trainable: bool) -> None:
         _release(module, layout_of(module).children if site.stacks else ())
         set_class(module, original.kind)
         parameters = own_parameters(module)
-        everything = dict.fromkeys(original.parameters) | weights | parameters
+        everything = dict.fromkeys(original.parameters) | parameters | weights
         parameters.clear()
         parameters.update(everything)
     if transposed and not site.stacks:
@@ -82,7 +82,7 @@ def _release(module: nn.Module, children: Iterable[str]) -> None:
         for name in module.BUFFERS:
             del own_buffers(module)[name]
             non_persistent_buffers(module).discard(name)
-    for name in (ORIGINAL, "_shared", "_owner"):
+    for name in (ORIGINAL, "_shared", "_owner", "takes_floats"):
         vars(module).pop(name, None)
     release_calls(module)
 

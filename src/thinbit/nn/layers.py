@@ -23,7 +23,7 @@ from thinbit.kernels.gemm.registry import Route
 from thinbit.nn import ops
 from thinbit.nn.patch import alteration
 from thinbit.nn.record import Record, is_record, read_record
-from thinbit.nn.weight_view import WeightView, refuse_write, requantize
+from thinbit.nn.weight_view import LOST, WeightView, refuse_write, requantize
 
 FROZEN = (
     "thinbit: a quantized weight stays frozen. To train a layer whole, name it in skip=[...] when quantizing, or in "
@@ -60,6 +60,8 @@ class Quantized(CustomState, CustomMove):
 
     BUFFERS: tuple[str, ...] = ("_like",)
     """Those that quantizing added to the module."""
+    takes_floats = False
+    """Inside transformers' `load_adapter`, the layer lists its weight as a float one, and may be assigned one."""
     _shared: Shared
     _owner: bool
     """Of the layers tied to one weight, only the owner has its parts in its `state_dict`."""
@@ -134,10 +136,20 @@ class Quantized(CustomState, CustomMove):
         scheme = replace(self.header.scheme, weights=weight.spec)
         return Stored.of(weight, scheme, self._like.dtype, self._chosen_route())
 
+    def take(self, values: Tensor) -> None:
+        """Quantizes a float version of the weight, unless the layer has just those values."""
+        if not torch.equal(self.weight.clone(), values.detach().to(self._like)):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", LOST)  # the change may be no more than the quantization error
+                self._write(values)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            if getattr(value, "shared", None) is not self._shared:  # tying it to itself changes nothing
+            if getattr(value, "shared", None) is self._shared:  # tying it to itself changes nothing
+                return
+            if not (self.takes_floats and isinstance(value, Tensor)):
                 refuse_write()
+            self.take(value)
             return
         super().__setattr__(name, value)
         if name == offload.BEFORE_HOOK and not self._owner and not self.stored_parts()[0].is_meta:
@@ -233,7 +245,7 @@ class Quantized(CustomState, CustomMove):
     def write_state(self, state: dict[str, Any], prefix: str) -> None:
         header = self.header
         record = Record(header.scheme, header.whole_shape, self._like.dtype, self._chosen_route())
-        state[prefix + "weight"] = record.to_tensor()
+        state[prefix + "weight"] = self.weight if self.takes_floats else record.to_tensor()
         for name in self._shared.names:
             del state[prefix + name]
         if self._owner:
