@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from thinbit.errors import ThinbitError, located, suggestion
-from thinbit.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, UINT4, Element
+from thinbit.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, UINT4, Element, unsigned_integer
 
 COVERS = ("tensor", "row", "g32", "g64", "g128", "block")
 RULES = ("floor", "ceil")
@@ -55,6 +55,7 @@ FORMATS = {
         Format("float", None, scale=None, covers=()),
         Format("int8", INT8),
         Format("int4", UINT4, scale="bfloat16", cover="g128"),
+        Format("int5", unsigned_integer(5), scale="bfloat16", cover="g32"),
         Format("fp8", E4M3),
         Format("fp8_e5m2", E5M2),
         Format("mxfp8", E4M3, scale="e8m0", cover="g32", covers=("g32",)),
