@@ -86,6 +86,17 @@ def other(dtype=torch.float32):
     return _finish(pipeline, dtype)
 
 
+def wan():
+    """Wan 2.2, whose second transformer takes the last steps."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "text_dim": 32, "freq_dim": 32, "ffn_dim": 64}
+    with _seeded():
+        first, second = (diffusers.WanTransformer3DModel(**sizes, num_layers=1, rope_max_seq_len=32) for _ in range(2))
+        vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+        pipeline = diffusers.WanPipeline(_tokenizer(), _t5(), vae, scheduler, first, second, boundary_ratio=0.5)
+    return _finish(pipeline, torch.float32)
+
+
 def call_options(pipeline):
     """What keeps a call of one of these pipelines small. PixArt would round the size up to a trained one."""
     options = {"num_inference_steps": 4, "height": 32, "width": 32, "max_sequence_length": 32}

@@ -1,8 +1,9 @@
 """`optimize`: checks the request, then quantizes and attaches the fused step, all or nothing."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -13,19 +14,51 @@ from thinbit.autotune.search import choices_of
 from thinbit.autotune.subject import Clock
 from thinbit.diffusion import auto
 from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, has_fused_step
-from thinbit.diffusion.images import Comparison, image_path, plan_images, record_psnr
+from thinbit.diffusion.images import Comparison, ImageRequests, image_path, plan_images, record_psnr
 from thinbit.diffusion.target import Target, block_sites, open_target, sparse_twin, sparsified
 from thinbit.diffusion.watch import drop_leftover_forwards
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory, located, suggestion
 from thinbit.files import StrPath
 from thinbit.formats.schemes import Scheme, parse
-from thinbit.measure.batches import read_batches
+from thinbit.measure.batches import Batch, read_batches
 from thinbit.nn import quantize
 from thinbit.nn.fuse import SIBLINGS, fusing, sibling_sites
-from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, describe
+from thinbit.nn.plan import ATTRIBUTE, Layer, Plan, describe, measured
 from thinbit.nn.sites import Site, find_sites, listed, model_bytes
 
 SWITCHES = "_thinbit_switches"
+
+
+@dataclass(frozen=True)
+class _Search:
+    schemes: list[Scheme]
+    budget: float
+    batches: list[Batch] | None
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What each of a pipeline's transformers gets."""
+
+    scheme: str | Plan | None
+    search: _Search | None
+    switches: Switches
+    attention: str
+    skip: Iterable[str]
+
+
+@dataclass(frozen=True)
+class _Optimized:
+    plan: Plan
+    switches: Switches
+    notes: list[str]
+    """Those that the plan does not keep."""
+
+    def describe(self, name: str) -> list[str]:
+        counts = Counter(layer.scheme for layer in self.plan)
+        layers = ", ".join(f"{count} in {scheme}" for scheme, count in counts.most_common())
+        lines = [f"its layers are {layers}.", *measured(self.plan.result), *self.plan.notes, *self.notes]
+        return [f"{name}: {line}" for line in lines]
 
 
 def optimize(
@@ -66,33 +99,32 @@ def optimize(
         images: A file that gets the untouched and the optimized pipeline's image, side by side.
 
     With "auto" or any of the last three, the plan's notes give the final latents' PSNR. The plan describes the
-    transformer. A call that fails leaves the pipeline as it was.
+    transformer. A second one, such as Wan's `transformer_2`, is treated alike, and the notes describe it. A call that
+    fails leaves the pipeline as it was.
     """
     found = open_target(target)
-    transformer = found.transformer
+    transformer, others = found.transformer, found.further_transformers()
     limit = auto.BUDGET if budget is None else budget
     check_numbers(budget=limit, time_limit=time_limit)
     clock = Clock(time_limit)
     skip = listed(skip)
-    drop_leftover_forwards(transformer)
     searching = isinstance(scheme, str) and scheme.strip().lower() == "auto"
     compile = found.device.type == "cuda" if compile is None else compile
     for name, flag in (("fuse", fuse), ("compile", compile), ("sparsify", sparsify)):
         if not isinstance(flag, bool):
             raise ThinbitError(f"{name}: expected True or False, got {flag!r}.")
-    stored = None if searching else _stored_attention(transformer, scheme)
-    switches, notes = _with_attention(transformer, Switches(fuse=fuse, compile=compile), attention, stored)
+    search = None
     if searching:
-        found.check_measurable()
-        candidates = _candidates(schemes, found, sparsify=sparsify)
-        open_sites(transformer, block_sites(transformer, skip))
         batches = None if inputs is None else read_batches(inputs)
-        if batches is None and found.pipeline is None:
-            raise ThinbitError("inputs: 'auto' needs real denoising steps. Pass the whole pipeline, or inputs=[...].")
+        search = _Search(_candidates(schemes, found, sparsify=sparsify), limit, batches)
     else:
         _refuse_given("is for the scheme 'auto'", budget=budget, schemes=schemes, time_limit=time_limit, inputs=inputs)
         scheme = _checked(scheme, sparsify=sparsify)
-        find_sites(transformer, skip)
+    request = _Request(scheme, search, Switches(fuse=fuse, compile=compile), attention, skip)
+    _check(found, request)
+    for name, other in others.items():
+        with located(name):
+            _check(other, request)
     if found.pipeline is None:
         _refuse_given("needs the whole pipeline", prompts=prompts, call_options=call_options, images=images)
     encoders = {} if text_encoder is None else _encoder_layers(found, text_encoder)
@@ -101,30 +133,20 @@ def optimize(
     generates = (searching and inputs is None) or any(given is not None for given in (prompts, call_options, images))
     requests = plan_images(found.pipeline, found.device, prompts, call_options) if generates else None
 
-    with _restoring_step(transformer), ExitStack() as undo:
+    with ExitStack() as undo:
+        targets = {"transformer": found, **others}
+        for each in targets.values():
+            undo.enter_context(_restoring_step(each.transformer))
         comparison = Comparison(requests, images=path is not None) if requests else None
-        undo.enter_context(_fusing_first(transformer, scheme, skip, fuse=fuse))
-        sites = block_sites(transformer, skip) if isinstance(scheme, str) else find_sites(transformer, skip)
-        if searching:
-            steps = auto.Steps.of(requests.record(transformer) if requests and not batches else [batches or []])
-            analysis, decision, switches = auto.search(
-                transformer, sites, steps, switches, schemes=candidates, budget=limit, clock=clock
-            )
-            undo.enter_context(quantize.applying(choices_of(decision.chosen.assignment) | encoder_choices))
-            plan = write_plan(analysis, decision)
-        else:
-            wanted = {} if scheme is None else quantize.match(scheme, sites)
-            choices, kept = quantize.choose(wanted)
-            undo.enter_context(quantize.applying(choices | encoder_choices))
-            plan = _plan_after(transformer, sites, wanted, changed=bool(choices))
-            notes += kept
-        chosen = stored if switches.attention == "auto" else switches.attention
-        if not searching and chosen != plan.attention:  # what was measured no longer applies
-            plan = Plan(plan.layers)
+        done: dict[str, _Optimized] = {}
+        for name, each in targets.items():
+            share = Clock(clock.left() / (len(targets) - len(done)))
+            with nullcontext() if each is found else located(name):
+                done[name] = _optimize_transformer(each.transformer, request, requests, share, undo)
+        undo.enter_context(quantize.applying(encoder_choices))
 
-        if fuse and not has_fused_step(transformer):  # as `attach` would, but with a way back
-            undo.enter_context(fusing(transformer))
-        notes += [*attach(transformer, switches), *found.notes()]
+        plan = done["transformer"].plan
+        notes = [*done["transformer"].notes, *(note for name in others for note in done[name].describe(name))]
         notes += [_encoder_note(name, model, text_encoder) for name, (model, _) in encoders.items()]
         psnr = None
         if comparison:
@@ -136,15 +158,65 @@ def optimize(
             if path:
                 comparison.write(path)
                 notes.append(f"Written: {path}, with the untouched pipeline's image on the left.")
-        layers = describe(find_sites(transformer), plan).layers  # some may have been fused since
-        plan = Plan(layers, plan.result, plan.notes, chosen)
 
     for model, rows in encoders.values():
         setattr(model, ATTRIBUTE, Plan(tuple(quantize.outcome(site, row) for site, row in rows.items())))
-    setattr(transformer, ATTRIBUTE, plan)
-    setattr(transformer, SWITCHES, switches)
+    for name, each in targets.items():
+        setattr(each.transformer, ATTRIBUTE, plan if each is found else done[name].plan)
+        setattr(each.transformer, SWITCHES, done[name].switches)
     record_psnr(transformer, psnr)
     return replace(plan, notes=(*plan.notes, *notes))
+
+
+def _check(target: Target, request: _Request) -> None:
+    """Refuses what it can before any long work."""
+    transformer = target.transformer
+    drop_leftover_forwards(transformer)
+    _with_attention(transformer, request)
+    if request.search is None:
+        find_sites(transformer, request.skip)
+        return
+    target.check_measurable()
+    open_sites(transformer, block_sites(transformer, request.skip))
+    if request.search.batches is None and target.pipeline is None:
+        raise ThinbitError("inputs: 'auto' needs real denoising steps. Pass the whole pipeline, or inputs=[...].")
+
+
+def _optimize_transformer(
+    transformer: nn.Module, request: _Request, images: ImageRequests | None, clock: Clock, undo: ExitStack
+) -> _Optimized:
+    """Quantizes it and attaches its step. `undo` takes the layers back if it exits with an error."""
+    scheme, search, skip = request.scheme, request.search, request.skip
+    switches, notes = _with_attention(transformer, request)
+    undo.enter_context(_fusing_first(transformer, scheme, skip, fuse=switches.fuse))
+    sites = block_sites(transformer, skip) if isinstance(scheme, str) else find_sites(transformer, skip)
+    if search:
+        recorded = images.record(transformer) if images and not search.batches else [search.batches or []]
+        if not recorded:
+            raise ThinbitError(
+                "the pipeline never calls this transformer. Check call_options, which may need more steps."
+            )
+        steps = auto.Steps.of(recorded)
+        analysis, decision, switches = auto.search(
+            transformer, sites, steps, switches, schemes=search.schemes, budget=search.budget, clock=clock
+        )
+        undo.enter_context(quantize.applying(choices_of(decision.chosen.assignment)))
+        plan = write_plan(analysis, decision)
+    else:
+        wanted = {} if scheme is None else quantize.match(scheme, sites)
+        choices, kept = quantize.choose(wanted)
+        undo.enter_context(quantize.applying(choices))
+        plan = _plan_after(transformer, sites, wanted, changed=bool(choices))
+        notes += kept
+    chosen = _stored_attention(transformer, request) if switches.attention == "auto" else switches.attention
+    if not search and chosen != plan.attention:  # what was measured no longer applies
+        plan = Plan(plan.layers)
+
+    if switches.fuse and not has_fused_step(transformer):  # as `attach` would, but with a way back
+        undo.enter_context(fusing(transformer))
+    notes += attach(transformer, switches)
+    layers = describe(find_sites(transformer), plan).layers  # some may have been fused since
+    return _Optimized(Plan(layers, plan.result, plan.notes, chosen), switches, notes)
 
 
 def _refuse_given(why: str, **arguments: object) -> None:
@@ -169,15 +241,14 @@ def _candidates(names: Iterable[str] | str | None, target: Target, *, sparsify: 
     return list(dict.fromkeys(dense + sparse))
 
 
-def _stored_attention(transformer: nn.Module, scheme: object) -> str | None:
-    plan = getattr(transformer, ATTRIBUTE, None) if scheme is None else scheme
+def _stored_attention(transformer: nn.Module, request: _Request) -> str | None:
+    plan = getattr(transformer, ATTRIBUTE, None) if request.scheme is None else request.scheme
     return plan.attention if isinstance(plan, Plan) else None
 
 
-def _with_attention(
-    transformer: nn.Module, switches: Switches, asked: object, stored: str | None
-) -> tuple[Switches, list[str]]:
+def _with_attention(transformer: nn.Module, request: _Request) -> tuple[Switches, list[str]]:
     """An attention that the call names must run. A plan's may come from another machine, so it only gets a note."""
+    switches, asked, stored = request.switches, request.attention, _stored_attention(transformer, request)
     place, name = ("the plan's attention", stored) if asked == "auto" and stored else ("attention", asked)
     if not isinstance(name, str) or name not in ATTENTIONS:
         hint = suggestion(str(name), ATTENTIONS)

@@ -54,7 +54,7 @@ class ImageRequests:
             return self.pipeline(**options)[0]
 
     def record(self, transformer: nn.Module) -> list[list[Batch]]:
-        """For each image, `STEPS` calls of the transformer from the first to the last."""
+        """For each image, `STEPS` calls of the transformer from the first to the last. Empty if it is not called."""
         images = []
         with bar("Recording denoising steps", len(self.calls)) as advance:
             for index in range(len(self.calls)):
@@ -62,7 +62,7 @@ class ImageRequests:
                 with transformer.register_forward_pre_hook(recorder, with_kwargs=True):
                     self.generate(index)
                 if not recorder.sample.kept:
-                    raise ThinbitError("the pipeline never calls its transformer. Check call_options, or give inputs.")
+                    return []
                 images.append(spread(list(dict.fromkeys([*recorder.sample.kept, recorder.last])), STEPS))
                 advance()
         return images

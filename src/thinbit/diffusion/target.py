@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from thinbit.compat.diffusers import has_cpu_offload, hook_names
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, located
 from thinbit.formats.schemes import Scheme
 from thinbit.io.hub.classes import import_diffusers
 from thinbit.kernels.gemm.registry import KERNELS
@@ -61,13 +61,15 @@ class Target:
                 "'auto' needs the transformer to stay on its device. Call enable_model_cpu_offload after optimize."
             )
 
-    def notes(self) -> list[str]:
+    def further_transformers(self) -> dict[str, "Target"]:
+        """Such as Wan 2.2's `transformer_2`, which takes the last steps."""
         parts = self.pipeline.components if self.pipeline is not None else {}
-        return [
-            f"{name} was left as it is. Pass pipeline.{name} to optimize as well."
-            for name, part in parts.items()
-            if name.startswith("transformer_") and isinstance(part, nn.Module)
-        ]
+        found = {}
+        for name, part in sorted(parts.items()):
+            if name.startswith("transformer_") and isinstance(part, nn.Module):
+                with located(name):
+                    found[name] = replace(open_target(part), pipeline=self.pipeline)
+        return {name: each for name, each in found.items() if each.transformer is not self.transformer}
 
 
 def open_target(given: object) -> Target:

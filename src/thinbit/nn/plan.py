@@ -1,5 +1,6 @@
 """A plan: what each layer runs, and what was measured. It prints as a table and saves as editable JSON."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
@@ -100,6 +101,7 @@ class Plan:
         return len(self.layers)
 
     def __str__(self) -> str:
+        """The short summary, and then a row for each layer."""
         rows = [("layer", "shape", "scheme", "kernel", "us", "float us", "bytes", "error", "note")]
         for layer in self:
             notes = [f"tied to {', '.join(layer.tied)}" if layer.tied else None, layer.reason]
@@ -114,8 +116,7 @@ class Plan:
                 _number(layer.error, ".2g"),
                 "; ".join(filter(None, notes)),
             ))  # fmt: skip
-        attention = [f"Attention: {self.attention}."] if self.attention else []
-        return "\n".join([*format_table(rows, right=range(4, 8)), *attention, *_summary(self.result), *self.notes])
+        return "\n".join([*plan_summary(self), *measured(self.result), "", *format_table(rows, right=range(4, 8))])
 
     __repr__ = __str__
 
@@ -184,6 +185,23 @@ def describe_site(site: Site) -> Layer:
     return replace(layer, scheme=str(header.scheme), kernels=header.route, reason=reason)
 
 
+def plan_summary(plan: Plan) -> list[str]:
+    """One row for all the layers that got the same treatment."""
+    groups: dict[tuple[str, str, str], list[Layer]] = defaultdict(list)
+    for layer in plan:
+        groups[layer.scheme, registry.describe(layer.kernels), layer.reason or ""].append(layer)
+    rows = [("scheme", "layers", "size", "kernel", "note")]
+    for (scheme, kernels, reason), layers in sorted(groups.items(), key=lambda item: -len(item[1])):
+        rows.append((scheme, str(len(layers)), format_size(sum(layer.bytes or 0 for layer in layers)), kernels, reason))
+    attention = [f"Attention: {plan.attention}."] if plan.attention else []
+    return [*format_table(rows, right=(1, 2)), *plan.notes, *attention]
+
+
+def format_size(nbytes: float) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if nbytes >= pair[1]), ("kB", 1e3))
+    return f"{nbytes / scale:.{2 if unit == 'GB' else 1}f} {unit}"
+
+
 def format_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
     """Aligned lines, without the columns that have only a heading."""
     shown = [column for column in range(len(rows[0])) if len(rows) == 1 or any(row[column] for row in rows[1:])]
@@ -192,7 +210,7 @@ def format_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> li
     return ["  ".join(align[column](row[column], widths[column]) for column in shown).rstrip() for row in rows]
 
 
-def _summary(result: Result | None) -> list[str]:
+def measured(result: Result | None) -> list[str]:
     if result is None:
         return []
     ratio = result.seconds and result.float_seconds and result.float_seconds / result.seconds

@@ -1,14 +1,15 @@
 """Plans, scores and the timing cache as short plain-text tables."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from thinbit.kernels.gemm.registry import describe
 from thinbit.measure.cache import Entry, Timing, winner
-from thinbit.nn.plan import Layer, Plan, Result, format_table
+from thinbit.nn.plan import Result, format_size, format_table, plan_summary
 
+__all__ = ["cache_entries", "cell", "fastest_first", "float_beside_tuned", "plan_summary", "scores", "size", "table"]
+
+size = format_size
 SCORES = {
     "tokens": ("tokens", ","),
     "perplexity": ("perplexity", ".3f"),
@@ -19,11 +20,6 @@ SCORES = {
     "min_cosine": ("least cosine", ".5f"),
     "relative_error": ("relative error", ".5f"),
 }
-
-
-def size(nbytes: float) -> str:
-    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if nbytes >= pair[1]), ("kB", 1e3))
-    return f"{nbytes / scale:.{2 if unit == 'GB' else 1}f} {unit}"
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any]) -> list[str]:
@@ -45,18 +41,6 @@ def cell(value: Any, style: str) -> str:
 
 def fastest_first(timings: Sequence[Timing]) -> list[Timing]:
     return sorted(timings, key=lambda timing: (timing.microseconds is None, timing.microseconds))
-
-
-def plan_summary(plan: Plan) -> list[str]:
-    """One row for all the layers that got the same treatment."""
-    groups: dict[tuple[str, str, str], list[Layer]] = defaultdict(list)
-    for layer in plan:
-        groups[layer.scheme, describe(layer.kernels), layer.reason or ""].append(layer)
-    rows = [("scheme", "layers", "size", "kernel", "note")]
-    for (scheme, kernels, reason), layers in sorted(groups.items(), key=lambda item: -len(item[1])):
-        rows.append((scheme, str(len(layers)), size(sum(layer.bytes or 0 for layer in layers)), kernels, reason))
-    attention = [f"Attention: {plan.attention}."] if plan.attention else []
-    return [*format_table(rows, right=(1, 2)), *plan.notes, *attention]
 
 
 def float_beside_tuned(result: Result, dtype: str, amount: int, unit: str) -> list[str]:
