@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thinbit.errors import ThinbitError
+from thinbit.io.data.chat import token_ids
 from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.prompts import context_length
 from thinbit.llm.rows import OnStep
@@ -35,7 +36,7 @@ def windows(model: Any, tokenizer: Any, documents: Sequence[str], count: int, le
     if len(text) > MAX_CHARACTERS:
         size = MAX_CHARACTERS // PIECES
         text = "\n\n".join(text[start : start + size] for start in _spread(len(text) - size, PIECES))
-    ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
+    ids = torch.tensor(token_ids(tokenizer, text), dtype=torch.long)
     if len(ids) < MIN_TOKENS:
         raise ThinbitError(f"The text holds only {len(ids)} tokens. Give at least {MIN_TOKENS}, and better thousands.")
     start = _start_ids(tokenizer)

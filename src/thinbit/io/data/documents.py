@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from thinbit.errors import ThinbitError
-from thinbit.io.data.chat import in_parts
+from thinbit.io.data.chat import in_parts, render
 
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat")
 TEXT_FIELDS = ("text", "content", "sentence", "document", "article")
@@ -63,7 +63,7 @@ class Document:
         joined = [{"role": turn.role, "content": turn.text} for turn in self.turns]
         for messages in (apart, joined, in_parts(joined)):
             try:
-                rendered: str = tokenizer.apply_chat_template(messages, tokenize=False)
+                rendered = render(tokenizer, messages)
             except Exception:  # a template is the model's own program, and can raise anything
                 continue
             kept = _without_spaces(rendered)
