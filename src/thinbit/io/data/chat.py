@@ -20,9 +20,8 @@ def apply_template(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **opti
 def render(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> str:
     """A whole conversation, as text for `token_ids`. Raises whatever the template does."""
     if _is_mistral_common(tokenizer) and messages[-1]["role"] == "assistant":  # it takes only requests otherwise
-        return str(
-            tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True) + tokenizer.eos_token
-        )
+        unfinished = tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)
+        return f"{unfinished}{tokenizer.eos_token}"
     return str(tokenizer.apply_chat_template(messages, tokenize=False))
 
 
