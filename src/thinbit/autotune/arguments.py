@@ -50,6 +50,8 @@ def make_job(
     clock = Clock(time_limit)
     model, skip = unwrap(model), listed(skip)
     sites = find_sites(model, skip)
+    if refusal is None and Size(model, [site for site in sites if not site.reason], max_bytes, bits).must_shrink:
+        sites = find_sites(model, skip, embeddings=True)
     tunable, device = open_sites(model, sites)
     if refusal is not None:
         capped = max_bytes is not None or bits is not None

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.arithmetic import cdiv, round_up
+from thinbit.autotune.expert_calls import in_order, tokens_and_chosen
 from thinbit.compat.transformers import experts_implementation
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import JOINED_MULTIPLE, Epilogue, Problem
 from thinbit.measure.cache import Shape
-from thinbit.nn.experts import routing_of
 from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import Site, is_linear
 
@@ -57,11 +57,14 @@ def capture(run: Callable[[], object], sites: Sequence[Site]) -> dict[Site, Usag
     def count(site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> None:
         outputs, inputs = site.weights[0].shape[-2:]
         dtype = dtype_name(output.dtype)
+        if site.is_table:  # a lookup runs no GEMM, so there is nothing to time
+            calls.setdefault(site, Counter())
+            return
         if site.stacks:
-            routing = routing_of(args, kwargs)[1]
-            shape = Shape(inputs, outputs, len(routing), dtype, bool(module.has_bias), site.transposed)
+            tokens, chosen = tokens_and_chosen(site, in_order(module, args, kwargs))
+            shape = Shape(inputs, outputs, tokens, dtype, getattr(module, "has_bias", False), site.transposed)
             implementation = f"{type(module).__name__} {experts_implementation(module)}"
-            shape = replace(shape, experts=site.shape[0], chosen=routing.shape[-1], implementation=implementation)
+            shape = replace(shape, experts=site.shape[0], chosen=chosen, implementation=implementation)
         else:
             shape = Shape(inputs, outputs, output.numel() // outputs, dtype, module.bias is not None, site.transposed)
         if shape.rows:
@@ -69,7 +72,7 @@ def capture(run: Callable[[], object], sites: Sequence[Site]) -> dict[Site, Usag
 
     with ExitStack() as hooks:
         for site in sites:
-            for module in site.modules if site.stacks else filter(is_linear, site.modules):
+            for module in site.modules if site.stacks or site.is_table else filter(is_linear, site.modules):
                 hooks.enter_context(module.register_forward_hook(partial(count, site), with_kwargs=True))
         run()
     return {site: _coarsen(calls[site]) for site in sites if site in calls}

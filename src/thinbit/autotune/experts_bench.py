@@ -3,11 +3,13 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from thinbit.autotune.capture import dtype_of
+from thinbit.autotune.expert_calls import arguments_for
 from thinbit.compat.modules import shallow_copy
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import Scheme
@@ -67,11 +69,12 @@ class ExpertsBench:
             return microseconds(calls, self.device, graph=False)
         return microseconds(calls, self.device)
 
-    def _call(self, shape: Shape) -> tuple[Tensor, ...]:
+    def _call(self, shape: Shape) -> tuple[Any, ...]:
         x = torch.randn(shape.rows, shape.in_features, generator=self.generator, device="cpu")
         scores = torch.rand(shape.rows, shape.experts, generator=self.generator, device="cpu")
         shares, chosen = scores.topk(shape.chosen)
-        return x.to(self.device, dtype_of(shape)), chosen.to(self.device), shares.to(self.device, dtype_of(shape))
+        x, shares = (each.to(self.device, dtype_of(shape)) for each in (x, shares))
+        return arguments_for(self.site, x, chosen.to(self.device), shares)
 
 
 def _syncs(call: Call) -> bool:

@@ -97,7 +97,9 @@ def time_options(
 
     menus = {}
     for site, calls in usage.items():
-        if calls.keys() <= floats.keys():
+        if site.is_table:
+            menus[site] = _table_menu(site, schemes, as_stored=as_stored)
+        elif calls.keys() <= floats.keys():
             options: dict[Kind, Option] = {}
             for scheme in schemes:
                 options |= _options(site, calls, scheme, times[scheme], stopwatch.failures, as_stored=as_stored)
@@ -114,6 +116,17 @@ def size_options(
         sizes = {Kind(scheme): file_bytes(site, scheme) for scheme in schemes}
         menus[site] = Menu(site.nbytes, {kind: Option(kind, (), size, size) for kind, size in sizes.items() if size})
     return menus
+
+
+def _table_menu(site: Site, schemes: Sequence[Scheme], *, as_stored: bool) -> Menu:
+    """An embedding table's lookups count as free, so only a size cap makes a plan quantize it."""
+    options = {}
+    for scheme in (scheme for scheme in schemes if not scheme.weights.is_float):
+        (problem,) = site.problems(scheme, site.weight.device)
+        route = registry.choose_route(problem)
+        layout = CANONICAL if as_stored else registry.layout_of(route)
+        options[Kind(scheme)] = Option(Kind(scheme), route, 0.0, registry.bytes_in_memory(problem, layout.name), route)
+    return Menu(0.0, options)
 
 
 def _time_kernels(layers: Sequence[Site], shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.backends import cuda
 
+from thinbit.autotune.expert_calls import in_order
 from thinbit.autotune.options import Option
 from thinbit.autotune.subject import Subject
 from thinbit.errors import ThinbitError
@@ -22,7 +23,6 @@ from thinbit.measure.batches import Batch
 from thinbit.measure.modes import switched
 from thinbit.nn import ops
 from thinbit.nn.convert import trial
-from thinbit.nn.experts import routing_of
 from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
 from thinbit.quantization.blocks import first_input
@@ -93,8 +93,8 @@ def _by_gradient(
         if not torch.is_grad_enabled() or not y.numel():
             return y
         # The model may go on to change its input in place, as a residual stream does.
-        given = routing_of(args, kwargs) if site.stacks else [first_input(args, kwargs)]
-        x, *routing = (each.detach().clone() for each in given)
+        given = in_order(module, args, kwargs) if site.stacks else [first_input(args, kwargs)]
+        x, *routing = (each.detach().clone() if isinstance(each, Tensor) else each for each in given)
         receive = partial(accumulate_experts, site, routing) if site.stacks else partial(accumulate, site, module)
         tapped: Tensor = _Tap.apply(x, y, anchor, receive)
         return tapped

@@ -120,7 +120,7 @@ def _refusal(kernel: Kernel, layer: Site, shape: Shape, problem: Problem) -> str
         return f"not meant for more than {kernel.timed_rows} rows"
     refusal = kernel.refusal(problem)
     if not refusal and shape.experts:
-        outputs, inputs = layer.stacks[1].shape[1:]
+        outputs, inputs = layer.stacks[-1].shape[1:]
         return kernel.refusal(replace(problem, shape=(outputs, inputs)))
     if not refusal and shape.implementation:
         fusing = registry.fusing_kernel(problem, ((None, kernel.name),), shape.rows)
