@@ -1,6 +1,7 @@
 """Models for speech, images and translation in `quantize`, and vision-language models in every command."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,11 @@ from families import build, with_lora
 from manual import follow
 from model_folders import conditional_generation, with_images
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from support import batch_for, relative, save_with_tokenizer, tiny
 
 from thinbit import Generator, ThinbitError, load
+from thinbit.io.hub import huggingface
 
 WHISPER = {"vocab_size": 320, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 10, "pad_token_id": 0}
 WHISPER |= {f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads")}
@@ -141,6 +144,38 @@ def test_generate_takes_an_adapter_on_the_base_that_it_names_or_another(thinbit,
         assert fault in refusal("generate", "lora", "--base", "other", *options)
     assert "is for an adapter" in refusal("generate", "moved", "--base", "moved", *options)
     assert "merge_and_unload" in refusal("quantize", "lora", "--scheme", "int8", "--out", "out")
+
+
+@pytest.mark.parametrize("auto", [hf.AutoModelForCausalLM, hf.AutoModelForImageTextToText])
+def test_an_adapter_on_a_vision_language_model_runs_whichever_class_trained_it(thinbit, auto):
+    save_with_tokenizer(conditional_generation("qwen3_5"), "float")
+    thinbit("quantize", "float", "--scheme", "int8", "--out", "int8")
+    adapted = with_lora(auto.from_pretrained("int8"))
+    adapted.save_pretrained("lora")
+    ids = hf.AutoTokenizer.from_pretrained("float")("Hello", return_tensors="pt").input_ids
+    expected = adapted.generate(input_ids=ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist()
+    assert thinbit("generate", "lora", "--prompt", "Hello", "--max-new-tokens", "6", "--json")["tokens"] == expected
+
+
+def test_a_hub_models_shards_are_those_that_its_index_names(thinbit, tmp_path, monkeypatch):
+    model, hub, cache = tiny("llama"), tmp_path / "hub", tmp_path / "cache"
+    save_with_tokenizer(model, hub)
+    names = {key: f"layers-{index % 2}.safetensors" for index, key in enumerate(load_file(hub / "model.safetensors"))}
+    for shard in set(names.values()):
+        save_file({key: model.state_dict()[key] for key in names if names[key] == shard}, hub / shard)
+    (hub / "model.safetensors").rename(hub / "consolidated.safetensors")
+    (hub / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+
+    def download(_, revision=None, allow_patterns=("config.json",)):
+        cache.mkdir(exist_ok=True)
+        return [shutil.copy(file, cache) for pattern in allow_patterns for file in hub.glob(pattern)]
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, _: download(name)[0])
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert huggingface.download("some/model") == cache and not (cache / "consolidated.safetensors").exists()
+    assert "Not carried" not in thinbit("quantize", "cache", "--scheme", "int8", "--out", "out")
+    ids = torch.randint(300, (1, 8))
+    assert relative(load("out")(ids).logits, model(ids).logits) < 0.05 and not list(Path("out").glob("layers*"))
 
 
 def test_the_guide_runs(thinbit, tmp_path):

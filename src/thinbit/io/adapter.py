@@ -5,16 +5,19 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from safetensors import safe_open
+from transformers import AutoModelForCausalLM
 
 from thinbit.errors import ThinbitError, explained
 from thinbit.files import as_path, read_json
 from thinbit.io.folder import SHARD_INDEX, WEIGHTS, has_safetensors
 from thinbit.io.hub import huggingface
+from thinbit.io.shards import Shards
 from thinbit.io.text_model import ADAPTER_CONFIG, TextModel, is_hub_name, open_model, open_tokenizer
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TEXT_LAYERS = "base_model.model.model.layers."
 
 
 def open_with_adapter(name: str, base: str | None, device: str | None, dtype: str | None) -> TextModel:
@@ -33,12 +36,12 @@ def open_with_adapter(name: str, base: str | None, device: str | None, dtype: st
     except ThinbitError as error:
         raise ThinbitError(f"the adapter's base {error} `base` names another.") from error
 
+    stored = set(Shards([folder / ADAPTER_WEIGHTS]))
+    opened = _as_trained(opened, stored)
     advice = "Give the model that it was trained on as `base`."
     with explained(f"{name}: does not fit {opened.name}", advice), warnings.catch_warnings(action="ignore"):
         model = peft.PeftModel.from_pretrained(opened.model, folder, torch_device=str(opened.model.device))
         expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
-    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
-        stored = set(file.keys())
     # peft at most warns of either, and the answers would be the base model's.
     for key in sorted(expected - stored):
         raise ThinbitError(f"{name}: lacks the tensor {key}, which it needs on {opened.name}. {advice}")
@@ -46,6 +49,19 @@ def open_with_adapter(name: str, base: str | None, device: str | None, dtype: st
         raise ThinbitError(f"{name}: {opened.name} has no place for its tensor {key}. {advice}")
     tokenizer = open_tokenizer(str(folder), folder) if huggingface.has_tokenizer(folder) else opened.tokenizer
     return replace(opened, model=model.eval(), tokenizer=tokenizer)
+
+
+def _as_trained(opened: TextModel, keys: set[str]) -> TextModel:
+    """AutoModelForCausalLM takes only the language model out of some vision-language models, under other names."""
+    model = opened.model
+    composite = model.config.get_text_config() is not model.config and not hasattr(model.base_model, "layers")
+    if not composite or not any(key.startswith(TEXT_LAYERS) for key in keys):
+        return opened
+    device, dtype = model.device, model.dtype
+    model.to("meta")  # frees its memory first
+    with explained(f"{opened.name}: its language model cannot be opened alone", "Give the adapter's own base."):
+        text: Any = AutoModelForCausalLM.from_pretrained(opened.name, dtype=dtype, trust_remote_code=False)
+    return replace(opened, model=text.to(device))
 
 
 def _adapter_folder(name: str) -> Path | None:

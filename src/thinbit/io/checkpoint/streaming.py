@@ -48,6 +48,7 @@ def quantize(
     *,
     stored_dtypes: bool,
     floats: Mapping[str, str] = {},
+    embeddings: bool = False,
 ) -> Streamed:
     """`name` is what the user calls the source. The result is what `thinbit.quantize` and `save` would give.
 
@@ -55,7 +56,7 @@ def quantize(
     that an export leaves alone, with the reasons.
     """
     origin = Origin(name)
-    model, sites = source.model, find_sites(source.model, skip)
+    model, sites = source.model, find_sites(source.model, skip, embeddings=embeddings)
     for site in sites:
         site.reason = site.reason or floats.get(site.name)
     if format == writers.COMPRESSED and _has_untied_head(model):

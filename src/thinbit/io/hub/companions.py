@@ -9,13 +9,13 @@ from pathlib import Path
 
 from thinbit.io.folder import MANIFEST, PLAN, SHARD_INDEX, UNUSED, shard_files
 from thinbit.io.hub.embedding import MODULES, module_folders
-from thinbit.io.hub.huggingface import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
+from thinbit.io.hub.huggingface import CONFIG, GENERATION_CONFIG, QUANTIZATION_FILES, TOKENIZER_FILES
 from thinbit.io.staging import LITTER, matches
 
 REPLACED = (
     *(CONFIG, GENERATION_CONFIG, MANIFEST, PLAN, SHARD_INDEX, UNUSED),
     *("model*.safetensors", "pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack", "rust_model.ot"),
-    *("*.index.json", "quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json"),
+    *("*.index.json", "quant_config.json", "quantization_config.json", *QUANTIZATION_FILES),
 )
 """The weights, and the files that describe them."""
 NOT_CARRIED = (

@@ -26,6 +26,8 @@ from thinbit.nn.layers import Quantized
 METHOD = "thinbit"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json")
+"""Where some quantizers put their settings, in place of the config."""
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*piece*.model", "*.spm", "tekken.json")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -74,7 +76,8 @@ def download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     folder = Path(hf_hub_download(repository, CONFIG)).parent
-    wanted = [GENERATION_CONFIG, MANIFEST, PLAN, WEIGHTS, UNUSED, SHARD_INDEX, embedding.MODULES, *TOKENIZER_FILES]
+    wanted = [GENERATION_CONFIG, MANIFEST, PLAN, WEIGHTS, UNUSED, SHARD_INDEX, embedding.MODULES]
+    wanted += [*QUANTIZATION_FILES, *TOKENIZER_FILES]
     try:
         snapshot_download(repository, revision=folder.name, allow_patterns=wanted)
         listed = [f"{glob.escape(module)}/*" for module in embedding.module_folders(folder)]

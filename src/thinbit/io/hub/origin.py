@@ -47,9 +47,7 @@ class Origin:
             keys = list(shards)
         named = config.get("architectures") == [type(model).__name__]
         same_model = named or huggingface.class_of(self.folder) is type(model)
-        quantized = "quantization_config" in config and any(
-            shards.entries[key].dtype not in FLOAT_DTYPES for key in keys
-        )
+        quantized = self._is_quantized and any(shards.entries[key].dtype not in FLOAT_DTYPES for key in keys)
         if keys and (quantized or not same_model):
             self.notes.append(f"Not carried over from {self.name}: {len(keys)} unused tensors, such as {keys[0]}.")
             return {}
@@ -77,7 +75,12 @@ class Origin:
     @property
     def _is_converted(self) -> bool:
         """thinbit wrote it, or another library quantized it."""
-        return bool(self._manifest) or "quantization_config" in self._config
+        return bool(self._manifest) or self._is_quantized
+
+    @property
+    def _is_quantized(self) -> bool:
+        beside = self.folder and any((self.folder / name).is_file() for name in huggingface.QUANTIZATION_FILES)
+        return bool(beside) or "quantization_config" in self._config
 
     @functools.cached_property
     def _config(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from thinbit.nn.record import is_record
 
-PARTS = ("codes", "scales", "zeros", "tensor_scale")
+PARTS = ("codes", "scales", "zeros", "tensor_scale", "order")
 
 
 def kept_apart(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[list[list[str]]]:
