@@ -14,8 +14,9 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
 import thinbit
 from thinbit import ThinbitError
-from thinbit.formats.schemes import FORMATS, parse
+from thinbit.formats.schemes import parse
 from thinbit.io.gguf import SCHEMES, GgufExport, check_model, file_bytes, refusal
+from thinbit.nn.reordered import reorder
 from thinbit.nn.sites import find_sites
 
 YARN = families.STRETCHED | {"rope_type": "yarn"}
@@ -55,8 +56,6 @@ class Written:
     ],
 )
 def test_the_file_has_the_models_own_values(scheme, kind, steps, tmp_path):
-    if scheme.partition(":")[0] not in FORMATS:
-        pytest.skip("no such format")
     model = build("qwen3", num_hidden_layers=1)
     thinbit.quantize(model, scheme, search=False)
     written, expected = Written(model, tmp_path), model.model.layers[0].mlp.down_proj.weight.clone()
@@ -103,6 +102,23 @@ def test_a_head_that_is_tied_in_the_config_only_is_written(tmp_path):
     model = build("smollm2")
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
     assert Written(model, tmp_path).values("output.weight").equal(model.lm_head.weight)
+
+
+def test_an_untied_embedding_may_be_quantized(tmp_path):
+    model = build("gemma3", tie_word_embeddings=False)
+    thinbit.quantize(model, "int4:g32:sym", embeddings=True, search=False)
+    written = Written(model, tmp_path)
+    assert written.type("token_embd.weight") == "Q4_0"
+    assert written.values("token_embd.weight").equal(model.model.embed_tokens.weight.clone())
+    assert written.values("output.weight").equal(model.lm_head.weight.clone())
+
+
+def test_reordered_columns_are_refused():
+    model = build("qwen3", num_hidden_layers=1)
+    thinbit.quantize(model, "int4:g32", search=False)
+    reorder(model.lm_head, torch.randperm(128))
+    with pytest.raises(ThinbitError, match=r"desc_act\) of lm_head"):
+        GgufExport(model, tokenizer_of())
 
 
 @pytest.mark.parametrize("factor", [1e-6, 1e7])

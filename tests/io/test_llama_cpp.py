@@ -10,7 +10,6 @@ import torch
 from gguf_cases import AWKWARD, MODELS, PROSE, TOKENIZERS, build, export, tokenizer_of
 
 import thinbit
-from thinbit.formats.schemes import FORMATS
 
 PROGRAMS = ("llama-tokenize", "llama-perplexity", "llama-completion")
 pytestmark = pytest.mark.skipif(not all(map(shutil.which, PROGRAMS)), reason="needs llama.cpp on PATH")
@@ -66,8 +65,6 @@ def test_a_float_model_computes_what_transformers_does(family, tmp_path):
     ],
 )
 def test_a_quantized_model_computes_what_thinbit_does(family, scheme, tmp_path):
-    if scheme.partition(":")[0] not in FORMATS:
-        pytest.skip("no such format")
     model = build(family)
     thinbit.fuse(model)
     thinbit.quantize(model, scheme)
@@ -91,6 +88,8 @@ def test_a_chat_goes_through_the_template(tmp_path):
         "{% if add_generation_prompt %}<tool>over to you{% endif %}"
     )
     file, _ = export(build("smollm2"), tokenizer, tmp_path)
-    shown = run("llama-completion", file, "--jinja", "-cnv", "-st", "--special", "-p", "Hi", "-n", 1, "-t", 1)
-    chat = [{"role": "user", "content": "Hi"}]
-    assert tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) in shown
+    cache = tmp_path / "prompt.bin"  # its log may be cut short when it exits
+    run("llama-completion", file, "--jinja", "--single-turn", "-p", "Hi", "-n", 2, "-t", 1, "--prompt-cache", cache)
+    expected = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True).input_ids
+    count, *ids = np.fromfile(cache, np.int32, 1 + len(expected), offset=8).tolist()
+    assert count >= len(expected) - 1 and ids[:count] == expected[:count]  # it may keep the last token back

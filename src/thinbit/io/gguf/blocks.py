@@ -10,7 +10,7 @@ from torch import Tensor
 from thinbit.formats.elements import E2M1, INT8, UINT4, unsigned_integer
 from thinbit.formats.encoded import Encoded, read_by_row, row_chunks
 from thinbit.formats.packing import pack, unpack
-from thinbit.formats.schemes import FLOAT_SCALES, FORMATS, Scheme, Spec
+from thinbit.formats.schemes import FLOAT_SCALES, Scheme, Spec
 from thinbit.nn.sites import Site
 
 BLOCK = 32
@@ -23,7 +23,7 @@ INTEGER_TYPES = {
     (UINT4, True): GGMLQuantizationType.Q4_1,
 }
 """By the element, and whether it has stored zero points."""
-SCHEMES = tuple(name for name in ("int8:g32", "int5:g32:sym", "int4:g32:sym") if name.partition(":")[0] in FORMATS)
+SCHEMES = ("int8:g32", "int5:g32:sym", "int4:g32:sym")
 """The candidates for tuning. A larger group would save nothing, since the file has a scale for every block."""
 SCALE_TOLERANCE = 0.25
 """How many quantization steps the largest code may move, in rms, when its scale becomes a float16."""
