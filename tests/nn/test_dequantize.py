@@ -46,12 +46,13 @@ def test_the_original_modules_come_back_with_the_quantized_values(kind, scheme, 
     assert not torch.allclose(expected, original(**batch).logits, atol=1e-4)
 
 
-def test_a_model_from_from_pretrained_is_saved_as_a_float_one(tmp_path):
+@pytest.mark.parametrize("dequantize", [thinbit.dequantize, lambda model: model.dequantize()])
+def test_a_model_from_from_pretrained_is_saved_as_a_float_one(tmp_path, dequantize):
     tiny("mixtral").save_pretrained(tmp_path / "float")
     auto, batch = transformers.AutoModelForCausalLM, batch_for("mixtral")
     model = auto.from_pretrained(tmp_path / "float", quantization_config=thinbit.ThinbitConfig("int8"))
     expected = on_reference_kernels(model)(**batch).logits
-    thinbit.dequantize(model).save_pretrained(tmp_path / "back")
+    dequantize(model).save_pretrained(tmp_path / "back")
     assert (tmp_path / "back/config.json").read_text() == (tmp_path / "float/config.json").read_text()
     assert relative(auto.from_pretrained(tmp_path / "back")(**batch).logits, expected) < 1e-4
     assert model.half().dtype == torch.float16
@@ -63,6 +64,14 @@ def test_a_sibling_without_a_bias_gets_none_from_the_fused_layer():
     before = outline(model)
     thinbit.fuse(model)
     assert outline(thinbit.dequantize(model)) == before
+
+
+def test_a_hook_on_a_fused_layer_stays():
+    thinbit.fuse(model := tiny("llama"))
+    calls = []
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: calls.append(1))
+    thinbit.dequantize(model)(**batch_for("llama"))
+    assert calls == [1]
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

@@ -69,3 +69,9 @@ def test_embedding_tables_are_quantized_when_asked(scheme, tmp_path):
     for each in (model, planned, thinbit.load(tmp_path)):
         assert 0 < relative(each.get_submodule(name)(batch["input_ids"]), expected) < 0.12
     assert torch.equal(thinbit.load(tmp_path)(**batch)[0], model(**batch)[0])
+
+
+def test_dense_experts_compile_as_one_graph():
+    thinbit.quantize(experts := tiny("llama4").model.layers[0].feed_forward.experts, "int8")
+    x = torch.randn(8, 64) * torch.tensor([1, 0] * 4)[:, None]
+    assert torch.equal(torch.compile(experts, fullgraph=True, backend="aot_eager")(x), experts(x))

@@ -136,10 +136,15 @@ def _refusing_quantized(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class LoadingHooks:
-    """A mixin for an `HfQuantizer`, with public names for its two hooks."""
+    """A mixin for an `HfQuantizer`, with public names for its hooks."""
 
     before_weights: Callable[..., None]
     after_weights: Callable[[], None]
+    to_float: Callable[[Any], None]
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        self.to_float(model)
+        return model if dtype in (None, model.dtype) else model.to(dtype)
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self.before_weights(model, options)

@@ -66,6 +66,10 @@ class ThinbitQuantizer(LoadingHooks, HfQuantizer):
         self.loading.end()
         self.loading = None
 
+    def to_float(self, model: Any) -> None:
+        """For transformers' own `model.dequantize()`."""
+        importlib.import_module("thinbit.nn.dequantize").to_float(model)
+
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self.loading is not None and param_name in self.loading.waiting
 

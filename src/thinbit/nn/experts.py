@@ -153,7 +153,7 @@ class QuantDenseExperts(QuantExperts):
     """Llama 4's. Each expert gets a copy of every token, which is zero unless it was chosen for it."""
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
-        x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.up.header.experts
+        x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.num_experts
         # Zeros give zeros, so those rows go to no expert, and only the chosen experts' weights are read.
         ids = torch.arange(count, device=x.device).repeat_interleave(len(x) // count).masked_fill(~x.any(1), count)
         gate, up = self.up(x, ids).chunk(2, -1)
@@ -167,7 +167,7 @@ class QuantSharedExperts(QuantExperts):
     gate_proj = _float_weight("gate")
 
     def forward(self: Any, hidden_states: Tensor, gammas: Tensor) -> Tensor:  # type: ignore[override]
-        x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.up.header.experts
+        x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.n_shared_experts
         ids = torch.arange(count, device=x.device).repeat(len(x))
         hidden = self.act_fn(self.gate(x, ids)) * self.up(x, ids) * gammas.reshape(-1, 1)
         y: Tensor = self.down(hidden.to(x.dtype), ids).unflatten(0, (-1, count))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinbit.compat.modules import own_children
+from thinbit.compat.modules import own_children, own_parameters
 from thinbit.formats.cutting import cut_rows, join_rows
 from thinbit.nn.convert import convert
 from thinbit.nn.joining import Join, obstacle
@@ -80,26 +80,30 @@ def fusing(
 def unfuse(model: nn.Module) -> None:
     """Takes fused layers apart again, with the same values."""
     for parent in list(model.modules()):
-        children = own_children(parent)
-        for name, part in [(name, child) for name, child in children.items() if isinstance(child, Slice)]:
+        for part in [child for child in parent.children() if isinstance(child, Slice)]:
+            own_children(parent).pop(part.gemm.name, None)
             with torch.inference_mode(False):
-                children[name] = _separate(part)
-            children.pop(part.gemm.name, None)
+                _separate(part)
 
 
-def _separate(part: Slice) -> nn.Linear:
+def _separate(part: Slice) -> None:
+    """In place, so that its hooks stay."""
     fused: Any = part.gemm.layer
-    layer = nn.Linear(part.in_features, part.out_features, bias=False, device="meta")
-    set_class(layer, vars(part).get(ORIGINAL, Original(nn.Linear, ())).kind)
-    if part.bias is not None and (part.biased or part.bias.any()):
-        layer.bias = nn.Parameter(part.bias.detach().clone(), fused.bias.requires_grad)
+    stored, bias = None, None
+    weight = nn.Parameter(torch.empty(0))
     if isinstance(fused, Quantized):
-        weight = cut_rows(fused.encoded(), part.start, part.start + part.out_features)
-        weight = replace(weight, parts={name: each.clone() for name, each in weight.parts.items()})
-        convert(layer, fused.laid_out(weight), fused.like.dtype)
+        rows = cut_rows(fused.encoded(), part.start, part.start + part.out_features)
+        stored = fused.laid_out(replace(rows, parts={name: each.clone() for name, each in rows.parts.items()}))
     else:
-        layer.weight = nn.Parameter(part.weight.detach().clone(), fused.weight.requires_grad)
-    return layer.train(part.training)
+        weight = nn.Parameter(part.weight.detach().clone(), fused.weight.requires_grad)
+    if part.bias is not None and (part.biased or part.bias.any()):
+        bias = nn.Parameter(part.bias.detach().clone(), fused.bias.requires_grad)
+    for name in ("gemm", "index", "start", "biased"):
+        vars(part).pop(name, None)
+    set_class(part, vars(part).pop(ORIGINAL, Original(nn.Linear, ())).kind)
+    own_parameters(part).update(weight=weight, bias=bias)
+    if stored:
+        convert(part, stored, fused.like.dtype)
 
 
 def sibling_sites(model: nn.Module, sites: Sequence[Site]) -> list[list[Site]]:
