@@ -45,6 +45,36 @@ def test_any_model_is_quantized_and_opens_with_its_processor(thinbit, refusal, k
     assert "without calibration" in refusal("quantize", "float", "--scheme", "int8", "--out", "b", "--effort", "best")
 
 
+def test_tables_stay_tied_to_each_other_where_only_the_head_is_untied(thinbit):
+    """As in Flan-T5, whose config says that the head is tied too."""
+    model, inputs = tiny("t5"), batch_for("t5")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
+    model.save_pretrained("float")
+    thinbit("quantize", "float", "--scheme", "int8", "--out", "out")
+    for opened in (load("out"), hf.AutoModelForSeq2SeqLM.from_pretrained("out")):
+        assert relative(opened(**inputs).logits, model(**inputs).logits) < 0.05
+
+
+def test_the_parts_of_a_model_may_differ_in_their_attention(thinbit):
+    """TrOCR's decoder lacks sdpa, which its encoder has."""
+    decoder = hf.TrOCRConfig(vocab_size=320, d_model=64, decoder_layers=1, decoder_ffn_dim=32)
+    encoder = hf.ViTConfig(hidden_size=48, intermediate_size=32, num_hidden_layers=1, image_size=16, patch_size=8)
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    model, inputs = hf.VisionEncoderDecoderModel(config).eval(), batch_for("vit")
+    inputs["decoder_input_ids"] = torch.randint(320, (2, 4))
+    model.save_pretrained("float")
+    thinbit("quantize", "float", "--scheme", "int8", "--out", "out")
+    assert relative(load("out")(**inputs).logits, model(**inputs).logits) < 0.05
+
+
+def test_a_speech_model_may_lack_the_tensor_that_only_training_uses(thinbit):
+    sizes = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1, "conv_dim": [8] * 7}
+    model, audio = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**sizes)).eval(), torch.randn(1, 2000)
+    model.save_pretrained("float", state_dict={k: v for k, v in model.state_dict().items() if "masked" not in k})
+    thinbit("quantize", "float", "--scheme", "int8", "--out", "out")
+    assert relative(load("out")(audio).logits, model(audio).logits) < 0.05
+
+
 @pytest.mark.filterwarnings("ignore:Generating through transformers")
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "qwen2_5_vl", "ministral3", "llama4", "smolvlm"])
 def test_a_vision_language_model_is_a_language_model(thinbit, scripted, family):

@@ -129,14 +129,18 @@ def outline(folder: Path, details: Mapping[str, Any], *, float_config: bool = Fa
     import transformers
 
     claims.check_counts(folder / CONFIG)
-    with explained(f"{folder}: its config cannot be used", "Save the model again."):
+    with (
+        explained(f"{folder}: its config cannot be used", "Save the model again."),
+        explained(f"{folder}: needs another package", "Install it.", ImportError),
+    ):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         kind: Any = model_class(details["class"]) if "class" in details else class_of(folder)
         for each in (config, config.get_text_config(decoder=True)) if float_config else ():
             vars(each).pop("quantization_config", None)
         if kind is None:
             raise ThinbitError(f"{folder}: its model class is not in transformers. Use thinbit.load(path, model).")
-        attention = details.get("attention") if details.get("attention") in ("eager", "sdpa") else None
+        # sdpa is the default, and asking for it fails where one part of a model lacks it, as TrOCR's decoder does.
+        attention = "eager" if details.get("attention") == "eager" else None
         dtype = dtype or config.dtype or (torch.bfloat16 if float_config else torch.float32)
         model = from_config(kind, config, attn_implementation=attention, dtype=dtype)
         if (folder / GENERATION_CONFIG).is_file() and model.can_generate():
@@ -225,7 +229,7 @@ def check_loaded(name: str, model: Any, report: dict[str, Any]) -> None:
             f"{name}: its tensor {key} has another shape than its config says. {advice} A thinbit checkpoint must be "
             f"a local folder with its {MANIFEST}."
         )
-    for key in sorted(report["missing_keys"]):
+    for key in sorted(key for key in report["missing_keys"] if not re.search(names.TRAINING_ONLY, key)):
         raise ThinbitError(f"{name}: lacks the tensor {key}, which {type(model).__name__} needs. {advice}")
     # Spare heads are usual. Spare layers, whose names differ from the model's only in a number, are not.
     kinds = {re.sub(r"\d+", "", key) for key in model.state_dict()}

@@ -15,6 +15,8 @@ SPLIT_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.w
 MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 COMPUTED = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.attn\.(masked_)?bias$")
 """Buffers that older versions of transformers stored."""
+TRAINING_ONLY = r"\bmasked_spec_embed$"
+"""Stands for masked audio frames in training, so fine-tuned checkpoints of the wav2vec 2.0 family lack it."""
 
 
 class NotStreamable(ThinbitError):

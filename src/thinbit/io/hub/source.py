@@ -33,7 +33,7 @@ class Source:
         untie(model, _Placed(self))
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         stored = {id(self.state[name]): name for name in self.placed}
-        ignored = getattr(model, IGNORED_MISSING, None) or ()
+        ignored = (names.TRAINING_ONLY, *(getattr(model, IGNORED_MISSING, None) or ()))
         for name, tensor in self.state.items():
             if id(tensor) not in stored:
                 if any(re.search(pattern, name) for pattern in ignored):

@@ -30,8 +30,10 @@ def kept_apart(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[list
 
 def untie(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """For a model on the meta device. A config can say "tied" of weights that are not, as Flan-T5's does."""
+    sources = set((getattr(model, "all_tied_weights_keys", None) or {}).values())
     for groups in list(kept_apart(model, tensors)):
-        for group in groups[1:]:
+        # Names that the checkpoint leaves out stay with the first group, so that must be the one they are tied to.
+        for group in sorted(groups, key=sources.isdisjoint)[1:]:
             own = nn.Parameter(torch.empty_like(model.get_parameter(group[0])))
             for path, _, name in (name.rpartition(".") for name in group):
                 model.get_submodule(path).register_parameter(name, own)
