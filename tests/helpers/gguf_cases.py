@@ -111,6 +111,7 @@ def _sentencepiece(kind):
     pairs = [(token[:cut], token[cut:]) for token in tokens[259:] for cut in range(1, len(token))]
     merges = [pair for pair in pairs if set(pair) <= vocab.keys()]
     if kind == "gemma":
+        vocab["\t"] = vocab.pop("<0x09>")
         return hf.GemmaTokenizer(vocab=vocab, merges=merges, bos_token="<s>", eos_token="<end>", add_bos_token=True)
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

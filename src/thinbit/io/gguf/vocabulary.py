@@ -92,9 +92,11 @@ class Vocabulary:
     def _sentencepiece(self) -> Metadata:
         """llama.cpp merges the neighbours that make the token with the highest score, so a score is minus a rank."""
         vocab, prefix = self.bpe["vocab"], self._adds_space()
-        if not self.bpe.get("byte_fallback") or not vocab.keys() >= set(BYTES):
+        # Some conversions spell a byte such as the tab as the character itself, which llama.cpp finds too.
+        covered = (token in vocab or (byte < 0x80 and chr(byte) in vocab) for byte, token in enumerate(BYTES))
+        if not self.bpe.get("byte_fallback") or not all(covered):
             raise _refusal("BPE that is neither byte-level nor has a token for every byte to fall back on")
-        for token in BYTES:
+        for token in vocab.keys() & BYTES:
             self.types[vocab[token]] = TokenType.BYTE
         for token in self.spec["added_tokens"]:
             index = token["id"]
