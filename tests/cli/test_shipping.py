@@ -129,6 +129,13 @@ def test_a_failed_upload_keeps_the_folder(thinbit, source, hub):
     assert library.Plan.of(library.load("out"))["lm_head"].scheme == "int8"
 
 
+def test_embeddings_are_quantized_when_asked(thinbit):
+    save_with_tokenizer(tiny("llama", tie_word_embeddings=False), Path("untied"))
+    for flags, scheme in (((), "float"), (("--embeddings",), "int8")):
+        thinbit("quantize", "untied", "--scheme", "int8", "--out", "out", *flags)
+        assert library.Plan.of(library.load("out"))["model.embed_tokens"].scheme == scheme
+
+
 def test_vllm_is_offered_only_for_what_it_runs(thinbit, refusal, source):
     command = ("quantize", source, "--out", "out", "--json", "--scheme")
     assert thinbit(*command, "fp8+fp8", "--for", "vllm")["run"] == "vllm serve out"
@@ -145,7 +152,7 @@ def test_the_guide_to_vllm_runs(source, scripted):
 
 @pytest.fixture
 def for_gguf(thinbit):
-    gguf_cases.build("smollm2").save_pretrained("small")
+    gguf_cases.build("smollm2", tie_word_embeddings=False).save_pretrained("small")
     gguf_cases.tokenizer_of().save_pretrained("small")
     Path("text.txt").write_text(gguf_cases.PROSE * 4, "utf-8")
     return "small"

@@ -114,7 +114,7 @@ def test_folder_holds_config_and_tokenizer_and_no_pickle(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(save_with_tokenizer(tiny("llama"), tmp_path / "float"))
     thinbit.quantize(model, "int8")
     thinbit.save(model, tmp_path / "out")
-    assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".json", ".md", ".safetensors"}
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("abc").input_ids) == 3
 
 
@@ -188,7 +188,7 @@ def test_foreign_and_missing_checkpoints_are_refused(tmp_path):
 
 def test_only_an_earlier_checkpoint_is_replaced(saved):
     thinbit.save(mlp(4, 4), saved)
-    assert sorted(contents(saved)) == ["model.safetensors", "plan.json", "thinbit.json"]
+    assert sorted(contents(saved)) == ["README.md", "model.safetensors", "plan.json", "thinbit.json"]
     (saved / "notes.txt").write_text("mine")
     before = contents(saved.parent)
     for target, message in (
@@ -224,7 +224,7 @@ def test_ctrl_c_at_any_rename_keeps_the_earlier_checkpoint(saved, monkeypatch, i
             break
         except KeyboardInterrupt:
             assert contents(saved.parent) == before
-    assert fail_at > 2 and sorted(contents(saved)) == ["model.safetensors", "plan.json", "thinbit.json"]
+    assert fail_at > 2 and sorted(contents(saved)) == ["README.md", "model.safetensors", "plan.json", "thinbit.json"]
 
 
 def test_full_disk_is_one_line_and_keeps_the_earlier_checkpoint(saved):

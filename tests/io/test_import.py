@@ -276,7 +276,7 @@ def test_desc_act_keeps_its_values_through_saving_merging_and_dequantizing(tmp_p
     prompt = batch["input_ids"][:1]
     tokens = loaded.generate(prompt, max_new_tokens=3, do_sample=False)
     assert torch.equal(thinbit.Generator(loaded).generate(prompt, max_new_tokens=3), tokens)
-    with pytest.raises(thinbit.ThinbitError, match="order"):
+    with pytest.raises(thinbit.ThinbitError, match="reordered columns"):
         thinbit.save(loaded, tmp_path / "export", format="compressed-tensors")
     loaded.get_submodule(K).weight.data += torch.zeros(1)
     assert all(map(torch.equal, thinbit.dequantize(loaded).state_dict().values(), model.state_dict().values()))

@@ -203,12 +203,24 @@ def test_gpt_oss_gets_openais_layout_which_transformers_reads_with_the_same_valu
         export(model, tmp_path, scheme="mxfp4", server="vllm", skip=["*.1.mlp.experts"])
 
 
-def test_experts_without_a_layout_and_a_quantized_table_are_exported_in_float(tmp_path):
+@pytest.mark.parametrize("skip", [[], ["*.experts"]])
+def test_llama_4s_experts_go_one_by_one_as_transformers_then_wants_them(tmp_path, skip):
     config = transformers.Llama4TextConfig(**families.SIZES, num_local_experts=2, intermediate_size_mlp=64, head_dim=32)
-    saved = export(model := transformers.Llama4ForCausalLM(config), tmp_path, scheme="int8+int8", server="vllm")
-    assert "no layout" in saved.plan["model.layers.0.feed_forward.experts"].reason
-    thinbit.quantize(model, plan_of(model, {"embed_tokens": "int8", "experts": "int8"}))
-    with pytest.warns(UserWarning, match="Written as floats"):
-        thinbit.save(model, tmp_path / "saved", format=FORMAT)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
-    assert relative(theirs(IDS).logits, model.eval()(IDS).logits) < 0.02
+    model = transformers.Llama4ForCausalLM(config).eval()
+    saved = export(model, tmp_path, scheme="int8:g32", format=FORMAT, skip=skip)
+    assert saved.plan["model.layers.0.feed_forward.experts"].scheme == ("float" if skip else "int8:g32")
+    thinbit.quantize(model, saved.plan)
+    theirs, report = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not report["missing_keys"]
+    for each in (theirs, thinbit.load(tmp_path / "out")):
+        assert relative(each(IDS).logits, model(IDS).logits) < 0.01
+
+
+def test_experts_without_a_layout_and_a_quantized_table_are_exported_in_float(tmp_path):
+    sizes = {"num_key_value_heads": 2, "kv_channels": 32, "num_local_experts": 3, "tie_word_embeddings": False}
+    model = transformers.JetMoeForCausalLM(transformers.JetMoeConfig(**families.SIZES | sizes))
+    families.randomized(model)
+    thinbit.quantize(model, "int8:g32", embeddings=True)
+    with pytest.warns(UserWarning, match="Written as floats.*embed_tokens"):
+        thinbit.save(model, tmp_path, format=FORMAT)
+    assert relative(type(model).from_pretrained(tmp_path)(IDS).logits, model(IDS).logits) < 0.02

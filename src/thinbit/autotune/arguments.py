@@ -42,6 +42,7 @@ def make_job(
     schemes: Iterable[str] | None = None,
     skip: Iterable[str] | str = (),
     refusal: Refusal | None = None,
+    embeddings: bool = False,
 ) -> Job:
     """Takes `autoquant`'s arguments. With a `refusal`, the plan is for an export, and all experts share a scheme."""
     check_numbers(max_bytes=max_bytes, bits=bits, time_limit=time_limit)
@@ -49,7 +50,7 @@ def make_job(
         raise ThinbitError(f"workload: expected a function of the model, got {type(workload).__name__}.")
     clock = Clock(time_limit)
     model, skip = unwrap(model), listed(skip)
-    sites = find_sites(model, skip)
+    sites = find_sites(model, skip, embeddings=embeddings)
     if refusal is None and Size(model, [site for site in sites if not site.reason], max_bytes, bits).must_shrink:
         sites = find_sites(model, skip, embeddings=True)
     tunable, device = open_sites(model, sites)

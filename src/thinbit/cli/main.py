@@ -122,6 +122,9 @@ def quantize(
     out: options.Out,
     scheme: Annotated[str | None, Option(help="One scheme for every layer: int8, int4:g64, fp8+fp8, ...")] = None,
     plan: Annotated[Path | None, Option(metavar="FILE", help="A plan.json, instead of --scheme.")] = None,
+    embeddings: Annotated[
+        bool, Option("--embeddings", help="Also quantize embedding tables that no linear layer shares.")
+    ] = False,
     skip: options.Skip = None,
     text: options.Text = None,
     dataset: options.Dataset = None,

@@ -35,6 +35,12 @@ from thinbit.recipes.job import Job, Kind, Saved, completed, component_bytes, sa
 class QuantizeJob(Job):
     scheme: str | None = None
     plan: Path | None = None
+    embeddings: bool = False
+
+    @property
+    def with_tables(self) -> bool:
+        """In GGUF, as llama-quantize has it, a table is quantized like any other matrix."""
+        return self.embeddings or self.saved_format == GGUF
 
 
 def quantize(job: QuantizeJob) -> Saved:
@@ -54,7 +60,7 @@ def _quantize_pipeline(job: Job, wanted: str | Plan) -> Saved:
     return save_pipeline(pipeline, job.out, plan, float_sizes)
 
 
-def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
+def _quantize_text_model(job: QuantizeJob, wanted: str | Plan) -> Saved:
     text = read_text(job.text, job.dataset, job.fields)
     calibrated = text or (isinstance(wanted, Plan) and wanted.calibrated)
     effort = job.effort or (Effort.normal if calibrated else Effort.fast)
@@ -70,7 +76,16 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
     format, device = job.saved_format, device_for(job.device)
     floats = _check_export(source.model, wanted, job)
     result = streaming.quantize(
-        job.model, source, job.out, wanted, job.skip, format, device, stored_dtypes=not job.dtype, floats=floats
+        job.model,
+        source,
+        job.out,
+        wanted,
+        job.skip,
+        format,
+        device,
+        stored_dtypes=not job.dtype,
+        floats=floats,
+        embeddings=job.with_tables,
     )
     return Saved(
         kind=Kind.of(source.model, source.folder),
@@ -84,7 +99,7 @@ def _quantize_text_model(job: Job, wanted: str | Plan) -> Saved:
     )
 
 
-def _quantize_in_memory(job: Job, wanted: str | Plan, text: Text | None, effort: Effort) -> Saved:
+def _quantize_in_memory(job: QuantizeJob, wanted: str | Plan, text: Text | None, effort: Effort) -> Saved:
     opened = open_model(job.model, job.device, job.dtype, for_text=effort is not Effort.fast)
     model = opened.model
     float_bytes, floats = model_bytes(model), _check_export(model, wanted, job)
@@ -97,7 +112,7 @@ def _quantize_in_memory(job: Job, wanted: str | Plan, text: Text | None, effort:
         calibration, used = data.calibration, [text.describe(data.tokens)] if text else []
     if job.saved_format == COMPRESSED:
         wanted = _share_tensor_scales(model, wanted, skip)
-    plan = quantize_model(model, wanted, skip=skip, calibration=calibration, fold=job.fold)
+    plan = quantize_model(model, wanted, skip=skip, calibration=calibration, fold=job.fold, embeddings=job.with_tables)
     plan = replace(plan, layers=tuple(replace(row, reason=floats.get(row.name, row.reason)) for row in plan))
     saved = save_text_model(opened, job, plan, float_bytes)
     return replace(saved, notes=(*used, *saved.notes))
@@ -126,11 +141,11 @@ def _share_tensor_scales(model: Any, wanted: str | Plan, skip: Sequence[str]) ->
     return replace(wanted, layers=tuple(rows.values()))
 
 
-def _check_export(model: Any, wanted: str | Plan, job: Job) -> dict[str, str]:
+def _check_export(model: Any, wanted: str | Plan, job: QuantizeJob) -> dict[str, str]:
     """Refuses what the format or the server cannot take. Returns the layers that stay in float, with the reasons."""
     if job.saved_format not in (COMPRESSED, GGUF) and job.server is None:
         return {}
-    choices, _ = choose(match(wanted, find_sites(model, job.skip)), values=False)
+    choices, _ = choose(match(wanted, find_sites(model, job.skip, embeddings=job.with_tables)), values=False)
     if job.saved_format == GGUF:
         gguf.check_model(model, None)
         faults = defaultdict(list)

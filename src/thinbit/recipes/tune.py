@@ -214,6 +214,7 @@ def _search(
         schemes=job.schemes or (gguf.SCHEMES if for_gguf else None),
         skip=job.skip,
         refusal=refusal,
+        embeddings=for_gguf,
     )
     tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None)
     if servable:

@@ -56,7 +56,9 @@ class CompressedWriter:
             self.notes.append(f"vLLM does not run this export: {listing(objections)}.")
         elif not self.in_openai_layout and any(scheme.weights.format.name == "mxfp4" for scheme in quantized.values()):
             self.notes.append(vllm.MXFP4_ACTIVATIONS)
-        if any(servable.is_split(site.stacks[0]) for site in experts):
+        always_split = servable.architecture.always_split and bool(self.schemes)
+        self._split = {key_of(each): each for site in servable.sites for each in site.stacks if always_split}
+        if not always_split and any(servable.is_split(site.stacks[0]) for site in experts):
             self.notes += filter(None, (SPLIT, servable.expert_note))
         self._waiting: dict[Site, Encoded] = {}
 
@@ -78,7 +80,13 @@ class CompressedWriter:
         return faults
 
     def add_floats(self, out: ShardWriter, tensors: Mapping[str, Tensor]) -> None:
-        for key, tensor in self.servable.stored(tensors).items():
+        for name in sorted(tensors.keys() & self._split.keys()):
+            pieces = self.servable.pieces(self._split[name])
+            assert pieces is not None
+            for keys, matrix in zip(pieces.keys, tensors[name].mT, strict=True):
+                out.add({key: part.contiguous() for key, part in zip(keys, matrix.chunk(len(keys)), strict=True)})
+        whole = {name: tensor for name, tensor in tensors.items() if name not in self._split}
+        for key, tensor in self.servable.stored(whole).items():
             out.add({key: tensor.to(self.dtypes.get(key, tensor.dtype))})
 
     def add_unused(self, out: ShardWriter, tensors: Mapping[str, Tensor]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from thinbit.compat.modules import non_persistent_buffers, own_buffers, own_parameters
 from thinbit.compat.transformers import from_config
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, some
 from thinbit.files import write_json
 from thinbit.formats.cutting import cut_rows
 from thinbit.formats.encoded import Encoded
@@ -26,6 +26,7 @@ from thinbit.io.hub.source import key_of
 from thinbit.io.shards import ShardWriter
 from thinbit.nn.layers import Quantized
 from thinbit.nn.plan import Plan
+from thinbit.nn.reordered import Reordered
 from thinbit.nn.sites import find_sites
 from thinbit.nn.slices import Slice
 
@@ -42,8 +43,8 @@ class Export:
             )
         self.dtype = Counter(stored.values()).most_common(1)[0][0] if stored else model.dtype
         self.model, outline = model, outline_of(model, self.dtype)
-        self.floats = float_tensors(model)
         quantized = quantized_layers(model)
+        self.floats = float_tensors(model)
         expected = outline.state_dict()
         self.weights, schemes = [], {}
         for site in find_sites(outline):
@@ -85,6 +86,11 @@ def outline_of(model: Any, dtype: torch.dtype | None = None) -> Any:
 def quantized_layers(model: Any) -> dict[str, tuple[Scheme, list[Read]]]:
     """Fused ones are taken apart again."""
     found: dict[str, tuple[Scheme, list[Read]]] = {}
+    if reordered := [name for name, module in model.named_modules() if isinstance(module, Reordered)]:
+        raise ThinbitError(
+            f"An export cannot hold the reordered columns (desc_act) of {some(reordered)}. Call "
+            "thinbit.dequantize(model), and quantize it again."
+        )
     fused = {module.gemm.layer for module in model.modules() if isinstance(module, Slice)}
     for site in find_sites(model):
         if site.quantized and site.owner not in fused:

@@ -13,7 +13,6 @@ from thinbit.io.foreign import compressed
 from thinbit.io.hub import names
 from thinbit.io.hub.source import key_of
 from thinbit.models.causal import is_causal
-from thinbit.nn.experts import QuantExperts, layout_of
 from thinbit.nn.sites import Site, find_sites
 
 TIED = "tied to an embedding, which servers keep in float"
@@ -59,7 +58,7 @@ class Servable:
             return "outside the language model, where vLLM keeps many layers in float"
         if self.architecture.mxfp4_experts:
             return BESIDE_MXFP4 if experts_quantized and not site.stacks else None
-        if site.stacks and not _are_usual_experts(site):
+        if site.stacks and not names.can_split(site.owner):
             return f"{compressed.METHOD} has no layout for {type(site.owner).__name__}"
         return None
 
@@ -68,7 +67,7 @@ class Servable:
         if site.stacks and self.architecture.mxfp4_experts:
             if compressed.as_written(scheme) != parse("mxfp4"):
                 return "servers take this model's experts only in mxfp4"
-        elif site.transposed:
+        elif site.transposed and not site.stacks:
             return "it has no Conv1D layers"
         for each in site.weights:
             if fault := compressed.obstacle(scheme, each.shape[-1]):
@@ -154,9 +153,13 @@ class Servable:
         return names.Pieces(keys, stacked=True)
 
     def is_split(self, weight: Site) -> bool:
-        """Whether the export stores experts one by one that transformers stores, and can only open, as one tensor."""
+        """Whether the export stores experts one by one that the source stores as one tensor."""
         pieces = self._pieces.get(key_of(weight))
-        return len(weight.shape) == 3 and not self.architecture.mxfp4_experts and bool(pieces and not pieces.stacked)
+        return (
+            len(weight.shape) == 3
+            and names.can_split(self.model.get_submodule(key_of(weight).rpartition(".")[0]))
+            and bool(pieces and not pieces.stacked)
+        )
 
     def stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
@@ -169,11 +172,6 @@ def _check_schemes(schemes: Mapping[Site, Scheme]) -> None:
         if not vllm.runs(scheme, experts=bool(site.stacks)):
             kind, known = ("experts", vllm.FOR_EXPERTS) if site.stacks else ("linear layers", vllm.FOR_LINEAR)
             raise ThinbitError(f"{site.label}: vLLM does not run {kind} in {scheme}. Use one of {', '.join(known)}.")
-
-
-def _are_usual_experts(site: Site) -> bool:
-    """They have gate/up and down, each as [out, in] and without a bias."""
-    return layout_of(site.owner).mixin is QuantExperts and not site.owner.has_bias and not site.stacks[0].transposed
 
 
 def _is_called(site: Site, endings: Iterable[str]) -> bool:

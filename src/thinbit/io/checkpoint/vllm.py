@@ -48,6 +48,8 @@ class Architecture:
     """Those that hold most of the weights. An export for another reader may quantize them."""
     mxfp4_experts: bool = False
     """It takes experts only in OpenAI's MXFP4 layout, and then every other layer in float."""
+    always_split: bool = False
+    """Beside any quantized layer, transformers too takes the experts one by one, even in float."""
     expert_names_until: tuple[str, tuple[str, str, str]] | None = None
     """The last version of vLLM that wants other names for the experts' tensors, and those names."""
 
@@ -61,6 +63,7 @@ ARCHITECTURES = {
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), Architecture(floats=("indexer.wk", "indexer.weights_proj"))),
     "gpt_oss": Architecture(floats=("lm_head",), mxfp4_experts=True),
     "granitemoe": Architecture(expert_names_until=("0.28", ("w1", "w3", "w2"))),
+    "llama4_text": Architecture(always_split=True),
     "modernbert": Architecture(floats_if_served=("Wqkv", "Wi", "Wo", "dense", "classifier")),
     "olmo_hybrid": Architecture(fused=(("q_proj", "k_proj", "v_proj", "g_proj"),)),
 }

@@ -25,7 +25,6 @@ from thinbit.io.gguf import blocks
 from thinbit.io.gguf.architectures import Description, Metadata
 from thinbit.io.gguf.tensors import Entry, QuantizedWeight, Source, entries_of, name_of
 from thinbit.io.gguf.vocabulary import Vocabulary
-from thinbit.nn.reordered import Reordered
 from thinbit.nn.sites import find_sites
 from thinbit.progress import bar
 
@@ -157,14 +156,10 @@ def _vocabulary(model: Any, tokenizer: Any, description: Description) -> Vocabul
 
 def _sources(model: Any) -> dict[str, Source]:
     """By the keys of the float model's `state_dict`."""
-    if reordered := [name for name, module in model.named_modules() if isinstance(module, Reordered)]:
-        raise ThinbitError(
-            f"GGUF cannot hold the reordered columns (desc_act) of {some(reordered)}. Call thinbit.dequantize(model), "
-            "and quantize again."
-        )
+    quantized = quantized_layers(model)
     sources: dict[str, Source] = dict(float_tensors(model))
     sites = {site.name: site for site in find_sites(model)}
-    for layer, (scheme, reads) in quantized_layers(model).items():
+    for layer, (scheme, reads) in quantized.items():
         site = sites.get(layer)  # None for a part of a fused layer
         attributes = [each.attribute for each in site.weights] if site else ["weight"]
         for attribute, read in zip(attributes, reads, strict=True):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinbit.errors import ThinbitError
+from thinbit.nn.experts import QuantDenseExperts, QuantExperts, is_experts, layout_of
 
 EXPERT = re.compile(r"(?<=\.)\d+(?=\.[^.]+\.weight$)")
 SPLIT_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
@@ -29,6 +30,8 @@ class Pieces:
     """For each expert, the tensors whose rows follow one another."""
     stacked: bool
     """False if the one tensor is the model's as it is."""
+    transposed: bool = False
+    """The pieces are [out, in], and the model's stack has each expert as [in, out]."""
 
 
 def place(model: Any, keys: Iterable[str], *, strict: bool = True) -> tuple[dict[str, Pieces], list[str]]:
@@ -66,7 +69,9 @@ def place(model: Any, keys: Iterable[str], *, strict: bool = True) -> tuple[dict
             found = by_pattern.setdefault(name, {each: {} for each in converter.source_patterns})
             found[pattern][int(number[0])] = key
     for name, found in by_pattern.items():
-        placed[name] = Pieces(_by_expert(name, found, len(state[name])), stacked=True)
+        owner = model.get_submodule(name.rpartition(".")[0])
+        transposed = is_experts(owner) and layout_of(owner).mixin is QuantDenseExperts
+        placed[name] = Pieces(_by_expert(name, found, len(state[name])), stacked=True, transposed=transposed)
     return placed, spare
 
 
@@ -79,6 +84,16 @@ def is_mtp(key: str, config: Any) -> bool:
     )
 
 
+def can_split(experts: Any) -> bool:
+    """Whether each expert of this module can be stored as three linear layers without biases."""
+    if not is_experts(experts):
+        return False
+    layout = layout_of(experts)
+    return layout.mixin is QuantDenseExperts or (
+        layout.mixin is QuantExperts and not layout.transposed and not experts.has_bias
+    )
+
+
 def _split_expert(model: Any, name: str, state: Container[str]) -> tuple[str, list[str], str, int] | None:
     """For one expert's tensor in a model whose files usually hold all experts in one.
 
@@ -88,7 +103,7 @@ def _split_expert(model: Any, name: str, state: Container[str]) -> tuple[str, li
         return None
     module, part = found[1], MIXTRAL_NAMES.get(found[3], found[3])
     stack, parts = ("down_proj", [part]) if part == "down_proj" else ("gate_up_proj", ["gate_proj", "up_proj"])
-    if f"{module}.{stack}" not in state or getattr(model.get_submodule(module), "is_transposed", True):
+    if f"{module}.{stack}" not in state or not can_split(model.get_submodule(module)):
         return None
     return f"{module}.{stack}", parts, part, int(found[2])
 

@@ -95,10 +95,11 @@ class Source:
     def _matrices(self, name: str) -> Iterator[Tensor]:
         for keys in self.placed[name].keys:
             tensor = self.shards[keys[0]] if len(keys) == 1 else torch.cat([self.shards[key] for key in keys])
-            yield from tensor if tensor.dim() == 3 else [tensor]
+            yield from tensor if tensor.dim() == 3 else [tensor.t() if self.placed[name].transposed else tensor]
 
     def _check_shapes(self, name: str) -> None:
-        pieces, like = self.placed[name], self.state[name]
+        pieces = self.placed[name]
+        like = self.state[name].mT if pieces.transposed else self.state[name]
         shape = (like.shape[1] // len(pieces.keys[0]), like.shape[2]) if pieces.stacked else tuple(like.shape)
         for key in (key for each in pieces.keys for key in each if key not in self.packed):
             entry = self.shards.entries[key]
