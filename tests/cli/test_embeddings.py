@@ -10,8 +10,9 @@ from model_folders import embedding_model
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize
 from support import tiny
+from transformers import AutoModel
 
-from thinbit import autoquant
+from thinbit import autoquant, quantize, save
 
 TEXTS = [f"Text {n}" + ", is longer" * n for n in range(8)]
 
@@ -67,6 +68,16 @@ def test_an_older_folder_whose_config_names_a_head_is_an_embedding_model(thinbit
 
     (source / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "median"}))
     assert "'median'. Tune it with --metric relative" in refusal("tune", "float", "--out", "other", *text)
+
+
+@pytest.mark.parametrize("body", ["bert", "llama"])
+def test_sentence_transformers_opens_a_model_whose_table_is_quantized(thinbit, tmp_path, body):
+    source = embedding_model(tmp_path / "float", "mean", Dense(64, 16), body=tiny(body).base_model)
+    model = AutoModel.from_pretrained(source)
+    quantize(model, "int8", embeddings=True)
+    save(model, "out")
+    SentenceTransformer("out", device="cpu").save("again", create_model_card=False)
+    assert 0.99 < cosines(source, "again").min() < 1
 
 
 def test_autoquant_holds_a_sentence_transformer_to_a_cosine(scripted, tmp_path):

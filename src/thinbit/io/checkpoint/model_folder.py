@@ -12,7 +12,7 @@ from thinbit.files import write_json
 from thinbit.io import folder as folders
 from thinbit.io.checkpoint import importing
 from thinbit.io.checkpoint.restore import check_fit, restore, whole_state
-from thinbit.io.hub import classes, diffusers_model, huggingface, other_class
+from thinbit.io.hub import classes, diffusers_model, embedding, huggingface, other_class
 from thinbit.io.hub.ties import untie
 from thinbit.io.shards import Shards
 from thinbit.nn.experts import is_marker
@@ -119,6 +119,8 @@ def fill(
         untie(model, state)
     with located(folder):
         restore(model, state, keep_dtypes=keep_dtypes)
+    if embedding.is_embedding_model(folder):
+        embedding.lead_with_floats(model)
     setattr(model, ATTRIBUTE, plan)
 
 

@@ -56,6 +56,23 @@ def read_pooling(folder: Path, device: torch.device) -> Pooling:
     return Pooling(modes, tuple(heads))
 
 
+def lead_with_floats(model: nn.Module) -> None:
+    """sentence-transformers casts its modules to the dtype of the first parameter, which may be a table's codes.
+
+    So the norm nearest to that table is listed before it. The order of the other modules stays.
+    """
+    name, first = next(model.named_parameters(), ("", None))
+    while first is not None and not first.is_floating_point() and name:
+        name = name.rpartition(".")[0]
+        parent = model.get_submodule(name)
+        children = {} if isinstance(parent, nn.Sequential | nn.ModuleList) else dict(parent.named_children())
+        if norm := next((key for key, each in children.items() if type(each).__name__.endswith("Norm")), None):
+            for key in (key for key in children if key != norm):
+                delattr(parent, key)
+                parent.add_module(key, children[key])
+            return
+
+
 def _modules(folder: Path) -> list[tuple[str, str]]:
     """Each one's class and subfolder."""
     modules = read_json(folder / MODULES) if (folder / MODULES).is_file() else None
