@@ -9,6 +9,7 @@ import pipelines
 import pytest
 import torch
 from pipelines import draw
+from support import relative
 
 import thinbit
 from thinbit.diffusion.attach import Switches, attach, attention_refusal, detach
@@ -147,13 +148,19 @@ def test_a_lora_merged_into_quantized_layers_reaches_the_step():
     assert (draw(pair[1]) - expected).norm() < 0.3 * (before - expected).norm()
 
 
-def test_a_lora_for_a_transformer_whose_layers_were_renamed_is_refused():
+def test_a_lora_finds_the_layers_of_a_transformer_that_were_fused():
     from peft import LoraConfig
 
-    model = pipelines.other().transformer
-    attach(model, FUSED)
-    with pytest.raises(thinbit.ThinbitError, match="fuse=False"):
-        model.add_adapter(LoraConfig(target_modules=["to_q"]))
+    fused, plain = pipelines.other(), pipelines.other()
+    attach(fused.transformer, FUSED)
+    before = draw(plain)
+    for pipeline in (fused, plain):
+        pipeline.transformer.add_adapter(LoraConfig(target_modules=["to_q"]))
+        torch.manual_seed(0)
+        for name, parameter in sorted(pipeline.transformer.named_parameters()):
+            if "lora_" in name:
+                parameter.data.normal_(0, 0.5)
+    assert relative(draw(fused), draw(plain)) < 1e-4 < relative(before, draw(plain))
 
 
 def test_a_hook_inside_counts_and_is_named(pair):
@@ -321,12 +328,10 @@ def test_an_image_that_starts_below_the_last_timestep_uses_merged_weights(pair):
     assert_same(pair, **({"sigmas": [0.5, 0.2]} if is_flux else {"timesteps": [500, 200]}), num_inference_steps=None)
 
 
-def test_after_thinbit_fuse_the_note_and_a_lora_say_what_to_do():
+def test_after_thinbit_fuse_the_note_says_what_to_do():
     model = pipelines.flux().transformer
     thinbit.fuse(model)
     assert "joined by thinbit.fuse" in attach(model, FUSED)[0]
-    with pytest.raises(thinbit.ThinbitError, match=r"without thinbit\.fuse"):
-        model.load_lora_adapter({})
 
 
 def test_compiling_one_whole_graph_says_what_to_do():

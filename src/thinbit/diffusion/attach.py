@@ -19,10 +19,8 @@ from thinbit.diffusion.pixart import PixArtStep
 from thinbit.diffusion.runner import Runner, UnsupportedCallError
 from thinbit.diffusion.step import Step, device_of
 from thinbit.diffusion.target import block_lists
-from thinbit.errors import ThinbitError
 from thinbit.nn.fuse import fusing
 from thinbit.nn.patch import Owner, is_converted, patch, stock_class, unpatch, warn
-from thinbit.nn.slices import Slice
 
 ATTENTIONS = ("auto", "torch", "thinbit", "8bit")
 STEPS: dict[str, type[Step]] = {"PixArtTransformer2DModel": PixArtStep, "FluxTransformer2DModel": FluxStep}
@@ -80,8 +78,7 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
             block.compile(dynamic=False)
         notes.append(f"torch.compile takes {len(attached.compiled)} blocks at the first step, and at each new size.")
     vars(transformer)[ATTRIBUTE] = attached
-    renamed = any(isinstance(module, Slice) for module in transformer.modules())
-    patch(transformer, Owner.DIFFUSION, _forward, _Renamed if renamed else _Moving)
+    patch(transformer, Owner.DIFFUSION, _forward, _Moving)
     _rebind(transformer)
     innermost = vars(transformer).get(WRAPPED_FORWARD, transformer.forward)
     if attached.runner and getattr(innermost, "__func__", None) is not type(transformer).forward:
@@ -110,16 +107,8 @@ class _Moving(NoticesMoves):
             runner.forget()
 
 
-class _Renamed(_Moving):
-    """For a model whose q, k and v have become one layer, where peft would not find them."""
-
-    def load_lora_adapter(self, *_: Any, **__: Any) -> None:
-        raise ThinbitError(
-            "LoRA: q, k and v are fused in this transformer, for good. Start again, and load the LoRA first, or "
-            "optimize with fuse=False and without thinbit.fuse."
-        )
-
-    add_adapter = load_lora_adapter
+_Renamed = _Moving
+"""Older pickles name it."""
 
 
 def _forward(base: Any) -> Callable[..., Any]:
