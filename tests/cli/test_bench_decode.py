@@ -1,3 +1,4 @@
+import copy
 import csv
 import itertools
 import json
@@ -9,7 +10,7 @@ import pytest
 import torch
 from support import save_with_tokenizer, snapshot, tiny
 
-from thinbit import fuse, quantize
+from thinbit import dequantize, fuse, quantize
 from thinbit.bench import decode
 from thinbit.cli.main import run
 from thinbit.models import presets
@@ -76,21 +77,29 @@ def test_real_weights_score_as_in_eval(bench, thinbit, tmp_path):
 
 
 def test_other_architecture_says_its_loop_and_what_stays_in_float(bench):
-    Path("config.json").write_text(json.dumps(CONFIG | {"model_type": "mixtral", "num_local_experts": 2}))
-    (row,) = bench("config.json --scheme int8 --json")["results"]
+    Path("config.json").write_text(json.dumps(CONFIG | {"model_type": "olmoe", "num_experts": 8}))
+    (row,) = bench("config.json --scheme int8 --batch 2 --json")["results"]
     assert (row["loop"], row["kv_cache_bytes"], row["gigabytes_per_second"]) == ("transformers", None, None)
-    assert "through transformers" in row["notes"][0] and "in float: MixtralTopKRouter" in row["notes"][-1]
+    assert "through transformers" in row["notes"][0] and "in float: OlmoeTopKRouter" in row["notes"][-1]
 
 
-def test_random_model_is_what_fuse_and_quantize_give_and_leaves_the_rng(monkeypatch):
-    config, state = tiny("llama", tie_word_embeddings=False).config, torch.get_rng_state()
-    model = decode.random_model(config, "nvfp4", torch.bfloat16, CPU, skip=["*.o_proj"])
-    assert torch.equal(state, torch.get_rng_state())
-    torch.manual_seed(1)
-    expected = presets.instantiate(config, torch.bfloat16, CPU)
+def test_convert_gives_what_fuse_and_quantize_give():
+    expected = tiny("llama", tie_word_embeddings=False).requires_grad_(False)
+    model = decode.convert(copy.deepcopy(expected), "nvfp4", skip=["*.o_proj"])
     fuse(expected)
     quantize(expected, "nvfp4", skip=["*.o_proj"], search=False)
     assert snapshot(model) == snapshot(expected) and "lm_head.codes" in model.state_dict()
+
+
+def test_random_model_has_the_initial_deviation_repeats_and_leaves_the_rng():
+    config, state = tiny("llama", tie_word_embeddings=False, initializer_range=0.05).config, torch.get_rng_state()
+    model = decode.random_model(config, "nvfp4", torch.bfloat16, CPU, skip=["*.o_proj"])
+    assert torch.equal(state, torch.get_rng_state()) and "lm_head.codes" in model.state_dict()
+    torch.manual_seed(1)
+    assert snapshot(model) == snapshot(decode.random_model(config, "nvfp4", torch.bfloat16, CPU, skip=["*.o_proj"]))
+    dequantize(model)
+    deviations = [float(weight.std()) for weight in model.parameters() if weight.dim() == 2]
+    assert deviations == pytest.approx([0.05] * (2 + 7 * config.num_hidden_layers), rel=0.1)
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("llama-3.1-8b", 8_030_261_248), ("Llama-2-7B", 6_738_415_616)])

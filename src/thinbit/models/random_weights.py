@@ -23,8 +23,9 @@ class DeferredWeights:
         def defer(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
             if parameter is None or parameter.is_meta or parameter.dim() < 2:
                 return None
-            large = parameter.numel() >= DEFERRED_VALUES or isinstance(module, nn.Linear)  # siblings must be alike
-            return nn.Parameter(parameter.data.to("meta")) if large else None
+            # Layers that are fused or tied must be on one device, whatever their sizes.
+            deferred = parameter.numel() >= DEFERRED_VALUES or isinstance(module, nn.Linear | nn.Embedding)
+            return nn.Parameter(parameter.data.to("meta")) if deferred else None
 
         with register_module_parameter_registration_hook(defer):
             yield
