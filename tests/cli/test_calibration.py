@@ -81,7 +81,7 @@ def test_bits_and_a_report(thinbit, folder):
 
 
 def test_size_alone_gives_up_the_default_budget_but_not_a_given_one(thinbit, refusal, folder, monkeypatch):
-    monkeypatch.setattr("thinbit.recipes.tune.BUDGET", 1e-9)
+    monkeypatch.setattr("thinbit.measure.divergence.Metric.default_budget", 1e-9)
     command = shlex.split("tune float --out out --text text.txt --effort fast --max-size 150kB")
     assert "--max-size: no plan" in refusal(*command, "--budget", "1e-9")
     assert "most accurate plan that fits" in thinbit(*command)

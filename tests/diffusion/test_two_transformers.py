@@ -3,7 +3,7 @@
 import pipelines
 import pytest
 import torch
-from support import relative
+from support import relative, scheme_of
 
 import thinbit
 from thinbit.cli.main import run
@@ -30,7 +30,12 @@ def test_the_command_quantizes_and_saves_both(tmp_path, capsys):
     assert 0 < relative(latents(loaded), latents(pipeline)) < 0.02
 
 
-def test_auto_measures_each_on_its_own_steps_and_a_failure_leaves_both_in_float(scripted):
+def test_auto_measures_each_on_its_own_steps_and_a_failure_leaves_both_in_float(scripted, monkeypatch):
+    def step_seconds(transformer, image):
+        layers = [layer for layer in transformer.blocks.modules() if isinstance(layer, torch.nn.Linear)]
+        return scripted.whole_model(map(scheme_of, layers))
+
+    monkeypatch.setattr("thinbit.diffusion.trials.step_seconds", step_seconds)
     pipeline = pipelines.wan()
     before, settings = latents(pipeline), {"schemes": ["int8"], "prompts": ["a fox", "a hen"]}
     with pytest.raises(thinbit.ThinbitError, match="transformer_2: the pipeline never calls"):
@@ -39,4 +44,4 @@ def test_auto_measures_each_on_its_own_steps_and_a_failure_leaves_both_in_float(
 
     optimize(pipeline, "auto", call_options=OPTIONS, **settings)
     errors = {thinbit.Plan.of(each).result.error for each in (pipeline.transformer, pipeline.transformer_2)}
-    assert len(errors) == 2 and all(0 <= error <= 0.05 for error in errors)
+    assert len(errors) == 2 and all(0 < error <= 0.05 for error in errors)

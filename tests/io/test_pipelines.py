@@ -79,7 +79,7 @@ def test_plans_come_back_and_no_float_weight_is_made(original):
         assert getattr(loaded, name)._thinbit_plan == plan and not getattr(loaded, name).training
         assert shapes and not shapes & {layer.shape for layer in plan if layer.scheme != "float"}
     assert torch.equal(torch.get_rng_state(), random)
-    assert {path.suffix for path in folder.rglob("*") if path.is_file()} == {".json", ".safetensors"}
+    assert {path.suffix for path in folder.rglob("*") if path.is_file()} == {".json", ".md", ".safetensors"}
 
 
 @pytest.mark.parametrize("table", [torch.float32, torch.bfloat16])
