@@ -36,7 +36,7 @@ class Hub(BaseHTTPRequestHandler):
         elif "/tree/" in self.path:
             self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files])
         else:
-            self.reply({"id": "me/model"}, 200 if files else 404)
+            self.reply({"id": "me/model", "private": self.server.private}, 200 if files else 404)
 
     def do_POST(self):
         body, address = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}/me/model"
@@ -69,7 +69,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests, server.full = {}, [], False
+        server.files, server.requests, server.full, server.private = {}, [], False, True
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
@@ -105,11 +105,26 @@ def test_any_source_card_is_kept_and_nothing_unmeasured_is_claimed(thinbit, sour
     assert b"were not measured" in card and content.splitlines()[-1] in card and card.count(b"license") <= 1
 
 
-def test_an_upload_holds_the_folder_and_replaces_an_earlier_ones_weights(thinbit, source, hub):
+def test_an_upload_holds_the_folder_and_replaces_an_earlier_ones_model(thinbit, source, hub):
     hub.files |= {"thinbit.json": b"", "model-00001-of-00002.safetensors": b"", "notes.txt": b"mine"}
+    hub.files |= {"chat_template.jinja": b"another model's", "preprocessor_config.json": b"{}"}
     out = thinbit("quantize", source, "--scheme", "int8", "--out", "out", "--push-to-hub", "me/model", "--private")
     assert hub.files == {"notes.txt": b"mine", **{file.name: file.read_bytes() for file in Path("out").iterdir()}}
     assert "/me/model" in out and "private" in json.dumps(hub.requests[0])
+
+
+def test_data_and_logs_beside_the_source_are_not_uploaded_and_the_rest_opens(thinbit, source, hub):
+    Path(source, "wandb").mkdir()
+    for name in ("train.jsonl", "wandb/config.yaml", "LICENSE"):
+        Path(source, name).write_text("text")
+    out = thinbit("quantize", source, "--scheme", "int8", "--out", "out", "--push-to-hub", "me/model")
+    assert "LICENSE" in hub.files and "LICENSE" in out and "data or logs: train.jsonl, wandb/config.yaml" in out
+    Path("download").mkdir()
+    for name, content in hub.files.items():
+        Path("download", name).write_bytes(content)
+    assert not Path("download/train.jsonl").exists() and Path("out/train.jsonl").exists()
+    options = ("--prompt", "Hello", "--max-new-tokens", "3", "--json")
+    assert thinbit("generate", "download", *options)["tokens"] == thinbit("generate", "out", *options)["tokens"]
 
 
 def test_an_upload_that_cannot_work_is_refused_first(refusal, source, hub, monkeypatch):
@@ -118,6 +133,8 @@ def test_an_upload_that_cannot_work_is_refused_first(refusal, source, hub, monke
     assert "not a repository's name" in refusal(*command, "--push-to-hub", "a/b/c")
     hub.files["model.safetensors"] = b"float weights"
     assert "holds 'model.safetensors'" in refusal(*command, "--push-to-hub", "me/model")
+    hub.files["thinbit.json"], hub.private = b"", False
+    assert "exists and is public" in refusal(*command, "--push-to-hub", "me/model", "--private")
     monkeypatch.setenv("HF_TOKEN", "wrong")
     assert "hf auth login" in refusal(*command, "--push-to-hub", "me/model")
 
@@ -176,6 +193,11 @@ def test_gguf_is_a_folder_or_one_file_and_replaces_only_its_own(thinbit, refusal
     assert "--format gguf" in refusal("quantize", for_gguf, "--scheme", "int8", "--out", "new.gguf")
     for path in ("out", "one.gguf"):
         assert "llama.cpp runs" in refusal("generate", path, "--prompt", "Hi")
+
+
+def test_a_folder_that_is_named_like_a_gguf_file_is_said_to_be_none(tmp_path):
+    with pytest.warns(UserWarning, match="folder of safetensors"):
+        library.save(tiny("llama"), tmp_path / "model.gguf")
 
 
 def test_tuning_for_llama_cpp_counts_the_files_bytes_and_times_nothing(thinbit, refusal, for_gguf):

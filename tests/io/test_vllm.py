@@ -8,8 +8,9 @@ import families
 import pytest
 import torch
 import transformers
+from model_folders import conditional_generation
 from safetensors.torch import load_file
-from support import relative, save_with_tokenizer
+from support import relative, save_with_tokenizer, tiny
 
 import thinbit
 from thinbit.nn.plan import Layer
@@ -121,11 +122,20 @@ def test_what_vllm_builds_in_float_stays_so(tmp_path, family, head):
     assert load_file(tmp_path / "saved/model.safetensors")[f"{gate}.weight"].is_floating_point()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
 def test_a_vision_tower_stays_in_float(tmp_path, family):
-    saved = export(families.vision_language(family)[0], tmp_path, scheme="fp8+fp8", server="vllm")
+    saved = export(conditional_generation(family), tmp_path, scheme="fp8+fp8", server="vllm")
     quantized = [layer.name for layer in saved.plan if layer.scheme != "float"]
     assert saved.served and "lm_head" in quantized and not any("vis" in name for name in quantized)
+
+
+@pytest.mark.parametrize(("kind", "served"), [("vit", False), ("t5", False), ("bert", True), ("falcon", True)])
+def test_only_a_model_that_vllm_has_counts_as_served(tmp_path, kind, served):
+    saved = export(model := tiny(kind), tmp_path, scheme="int8", format=FORMAT)
+    assert saved.served == served == ("no such model" not in " ".join((*saved.plan.notes, *saved.notes)))
+    if not served:
+        with pytest.raises(thinbit.ThinbitError, match=f"vLLM does not run {type(model).__name__}"):
+            export(model, tmp_path, scheme="int8", server="vllm")
 
 
 @pytest.mark.parametrize(

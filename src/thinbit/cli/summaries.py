@@ -76,9 +76,11 @@ def _saved(job: Job, saved: Saved) -> tuple[list[str], dict[str, Any]]:
         command = f"import thinbit; model = SentenceTransformer({out!r}, device={str(saved.device)!r})"
     else:
         command = f"model = {load}"
-    if saved.url:
-        lines.append(f"Uploaded to {saved.url}")
-        data["url"] = saved.url
+    if sent := saved.upload:
+        lines.append(f"Uploaded to {sent.url}: {', '.join(sent.files)}")
+        if sent.held_back:
+            lines.append(f"Not uploaded, since they may be data or logs: {', '.join(sent.held_back)}")
+        data |= {"url": sent.url, "uploaded": sent.files, "not_uploaded": sent.held_back}
     return [*lines, f"Run it: {command}"], {"run": command, **data}
 
 

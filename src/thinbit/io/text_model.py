@@ -1,7 +1,6 @@
 """Opening the command line's MODEL: a hub name or a folder, of a model of transformers."""
 
 import copy
-import inspect
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -28,8 +27,7 @@ from thinbit.io.pipeline_source import names_pipeline
 from thinbit.io.shards import Shards
 from thinbit.io.staging import matches
 from thinbit.measure.device import cpu_multiplies_bfloat16, device_for
-from thinbit.models.causal import is_causal
-from thinbit.models.reading import without_peft
+from thinbit.models.causal import is_language_model, runs_on_text
 
 ADAPTER_CONFIG = "adapter_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -44,10 +42,11 @@ class TextModel:
     source: str | None
     """For a thinbit checkpoint, the float model that it was made from."""
     folder: Path
+    notes: tuple[str, ...] = ()
 
     @property
     def causal(self) -> bool:
-        return is_language_model(without_peft(self.model))
+        return is_language_model(getattr(self.model, "get_base_model", lambda: self.model)())
 
     @property
     def embeds(self) -> bool:
@@ -57,13 +56,6 @@ class TextModel:
     def running(self) -> AbstractContextManager[None]:
         advice = "Check that its tokenizer is its own, and that its --dtype does not overflow."
         return refusing(f"{self.name}: fails on this text", advice)
-
-
-def is_language_model(model: Any) -> bool:
-    """A causal one, or one that also takes images or audio, and continues text alone as a causal one does."""
-    kind, config = type(model), model.config
-    multimodal = kind.__name__.endswith("ForConditionalGeneration") and config.get_text_config() is not config
-    return is_causal(model) or (multimodal and model.can_generate() and _runs_on_text(config, kind))
 
 
 def open_model(name: str, device: str | None, dtype: str | None, *, for_text: bool = True) -> TextModel:
@@ -106,7 +98,7 @@ def open_source(name: str, dtype: str | None) -> Source:
         raise NotStreamable("its weights are not in safetensors files")
     if kind is None:
         raise NotStreamable("its config names no class of transformers")
-    if _runs_on_text(config, kind) and huggingface.has_tokenizer(folder):
+    if runs_on_text(config, kind) and huggingface.has_tokenizer(folder):
         open_tokenizer(name, folder)  # refuses a broken one, which would be carried over
     shards = Shards(weight_files(folder))
     floats = (entry.dtype for entry in shards.entries.values() if entry.dtype in FLOAT_DTYPES)
@@ -212,15 +204,8 @@ def _refuse_pipeline(name: str) -> None:
         )
 
 
-def _runs_on_text(config: Any, kind: Any) -> bool:
-    """Whether token ids are all that it needs. T5's encoder alone keeps the config of an encoder-decoder."""
-    has_decoder = kind is None or "decoder_input_ids" in inspect.signature(kind.forward).parameters
-    seq2seq = getattr(config, "is_encoder_decoder", False) and has_decoder
-    return not seq2seq and getattr(kind, "main_input_name", "input_ids") == "input_ids"
-
-
 def _check_runs_on_text(name: str, folder: Path) -> None:
-    if not _runs_on_text(*_config(name, folder)):
+    if not runs_on_text(*_config(name, folder)):
         raise ThinbitError(
             f"{name}: is neither a causal language model nor a text encoder, so text alone cannot run it. "
             "`thinbit quantize` takes it without calibration. In Python, thinbit.autoquant takes its real inputs."

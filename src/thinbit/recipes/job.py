@@ -18,9 +18,10 @@ from thinbit.io.data.text import Paths
 from thinbit.io.folder import MANIFEST, read_manifest
 from thinbit.io.gguf import FILE
 from thinbit.io.hub.embedding import is_embedding_model
-from thinbit.io.hub.upload import check_upload, upload
+from thinbit.io.hub.upload import Upload, check_upload, upload
 from thinbit.io.pipeline_source import models_of, names_pipeline
-from thinbit.io.text_model import TextModel, is_language_model
+from thinbit.io.text_model import TextModel
+from thinbit.models.causal import is_language_model
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import model_bytes
 from thinbit.recipes.effort import Effort
@@ -102,7 +103,7 @@ class Job:
         if self.push_to_hub is not None:
             if self.is_one_file:
                 raise ThinbitError(f"`push_to_hub`: uploads a folder, and {self.out} is one file. Name a folder.")
-            check_upload(self.push_to_hub)
+            check_upload(self.push_to_hub, private=self.private)
         return pipeline
 
 
@@ -137,8 +138,7 @@ class Saved:
     served: bool = False
     """vLLM runs it."""
     gguf: Path | None = None
-    url: str | None = None
-    """Of the hub repository that has it."""
+    upload: Upload | None = None
     upload_failure: str | None = None
 
 
@@ -150,7 +150,7 @@ def completed(job: Job, saved: Saved) -> Saved:
         saved = replace(saved, gguf=file, bytes=as_path(file).stat().st_size)
     saved = replace(saved, served=bool((read_manifest(out) or {}).get("served")))
     try:
-        return replace(saved, url=upload(out, job.push_to_hub, private=job.private)) if job.push_to_hub else saved
+        return replace(saved, upload=upload(out, job.push_to_hub, private=job.private)) if job.push_to_hub else saved
     except ThinbitError as error:
         return replace(saved, upload_failure=str(error))
 

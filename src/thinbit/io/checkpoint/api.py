@@ -72,6 +72,8 @@ def write(model: Any, folder: Path, tokenizer: Any, format: str, *, stored_dtype
             folders.write_pretrained(tokenizer, new)
         finish(new, Plan.of(model), fields)
     notes = [*(export.writer.notes if export else ()), *origin.notes]
+    if folder.suffix.lower() == ".gguf":
+        notes.append(f"{folder} is a folder of safetensors. For a GGUF file, pass format='gguf'.")
     if source and getattr(model, "main_input_name", "") == "input_ids" and not huggingface.has_tokenizer(folder):
         notes.append(f"{folder} has no tokenizer, since none was found in '{source}'. Pass tokenizer=.")
     return notes

@@ -12,7 +12,7 @@ from thinbit.io.checkpoint import vllm
 from thinbit.io.foreign import compressed
 from thinbit.io.hub import names
 from thinbit.io.hub.source import key_of
-from thinbit.models.causal import is_causal
+from thinbit.models.causal import is_language_model
 from thinbit.nn.sites import Site, find_sites
 
 TIED = "tied to an embedding, which servers keep in float"
@@ -34,7 +34,7 @@ class Servable:
         self.expert_names, self.expert_note = vllm.expert_names(self.architecture)
         self._pieces = names.place(model, self.stored(model.state_dict()), strict=False)[0]
         self._language = {*model.modules()}
-        if text is not model.config and is_causal(model):
+        if text is not model.config and is_language_model(model):
             self._language = {*model.get_decoder().modules(), model.get_output_embeddings()}
 
     def fused_groups(self, sites: Sequence[Site]) -> list[list[Site]]:
@@ -101,6 +101,7 @@ class Servable:
         reasons = {site: reason for site in sites if (reason := self.why_float(site, experts_quantized=experts))}
         if served:
             rest = {site: scheme for site, scheme in sites.items() if site not in reasons}
+            self._check_model()
             _check_schemes(rest)
             reasons |= {site: why for site, scheme in rest.items() if (why := self.objection(site, scheme))}
             kept = sites.keys() - reasons.keys()
@@ -109,6 +110,8 @@ class Servable:
 
     def objections(self, schemes: Mapping[Site, Scheme]) -> dict[str, list[str]]:
         """Why vLLM would not run an export of these quantized layers, each reason with its layers."""
+        if not vllm.has_model(self.model):
+            return {"it has no such model": [type(self.model).__name__]}
         found = defaultdict(list)
         for site, scheme in schemes.items():
             if not vllm.runs(scheme, experts=bool(site.stacks)):
@@ -121,6 +124,8 @@ class Servable:
 
     def offer(self, *, served: bool) -> Callable[[Site, Scheme], str | None]:
         """Why tuning must not give a scheme to a site of another copy of the model."""
+        if served:
+            self._check_model()
         experts = any(site.stacks and not site.reason for site in self.sites)
 
         def refusal(other: Site, scheme: Scheme) -> str | None:
@@ -165,6 +170,13 @@ class Servable:
         from transformers.core_model_loading import revert_weight_conversion
 
         return dict(revert_weight_conversion(self.model, dict(tensors)))
+
+    def _check_model(self) -> None:
+        if not vllm.has_model(self.model):
+            raise ThinbitError(
+                f"`server`: vLLM does not run {type(self.model).__name__}. Leave it out. With "
+                f"format='{compressed.METHOD}', the same format is written for other readers."
+            )
 
 
 def _check_schemes(schemes: Mapping[Site, Scheme]) -> None:

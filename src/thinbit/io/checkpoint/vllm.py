@@ -5,11 +5,13 @@ benchmarks/h100_vllm_exports.py checks it in a real server.
 
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 from packaging.version import Version
 
 from thinbit.formats.schemes import Scheme
 from thinbit.io.foreign import compressed
+from thinbit.models.causal import runs_on_text
 
 FOR_EXPERTS = (
     *(f"int4:g{group}:sym" for group in (32, 64, 128)),
@@ -68,6 +70,19 @@ ARCHITECTURES = {
     "olmo_hybrid": Architecture(fused=(("q_proj", "k_proj", "v_proj", "g_proj"),)),
 }
 """By the `model_type` of the text model."""
+OWN_CLASSES = (
+    *("blip-2", "bloom", "canary", "cohere_asr", "cohere_asr_v2", "colmodernvbert", "colpali", "falcon", "falcon_h1"),
+    *("falcon_mamba", "gptj", "inkling2", "inkling2_loop", "inkling_mm_model", "inkling_text", "jamba", "kimi_linear"),
+    *("mamba", "mamba2", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7", "mpt", "nemotron_h", "nemotron_h_omni"),
+    *("olmo_hybrid", "qwen2_audio", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"),
+    *("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "stablelm", "whisper", "zamba2"),
+)
+"""The model types that vLLM implements itself, among those that its transformers backend cannot run."""
+
+
+def has_model(model: Any) -> bool:
+    through_transformers = model.is_backend_compatible() and runs_on_text(model.config, type(model))
+    return through_transformers or model.config.model_type in OWN_CLASSES
 
 
 def runs(scheme: Scheme, *, experts: bool) -> bool:
