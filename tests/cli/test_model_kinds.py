@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -15,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from support import batch_for, relative, save_with_tokenizer, tiny
 
 from thinbit import Generator, ThinbitError, load
+from thinbit.io.data.images import read_image
 from thinbit.io.hub import huggingface
 
 WHISPER = {"vocab_size": 320, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 10, "pad_token_id": 0}
@@ -185,6 +188,50 @@ def test_an_adapter_on_a_vision_language_model_runs_whichever_class_trained_it(t
     ids = hf.AutoTokenizer.from_pretrained("float")("Hello", return_tensors="pt").input_ids
     expected = adapted.generate(input_ids=ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist()
     assert thinbit("generate", "lora", "--prompt", "Hello", "--max-new-tokens", "6", "--json")["tokens"] == expected
+
+
+@pytest.mark.parametrize("kind", ["added tokens", "prompt tuning"])
+def test_generate_gives_pefts_tokens_for_other_adapters(thinbit, kind):
+    base = hf.AutoModelForCausalLM.from_pretrained(save_with_tokenizer(build("qwen3"), "float"))
+    if kind == "added tokens":
+        base.resize_token_embeddings(330)
+        adapted = with_lora(base, modules_to_save=["embed_tokens", "lm_head"])
+    else:
+        adapted = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    adapted.eval().save_pretrained("adapter")
+    ids = hf.AutoTokenizer.from_pretrained("float")("Hello", return_tensors="pt").input_ids
+    expected = adapted.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, do_sample=False)
+    answer = thinbit("generate", "adapter", "--prompt", "Hello", "--max-new-tokens", "6", "--json")
+    assert answer["tokens"] == expected[0, ids.shape[1] :].tolist()
+
+
+def test_a_classifiers_adapter_is_refused(refusal):
+    base = hf.AutoModelForSequenceClassification.from_pretrained(save_with_tokenizer(build("qwen3"), "float"))
+    with_lora(base, task_type="SEQ_CLS").save_pretrained("lora")
+    assert "an adapter for SEQ_CLS" in refusal("generate", "lora", "--prompt", "Hello")
+
+
+def test_an_adapter_that_moves_to_or_from_rescaled_channels_gets_a_note(thinbit):
+    save_with_tokenizer(tiny("llama"), "float")
+    Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 60)
+    for out, *flags in (("folded",), ("unfolded", "--no-fold")):
+        thinbit("quantize", "float", "--scheme", "int4:g32", "--text", "text.txt", "--out", out, *flags)
+    for base in ("float", "folded"):
+        with_lora(hf.AutoModelForCausalLM.from_pretrained(base)).save_pretrained(f"on-{base}")
+
+    def is_noted(adapter, base):
+        result = thinbit("generate", adapter, "--base", base, "--prompt", "Hi", "--max-new-tokens", "1", "--json")
+        return "rescaled the channels of" in " ".join(result["notes"])
+
+    assert is_noted("on-float", "folded") and is_noted("on-folded", "float")
+    assert not is_noted("on-float", "unfolded") and not is_noted("on-folded", "folded")
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tiff", ".pgm"])
+def test_sixteen_bit_grey_is_scaled_to_eight(tmp_path, suffix):
+    levels = np.arange(256).reshape(16, 16)
+    Image.fromarray((levels * 257).astype(np.uint16)).save(tmp_path / f"grey{suffix}")
+    assert (np.asarray(read_image(tmp_path / f"grey{suffix}")) == levels[..., None]).all()
 
 
 def test_a_hub_models_shards_are_those_that_its_index_names(thinbit, tmp_path, monkeypatch):

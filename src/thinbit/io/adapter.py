@@ -11,13 +11,16 @@ from transformers import AutoModelForCausalLM
 
 from thinbit.errors import ThinbitError, explained
 from thinbit.files import as_path, read_json
-from thinbit.io.folder import SHARD_INDEX, WEIGHTS, has_safetensors
+from thinbit.io.folder import PLAN, SHARD_INDEX, WEIGHTS, has_safetensors
 from thinbit.io.hub import huggingface
 from thinbit.io.shards import Shards
 from thinbit.io.text_model import ADAPTER_CONFIG, TextModel, is_hub_name, open_model, open_tokenizer
+from thinbit.nn.adapters import PEFT_PREFIX
+from thinbit.nn.plan import Plan
+from thinbit.quantization.calibrate import FOLDED_INTO
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-TEXT_LAYERS = "base_model.model.model.layers."
+TEXT_LAYERS = f"{PEFT_PREFIX}model.layers."
 
 
 def open_with_adapter(name: str, base: str | None, device: str | None, dtype: str | None) -> TextModel:
@@ -31,13 +34,22 @@ def open_with_adapter(name: str, base: str | None, device: str | None, dtype: st
         peft = importlib.import_module("peft")
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise ThinbitError(f"{name}: has no {ADAPTER_WEIGHTS}. Save the adapter again, as safetensors.")
+    config = read_json(folder / ADAPTER_CONFIG)
+    config = config if isinstance(config, dict) else {}
+    if config.get("task_type") not in (None, "CAUSAL_LM"):
+        raise ThinbitError(f"{name}: is an adapter for {config['task_type']}, not for generating text (CAUSAL_LM).")
+    named = _named_base(folder, config)
+    if not (chosen := base or named):
+        raise ThinbitError(f"the adapter's base is not named in {folder / ADAPTER_CONFIG}. `base` names one.")
     try:
-        opened = open_model(base or _named_base(folder), device, dtype)
+        opened = open_model(chosen, device, dtype)
     except ThinbitError as error:
         raise ThinbitError(f"the adapter's base {error} `base` names another.") from error
 
-    stored = set(Shards([folder / ADAPTER_WEIGHTS]))
+    shards = Shards([folder / ADAPTER_WEIGHTS])
+    stored = set(shards)
     opened = _as_trained(opened, stored)
+    _add_tokens(opened.model, shards)
     advice = "Give the model that it was trained on as `base`."
     with explained(f"{name}: does not fit {opened.name}", advice), warnings.catch_warnings(action="ignore"):
         model = peft.PeftModel.from_pretrained(opened.model, folder, torch_device=str(opened.model.device))
@@ -48,7 +60,29 @@ def open_with_adapter(name: str, base: str | None, device: str | None, dtype: st
     for key in sorted(key for key in stored - expected if "lora_" in key):
         raise ThinbitError(f"{name}: {opened.name} has no place for its tensor {key}. {advice}")
     tokenizer = open_tokenizer(str(folder), folder) if huggingface.has_tokenizer(folder) else opened.tokenizer
-    return replace(opened, model=model.eval(), tokenizer=tokenizer)
+    notes = _folding_notes(Path(named or ""), opened.folder)
+    return replace(opened, model=model.eval(), tokenizer=tokenizer, notes=notes)
+
+
+def _add_tokens(model: Any, shards: Shards) -> None:
+    """An adapter that was trained with added tokens holds the larger embedding table."""
+    table = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is table)
+    for key in (f"{PEFT_PREFIX}{name}.weight", f"{PEFT_PREFIX}{name}.base_layer.weight"):
+        if key in shards.entries and (rows := shards.entries[key].shape[0]) != table.num_embeddings:
+            model.resize_token_embeddings(rows, mean_resizing=False)
+
+
+def _folding_notes(named: Path, given: Path) -> tuple[str, ...]:
+    """It cannot be refused: a base that was calibrated in memory and then trained on names its float model."""
+    plans = [folder / PLAN for folder in (named, given) if (folder / PLAN).is_file()]
+    folded = [plan.parent for plan in plans if any(FOLDED_INTO in note for note in Plan.load(plan).notes)]
+    if not folded or named.resolve() == given.resolve():
+        return ()
+    return (
+        f"Calibration rescaled the channels of {folded[0]}, so the answers are wrong unless the adapter was trained "
+        "on this very base. To move an adapter between bases, make them with --no-fold.",
+    )
 
 
 def _as_trained(opened: TextModel, keys: set[str]) -> TextModel:
@@ -80,11 +114,10 @@ def _adapter_folder(name: str) -> Path | None:
     return folder if name and (folder / ADAPTER_CONFIG).is_file() and not has_safetensors(folder) else None
 
 
-def _named_base(folder: Path) -> str:
+def _named_base(folder: Path, config: dict[str, Any]) -> str | None:
     """A relative path was relative to where the adapter was trained, which is usually a folder above it."""
-    config = read_json(folder / ADAPTER_CONFIG)
-    base = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+    base = config.get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
-        raise ThinbitError(f"is not named in {folder / ADAPTER_CONFIG}.")
+        return None
     places = (parent / base for parent in (Path(), *folder.resolve().parents))
     return next((str(place) for place in places if (place / huggingface.CONFIG).is_file()), base)

@@ -27,6 +27,8 @@ from thinbit.quantization.store import Store
 
 TIED_DAMPING = 1.0
 """For a weight that is also an embedding. A lookup sees each value's own error, which GPTQ makes larger."""
+FOLDED_INTO = "folded into the layers before"
+"""Stored plans are searched for these words."""
 FOLDED = "Folding rescales channels, so an adapter trained on the float model needs fold=False, or --no-fold."
 NOT_FOLDED = "Blocks with a part that the first batch did not run have no scales folded."
 FROM_THE_START = "The model's blocks are not a plain chain, so calibration ran it from the start for each of them."
@@ -72,7 +74,7 @@ class Calibration:
             calibrated = f"Calibrated on {max(self.tokens[site] for site in seen):,} tokens"
             if count := len(self.folds.needed_by(sites)):
                 sets = "1 set" if count == 1 else f"{count} sets"
-                notes += [f"{calibrated}, with {sets} of scales folded into the layers before.", FOLDED]
+                notes += [f"{calibrated}, with {sets} of scales {FOLDED_INTO}.", FOLDED]
             else:
                 notes.append(f"{calibrated}.")
         if few := [site for site in seen if self.tokens[site] < site.shape[1]]:

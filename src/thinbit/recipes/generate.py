@@ -121,7 +121,7 @@ def generate(
         tokens_per_second=decoded / (step_times[-1] - [ready, *step_times][skipped]),
         loop=generator.loop,
         slow_layers=sorted({layer.reason for layer in Plan.of(opened.model) if layer.reason and layer.kernels}),
-        notes=generator.notes if skipped else (*generator.notes, WITH_PREFILL),
+        notes=(*opened.notes, *generator.notes, *(() if skipped else (WITH_PREFILL,))),
     )
 
 
