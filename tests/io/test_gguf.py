@@ -170,6 +170,7 @@ def test_tuning_knows_the_sizes_in_the_file(scheme, tmp_path):
         ("olmo2", {}, "this model is olmo2"),
         ("smollm2", {"hidden_act": "gelu_pytorch_tanh"}, "hidden_act"),
         ("smollm2", {"hidden_act": "relu"}, "ReLU"),
+        ("qwen2", {"head_dim": 64}, "head_dim is 64"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"rope_parameters": families.FAMILIES["llama3"][1]["rope_parameters"]}, "rope_type is 'llama3'"),
         ("qwen3", {"rope_parameters": YARN | {"beta_fast": 16.0}}, "beta_fast"),

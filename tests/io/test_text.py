@@ -115,6 +115,7 @@ def test_compressed_files(file, suffix, compress):
         ({"messages": [USER, ANSWER | {"reasoning_content": "R"}]}, "<user>Q<assistant>R\nA"),
         ({"messages": [USER, {"role": "assistant", "tool_calls": [{"n": 1}]}]}, '<user>Q<assistant>[{"n": 1}]'),
         ({"text": "T", "target": 1}, "T"),
+        ({"text": "T", "context": "C", "target": 1}, "T"),
         ({"prompt": "Q"}, "Q"),
     ],
 )
@@ -141,6 +142,7 @@ def test_fields_are_named_and_unread_ones_are_reported(file):
     assert read(path, fields=["best", "prompt"]) == ["Because of this.\nWhy so?"] * 2
     said = "Used 1,024 tokens of 2 records, from the field prompt. Fields that were not read: best."
     assert read_text([path]).describe(1024) == said
+    assert "not read: best." in read_text([file("b.jsonl", [{"prompt": "问题", "best": "答案"}])]).describe(9)
     with pytest.raises(ThinbitError, match=r"line 1: lacks worst\. Its fields are 'id', 'prompt', 'Best'"):
         read(path, fields=["worst"])
 
@@ -218,6 +220,8 @@ def test_a_large_file_gives_an_even_sample_in_bounded_memory(file, monkeypatch, 
         ("a.txt", b"\xef\xbb\xbf \r\n\t", "holds no text"),
         ("a.jsonl", b'{"text": " "}', "holds no text"),
         ("a.csv", b"id,text\n", "holds no text"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'text holds the unknown keys 0, 1.*orient="records"'),
+        ("a.jsonl", b'{"conversation": [{"human": "a", "bot": "b"}]}', "line 1: conversation holds the unknown keys"),
         ("a.txt", b"one\n" * 300_000 + b"caf\xe9 two", r"starts as utf-8, but is not at .*caf\\xe9"),
         ("a.txt", bytes(range(256)) * 4, "is not text"),
         ("a.parquet", b"text", "cannot be read"),

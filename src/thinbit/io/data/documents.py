@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, some
 from thinbit.io.data.chat import in_parts, render
 
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat")
@@ -88,10 +88,24 @@ def document_of(record: object, fields: Sequence[str] = ()) -> Document:
     found = {name: turns for name in named if (turns := list(_turns(values.get(name), None)))}
     found = found if named else _known_layout(values)
     document = Document(tuple(turn for turns in found.values() for turn in turns), tuple(found))
+    if not found:
+        _check_nested({name: values.get(name) for name in named or KNOWN_FIELDS})
     others = {name: _text(value).strip() for name, value in values.items() if name not in found}
     read = document.text
-    unread = [name for name, text in others.items() if " " in text and text not in read]
+    unread = [name for name, text in others.items() if (" " in text or not text.isascii()) and text not in read]
     return replace(document, unread=tuple(unread))
+
+
+def _check_nested(values: Mapping[str, object]) -> None:
+    """Refuses text under keys that are not known, such as the row numbers of pandas' default JSON."""
+    for name, value in values.items():
+        for item in value if isinstance(value, list) else [value]:
+            keys = _by_plain_name(item) if isinstance(item, Mapping) else {}
+            if keys.keys().isdisjoint(("role", "from", *CONTENT_FIELDS)) and _text([*keys.values()]).strip():
+                raise ThinbitError(
+                    f"{name} holds the unknown keys {some([*keys])}. A turn looks like "
+                    '{"role": "user", "content": "..."}. From pandas, save with orient="records".'
+                )
 
 
 def _known_layout(values: Mapping[str, object]) -> dict[str, list[Turn]]:
@@ -104,12 +118,15 @@ def _known_layout(values: Mapping[str, object]) -> dict[str, list[Turn]]:
     chat = dict(list(read(CHAT_FIELDS, None).items())[:1])
     if chat:
         return chat if any(turns[0].role == "system" for turns in chat.values()) else system | chat
+    texts = read(TEXT_FIELDS, None)
+    if texts:  # beside a text, a target is its label
+        assistant.pop("target", None)
     if not assistant:
-        return read(TEXT_FIELDS, None) or read(TURN_FIELDS["user"], None)
+        return texts or read(TURN_FIELDS["user"], None)
     if any(turns[0].role != "assistant" for turns in assistant.values()):  # the answer repeats the whole chat
         return assistant
-    if not user:  # beside a text, a target is its label
-        return read(TEXT_FIELDS, None) | read((name for name in assistant if name != "target"), None)
+    if not user:
+        return texts | read((name for name in assistant if name != "target"), None)
     return _merged(system) | _merged(user) | _merged(assistant)
 
 

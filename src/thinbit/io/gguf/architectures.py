@@ -88,6 +88,9 @@ class Description:
     def _check_layers(self) -> None:
         if self.decoder.attentions[0].out.bias is not None and not self.architecture.biases:
             raise self._refusal("attention_bias", True)
+        attention = self.decoder.attentions[0]
+        if self.architecture.name == "qwen2" and attention.heads * attention.head_size != self.config.hidden_size:
+            raise self._refusal("head_dim", attention.head_size)
         field = "hidden_activation" if self.architecture is GEMMA3 else "hidden_act"
         if (activation := getattr(self.config, field)) != self.architecture.activation:
             raise self._refusal(field, activation)
