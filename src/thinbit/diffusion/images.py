@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from thinbit.compat.diffusers import without_progress_bar
 from thinbit.compat.tensors import tree_flatten, tree_unflatten
-from thinbit.diffusion.target import inside_wrappers
 from thinbit.errors import ThinbitError, explained, refusing, suggestion
 from thinbit.files import StrPath, as_path, check_writable, write_bytes
 from thinbit.measure.batches import Batch, EvenSample, same_random_numbers
+from thinbit.nn.sites import inside_wrappers
 from thinbit.progress import bar
 
 Item = TypeVar("Item")

@@ -13,7 +13,7 @@ from thinbit.formats.schemes import Scheme
 from thinbit.io.hub.classes import import_diffusers
 from thinbit.kernels.gemm.registry import KERNELS
 from thinbit.nn.patch import Owner, owner_of
-from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
+from thinbit.nn.sites import Site, find_sites, inside_wrappers, is_linear, unwrap
 
 OUTSIDE = "outside the blocks: small and sensitive"
 JOINED = (
@@ -94,14 +94,6 @@ def open_target(given: object) -> Target:
         )
     _check_modules(name, model)
     return Target(model, pipeline)
-
-
-def inside_wrappers(model: Any) -> Any:
-    """torch.compile's and peft's, in either order. PixArt's LoRAs come as a PeftModel."""
-    if not isinstance(model, nn.Module):
-        return model
-    model = unwrap(model)
-    return inside_wrappers(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
 def _check_modules(name: str, model: nn.Module) -> None:

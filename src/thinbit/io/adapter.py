@@ -75,9 +75,11 @@ def _add_tokens(model: Any, shards: Shards) -> None:
 
 def _folding_notes(named: Path, given: Path) -> tuple[str, ...]:
     """It cannot be refused: a base that was calibrated in memory and then trained on names its float model."""
+    if named.resolve() == given.resolve():
+        return ()
     plans = [folder / PLAN for folder in (named, given) if (folder / PLAN).is_file()]
     folded = [plan.parent for plan in plans if any(FOLDED_INTO in note for note in Plan.load(plan).notes)]
-    if not folded or named.resolve() == given.resolve():
+    if not folded:
         return ()
     return (
         f"Calibration rescaled the channels of {folded[0]}, so the answers are wrong unless the adapter was trained "

@@ -28,6 +28,7 @@ from thinbit.io.shards import Shards
 from thinbit.io.staging import matches
 from thinbit.measure.device import cpu_multiplies_bfloat16, device_for
 from thinbit.models.causal import is_language_model, runs_on_text
+from thinbit.nn.sites import inside_wrappers
 
 ADAPTER_CONFIG = "adapter_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -46,7 +47,7 @@ class TextModel:
 
     @property
     def causal(self) -> bool:
-        return is_language_model(getattr(self.model, "get_base_model", lambda: self.model)())
+        return is_language_model(inside_wrappers(self.model))
 
     @property
     def embeds(self) -> bool:

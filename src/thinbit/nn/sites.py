@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -192,6 +193,14 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside a `torch.compile` wrapper, whose layer names are the ones that the user knows."""
     check_model(model)
     return uncompiled(model)
+
+
+def inside_wrappers(model: Any) -> Any:
+    """torch.compile's and peft's, in either order. PixArt's LoRAs come as a PeftModel."""
+    if not isinstance(model, nn.Module):
+        return model
+    model = unwrap(model)
+    return inside_wrappers(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
 def model_bytes(model: nn.Module) -> int:

@@ -86,9 +86,9 @@ class Description:
         )
 
     def _check_layers(self) -> None:
-        if self.decoder.attentions[0].out.bias is not None and not self.architecture.biases:
-            raise self._refusal("attention_bias", True)
         attention = self.decoder.attentions[0]
+        if attention.out.bias is not None and not self.architecture.biases:
+            raise self._refusal("attention_bias", True)
         if self.architecture.name == "qwen2" and attention.heads * attention.head_size != self.config.hidden_size:
             raise self._refusal("head_dim", attention.head_size)
         field = "hidden_activation" if self.architecture is GEMMA3 else "hidden_act"
