@@ -1,7 +1,8 @@
 """vLLM on a built-in architecture with random weights, in the cases of h100_families.py. It keeps its defaults.
 
-Usage: python benchmarks/h100_vllm.py NAME/QUANTIZATION   where that is fp8, int4, mxfp4 or none; written for vLLM 0.26
+Usage: python benchmarks/h100_vllm.py NAME/QUANTIZATION [GB]   written for vLLM 0.26
 
+QUANTIZATION is fp8, int4, mxfp4 or none. The KV cache gets GB, or 4, which must hold 32 sequences of 160 tokens.
 Several may start side by side: they compile at once, and take turns to measure.
 """
 
@@ -38,7 +39,7 @@ WRAPPERS = {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe"}
 """vLLM takes these text models only inside their vision-language models."""
 
 
-def start(name: str, quantization: str, folder: str) -> Any:
+def start(name: str, quantization: str, folder: str, cache_gb: int) -> Any:
     from vllm import LLM
 
     config = find_config(name)
@@ -53,7 +54,7 @@ def start(name: str, quantization: str, folder: str) -> Any:
         config.quantization_config = STORED[quantization]
     config.save_pretrained(folder)
     sizes = {"max_model_len": 2304, "max_num_seqs": 32, "max_num_batched_tokens": 2048}
-    memory = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 4 << 30, "enable_prefix_caching": False}
+    memory = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": cache_gb << 30, "enable_prefix_caching": False}
     graphs = {"compilation_config": {"cudagraph_capture_sizes": [1, 32]}}
     return LLM(
         folder, load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16", **sizes | memory | graphs | options
@@ -82,11 +83,11 @@ def seconds(llm: Any, batch: int, prompt_tokens: int, new_tokens: int) -> float:
     return time.perf_counter() - begin
 
 
-def main(case: str, folder: str) -> None:
+def main(case: str, folder: str, cache_gb: int = 4) -> None:
     cases = ((1, 32, 128), (32, 32, 128), (1, 2048, 1))
     with (Path(tempfile.gettempdir()) / "thinbit-vllm.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        llm = start(*case.rsplit("/", 1), folder)
+        llm = start(*case.rsplit("/", 1), folder, cache_gb)
         llm.apply_model(spread_routing)
         for batch, prompt_tokens, new_tokens in cases:
             seconds(llm, batch, prompt_tokens, min(new_tokens, 8))
@@ -100,5 +101,5 @@ def main(case: str, folder: str) -> None:
 if __name__ == "__main__":
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as config_folder:
-        main(sys.argv[1], config_folder)
+        main(sys.argv[1], config_folder, *map(int, sys.argv[2:]))
     os._exit(0)  # vLLM's threads would keep the process alive

@@ -26,7 +26,7 @@ def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):
     assert all(any(word in note for note in generator.notes) for word in notes), generator.notes
     with monkeypatch.context() as patch:
         patch.setattr(cuda_backend.CudaBackend, "steps_ahead", 0)
-        record = OnStep(lambda _: seen.append(generator._cuda.logits.float()))
+        record = OnStep(lambda _: seen.append(generator._fused.logits.float()))
         assert generator.generate(prompts, STEPS, streamer=record) == sequences
     logits = torch.stack(seen, 1)
     assert logits.argmax(-1).tolist() == [ids[-STEPS:] for ids in sequences]
@@ -105,7 +105,7 @@ def test_an_image_prompt_decodes_in_the_loop(family):
     expected = model.generate(**inputs, max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
     generator = Generator(model.to("cuda", torch.float16))
     assert torch.equal(generator.generate(**inputs, max_new_tokens=6), expected.sequences) and generator.loop == "fused"
-    assert relative(generator._cuda.logits.float().cpu(), expected.logits[-1]) < 0.01
+    assert relative(generator._fused.logits.float().cpu(), expected.logits[-1]) < 0.01
 
 
 @pytest.mark.parametrize("kind", ["cohere2", "mamba2", "lfm2", "granitemoehybrid"])
@@ -169,7 +169,7 @@ def test_fp8_cache_holds_each_position_and_attention_reads_just_that(family, mon
     model = build(family).to("cuda", torch.float16)
     generator, exact = Generator(model, kv_cache="fp8"), copy.deepcopy(model).float()
     for slot, ids in enumerate(generator.generate(random_prompts(600, 20), STEPS)):
-        ids, backend = torch.tensor([ids[:-1]], device="cuda"), generator._cuda
+        ids, backend = torch.tensor([ids[:-1]], device="cuda"), generator._fused
         stored = [
             layer.read(ids.shape[1], model.dtype, slice(slot, slot + 1)).float()
             for layer in backend.cache.attention.values()
@@ -213,6 +213,32 @@ def test_it_follows_the_model_and_keeps_no_weights():
     assert torch.cuda.memory_allocated() < memory - 15e6
     with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
         assert generator.generate(prompt, 30) == Generator(model).generate(prompt, 30) != before
+
+
+def swap_norm(model):
+    norm = model.model.norm
+    norm.weight = torch.nn.Parameter(norm.weight.roll(1).neg())
+
+
+def add_tokens(model):
+    model.resize_token_embeddings(model.config.vocab_size + 4096, mean_resizing=False)
+
+
+def add_hook(model):
+    model.model.norm.register_forward_hook(lambda _, __, output: -output)
+
+
+@pytest.mark.parametrize("change", [swap_norm, add_tokens, add_hook, torch.nn.Module.cpu])
+@pytest.mark.parametrize("length", [9, 70])
+def test_no_token_of_the_old_graphs_gets_out_while_the_old_weights_are_alive(change, length):
+    model, streamed = build("llama2").to("cuda", torch.bfloat16), []
+    generator, old_weights = Generator(model), [each.data for each in model.parameters()]
+    generator.generate(random_prompts(9), 12, stop_tokens=())
+    change(model)
+    prompt = [*random_prompts(length - 1)[0], model.config.vocab_size - 1]
+    found = generator.generate(prompt, 12, stop_tokens=(), streamer=OnStep(streamed.append))
+    assert found == Generator(model).generate(prompt, 12, stop_tokens=())
+    assert len(streamed) == 12 and old_weights
 
 
 def test_padding_of_a_short_prompt_reads_nothing_stale():

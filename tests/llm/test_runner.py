@@ -12,7 +12,6 @@ from support import relative
 
 import thinbit
 from thinbit.llm.batch import PADDING, Span, chunks, pack
-from thinbit.llm.forward import finish_logits
 from thinbit.llm.kv_cache import KVCache, cache_bytes
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, Sampling
@@ -70,8 +69,8 @@ def test_forward_takes_any_number_of_tokens_from_any_slots(family):
     expected = [own_logits(model, ids, 20) for ids in sequences]
     for batch in ([(2, 0, 5), (0, 0, 11)], [(0, 11, 12), (1, 0, 9), (2, 5, 20)], [(1, 9, 10)], [(0, 12, 16)]):
         spans = [Span(slot, start, sequences[slot][start:end]) for slot, start, end in batch]
-        logits = model.lm_head(runner.forward(*pack(spans, CPU)))
-        finish_logits(runner.decoder, logits)
+        logits = runner.backend.logits = model.lm_head(runner.forward(*pack(spans, CPU)))
+        runner.backend.finish_logits(runner.decoder.logit_divisor, runner.decoder.logit_cap)
         wanted = torch.cat([expected[slot][start:end] for slot, start, end in batch])
         torch.testing.assert_close(logits, wanted, rtol=1e-4, atol=1e-4)
 

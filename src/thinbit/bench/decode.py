@@ -30,7 +30,7 @@ from thinbit.models.decoder import UnsupportedError
 from thinbit.models.random_weights import DeferredWeights
 from thinbit.models.reading import read_decoder
 from thinbit.nn.convert import Transaction
-from thinbit.nn.fuse import fuse, fusing, sibling_sites
+from thinbit.nn.fuse import NOTHING_FUSED, fuse, fusing, sibling_sites
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.quantize import plain, store
 from thinbit.nn.sites import Reason, find_sites, model_bytes
@@ -243,7 +243,7 @@ def _fuse(model: nn.Module) -> tuple[str, ...]:
     leaders = [group[0].name for group in sibling_sites(model, find_sites(model))]
     for turn in range(FUSING_ROUNDS):
         join(leaders[turn::FUSING_ROUNDS])
-    return fuse(model).notes
+    return tuple(note for note in fuse(model).notes if note != NOTHING_FUSED)  # as in Phi-4, which comes fused
 
 
 def _time(generator: Generator, prompts: Tensor, new_tokens: int, device: torch.device) -> tuple[float, float]:

@@ -24,6 +24,8 @@ class Backend(ABC):
     """Prompts that are this short together are padded, and prefilled by a CUDA graph."""
     steps_ahead = 0
     """Steps that are queued behind the one whose tokens the host waits for."""
+    ring_slack = 0
+    """Places that a sliding window's ring buffer has beyond the window."""
     captures = True
     """False if a pass waits for the GPU, and so cannot be a CUDA graph."""
     logits: Tensor
@@ -34,7 +36,7 @@ class Backend(ABC):
     def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8_cache: bool) -> None:
         self.like = like = torch.empty_like(decoder.like)
         self.angles = decoder.rope
-        self.cache = KVCache(decoder, slots, length, fp8=fp8_cache)
+        self.cache = KVCache(decoder, slots, length, fp8=fp8_cache, slack=self.ring_slack)
         self.prompt_ends = like.new_empty((slots, len(like)))
         """The head's input for each prompt's last token."""
         self.graph_inputs = like.new_empty(3 * self.graphed_tokens + slots + 2, dtype=torch.int32)
@@ -57,6 +59,13 @@ class Backend(ABC):
     @abstractmethod
     def next_tokens(self) -> list[int]:
         """Waits for the oldest `sample` that has not been read."""
+
+    def finish_logits(self, divisor: float, cap: float | None) -> None:
+        """In place, as `Decoder` describes it."""
+        if (divisor := divisor * (cap or 1)) != 1:
+            self.logits /= divisor
+        if cap:
+            self.logits.tanh_().mul_(cap)
 
     def reserve_for_prefill(self, tokens: int) -> None:  # noqa: B027
         """Runs at the start of a prefill's CUDA graph."""

@@ -1,6 +1,6 @@
 """The operations of a forward pass on thinbit's CUDA kernels, for a decoding step and for prefill."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,8 @@ from thinbit.llm.batch import Slots
 from thinbit.llm.forward import Residual
 from thinbit.llm.fused_layers import Normed
 from thinbit.llm.kv_cache import KVCache
+from thinbit.llm.reused_backend import RopeTables
 from thinbit.models.decoder import QKV, Attention, DeltaNet, DenseFFN, RMSNorm
-
-Rope = dict[str | None, Sequence[Tensor]]
-"""The cosines and the sines of each `rope_type`."""
 
 
 def heads_of(attention: Attention, dtype: torch.dtype, *, fp8_cache: bool) -> Heads:
@@ -43,8 +41,9 @@ def heads_of(attention: Attention, dtype: torch.dtype, *, fp8_cache: bool) -> He
 class CudaOps:
     activate = staticmethod(activate)
     add = staticmethod(fused_layers.add)
+    scale = staticmethod(Tensor.mul_)
 
-    def __init__(self, cache: KVCache, rope: Rope, like: Tensor, positions: Tensor) -> None:
+    def __init__(self, cache: KVCache, rope: RopeTables, like: Tensor, positions: Tensor) -> None:
         self.cache, self.rope, self.like, self.positions = cache, rope, like, positions
 
     def embed(self, table: nn.Module, tokens: Tensor) -> Tensor:
@@ -78,7 +77,12 @@ class DecodeOps(CudaOps):
     add_experts = staticmethod(fused_experts.add_in_step)
 
     def __init__(
-        self, cache: KVCache, rope: Rope, like: Tensor, positions: Tensor, attention: Callable[[Heads], DecodeAttention]
+        self,
+        cache: KVCache,
+        rope: RopeTables,
+        like: Tensor,
+        positions: Tensor,
+        attention: Callable[[Heads], DecodeAttention],
     ) -> None:
         super().__init__(cache, rope, like, positions)
         self.attention = attention
@@ -100,7 +104,7 @@ class PrefillOps(CudaOps):
     project = staticmethod(fused_layers.side_by_side)
     add_experts = staticmethod(fused_experts.add_grouped)
 
-    def __init__(self, cache: KVCache, rope: Rope, like: Tensor, positions: Tensor, slots: Slots) -> None:
+    def __init__(self, cache: KVCache, rope: RopeTables, like: Tensor, positions: Tensor, slots: Slots) -> None:
         super().__init__(cache, rope, like, positions)
         self.slots = slots
         self.earlier: dict[int, list[Tensor]] = {}

@@ -51,6 +51,9 @@ class Ops(Protocol[Normed]):
 
     def norm(self, hidden: Tensor, norm: RMSNorm) -> Tensor: ...
 
+    def scale(self, x: Tensor, factor: float, /) -> Tensor:
+        """In place."""
+
     def project(self, layers: Layers, x: Normed | Tensor, /) -> Tensor:
         """The layers' outputs, concatenated."""
 
@@ -76,7 +79,7 @@ def forward(decoder: Decoder, ops: Ops[Normed], tokens: Tensor) -> Normed | Tens
     """The head's input."""
     hidden = ops.embed(decoder.embedding, tokens)
     if decoder.embedding_factor != 1:
-        hidden *= decoder.embedding_factor
+        ops.scale(hidden, decoder.embedding_factor)
     embedding = decoder.per_layer_embedding
     per_layer = _embed_per_layer(embedding, ops, tokens, hidden) if embedding else None
     # A part's last GEMM can take the next norm into its epilogue.
@@ -96,14 +99,6 @@ def forward(decoder: Decoder, ops: Ops[Normed], tokens: Tensor) -> Normed | Tens
             extra.out, inner, Residual(hidden, next_norm, block.per_layer_post_norm, factor, block.scale)
         )
     return x
-
-
-def finish_logits(decoder: Decoder, logits: Tensor) -> None:
-    """In place, on the head's output."""
-    if (divisor := decoder.logit_divisor * (decoder.logit_cap or 1)) != 1:
-        logits /= divisor
-    if decoder.logit_cap:
-        logits.tanh_().mul_(decoder.logit_cap)
 
 
 class _Parts(Generic[Normed]):
@@ -146,9 +141,7 @@ class _Parts(Generic[Normed]):
 def _embed_per_layer(embedding: PerLayerEmbedding, ops: Ops[Normed], tokens: Tensor, hidden: Tensor) -> Tensor:
     """[token, block, size]"""
     size = len(embedding.norm.weight)
-    projected = ops.project((embedding.projection,), hidden) * hidden.shape[1] ** -0.5
-    total = ops.norm(projected.view(-1, size), embedding.norm).view(len(tokens), -1) + ops.embed(
-        embedding.table, tokens
-    )
-    result: Tensor = total.mul_(0.5**0.5).view(len(tokens), -1, size)
-    return result
+    projected = ops.scale(ops.project((embedding.projection,), hidden), hidden.shape[1] ** -0.5)
+    total = ops.embed(embedding.table, tokens).view(-1, size)
+    ops.add(projected.view(-1, size), Residual(total, None, post_norm=embedding.norm))
+    return ops.scale(total, 0.5**0.5).view(len(tokens), -1, size)

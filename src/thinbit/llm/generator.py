@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache
 from typing import Any, cast
 
 import torch
@@ -18,6 +18,7 @@ from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.cuda_support import check_support
 from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_inputs, read_prompts
+from thinbit.llm.reused_backend import ReusedBackend
 from thinbit.llm.rows import Rows, Streamer, streaming
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, checked_sampling
@@ -31,10 +32,15 @@ NEW_TOKENS = 128
 FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
 FUSED, TORCH, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transformers"
 """The values of `Generator.loop`."""
+Action = Callable[[], object]
 
 
 class SlowLoopWarning(UserWarning):
     pass
+
+
+class _ChangedError(Exception):
+    """The model is not the one that the graphs were captured from."""
 
 
 def told_by_notes() -> contextlib.AbstractContextManager[object]:
@@ -70,10 +76,10 @@ class Generator:
             raise ThinbitError("model: is an encoder-decoder, which continues no prompt. Call its own generate.")
         self.loop = TRANSFORMERS
         self.notes: tuple[str, ...] = ()
-        self._cuda: CudaBackend | None = None
+        self._fused: ReusedBackend | None = None
         self._captured: tuple[list[object], CapturedStep | str] | None = None
         self._marks: list[object] = []
-        """Of the model, when `_cuda` last followed it."""
+        """Of the model, when `_fused` last followed it."""
         self._told: set[str] = set()
         self._lock = threading.RLock()
         self._running = False
@@ -150,10 +156,10 @@ class Generator:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cuda": None, "_captured": None, "_marks": [], "_lock": None, "_running": False}
+        return vars(self) | {"_fused": None, "_captured": None, "_marks": [], "_lock": None, "_running": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cuda=None, _captured=None, _told=set(state["notes"]), _lock=threading.RLock())
+        vars(self).update(state, _fused=None, _captured=None, _told=set(state["notes"]), _lock=threading.RLock())
 
     def _chat_ids(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
         if self._tokenizer is None:
@@ -180,7 +186,7 @@ class Generator:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._cuda = self._captured = None
+                self._fused = self._captured = None
             finally:
                 self._running = False
         # Raised out here, since the other error's traceback holds on to the memory.
@@ -192,45 +198,66 @@ class Generator:
 
     def _decode(self, request: Request) -> None:
         with _plain_torch(self._model.device):
-            if self._is_unchanged(request):
-                self._decode_fused(partial(read_decoder, self._model), request)
-            elif (decoder := self._choose_loop(request.lengths)) is None:
+            if self._decode_if_unchanged(request):
+                return
+            if (decoder := self._choose_loop(request.lengths)) is None:
                 self._decode_in_transformers(request)
             elif self.loop == TORCH:
                 backend = TorchBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
                 self._run_on(backend, lambda: decoder, request)
             else:
-                if self._cuda is None or not (self._cuda.holds(request) and self._cuda.fits(decoder)):
-                    self._cuda = None  # frees its memory first
-                    self._cuda = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
+                if self._fused is None or not (self._fused.holds(request) and self._fused.fits(decoder)):
+                    self._fused = None  # frees its memory first
+                    self._fused = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
                 else:
-                    self._cuda.follow(decoder)
+                    self._fused.follow(decoder)
                 self._marks = marks_of(self._model)
                 self._decode_fused(lambda: decoder, request)
 
-    def _is_unchanged(self, request: Request) -> bool:
-        """Whether the fused loop can go on without reading the model, which takes as long as several tokens."""
-        if self._cuda is None or not self._cuda.holds(request) or self._marks != marks_of(self._model):
+    def _decode_if_unchanged(self, request: Request) -> bool:
+        """Replays the fused loop's graphs without reading the model, which takes as long as several tokens.
+
+        Even the check of its marks takes that long, so it runs beside the prefill, whose result a change discards.
+        """
+        if self._fused is None or not self._fused.can_replay(request, self._model.device):
             return False
+
+        @cache
+        def check() -> None:
+            if self._marks != marks_of(self._model):
+                raise _ChangedError
+            try:
+                check_rope(self._model.config.get_text_config(), request.lengths)
+            except UnsupportedError:
+                raise _ChangedError from None
+
+        def read() -> Decoder:
+            check()
+            return read_decoder(self._model)
+
         try:
-            check_rope(self._model.config.get_text_config(), request.lengths)
-        except UnsupportedError:
+            if request.inputs or not self._fused.has_rope(request):
+                check()
+            self._decode_fused(read, request, check)
+        except _ChangedError:
             return False
         return True
 
-    def _decode_fused(self, read: Callable[[], Decoder], request: Request) -> None:
-        assert self._cuda is not None
-        self.notes = self._cuda.notes
+    def _decode_fused(self, read: Callable[[], Decoder], request: Request, meanwhile: Action = lambda: None) -> None:
+        assert self._fused is not None
+        self.notes = self._fused.notes
         try:
-            self._run_on(self._cuda, read, request)
+            self._run_on(self._fused, read, request, meanwhile)
         finally:
             torch.cuda.current_stream().synchronize()  # steps may still be queued
 
-    def _run_on(self, backend: Backend, read: Callable[[], Decoder], request: Request) -> None:
+    def _run_on(
+        self, backend: Backend, read: Callable[[], Decoder], request: Request, meanwhile: Action = lambda: None
+    ) -> None:
         prefilled = None
         if request.inputs:
             prefilled, request = own_prefill.prefill(without_peft(self._model), request)
-        Runner(read, backend, request).generate(prefilled)
+        Runner(read, backend, request).generate(prefilled, meanwhile)
 
     def _decode_in_transformers(self, request: Request) -> None:
         if self._model.device.type == "cuda":
@@ -291,7 +318,7 @@ class Generator:
                 if self._model.training:
                     note += " It is in training mode, so any dropout is on: call model.eval()."
         if self.loop != FUSED:
-            self._cuda = None
+            self._fused = None
         if decoder:
             self._captured = None
         self._tell(*filter(None, [note]))

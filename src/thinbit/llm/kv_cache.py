@@ -59,7 +59,9 @@ class DeltaState(NamedTuple):
     """[slot, value head, key size, value size], in float32."""
 
 
-def allocations(decoder: Decoder, slots: int, length: int, *, fp8: bool) -> dict[int, tuple[Allocation, ...]]:
+def allocations(
+    decoder: Decoder, slots: int, length: int, *, fp8: bool, slack: int = 0
+) -> dict[int, tuple[Allocation, ...]]:
     """The tensors of each block that has a cache of its own."""
     found: dict[int, tuple[Allocation, ...]] = {}
     dtype = decoder.like.dtype
@@ -69,7 +71,7 @@ def allocations(decoder: Decoder, slots: int, length: int, *, fp8: bool) -> dict
             state = (slots, mixer.value_heads, mixer.key_size, mixer.value_size)
             found[index] = ((slots, taps, channels), dtype), (state, torch.float32)
         elif mixer.kv_source is None:
-            heads = (2, slots, mixer.kv_heads, min(length, mixer.window or length))
+            heads = (2, slots, mixer.kv_heads, min(length, (mixer.window or length) + slack))
             items = ((*heads, mixer.head_size), torch.uint8 if fp8 else dtype)
             found[index] = (items, ((*heads, 1), torch.float32)) if fp8 else (items,)
     return found
@@ -83,13 +85,13 @@ def cache_bytes(decoder: Decoder, slots: int, length: int, *, fp8: bool) -> int:
 class KVCache:
     """By the index of the block. Nothing is initialized."""
 
-    def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8: bool) -> None:
+    def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8: bool, slack: int = 0) -> None:
         like = decoder.like
         # The system may grant more than it has, and end the process once that is used.
         if like.is_cpu and cache_bytes(decoder, slots, length, fp8=fp8) > total_memory(like.device):
             raise MemoryError
         self.length, self.fp8 = length, fp8
-        self.allocations = allocations(decoder, slots, length, fp8=fp8)
+        self.allocations = allocations(decoder, slots, length, fp8=fp8, slack=slack)
         self.attention: dict[int, KeysAndValues] = {}
         self.delta: dict[int, DeltaState] = {}
         for index, layer in self.allocations.items():

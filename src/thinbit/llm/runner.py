@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import PADDING, Slots, Span, chunks, pack, padded_size
-from thinbit.llm.forward import finish_logits, forward
+from thinbit.llm.forward import forward
 from thinbit.llm.own_prefill import Prefilled
 from thinbit.llm.sampling import Request
 from thinbit.models.decoder import Decoder
@@ -36,7 +36,8 @@ class Runner:
         """
         return forward(self.decoder, self.backend.ops(positions, slots), tokens)
 
-    def generate(self, prefilled: Prefilled | None = None) -> None:
+    def generate(self, prefilled: Prefilled | None = None, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """`meanwhile` runs while the device works on the prompts, before any token is emitted."""
         backend, count = self.backend, self.request.new_tokens
         if prefilled is None:
             self._prefill(self.request.prompts)
@@ -50,6 +51,8 @@ class Runner:
             while queued < min(step + 1 + ahead, count):
                 backend.sample(self.step, graph=STEP)
                 queued += 1
+            if step == 0:
+                meanwhile()
             if not self.request.emit(backend.next_tokens()):
                 return
 
@@ -59,7 +62,7 @@ class Runner:
 
     def _fill_logits(self, x: Any) -> None:
         self.backend.compute_logits(self.decoder.head, x)
-        finish_logits(self.decoder, self.backend.logits)
+        self.backend.finish_logits(self.decoder.logit_divisor, self.decoder.logit_cap)
 
     def _prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         backend, device = self.backend, self.backend.like.device

@@ -61,6 +61,7 @@ class TorchBackend(Backend):
 
 class TorchOps(TorchMixers):
     norm = staticmethod(apply_norm)
+    scale = staticmethod(Tensor.mul_)
 
     def __init__(self, backend: TorchBackend, positions: Tensor, slots: Slots | None) -> None:
         super().__init__(backend.cache, backend.rope, positions, slots)

@@ -207,6 +207,8 @@ class Rope:
     """The model's own, which gives the angles."""
     sizes: dict[str | None, int]
     """The rotary size of each `rope_type`."""
+    static: bool
+    """Whether a position's angles are the same in a sequence of any length."""
 
     def tables(self, positions: range, device: torch.device) -> dict[str | None, Tensor]:
         """For each `rope_type`, in float32: [cos or sin, position, rotary size / 2]."""

@@ -89,8 +89,7 @@ def without_peft(model: Any) -> Any:
 
 def check_rope(config: Any, lengths: range) -> None:
     """Refuses angles that change while a sequence grows through `lengths`."""
-    parameters = getattr(config, "rope_parameters", None) or {}
-    for rope in [parameters] if "rope_type" in parameters else filter(None, parameters.values()):
+    for rope in _rope_parameters(config):
         kind = rope["rope_type"]
         if kind == "dynamic":
             if lengths and lengths[-1] > config.max_position_embeddings:
@@ -101,6 +100,11 @@ def check_rope(config: Any, lengths: range) -> None:
                 raise UnsupportedError(f"its RoPE changes once a sequence has more than {limit} tokens")
         elif kind not in STATIC_ROPE:
             raise UnsupportedError(f"its RoPE scaling is {kind}")
+
+
+def _rope_parameters(config: Any) -> list[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [parameters] if "rope_type" in parameters else [*filter(None, parameters.values())]
 
 
 def _family(package: str, kind: type) -> Family:
@@ -132,9 +136,10 @@ def _describe(model: Any, body: Any, family: Family) -> Decoder:
                 mixer = dataclasses.replace(mixer, qk_norms=(*mixer.qk_norms, *source.qk_norms[1:]))
                 blocks[index] = dataclasses.replace(block, mixer=mixer)
     first = blocks[0].ffn_norm
+    static = all(rope["rope_type"] in STATIC_ROPE for rope in _rope_parameters(model.config.get_text_config()))
     decoder = Decoder(
         embedding=body.embed_tokens,
-        rope=Rope(module=body.rotary_emb, sizes=sizes),
+        rope=Rope(module=body.rotary_emb, sizes=sizes, static=static),
         blocks=tuple(blocks),
         norm=read_norm(body.norm, first.offset if first else 0.0),
         head=read_linear(model.lm_head),

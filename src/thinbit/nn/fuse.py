@@ -20,6 +20,7 @@ from thinbit.nn.sites import Site, find_sites, is_linear, unwrap
 from thinbit.nn.slices import SharedGemm, Slice
 
 Names = Mapping[tuple[str, ...], str]
+NOTHING_FUSED = "Nothing fused: no module has layers named like q/k/v or gate/up that read one input."
 SIBLINGS: Names = {
     ("q_proj", "k_proj", "v_proj"): "qkv_fused",
     ("query", "key", "value"): "qkv_fused",
@@ -65,7 +66,7 @@ def fusing(
     notes: list[str] = []
     groups = [group for group in _groups(model, find_sites(model), siblings) if wanted(group.sites[0])]
     if not groups and not any(isinstance(module, Slice) for module in model.modules()):
-        notes.append("Nothing fused: no module has layers named like q/k/v or gate/up that read one input.")
+        notes.append(NOTHING_FUSED)
     with ExitStack() as undo:
         for group in groups:
             if reason := _obstacle(model, group.sites):
