@@ -26,3 +26,9 @@ def test_layout_gives_back_every_bit_and_any_rows(name, shape):
 def test_weight_stays_packed(name):
     weight = thinbit.encode(torch.randn(128, 4096), name)
     assert sum(part.nbytes for part in TILED.pack(weight)) <= weight.nbytes * 1.002
+
+
+def test_a_rows_scale_bounds_its_negative_group_scales():
+    weight = thinbit.encode(torch.randn(1, 128), "int8:g32")
+    weight.parts["scales"] = torch.tensor([[0.3, -3.0, -0.01, 1.0]]).view(torch.int32)
+    assert TILED.pack(weight)[1].view(torch.float32).tolist() == [4.0]

@@ -98,7 +98,9 @@ def _row_scales(weight: Encoded, tile: PackedTile) -> Tensor:
     spec, rows = weight.spec, weight.shape[0]
     if not tile.group or spec.format.scale == "e4m3":
         return weight.parts.get("tensor_scale", weight.parts["scales"]).flatten().expand(rows).clone()
-    largest = scales_by_row(weight.parts["scales"].amax(1, keepdim=True), spec, rows).flatten().int()
+    stored = weight.parts["scales"]
+    magnitudes = stored & torch.iinfo(stored.dtype).max  # another library's int8 scales may be negative
+    largest = scales_by_row(magnitudes.amax(1, keepdim=True), spec, rows).flatten().int()
     if spec.format.scale == "e8m0":
         return largest.clamp(min=1) << 23
     bits = largest << (16 if spec.format.scale == "bfloat16" else 0)
