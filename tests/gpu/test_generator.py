@@ -25,7 +25,7 @@ def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):
     assert generator.loop == "fused" and (not ON_HOPPER or len(generator.notes) == len(notes)), generator.notes
     assert all(any(word in note for note in generator.notes) for word in notes), generator.notes
     with monkeypatch.context() as patch:
-        patch.setattr(cuda_backend.CudaBackend, "steps_ahead", 0)
+        patch.setattr(generator._fused, "steps_ahead", 0)
         record = OnStep(lambda _: seen.append(generator._fused.logits.float()))
         assert generator.generate(prompts, STEPS, streamer=record) == sequences
     logits = torch.stack(seen, 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.kernels.attention.decoder import DecodeAttention
-from thinbit.kernels.sampling.sample import Sampler
+from thinbit.kernels.sampling.sample import HISTORY, Sampler
 from thinbit.llm import fused_experts, fused_layers
 from thinbit.llm.batch import SHORT_PROMPT, Slots
 from thinbit.llm.cuda_ops import DecodeOps, PrefillOps
@@ -19,11 +19,12 @@ from thinbit.models.decoder import Decoder, DeltaNet, DenseFFN, Experts
 
 CHUNK_TOKENS, CHUNK_VALUES = 2048, 44 << 20
 """The most tokens in one pass, and the most values between an FFN's GEMMs."""
+SMALL_BYTES = 2 << 30
+"""A smaller model's steps are so short that it takes several to cover the host's check of the model."""
 
 
 class CudaBackend(ReusedBackend):
     graphed_tokens = CHUNK_TOKENS  # without a graph, the GPU would wait for Python
-    steps_ahead = 2
 
     def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8_cache: bool) -> None:
         super().__init__(decoder, slots, length, fp8_cache=fp8_cache)
@@ -35,6 +36,7 @@ class CudaBackend(ReusedBackend):
 
     def adapt(self, decoder: Decoder) -> None:
         self._reserved = False
+        self.steps_ahead = HISTORY - 1 if self.weight_bytes < SMALL_BYTES else 2
         waits = {fused_experts.waits_for_gpu(part) for part in decoder.parts if isinstance(part, Experts)}
         notes = sorted(f"A step is no CUDA graph, since a layer of experts {reason}." for reason in waits if reason)
         self.notes, self.captures = (*fused_layers.notes(decoder, len(self.tokens)), *notes), not notes

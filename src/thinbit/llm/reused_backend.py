@@ -24,7 +24,7 @@ RopeTables = dict[str | None, Sequence[Tensor]]
 
 
 class ReusedBackend(Backend):
-    """A subclass ends its constructor with `follow`. It holds addresses of the model's weights, and keeps none alive."""
+    """A subclass ends its constructor with `follow`. It holds the weights' addresses, and keeps none alive."""
 
     def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8_cache: bool) -> None:
         super().__init__(decoder, slots, round_up(length, LENGTH_STEP), fp8_cache=fp8_cache)
@@ -62,7 +62,9 @@ class ReusedBackend(Backend):
         self._rope_marks: list[object] = []
         self._vocabulary = cast(nn.Embedding, decoder.embedding).num_embeddings
         weights, tensors = _fingerprint(decoder)
-        self._storages = [(weakref.ref(each), each.data_ptr()) for each in map(Tensor.untyped_storage, tensors)]
+        storages = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors)}
+        self._storages = [(weakref.ref(each), address) for address, each in storages.items()]
+        self.weight_bytes = sum(each.nbytes() for each in storages.values())
         if weights != self._weights:
             self._weights = weights
             self.graphs.clear()
