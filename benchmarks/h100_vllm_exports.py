@@ -6,6 +6,8 @@ It runs the cases whose name FAMILY/SCHEME matches the regular expression PATTER
 Errors are medians over the tokens, from the same quantized weights in float32 with float activations. So thinbit's own
 error is what rounding explains, and a case passes if vLLM's is at most LIMIT times that. "float" is the error of the
 model that was not quantized, for scale.
+
+Without humming-kernels, set VLLM_TEST_FORCE_FP8_MARLIN=1 and VLLM_DISABLED_KERNELS=HummingFP8ScaledMMLinearKernel.
 """
 
 import copy
@@ -139,6 +141,7 @@ def run(family: str, scheme: str, source: Path, folder: Path) -> str:
 
 
 def report(*case: Any) -> None:
+    torch.set_num_threads(1)  # a fork has no thread pool, and threads that load weights would race to make one
     stdout = os.dup(1)
     os.write(stdout, f"{run(*case)}\n".encode())
     os._exit(0)  # vLLM's threads would keep the process alive
@@ -166,7 +169,7 @@ def main(folder: Path, pattern: str = "", real: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, PYTORCH_NVML_BASED_CUDA_CHECK="1")  # so that the forks can start CUDA
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     main(Path(sys.argv[1]), *sys.argv[2:])

@@ -123,10 +123,10 @@ def test_what_vllm_builds_in_float_stays_so(tmp_path, family, head):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
-def test_a_vision_tower_stays_in_float(tmp_path, family):
+def test_a_vision_tower_and_the_head_beside_it_stay_in_float(tmp_path, family):
     saved = export(conditional_generation(family), tmp_path, scheme="fp8+fp8", server="vllm")
     quantized = [layer.name for layer in saved.plan if layer.scheme != "float"]
-    assert saved.served and "lm_head" in quantized and not any("vis" in name for name in quantized)
+    assert saved.served and quantized and not any("vis" in name or name == "lm_head" for name in quantized)
 
 
 @pytest.mark.parametrize(("kind", "served"), [("vit", False), ("t5", False), ("bert", True), ("falcon", True)])

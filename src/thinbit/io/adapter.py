@@ -60,7 +60,7 @@ def open_with_adapter(name: str, base: str | None, device: str | None, dtype: st
     for key in sorted(key for key in stored - expected if "lora_" in key):
         raise ThinbitError(f"{name}: {opened.name} has no place for its tensor {key}. {advice}")
     tokenizer = open_tokenizer(str(folder), folder) if huggingface.has_tokenizer(folder) else opened.tokenizer
-    notes = _folding_notes(Path(named or ""), opened.folder)
+    notes = _folding_notes([Path(named)] if named else [], opened.folder)
     return replace(opened, model=model.eval(), tokenizer=tokenizer, notes=notes)
 
 
@@ -73,11 +73,11 @@ def _add_tokens(model: Any, shards: Shards) -> None:
             model.resize_token_embeddings(rows, mean_resizing=False)
 
 
-def _folding_notes(named: Path, given: Path) -> tuple[str, ...]:
+def _folding_notes(named: list[Path], given: Path) -> tuple[str, ...]:
     """It cannot be refused: a base that was calibrated in memory and then trained on names its float model."""
-    if named.resolve() == given.resolve():
+    if given.resolve() in map(Path.resolve, named):
         return ()
-    plans = [folder / PLAN for folder in (named, given) if (folder / PLAN).is_file()]
+    plans = [folder / PLAN for folder in (*named, given) if (folder / PLAN).is_file()]
     folded = [plan.parent for plan in plans if any(FOLDED_INTO in note for note in Plan.load(plan).notes)]
     if not folded:
         return ()

@@ -34,8 +34,10 @@ class Servable:
         self.expert_names, self.expert_note = vllm.expert_names(self.architecture)
         self._pieces = names.place(model, self.stored(model.state_dict()), strict=False)[0]
         self._language = {*model.modules()}
+        self._float_head = None
         if text is not model.config and is_language_model(model):
-            self._language = {*model.get_decoder().modules(), model.get_output_embeddings()}
+            self._language = {*model.get_decoder().modules()}
+            self._float_head = model.get_output_embeddings()  # vLLM renames it, and then finds no scheme for it
 
     def fused_groups(self, sites: Sequence[Site]) -> list[list[Site]]:
         """The layers that vLLM runs as one GEMM. `sites` may be those of another copy of the model."""
@@ -52,7 +54,7 @@ class Servable:
         """Why every export leaves it in float."""
         if any(isinstance(module, nn.Embedding) for module in site.modules):
             return TIED if len(site.modules) > 1 else IN_FLOAT
-        if _is_called(site, (*vllm.GATES, *self.architecture.floats)):
+        if site.owner is self._float_head or _is_called(site, (*vllm.GATES, *self.architecture.floats)):
             return IN_FLOAT
         if site.owner not in self._language:
             return "outside the language model, where vLLM keeps many layers in float"
