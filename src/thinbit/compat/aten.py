@@ -7,6 +7,8 @@ scaled_mm = torch._scaled_mm
 int8_mm = torch._int_mm
 int8_weight_mm = torch._weight_int8pack_mm
 int4_weight_mm = torch._weight_int4pack_mm_for_cpu
+TORCH_LIBRARY = torch._C.__file__
+"""A symbol is looked up in it, and in the libraries that it links to."""
 GROUPED_MM_OP = torch.ops.aten._grouped_mm
 FUSED_ATTENTION_OPS = (
     torch.ops.aten._scaled_dot_product_flash_attention,

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from thinbit.llm.kv_cache import KVCache
 from thinbit.llm.sampling import Request
 from thinbit.measure.graphs import run_and_capture
 from thinbit.models.decoder import Decoder
+
+Result = TypeVar("Result")
 
 
 class Backend(ABC):
@@ -28,6 +30,8 @@ class Backend(ABC):
     """Places that a sliding window's ring buffer has beyond the window."""
     captures = True
     """False if a pass waits for the GPU, and so cannot be a CUDA graph."""
+    chunk_inputs: Tensor | None = None
+    """For a backend that can `reuse` the pass over a chunk: where its inputs are packed."""
     logits: Tensor
     tokens: Tensor
     """Each slot's last sampled token, and in `positions` its position: the input of the next step."""
@@ -40,7 +44,8 @@ class Backend(ABC):
         self.prompt_ends = like.new_empty((slots, len(like)))
         """The head's input for each prompt's last token."""
         self.graph_inputs = like.new_empty(3 * self.graphed_tokens + slots + 2, dtype=torch.int32)
-        self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self.graphs: dict[Hashable, Any] = {}
+        """CUDA graphs, or the CPU's programs."""
 
     @abstractmethod
     def start(self, request: Request) -> None: ...
@@ -59,6 +64,10 @@ class Backend(ABC):
     @abstractmethod
     def next_tokens(self) -> list[int]:
         """Waits for the oldest `sample` that has not been read."""
+
+    def reuse(self, name: Hashable, call: Callable[[], Result]) -> Result:
+        """Runs a part of a prefill. Calls with one name do the same work on the same tensors."""
+        return call()
 
     def finish_logits(self, divisor: float, cap: float | None) -> None:
         """In place, as `Decoder` describes it."""

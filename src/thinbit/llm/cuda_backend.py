@@ -51,14 +51,7 @@ class CudaBackend(ReusedBackend):
 
     def start(self, request: Request) -> None:
         super().start(request)
-        sampling = request.sampling
-        self.sampler.start(
-            [len(prompt) - 1 for prompt in request.prompts],
-            temperature=0.0 if sampling.greedy else sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            seed=sampling.seed,
-        )
+        self.sampler.start([len(prompt) - 1 for prompt in request.prompts], **request.sampling.settings())
         self._next_positions = [len(prompt) for prompt in request.prompts]
         self._unread: collections.deque[Any] = collections.deque()
 

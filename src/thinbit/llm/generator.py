@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
 from thinbit.io.data.chat import apply_template, has_template
-from thinbit.llm import own_prefill, transformers_loop
+from thinbit.llm import cpu_backend, own_prefill, transformers_loop
 from thinbit.llm.backend import Backend
 from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.cuda_backend import CudaBackend
@@ -208,7 +208,8 @@ class Generator:
             else:
                 if self._fused is None or not (self._fused.holds(request) and self._fused.fits(decoder)):
                     self._fused = None  # frees its memory first
-                    self._fused = CudaBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
+                    kind = CudaBackend if decoder.like.is_cuda else cpu_backend.CpuBackend
+                    self._fused = kind(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
                 else:
                     self._fused.follow(decoder)
                 self._marks = marks_of(self._model)
@@ -217,7 +218,7 @@ class Generator:
     def _decode_if_unchanged(self, request: Request) -> bool:
         """Replays the fused loop's graphs without reading the model, which takes as long as several tokens.
 
-        Even the check of its marks takes that long, so it runs beside the prefill, whose result a change discards.
+        Even the check of its marks takes that long, so on a GPU it runs beside the prefill, which a change discards.
         """
         if self._fused is None or not self._fused.can_replay(request, self._model.device):
             return False
@@ -236,7 +237,7 @@ class Generator:
             return read_decoder(self._model)
 
         try:
-            if request.inputs or not self._fused.has_rope(request):
+            if request.inputs or self._fused.like.is_cpu or not self._fused.has_rope(request):
                 check()
             self._decode_fused(read, request, check)
         except _ChangedError:
@@ -249,7 +250,8 @@ class Generator:
         try:
             self._run_on(self._fused, read, request, meanwhile)
         finally:
-            torch.cuda.current_stream().synchronize()  # steps may still be queued
+            if self._fused.like.is_cuda:
+                torch.cuda.current_stream().synchronize()  # steps may still be queued
 
     def _run_on(
         self, backend: Backend, read: Callable[[], Decoder], request: Request, meanwhile: Action = lambda: None
@@ -305,6 +307,9 @@ class Generator:
             self.loop = TORCH
             if decoder.like.is_cuda:
                 check_support(decoder, fp8_cache=self._fp8_cache)
+                self.loop = FUSED
+            elif decoder.like.is_cpu:
+                cpu_backend.check_support(decoder)
                 self.loop = FUSED
         except UnsupportedError as reason:
             if decoder:

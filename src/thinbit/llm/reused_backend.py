@@ -2,7 +2,7 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
@@ -61,8 +61,10 @@ class ReusedBackend(Backend):
         self.angles = decoder.rope
         self._rope_marks: list[object] = []
         self._vocabulary = cast(nn.Embedding, decoder.embedding).num_embeddings
-        weights, tensors = _fingerprint(decoder)
-        storages = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors)}
+        weights = [
+            (x.data_ptr(), x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in _leaves(decoder)
+        ]
+        storages = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors_of(decoder))}
         self._storages = [(weakref.ref(each), address) for address, each in storages.items()]
         self.weight_bytes = sum(each.nbytes() for each in storages.values())
         if weights != self._weights:
@@ -96,22 +98,20 @@ def _sizes(decoder: Decoder) -> object:
     return len(like), like.dtype, like.device, decoder.head.out_features, decoder.rope.sizes
 
 
-def _fingerprint(decoder: Decoder) -> tuple[list[object], list[Tensor]]:
-    """Everything about the model that a captured graph depends on, without the weights' values, and those weights."""
-    marks: list[object] = []
-    tensors: list[Tensor] = []
+def tensors_of(decoder: Decoder) -> list[Tensor]:
+    return [value for value in _leaves(decoder) if isinstance(value, Tensor)]
+
+
+def _leaves(decoder: Decoder) -> Iterator[object]:
+    """The settings and tensors of a model that a captured graph depends on."""
     values = [value for part in decoder.parts for name, value in vars(part).items() if name != "module"]
     for value in values:
-        if value is None or isinstance(value, int | float | str):
-            marks.append(value)
-        elif isinstance(value, Tensor):
-            marks += (value.data_ptr(), value.shape)
-            tensors.append(value)
+        if value is None or isinstance(value, int | float | str | Tensor):
+            yield value
         elif isinstance(value, tuple):
             values += value
         elif isinstance(value, Adapted):
             values += (value.base, *value.adapters)
         elif isinstance(value, nn.Module):
-            marks.append(value.key if isinstance(value, Quantized) else None)
+            yield value.key if isinstance(value, Quantized) else None
             values += (*own_parameters(value).values(), *own_buffers(value).values())
-    return marks, tensors

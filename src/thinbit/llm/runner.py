@@ -13,6 +13,7 @@ from thinbit.llm.own_prefill import Prefilled
 from thinbit.llm.sampling import Request
 from thinbit.models.decoder import Decoder
 
+HEAD = "head"
 STEP = "step"
 """The name of a decoding step's graph. That of a prefill is its count of tokens."""
 
@@ -75,18 +76,19 @@ class Runner:
             batches = [pack([*spans, padding], device, backend.graph_inputs)]
         else:
             graph = None
-            batches = (pack(spans, device) for spans in chunks(prompts, backend.chunk_tokens))
+            batches = (pack(spans, device, backend.chunk_inputs) for spans in chunks(prompts, backend.chunk_tokens))
 
         def fill_logits() -> None:
             backend.reserve_for_prefill(graph or 0)
             for batch in batches:
                 self._prefill_chunk(*batch)
-            self._fill_logits(backend.prompt_ends)
+            backend.reuse(HEAD, partial(self._fill_logits, backend.prompt_ends))
 
         backend.sample(fill_logits, graph=graph)
 
     def _prefill_chunk(self, tokens: Tensor, positions: Tensor, slots: Slots) -> None:
-        x = self.forward(tokens, positions, slots)
+        shape = tuple((span.slot, len(span.tokens)) for span in slots.spans)
+        x = self.backend.reuse(shape, partial(self.forward, tokens, positions, slots))
         own = [span.slot for span in slots.spans if span.slot != PADDING]
         last_tokens = slots.bounds[1 : len(own) + 1] - 1
         self.backend.prompt_ends[own[0] : own[-1] + 1] = x.index_select(0, last_tokens)

@@ -1,4 +1,4 @@
-"""From logits to the next token, in plain torch. kernels/sampling/sample.cu follows the same rules."""
+"""From logits to the next token, in plain torch. The kernels in kernels/sampling/ follow the same rules."""
 
 import math
 import numbers
@@ -33,6 +33,10 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature < COLDEST
+
+    def settings(self) -> dict[str, Any]:
+        """For the kernels, to which a temperature of 0 is greedy."""
+        return vars(self) | {"temperature": 0.0 if self.greedy else self.temperature}
 
 
 def checked_sampling(temperature: float, top_k: int | None, top_p: float, seed: int | None) -> Sampling:

@@ -1,4 +1,4 @@
-"""The backend of torch's own operators, for a CPU and for whatever the CUDA backend refuses.
+"""The backend of torch's own operators, for whatever the CUDA and CPU backends refuse.
 
 On a CPU, a small model spends as long in transformers' bookkeeping as it does reading 8-bit weights. This calls the
 model's own linear layers, so it runs any plan, and does the rest with a third of the operations.
@@ -98,15 +98,15 @@ class TorchOps(TorchMixers):
         if experts.expert_scales is not None:
             weights *= experts.expert_scales[chosen]
         ids, activation = chosen.flatten(), experts.activation
-        inner = activation(*activation.split(_by_expert(experts.gate_up, experts.gate_up_bias, x, ids)))
-        outputs = _by_expert(experts.down, experts.down_bias, inner, ids)
+        inner = activation(*activation.split(by_expert(experts.gate_up, experts.gate_up_bias, x, ids)))
+        outputs = by_expert(experts.down, experts.down_bias, inner, ids)
         y = (outputs.view(*weights.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
         if routed.shared is not None and routed.shared_logit is not None:
             y.addcmul_(routed.shared_logit.sigmoid(), routed.shared)
         return self.add(y, to)
 
 
-def _by_expert(stack: Stack, bias: Tensor | None, x: Tensor, ids: Tensor) -> Tensor:
+def by_expert(stack: Stack, bias: Tensor | None, x: Tensor, ids: Tensor) -> Tensor:
     """A row for each id, of which each row of x has equally many. It waits for the device."""
     if isinstance(stack, Tensor):
         y = x.new_empty((len(ids), stack.shape[1]))

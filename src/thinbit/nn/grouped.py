@@ -1,5 +1,6 @@
 """The grouped GEMM that a stack of quantized experts calls: each row of x times the weight of its own expert."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -67,7 +68,7 @@ def _gemm(x: Tensor, ids: Tensor, parts: Sequence[Tensor], key: str) -> Tensor:
     runs, single = _runs(key, x.dtype, x.device)
     for limit, run in runs:
         if 0 < len(ids) <= limit:
-            with torch.cuda.device(x.device):
+            with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
                 return run(x.contiguous(), parts, ids.long().contiguous())
     y = x.new_zeros((len(ids), outputs))
     for rows, own in _by_expert(ids, parts) if len(x) else ():

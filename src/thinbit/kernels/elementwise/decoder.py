@@ -1,28 +1,18 @@
 """What a decoder does between its GEMMs: add_norm.cu and gated_activation.cu. Rows must start on 16 bytes."""
 
 import functools
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.elementwise.activation import Activation
+from thinbit.kernels.elementwise.norm import Norm
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
 
 MAX_COLUMNS = 1 << 15
-
-
-class Norm(Protocol):
-    """x / rms(x) * (offset + weight)."""
-
-    @property
-    def weight(self) -> Tensor: ...
-    @property
-    def epsilon(self) -> float: ...
-    @property
-    def offset(self) -> float: ...
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.formats.stacked import on_meta
+from thinbit.kernels.gemm.cpu import entries as simd
 from thinbit.kernels.gemm.cpu import int4, int8, int8_columns
 from thinbit.kernels.gemm.kernel import FusedRun, Fusion, Kernel, Layout, Problem
 from thinbit.kernels.gemm.reference import DEQUANTIZED, REFERENCE
@@ -19,10 +20,9 @@ from thinbit.kernels.gemm.triton import entries as cuda
 KERNELS = {
     kernel.name: kernel
     for kernel in (
+        *simd.KERNELS,
         int8.KERNEL,
         int8.DYNAMIC,
-        int8_columns.SUMS,
-        int8_columns.DEQUANTIZED,
         int4.KERNEL,
         hopper.GROUPED,
         *hopper.KERNELS,
@@ -31,12 +31,13 @@ KERNELS = {
         cuda.DEQUANTIZED,
         cuda.SCALED_MM,
         cuda.DYNAMIC,
-        int8.SPLIT,
         DEQUANTIZED,
         REFERENCE,
     )
 }
-LAYOUTS: dict[str, Layout] = {each.name: each for each in (*int4.LAYOUTS, *(k.layout for k in KERNELS.values()))}
+_RETIRED: tuple[Layout, ...] = (*int4.LAYOUTS, int8_columns.LAYOUT)
+"""Pickled models may be in these, whichever kernels this machine has."""
+LAYOUTS: dict[str, Layout] = {each.name: each for each in (*_RETIRED, *(k.layout for k in KERNELS.values()))}
 
 Route = tuple[tuple[int | None, str], ...]
 """(most rows, kernel) in rising order. The last has no limit, and all are of one family."""
@@ -155,7 +156,7 @@ def describe(route: Route) -> str:
 def source_digest() -> str:
     """Changes with the source of any kernel or format, so that older timings are not trusted."""
     package, digest = Path(__file__).parents[2], hashlib.sha256()
-    patterns = ("kernels/**/*.py", "kernels/**/*.cu*", "kernels/**/*.json", "formats/*.py")
+    patterns = ("kernels/**/*.py", "kernels/**/*.cu*", "kernels/**/*.[ch]", "kernels/**/*.json", "formats/*.py")
     for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

@@ -1,8 +1,6 @@
 """From a source to a cubin, which is kept on disk. It needs no GPU."""
 
 import contextlib
-import functools
-import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,27 +8,15 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from thinbit.files import write_bytes
-from thinbit.kernels.jit.source import files
-from thinbit.measure import cache
+from thinbit.kernels.jit import binaries
+from thinbit.kernels.jit.source import files, files_digest
 
-DIGEST_BYTES = hashlib.sha256().digest_size
 MAX_THREADS = 16
 
 
 def cubin(source: str, architecture: str) -> bytes:
-    """A cached file starts with the checksum of the rest. One that is damaged is compiled again."""
-    key = hashlib.sha256(repr((source, architecture, nvrtc.nvrtcVersion()[1:], _files_digest())).encode())
-    path = cache.folder() / "kernels" / key.hexdigest()[:32]
-    with contextlib.suppress(OSError):
-        content = path.read_bytes()
-        if content[:DIGEST_BYTES] == hashlib.sha256(content[DIGEST_BYTES:]).digest():
-            return content[DIGEST_BYTES:]
-    binary, _ = build(source, architecture)
-    with contextlib.suppress(OSError):  # without a cache, each process compiles for itself
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(path, hashlib.sha256(binary).digest() + binary)
-    return binary
+    key = (source, architecture, nvrtc.nvrtcVersion()[1:], files_digest())
+    return binaries.cached(key, lambda: build(source, architecture)[0])
 
 
 def compile_ahead(sources: Iterable[str], architecture: str, in_time: Callable[[], bool]) -> None:
@@ -47,7 +33,8 @@ def compile_ahead(sources: Iterable[str], architecture: str, in_time: Callable[[
 
 def build(source: str, architecture: str) -> tuple[bytes, str]:
     """The cubin, and the compiler's report of registers, spills and warnings."""
-    names, headers = ([text.encode() for text in texts] for texts in (files(), files().values()))
+    own = {name: text for name, text in files().items() if ".cu" in name}
+    names, headers = ([text.encode() for text in texts] for texts in (own, own.values()))
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), headers, names))
     try:
         options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
@@ -63,11 +50,6 @@ def build(source: str, architecture: str) -> tuple[bytes, str]:
         return bytes(binary), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-@functools.cache
-def _files_digest() -> str:
-    return hashlib.sha256(repr(files()).encode()).hexdigest()
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

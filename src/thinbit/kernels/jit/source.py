@@ -1,6 +1,7 @@
 """A kernel ready to be compiled: a file of this package, its constants, and the size of its blocks."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Source:
         return self.struct("Arguments")
 
     def struct(self, name: str) -> Struct:
-        return Struct(name, _with_includes(self._code), dict(self.constants))
+        return Struct(name, with_includes(self._code), dict(self.constants))
 
     @functools.cached_property
     def text(self) -> str:
@@ -66,11 +67,17 @@ class Source:
 
 @functools.cache
 def files() -> dict[str, str]:
-    """Every CUDA file of the package, under the name by which it is included."""
-    return {path.relative_to(KERNELS).as_posix(): path.read_text("utf-8") for path in sorted(KERNELS.rglob("*.cu*"))}
+    """Every CUDA and C file of the package, under the name by which it is included."""
+    paths = sorted(path for path in KERNELS.rglob("*") if path.suffix in (".cu", ".cuh", ".c", ".h"))
+    return {path.relative_to(KERNELS).as_posix(): path.read_text("utf-8") for path in paths}
 
 
-def _with_includes(code: str) -> str:
+@functools.cache
+def files_digest() -> str:
+    return hashlib.sha256(repr(files()).encode()).hexdigest()
+
+
+def with_includes(code: str) -> str:
     names = re.findall(r'#include "(.*)"', code)
     for name in names:
         names += [inner for inner in re.findall(r'#include "(.*)"', files()[name]) if inner not in names]

@@ -1,4 +1,4 @@
-"""CPU kernels, built on PyTorch's own operators."""
+"""CPU kernels: thinbit's own in C, and for a machine that cannot compile those, three on PyTorch's operators."""
 
 import torch
 from torch import Tensor

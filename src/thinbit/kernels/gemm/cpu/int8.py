@@ -46,7 +46,6 @@ KERNEL = Kernel(
 
 MAX_FEATURES = (2**31 - 1) // (255 * 127)
 """The operator shifts one side to 0..255, and accumulates in int32."""
-RESIDUAL_STEPS = 254
 
 _has_vnni = functools.cache(aten.has_vnni)
 
@@ -83,18 +82,6 @@ def _bind_dynamic(problem: Problem) -> Run:
     return run
 
 
-def _run_split(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-    """Weight-only, as two int8 GEMMs: one for the activations' codes, and one for their quantized residual."""
-    x32, rows = x.float(), len(x)
-    scale = _scale(x32, by_row=True)
-    scaled = x32 / scale
-    coarse = scaled.round()
-    fine = scaled.sub_(coarse).mul_(RESIDUAL_STEPS).round_()
-    both = _gemm(torch.cat((coarse.to(torch.int8), fine.to(torch.int8))), parts[0])
-    y = torch.add(both[:rows], both[rows:], alpha=1 / RESIDUAL_STEPS)
-    return narrow(_epilogue(y, scale, parts[1], bias), x.dtype)
-
-
 @functools.cache
 def _exact() -> bool:
     """Where it is told not to use VNNI, oneDNN adds pairs of products in saturating int16."""
@@ -116,13 +103,4 @@ DYNAMIC = Kernel(
     serves=lambda scheme: scheme.weights.is_rowwise(INT8) and scheme.activations.is_rowwise(INT8),
     refusal=_refusal,
     bind=_bind_dynamic,
-)
-SPLIT = Kernel(
-    name="cpu_int8_split",
-    device="cpu",
-    serves=is_int8_weight_only,
-    refusal=_refusal,
-    bind=lambda _: _run_split,
-    default_rows=0,  # a row with extreme outliers loses precision, so only a verified plan uses it
-    rounding="quantizes activations to 16-bit integers, by row",
 )

@@ -1,0 +1,154 @@
+"""The CPU's kernels: which instruction set to use, and compiling a C file of this package for it."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from thinbit.errors import ThinbitError
+from thinbit.kernels.jit import binaries
+from thinbit.kernels.jit.source import KERNELS, files, files_digest, with_includes
+from thinbit.kernels.jit.structs import Struct
+
+PRELUDE = "jit/simd.h"
+FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno")
+
+
+class Isa(NamedTuple):
+    name: str
+    capabilities: tuple[str, ...]
+    """What it needs, in torch's names."""
+    flags: tuple[str, ...]
+    lanes: int
+    """Of float32, in a vector."""
+
+    @property
+    def has_int8_dot(self) -> bool:
+        return not {"avx512_vnni", "avx_vnni", "dot"}.isdisjoint(self.capabilities)
+
+
+def _x86(name: str, lanes: int, *extensions: str) -> Isa:
+    flags = ("-m" + each.replace("_", "") for each in extensions)
+    return Isa(name, ("avx2", "fma3", "f16c", *extensions), ("-mavx2", "-mfma", "-mf16c", *flags), lanes)
+
+
+_AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+ISAS = {
+    each.name: each
+    for each in (
+        _x86("avx512_bf16", 16, *_AVX512, "avx512_vnni", "avx512_bf16"),
+        _x86("avx512_vnni", 16, *_AVX512, "avx512_vnni"),
+        _x86("avx512", 16, *_AVX512),
+        _x86("avx_vnni", 8, "avx_vnni"),
+        _x86("avx2", 8),
+        Isa("neon", ("neon", "dot"), ("-march=armv8.2-a+dotprod",), 4),
+    )
+}
+"""The fastest first."""
+
+
+def available_isas() -> list[Isa]:
+    capabilities = torch.cpu.get_capabilities()
+    return [each for each in ISAS.values() if all(map(capabilities.get, each.capabilities))]
+
+
+@functools.cache
+def isa() -> Isa | None:
+    """THINBIT_CPU_ISA names another than the fastest, or is "none". It also follows a cap on torch's own kernels."""
+    available = {each.name: each for each in available_isas()}
+    name = os.environ.get("THINBIT_CPU_ISA", "").lower()
+    if name not in (*available, "none", ""):
+        raise ThinbitError(f"THINBIT_CPU_ISA: got '{name}'. This CPU has {', '.join([*available, 'none'])}.")
+    if not name and os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":
+        name = "avx2"
+    return available.get(name or next(iter(available), ""))
+
+
+def compiler() -> list[str] | None:
+    """CC's command, or else the system's compiler, or else ziglang's."""
+    if given := shlex.split(os.environ.get("CC", "")):
+        return given if shutil.which(given[0]) else None
+    if found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
+        return [found]
+    return [sys.executable, "-m", "ziglang", "cc"] if importlib.util.find_spec("ziglang") else None
+
+
+@functools.cache
+def missing_tool() -> str | None:
+    """Why no kernel can be compiled here. To find out, it compiles what every kernel runs on."""
+    if isa() is None:
+        return "needs a CPU with AVX2, or with NEON's dot products, and THINBIT_CPU_ISA must not be 'none'"
+    if sys.platform == "win32":
+        return "needs Linux or macOS"
+    advice = "Install gcc or clang, or run `pip install ziglang`"
+    if compiler() is None:
+        return f"needs a C compiler. {advice}, and make sure that any CC names one"
+    try:
+        library("jit/threads.c")
+    except (OSError, ThinbitError) as error:
+        return f"needs a C compiler whose results can be loaded ({error}). {advice}"
+    return None
+
+
+def build(file: str, constants: Mapping[str, int], target: Isa, command: list[str]) -> bytes:
+    flags = [*FLAGS, *target.flags, *(f"-D{name}={int(value)}" for name, value in constants.items())]
+    if "ziglang" in command and target.name == "neon":  # it has its own syntax for features
+        flags[len(FLAGS)] = "-mcpu=generic+v8_2a+dotprod"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.so"
+        inputs = [f"-I{KERNELS}", "-include", str(KERNELS / PRELUDE), str(KERNELS / file), "-lm", "-lpthread"]
+        done = subprocess.run([*command, *flags, *inputs, "-o", path], capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+            cause = next((line for line in lines if "error" in line), lines[-1])
+            raise ThinbitError(f"{shlex.join(command)} cannot compile {file} for {target.name}: {cause}")
+        return path.read_bytes()
+
+
+class Function(NamedTuple):
+    """A `TASK`, and the struct that it takes."""
+
+    address: int
+    arguments: Struct
+
+
+class Library:
+    def __init__(self, file: str, constants: Mapping[str, int], target: Isa) -> None:
+        command = compiler() or ["cc"]
+        key = (file, constants, target, FLAGS, command, sys.platform, files_digest())
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder) / "kernel.so"
+            path.write_bytes(binaries.cached(key, lambda: build(file, constants, target, command)))
+            self.symbols = ctypes.CDLL(str(path))
+        self._code = files()[PRELUDE] + with_includes(f'#include "{file}"')
+        self._functions: dict[str, Function] = {}
+
+    def struct(self, name: str) -> Struct:
+        return Struct(name, self._code, {})
+
+    def __getitem__(self, name: str) -> Function:
+        if name not in self._functions:
+            arguments = self._code.partition(f"\nTASK({name}, ")[2].partition(")")[0]
+            address = ctypes.cast(self.symbols[name], ctypes.c_void_p).value or 0
+            self._functions[name] = Function(address, self.struct(arguments))
+        return self._functions[name]
+
+
+def library(file: str, **constants: int) -> Library:
+    """The file is compiled after the PRELUDE, with `constants` as macros."""
+    return _library(file, tuple(constants.items()), isa())
+
+
+@functools.cache
+def _library(file: str, constants: tuple[tuple[str, int], ...], target: Isa) -> Library:
+    return Library(file, dict(constants), target)

@@ -1,0 +1,120 @@
+"""Lists of the CPU's kernels, each of which runs as one native call. One that is kept is a CPU's CUDA graph."""
+
+import collections
+import ctypes
+import functools
+import math
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinbit.arithmetic import round_up
+from thinbit.compat.aten import TORCH_LIBRARY
+from thinbit.kernels.jit import host
+from thinbit.kernels.jit.structs import Struct
+
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
+"""As simd.h numbers them. Bytes are E4M3."""
+NO_ARRAY = {"data": None, "stride": 0, "type": 0}
+
+
+def array(tensor: Tensor | None) -> dict[str, Any]:
+    """simd.h's `Array`. A vector is the same for every row."""
+    if tensor is None:
+        return NO_ARRAY
+    return {"data": tensor, "stride": tensor.stride(-2) if tensor.dim() > 1 else 0, "type": TYPES[tensor.dtype]}
+
+
+class Program:
+    """It keeps no tensor alive, except those from `empty`."""
+
+    def __init__(self) -> None:
+        self._calls: list[Callable[[], object]] = []
+        self._operations: list[bytes] = []
+        self._arguments = bytearray()
+        self._buffers: list[Tensor] = []
+        self._free: dict[int, list[Tensor]] = collections.defaultdict(list)
+        self._released: list[Tensor] = []
+        """Operations that run beside the next one may still use these."""
+
+    def add(
+        self, function: host.Function, tasks: int, /, *, joins: bool = False, reads: Tensor | None = None, **fields: Any
+    ) -> None:
+        """One that `joins` may run beside the operation before it. Idle threads prefetch what the next one `reads`."""
+        header = {"function": function.address, "arguments": len(self._arguments), "tasks": tasks, "joins": joins}
+        header |= (
+            {"weights": 0, "weight_bytes": 0}
+            if reads is None
+            else {"weights": reads.data_ptr(), "weight_bytes": reads.nbytes}
+        )
+        self._operations.append(_runner()[0].pack(header))
+        self._arguments += function.arguments.pack(fields)
+        while self._released and not joins:
+            buffer = self._released.pop()
+            self._free[len(buffer)].append(buffer)
+
+    def add_python(self, call: Callable[..., object], *tensors: Tensor) -> None:
+        """Adds `call(*tensors)` between two native calls."""
+        self.split()
+        self._calls.append(functools.partial(call, *map(_alias, tensors)))
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Once the tensor is gone, later operations get its memory. So a whole pass stays in the cache."""
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[round_up(size, 64)]
+        if not free:
+            self._buffers.append(torch.empty(round_up(size, 64), dtype=torch.uint8, device="cpu"))
+        buffer = free.pop() if free else self._buffers[-1]
+        view = buffer.numpy()[:size]
+        weakref.finalize(view, self._released.append, buffer)
+        return torch.from_numpy(view).view(dtype).view(shape)
+
+    def run(self) -> None:
+        self.split()
+        for call in self._calls:
+            call()
+
+    def split(self) -> None:
+        """Ends a native call. Python handles Ctrl-C only between those."""
+        if self._operations:
+            native = functools.partial(_run, b"".join(self._operations), len(self._operations), bytes(self._arguments))
+            self._calls.append(native)
+            self._operations, self._arguments = [], bytearray()
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """It does not hold on to the memory, so `empty` can give that out again."""
+    items = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = (ctypes.c_char * (items * tensor.itemsize)).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
+
+
+def _run(operations: bytes, count: int, arguments: bytes) -> None:
+    _runner()[1](
+        operations, count, arguments, torch.get_num_threads(), _torch_threads() if os.getpid() == _PID else None
+    )
+
+
+@functools.cache
+def _runner() -> tuple[Struct, Callable[..., object]]:
+    library = host.library("jit/threads.c")
+    run = library.symbols.run_program
+    run.argtypes, run.restype = (ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p), None
+    return library.struct("Operation"), run
+
+
+_PID = os.getpid()
+"""OpenMP's threads do not survive a fork, and it would wait for them for ever."""
+
+
+@functools.cache
+def _torch_threads() -> int | None:
+    """The entry to torch's own OpenMP runtime. A second pool of threads would spin against that one's."""
+    try:
+        return ctypes.cast(ctypes.CDLL(TORCH_LIBRARY).GOMP_parallel, ctypes.c_void_p).value
+    except AttributeError:
+        return None
