@@ -82,7 +82,7 @@ class Attention:
     ) -> None:
         """Consecutive tokens of one slot."""
         tasks = self._kv_heads * cdiv(len(queries) * self._group, self._tile)
-        fields = self._of(queries, gates, positions, y) | {"slot": slot}
+        fields: dict[str, Any] = self._of(queries, gates, positions, y) | {"slot": slot}
         program.add(self._library["attend_prompt"], tasks, joins=joins, **fields)
 
     def _of(self, queries: Tensor, gates: Tensor | None, positions: Tensor, y: Tensor) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,6 +78,26 @@ class Program:
         self.split()
         for call in self._calls:
             call()
+
+    def as_function(self, *tensors: Tensor) -> Callable[..., None]:
+        """For one native call: a function that runs it on other tensors of the same shapes, at little cost to the host.
+
+        Every tensor that the operations use is among `tensors`, at an address of its own, or comes from `empty`.
+        """
+        count, operations = len(self._operations), b"".join(self._operations)
+        words = np.frombuffer(operations + self._arguments, np.uint64)
+        sizes = [len(buffer) for buffer in self._buffers]
+        addresses = np.array([each.data_ptr() for each in (*tensors, *self._buffers)], np.uint64)
+        places, sources = (each.tolist() for each in np.nonzero(words[:, None] == addresses))
+
+        def run(*others: Tensor) -> None:
+            buffers = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
+            new, own = [each.data_ptr() for each in (*others, *buffers)], words.copy()
+            own[places] = [new[source] for source in sources]
+            packed = own.tobytes()
+            _run(packed, count, packed[len(operations) :])
+
+        return run
 
     def split(self) -> None:
         """Ends a native call. Python handles Ctrl-C only between those."""

@@ -36,7 +36,6 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef u32 Words __attribute__((vector_size(4 * LANES)));
 // A narrower value for each lane.
 typedef u16 Halves __attribute__((vector_size(2 * LANES)));
-typedef int16_t SignedHalves __attribute__((vector_size(2 * LANES)));
 
 #define LOAD(Type, address) ({ Type loaded; memcpy(&loaded, address, sizeof loaded); loaded; })
 #define STORE(address, value) ({ const __auto_type stored = value; memcpy(address, &stored, sizeof stored); })

@@ -59,7 +59,8 @@ INLINE Floats load_zeros(const u8* zeros, int column) {
 typedef Words Codes;
 #define EACH_BYTE 0x01010101u
 #else
-typedef Halves Codes;
+typedef u16 Codes __attribute__((vector_size(4 * LANES)));  // of two vectors of outputs
+typedef int16_t SignedCodes __attribute__((vector_size(4 * LANES)));
 #define EACH_BYTE 0x0101
 #endif
 
@@ -106,9 +107,10 @@ INLINE float lane_value(const u8* chunk, int column, int lane, int k) {
 #else
 // The lane's first or second value. With a float's bits in float16's places, only the exponent's bias is wrong.
 INLINE Floats load_value(const u8* chunk, int column, int step, int second) {
-    const Halves codes = load_codes(chunk, column, step), sign_first = codes << (second ? 8 - BITS : 16 - BITS);
+    const Codes codes = load_codes(chunk, column - column % (2 * LANES), step), sign_first = codes << (second ? 8 - BITS : 16 - BITS);
     const u16 magnitude = ((1 << (BITS - 1)) - 1) << (11 + EXPONENT_BITS - BITS);
-    return from_float16((Halves)((SignedHalves)sign_first >> (5 - EXPONENT_BITS)) & (u16)(0x8000 | magnitude));
+    const union { Codes both; Halves each[2]; } bits = {(Codes)((SignedCodes)sign_first >> (5 - EXPONENT_BITS)) & (u16)(0x8000 | magnitude)};
+    return from_float16(bits.each[column / LANES % 2]);
 }
 
 INLINE float lane_value(const u8* chunk, int column, int lane, int k) { return load_value(chunk, column, k / DEPTH, k % DEPTH)[lane]; }

@@ -19,14 +19,16 @@ SIGNED = (INT8, E4M3, E5M2, E2M3, E3M2, E2M1)
 ELEMENTS = (*SIGNED, *map(unsigned_integer, range(2, 8)))
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INT16_ROUNDING = "quantizes activations to 16-bit integers, with a scale for every 256 or fewer"
+MAX_FUNCTIONS = 256
+"""Row counts whose programs a layer's shape keeps."""
 IN_GROUPS = parse("int8:g32").weights
-FEW_ROWS = 4
+FEW_ROWS, FEW_GROUPED_ROWS = 4, 64
 """Up to this many, reading the weight takes longer than any arithmetic."""
 
 
 def gemm_of(kernel: str, scheme: Scheme, shape: Shape) -> Gemm:
     """What a kernel of this file runs. It is compiled when it is first asked for."""
-    if kernel == INT8_GROUPS.name:
+    if kernel in (INT8_GROUPS.name, GROUPED_INT8.name):
         scheme = Scheme(scheme.weights, IN_GROUPS)
     return _gemm(scheme, shape, Operand.BFLOAT16 if kernel == BFLOAT16.name else _operand(scheme), host.isa())
 
@@ -59,27 +61,35 @@ def _has_bfloat16() -> bool:
     return (isa := host.isa()) is not None and "avx512_bf16" in isa.capabilities
 
 
-def _int16_rows(scheme: Scheme) -> int | None:
+def _int16_rows(rows: int, scheme: Scheme) -> int | None:
     """Beside four-bit weights, the error of int8 activations in groups does not count."""
-    return FEW_ROWS if scheme.weights.element.bits <= 4 and not scheme.dynamic and _has_int8_dot() else None
+    return rows if scheme.weights.element.bits <= 4 and not scheme.dynamic and _has_int8_dot() else None
 
 
 def _bind(kernel: str, problem: Problem) -> Run:
     gemm, outputs = gemm_of(kernel, problem.scheme, problem.shape), problem.shape[0]
+    functions: dict[object, Callable[..., None]] = {}
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         if x.dtype not in DTYPES:
             return narrow(run(x.float(), parts, None if bias is None else bias.float()), x.dtype)
-        program, y = Program(), x.new_empty((x.shape[0], outputs))
-        gemm.add(program, gemm.convert(program, x), parts, Output(y, bias))
-        program.run()
+        y = x.new_empty((x.shape[0], outputs))
+        tensors, key = (x, y, *parts, *(() if bias is None else (bias,))), (x.shape[0], x.dtype, bias is None)
+        if (function := functions.get(key)) is None:
+            if len(functions) >= MAX_FUNCTIONS:
+                functions.clear()
+            program = Program()
+            own_bias = None if bias is None else torch.empty_like(bias)  # it might share its address with x
+            gemm.add(program, gemm.convert(program, x), parts, Output(y, own_bias))
+            function = functions[key] = program.as_function(x, y, *parts, *(() if own_bias is None else (own_bias,)))
+        function(*tensors)
         return y
 
     return run
 
 
-def _bind_grouped(problem: Problem) -> GroupedRun:
-    gemm = gemm_of(GROUPED.name, problem.scheme, problem.shape)
+def _bind_grouped(kernel: str, problem: Problem) -> GroupedRun:
+    gemm = gemm_of(kernel, problem.scheme, problem.shape)
 
     def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor) -> Tensor:
         if x.dtype not in DTYPES:
@@ -103,15 +113,18 @@ def _kernel(name: str, refusal: Callable[[Problem], str | None] = lambda _: None
 GROUPED = _kernel(
     "simd_grouped",
     serves=lambda scheme: _serves(*Operand)(scheme) and scheme.activations.cover != "tensor",
-    bind_grouped=_bind_grouped,
+    bind_grouped=functools.partial(_bind_grouped, "simd_grouped"),
+    default_rows_of=functools.partial(_int16_rows, FEW_GROUPED_ROWS),
     rounding=f"beside integer or four-bit weights, it {INT16_ROUNDING}",
 )
-INT8_GROUPS = _kernel(
-    "simd_int8_groups",
-    lambda _: None if _has_int8_dot() else "needs VNNI or NEON",
+_in_groups = functools.partial(
+    _kernel,
+    refusal=lambda _: None if _has_int8_dot() else "needs VNNI or NEON",
     serves=lambda scheme: _serves(Operand.INT16)(scheme) and not scheme.dynamic,
     rounding="quantizes activations to int8, in groups of 32",
 )
+GROUPED_INT8 = _in_groups("simd_grouped_int8", bind_grouped=functools.partial(_bind_grouped, "simd_grouped_int8"))
+INT8_GROUPS = _in_groups("simd_int8_groups")
 BFLOAT16 = _kernel(
     "simd_bfloat16",
     lambda _: None if _has_bfloat16() else "needs AVX-512 BF16",
@@ -120,8 +133,14 @@ BFLOAT16 = _kernel(
 )
 KERNELS = (
     GROUPED,
+    GROUPED_INT8,
     _kernel("simd_int8", serves=_serves(Operand.INT8)),
-    _kernel("simd_int16", serves=_serves(Operand.INT16), default_rows_of=_int16_rows, rounding=INT16_ROUNDING),
+    _kernel(
+        "simd_int16",
+        serves=_serves(Operand.INT16),
+        default_rows_of=functools.partial(_int16_rows, FEW_ROWS),
+        rounding=INT16_ROUNDING,
+    ),
     INT8_GROUPS,
     _kernel("simd_float32", serves=_serves(Operand.FLOAT32)),
     BFLOAT16,

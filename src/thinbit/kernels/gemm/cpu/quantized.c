@@ -64,7 +64,8 @@ INLINE void multiply(const Gemm* gemm, Panel panel, u8* const* rows, float (*pro
 #define DEFINE_TILE(name, count) \
     static __attribute__((noinline)) void name(const Gemm* gemm, Panel panel, u8* const* rows, float (*products)[PANEL]) { \
         enum { VECTORS = count == 1 && LANES < 16 ? 4 : 2 }; \
-        for (int first = 0; first < PANEL; first += VECTORS * LANES) multiply(gemm, panel, rows, products, first, count, VECTORS); \
+        for (int first = 0; first < PANEL; first += VECTORS * LANES) \
+            multiply(gemm, panel, rows, products, first & -VECTORS * LANES, count, VECTORS); /* the mask is a hint */ \
     }
 DEFINE_TILE(one_row, 1)
 DEFINE_TILE(half_tile, TILE_ROWS / 2)
