@@ -8,7 +8,7 @@ DEMO_OUT := out/demo
 # Most of what is installed is never imported, so Python compiles the rest on first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-kernels types pytest install
+.PHONY: demo test test-kernels test-asan types pytest install
 
 demo: $(READY)
 	$(BIN)/thinbit tune $(DEMO_MODEL) --out $(DEMO_OUT)
@@ -29,6 +29,10 @@ pytest: $(DEV_READY)
 
 test-kernels: $(DEV_READY)
 	THINBIT_ALL_KERNELS=1 $(BIN)/pytest -q -n auto tests/kernels
+
+test-asan: $(DEV_READY)
+	CC="gcc -g -fsanitize=address" LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q tests/kernels/test_simd.py tests/llm/test_cpu_backend.py
 
 install: $(DEV_READY)
 

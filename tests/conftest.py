@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from thinbit.kernels.jit import host
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -20,6 +22,12 @@ def isolated(tmp_path_factory, monkeypatch):
     """Each test has its own timing cache and the same random numbers."""
     monkeypatch.setenv("THINBIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=host.available_isas(), ids=lambda each: each.name)
+def isa(request, monkeypatch):
+    """The CPU's own kernels are compiled for this instruction set."""
+    monkeypatch.setattr(host, "isa", lambda: request.param)
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ from thinbit.nn.patch import Owner, owner_of
 FOLDER = Path(__file__).parent / "data/version_1/whole_models"
 NAMES = sorted(file.name.removesuffix(".pt.gz") for file in FOLDER.iterdir())
 MODELS = [name for name in NAMES if name not in ("plan", "encoded", "transformers_generator")]
-# The CPU's integer kernels round their operands to bfloat16, and which of them run depends on the machine.
-ON_INTEGER_KERNELS = ("integers", "tied", "h100", "transformers_experts", "transformers_h100_experts")
+# These outputs came from kernels that round their operands to bfloat16. In "h100", two layers with fp8 activations
+# follow, which turn any such difference into whole steps of fp8.
+LIMITS = dict.fromkeys(("integers", "tied", "transformers_experts", "transformers_h100_experts"), 0.02) | {"h100": 0.06}
 
 # thinbit warns when a model falls back to a slower path.
 pytestmark = pytest.mark.filterwarnings("error:thinbit")
@@ -37,7 +38,7 @@ def test_a_model_computes_what_it_did_and_can_be_stored_again(name):
     stored, file = load(name), io.BytesIO()
     torch.save(stored["model"], file)
     for model in (stored["model"], torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        assert error_of(model, stored) < (0.02 if name in ON_INTEGER_KERNELS else 1e-4)
+        assert error_of(model, stored) < LIMITS.get(name, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["training_fp8", "transformers_training"])
@@ -59,7 +60,7 @@ def test_a_diffusion_transformer_can_be_optimized_again(name):
 def test_a_generator_gives_the_tokens_that_it_did():
     stored = load("transformers_generator")
     assert stored["generator"].generate([1, 2, 3], 8, stop_tokens=()) == stored["tokens"]
-    assert stored["generator"].loop == "Llama"
+    assert stored["generator"].loop == "fused"
 
 
 def test_a_plan_keeps_its_measurements_alone_and_on_its_model():

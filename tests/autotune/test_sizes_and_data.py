@@ -17,9 +17,9 @@ from thinbit.quantization import calibrate
 class Sum(nn.Module):
     """Each layer counts for `ratio` times the one before."""
 
-    def __init__(self, count, ratio):
+    def __init__(self, count, ratio, outputs=128):
         super().__init__()
-        self.layers, self.ratio = nn.ModuleList(nn.Linear(128, 128, bias=False) for _ in range(count)), ratio
+        self.layers, self.ratio = nn.ModuleList(nn.Linear(128, outputs, bias=False) for _ in range(count)), ratio
 
     def forward(self, x):
         return sum(layer(x) * self.ratio**index for index, layer in enumerate(self.layers))
@@ -48,12 +48,12 @@ def test_bits_go_to_the_layers_that_matter_most(scripted, tmp_path):
 
 
 def test_bits_count_the_checkpoint_and_with_max_bytes_the_memory(scripted, tmp_path):
-    alone, both = Sum(4, 1), Sum(4, 1)
+    alone, both, padded = Sum(4, 1, 120), Sum(4, 1, 120), 128 / 120  # the kernels' layout has 128 outputs
     plan = thinbit.autoquant(alone, batches(), bits=4.7)
-    assert {(layer.scheme, layer.kernels[0][1]) for layer in plan} == {("int4:g32", "cpu_int4")}
-    assert bits_in(stored(alone, tmp_path / "out")) == 4 + (16 + 4) / 32
+    assert {(layer.scheme, layer.kernels[0][1]) for layer in plan} == {("int4:g32", "simd_int16")}
+    assert bits_in(stored(alone, tmp_path / "out")) * padded == pytest.approx(4 + (16 + 4) / 32)
     thinbit.autoquant(both, batches(), bits=4.7, max_bytes=10**6)
-    assert bits_in(both.parameters()) <= 4.7 < bits_in(alone.parameters())
+    assert bits_in(both.parameters()) * padded <= 4.7 < bits_in(alone.parameters()) * padded
 
 
 def test_float_is_the_most_accurate_plan_where_it_fits(scripted):
@@ -123,4 +123,4 @@ def test_what_cannot_be_met_is_refused(scripted, options, message):
 def test_the_most_accurate_plan_does_not_buy_a_trace_of_accuracy_with_a_slow_kernel(scripted):
     scripted.slowdown = 10
     plan = thinbit.autoquant(Sum(4, 3), batches(), bits=6.3)
-    assert [layer.kernels[0][1] for layer in plan if "int4" in layer.scheme] == ["cpu_int4"] * 2
+    assert [layer.kernels[0][1] for layer in plan if "int4" in layer.scheme] == ["simd_int16"] * 2

@@ -25,9 +25,9 @@ def written(stem):
 def test_linear_reports_rates_and_both_errors(bench, tmp_path):
     code, out, _ = bench("linear --shape 256x96 --shape 64,32 --rows 4 --scheme INT8WO --scheme mxfp4 --dtype float32")
     plain, int8, mxfp4, *others = written(tmp_path / "bench" / "linear")
-    assert code == 0 and len(others) == 3 and "all shapes" in out and "dequantizes on every call" in mxfp4["note"]
+    assert code == 0 and len(others) == 3 and "all shapes" in out and not mxfp4["note"]
     assert plain["error"] < 1e-6 < 0.003 < int8["error"] < 0.015 < 0.08 < mxfp4["error"] < 0.16
-    assert mxfp4["arithmetic_error"] < 1e-6 and (int8["scheme"], int8["kernel"]) == ("int8", "cpu_int8")
+    assert 0 < mxfp4["arithmetic_error"] < 1e-4 and (int8["scheme"], int8["kernel"]) == ("int8", "simd_int16")
     time = mxfp4["microseconds"] * 1e-6
     assert mxfp4["teraflops"] * 1e12 * time == pytest.approx(2 * 4 * 256 * 96)
     assert mxfp4["terabytes_per_second"] * 1e12 * time == pytest.approx(256 * 96 * 4.25 / 8 + 4 * 4 * (256 + 96))

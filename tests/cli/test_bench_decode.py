@@ -45,9 +45,11 @@ def test_default_rows_are_printed_and_written(bench, monkeypatch):
     assert (
         written["weights"] == "random" and "random weights" in out and "nvfp4" in Path("bench/decode.png").read_text()
     )
-    assert (
-        rows[-1]["peak_bytes"] == "" and rows[-1]["notes"].startswith("9 layers are slow") and rows[-1]["notes"] in out
-    )
+    assert rows[-1]["peak_bytes"] == "" and not any(row["notes"] for row in rows)
+
+
+def test_a_slow_scheme_gets_a_note(bench):
+    assert "9 layers are slow" in bench("config.json --scheme fp8:2of4")
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -70,7 +70,7 @@ def test_every_text_is_used_and_the_command_says_from_which_fields(thinbit, refu
 
 
 def test_quantize_with_a_scheme_then_with_its_plan(thinbit, models, tmp_path):
-    thinbit("quantize", models["llama"], "--scheme", "MXFP4", "--skip", "lm_head", "--out", "a")
+    thinbit("quantize", models["llama"], "--scheme", "FP8:2of4", "--skip", "lm_head", "--out", "a")
     thinbit("quantize", models["llama"], "--plan", "a/plan.json", "--out", "b")
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
     sampled = [
@@ -79,9 +79,8 @@ def test_quantize_with_a_scheme_then_with_its_plan(thinbit, models, tmp_path):
         )
         for seed in "112"
     ]
-    assert (
-        sampled[0]["tokens"] == sampled[1]["tokens"] != sampled[2]["tokens"]
-        and "no fast kernel" in sampled[0]["notes"][0]
+    assert sampled[0]["tokens"] == sampled[1]["tokens"] != sampled[2]["tokens"] and "no fast kernel" in " ".join(
+        sampled[0]["notes"]
     )
 
 
@@ -94,7 +93,7 @@ def test_cache_shows_times_the_winner_and_refusals(thinbit, scripted):
     assert "4 x 40 -> 8, float32, bias" in lines and any(
         "cpu_int8 " in line and "multiple of 16" in line for line in lines
     )
-    assert [line.split()[:3] for line in lines if "winner" in line] == [["int4:g128", "cpu_int4", "80.0"]]
+    assert [line.split()[:3] for line in lines if "winner" in line] == [["int4:g128", "simd_int16", "80.0"]]
     assert thinbit("cache", "--json")["entries"][0]["winner"]["scheme"] == "int4:g128"
     assert thinbit("cache", "--clear", "--json")["deleted"] == 1 and cache.entries() == []
 

@@ -34,7 +34,7 @@ def test_one_prompt_streams_its_text_and_nothing_else(generate, thinbit):
     assert list(result) == ["text", "tokens", "prompt_tokens", "tokens_per_second", "loop", "notes", *START]
     assert generate("--prompt Hello") == result["text"] + "\n"
     speed, start = thinbit.err.splitlines()
-    assert speed.startswith("[8 tokens, ") and speed.endswith("tokens/s, Llama loop]") and "start-up" in start
+    assert speed.startswith("[8 tokens, ") and speed.endswith("tokens/s, fused loop]") and "start-up" in start
 
 
 def test_each_answer_of_a_batch_is_that_of_its_prompt_alone(generate):

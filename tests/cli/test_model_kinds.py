@@ -162,7 +162,7 @@ def test_generate_takes_an_adapter_on_the_base_that_it_names_or_another(thinbit,
     options = ("--prompt", "Hello", "--max-new-tokens", "8", "--json")
     answer = thinbit("generate", "lora", *options)
     assert answer["tokens"] == expected.tolist() != thinbit("generate", base, *options)["tokens"]
-    assert answer["loop"] == "Llama"
+    assert answer["loop"] == "fused"
     with monkeypatch.context() as inside:
         inside.chdir("lora")
         assert thinbit("generate", ".", *options)["tokens"] == expected.tolist()

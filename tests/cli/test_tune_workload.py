@@ -26,7 +26,7 @@ def test_one_generator_runs_the_workload_with_prompts_longer_than_the_text(tune,
     assert len(calls) > 2 and set(calls) == {(calls[0][0], (3, 300), 2)}
     assert result["workload"] == {"batch": 3, "prompt_tokens": 300, "new_tokens": 2, "kv_cache": "float"}
     assert result["speed"] * result["seconds"] == pytest.approx(6)
-    assert (result["loop"], result["float_loop"], result["notes"]) == ("Llama", "Llama", [])
+    assert (result["loop"], result["float_loop"], result["notes"]) == ("fused", "fused", [])
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ class ScriptedTimes:
         layer, (x,) = calls[0].func, calls[0].args
         kernel = layer.header.route[0][1] if isinstance(layer, QuantLinear) else "torch"
         self.timed.append((tuple(x.shape), layer.out_features, scheme_of(layer), kernel))
-        slow = kernel in ("decoded", "reference", "cpu_int8_split", "cpu_int8_columns", "cpu_int8_widened")
+        slow = kernel in ("decoded", "reference")
         return (
             layer.in_features
             * layer.out_features

@@ -21,9 +21,9 @@ def able(scheme, dtype, inputs=128, outputs=8):
 
 
 def precision(kernel, dtype):
-    return {"cpu_int8": 2**-8, "cpu_int4": 2**-6, "cpu_int8_split": 2**-12, "decoded": torch.finfo(dtype).eps}.get(
-        kernel, 0
-    ) + 1e-5
+    rounding = {"cpu_int8": 2**-8, "cpu_int4": 2**-6, "decoded": torch.finfo(dtype).eps}
+    rounding |= {"simd_int16": 2**-12, "simd_int8_groups": 2**-5, "simd_bfloat16": 2**-8}
+    return rounding.get(kernel, 0) + 1e-5
 
 
 @settings(max_examples=250)
@@ -99,7 +99,7 @@ def test_column_layout_inverts_exactly(name, outputs):
 
 
 @pytest.mark.parametrize("capability", ["avx2", "default"])
-def test_older_instruction_sets_stay_right(capability):
+def test_torchs_kernels_stay_right_on_older_instruction_sets(capability):
     code = """
 import torch
 from support import quantized_linear, relative
@@ -109,7 +109,8 @@ for scheme, usual in {"int8": 0.015, "int8+int8": 0.02, "int4:g32": 0.12}.items(
     assert relative(layer(x), plain(x)) < usual, layer
     print(layer.header.route[0][1])
 """
-    kernels = python(code, env=os.environ | {"ATEN_CPU_CAPABILITY": capability, "ONEDNN_MAX_CPU_ISA": "AVX2"}).split()
+    caps = {"ATEN_CPU_CAPABILITY": capability, "ONEDNN_MAX_CPU_ISA": "AVX2", "THINBIT_CPU_ISA": "none"}
+    kernels = python(code, env=os.environ | caps).split()
     assert (kernels[0], kernels[2]) == ("cpu_int8", "cpu_int4")
 
 

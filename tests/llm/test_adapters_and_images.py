@@ -9,7 +9,7 @@ from thinbit import Generator, ThinbitError
 from thinbit.bench.decode import random_model
 
 
-def assert_same_tokens(generator, model, inputs, loop="Llama"):
+def assert_same_tokens(generator, model, inputs, loop="fused"):
     expected = model.generate(**inputs, max_new_tokens=12, do_sample=False)
     assert torch.equal(generator.generate(**inputs, max_new_tokens=12), expected) and generator.loop == loop
     return expected
@@ -70,5 +70,5 @@ def test_a_vision_language_config_gives_a_model_with_random_weights(family, tmp_
     model.config.save_pretrained(tmp_path)
     random = random_model(str(tmp_path), "int8", torch.float32, torch.device("cpu"))
     generator = Generator(random)
-    assert len(generator.generate([1, 2], 3, stop_tokens=())) == 5 and generator.loop == "Llama"
+    assert len(generator.generate([1, 2], 3, stop_tokens=())) == 5 and generator.loop == "fused"
     assert not any(parameter.is_meta for parameter in random.parameters())

@@ -48,7 +48,7 @@ def test_greedy_tokens_are_those_of_transformers(family):
     generator = Generator(model)
     expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=15, do_sample=False)
     assert torch.equal(generator.generate(ids, max_new_tokens=15), expected)
-    assert (generator.loop, generator.notes) == ("Llama", ())
+    assert generator.loop == "fused" and len(generator.notes) == (family == "gpt_oss")  # its experts are transposed
 
 
 @EITHER_LOOP
@@ -108,7 +108,7 @@ def test_a_changed_model_goes_through_transformers_and_says_why(change, reason):
     generator = Generator(model)
     model(torch.tensor([prompt]), output_hidden_states=True)
     before = generator.generate(prompt, 8)
-    assert generator.loop == "Llama"
+    assert generator.loop == "fused"
     change(model)
     with pytest.warns(UserWarning, match=reason):
         assert generator.generate(prompt, 8) == likeliest(model, prompt, 8) != before
@@ -120,7 +120,7 @@ def test_a_blocks_own_scale_and_epsilon_are_followed():
     generator = Generator(model)
     before = generator.generate(prompt, 8)
     model.model.layers[1].self_attn.scaling, model.model.layers[0].input_layernorm.variance_epsilon = 0.01, 9.0
-    assert generator.generate(prompt, 8) == likeliest(model, prompt, 8) != before and generator.loop == "Llama"
+    assert generator.generate(prompt, 8) == likeliest(model, prompt, 8) != before and generator.loop == "fused"
 
 
 def test_a_patched_class_goes_through_transformers(monkeypatch):
@@ -130,7 +130,7 @@ def test_a_patched_class_goes_through_transformers(monkeypatch):
         assert Generator(model).generate([1, 2], 6) == likeliest(model, [1, 2], 6)
 
 
-@pytest.mark.parametrize(("rope", "loop"), [("linear", "Llama"), ("yarn", "Llama"), ("dynamic", "transformers")])
+@pytest.mark.parametrize(("rope", "loop"), [("linear", "fused"), ("yarn", "fused"), ("dynamic", "transformers")])
 def test_stretched_rope_reaches_past_the_configs_length(rope, loop):
     settings = {"rope_type": rope, "factor": 4.0, "rope_theta": 1e4}
     model, ids = build("llama2", max_position_embeddings=16, rope_parameters=settings), torch.randint(320, (1, 30))
@@ -174,7 +174,7 @@ def test_other_architectures_and_features_are_named():
             Generator(model, kv_cache="fp8")
 
 
-@pytest.mark.parametrize(("length", "loop"), [(5, "Llama"), (12, "transformers"), (17, "Llama")])
+@pytest.mark.parametrize(("length", "loop"), [(5, "fused"), (12, "transformers"), (17, "fused")])
 def test_longrope_leaves_the_loop_only_while_a_sequence_crosses_its_switch(length, loop):
     model, (prompt,) = build("phi3", original_max_position_embeddings=16), random_prompts(length)
     generator = Generator(model)

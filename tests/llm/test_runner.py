@@ -1,10 +1,11 @@
-"""The forward pass and the runner, on the torch backend, against transformers."""
+"""The forward pass and the runner, on the torch backend and the CPU's own, against transformers."""
 
 import itertools
 
 import pytest
 import torch
 import transformers
+from cpu_cases import needs_compiler
 from families import FAMILIES, build, own_logits, random_prompts
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from support import relative
 
 import thinbit
 from thinbit.llm.batch import PADDING, Span, chunks, pack
+from thinbit.llm.cpu_backend import CpuBackend
 from thinbit.llm.kv_cache import KVCache, cache_bytes
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, Sampling
@@ -21,10 +23,10 @@ from thinbit.models.reading import read_decoder
 CPU = torch.device("cpu")
 
 
-def runner_for(model, prompts, new_tokens, emit=None, *, fp8_cache=False):
+def runner_for(model, prompts, new_tokens, emit=None, *, fp8_cache=False, kind=TorchBackend):
     decoder = read_decoder(model)
     request = Request(prompts=prompts, new_tokens=new_tokens, sampling=Sampling(), emit=emit)
-    backend = TorchBackend(decoder, len(prompts), request.length, fp8_cache=fp8_cache)
+    backend = kind(decoder, len(prompts), request.length, fp8_cache=fp8_cache)
     for tensor in itertools.chain(*backend.cache.attention.values(), *backend.cache.delta.values()):
         if tensor is not None:
             tensor.view(torch.uint8).fill_(255)  # NaN, as uninitialized memory may be
@@ -32,7 +34,7 @@ def runner_for(model, prompts, new_tokens, emit=None, *, fp8_cache=False):
 
 
 @torch.inference_mode()
-def stepped(model, sequences, steps, *, fp8_cache=False):
+def stepped(model, sequences, steps, **options):
     """[row, step, vocabulary]: the logits after each prompt, and after each of the last `steps` tokens."""
     logits, columns = [], list(torch.tensor([ids[-steps:] for ids in sequences]).T)
 
@@ -42,7 +44,7 @@ def stepped(model, sequences, steps, *, fp8_cache=False):
             runner.backend.tokens.copy_(columns.pop(0))
         return True
 
-    runner = runner_for(model, [ids[:-steps] for ids in sequences], steps + 1, force_next_tokens, fp8_cache=fp8_cache)
+    runner = runner_for(model, [ids[:-steps] for ids in sequences], steps + 1, force_next_tokens, **options)
     runner.generate()
     return torch.stack(logits, 1)
 
@@ -50,15 +52,17 @@ def stepped(model, sequences, steps, *, fp8_cache=False):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("scheme", "fused", "lengths"), [("float", False, (20,)), ("mxfp6", True, (13, 21, 40))])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_step_of_every_row_gives_transformers_logits(family, scheme, fused, lengths, monkeypatch):
+@pytest.mark.parametrize("kind", [TorchBackend, pytest.param(CpuBackend, marks=needs_compiler)])
+def test_every_step_of_every_row_gives_transformers_logits(kind, family, scheme, fused, lengths, monkeypatch):
     """Six layers, since some families change their attention in every fourth or sixth."""
-    monkeypatch.setattr(TorchBackend, "chunk_tokens", 16)
+    monkeypatch.setattr(kind, "chunk_tokens", 16)
+    monkeypatch.setattr(CpuBackend, "ring_slack", 16)
     model, sequences = build(family, **{} if fused else {"num_hidden_layers": 6}), random_prompts(*lengths)
     if fused:
         thinbit.fuse(model)
     thinbit.quantize(model, scheme)
     expected = torch.stack([own_logits(model, ids, 13) for ids in sequences])
-    torch.testing.assert_close(stepped(model, sequences, 12), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(stepped(model, sequences, 12, kind=kind), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama3", "mistral", "qwen3_5_moe", "gemma4_small"])

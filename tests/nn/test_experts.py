@@ -36,7 +36,7 @@ def test_every_scheme_has_its_usual_error(scheme):
 @pytest.mark.parametrize("kind", MIXTURES)
 @pytest.mark.parametrize("tokens", [1, 3, 70])
 def test_output_and_gradients_are_those_of_transformers_on_the_same_values(kind, tokens):
-    plain, layer = pair(kind, "nvfp4")
+    plain, layer = pair(kind, "mxfp6")
     x, index, shares = routing(tokens)
     results = []
     for module in (layer, decoded_twin(plain, layer)):

@@ -91,9 +91,8 @@ def test_no_weight_is_passed_over_in_silence():
 
 
 def test_slow_kernel_is_explained():
-    assert "multiple of 16" in thinbit.quantize(nn.Linear(100, 8), "int8")[""].reason
-    assert "no fast kernel" in thinbit.quantize(nn.Linear(128, 8), "mxfp4")[""].reason
-    assert thinbit.quantize(nn.Linear(128, 8), "int8")[""].reason is None
+    assert "no fast kernel" in thinbit.quantize(nn.Linear(128, 8), "fp8:2of4")[""].reason
+    assert thinbit.quantize(nn.Linear(100, 8), "mxfp4")[""].reason is None
 
 
 @pytest.mark.parametrize(
@@ -198,12 +197,12 @@ def test_plan_saves_edits_and_applies(tmp_path):
     plan.save(path)
     assert Plan.load(path) == plan
     content = json.loads(path.read_text())
-    content["layers"][0]["scheme"] = "INT4:g32"
+    content["layers"][0]["scheme"] = "MXFP6"
     content["layers"][1] = {"name": "2", "scheme": "fp8"}
     path.write_text(json.dumps(content, indent=2).replace("\n", "\r\n"), encoding="utf-16")
     applied = thinbit.quantize(mlp(32, 32, 32, 32), Plan.load(path))
-    assert [layer.scheme for layer in applied] == ["int4:g32", "fp8", "float"]
-    assert applied["0"].kernels == ((None, "cpu_int4"),) and "cannot run it here" in applied["0"].reason
+    assert [layer.scheme for layer in applied] == ["mxfp6", "fp8", "float"]
+    assert applied["0"].kernels == ((None, "simd_float32"),) and "cannot run it here" in applied["0"].reason
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from thinbit.kernels.gemm.cpu.entries import DTYPES, gemm_of
 from thinbit.kernels.gemm.cpu.launch import Gemm, Output, Sorted
 from thinbit.kernels.gemm.cpu.panels import PANELS
 from thinbit.kernels.jit.program import Program
+from thinbit.kernels.jit.threads import is_forked
 from thinbit.llm.torch_backend import by_expert
 from thinbit.measure.device import cpu_multiplies_bfloat16
 from thinbit.models.decoder import Decoder, Experts, Layers, Stack
@@ -127,7 +128,7 @@ def _gemm(layer: Quantized, rows: int) -> Gemm:
 
 def _faster_in_torch(layer: nn.Linear, rows: int) -> bool:
     base = layer.base if isinstance(layer, Adapted) else layer
-    if rows <= FEW_ROWS or layer.out_features <= FEW_OUTPUTS or isinstance(base, Quantized):
+    if rows <= FEW_ROWS or layer.out_features <= FEW_OUTPUTS or isinstance(base, Quantized) or is_forked():
         return False
     return base.weight.dtype == torch.float32 or (base.weight.dtype == torch.bfloat16 and cpu_multiplies_bfloat16())
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError, is_out_of_memory, refusing
 from thinbit.io.data.chat import apply_template, has_template
+from thinbit.kernels.jit.threads import safe_after_fork
 from thinbit.llm import cpu_backend, own_prefill, transformers_loop
 from thinbit.llm.backend import Backend
 from thinbit.llm.captured_step import CapturedStep, signature
@@ -197,7 +198,9 @@ class Generator:
         )
 
     def _decode(self, request: Request) -> None:
-        with _plain_torch(self._model.device):
+        device = self._model.device
+        native = self.loop == FUSED and device.type == "cpu"
+        with _plain_torch(device), safe_after_fork() if native else contextlib.nullcontext():
             if self._decode_if_unchanged(request):
                 return
             if (decoder := self._choose_loop(request.lengths)) is None:

@@ -88,7 +88,7 @@ class Decoding:
             self._generator = Generator(model)
         self._float_loop, self._float_notes = self._loop()
         self.fused_step = None
-        if self._float_loop == FUSED:
+        if self._float_loop == FUSED and model.device.type == "cuda":  # a CPU's GEMMs take no epilogues
             self.fused_step = FusedStep(workload.batch, step_gemms(read_decoder(model)), bind_alone)
 
     def __call__(self, _: object = None) -> None:

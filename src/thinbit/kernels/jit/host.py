@@ -20,7 +20,7 @@ from thinbit.kernels.jit import binaries
 from thinbit.kernels.jit.source import KERNELS, files, files_digest, with_includes
 from thinbit.kernels.jit.structs import Struct
 
-PRELUDE = "jit/simd.h"
+PRELUDE, RUNNER = "jit/simd.h", "jit/threads.c"
 FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno")
 
 
@@ -94,7 +94,7 @@ def missing_tool() -> str | None:
     if compiler() is None:
         return f"needs a C compiler. {advice}, and make sure that any CC names one"
     try:
-        library("jit/threads.c")
+        library(RUNNER)
     except (OSError, ThinbitError) as error:
         return f"needs a C compiler whose results can be loaded ({error}). {advice}"
     return None

@@ -4,7 +4,6 @@ import collections
 import ctypes
 import functools
 import math
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +13,7 @@ import torch
 from torch import Tensor
 
 from thinbit.arithmetic import round_up
-from thinbit.compat.aten import TORCH_LIBRARY
-from thinbit.kernels.jit import host
-from thinbit.kernels.jit.structs import Struct
+from thinbit.kernels.jit import host, threads
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 """As simd.h numbers them. Bytes are E4M3."""
@@ -52,7 +49,7 @@ class Program:
             if reads is None
             else {"weights": reads.data_ptr(), "weight_bytes": reads.nbytes}
         )
-        self._operations.append(_runner()[0].pack(header))
+        self._operations.append(threads.operation().pack(header))
         self._arguments += function.arguments.pack(fields)
         while self._released and not joins:
             buffer = self._released.pop()
@@ -95,14 +92,16 @@ class Program:
             new, own = [each.data_ptr() for each in (*others, *buffers)], words.copy()
             own[places] = [new[source] for source in sources]
             packed = own.tobytes()
-            _run(packed, count, packed[len(operations) :])
+            threads.run(packed, count, packed[len(operations) :])
 
         return run
 
     def split(self) -> None:
         """Ends a native call. Python handles Ctrl-C only between those."""
         if self._operations:
-            native = functools.partial(_run, b"".join(self._operations), len(self._operations), bytes(self._arguments))
+            native = functools.partial(
+                threads.run, b"".join(self._operations), len(self._operations), bytes(self._arguments)
+            )
             self._calls.append(native)
             self._operations, self._arguments = [], bytearray()
 
@@ -112,30 +111,3 @@ def _alias(tensor: Tensor) -> Tensor:
     items = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     memory = (ctypes.c_char * (items * tensor.itemsize)).from_address(tensor.data_ptr())
     return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
-
-
-def _run(operations: bytes, count: int, arguments: bytes) -> None:
-    _runner()[1](
-        operations, count, arguments, torch.get_num_threads(), _torch_threads() if os.getpid() == _PID else None
-    )
-
-
-@functools.cache
-def _runner() -> tuple[Struct, Callable[..., object]]:
-    library = host.library("jit/threads.c")
-    run = library.symbols.run_program
-    run.argtypes, run.restype = (ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p), None
-    return library.struct("Operation"), run
-
-
-_PID = os.getpid()
-"""OpenMP's threads do not survive a fork, and it would wait for them for ever."""
-
-
-@functools.cache
-def _torch_threads() -> int | None:
-    """The entry to torch's own OpenMP runtime. A second pool of threads would spin against that one's."""
-    try:
-        return ctypes.cast(ctypes.CDLL(TORCH_LIBRARY).GOMP_parallel, ctypes.c_void_p).value
-    except AttributeError:
-        return None

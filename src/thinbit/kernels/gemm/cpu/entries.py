@@ -1,4 +1,7 @@
-"""The registry's entries for thinbit's own CPU kernels. They differ in what x is converted to."""
+"""The registry's entries for thinbit's own CPU kernels. They differ in what x is converted to.
+
+Those that round x to 8 significant bits are no default, so only a verified plan uses them.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,8 +25,6 @@ INT16_ROUNDING = "quantizes activations to 16-bit integers, with a scale for eve
 MAX_FUNCTIONS = 256
 """Row counts whose programs a layer's shape keeps."""
 IN_GROUPS = parse("int8:g32").weights
-FEW_ROWS, FEW_GROUPED_ROWS = 4, 64
-"""Up to this many, reading the weight takes longer than any arithmetic."""
 
 
 def gemm_of(kernel: str, scheme: Scheme, shape: Shape) -> Gemm:
@@ -59,11 +60,6 @@ def _has_int8_dot() -> bool:
 
 def _has_bfloat16() -> bool:
     return (isa := host.isa()) is not None and "avx512_bf16" in isa.capabilities
-
-
-def _int16_rows(rows: int, scheme: Scheme) -> int | None:
-    """Beside four-bit weights, the error of int8 activations in groups does not count."""
-    return rows if scheme.weights.element.bits <= 4 and not scheme.dynamic and _has_int8_dot() else None
 
 
 def _bind(kernel: str, problem: Problem) -> Run:
@@ -114,13 +110,13 @@ GROUPED = _kernel(
     "simd_grouped",
     serves=lambda scheme: _serves(*Operand)(scheme) and scheme.activations.cover != "tensor",
     bind_grouped=functools.partial(_bind_grouped, "simd_grouped"),
-    default_rows_of=functools.partial(_int16_rows, FEW_GROUPED_ROWS),
     rounding=f"beside integer or four-bit weights, it {INT16_ROUNDING}",
 )
 _in_groups = functools.partial(
     _kernel,
     refusal=lambda _: None if _has_int8_dot() else "needs VNNI or NEON",
     serves=lambda scheme: _serves(Operand.INT16)(scheme) and not scheme.dynamic,
+    default_rows=0,
     rounding="quantizes activations to int8, in groups of 32",
 )
 GROUPED_INT8 = _in_groups("simd_grouped_int8", bind_grouped=functools.partial(_bind_grouped, "simd_grouped_int8"))
@@ -129,6 +125,7 @@ BFLOAT16 = _kernel(
     "simd_bfloat16",
     lambda _: None if _has_bfloat16() else "needs AVX-512 BF16",
     serves=_serves(Operand.FLOAT32),
+    default_rows=0,
     rounding="rounds activations to bfloat16",
 )
 KERNELS = (
@@ -138,7 +135,6 @@ KERNELS = (
     _kernel(
         "simd_int16",
         serves=_serves(Operand.INT16),
-        default_rows_of=functools.partial(_int16_rows, FEW_ROWS),
         rounding=INT16_ROUNDING,
     ),
     INT8_GROUPS,

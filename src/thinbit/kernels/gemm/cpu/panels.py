@@ -51,7 +51,8 @@ class Panels:
         for chunk in () if codes.is_meta else row_chunks(len(codes), PANEL * columns // 4, codes.device):
             own = unpack(stored["codes"][chunk.start * PANEL : chunk.stop * PANEL], element.bits, columns)
             codes[chunk] = _to_lines(pad_to(own, PANEL), element)
-        parts = [codes, _by_panel(scales_by_row(stored["scales"], spec, rows)).contiguous()]
+        scales = pad_to(scales_by_row(stored["scales"], spec, rows), cdiv(PANEL, spec.group or PANEL))
+        parts = [codes, _by_panel(scales).contiguous()]
         if spec.zero_point:
             zeros = _by_panel(scales_by_row(unpack(stored["zeros"], element.bits, parts[1].shape[1]), spec, rows))
             parts.append((zeros if element.bits > 4 else zeros[..., :16] | zeros[..., 16:] << 4).contiguous())
@@ -66,7 +67,7 @@ class Panels:
         result = {"codes": torch.cat([pack(piece[:, :columns], element.bits) for piece in pieces])}
         scaled = index if rows is not None else index[:: {"tensor": shape[0], "block": BLOCK}.get(spec.cover, 1)]
         panels, outputs = scaled // PANEL, scaled % PANEL
-        result["scales"] = parts[1][panels, :, outputs]
+        result["scales"] = parts[1][panels, : cdiv(columns, spec.group or columns), outputs]
         if spec.zero_point:
             zeros = parts[2][panels, :, outputs % parts[2].shape[2]]
             nibbles = zeros if element.bits > 4 else zeros >> (outputs[:, None] // 16 * 4).to(torch.uint8) & 15
