@@ -31,7 +31,8 @@ test-kernels: $(DEV_READY)
 	THINBIT_ALL_KERNELS=1 $(BIN)/pytest -q -n auto tests/kernels
 
 test-asan: $(DEV_READY)
-	CC="gcc -g -fsanitize=address" LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	CC="gcc -fsanitize=address --param asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope" \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q tests/kernels/test_simd.py tests/llm/test_cpu_backend.py
 
 install: $(DEV_READY)

@@ -20,6 +20,7 @@ from thinbit.formats.schemes import Scheme, Spec
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
 from thinbit.kernels.gemm.reference import REFERENCE
+from thinbit.kernels.jit import host
 from thinbit.measure import device as devices
 from thinbit.measure.cache import Cache, Entry, Shape, Timing
 from thinbit.measure.timing import copies_for_cold_cache, microseconds
@@ -38,7 +39,10 @@ TOLERANCE = 0.03
 
 def environment(device: torch.device) -> dict[str, str]:
     """What must be the same for a cached timing to apply."""
-    return devices.facts(device) | {"kernels": registry.source_digest()}
+    result = devices.facts(device) | {"kernels": registry.source_digest()}
+    if device.type == "cpu":
+        result["own instructions"] = isa.name if (isa := host.isa()) and not host.missing_tool() else "none"
+    return result
 
 
 class Stopwatch:
