@@ -39,7 +39,7 @@ Speeds = tuple[float, float]
 def bandwidth_meter(work: Path) -> Callable[[], float]:
     """In bytes a second."""
     path, isa, threads = work / "read_memory.so", host.available_isas()[0], torch.get_num_threads()
-    path.write_bytes(host.build(str(Path(__file__).with_name("read_memory.c").resolve()), {}, isa, host.compiler()))
+    path.write_bytes(host.build(str(Path(__file__).with_name("read_memory.c").resolve()), {}, isa, host.compiler(isa)))
     read, parts = ctypes.CDLL(str(path.resolve())).read_memory, torch.ones(threads, 1 << 28, dtype=torch.uint8)
     read.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 

@@ -12,5 +12,15 @@ if [ ! -e "$arm/ready" ]; then
         torch transformers peft pytest hypothesis scipy pillow
     touch "$arm/ready"
 fi
-CC=aarch64-linux-gnu-gcc PYTHONPATH=src qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$arm/bin/python3.11" \
+# qemu looks here first for every file. torch does not start without these two descriptions of an Arm CPU.
+root=$arm/root
+mkdir -p "$root/proc"
+ln -sfn /usr/aarch64-linux-gnu/lib "$root/lib"
+for cpu in $(seq 0 $(($(nproc --all) - 1))); do
+    mkdir -p "$root/sys/devices/system/cpu/cpu$cpu/regs/identification"
+    echo 0x00000000413fd0c1 >"$root/sys/devices/system/cpu/cpu$cpu/regs/identification/midr_el1"
+    printf 'processor\t: %s\nFeatures\t: fp asimd asimddp\nCPU implementer\t: 0x41\nCPU architecture: 8\n' "$cpu"
+    printf 'CPU variant\t: 0x3\nCPU part\t: 0xd0c\nCPU revision\t: 1\n\n'
+done >"$root/proc/cpuinfo"
+CC=aarch64-linux-gnu-gcc PYTHONPATH=src qemu-aarch64 -cpu neoverse-n1 -L "$root" "$arm/bin/python3.11" \
     -m pytest -q tests/kernels/test_simd.py tests/llm/test_cpu_backend.py

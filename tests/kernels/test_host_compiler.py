@@ -24,12 +24,12 @@ tokens = generator.generate([1, 2, 3], 8, stop_tokens=())
 
 
 @pytest.mark.parametrize(
-    ("setting", "advice"),
-    [({"CC": "no-such-compiler"}, "pip install ziglang"), ({"CC": "false"}, "false cannot compile")],
+    ("setting", "advice"), [({"CC": "", "PATH": ""}, "pip install ziglang"), ({"CC": "false"}, "false cannot compile")]
 )
 @needs_compiler
 def test_without_a_working_compiler_torchs_kernels_run_and_the_plan_says_what_to_install(setting, advice):
-    code = GENERATE + "print(plan['lm_head'].kernels[0][1], generator.loop, plan['lm_head'].reason, *generator.notes)"
+    code = f"import sys; sys.modules['ziglang'] = None{GENERATE}"
+    code += "print(plan['lm_head'].kernels[0][1], generator.loop, plan['lm_head'].reason, *generator.notes)"
     output = python(code, env=os.environ | setting)
     assert output.startswith("cpu_int8 Llama ") and output.count(advice) == 2
 

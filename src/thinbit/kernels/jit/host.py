@@ -74,36 +74,44 @@ def isa() -> Isa | None:
     return available.get(name or next(iter(available), ""))
 
 
-def compiler() -> list[str] | None:
-    """CC's command, or else the system's compiler, or else ziglang's."""
-    if given := shlex.split(os.environ.get("CC", "")):
-        return given if shutil.which(given[0]) else None
-    if found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
-        return [found]
-    return [sys.executable, "-m", "ziglang", "cc"] if importlib.util.find_spec("ziglang") else None
+@functools.cache
+def compiler(target: Isa) -> list[str]:
+    """CC's command, or else the first of the system's and ziglang's that can compile what every kernel runs on."""
+    zig = [[sys.executable, "-m", "ziglang", "cc"]] if importlib.util.find_spec("ziglang") else []
+    given = shlex.split(os.environ.get("CC", ""))
+    commands = [given] if given else [*([name] for name in ("cc", "gcc", "clang") if shutil.which(name)), *zig]
+    cause = "none was found"
+    for command in commands:
+        try:
+            Library(RUNNER, {}, target, command)
+        except (OSError, ThinbitError) as error:
+            cause = str(error)
+        else:
+            return command
+    advice = "Correct or unset CC" if given else "Install gcc or clang, or run `pip install ziglang`"
+    raise ThinbitError(f"needs a C compiler ({cause}). {advice}")
 
 
 @functools.cache
 def missing_tool() -> str | None:
-    """Why no kernel can be compiled here. To find out, it compiles what every kernel runs on."""
-    if isa() is None:
+    """Why no kernel can be compiled here."""
+    if (target := isa()) is None:
         return "needs a CPU with AVX2, or with NEON's dot products, and THINBIT_CPU_ISA must not be 'none'"
     if sys.platform == "win32":
         return "needs Linux or macOS"
-    advice = "Install gcc or clang, or run `pip install ziglang`"
-    if compiler() is None:
-        return f"needs a C compiler. {advice}, and make sure that any CC names one"
     try:
-        library(RUNNER)
-    except (OSError, ThinbitError) as error:
-        return f"needs a C compiler whose results can be loaded ({error}). {advice}"
+        compiler(target)
+    except ThinbitError as error:
+        return str(error)
     return None
 
 
 def build(file: str, constants: Mapping[str, int], target: Isa, command: list[str]) -> bytes:
-    flags = [*FLAGS, *target.flags, *(f"-D{name}={int(value)}" for name, value in constants.items())]
-    if "ziglang" in command and target.name == "neon":  # it has its own syntax for features
-        flags[len(FLAGS)] = "-mcpu=generic+v8_2a+dotprod"
+    features = target.flags
+    if "ziglang" in command:  # it would build for this very CPU, and has its own syntax for Arm's features
+        features = ("-mcpu=baseline+dotprod",) if target.name == "neon" else ("-mcpu=baseline", *features)
+    macros = (f"-D{name}={int(value)}" for name, value in {**constants, "LANES": target.lanes}.items())
+    flags = [*FLAGS, *features, *macros]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.so"
         inputs = [f"-I{KERNELS}", "-include", str(KERNELS / PRELUDE), str(KERNELS / file), "-lm", "-lpthread"]
@@ -123,8 +131,7 @@ class Function(NamedTuple):
 
 
 class Library:
-    def __init__(self, file: str, constants: Mapping[str, int], target: Isa) -> None:
-        command = compiler() or ["cc"]
+    def __init__(self, file: str, constants: Mapping[str, int], target: Isa, command: list[str]) -> None:
         key = (file, constants, target, FLAGS, command, sys.platform, files_digest())
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder) / "kernel.so"
@@ -145,10 +152,10 @@ class Library:
 
 
 def library(file: str, **constants: int) -> Library:
-    """The file is compiled after the PRELUDE, with `constants` as macros."""
+    """The file is compiled after the PRELUDE, with `constants` and LANES as macros."""
     return _library(file, tuple(constants.items()), isa())
 
 
 @functools.cache
 def _library(file: str, constants: tuple[tuple[str, int], ...], target: Isa) -> Library:
-    return Library(file, dict(constants), target)
+    return Library(file, dict(constants), target, compiler(target))

@@ -5,19 +5,16 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
+#if LANES == 16
 #include <immintrin.h>
-#define LANES 16
 #define X86(name) _mm512_##name
 typedef __m512i Register;
-#elif defined(__AVX2__)
+#elif LANES == 8
 #include <immintrin.h>
-#define LANES 8
 #define X86(name) _mm256_##name
 typedef __m256i Register;
 #else
 #include <arm_neon.h>
-#define LANES 4
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -128,7 +125,7 @@ INLINE Words round_to_bfloat16(Floats values) {
     return (Words)choose(values == values, (Floats)(bits + 0x7FFF + (bits >> 16 & 1)), splat(__builtin_nanf("")));
 }
 
-#ifdef __AVX512BF16__
+#if LANES == 16 && defined(__AVX512BF16__)
 #define HAS_BFLOAT16 1
 // Adds the products of two pairs of bfloat16 in each lane.
 INLINE Floats dot_bfloat16(Floats sum, Floats a, Floats b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }

@@ -54,9 +54,9 @@ INLINE Unpacked unpack(const u8* chunk, int column, int step) {
 INLINE void store_operand(u8* to, Ints values) { STORE(to, narrow((Words)X86(shuffle_epi32)((Register)values, 0xD8))); }
 
 INLINE Sum dot_pairs(Sum sum, Words w, const u8* x) {
-#if defined(__AVX512VNNI__)
+#if LANES == 16 && defined(__AVX512VNNI__)
     return (Sum)_mm512_dpwssd_epi32((Register)sum, (Register)w, broadcast(x));
-#elif defined(__AVXVNNI__)
+#elif LANES == 8 && defined(__AVXVNNI__)
     return (Sum)_mm256_dpwssd_avx_epi32((Register)sum, (Register)w, broadcast(x));
 #else
     sum += (Sum)X86(madd_epi16)((Register)w, broadcast(x));
