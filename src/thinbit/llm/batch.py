@@ -39,8 +39,12 @@ class Slots(NamedTuple):
     bounds: Tensor
     """Where each span starts in the batch, and where the last ends: FlashAttention's cu_seqlens."""
 
+    def rows(self) -> Iterator[tuple[Span, slice]]:
+        starts = itertools.accumulate((len(span.tokens) for span in self.spans), initial=0)
+        return zip(self.spans, itertools.starmap(slice, itertools.pairwise(starts)), strict=True)
+
     def split(self, x: Tensor) -> Iterator[tuple[Span, Tensor]]:
-        return zip(self.spans, x.split_with_sizes([len(span.tokens) for span in self.spans]), strict=True)
+        return ((span, x[own]) for span, own in self.rows())
 
 
 def pack(spans: Sequence[Span], device: torch.device, buffer: Tensor | None = None) -> tuple[Tensor, Tensor, Slots]:

@@ -1,6 +1,7 @@
 """The backend of thinbit's CPU kernels. A decoding step, with its sampling, is one native call."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -70,14 +71,16 @@ class CpuBackend(ReusedBackend):
         return result
 
     def sample(self, fill_logits: Callable[[], object], graph: Hashable = None) -> None:
-        def record() -> None:
-            if graph is not None:
-                fill_logits()
+        def record(*calls: Callable[[], object]) -> None:
+            for call in calls:
+                call()
             self.sampler.add_to(self.program)
 
-        if graph is None:  # its parts run by themselves
-            fill_logits()
-        self.reuse(graph, record)
+        if graph is None:
+            fill_logits()  # its parts run by themselves
+            self.reuse(graph, record)
+        else:
+            self.reuse(graph, partial(record, fill_logits))
 
     def next_tokens(self) -> list[int]:
         tokens: list[int] = self.sampler.sampled.tolist()

@@ -77,12 +77,9 @@ class CpuOps:
         kernel = mixers.Attention(cache, attention.heads, attention.window, attention.soft_cap, attention.sinks)
         if not slots.spans:
             kernel.step(program, queries, qkv.gates, self.positions, y)
-        start = 0
-        for span in slots.spans:
-            own = slice(start, start + len(span.tokens))
+        for span, own in slots.rows():
             gates = None if qkv.gates is None else qkv.gates[own]
-            kernel.prompt(program, queries[own], gates, self.positions[own], y[own], span.slot, joins=start > 0)
-            start = own.stop
+            kernel.prompt(program, queries[own], gates, self.positions[own], y[own], span.slot, joins=own.start > 0)
         return y.flatten(1)
 
     def _rotate(self, cache: mixers.Cache, attention: Attention, qkv: QKV) -> Tensor:

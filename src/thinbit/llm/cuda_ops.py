@@ -125,8 +125,10 @@ class PrefillOps(CudaOps):
             mixed = kernels.attend(heads, queries, kv, slots.bounds, attention.window, attention.sinks)
         else:
             outputs = [
-                kernels.attend(heads, own, torch.cat((before, new)), None, attention.window, attention.sinks)
-                for (_, own), (_, new), before in zip(slots.split(queries), slots.split(kv), earlier, strict=True)
+                kernels.attend(
+                    heads, queries[own], torch.cat((before, kv[own])), None, attention.window, attention.sinks
+                )
+                for (_, own), before in zip(slots.rows(), earlier, strict=True)
             ]
             mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return (mixed if qkv.gates is None else mixed.mul_(qkv.gates.sigmoid())).flatten(1)

@@ -61,10 +61,9 @@ class ReusedBackend(Backend):
         self.angles = decoder.rope
         self._rope_marks: list[object] = []
         self._vocabulary = cast(nn.Embedding, decoder.embedding).num_embeddings
-        weights = [
-            (x.data_ptr(), x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in _leaves(decoder)
-        ]
-        storages = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors_of(decoder))}
+        leaves = list(_leaves(decoder))
+        weights = [(x.data_ptr(), x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in leaves]
+        storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in leaves if isinstance(x, Tensor)}
         self._storages = [(weakref.ref(each), address) for address, each in storages.items()]
         self.weight_bytes = sum(each.nbytes() for each in storages.values())
         if weights != self._weights:

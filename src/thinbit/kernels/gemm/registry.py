@@ -35,9 +35,9 @@ KERNELS = {
         REFERENCE,
     )
 }
-_RETIRED: tuple[Layout, ...] = (*int4.LAYOUTS, int8_columns.LAYOUT)
+_STORED: tuple[Layout, ...] = (*int4.LAYOUTS, int8_columns.LAYOUT)
 """Pickled models may be in these, whichever kernels this machine has."""
-LAYOUTS: dict[str, Layout] = {each.name: each for each in (*_RETIRED, *(k.layout for k in KERNELS.values()))}
+LAYOUTS: dict[str, Layout] = {each.name: each for each in (*_STORED, *(k.layout for k in KERNELS.values()))}
 
 Route = tuple[tuple[int | None, str], ...]
 """(most rows, kernel) in rising order. The last has no limit, and all are of one family."""

@@ -1,1 +1,1 @@
-"""Choosing each sequence's next token on the GPU."""
+"""Choosing each sequence's next token."""

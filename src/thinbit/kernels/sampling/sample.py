@@ -9,6 +9,7 @@ from torch import Tensor
 from thinbit.arithmetic import cdiv, round_up
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
+from thinbit.kernels.sampling.base import BaseSampler
 
 HISTORY = 8
 """How many steps' tokens the host can fall behind by."""
@@ -22,26 +23,17 @@ def source(dtype: torch.dtype) -> Source:
     )
 
 
-class Sampler:
-    """Holds a batch's logits and, after each call, its next tokens. The host reads those without a copy."""
+class Sampler(BaseSampler):
+    """The host reads the tokens without a copy."""
 
     def __init__(self, batch: int, vocabulary: int, like: Tensor) -> None:
-        self.logits = like.new_full((batch, round_up(vocabulary, 8)), -torch.inf)[:, :vocabulary]
-        self.tokens = like.new_zeros(batch, dtype=torch.long)
-        self.positions = like.new_zeros(batch, dtype=torch.int32)
         self._source = source(like.dtype)
-        self._struct = self._source.struct("Settings")
-        self._settings = like.new_empty(self._struct.size, dtype=torch.uint8)
+        padded = like.new_full((batch, round_up(vocabulary, 8)), -torch.inf)
+        super().__init__(padded[:, :vocabulary], self._source.struct("Settings"))
+        self.tokens = like.new_zeros(batch, dtype=torch.long)
         self._largest = like.new_empty((batch, PARTS), dtype=torch.int64)
         self._finished = like.new_zeros(batch, dtype=torch.int32)
         self._history = torch.zeros((HISTORY, batch), dtype=torch.int32, device="cpu", pin_memory=True)
-
-    def start(self, positions: Sequence[int], *, temperature: float, top_k: int, top_p: float, seed: int) -> None:
-        """`positions` are those of the tokens that the first logits follow."""
-        top_k = top_k if top_k < self.logits.shape[1] else 0
-        settings = self._struct.pack({"seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k})
-        self._settings.copy_(torch.frombuffer(bytearray(settings), dtype=torch.uint8))
-        self.positions.copy_(torch.tensor(positions, dtype=torch.int32, device="cpu"))
 
     def __call__(self) -> None:
         logits = self.logits

@@ -101,7 +101,8 @@ def layout_constants(scheme: Scheme, dtype: torch.dtype) -> dict[str, int]:
 
 @functools.cache
 def dequantizer(name: Literal["dequantize_tiles", "gather_rows"], scheme: Scheme, dtype: torch.dtype) -> Source:
-    return Source.of(f"gemm/sm90/{name}.cu", layout_constants(scheme, dtype), threads=128)
+    constants = layout_constants(scheme, dtype)
+    return Source.of(f"gemm/sm90/{name}.cu", constants, threads=128, beside_gemms=name == "gather_rows")
 
 
 def _tiled(name: str, scheme: Scheme, dtype: torch.dtype, instruction: Instruction) -> Mainloop:
