@@ -1,6 +1,6 @@
 """Decoding and prefill on a CPU, taking turns with llama.cpp and with a loop that only reads memory.
 
-Usage: python benchmarks/cpu_decode.py MODEL WORK [--schemes ...] [--threads N] [--context TOKENS] [--text FILE]
+Usage: python benchmarks/cpu_decode.py MODEL WORK [--schemes ...] [--threads N ...] [--context TOKENS] [--text FILE]
 
 llama.cpp's programs must be on PATH. THINBIT_CPU_ISA=avx2 holds thinbit to AVX2. Every scheme quantizes the head.
 With a text, it also gives each one's KL from the float model, on the tokens that llama.cpp scores.
@@ -38,12 +38,14 @@ Speeds = tuple[float, float]
 
 def bandwidth_meter(work: Path) -> Callable[[], float]:
     """In bytes a second."""
-    path, isa, threads = work / "read_memory.so", host.available_isas()[0], torch.get_num_threads()
+    path, isa = work / "read_memory.so", host.available_isas()[0]
     path.write_bytes(host.build(str(Path(__file__).with_name("read_memory.c").resolve()), {}, isa, host.compiler(isa)))
-    read, parts = ctypes.CDLL(str(path.resolve())).read_memory, torch.ones(threads, 1 << 28, dtype=torch.uint8)
+    read = ctypes.CDLL(str(path.resolve())).read_memory
     read.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
     def measure() -> float:
+        threads = torch.get_num_threads()
+        parts = torch.ones(threads, 1 << 28, dtype=torch.uint8)
         with ThreadPoolExecutor(threads) as pool:
             start = time.perf_counter()
             list(pool.map(lambda part: [read(part.data_ptr(), len(part)) for _ in range(8)], parts))
@@ -80,8 +82,9 @@ def own_kl(model: Any, exact: Any, logits: Path) -> float:
     return float(torch.stack(values).mean())
 
 
-def main(name: str, work: Path, schemes: list[str], threads: int, context: int, rounds: int, text: Path | None) -> None:
-    torch.set_num_threads(threads)
+def main(
+    name: str, work: Path, schemes: list[str], threads: list[int], context: int, rounds: int, text: Path | None
+) -> None:
     work.mkdir(parents=True, exist_ok=True)
     base, file, logits = AutoModelForCausalLM.from_pretrained(name), work / "float.gguf", work / "logits.bin"
     if not file.exists():
@@ -105,13 +108,15 @@ def main(name: str, work: Path, schemes: list[str], threads: int, context: int, 
         runs[scheme]()
 
     meter = bandwidth_meter(work)
-    results = [(meter(), {label: run() for label, run in runs.items()}) for _ in range(rounds)]
-    bandwidth = median(each for each, _ in results)
-    print(f"{name}, {threads} threads, {host.isa().name}, context {context}: memory at {bandwidth / 1e9:.1f} GB/s")
-    for label in runs:
-        decode, prefill = (median(speeds[label][index] for _, speeds in results) for index in (0, 1))
-        share = f" ({decode * read_bytes[label] / bandwidth:.0%} of the bandwidth)" if label in read_bytes else ""
-        print(f"{label}: decode {decode:.1f}{share}, prefill {prefill:.0f}, {facts[label]}", flush=True)
+    for count in threads:
+        torch.set_num_threads(count)
+        results = [(meter(), {label: run() for label, run in runs.items()}) for _ in range(rounds)]
+        bandwidth = median(each for each, _ in results)
+        print(f"{name}, {count} threads, {host.isa().name}, context {context}: memory at {bandwidth / 1e9:.1f} GB/s")
+        for label in runs:
+            decode, prefill = (median(speeds[label][index] for _, speeds in results) for index in (0, 1))
+            share = f" ({decode * read_bytes[label] / bandwidth:.0%} of the bandwidth)" if label in read_bytes else ""
+            print(f"{label}: decode {decode:.1f}{share}, prefill {prefill:.0f}, {facts[label]}", flush=True)
 
 
 if __name__ == "__main__":
@@ -119,7 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("name")
     parser.add_argument("work", type=Path)
     parser.add_argument("--schemes", nargs="+", default=["int8", "int8+int8", "int4:g32", "fp8", "mxfp4", "nvfp4"])
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--threads", type=int, nargs="+", default=[torch.get_num_threads()])
     parser.add_argument("--context", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--text", type=Path)
