@@ -166,7 +166,8 @@ def _options(
                 counted = CANONICAL if as_stored else layout
                 nbytes = sum(registry.bytes_in_memory(problem, counted.name) for problem in problems)
                 exact_route = () if extra else registry.measured_route(exact, winners)
-                options[kind] = Option(kind, registry.measured_route(able, winners), total, nbytes, exact_route)
+                charged = [kernel for kernel in able if kernel is extra or not kernel.default_above]
+                options[kind] = Option(kind, registry.measured_route(charged, winners), total, nbytes, exact_route)
     return options
 
 

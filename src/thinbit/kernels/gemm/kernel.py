@@ -140,6 +140,8 @@ class Kernel:
     """Unless measurement says otherwise, it is used up to this many rows. None is no limit, and 0 is never."""
     default_rows_of: Callable[[Scheme], int | None] | None = None
     """Sets `default_rows`, where that depends on the scheme."""
+    default_above: int = 0
+    """It is a default only above this many rows, and there it goes before the others."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
     source: Callable[[Problem, int, Epilogue | None], Source | None] | None = None

@@ -123,9 +123,10 @@ def measured_route(kernels: Sequence[Kernel], winners: Mapping[int, str]) -> Rou
         near = [tuned for tuned in winners if tuned // 2 < rows <= tuned * 2]
         if near:
             return winners[min(near, key=lambda tuned: max(tuned / rows, rows / tuned))]
-        return next(kernel.name for kernel in defaults if kernel.default_rows is None or rows <= kernel.default_rows)
+        fit = (k for k in defaults if k.default_above < rows and (k.default_rows is None or rows <= k.default_rows))
+        return max(fit, key=lambda kernel: kernel.default_above).name
 
-    limits = {kernel.default_rows or 0 for kernel in defaults}
+    limits = {limit for kernel in defaults for limit in (kernel.default_rows or 0, kernel.default_above)}
     limits |= {bound for tuned in winners for bound in (tuned // 2, tuned * 2)}
     limits |= {math.isqrt(one * other) for one in winners for other in winners}
     route: list[tuple[int | None, str]] = []

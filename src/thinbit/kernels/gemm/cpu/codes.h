@@ -50,9 +50,9 @@ INLINE Floats load_scales(const u8* scales, int column) {
     return load_whole(from, SCALE == SCALE_FLOAT32 ? FLOAT32 : BFLOAT16);
 }
 
-INLINE Floats load_zeros(const u8* zeros, int column) {
+INLINE Words load_zeros(const u8* zeros, int column) {
     const Words bytes = load_bytes(zeros + column % ZERO_BYTES);
-    return to_floats((Ints)(BITS > 4 ? bytes : column < ZERO_BYTES ? bytes & 15 : bytes >> 4));
+    return BITS > 4 ? bytes : column < ZERO_BYTES ? bytes & 15 : bytes >> 4;
 }
 
 #if AS_BYTES

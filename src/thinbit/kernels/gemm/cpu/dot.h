@@ -1,6 +1,7 @@
 // The dot products of one step, for each type of OPERAND, which is what x is converted to. Each defines:
 //   Unpacked, unpack     a vector of outputs' weights, ready for any number of rows
 //   dot                  adds their products with a row's DEPTH values to two accumulators, which may be the same
+//   centered             for 16-bit integers on x86: takes the zero point or OFFSET off what `unpack` gave
 //   store_operand        writes a vector of x as `dot` reads it
 #pragma once
 #include "gemm/cpu/codes.h"
@@ -17,7 +18,7 @@ typedef Words Sum;
 #else
 typedef Floats Sum;
 #endif
-typedef struct { Sum at[2]; } Unpacked;
+typedef struct { Sum at[OPERAND_BYTES * DEPTH / 4]; } Unpacked;
 
 // What the second accumulator is worth, where the two must stay apart.
 #if OPERAND == OPERAND_INT16 && !defined(X86)
@@ -49,6 +50,11 @@ INLINE Unpacked unpack(const u8* chunk, int column, int step) {
     }
     const Words values = load_values(chunk, column, step);
     return (Unpacked){{values & 0xFF00FF, (Words)X86(srli_epi16)((Register)values, 8)}};
+}
+
+INLINE Unpacked centered(Unpacked w, Words zeros) {
+    const Register both = (Register)(ZERO_POINT ? zeros | zeros << 16 : (Words)splat_int(OFFSET * 0x10001));
+    return (Unpacked){{(Sum)X86(sub_epi16)((Register)w.at[0], both), (Sum)X86(sub_epi16)((Register)w.at[1], both)}};
 }
 
 INLINE void store_operand(u8* to, Ints values) { STORE(to, narrow((Words)X86(shuffle_epi32)((Register)values, 0xD8))); }

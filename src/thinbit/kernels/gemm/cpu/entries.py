@@ -1,6 +1,6 @@
 """The registry's entries for thinbit's own CPU kernels. They differ in what x is converted to.
 
-Those that round x to 8 significant bits are no default, so only a verified plan uses them.
+One that rounds x to 8 bits is a default only for many rows, and beside weights of up to 4 bits, whose error dwarfs its own.
 """
 
 import functools
@@ -116,11 +116,13 @@ _in_groups = functools.partial(
     _kernel,
     refusal=lambda _: None if _has_int8_dot() else "needs VNNI or NEON",
     serves=lambda scheme: _serves(Operand.INT16)(scheme) and not scheme.dynamic,
-    default_rows=0,
+    default_rows_of=lambda scheme: None if scheme.weights.element.bits <= 4 else 0,
     rounding="quantizes activations to int8, in groups of 32",
 )
-GROUPED_INT8 = _in_groups("simd_grouped_int8", bind_grouped=functools.partial(_bind_grouped, "simd_grouped_int8"))
-INT8_GROUPS = _in_groups("simd_int8_groups")
+GROUPED_INT8 = _in_groups(
+    "simd_grouped_int8", default_above=256, bind_grouped=functools.partial(_bind_grouped, "simd_grouped_int8")
+)
+INT8_GROUPS = _in_groups("simd_int8_groups", default_above=32)
 BFLOAT16 = _kernel(
     "simd_bfloat16",
     lambda _: None if _has_bfloat16() else "needs AVX-512 BF16",

@@ -40,7 +40,7 @@ TASK(gemm, Gemm) {
             float products[TILE_ROWS][PANEL] = {};
             if (count == 1) multiply(args, row_of(expert, panel * PANEL), outputs, x, products, 1);
             else multiply(args, row_of(expert, panel * PANEL), outputs, x, products, TILE_ROWS);
-            for (int i = 0; i < count; ++i) store_panel(&args->out, segment.expert, y_row(&args->rows, segment, first + i), panel, products[i], 1);
+            store_panel(&args->out, &args->rows, segment, first, count, panel, products, 1);
         }
     }
 }

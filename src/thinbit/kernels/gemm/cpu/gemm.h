@@ -49,14 +49,31 @@ INLINE int x_row(const Rows* rows, Segment segment, int index) {
     return rows->segments ? y_row(rows, segment, index) / rows->repeats : y_row(rows, segment, index);
 }
 
-// The epilogue, for one row of a panel.
-static void store_panel(const Output* out, int expert, int row, int panel, const float* products, float factor) {
-    const Array y = row_of(out->y, row);
-    UNROLLED FOR_VECTORS(i, PANEL) {
-        const int column = panel * PANEL + i;
-        Floats values = LOAD(Floats, products + i) * (factor * out->factor);
-        if (out->bias.data) values += load(row_of(out->bias, expert), column, out->outputs);
-        if (out->accumulates) values += load(y, column, out->outputs);
-        store(y, column, out->outputs, values);
+// The epilogue, for `count` rows of a panel, from the segment's row `first` on.
+INLINE void store_rows(Output out, const Rows* rows, Segment segment, int first, int count, int panel, float (*products)[PANEL]) {
+    Floats bias[PANEL / LANES] = {};
+    if (out.bias.data) UNROLLED FOR_VECTORS(i, PANEL) bias[i / LANES] = load(row_of(out.bias, segment.expert), panel * PANEL + i, out.outputs);
+    const int left = out.outputs - panel * PANEL;
+    for (int row = 0; row < count; ++row) {
+        const Array y = offset_by(row_of(out.y, y_row(rows, segment, first + row)), panel * PANEL);
+        UNROLLED FOR_VECTORS(i, PANEL) {
+            const Floats values = LOAD(Floats, products[row] + i) * out.factor + bias[i / LANES];
+            store(y, i, left, out.accumulates ? values + load(y, i, left) : values);
+        }
+    }
+}
+
+static void store_panel(const Output* out, const Rows* rows, Segment segment, int first, int count, int panel, float (*products)[PANEL], float factor) {
+    Output own = *out;
+    own.factor *= factor;
+    if (own.y.type == FLOAT32) store_rows(own, rows, segment, first, count, panel, products);  // compiled for that type
+    else store_rows(own, rows, segment, first, count, panel, products);
+}
+
+// For the rows that `store_panel` will write.
+INLINE void prefetch_output(const Output* out, const Rows* rows, Segment segment, int first, int count, int panel) {
+    for (int row = 0; row < count; ++row) {
+        const u8* start = offset_by(row_of(out->y, y_row(rows, segment, first + row)), panel * PANEL).data;
+        __builtin_prefetch(start, 1, 2), __builtin_prefetch(start + PANEL * size_of(out->y.type) - 1, 1, 2);
     }
 }

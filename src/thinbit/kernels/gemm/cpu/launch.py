@@ -34,7 +34,7 @@ class Operand(IntEnum):
 
 
 OPERAND_BYTES = (1, 2, 4, 2)
-LONGEST_BLOCK = (1024, 256, 1024, 1024)
+LONGEST_BLOCK = (1024, 256, 128, 256)
 """The most inputs in one accumulator, for each operand."""
 
 

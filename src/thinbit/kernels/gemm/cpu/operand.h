@@ -6,7 +6,7 @@
 
 typedef struct {
     float scale;
-    union { u32 offset; float negated_sum; };  // what takes OFFSET out of an accumulator, or else the zero point
+    u32 offset;  // takes OFFSET out of an accumulator, or else each unit of the zero point
 } Block;
 
 typedef struct Converted Converted;
@@ -82,7 +82,7 @@ INLINE Block convert_block(u8* to, const Floats* values, int vectors, float scal
         sums += (Words)codes;
     }
     const u32 negated = -(u32)sum_of_ints((Ints)sums);
-    return ZERO_POINT ? (Block){scale, {.negated_sum = (int)negated}} : (Block){scale, {.offset = negated * OFFSET}};
+    return (Block){scale, ZERO_POINT ? negated : negated * OFFSET};
 #else
     for (int i = 0; i < vectors; ++i) store_operand(to + i * LANES * OPERAND_BYTES, values[i]);
     return (Block){scale};
@@ -95,14 +95,14 @@ TASK(find_tensor_amax, Conversion) {
     *args->quantizer.tensor_amax = as_float(bits);
 }
 
-TASK(convert, Conversion) {
+INLINE void convert_rows(const Conversion* args, int task, int type) {
     const Conversion own = *args;  // a store of bytes could change anything that a pointer reaches
     const Converted* to = &own.to;
     const Quantizer* quantizer = &own.quantizer;
-    const int group = quantizer->group, inputs = args->inputs;
+    const int group = quantizer->group, inputs = own.inputs;
     Floats values[to->block / LANES];
-    for (int row = task * args->task_rows; row < min(args->rows, (task + 1) * args->task_rows); ++row) {
-        const Array x = row_of(args->x, row);
+    for (int row = task * own.task_rows; row < min(own.rows, (task + 1) * own.task_rows); ++row) {
+        const Array x = row_of((Array){own.x.data, own.x.stride, type}, row);
         u8* converted = to->rows + row * to->row_bytes;
         Block* block = blocks_of(to, converted);
         float amax = quantizer->tensor_amax ? *quantizer->tensor_amax : 0;
@@ -115,3 +115,5 @@ TASK(convert, Conversion) {
         }
     }
 }
+
+TASK(convert, Conversion) { args->x.type == FLOAT32 ? convert_rows(args, task, FLOAT32) : convert_rows(args, task, args->x.type); }

@@ -2,17 +2,14 @@
 //
 // Lanes run along the outputs, and x is broadcast, so nothing is summed across lanes, and scales are whole vectors. A
 // tile unpacks each weight once for all its rows. It sums a block of inputs in the operand's type, and scales that in float32.
-#include "gemm/cpu/operand.h"
+#include "gemm/cpu/tile.h"
 
-typedef struct Gemm Gemm;
-struct Gemm {
-    Converted x;
-    Weight w;
-    Rows rows;
-    Output out;
-};
+#define BY_SLABS (LANES == 8 && OPERAND != OPERAND_INT8)
+#if BY_SLABS
+#include "gemm/cpu/slabs.h"
+#endif
 
-enum { TILE_ROWS = LANES == 16 ? 8 : 4, PREFETCH_DISTANCE = 6144 };
+enum { PREFETCH_DISTANCE = 6144 };
 
 // A tile is `count` rows by `vectors` vectors of outputs, from the panel's output `first` on.
 INLINE void multiply(const Gemm* gemm, Panel panel, u8* const* rows, float (*products)[PANEL], int first, int count, int vectors) {
@@ -43,13 +40,12 @@ INLINE void multiply(const Gemm* gemm, Panel panel, u8* const* rows, float (*pro
         if (ZERO_POINT) __builtin_prefetch(panel.zeros + 256);
         UNROLLED for (int v = 0; v < vectors; ++v) {
             const Floats scales = load_scales(panel.scales, first + v * LANES);
-            const Floats zeros = ZERO_POINT ? load_zeros(panel.zeros, first + v * LANES) : (Floats){};
+            const Words zeros = ZERO_POINT ? load_zeros(panel.zeros, first + v * LANES) : (Words){};
             UNROLLED for (int row = 0; row < count; ++row) {
                 const Block* block = blocks_of(&gemm->x, rows[row]) + index;
-                const Sum sum = two_sums ? sums[row][v][0] + sums[row][v][1] * SECOND_WEIGHT : sums[row][v][0];
-                Floats product = AS_BYTES ? to_floats((Ints)sum) : (Floats)sum;
-                if (ZERO_POINT) product = fmadd(zeros, splat(block->negated_sum), product);
-                totals[row][v] = fmadd(product, scales * block->scale, totals[row][v]);
+                Sum sum = two_sums ? sums[row][v][0] + sums[row][v][1] * SECOND_WEIGHT : sums[row][v][0];
+                if (ZERO_POINT) sum += (Sum)(zeros * block->offset);
+                totals[row][v] = fmadd(as_product(sum), scales * block->scale, totals[row][v]);
             }
         }
         if (k >= group_end) {
@@ -74,16 +70,25 @@ DEFINE_TILE(whole_tile, TILE_ROWS)
 TASK(gemm, Gemm) {
     const Work work = work_of(&args->rows, &args->out, task);
     const Segment segment = work.segment;
+    const int count = segment.count;
+    u8* rows[TASK_ROWS];
+    for (int i = 0; i < (count == 1 ? 1 : round_up(count, TILE_ROWS)); ++i) rows[i] = args->x.rows + x_row(&args->rows, segment, i) * args->x.row_bytes;
+    _Alignas(64) float products[TASK_ROWS][PANEL];
     for (int index = work.first_panel; index < work.end_panel; ++index) {
         const Panel panel = panel_of(&args->w, segment.expert, index);
-        for (int first = 0; first < segment.count; first += TILE_ROWS) {
-            const int count = min(TILE_ROWS, segment.count - first);
-            u8* rows[TILE_ROWS];
-            for (int i = 0; i < (count == 1 ? 1 : TILE_ROWS); ++i) rows[i] = args->x.rows + x_row(&args->rows, segment, first + i) * args->x.row_bytes;
-            _Alignas(64) float products[TILE_ROWS][PANEL];
-            (count == 1 ? one_row : count <= TILE_ROWS / 2 ? half_tile : whole_tile)(args, panel, rows, products);
-            for (int i = 0; i < count; ++i)
-                store_panel(&args->out, segment.expert, y_row(&args->rows, segment, first + i), index, products[i], panel.factor);
+#if BY_SLABS
+        if (count > 4 * TILE_ROWS) {
+            prefetch_output(&args->out, &args->rows, segment, 0, count, index);
+            multiply_by_slabs(args, panel, rows, products, count);
+            store_panel(&args->out, &args->rows, segment, 0, count, index, products, panel.factor);
+            continue;
+        }
+#endif
+        for (int first = 0; first < count; first += TILE_ROWS) {
+            const int own = min(TILE_ROWS, count - first);
+            if (own > 1) prefetch_output(&args->out, &args->rows, segment, first, own, index);
+            (own == 1 ? one_row : own <= TILE_ROWS / 2 ? half_tile : whole_tile)(args, panel, rows + first, products);
+            store_panel(&args->out, &args->rows, segment, first, own, index, products, panel.factor);
         }
     }
 }
