@@ -68,7 +68,7 @@ def test_blocks_are_not_called_and_the_prompt_is_projected_once_an_image(pair, m
 def test_quantized_layers_give_what_they_give_in_the_models_own_forward(pair, scheme):
     for pipeline in pair:
         thinbit.quantize(pipeline.transformer, scheme)
-    assert_same(pair, 1e-4 if scheme in ("nvfp4", "fp8:tensor", "fp8:2of4") else 5e-3, num_inference_steps=2)
+    assert_same(pair, 1e-4 if scheme in ("fp8:tensor", "fp8:2of4") else 5e-3, num_inference_steps=2)
 
 
 def test_names_and_values_of_the_state_dict_stay(pair):

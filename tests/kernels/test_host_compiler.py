@@ -2,13 +2,17 @@
 
 import importlib.util
 import os
+import pickle
+import shlex
 import shutil
 import sys
 
 import pytest
+import torch
 from cpu_cases import needs_compiler
 from support import python
 
+import thinbit
 from thinbit.kernels.jit import host
 
 GENERATE = """
@@ -32,6 +36,49 @@ def test_without_a_working_compiler_torchs_kernels_run_and_the_plan_says_what_to
     code += "print(plan['lm_head'].kernels[0][1], generator.loop, plan['lm_head'].reason, *generator.notes)"
     output = python(code, env=os.environ | setting)
     assert output.startswith("cpu_int8 Llama ") and output.count(advice) == 2
+
+
+@needs_compiler
+def test_a_compiler_without_the_newest_instructions_gets_older_ones_and_a_removed_one_is_missed(tmp_path):
+    if len(isas := host.available_isas()) < 2:
+        pytest.skip("needs a CPU with two instruction sets")
+    newest = ({*isas[0].flags} - {*isas[1].flags}).pop()
+    compiler = tmp_path / "old-cc"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *{newest}*) exit 1;; esac\nexec {shlex.join(host.compiler(isas[1]))} "$@"'
+    )
+    compiler.chmod(0o755)
+    code = "from thinbit.kernels.jit import host; print(host.isa().name, host.missing_tool())"
+    assert python(code, env=os.environ | {"CC": str(compiler)}).split() == [isas[1].name, "None"]
+    compiler.unlink()
+    assert "old-cc was not found" in python(code, env=os.environ | {"CC": str(compiler)})
+
+
+@needs_compiler
+def test_a_child_that_is_forked_before_any_kernel_is_imported_generates():
+    code = """
+import os, signal, torch, thinbit, transformers
+torch.set_num_threads(2)
+sizes = {"hidden_size": 256, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes)).eval()
+torch.randn(1 << 20).cos()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    os._exit(len(thinbit.Generator(model).generate([5] * 600, 2, stop_tokens=())) != 602)
+print(os.waitpid(child, 0)[1])
+"""
+    assert python(code).strip() == "0"
+
+
+@needs_compiler
+def test_a_pickled_layer_is_laid_out_for_the_kernels_of_the_machine_that_opens_it(monkeypatch):
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(2, 64)
+    thinbit.quantize(model, "int4:g32")
+    content, expected = pickle.dumps(model), model(x)
+    monkeypatch.setattr(host, "missing_tool", lambda: "needs a C compiler")
+    opened = pickle.loads(content)
+    assert (model[0].header.layout, "simd" in repr(opened)) == ("panels", False)
+    torch.testing.assert_close(opened(x), expected, atol=0.03, rtol=0)
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):

@@ -99,3 +99,21 @@ def test_it_follows_changed_values_and_replaced_weights():
 def test_float64_takes_torchs_operators_and_says_so():
     with pytest.warns(UserWarning, match="needs float32, bfloat16 or float16"):
         assert thinbit.Generator(build("llama3").double()).loop == "Llama"
+
+
+@pytest.mark.filterwarnings("ignore::thinbit.llm.generator.SlowLoopWarning")
+def test_what_the_kernels_would_read_out_of_bounds_stays_out_of_the_fused_loop():
+    wide, broadcast = build("qwen3"), build("qwen3")
+    wide.lm_head = torch.nn.Linear(wide.config.hidden_size, wide.config.vocab_size + 1)
+    assert "an embedding for every token" in thinbit.Generator(wide).notes[0]
+    broadcast.lm_head.bias = torch.nn.Parameter(torch.full((1,), 5.0))
+    assert "a value for every output" in thinbit.Generator(broadcast).notes[0]
+    thinbit.quantize(broadcast, "int8")
+    assert (broadcast.lm_head(torch.zeros(2, broadcast.config.hidden_size)) == 5).all()
+
+
+def test_a_weight_that_is_transposed_in_place_is_seen():
+    generator = thinbit.Generator(model := build("qwen3"))
+    before, weight = generator.generate([1, 2, 3], 6), model.model.layers[0].self_attn.k_proj.weight
+    weight.data = weight.data.t()
+    assert before != generator.generate([1, 2, 3], 6) == thinbit.Generator(model).generate([1, 2, 3], 6)

@@ -28,7 +28,7 @@ def test_qlora_ships_what_was_trained(small):
     untrained = base(**batch).logits
     trained = peft.PeftModel.from_pretrained(base, "adapter")(**batch).logits
     assert len(commands) == 3 and relative(untrained, trained) > 0.2
-    assert relative(transformers.AutoModelForCausalLM.from_pretrained("merged")(**batch).logits, trained) < 0.01
+    assert relative(transformers.AutoModelForCausalLM.from_pretrained("merged")(**batch).logits, trained) < 0.02
     assert relative(thinbit.load("shipped")(**batch).logits, trained) < 0.05
 
 

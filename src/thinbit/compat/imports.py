@@ -1,11 +1,14 @@
 """Running code when a module is imported, without importing it first. It adds one finder to `sys.meta_path`."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+IMPORTING_PID = os.getpid()
+"""Of the process that imported thinbit. Any other is a fork of it."""
 Callback = Callable[[ModuleType], object]
 
 

@@ -5,13 +5,14 @@ The dictionaries are the module's own: writing to one changes the module, withou
 
 import copy
 from collections.abc import Callable, Collection
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
 Hooks = dict[int, Callable[..., Any]]
 TensorMap = Callable[[Tensor], Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 PLAIN_TENSORS = (nn.Parameter, Tensor)
 PARAMETERS = "_parameters"
 TABLES = (PARAMETERS, "_modules", "_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks")
@@ -20,6 +21,14 @@ TABLES = (PARAMETERS, "_modules", "_buffers", "_non_persistent_buffers_set", "_f
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
+
+
+def with_cloned_parameters(module: Module) -> Module:
+    """A copy that shares all else with the module, at a fraction of a deep copy's time."""
+    other = object.__new__(type(module))
+    clones = {name: p if p is None else nn.Parameter(p.clone(), False) for name, p in module._parameters.items()}
+    vars(other).update(vars(module), _parameters=clones)
+    return other
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -77,16 +86,14 @@ def submodules(model: nn.Module) -> list[nn.Module]:
 
 
 def add_fingerprint(module: nn.Module, marks: list[object], *, versions: bool = True) -> None:
-    """Appends values that change with the module's forward hooks, and with its own tensors' addresses and versions."""
+    """Appends values that change with the module's forward hooks, and with its own tensors' memory and versions."""
     marks += (len(module._forward_hooks), len(module._forward_pre_hooks))
     for tensor in (*module._parameters.values(), *module._buffers.values()):
         if tensor is None:
             continue
         if type(tensor) in PLAIN_TENSORS:
-            marks += (
-                tensor.data_ptr(),
-                versions and not tensor.is_inference() and tensor._version,
-            )
+            version = versions and not tensor.is_inference() and tensor._version
+            marks += (tensor.data_ptr(), version, tensor.shape, tensor.stride())
         else:  # a subclass may have no storage
             marks.append(id(tensor))
 

@@ -15,8 +15,10 @@ from thinbit.kernels.gemm.cpu import launch
 from thinbit.kernels.gemm.cpu.entries import DTYPES, gemm_of
 from thinbit.kernels.gemm.cpu.launch import Gemm, Output, Sorted
 from thinbit.kernels.gemm.cpu.panels import PANELS
+from thinbit.kernels.gemm.kernel import Epilogue
 from thinbit.kernels.jit.program import Program
 from thinbit.kernels.jit.threads import is_forked
+from thinbit.llm.reused_backend import layers_of
 from thinbit.llm.torch_backend import by_expert
 from thinbit.measure.device import cpu_multiplies_bfloat16
 from thinbit.models.decoder import Decoder, Experts, Layers, Stack
@@ -26,6 +28,9 @@ from thinbit.nn.sites import is_scaled_embedding
 
 FEW_ROWS, FEW_OUTPUTS = 32, 256
 """A float layer with more of both is faster in torch's GEMM."""
+
+NATIVE = Epilogue("native")
+"""Stands for a GEMM inside a program, in the timing cache. A CPU's GEMMs take no epilogues."""
 
 _route = functools.cache(registry.choose_route)
 """A model that was pickled on another machine may name kernels that this one lacks."""
@@ -49,9 +54,7 @@ def obstacle(layer: nn.Module | Tensor) -> str | None:
 
 
 def notes(decoder: Decoder) -> tuple[str, ...]:
-    values = [value for part in decoder.parts for value in vars(part).values()]
-    values += [each for value in values if isinstance(value, tuple) for each in value]
-    layers: list[Any] = [value for value in values if isinstance(value, nn.Linear)]
+    layers: list[Any] = layers_of(decoder)
     layers += [stack for part in decoder.parts if isinstance(part, Experts) for stack in (part.gate_up, part.down)]
     return tuple(
         f"{count} of {len(layers)} layers run outside the step's native call, which is slower: {reason}."
@@ -105,6 +108,18 @@ def project(program: Program, layers: Layers, x: Tensor, dtype: torch.dtype, out
             launch.add_float_gemm(program, x, a, Output(low))
             launch.add_float_gemm(program, low, b, Output(part, factor=scaling, accumulates=True))
     return y
+
+
+def bind_alone(_: Epilogue, layer: nn.Linear, x: Tensor) -> Callable[[], object]:
+    """For timing: what a step runs for one GEMM."""
+    program, x = Program(), x.float()
+    project(program, (layer,), x, layer.like.dtype if isinstance(layer, Quantized) else layer.weight.dtype)
+    return functools.partial(_run, layer, x, program=program)
+
+
+def _run(*_: object, program: Program) -> None:
+    """Its other arguments keep the program's tensors alive."""
+    program.run()
 
 
 def grouped(program: Program, stack: Stack, bias: Tensor | None, x: Tensor, ids: Tensor, experts: Sorted) -> Tensor:

@@ -19,7 +19,7 @@ from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.cuda_support import check_support
 from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_inputs, read_prompts
-from thinbit.llm.reused_backend import ReusedBackend
+from thinbit.llm.reused_backend import ReusedBackend, check_bounds
 from thinbit.llm.rows import Rows, Streamer, streaming
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, checked_sampling
@@ -308,6 +308,7 @@ class Generator:
         try:
             decoder = read_decoder(self._model, lengths)
             self.loop = TORCH
+            check_bounds(decoder)
             if decoder.like.is_cuda:
                 check_support(decoder, fp8_cache=self._fp8_cache)
                 self.loop = FUSED

@@ -13,7 +13,7 @@ from thinbit.compat.modules import add_fingerprint, own_buffers, own_parameters
 from thinbit.llm.backend import Backend
 from thinbit.llm.kv_cache import allocations
 from thinbit.llm.sampling import Request
-from thinbit.models.decoder import Decoder
+from thinbit.models.decoder import Decoder, UnsupportedError
 from thinbit.models.lora import Adapted
 from thinbit.nn.layers import Quantized
 
@@ -90,6 +90,22 @@ class ReusedBackend(Backend):
         marks: list[object] = [self._rope_positions(request)]
         add_fingerprint(self.angles.module, marks)
         return marks
+
+
+def check_bounds(decoder: Decoder) -> None:
+    """The kernels check no index. Each error's message completes a sentence about the fused loop."""
+    if decoder.head.out_features > cast(nn.Embedding, decoder.embedding).num_embeddings:
+        raise UnsupportedError("needs an embedding for every token that the head can give")
+    for layer in layers_of(decoder):
+        bias = own_parameters(layer.base if isinstance(layer, Adapted) else layer).get("bias")
+        if bias is not None and bias.shape != (layer.out_features,):
+            raise UnsupportedError("needs each bias to have a value for every output")
+
+
+def layers_of(decoder: Decoder) -> list[nn.Linear]:
+    values = [value for part in decoder.parts for value in vars(part).values()]
+    values += [each for value in values if isinstance(value, tuple) for each in value]
+    return [value for value in values if isinstance(value, nn.Linear)]
 
 
 def _sizes(decoder: Decoder) -> object:

@@ -169,7 +169,11 @@ class Quantized(CustomState, CustomMove):
             super().register_parameter(name, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """A layer that was laid out for kernels which this machine lacks is laid out again."""
         super().__setstate__(state)
+        layout = registry.layout_of(registry.choose_route(self.problem, self.header.route))
+        if layout.name != self.header.layout and all(part.device == self._like.device for part in self.stored_parts()):
+            self.move(lambda tensor: tensor, lambda _: None)
         self._freeze()
 
     def extra_repr(self) -> str:

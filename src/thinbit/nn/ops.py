@@ -107,6 +107,8 @@ def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -
     for limit, run in runs:  # noqa: B007
         if rows <= limit:
             break
+    if bias is not None and bias.shape != (outputs,):  # the kernels read one value for each output
+        bias = bias.expand(1, outputs)[0]
     if bias is not None and not (bias.dtype == x.dtype and bias.device == device and bias.is_contiguous()):
         bias = bias.to(x).contiguous()
     if x.is_cuda and device.index != torch.cuda.current_device():

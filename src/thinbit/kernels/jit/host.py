@@ -1,5 +1,6 @@
 """The CPU's kernels: which instruction set to use, and compiling a C file of this package for it."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -64,14 +65,20 @@ def available_isas() -> list[Isa]:
 
 @functools.cache
 def isa() -> Isa | None:
-    """THINBIT_CPU_ISA names another than the fastest, or is "none". It also follows a cap on torch's own kernels."""
+    """THINBIT_CPU_ISA names another than the fastest that compiles, or is "none". It follows a cap on torch's too."""
     available = {each.name: each for each in available_isas()}
     name = os.environ.get("THINBIT_CPU_ISA", "").lower()
     if name not in (*available, "none", ""):
         raise ThinbitError(f"THINBIT_CPU_ISA: got '{name}'. This CPU has {', '.join([*available, 'none'])}.")
     if not name and os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":
         name = "avx2"
-    return available.get(name or next(iter(available), ""))
+    if name or not available or sys.platform == "win32":
+        return available.get(name)
+    for each in available.values():  # an older compiler lacks the newest instructions
+        with contextlib.suppress(ThinbitError):
+            compiler(each)
+            return each
+    return next(iter(available.values()))
 
 
 @functools.cache
@@ -82,6 +89,9 @@ def compiler(target: Isa) -> list[str]:
     commands = [given] if given else [*([name] for name in ("cc", "gcc", "clang") if shutil.which(name)), *zig]
     cause = "none was found"
     for command in commands:
+        if not shutil.which(command[0]):  # the cache may still hold what it compiled
+            cause = f"{command[0]} was not found"
+            continue
         try:
             Library(RUNNER, {}, target, command)
         except (OSError, ThinbitError) as error:

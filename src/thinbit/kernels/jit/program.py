@@ -4,6 +4,8 @@ import collections
 import ctypes
 import functools
 import math
+import mmap
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +19,20 @@ from thinbit.kernels.jit import host, threads
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 """As simd.h numbers them. Bytes are E4M3."""
+HUGE_PAGE = 2 << 20
 NO_ARRAY = {"data": None, "stride": 0, "type": 0}
+
+
+def with_huge_pages(tensor: Tensor) -> Tensor:
+    """For a new tensor. A large one is fresh from the system, and small pages' faults cost as much as a short GEMM."""
+    if tensor.nbytes >= 2 * HUGE_PAGE and sys.platform == "linux":
+        start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
+        size = tensor.data_ptr() + tensor.nbytes - start
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+_libc = functools.cache(functools.partial(ctypes.CDLL, None))
 
 
 def array(tensor: Tensor | None) -> dict[str, Any]:
@@ -88,7 +103,7 @@ class Program:
         places, sources = (each.tolist() for each in np.nonzero(words[:, None] == addresses))
 
         def run(*others: Tensor) -> None:
-            buffers = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
+            buffers = [with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu")) for size in sizes]
             new, own = [each.data_ptr() for each in (*others, *buffers)], words.copy()
             own[places] = [new[source] for source in sources]
             packed = own.tobytes()

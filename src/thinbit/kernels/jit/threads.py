@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from thinbit.compat.aten import TORCH_LIBRARY
+from thinbit.compat.imports import IMPORTING_PID
 from thinbit.kernels.jit import host
 from thinbit.kernels.jit.structs import Struct
 
-_PID = os.getpid()
 _own_threads = contextvars.ContextVar("threads", default=0)
 
 
@@ -29,7 +29,7 @@ def operation() -> Struct:
 
 def is_forked() -> bool:
     """OpenMP's threads do not survive a fork, and it would wait for them for ever. So each call starts its own."""
-    return os.getpid() != _PID
+    return os.getpid() != IMPORTING_PID
 
 
 @contextlib.contextmanager

@@ -20,6 +20,6 @@ class Sampler(BaseSampler):
         """`sampled` has -1 for logits that are not finite, where `tokens` has 0."""
 
     def add_to(self, program: Program) -> None:
-        inputs: dict[str, Any] = {"logits": self._padded, "weights": self._weights, "settings": self._settings}
+        inputs: dict[str, Any] = {"logits": self._padded, "weights": self._weights, "settings": self.settings}
         results = {"tokens": self.tokens, "positions": self.positions, "sampled": self.sampled}
         program.add(self._library["sample"], len(self.logits), size=self._padded.shape[1], **inputs | results)

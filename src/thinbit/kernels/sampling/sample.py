@@ -40,7 +40,7 @@ class Sampler(BaseSampler):
         outputs = {"tokens": self.tokens, "positions": self.positions, "history": self._history}
         outputs |= {"largest": self._largest, "finished": self._finished}
         kernel = load(self._source, logits.device)
-        kernel(len(logits) * PARTS, logits=logits, settings=self._settings, vectors=cdiv(logits.shape[1], 8), **outputs)
+        kernel(len(logits) * PARTS, logits=logits, settings=self.settings, vectors=cdiv(logits.shape[1], 8), **outputs)
 
     def tokens_at(self, positions: Sequence[int]) -> list[int]:
         """Once the call that sampled them has ended. -1 marks logits that are not finite."""

@@ -1,6 +1,6 @@
 """The registry's entries for thinbit's own CPU kernels. They differ in what x is converted to.
 
-One that rounds x to 8 bits is a default only for many rows, and beside weights of up to 4 bits, whose error dwarfs its own.
+One that rounds x to 8 bits is a default only for many rows, and beside weights of up to 4 bits, which err far more.
 """
 
 import functools
@@ -16,7 +16,7 @@ from thinbit.kernels.gemm.cpu.launch import SCALES, Gemm, Operand, Output, sort_
 from thinbit.kernels.gemm.cpu.panels import PANELS, as_bytes
 from thinbit.kernels.gemm.kernel import GroupedRun, Kernel, Problem, Run, Shape, narrow
 from thinbit.kernels.jit import host
-from thinbit.kernels.jit.program import Program
+from thinbit.kernels.jit.program import Program, with_huge_pages
 
 SIGNED = (INT8, E4M3, E5M2, E2M3, E3M2, E2M1)
 ELEMENTS = (*SIGNED, *map(unsigned_integer, range(2, 8)))
@@ -69,7 +69,7 @@ def _bind(kernel: str, problem: Problem) -> Run:
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         if x.dtype not in DTYPES:
             return narrow(run(x.float(), parts, None if bias is None else bias.float()), x.dtype)
-        y = x.new_empty((x.shape[0], outputs))
+        y = with_huge_pages(x.new_empty((x.shape[0], outputs)))
         tensors, key = (x, y, *parts, *(() if bias is None else (bias,))), (x.shape[0], x.dtype, bias is None)
         if (function := functions.get(key)) is None:
             if len(functions) >= MAX_FUNCTIONS:
@@ -130,15 +130,12 @@ BFLOAT16 = _kernel(
     default_rows=0,
     rounding="rounds activations to bfloat16",
 )
+INT16 = _kernel("simd_int16", serves=_serves(Operand.INT16), rounding=INT16_ROUNDING)
 KERNELS = (
     GROUPED,
     GROUPED_INT8,
     _kernel("simd_int8", serves=_serves(Operand.INT8)),
-    _kernel(
-        "simd_int16",
-        serves=_serves(Operand.INT16),
-        rounding=INT16_ROUNDING,
-    ),
+    INT16,
     INT8_GROUPS,
     _kernel("simd_float32", serves=_serves(Operand.FLOAT32)),
     BFLOAT16,
