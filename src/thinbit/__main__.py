@@ -22,7 +22,7 @@ def main() -> None:
 
 
 def _reserve_stdout() -> None:
-    """What C libraries print, as scipy's solver now and then does, goes to stderr, and so cannot break --json."""
+    """What C libraries print goes to stderr, and so cannot break --json."""
     if not isinstance(stock := sys.stdout, io.TextIOWrapper):
         return
     stock.reconfigure(errors="replace")  # a model writes characters that the locale may lack

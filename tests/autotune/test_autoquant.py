@@ -9,6 +9,8 @@ from torch import nn
 
 import thinbit
 from thinbit import ThinbitError
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.titles import in_words, title
 
 
 def schemes(plan):
@@ -303,3 +305,18 @@ def test_lack_of_time_is_not_blamed_on_the_schemes(scripted):
     thinbit.autoquant(Branches(torch.Tensor.detach), batches())
     with pytest.raises(ThinbitError, match="time_limit: ran out"):  # with every timing in the cache
         thinbit.autoquant(Branches(torch.Tensor.detach), batches(), time_limit=0, max_bytes=30_000)
+
+
+@pytest.mark.parametrize(("whole", "expected"), [(0.48, "int8"), (0.4, "int4:g32")])
+def test_a_less_accurate_plan_must_be_faster_beyond_the_noise(scripted, whole, expected):
+    """Layer by layer, int4 always promises a large gain."""
+    scripted.whole_model = lambda schemes: whole if "int4:g32" in schemes else 0.5 if "int8" in schemes else 1.0
+    torch.manual_seed(0)
+    plan = thinbit.autoquant(mlp(64, 64, 64, 64), batches(), budget=0.06, schemes=["int8", "int4:g32"])
+    assert min(layer.scheme for layer in plan if layer.kernels) == expected
+
+
+def test_every_kernel_has_a_title():
+    assert all(title(name) != name for name in registry.KERNELS)
+    route = ((1, "triton_gemv"), (8, "hopper_8bit_2"), (64, "hopper_8bit"), (None, "scaled_mm"))
+    assert in_words(route) == "Triton GEMV up to 1 row; then H100 8-bit GEMM up to 64 rows; then PyTorch's FP8 GEMM"

@@ -33,7 +33,7 @@ print(thinbit.autoquant(mlp(32, 32, 48), list(torch.randn(2, 4, 32)), schemes=["
 
 
 def test_interrupted_run_resumes(scripted, monkeypatch):
-    def interrupted(calls, device):
+    def interrupted(calls, device, beside=None):
         if len(scripted.timed) == 3:
             raise KeyboardInterrupt
         return scripted.microseconds(calls, device)

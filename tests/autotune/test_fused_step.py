@@ -22,7 +22,9 @@ class Projections(nn.Module):
 
 def test_joined_layers_are_timed_as_one_gemm_and_share_its_time(monkeypatch):
     """A call through the step takes as many microseconds as it has outputs, and any other call takes one."""
-    monkeypatch.setattr(stopwatch, "microseconds", lambda calls, _: t if isinstance(t := calls[0](), int) else 1.0)
+    monkeypatch.setattr(
+        stopwatch, "microseconds", lambda calls, *_, **__: t if isinstance(t := calls[0](), int) else 1.0
+    )
     model, epilogue, bound = Projections(), Epilogue("norm"), set()
 
     def bind(given, layer, x):

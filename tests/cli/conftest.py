@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -21,11 +22,12 @@ def thinbit(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def refusal(thinbit, capsys, tmp_path):
-    """The one line that a mistake prints. It must write nothing."""
+    """The one line that a mistake prints, after any stage's. It must write nothing."""
 
     def call(*arguments):
         before, _ = sorted(tmp_path.rglob("*")), capsys.readouterr()
         code, (out, err) = run(list(arguments)), capsys.readouterr()
+        err = re.sub(r"(?m)^\[ *\d+ s\] .*\n", "", err)
         assert code in (1, 2) and out == "" and err.count("\n") == 1 and sorted(tmp_path.rglob("*")) == before
         return err
 

@@ -88,9 +88,9 @@ def test_cache_shows_times_the_winner_and_refusals(thinbit, scripted):
     from thinbit import autoquant
 
     assert "No timings" in thinbit("cache")
-    autoquant(torch.nn.Linear(40, 8), torch.randn(4, 40))
+    autoquant(torch.nn.Linear(40, 8), torch.randn(40, 40))
     lines = thinbit("cache").splitlines()
-    assert "4 x 40 -> 8, float32, bias" in lines and any(
+    assert "40 x 40 -> 8, float32, bias" in lines and any(
         "cpu_int8 " in line and "multiple of 16" in line for line in lines
     )
     assert [line.split()[:3] for line in lines if "winner" in line] == [["int4:g128", "simd_int16", "80.0"]]
@@ -136,7 +136,7 @@ def test_help_has_an_example(thinbit, name):
         ("quantize {shallow} --scheme int8 --out out", "leaves out the tensor model.layers.1"),
         ("quantize {llama} --scheme int8 --out ~nobody-at-all/out", "not a usable path"),
         ("quantize {llama} --scheme int8 --out out --device meta", "holds no values"),
-        ("tune {llama} --out out --max-size 1kB --time-limit 0", "--time-limit: ran out"),
+        ("tune {llama} --out out --max-size 99kB --time-limit 0", "--time-limit: ran out"),
         ("eval {llama} --reference {gpt2}", "another architecture"),
     ],
 )
@@ -156,6 +156,9 @@ def test_missing_hub_model_is_one_line(tmp_path, monkeypatch):
     assert process.returncode == 1 and out == "" and err.count("\n") == 1 and "nobody/nothing" in err
 
 
+INTERRUPTED = "thinbit: interrupted"
+
+
 def test_ctrl_c_is_one_line_and_keeps_the_timings(models, tmp_path):
     def take_signals():  # test runners may start their workers with Ctrl-C ignored
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -165,7 +168,7 @@ def test_ctrl_c_is_one_line_and_keeps_the_timings(models, tmp_path):
         time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=120)
-    assert process.returncode == 130 and err.count("\n") == 1 and "interrupted" in err
+    assert process.returncode == 130 and [line[:20] for line in err.splitlines() if line[0] != "["] == [INTERRUPTED]
     assert cache.entries() and list(tmp_path.iterdir()) == []
 
 

@@ -1,9 +1,9 @@
-"""Data for GPTQ, and the check of its kernel that the interpreter and the GPU share."""
+"""Data for GPTQ, and the check of its kernels that the CPU, the interpreter and the GPU share."""
 
 import torch
 
 from thinbit.formats.elements import E2M1, E4M3, INT8, UINT4
-from thinbit.kernels.quantize.gptq import quantize_columns
+from thinbit.kernels.quantize.gptq import in_torch, quantize_columns
 
 
 def correlated(tokens, width, seed=0):
@@ -14,10 +14,8 @@ def correlated(tokens, width, seed=0):
     return strong + 0.2 * torch.randn(tokens, width, generator=generator)
 
 
-def check_tile(device):
+def check_tile(device, *, in_c=False):
     """Every value is a small multiple of a power of two, so sums are exact in any order, and so must the errors be."""
-    from thinbit.kernels.quantize.gptq_triton import launch
-
     for element, count, rows, sparse in (
         (UINT4, 32, 70, False),
         (INT8, 5, 3, True),
@@ -30,7 +28,12 @@ def check_tile(device):
         zero = torch.randint(0, 16, (count, rows)).float() if element.unsigned else None
         kept = torch.rand(count, rows) < 0.5 if sparse else None
         targets, expected, errors = columns + 0.25, torch.empty_like(columns), torch.empty_like(columns, device=device)
-        quantize_columns(targets, lower, columns, expected, element, scale, zero, kept)
+        in_torch(targets, lower, columns, expected, element, scale, zero, kept)
         there = [None if t is None else t.to(device) for t in (targets, lower, columns, scale, zero, kept)]
-        launch(*there[:3], errors, *there[3:], element=element)
+        if in_c:
+            quantize_columns(*there[:3], errors, element, *there[3:])
+        else:
+            from thinbit.kernels.quantize.gptq_triton import launch
+
+            launch(*there[:3], errors, *there[3:], element=element)
         assert torch.equal(errors.cpu(), expected), element

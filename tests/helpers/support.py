@@ -229,8 +229,8 @@ class ScriptedTimes:
         self.timed.append((tuple(calls[0].args[0].shape), "experts", scheme))
         return 1e5 * self.relative.get(scheme, 2.0)
 
-    def microseconds(self, calls, device):
-        layer, (x,) = calls[0].func, calls[0].args
+    def microseconds(self, calls, device, beside=None):
+        layer, x = (calls[0].func, *calls[0].args)[-2:]
         kernel = layer.header.route[0][1] if isinstance(layer, QuantLinear) else "torch"
         self.timed.append((tuple(x.shape), layer.out_features, scheme_of(layer), kernel))
         slow = kernel in ("decoded", "reference")
@@ -244,7 +244,7 @@ class ScriptedTimes:
     slowdown = 1.2
     """Of the portable kernels. It is mild, so that the tests mean the same on a CPU that lacks the fast ones."""
 
-    def benchmark(self, call, setups, device, *, allowed):
+    def benchmark(self, call, setups, device, *, allowed, limit):
         samples = {}
         for name, setup in setups.items():
             seen = []

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cpu_cases import needs_compiler, on_every_isa, threads
+from rounding_cases import check_tile
 from sampling_cases import SETTINGS, assert_follows, transformers_probabilities
 
 from thinbit.formats.encoding import encode, encode_activations
@@ -133,3 +134,8 @@ def test_greedy_takes_the_first_largest_logit_and_equal_logits_share_a_fate():
 def test_a_row_that_is_not_finite_is_marked(settings):
     logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf, 30, 1]])
     assert sampled(logits, **settings).tolist() == [NOT_FINITE, NOT_FINITE, 1]
+
+
+@on_every_isa
+def test_gptqs_inner_loop_gives_the_errors_of_plain_torch():
+    check_tile("cpu", in_c=True)

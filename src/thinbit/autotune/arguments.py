@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.autotune.capture import capture
+from thinbit.autotune.explain import why_cap_is_missed
 from thinbit.autotune.job import Job, Size
 from thinbit.autotune.options import DEFAULT_SCHEMES, SMALL_SCHEMES
 from thinbit.autotune.subject import Clock, Subject
 from thinbit.compat.tensors import tree_leaves
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import CANONICAL
 from thinbit.measure.batches import Batch, Workload, batches_of, blaming, hold_out
 from thinbit.measure.divergence import KL, Cosine, Custom, Metric, Relative, default_metric, float_tensors
 from thinbit.measure.modes import measuring
@@ -60,6 +63,7 @@ def make_job(
         tunable = [site for site in tunable if site.reason is None]
     size = Size(model, tunable, max_bytes, bits)
     candidates = _schemes(schemes, device, shrink=size.must_shrink)
+    _check_cap(size, tunable, candidates)
 
     with measuring(model, device):
         batches = batches_of(model, inputs, "inputs")
@@ -86,6 +90,28 @@ def make_job(
         calibration=calibrating,
         foldable=changeable_modules(model, sites, skipped_modules(model, skip)) if calibrating and fold else {},
     )
+
+
+def check_cap(
+    model: nn.Module, skip: Iterable[str], schemes: Iterable[str] | None, max_bytes: int | None, bits: float | None
+) -> None:
+    """For a caller that has long work to do before `make_job`, which knows more and may still refuse the cap."""
+    check_numbers(max_bytes=max_bytes, bits=bits)
+    tunable, device = open_sites(model, find_sites(model, listed(skip), embeddings=True))
+    _check_cap(Size(model, tunable, max_bytes, bits), tunable, _schemes(schemes, device, shrink=True, symmetric=True))
+
+
+def _check_cap(size: Size, tunable: Sequence[Site], schemes: Sequence[Scheme]) -> None:
+    """No layout is smaller than the stored form."""
+
+    def stored_bytes(site: Site, scheme: Scheme) -> int:
+        problems = site.problems(scheme, site.weight.device)
+        return sum(registry.bytes_in_memory(problem, CANONICAL.name) for problem in problems)
+
+    if size.must_shrink:
+        saved = sum(max([0, *(site.nbytes - stored_bytes(site, scheme) for scheme in schemes)]) for site in tunable)
+        if saved + size.spare_bytes < 0:
+            raise ThinbitError(why_cap_is_missed(size, size.float_bytes - saved))
 
 
 def check_numbers(**numbers: object) -> None:

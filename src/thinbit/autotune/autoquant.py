@@ -1,7 +1,8 @@
 """`thinbit.autoquant`: the autotuner for any module, with plans benchmarked on its workload."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -95,9 +96,13 @@ def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False)
     if job.file_bytes:
         smallest = min(plans.values(), key=lambda plan: analysis.space.time(plan.assignment), default=FLOAT)
         return Decision(smallest, candidates, None, None, [] if plans else [explain.NO_SMALLER_PLAN])
-    seconds = time_plans(job, {name: plan.assignment for name, plan in plans.items()})
+    rounds = time_plans(job, {name: plan.assignment for name, plan in plans.items()})
+    seconds = {name: rounds.seconds(name) for name in rounds.samples}
 
-    winner = min(plans, key=seconds.__getitem__, default="float")
+    fastest = min(plans, key=seconds.__getitem__, default="float")
+    tied = [name for name in plans if not rounds.is_faster(fastest, name, job.subject.device)]
+    tied = [name for name in tied if job.size.must_shrink or is_faster(seconds[name], seconds["float"])]
+    winner = min(tied, key=lambda name: (plans[name].error, seconds[name]), default=fastest)
     notes = []
     if budget is None and not job.size.must_shrink:
         notes.append("Kept float: it fits, and nothing is more accurate.")
@@ -107,9 +112,11 @@ def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False)
         else:
             notes.append(explain.why_no_plan(analysis.space, cut_short=analysis.cut_short))
         winner = "float"
-    if winner == "uniform" and "mixed" in plans:
+    if winner not in (fastest, "float"):
+        notes.append(f"The {fastest} plan was faster only within the noise, so this more accurate one was taken.")
+    elif winner == "uniform" and "mixed" in plans:
         notes.append("One scheme for every layer was faster as a whole than each layer's own winner.")
-    elif seconds[winner] > seconds["float"]:
+    if seconds[winner] > seconds["float"]:
         cap = "bits" if job.size.bits else "max_bytes"
         notes.append(f"This plan is slower than float, which does not fit in {cap}.")
     return Decision(plans.get(winner, FLOAT), candidates, seconds[winner], seconds["float"], notes)
@@ -117,10 +124,19 @@ def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False)
 
 def apply_decision(analysis: Analysis, decision: Decision) -> Plan:
     """The only step that changes the model."""
+    with applied(analysis, decision, lasting=True) as plan:
+        return plan
+
+
+@contextmanager
+def applied(analysis: Analysis, decision: Decision, *, lasting: bool) -> Iterator[Plan]:
+    """Unless it is `lasting`, the model's weights are float again after the block."""
     subject, assignment = analysis.job.subject, decision.chosen.assignment
-    notes = subject.calibration.describe(assignment)
-    subject.calibration.apply(choices_of(assignment))
-    plan = write_plan(analysis, decision)
-    plan = replace(plan, notes=(*notes, *plan.notes), calibrated=subject.calibration.reached(assignment))
-    setattr(subject.model, ATTRIBUTE, plan)
-    return plan
+    notes, choices = subject.calibration.describe(assignment), choices_of(assignment)
+    if lasting:
+        subject.calibration.apply(choices)
+    with nullcontext() if lasting else subject.trial(choices)():
+        plan = write_plan(analysis, decision)
+        plan = replace(plan, notes=(*notes, *plan.notes), calibrated=subject.calibration.reached(assignment))
+        setattr(subject.model, ATTRIBUTE, plan)
+        yield plan

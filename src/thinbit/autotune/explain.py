@@ -14,8 +14,11 @@ NO_SMALLER_PLAN = "Kept float: no smaller plan was found inside the budget."
 
 
 def why_too_large(space: Space, size: Size, *, ran_out: bool, estimated: bool = True) -> str:
+    return why_cap_is_missed(size, size.float_bytes - space.most_saved_bytes(estimated=estimated), ran_out=ran_out)
+
+
+def why_cap_is_missed(size: Size, smallest: int, *, ran_out: bool = False) -> str:
     cap = int(size.float_bytes + size.spare_bytes)
-    smallest = size.float_bytes - space.most_saved_bytes(estimated=estimated)
     if ran_out:
         return f"time_limit: ran out before a plan of at most {cap:,} bytes was found. Raise it, or run again."
     if smallest > cap and size.bits is not None:

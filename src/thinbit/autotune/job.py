@@ -72,6 +72,8 @@ class Job:
     calibration: Sequence[Batch] | None = None
     foldable: Changeable = field(default_factory=dict)
     """The modules that calibration may fold scales into."""
+    keeps_calibration: bool = False
+    """In the cache, for a later run."""
 
     @property
     def verifying(self) -> Sequence[Batch]:

@@ -9,9 +9,11 @@ from thinbit.autotune.capture import Usage, problem_of, rows_of_kernel
 from thinbit.autotune.stopwatch import Stopwatch
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.cpu.panels import PANELS
 from thinbit.kernels.gemm.kernel import CANONICAL, Kernel
 from thinbit.kernels.gemm.reference import REFERENCE
 from thinbit.measure.cache import Shape
+from thinbit.measure.timing import noise_of
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 from thinbit.progress import bar
@@ -22,6 +24,10 @@ DEFAULT_SCHEMES = {
 }
 SMALL_SCHEMES = ("int8", "int4:g32", "int4:g128")
 """Added under a memory cap, with or without a fast kernel."""
+FIRST_PLAN_SHARE = 0.7
+"""Of the time limit."""
+FEW_ROWS = 16
+"""Up to here, no kernel on torch's operators is worth timing beside the CPU's own."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,13 @@ def time_options(
     floats: dict[Shape, float] = {}
     times: dict[Scheme, dict[Shape, dict[str, float]]] = defaultdict(dict)
     with bar("Timing kernels", len(shapes) * len(schemes)) as advance:
+        if schemes and stopwatch.clock.left() < math.inf:  # so that time suffices for one plan that covers all layers
+            for shape in shapes:
+                stopwatch.time_layers(layers[shape], shape, parse("float"), None, FIRST_PLAN_SHARE)
+                route = registry.choose_route(problem_of(shape, schemes[0], stopwatch.device))
+                rows = rows_of_kernel(shape, grouped=registry.KERNELS[route[0][1]].grouped)
+                default = registry.KERNELS[registry.kernel_at(route, rows)]
+                stopwatch.time_layers(layers[shape], shape, schemes[0], default, FIRST_PLAN_SHARE)
         stopwatch.compile_ahead(shapes, schemes)
         for shape in shapes:
             if (time := stopwatch.time_layers(layers[shape], shape, parse("float"), None)) is not None:
@@ -132,7 +145,10 @@ def _table_menu(site: Site, schemes: Sequence[Scheme], *, as_stored: bool) -> Me
 def _time_kernels(layers: Sequence[Site], shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:
     times: dict[str, float] = {}
     for kernel in registry.meant_for(problem_of(shape, scheme, stopwatch.device)):
-        if kernel is REFERENCE and times:
+        beaten = shape.rows <= FEW_ROWS and any(
+            registry.KERNELS[name].layout == PANELS != kernel.layout for name in times
+        )
+        if beaten or (kernel is REFERENCE and times):
             continue
         if (time := stopwatch.time_layers(layers, shape, scheme, kernel)) is not None:
             times[kernel.name] = time
@@ -162,6 +178,10 @@ def _options(
             kind = Kind(scheme, extra.name if extra else None)
             if extra and extra.name not in winners.values():
                 continue
+            plainer = [each.microseconds for other, each in options.items() if other != kind]
+            optional = extra and (extra.default_rows == 0 or extra.default_above)
+            if optional and total > min(plainer, default=math.inf) * (1 - noise_of(site.weight.device)):
+                continue  # its rounding buys nothing that can be measured
             if total < (options[kind].microseconds if kind in options else math.inf):
                 counted = CANONICAL if as_stored else layout
                 nbytes = sum(registry.bytes_in_memory(problem, counted.name) for problem in problems)

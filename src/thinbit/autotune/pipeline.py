@@ -23,8 +23,9 @@ from thinbit.nn.plan import Plan, Result, describe_site
 from thinbit.nn.sites import Site, model_bytes
 from thinbit.progress import bar
 from thinbit.quantization.calibrate import calibrate
+from thinbit.quantization.reuse import Kept
 
-CALIBRATION_SHARE = 0.6
+CALIBRATION_SHARE = 0.55
 """Of the time limit."""
 
 
@@ -170,14 +171,23 @@ def _calibrate(
     # A uniform plan gives a scheme to every layer, even to one that gains nothing from it.
     used = {option.kind.scheme for options in wanted.values() for option in options}
     schemes = {site: [k.scheme for k in menu.options if k.scheme in used] for site, menu in space.menus.items()}
-    job.subject.calibration = calibrate(
-        job.subject.model,
-        {site: own for site, own in schemes.items() if own},
+    subject, schemes = job.subject, {site: own for site, own in schemes.items() if own}
+    likely = {option.kind.scheme for options in offered.values() for option in options}
+    settings = (sorted(map(str, likely)), len(job.foldable))
+    kept = Kept(subject.model, schemes, job.calibration, settings) if job.keeps_calibration else None
+    if kept and (earlier := kept.read(job.sites)):
+        subject.calibration = earlier
+        return
+    subject.calibration = calibrate(
+        subject.model,
+        schemes,
         job.calibration,
         job.foldable,
-        in_time=lambda: job.subject.clock.left(CALIBRATION_SHARE) > 0,
-        likely={option.kind.scheme for options in offered.values() for option in options},
+        in_time=lambda: subject.clock.left(CALIBRATION_SHARE) > 0,
+        likely=likely,
     )
+    if kept:
+        kept.write(subject.calibration)
 
 
 def _finite(value: float | None) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from thinbit.autotune.options import Menu, Option
 from thinbit.autotune.solve import Cost, solve
 from thinbit.formats.schemes import Scheme
+from thinbit.measure.timing import noise_of
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 
@@ -52,7 +53,7 @@ class Space:
 
     def best(self, allowance: float) -> Assignment | None:
         """The fastest assignment whose predicted errors add up to at most `allowance`."""
-        return self._solve(self._cost, allowance)
+        return self._solve(self._cost, allowance, ties=False)
 
     def most_accurate(self) -> Assignment | None:
         """The least predicted error under the size cap. Time only decides between equals.
@@ -76,13 +77,26 @@ class Space:
         found = self._solve(if_fastest, math.inf)
         return self._solve(error_as_time, math.inf) if found is None else found
 
-    def _solve(self, cost: Callable[[Sequence[Site], Assignment], Cost], allowance: float) -> Assignment | None:
+    def _solve(
+        self, cost: Callable[[Sequence[Site], Assignment], Cost], allowance: float, *, ties: bool = True
+    ) -> Assignment | None:
         choices = [[{}, *filter(_is_estimated, candidates)] for candidates in self.candidates]
+        choices = choices if ties else list(map(self._without_ties, self.groups, choices))
         costs = [[cost(group, choice) for choice in each] for group, each in zip(self.groups, choices, strict=True)]
         picks = solve(costs, allowance, self.spare_bytes + sum(site.nbytes for site in self.menus))
         if picks is None:
             return None
         return {site: option for each, pick in zip(choices, picks, strict=True) for site, option in each[pick].items()}
+
+    def _without_ties(self, group: Sequence[Site], choices: Sequence[Assignment]) -> list[Assignment]:
+        """Error is not spent on a gain within the noise, unless the choice is smaller too and size is capped."""
+        costs, noise = [self._cost(group, choice) for choice in choices], noise_of(group[0].weight.device)
+
+        def beats(other: Cost, own: Cost) -> bool:
+            small_enough = other.nbytes <= own.nbytes or self.spare_bytes >= 0
+            return other.error < own.error and small_enough and own.time > other.time * (1 - noise)
+
+        return [each for each, own in zip(choices, costs, strict=True) if not any(beats(other, own) for other in costs)]
 
     def uniform(self) -> list[Assignment]:
         """One assignment for each kind, on every layer that can run it, fastest first."""

@@ -17,8 +17,9 @@ from torch.backends import cuda
 
 from thinbit.autotune.expert_calls import in_order
 from thinbit.autotune.options import Option
-from thinbit.autotune.subject import Subject
+from thinbit.autotune.subject import KEEP_BYTES, Subject
 from thinbit.errors import ThinbitError
+from thinbit.formats.schemes import Spec
 from thinbit.measure.batches import Batch
 from thinbit.measure.modes import switched
 from thinbit.nn import ops
@@ -27,7 +28,7 @@ from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
 from thinbit.quantization.blocks import first_input
 
-TIME_SHARE = 0.7
+TIME_SHARE = 0.65
 """Of the time limit."""
 PROBE_BATCHES = 2
 
@@ -61,6 +62,7 @@ def _by_gradient(
     """Adds the sites that the batches call to `called`, even if it fails later."""
     totals: dict[Option, Tensor | float] = defaultdict(float)
     reached: set[Site] = set()
+    packed = _Packed(subject)
     anchor = torch.zeros((), requires_grad=True)
     generator = torch.Generator(subject.device if subject.device.type == "cuda" else "cpu").manual_seed(0)
 
@@ -69,17 +71,17 @@ def _by_gradient(
         folds = subject.calibration.folds
         columns, rows = folds.columns(site), folds.rows(site)
         bias = getattr(module, "bias", None)
-        x = x if columns is None else x / columns
+        x = x if columns is None else (x / columns).to(y.dtype)
+        exact, slope = y.float(), grad.float()
         bias = bias if rows is None or bias is None else bias / rows
         for option in options[site]:
-            (stored,) = subject.store(site, option.worst_choice)
-            parts, key = list(stored.parameters.values()), stored.shared.key
+            parts, key = packed.get(site, option)
             if is_linear(module):
                 changed = ops.linear(x.to(y.dtype), parts, bias, key)
             else:
                 changed = ops.dequantize(parts, x, key, y.dtype)
             changed = changed.float() if rows is None else changed * rows
-            totals[option] += _squared_effect((changed - y).mul_(grad).sum(-1))
+            totals[option] += _squared_effect(changed.sub_(exact).mul_(slope).sum(-1))
 
     def accumulate_experts(site: Site, routing: Sequence[Tensor], x: Tensor, y: Tensor, grad: Tensor) -> None:
         reached.add(site)
@@ -158,6 +160,29 @@ def _by_probing(
                 errors[option] = error**subject.metric.power
             advance()
     return errors
+
+
+class _Packed:
+    """The options' weights in their kernels' layouts. As many as fit are kept for the next batch."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._bytes = subject, 0
+        self._options: dict[tuple[Site, Option], tuple[list[Tensor], str]] = {}
+        self._parts: dict[tuple[Site, Spec, str], list[Tensor]] = {}
+        """Options that differ only in their activations or kernels share these."""
+
+    def get(self, site: Site, option: Option) -> tuple[list[Tensor], str]:
+        if found := self._options.get((site, option)):
+            return found
+        (stored,) = self._subject.store(site, option.worst_choice)
+        key, header = stored.shared.key, ops.header_of(stored.shared.key)
+        parts: list[Tensor] = list(stored.parameters.values())
+        name, size = (site, header.scheme.weights, header.layout), sum(part.nbytes for part in parts)
+        if name not in self._parts and self._bytes + size <= KEEP_BYTES:
+            self._parts[name], self._bytes = parts, self._bytes + size
+        if name in self._parts:
+            self._options[site, option] = self._parts[name], key
+        return parts, key
 
 
 class _Tap(torch.autograd.Function):

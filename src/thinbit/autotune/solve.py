@@ -1,16 +1,25 @@
-"""Stage 4: one choice per group, for the least time under an error allowance and a size cap."""
+"""Stage 4: one choice per group, for the least time under an error allowance and a size cap.
+
+That is a multiple-choice knapsack. Its linear relaxation puts a price on each limit, and a beam search then tries the
+combinations that cost least at those prices, among which the best one lies.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import linprog
 from scipy.sparse import csr_array
 
 TIME_SLACK = 0.01
 """Plans this close in time cannot be told apart by measurement, so the most accurate of them is taken."""
+BEAM = 1024
+MARGINS = (0.0, 0.01, 0.04, 0.16)
+"""If both limits bind and the beam finds nothing inside them, it aims this far below the first."""
+Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -24,36 +33,70 @@ def solve(groups: Sequence[Sequence[Cost]], allowance: float, max_bytes: float) 
     """The index of each group's choice, or None if nothing fits."""
     if not groups:
         return [] if max_bytes >= 0 else None
-    costs = [cost for group in groups for cost in group]
-    owner = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-    time, error, size = (np.array([getattr(c, name) for c in costs], float) for name in ("time", "error", "nbytes"))
-    usable = (error <= allowance) & np.isfinite(error)
-    error = np.where(usable, error, 0.0)
-    one_each = csr_array((np.ones(len(costs)), (owner, np.arange(len(costs)))))
-    constraints = [LinearConstraint(one_each, 1, 1)]
-    if 0 < allowance < math.inf:
-        constraints.append(LinearConstraint(error[None] / allowance, ub=1))
-    if max_bytes < math.inf:
-        constraints.append(LinearConstraint(size[None], ub=max_bytes))
-
-    def least(objective: NDArray[np.float64]) -> NDArray[np.bool_] | None:
-        result = milp(
-            objective * (len(costs) / (objective.sum() or 1.0)),  # the solver's tolerances are absolute
-            constraints=constraints,
-            integrality=np.ones(len(costs), int),
-            bounds=Bounds(0, usable.astype(float)),
-            options={"mip_rel_gap": 2e-3, "time_limit": 5, "presolve": False},  # presolve prints to stdout
-        )
-        chosen = None if result.x is None else np.asarray(result.x > 0.5)
-        return chosen if chosen is not None and size[chosen].sum() <= max_bytes else None
-
-    fastest = least(time)
-    if fastest is None:
+    usable = [
+        [i for i, cost in enumerate(group) if cost.error <= allowance and cost.error < math.inf] for group in groups
+    ]
+    if not all(usable):
         return None
-    if error[fastest].sum() > 0:
-        constraints.append(LinearConstraint(time[None] / (time[fastest].sum() or 1.0), ub=1 + TIME_SLACK))
-        more_accurate = least(error)
-        if more_accurate is not None and error[more_accurate].sum() < error[fastest].sum():
-            fastest = more_accurate
-    starts = np.cumsum([0, *(len(group) for group in groups[:-1])])
-    return [int(index) for index in np.flatnonzero(fastest) - starts]
+    tables = [
+        np.array([(group[i].time, group[i].error, group[i].nbytes) for i in own], float)
+        for group, own in zip(groups, usable, strict=True)
+    ]
+    if (found := _least(tables, np.array([allowance, max_bytes]))) is None:
+        return None
+    picks, (time, error, _) = found
+    by_error = [table[:, [1, 0, 2]] for table in tables]
+    if (
+        error > 0
+        and (found := _least(by_error, np.array([time * (1 + TIME_SLACK), max_bytes])))
+        and found[1][0] < error
+    ):
+        picks = found[0]
+    return [own[pick] for own, pick in zip(usable, picks, strict=True)]
+
+
+def _least(tables: Sequence[Array], limits: Array) -> tuple[list[int], Array] | None:
+    """A row of each table, and their sum. Its first column is least, and its other two are within the limits."""
+    for margin in MARGINS:
+        if (prices := _prices(tables, limits * (1 - margin, 1))) is None:
+            return None
+        if found := _search(tables, limits, prices):
+            return found
+    return None
+
+
+def _prices(tables: Sequence[Array], limits: Array) -> Array | None:
+    """The dual values of the relaxation, for all three columns. None if even that is infeasible."""
+    rows = np.concatenate(tables)
+    units = np.where(rows.any(0), rows.mean(0), 1)  # the solver's tolerances are absolute
+    bounded = np.flatnonzero(limits < rows[:, 1:].sum(0)) + 1
+    owner = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+    one_each: Any = csr_array((np.ones(len(rows)), (owner, np.arange(len(rows)))))
+    scaled, bounds = rows / units, limits[bounded - 1] / units[bounded]
+    result = linprog(scaled[:, 0], scaled[:, bounded].T, bounds, one_each, np.ones(len(tables)))
+    if not result.success:
+        return None
+    prices = np.array([1.0, 0.0, 0.0])
+    prices[bounded] = -result.ineqlin.marginals
+    return np.asarray(prices / units)
+
+
+def _search(tables: Sequence[Array], limits: Array, prices: Array) -> tuple[list[int], Array] | None:
+    least = np.array([table[:, 1:].min(0) for table in tables])
+    later = np.concatenate([least[:0:-1].cumsum(0)[::-1], np.zeros((1, 2))])
+    sums, steps = np.zeros((1, 3)), []
+    for table, needed in zip(tables, later, strict=True):
+        sums = (sums[:, None] + table).reshape(-1, 3)
+        kept = np.flatnonzero((sums[:, 1:] + needed <= limits).all(1))
+        if not len(kept):
+            return None
+        kept = kept[np.lexsort((*sums[kept].T, sums[kept] @ prices))]
+        distinct = np.r_[True, np.diff(sums[kept], axis=0).any(1)]  # equal layers give many equal sums
+        steps.append(kept[distinct][:BEAM])
+        sums = sums[steps[-1]]
+    picks, best = [], int(sums[:, 0].argmin())
+    index = best
+    for table, step in zip(tables[::-1], steps[::-1], strict=True):
+        index, pick = divmod(int(step[index]), len(table))
+        picks.append(pick)
+    return picks[::-1], sums[best]

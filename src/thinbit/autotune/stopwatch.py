@@ -1,10 +1,10 @@
 """The time of one kernel at one shape, through a real layer, measured once and kept on disk."""
 
 import contextlib
-import copy
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -13,24 +13,26 @@ from torch import Tensor, nn
 from thinbit.autotune.capture import FusedStep, dtype_of, problem_of, rows_of_kernel
 from thinbit.autotune.experts_bench import ExpertsBench
 from thinbit.autotune.subject import Clock
+from thinbit.compat.modules import with_cloned_parameters
 from thinbit.errors import first_line
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import Scheme, Spec
 from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.cpu.panels import PANELS
 from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
 from thinbit.kernels.gemm.reference import REFERENCE
 from thinbit.kernels.jit import host
 from thinbit.measure import device as devices
 from thinbit.measure.cache import Cache, Entry, Shape, Timing
-from thinbit.measure.timing import copies_for_cold_cache, microseconds
+from thinbit.measure.timing import Call, Yardstick, copies_for_cold_cache, microseconds
 from thinbit.nn.convert import convert
 from thinbit.nn.layers import Stored
 from thinbit.nn.sites import Site, model_bytes
 
 FLOAT_KERNEL = "torch"
-TIME_SHARE = 0.45
-COMPILING_SHARE = 0.2
+TIME_SHARE = 0.35
+COMPILING_SHARE = 0.25
 """Both are shares of the time limit."""
 CHECKED_ROWS = 64
 TOLERANCE = 0.03
@@ -58,30 +60,39 @@ class Stopwatch:
 
     def compile_ahead(self, shapes: Iterable[Shape], schemes: Sequence[Scheme]) -> None:
         """One by one, compiling the candidates would take longer than timing them."""
-        sources = []
+        sources, binds = [], {}
         for shape, scheme in itertools.product(shapes, schemes):
             problem = problem_of(shape, scheme, self.device)
             epilogue = self.fused_step.epilogue_of(shape) if self.fused_step else None
             for kernel in registry.meant_for(problem):
-                if not kernel.source or kernel.refusal(problem) or self.cache.find(shape, str(scheme), kernel.name):
+                compiles = kernel.source or kernel.layout == PANELS
+                if not compiles or kernel.refusal(problem) or self.cache.find(shape, str(scheme), kernel.name):
+                    continue
+                if not kernel.source:
+                    binds[scheme, kernel.name] = functools.partial(kernel.bind, problem)
                     continue
                 rows = rows_of_kernel(shape, grouped=kernel.grouped)
                 with contextlib.suppress(Exception):  # timing it will report that
                     sources += [kernel.source(problem, rows, each) for each in {None, epilogue}]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for bind in binds.values() if self.clock.left(COMPILING_SHARE) > 0 else ():
+                pool.submit(bind)
         if texts := [source.text for source in sources if source]:
             from thinbit.kernels.jit.compiler import compile_ahead
 
             compile_ahead(texts, "sm_90a", lambda: self.clock.left(COMPILING_SHARE) > 0)
 
-    def time_layers(self, layers: Sequence[Site], shape: Shape, scheme: Scheme, kernel: Kernel | None) -> float | None:
+    def time_layers(
+        self, layers: Sequence[Site], shape: Shape, scheme: Scheme, kernel: Kernel | None, share: float = TIME_SHARE
+    ) -> float | None:
         """Microseconds for one call at `shape`, which all of `layers` have. Every layer timing goes through here.
 
-        Float has no `kernel`. The result is None if the kernel cannot run this, or time is up.
+        Float has no `kernel`. The result is None if the kernel cannot run this, or this `share` of the time is up.
         """
         key = (shape, str(scheme), kernel.name if kernel else FLOAT_KERNEL)
         if key not in self._known:
             found = self.cache.find(*key)
-            left = self.clock.left(TIME_SHARE)
+            left = self.clock.left(share)
             if found is None and left > 0:
                 found = self.cache.fill(*key, lambda: self._measure(layers, shape, scheme, kernel), left)
             if found is None:
@@ -110,6 +121,8 @@ class Stopwatch:
         try:
             if kernel and (refusal := _refusal(kernel, layers[0], shape, problem)):
                 return replace(timing, refusal=refusal)
+            if isinstance(self._bench, LinearBench) and (known := self._known.get((shape, "float", FLOAT_KERNEL))):
+                self._bench.float_microseconds[shape] = known.microseconds
             time = self._bench.time_kernel(shape, problem, kernel) if kernel else self._bench.time_float(shape)
         except Exception as error:  # one broken kernel must not end the search
             failure = f"{type(error).__name__}: {first_line(error)}"
@@ -139,7 +152,10 @@ class LinearBench:
     def __init__(self, shape: Shape, device: torch.device, fused_step: FusedStep | None) -> None:
         self.shape, self.device, self.fused_step = shape, device, fused_step
         self.generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(0)
+        self.float_microseconds: dict[Shape, float | None] = {}
+        """On a CPU, kernels are timed in turns with the float layer, and relative to this."""
         self._encoded: dict[Spec, Encoded] = {}
+        self._floats: dict[Shape, list[Call]] = {}
 
     def fits(self, shape: Shape) -> bool:
         return all(
@@ -152,8 +168,7 @@ class LinearBench:
         return self._random(self.shape.out_features, self.shape.in_features).mul_(self.shape.in_features**-0.5)
 
     def time_float(self, shape: Shape) -> float:
-        layer = self._layer(shape, self.weight.t().contiguous().t() if shape.transposed else self.weight)
-        return self._time(shape, layer, self._random(shape.rows, shape.in_features))
+        return microseconds(self._float_calls(shape), self.device)
 
     def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float:
         spec = problem.scheme.weights
@@ -173,17 +188,26 @@ class LinearBench:
         allowed = TOLERANCE * (expected.abs() + max(float(expected.abs().mean()), 1.0))
         if not ((layer(x)[:, last].float() - expected).abs() <= allowed).all():
             raise ArithmeticError("its result differs from the reference kernel's")
-        return self._time(shape, layer, x)
+        known = self.float_microseconds.get(shape) if self.device.type == "cpu" else None
+        beside = Yardstick(self._float_calls(shape), known) if known else None
+        return microseconds(self._calls(shape, layer, x), self.device, beside=beside)
+
+    def _float_calls(self, shape: Shape) -> list[Call]:
+        if shape not in self._floats:
+            self._floats.clear()
+            layer = self._layer(shape, self.weight.t().contiguous().t() if shape.transposed else self.weight)
+            self._floats[shape] = self._calls(shape, layer, self._random(shape.rows, shape.in_features))
+        return self._floats[shape]
 
     def _layer(self, shape: Shape, weight: Tensor) -> nn.Linear:
         return float_layer(weight, self._random(shape.out_features) if shape.bias else None)
 
-    def _time(self, shape: Shape, layer: nn.Linear, x: Tensor) -> float:
+    def _calls(self, shape: Shape, layer: nn.Linear, x: Tensor) -> list[Call]:
         layers = cold_copies(layer, self.device)
         if self.fused_step and (epilogue := self.fused_step.epilogue_of(shape)):
-            return microseconds([self.fused_step.bind(epilogue, each, x) for each in layers], self.device)
+            return [self.fused_step.bind(epilogue, each, x) for each in layers]
         x = x[None]  # most models pass (batch, tokens, features), and reshaping has its cost
-        return microseconds([functools.partial(each, x) for each in layers], self.device)
+        return [functools.partial(each, x) for each in layers]
 
     def _random(self, *size: int) -> Tensor:
         values = torch.randn(size, generator=self.generator, device=self.generator.device, dtype=dtype_of(self.shape))
@@ -198,4 +222,5 @@ def float_layer(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 
 
 def cold_copies(layer: nn.Linear, device: torch.device) -> list[nn.Linear]:
-    return [layer, *(copy.deepcopy(layer) for _ in range(copies_for_cold_cache(model_bytes(layer), device) - 1))]
+    count = copies_for_cold_cache(model_bytes(layer), device)
+    return [layer, *(with_cloned_parameters(layer) for _ in range(count - 1))]

@@ -22,6 +22,8 @@ from thinbit.quantization.calibrate import Calibration
 
 KEEP_BYTES = 1 << 29
 """The most to keep of float outputs. The rest is computed again when needed."""
+SEARCH_SHARE = 0.55
+"""Past this share of the time limit, a weight that was not calibrated gets no scale search."""
 
 
 class Clock:
@@ -54,7 +56,7 @@ class Subject:
             return batch.run(self.model)
 
     def store(self, site: Site, choice: Choice) -> list[Stored]:
-        return store(site, *choice, self.calibration.weight)
+        return store(site, *choice, partial(self.calibration.weight, search=self.clock.left(SEARCH_SHARE) > 0))
 
     def trial(self, choices: Mapping[Site, Choice]) -> Callable[[], AbstractContextManager[None]]:
         """Each call gives a block inside which the model has these layers quantized, in the very same tensors."""

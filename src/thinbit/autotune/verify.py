@@ -1,17 +1,20 @@
 """Stage 5: measuring whole plans. Predictions propose a plan; only measurement accepts one."""
 
 import contextlib
+import itertools
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from thinbit.autotune.job import Job
 from thinbit.autotune.search import Assignment, Space, choices_of
 from thinbit.measure.batches import same_random_numbers
 from thinbit.measure.divergence import Estimate
 from thinbit.measure.modes import evaluating, measuring
-from thinbit.measure.timing import Setup, benchmark
+from thinbit.measure.timing import Setup, benchmark, noise_of
 from thinbit.progress import bar
 
 ROUNDS = 8
@@ -22,11 +25,13 @@ AIM = 0.97
 """Each correction of the allowance aims this far inside the budget, so that the next round is likely the last."""
 SPENT = 0.92
 """A plan that passes with this share of the budget ends the search."""
+SAME_ERROR = 1.05
+"""A uniform plan is simpler, so it may have this much of a slower mixed one's predicted error."""
 HUGE_BUDGET = 1e30
 """Its square still fits a float."""
-TIME_SHARE = 0.9
+TIME_SHARE = 0.8
 """Of the time limit."""
-BENCHMARK_SECONDS = 10.0
+BENCHMARK_SECONDS = 6.0
 """For each plan that is timed against float."""
 
 
@@ -46,18 +51,27 @@ class Verifier:
         self.job, self.space = job, space
         self.clock, self.power = job.subject.clock, job.subject.metric.power
         self.budget = budget if math.isinf(budget) else min(budget, HUGE_BUDGET)
+        self.measured = False
         self.bias = 1.0
         """Measured error over predicted error, as last seen."""
 
     def inside_budget(self) -> dict[str, Verified]:
-        mixed = self._mixed()
-        found = {"mixed": mixed, "uniform": self._uniform(mixed)}
+        """There is no mixed plan if it promises no more speed than a more accurate uniform one."""
+        uniform, first = None, self.space.best(self.budget**self.power)
+        if first and (tied := [each for each in self._promising() if self._is_as_good(each, first)]):
+            uniform = self._first_inside(tied[:1])
+        mixed = None if uniform else self._mixed(first)
+        if uniform is None:
+            others = itertools.takewhile(lambda each: not mixed or each != mixed.assignment, self._promising())
+            uniform = self._first_inside(list(others)[:UNIFORM_TRIES])
+        if mixed and uniform and self._is_as_good(uniform.assignment, mixed.assignment):
+            mixed = None
+        found = {"mixed": mixed, "uniform": uniform}
         return {name: plan for name, plan in found.items() if plan and self.space.worthwhile(plan.assignment)}
 
-    def _mixed(self) -> Verified | None:
+    def _mixed(self, first: Assignment | None) -> Verified | None:
         """The fastest assignment found inside the budget. None if the size cap leaves none, or time ran out."""
         space = self.space
-        first = space.best(self.budget**self.power)
         assignment = first or self._least_error() or first
         best = None
         too_much = math.inf  # the least predicted error of a plan that failed
@@ -65,7 +79,7 @@ class Verifier:
         for attempt in range(ROUNDS):
             if assignment is None or (attempt and self.clock.left(TIME_SHARE if best else 1) <= 0):
                 break
-            error = measure_error(self.job, assignment)
+            error, self.measured = measure_error(self.job, assignment), True
             allowance = self._corrected(assignment, error)
             if error.upper <= self.budget:
                 best = Verified(assignment, error.value)
@@ -95,18 +109,31 @@ class Verifier:
             self.bias = error.value**self.power / predicted
         return Verified(assignment, error.value)
 
-    def _uniform(self, mixed: Verified | None) -> Verified | None:
-        """The fastest single scheme that is inside the budget, unless that is the mixed plan itself."""
-        promising = [
+    def _promising(self) -> list[Assignment]:
+        """The uniform plans that may be inside the budget, fastest first. The most accurate leads those that tie."""
+        plans = [
             assignment
             for assignment in self.space.uniform()
             if self.space.error(assignment) * self.bias <= 1.5 * self.budget**self.power
             and self.space.worthwhile(assignment)
         ]
-        for assignment in promising[:UNIFORM_TRIES]:
-            if (mixed and assignment == mixed.assignment) or self.clock.left(TIME_SHARE) <= 0:
+        tied = sum(self._is_as_fast(each, plans[0]) for each in plans)
+        return [*sorted(plans[:tied], key=self.space.error), *plans[tied:]]
+
+    def _is_as_fast(self, assignment: Assignment, other: Assignment) -> bool:
+        return self.space.time(assignment) * (1 - noise_of(self.job.subject.device)) <= self.space.time(other)
+
+    def _is_as_good(self, assignment: Assignment, other: Assignment) -> bool:
+        error, others = self.space.error(assignment), self.space.error(other)
+        if self.space.time(assignment) <= self.space.time(other):
+            return error <= others * SAME_ERROR
+        return self._is_as_fast(assignment, other) and error < others
+
+    def _first_inside(self, assignments: Sequence[Assignment]) -> Verified | None:
+        for assignment in assignments:
+            if self.measured and self.clock.left(TIME_SHARE) <= 0:
                 break
-            error = measure_error(self.job, assignment)
+            error, self.measured = measure_error(self.job, assignment), True
             if error.upper <= self.budget:
                 return Verified(assignment, error.value)
         return None
@@ -143,17 +170,32 @@ def measure_error(job: Job, assignment: Assignment) -> Estimate:
     return Estimate(max(error.value for error in errors), max(error.upper for error in errors))
 
 
-def time_plans(job: Job, plans: Mapping[str, Assignment]) -> dict[str, float]:
-    """Seconds for one run of the workload: float's median, and each plan's median ratio to float, round by round."""
+@dataclass(frozen=True)
+class Rounds:
+    """The seconds that one run of the workload took, in each round, for "float" and for each plan."""
+
+    samples: Mapping[str, Sequence[float]]
+
+    def seconds(self, name: str) -> float:
+        """Float's median, times the plan's median ratio to it."""
+        return statistics.median(self.samples["float"]) * statistics.median(self._ratios(name, "float"))
+
+    def is_faster(self, name: str, other: str, device: torch.device) -> bool:
+        """By more than the device's noise, and a standard error of their ratio."""
+        ratios = self._ratios(name, other)
+        middle = statistics.median(ratios)
+        spread = 1.5 * statistics.median(abs(ratio - middle) for ratio in ratios)  # a robust standard deviation
+        return middle + spread / math.sqrt(len(ratios)) <= 1 - noise_of(device)
+
+    def _ratios(self, name: str, other: str) -> list[float]:
+        return [own / theirs for own, theirs in zip(self.samples[name], self.samples[other], strict=True)]
+
+
+def time_plans(job: Job, plans: Mapping[str, Assignment], seconds_each: float = BENCHMARK_SECONDS) -> Rounds:
     subject = job.subject
     with evaluating(subject.model):
         setups: dict[str, Setup] = {"float": contextlib.nullcontext}
         setups |= {name: subject.trial(choices_of(assignment)) for name, assignment in plans.items()}
-        allowed = min(BENCHMARK_SECONDS * len(plans), subject.clock.left())
+        allowed, limit = seconds_each * len(plans), subject.clock.left()
         with bar("Timing the whole model"), same_random_numbers(subject.device):
-            samples = benchmark(job.workload, setups, subject.device, allowed=allowed)
-    base = statistics.median(samples["float"])
-    return {
-        name: base * statistics.median(time / other for time, other in zip(times, samples["float"], strict=True))
-        for name, times in samples.items()
-    }
+            return Rounds(benchmark(job.workload, setups, subject.device, allowed=allowed, limit=limit))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from thinbit.cli.options import MAX_SIDE, Device, Json, Model, Precision, given,
 from thinbit.cli.output import failed, interrupted, with_flags
 from thinbit.cli.train_tune import train_tune
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory
+from thinbit.progress import logging_stages
 from thinbit.recipes.effort import Effort
 from thinbit.version import __version__
 
@@ -66,7 +68,12 @@ def tune(
         Path | None, Option(metavar="FILE.html", help="Measures other plans too, and plots them on one page.")
     ] = None,
     time_limit: Annotated[
-        float | None, Option(callback=not_negative, metavar="SECONDS", help="When to stop trying more candidates.")
+        float | None,
+        Option(
+            callback=not_negative,
+            metavar="SECONDS",
+            help="For the whole command. Less time means less text and fewer candidates.",
+        ),
     ] = None,
     text: options.Text = None,
     dataset: options.Dataset = None,
@@ -108,12 +115,14 @@ def tune(
 
     Example: thinbit tune PixArt-alpha/PixArt-Sigma-XL-2-1024-MS --out pixart --images compared.png
     """
-    arguments = given(locals())
+    arguments, start = given(locals()), time.monotonic()
     from thinbit.cli import summaries
     from thinbit.recipes.tune import TuneJob, tune
 
     job = TuneJob(**arguments)
-    summaries.tuned(job, tune(job)).show(json)
+    with logging_stages(start):
+        tuned = tune(job, start)
+    summaries.tuned(job, tuned).show(json)
 
 
 @app.command()
@@ -233,7 +242,7 @@ app.command()(train_tune)
 
 @app.command()
 def cache(
-    clear: Annotated[bool, Option("--clear", help="Delete the timings, so that they are measured again.")] = False,
+    clear: Annotated[bool, Option("--clear", help="Delete the timings and calibrations.")] = False,
     json: Json = False,
 ) -> None:
     """Show each shape's candidates: their times, the winner, and why any could not run.

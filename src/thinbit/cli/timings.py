@@ -16,4 +16,7 @@ def show() -> Output:
 
 def clear() -> Output:
     count, folder = cache.clear(), cache.folder()
-    return Output([f"Deleted the timings of {count} shapes from {folder}."], {"folder": str(folder), "deleted": count})
+    return Output(
+        [f"Deleted the timings of {count} shapes, and any calibrations, from {folder}."],
+        {"folder": str(folder), "deleted": count},
+    )

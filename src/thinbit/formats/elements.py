@@ -92,7 +92,7 @@ def to_codes(values: Tensor, element: Element) -> Tensor:
 def round_to_grid(values: Tensor, element: Element, zero: Tensor | None = None) -> Tensor:
     """Quantizes and dequantizes float32 values in place, without forming codes. `zero` is the zero point."""
     if zero is not None:
-        return values.round_().clamp_(-zero, element.largest - zero)
+        return values.round_().add_(zero).clamp_(0, element.largest).sub_(zero)
     values.clamp_(-element.largest, element.largest)
     if element.is_integer:
         return values.round_()

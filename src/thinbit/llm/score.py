@@ -5,10 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
 
 from thinbit.errors import ThinbitError
-from thinbit.measure.divergence import EMBEDDING, KL, Cosine, Metric, default_metric, float_tensors
+from thinbit.measure.divergence import (
+    EMBEDDING,
+    KL,
+    Cosine,
+    Metric,
+    default_metric,
+    float_tensors,
+    negative_log_likelihood,
+)
 from thinbit.progress import bar
 
 
@@ -31,8 +38,7 @@ def score(
             if causal:
                 sums["targets"] += ids[:, 1:].numel()
                 for name, output in outputs.items():
-                    logits = output.logits[:, :-1].flatten(0, 1).float()
-                    sums[name] += float(cross_entropy(logits, ids[:, 1:].flatten(), reduction="sum"))
+                    sums[name] += sum(map(negative_log_likelihood, output.logits[:, :-1], ids[:, 1:]))
             if reference is not None:
                 metric = default_metric(outputs["reference_loss"])
                 actual, expected = (metric.select(output) for output in outputs.values())

@@ -16,7 +16,7 @@ from thinbit.errors import ThinbitError, explained, first_line
 from thinbit.files import read_json, write_json
 
 VERSION = 1
-PATTERN = "timings-*.json"
+PATTERN, CALIBRATIONS = "timings-*.json", "calibration-*.bin"
 QUIET_SECONDS = 20.0
 """A longer wait for another process is announced."""
 
@@ -128,9 +128,9 @@ def entries() -> list[Entry]:
 
 
 def clear() -> int:
-    """Deletes the entries, and nothing else in their folder. Returns how many there were."""
+    """Deletes the entries and calibrations, and nothing else in their folder. Returns how many entries there were."""
     paths = list(folder().glob(PATTERN))
-    for path in paths:
+    for path in (*paths, *folder().glob(CALIBRATIONS)):
         with explained(f"{path}: cannot be deleted", "Check its permissions.", OSError):
             path.unlink(missing_ok=True)
     return len(paths)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
 from thinbit.errors import ThinbitError, explained
 from thinbit.measure.pooling import Pooling
@@ -16,7 +16,8 @@ from thinbit.measure.pooling import Pooling
 Samples = dict[str, Tensor]
 """For each output, a [2, samples] tensor: each sample's error, and the weight that errors are divided by."""
 Probe = tuple[list[Tensor], list[Tensor], float]
-CHUNK = 1 << 21
+CHUNK = 1 << 20
+"""Logits that are worked on at once."""
 BUDGET = 0.02
 EMBEDDING = "sentence_embedding"
 """In the output of a SentenceTransformer."""
@@ -87,13 +88,14 @@ class KL(Metric):
     def probe(self, output: object, mask: Tensor | None, generator: torch.Generator) -> Probe:
         logits = self.select(output)
         weights = _token_weights(logits, mask)
-        directions = []
-        for chunk in _row_chunks(logits.detach()):
+        directions = logits.new_empty(logits.shape)
+        for chunk, direction in zip(_row_chunks(logits.detach()), _row_chunks(directions), strict=True):
             # This has the covariance diag(p) - p p', the curvature of KL, and less noise than a sampled label.
-            p = chunk.float().softmax(-1)
-            noise = p.sqrt() * _signs(p, generator)
-            directions.append(((noise - p * noise.sum(-1, keepdim=True)) * math.sqrt(0.5)).to(logits.dtype))
-        return [logits], [torch.cat(directions).view(logits.shape).mul_(weights[..., None])], float(weights.sum())
+            roots = chunk.softmax(-1, dtype=torch.float32).sqrt_()
+            noise = _signs(roots, generator).mul_(roots)
+            direction.copy_(noise.sub_(roots.square_().mul_(noise.sum(-1, keepdim=True))))
+            del roots, noise
+        return [logits], [directions.mul_(weights[..., None] * math.sqrt(0.5))], float(weights.sum())
 
 
 class Relative(Metric):
@@ -213,14 +215,26 @@ def float_tensors(output: object, path: str = "output") -> dict[str, Tensor]:
     return {found: tensor for key, child in children for found, tensor in float_tensors(child, f"{path}.{key}").items()}
 
 
+@torch.no_grad()
 def token_kl(reference: Tensor, output: Tensor) -> Tensor:
-    """KL(reference || output) over the last dimension, in float32."""
-    pieces = []
+    """KL(reference || output) over the last dimension, in float32. It takes two copies of a chunk."""
+    pieces, shape = [], next(_row_chunks(reference)).shape
+    buffers = reference.new_empty((2, *shape), dtype=torch.float32)
     for expected, actual in zip(_row_chunks(reference), _row_chunks(output), strict=True):
-        log_p, log_q = expected.float().log_softmax(-1), actual.float().log_softmax(-1)
-        p = log_p.exp()
-        pieces.append((log_p - log_q).mul_(p).masked_fill_(p == 0, 0).sum(-1))
+        log_p, log_q = (buffer[: len(expected)] for buffer in buffers)
+        torch.log_softmax(log_p.copy_(expected), -1, out=log_p)
+        torch.log_softmax(log_q.copy_(actual), -1, out=log_q)
+        undefined = log_p.sum(-1).isnan() | log_q.sum(-1).isnan()
+        terms = log_q.sub_(log_p).mul_(log_p.exp_())  # NaN also where p is 0, and counts as 0 there
+        pieces.append(0 - terms.nansum(-1).masked_fill_(undefined, torch.nan))
     return torch.cat(pieces).view(reference.shape[:-1])
+
+
+def negative_log_likelihood(logits: Tensor, targets: Tensor) -> float:
+    """Summed over the tokens of one sequence, a chunk at a time."""
+    chunks = list(_row_chunks(logits))
+    pairs = zip(chunks, targets.split(len(chunks[0])), strict=True)
+    return float(sum(cross_entropy(chunk.float(), own, reduction="sum") for chunk, own in pairs))
 
 
 def _incomparable(key: str) -> Samples:

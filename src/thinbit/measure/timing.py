@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -22,9 +22,21 @@ Key = TypeVar("Key")
 COLD_BYTES = {"cuda": 200_000_000, "cpu": 96_000_000}
 """Weights to rotate through: several times the H100's L2, or a CPU's share of its L3."""
 MAX_COPIES = 256
-HOST_SECONDS = 0.15
+HOST_SECONDS = 0.12
 SAMPLE_SECONDS = 0.005
 MIN_ROUNDS, MAX_ROUNDS = 3, 15
+
+
+class Yardstick(NamedTuple):
+    """Calls whose time is known."""
+
+    calls: Sequence[Call]
+    microseconds: float
+
+
+def noise_of(device: torch.device) -> float:
+    """How far the ratio of two times moves from one run to the next. A CPU's memory and caches are shared."""
+    return 0.08 if device.type == "cpu" else 0.03
 
 
 def copies_for_cold_cache(nbytes: int, device: torch.device) -> int:
@@ -45,24 +57,31 @@ def seconds(call: Call, device: torch.device) -> float:
 
 
 def microseconds(
-    calls: Sequence[Call], device: torch.device, *, seconds_each: float = 0.01, replays: int = 7, graph: bool = True
+    calls: Sequence[Call],
+    device: torch.device,
+    *,
+    seconds_each: float = 0.01,
+    replays: int = 7,
+    graph: bool = True,
+    beside: Yardstick | None = None,
 ) -> float:
     """The median time of one of `calls`, which run in turn.
 
     On CUDA it is the GPU's time, without the host's, over `replays` of a graph that lasts at most `seconds_each`.
     Calls that sync with the GPU cannot be captured: `graph=False` times those by the wall clock.
+    By the wall clock they take turns with what is `beside` them, which cancels a shared machine's drift.
     """
     with DEVICE_LOCK:
         if device.type != "cuda" or not graph:
-            return _host_microseconds(calls, device)
+            return _host_microseconds(calls, device, beside)
         with torch.cuda.device(device):
             return _graph_microseconds(calls, device, seconds_each, replays)
 
 
 def interleave(
-    timers: Mapping[Key, Callable[[], float]], *, rounds: int, deadline: float = math.inf
+    timers: Mapping[Key, Callable[[], float]], *, rounds: int, deadline: float = math.inf, least: int = MIN_ROUNDS
 ) -> dict[Key, list[float]]:
-    """One sample from each timer in each round. Past `deadline`, by `time.monotonic`, it stops after `MIN_ROUNDS`.
+    """One sample from each timer in each round. Past `deadline`, by `time.monotonic`, it stops after `least` rounds.
 
     Every second round reverses the one before, so that a machine that drifts favours no timer. Later pairs of rounds
     are shuffled, since a GPU is slower right after heavy work.
@@ -70,7 +89,7 @@ def interleave(
     order, shuffler = list(timers), random.Random(0)
     samples: dict[Key, list[float]] = {key: [] for key in timers}
     for index in range(rounds):
-        if index >= MIN_ROUNDS and time.monotonic() > deadline:
+        if index >= least and time.monotonic() > deadline:
             break
         for key in order:
             samples[key].append(timers[key]())
@@ -87,25 +106,31 @@ def in_turns(
 
 
 def benchmark(
-    call: Call, setups: Mapping[str, Setup], device: torch.device, *, allowed: float
+    call: Call, setups: Mapping[str, Setup], device: torch.device, *, allowed: float, limit: float = math.inf
 ) -> dict[str, list[float]]:
-    """End to end: a workload's seconds under each setup in each round, for about `allowed` seconds in all."""
+    """End to end: a workload's seconds under each setup in each round, for about `allowed` seconds in all.
 
-    def sample(setup: Setup, repeats: int) -> float:
+    It takes fewer than `MIN_ROUNDS` only to stay within `limit` seconds.
+    """
+
+    def sample(setup: Setup, repeats: int, *, warms: bool) -> float:
         with setup():
-            if device.type == "cuda":  # a setup swaps weights, so the next call captures its CUDA graphs again
+            if warms:  # a setup swaps weights, so the next call captures its CUDA graphs or programs again
                 call()
             return seconds(partial(_call_all, [call] * repeats), device) / repeats
 
-    deadline = time.monotonic() + allowed
+    start = time.monotonic()
     timers = {}
     for name, setup in setups.items():
         with setup():
             elapsed = seconds(call, device)
             if elapsed < 1:  # the first call compiles kernels and warms allocators
                 elapsed = seconds(call, device)
-        timers[name] = partial(sample, setup, math.ceil(4 * SAMPLE_SECONDS / max(elapsed, 1e-6)))
-    return interleave(timers, rounds=MAX_ROUNDS, deadline=deadline)
+        repeats = math.ceil(4 * SAMPLE_SECONDS / max(elapsed, 1e-6))
+        timers[name] = partial(sample, setup, repeats, warms=device.type == "cuda" or elapsed < 1)
+    one_round = max(time.monotonic() - start, 1e-6)
+    least = int(max(1, min(MIN_ROUNDS, limit / one_round - 1)))
+    return interleave(timers, rounds=MAX_ROUNDS, deadline=start + min(allowed, limit - one_round), least=least)
 
 
 def _call_all(calls: Iterable[Call]) -> None:
@@ -113,15 +138,19 @@ def _call_all(calls: Iterable[Call]) -> None:
         call()
 
 
-def _host_microseconds(calls: Sequence[Call], device: torch.device) -> float:
-    cycle = itertools.cycle(calls)
-    next(cycle)()
-    count = math.ceil(SAMPLE_SECONDS / max(seconds(next(cycle), device), 1e-6))
+def _host_microseconds(calls: Sequence[Call], device: torch.device, beside: Yardstick | None) -> float:
+    def timer(calls: Sequence[Call]) -> Callable[[], float]:
+        cycle = itertools.cycle(calls)
+        next(cycle)()
+        count = math.ceil(SAMPLE_SECONDS / max(seconds(next(cycle), device), 1e-6))
+        return lambda: seconds(partial(_call_all, itertools.islice(cycle, count)), device) * 1e6 / count
+
+    own, known = timer(calls), timer(beside.calls) if beside else None
     samples: list[float] = []
     start = time.perf_counter()
     while len(samples) < 3 or time.perf_counter() - start < HOST_SECONDS:
-        samples.append(seconds(partial(_call_all, itertools.islice(cycle, count)), device))
-    return statistics.median(samples) * 1e6 / count
+        samples.append(own() * beside.microseconds / known() if beside and known else own())
+    return statistics.median(samples)
 
 
 def _graph_microseconds(calls: Sequence[Call], device: torch.device, seconds_each: float, replays: int) -> float:

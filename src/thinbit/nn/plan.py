@@ -12,6 +12,7 @@ from thinbit.files import StrPath, as_path, json_bytes, read_json, write_json
 from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.registry import Route
+from thinbit.kernels.gemm.titles import in_words
 from thinbit.nn.sites import Site, find_sites, unwrap
 
 VERSION = 1
@@ -189,7 +190,7 @@ def plan_summary(plan: Plan) -> list[str]:
     """One row for all the layers that got the same treatment."""
     groups: dict[tuple[str, str, str], list[Layer]] = defaultdict(list)
     for layer in plan:
-        groups[layer.scheme, registry.describe(layer.kernels), layer.reason or ""].append(layer)
+        groups[layer.scheme, in_words(layer.kernels), layer.reason or ""].append(layer)
     rows = [("scheme", "layers", "size", "kernel", "note")]
     for (scheme, kernels, reason), layers in sorted(groups.items(), key=lambda item: -len(item[1])):
         rows.append((scheme, str(len(layers)), format_size(sum(layer.bytes or 0 for layer in layers)), kernels, reason))

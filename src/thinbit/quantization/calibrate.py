@@ -52,12 +52,14 @@ class Calibration:
     skipped: Skipped | None = None
     """None if there was no data at all."""
     notes: list[str] = field(default_factory=list)
+    reused: bool = False
+    """An earlier run made it."""
 
-    def weight(self, site: Site, spec: Spec) -> Encoded:
-        """What was not calibrated is rounded to nearest, with a scale search."""
+    def weight(self, site: Site, spec: Spec, *, search: bool = True) -> Encoded:
+        """What was not calibrated is rounded to nearest."""
         if (found := self.store.get(site, spec)) is None:
             weight = self.folds.weight(site) if self.folds.needed_by([site]) else site.weight
-            found = encode_weight(weight if spec.format.element else weight.to(site.weight.dtype), spec, search=True)
+            found = encode_weight(weight if spec.format.element else weight.to(site.weight.dtype), spec, search=search)
             self.store.put(site, found, weight.device)
         return found
 

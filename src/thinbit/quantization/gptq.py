@@ -19,6 +19,7 @@ from thinbit.kernels.quantize.gptq import quantize_columns
 from thinbit.kernels.quantize.run import GPTQ_TILE
 from thinbit.quantization.hessian import Cholesky
 
+CPU_TILE = 128
 RUN = 4
 """2:4 chooses among this many neighbours, so act-order must keep them `together`."""
 
@@ -75,6 +76,7 @@ def _prune(columns: Tensor, factor: Cholesky, width: int) -> tuple[Tensor, Tenso
 
 def _tiles(columns: Tensor, errors: Tensor, factor: Cholesky) -> Iterator[tuple[slice, Tensor]]:
     """GPTQ's lazy batch update: a few columns, updated for all earlier tiles. The caller fills in their `errors`."""
-    for start in range(0, len(columns), GPTQ_TILE):
-        tile = slice(start, min(start + GPTQ_TILE, len(columns)))
+    size = CPU_TILE if columns.is_cpu else GPTQ_TILE
+    for start in range(0, len(columns), size):
+        tile = slice(start, min(start + size, len(columns)))
         yield tile, columns[tile].addmm(factor.lower[tile, :start], errors[:start])

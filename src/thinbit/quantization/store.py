@@ -1,7 +1,8 @@
 """Calibrated weights until they are applied. What does not fit in memory is spilled to a temporary file."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -34,6 +35,9 @@ class Store:
             return None
         shape, readers = self._entries[site, spec]
         return weight_of(spec, shape, {name: read().to(site.weight.device) for name, read in readers.items()})
+
+    def __iter__(self) -> Iterator[tuple[Site, Encoded]]:
+        return ((site, cast(Encoded, self.get(site, spec))) for site, spec in self._entries)
 
     def _keep(self, part: Tensor, home: torch.device) -> Callable[[], Tensor]:
         if home.type == "cuda" and torch.cuda.memory_allocated(home) < GPU_SHARE * total_memory(home):

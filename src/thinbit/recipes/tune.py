@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from thinbit.autotune.arguments import make_job, open_sites
-from thinbit.autotune.autoquant import apply_decision, decide
-from thinbit.autotune.curve import Findings, survey
-from thinbit.autotune.pipeline import analyze
+import torch
+
+from thinbit.autotune.arguments import check_cap, make_job, open_sites
+from thinbit.autotune.autoquant import applied, decide
+from thinbit.autotune.curve import survey
+from thinbit.autotune.pipeline import Analysis, Decision, analyze
 from thinbit.diffusion import optimize
 from thinbit.diffusion.images import call_options, disable_binning, image_path, last_psnr
 from thinbit.errors import ThinbitError, first_line
@@ -28,6 +30,7 @@ from thinbit.measure.divergence import Cosine, Metric
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import Site, find_sites, model_bytes
+from thinbit.progress import bar
 from thinbit.recipes.data import Data, gather
 from thinbit.recipes.effort import Effort
 from thinbit.recipes.job import Job, Saved, completed, component_bytes, save_pipeline, save_text_model
@@ -38,8 +41,12 @@ PROMPT_TOKENS = 16
 NEW_TOKENS = {"cpu": 32, "cuda": 128}
 OWN_TEXT_SHARE = 0.8
 """The share of the budget for a model that is verified only on its own text. The rest is a margin for other text."""
+DATA_SHARE, SEARCH_SHARE = 0.45, 0.92
+"""Of the time that is left: for the work that grows with the text, and for all that comes before saving."""
 OWN_KERNELS = "The times are of thinbit's kernels. The server has its own, so measure its speed there."
 NOT_TIMED = "Nothing was timed. llama.cpp decodes as fast as it reads the file, so size took the place of time."
+LESS_TEXT = "The time limit allowed only {:,} tokens of text."
+REUSED = "The calibration is that of an earlier run."
 TOO_SHORT = "The text was too short to calibrate on, so the weights were quantized without data."
 
 
@@ -93,8 +100,9 @@ class TunedPipeline(Tuned):
     call_options: dict[str, Any]
 
 
-def tune(job: TuneJob) -> TunedTextModel | TunedPipeline:
-    start = time.monotonic()
+def tune(job: TuneJob, start: float | None = None) -> TunedTextModel | TunedPipeline:
+    """The time limit counts from `start`, by `time.monotonic`, or else from now."""
+    start = time.monotonic() if start is None else start
     is_pipeline = job.validate()
     for scheme in job.schemes or ():
         parse(scheme)
@@ -143,6 +151,8 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     model, effort = opened.model, job.effort or Effort.normal
     float_bytes = model_bytes(model)
     open_sites(model, find_sites(model, job.skip))  # refuses a model that cannot be tuned before any text is generated
+    if job.saved_format != GGUF:
+        check_cap(model, job.skip, job.schemes, job.max_bytes, job.bits)
     for_gguf, servable = job.saved_format == GGUF, None
     if for_gguf:
         gguf.check_model(model, None)
@@ -150,7 +160,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         servable = Servable(outline_of(model), job.skip)
     workload, metric = _workload(job, opened), _metric(job, opened)
 
-    data = gather(opened, text, effort)
+    data = gather(opened, text, effort, seconds=_time_left(job, start, DATA_SHARE))
     if workload and data.ids is not None and not for_gguf:
         amount = workload.batch * workload.new_tokens
         with opened.running():
@@ -158,23 +168,25 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     else:
         amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
     share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
-    plan, bits, findings = _search(job, model, data, decoding, metric, servable, share, _time_left(job, start))
+    seconds = _time_left(job, start, SEARCH_SHARE)
+    analysis, decision = _search(job, model, data, decoding, metric, servable, share, seconds)
+    bits = analysis.job.size.bits_of(decision.chosen.assignment)
 
-    loops = decoding.loops() if decoding else None
-    saved = completed(job, save_text_model(opened, job, plan, float_bytes))
+    with bar("Saving"), applied(analysis, decision, lasting=job.report is None) as plan:
+        plan = _as_saved(plan, job, data, share)
+        setattr(model, ATTRIBUTE, plan)
+        loops = decoding.loops() if decoding else None
+        saved = completed(job, save_text_model(opened, job, plan, float_bytes))
     about = loops.describe() if loops else [NOT_TIMED if for_gguf else f"Timed on {amount} texts."]
     about += [text.describe(data.tokens)] if text else []
+    about += [REUSED] if analysis.job.subject.calibration.reused else []
     about += [OWN_KERNELS, *saved.notes] if job.server and not for_gguf else saved.notes
     failure = None
-    if job.report and findings:
+    if job.report:
         default_text = "its own text" if opened.causal else "a sample"
         names = [*(path.name for path in as_paths(job.text)), *filter(None, [job.dataset])]
-        evaluated = f"Evaluated on {', '.join(names) or default_text}."
-        try:
-            as_path(job.report).parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(as_path(job.report), page.render(job.model, plan, findings, [*about, evaluated]))
-        except OSError as error:
-            failure = f"`report`: {job.report} cannot be written ({first_line(error)}). The model is in {job.out}."
+        lines = [*about, f"Evaluated on {', '.join(names) or default_text}."]
+        failure = _write_report(job, job.report, plan, analysis, decision, share, lines)
     return TunedTextModel(
         saved=saved,
         dtype=dtype_name(model.dtype),
@@ -197,8 +209,8 @@ def _search(
     servable: Servable | None,
     share: float,
     seconds: float | None,
-) -> tuple[Plan, float | None, Findings | None]:
-    """Quantizes the model within `share` of the budget. Also returns the bits a weight, and the report's data."""
+) -> tuple[Analysis, Decision]:
+    """Finds a plan within `share` of the budget."""
     for_gguf = job.saved_format == GGUF
     refusal = servable.offer(served=bool(job.server)) if servable else gguf.refusal if for_gguf else None
     tuning = make_job(
@@ -216,7 +228,7 @@ def _search(
         refusal=refusal,
         embeddings=for_gguf,
     )
-    tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None)
+    tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None, keeps_calibration=True)
     if servable:
         tuning = replace(tuning, siblings=servable.fused_groups([site for site in tuning.sites if not site.reason]))
     if for_gguf:
@@ -224,16 +236,29 @@ def _search(
     budget = tuning.subject.metric.default_budget if job.budget is None and job.bits is None else job.budget
     reporting = job.report is not None
     analysis = analyze(tuning, estimate_errors=budget != math.inf or reporting, every_option=reporting)
-    decision = decide(analysis, budget and budget * share, cap_first=job.budget is None)
-    findings = survey(analysis, decision) if job.report else None
-    bits = tuning.size.bits_of(decision.chosen.assignment)
-    plan = apply_decision(analysis, decision)
-    if data.calibration is None and job.effort is not Effort.fast and decision.chosen.assignment:
-        plan = replace(plan, notes=(*plan.notes, TOO_SHORT))
-    if plan.result and plan.result.budget is not None:
-        plan = replace(plan, result=replace(plan.result, budget=budget))  # the whole budget, not its share
-    setattr(model, ATTRIBUTE, plan)
-    return plan, bits, findings
+    return analysis, decide(analysis, budget and budget * share, cap_first=job.budget is None)
+
+
+def _as_saved(plan: Plan, job: TuneJob, data: Data, share: float) -> Plan:
+    notes = [LESS_TEXT.format(data.tokens)] if data.cut_short else []
+    if data.calibration is None and job.effort is not Effort.fast and any(layer.kernels for layer in plan):
+        notes.append(TOO_SHORT)
+    if plan.result and plan.result.budget is not None:  # the whole budget, not its share
+        plan = replace(plan, result=replace(plan.result, budget=float(f"{plan.result.budget / share:.15g}")))
+    return replace(plan, notes=(*plan.notes, *notes))
+
+
+def _write_report(
+    job: TuneJob, file: Path, plan: Plan, analysis: Analysis, decision: Decision, share: float, about: list[str]
+) -> str | None:
+    """Returns why it could not be written. The model is float."""
+    try:
+        content = page.render(job.model, plan, survey(analysis, decision, share), about)
+        as_path(file).parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(as_path(file), content)
+    except (OSError, MemoryError, torch.OutOfMemoryError) as error:
+        return f"`report`: {file} cannot be written ({first_line(error)}). The model is in {job.out}."
+    return None
 
 
 def _gguf_bytes(site: Site, scheme: Scheme) -> int | None:
@@ -262,8 +287,8 @@ def _workload(job: TuneJob, opened: TextModel) -> Workload | None:
     return None
 
 
-def _time_left(job: TuneJob, start: float) -> float | None:
-    return None if job.time_limit is None else max(0.0, job.time_limit - (time.monotonic() - start))
+def _time_left(job: TuneJob, start: float, share: float = 1.0) -> float | None:
+    return None if job.time_limit is None else max(0.0, job.time_limit - (time.monotonic() - start)) * share
 
 
 def _check_report(job: TuneJob, report: Path) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from thinbit.autotune.capture import FusedStep
 from thinbit.errors import ThinbitError
+from thinbit.llm import cpu_layers
 from thinbit.llm.fused_layers import bind_alone, step_gemms
 from thinbit.llm.generator import FUSED, Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
@@ -88,8 +89,13 @@ class Decoding:
             self._generator = Generator(model)
         self._float_loop, self._float_notes = self._loop()
         self.fused_step = None
-        if self._float_loop == FUSED and model.device.type == "cuda":  # a CPU's GEMMs take no epilogues
-            self.fused_step = FusedStep(workload.batch, step_gemms(read_decoder(model)), bind_alone)
+        if self._float_loop == FUSED:
+            gemms = step_gemms(read_decoder(model))
+            if model.device.type == "cuda":
+                self.fused_step = FusedStep(workload.batch, gemms, bind_alone)
+            else:
+                gemms = [(layers, cpu_layers.NATIVE) for layers, _ in gemms]
+                self.fused_step = FusedStep(workload.batch, gemms, cpu_layers.bind_alone)
 
     def __call__(self, _: object = None) -> None:
         with told_by_notes():

@@ -8,10 +8,11 @@ from importlib import resources
 import jinja2
 
 from thinbit.autotune.curve import Findings, Point
-from thinbit.kernels.gemm.registry import describe
+from thinbit.kernels.gemm.titles import in_words, title
 from thinbit.measure.cache import winner
 from thinbit.nn.plan import Plan
 from thinbit.report import tables
+from thinbit.report.sensitivity import overview
 
 MARKERS = "s^Dv<>PXph"
 SHADED_DECADES = 3
@@ -28,7 +29,9 @@ def render(name: str, plan: Plan, findings: Findings, about: Sequence[str]) -> b
     environment.filters |= {
         "size": lambda nbytes: tables.cell(nbytes, "bytes"),
         "number": tables.cell,
-        "route": describe,
+        "route": in_words,
+        "kernel": title,
+        "flags": lambda arguments: " ".join(f"--{name.replace('_', '-')} {value}" for name, value in arguments.items()),
         "winner": winner,
         "fastest_first": tables.fastest_first,
         "shade": lambda error: 0.6 * min(1, max(0, 1 + math.log10(error / worst) / SHADED_DECADES)) if error else 0,
@@ -41,6 +44,7 @@ def render(name: str, plan: Plan, findings: Findings, about: Sequence[str]) -> b
         result=plan.result,
         findings=findings,
         about=about,
+        sensitivity=overview(findings.errors, findings.power),
         schemes=list(dict.fromkeys(scheme for row in findings.errors.values() for scheme in row)),
         plots=[
             _plot(findings.points, lambda point: point.speed, "speed, times float's", metric, budget),
