@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,13 @@ WRAPPERS = {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe"}
 """vLLM takes these text models only inside their vision-language models."""
 
 
+def with_global_heads(layer: Any, config: Any) -> Any:
+    """vLLM reads the heads of Gemma 4's global layers from the fields that older versions of transformers had."""
+    config.per_layer_config = None
+    config.global_head_dim, config.num_global_key_value_heads = layer.head_dim, layer.num_key_value_heads
+    return config
+
+
 def start(name: str, quantization: str, folder: str, cache_gb: int) -> Any:
     from vllm import LLM
 
@@ -50,6 +58,8 @@ def start(name: str, quantization: str, folder: str, cache_gb: int) -> Any:
         options |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
     else:
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    if config.model_type == "gemma4_text":
+        options["hf_overrides"] = partial(with_global_heads, config.per_layer_config[-1])
     if quantization in STORED:
         config.quantization_config = STORED[quantization]
     config.save_pretrained(folder)

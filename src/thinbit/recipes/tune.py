@@ -151,7 +151,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     model, effort = opened.model, job.effort or Effort.normal
     float_bytes = model_bytes(model)
     open_sites(model, find_sites(model, job.skip))  # refuses a model that cannot be tuned before any text is generated
-    if job.saved_format != GGUF:
+    if job.saved_format != GGUF and (job.max_bytes, job.bits) != (None, None):
         check_cap(model, job.skip, job.schemes, job.max_bytes, job.bits)
     for_gguf, servable = job.saved_format == GGUF, None
     if for_gguf:
