@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import sys
 
@@ -187,7 +188,8 @@ before = memory("VmRSS")
 thinbit.quantize(model, "int8")
 print((memory("VmHWM") - before) / (3072 * 3072 * 4), (before - memory("VmRSS")) / (3072 * 3072 * 4))
 """
-    extra_layers, freed_layers = map(float, python(code).split())
+    steady = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}  # or glibc keeps a varying part of what was freed
+    extra_layers, freed_layers = map(float, python(code, env=os.environ | steady).split())
     assert extra_layers < 1.5 and freed_layers > 9  # keeping the floats would take 4 extra layers
 
 
