@@ -32,9 +32,16 @@ ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",
 }
+PROJECTIONS = [
+    *(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down", "out")),
+    "in_proj_qkv",
+    "in_proj_z",
+]
+"""Without a list or a checkpoint that names them, vLLM leaves every linear layer of a GPTQ model in float."""
 STORED = {
     "mxfp4": {"quant_method": "mxfp4"},
-    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    | {"modules_in_block_to_quantize": PROJECTIONS},
 }
 WRAPPERS = {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe"}
 """vLLM takes these text models only inside their vision-language models."""
@@ -60,6 +67,7 @@ def start(name: str, quantization: str, folder: str, cache_gb: int) -> Any:
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     if config.model_type == "gemma4_text":
         options["hf_overrides"] = partial(with_global_heads, config.per_layer_config[-1])
+        options["attention_backend"] = "TRITON_ATTN"  # its first choice, FlashAttention 4, needs the CUTLASS DSL
     if quantization in STORED:
         config.quantization_config = STORED[quantization]
     config.save_pretrained(folder)
@@ -99,11 +107,13 @@ def main(case: str, folder: str, cache_gb: int = 4) -> None:
         fcntl.flock(lock, fcntl.LOCK_SH)
         llm = start(*case.rsplit("/", 1), folder, cache_gb)
         llm.apply_model(spread_routing)
+        (weights,) = llm.apply_model(lambda model: sum(each.nbytes for each in model.parameters()))
         for batch, prompt_tokens, new_tokens in cases:
             seconds(llm, batch, prompt_tokens, min(new_tokens, 8))
         fcntl.flock(lock, fcntl.LOCK_EX)
         one, many, prefill = (min(seconds(llm, *sizes) for _ in range(2)) for sizes in cases)
         results = {"tokens/s": 128 / one, "tokens/s at batch 32": 32 * 128 / many, "ms for 2,048 tokens": prefill * 1e3}
+        results["GB of weights"] = weights / 1e9
         print("vLLM", case, json.dumps({name: round(value, 1) for name, value in results.items()}), flush=True)
         fcntl.flock(lock, fcntl.LOCK_UN)  # forked compile workers would keep it
 
