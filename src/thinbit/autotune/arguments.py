@@ -1,6 +1,7 @@
 """Validating what autoquant is given, before any long work, and making a `Job` of it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -31,27 +32,31 @@ Refusal = Callable[[Site, Scheme], str | None]
 """Why a layer may not have a scheme in an export, if it may not."""
 
 
-def make_job(
+@dataclass(frozen=True)
+class Scope:
+    """What may be tuned, and to what. It takes no data, so a caller can have it checked before gathering any."""
+
+    model: nn.Module
+    sites: list[Site]
+    skipped: list[nn.Module]
+    device: torch.device
+    schemes: list[Scheme]
+    size: Size
+    refusal: Refusal | None
+
+
+def make_scope(
     model: nn.Module,
-    inputs: Iterable[Any] | Workload,
     *,
-    metric: str | Metric | Callable[[Any, Any], float] | None = None,
-    workload: Workload | None = None,
     max_bytes: int | None = None,
     bits: float | None = None,
-    calibration: Iterable[Any] | Workload | None = None,
-    fold: bool = True,
-    time_limit: float | None = None,
     schemes: Iterable[str] | None = None,
     skip: Iterable[str] | str = (),
     refusal: Refusal | None = None,
     embeddings: bool = False,
-) -> Job:
-    """Takes `autoquant`'s arguments. With a `refusal`, the plan is for an export, and all experts share a scheme."""
-    check_numbers(max_bytes=max_bytes, bits=bits, time_limit=time_limit)
-    if workload is not None and not callable(workload):
-        raise ThinbitError(f"workload: expected a function of the model, got {type(workload).__name__}.")
-    clock = Clock(time_limit)
+) -> Scope:
+    """With a `refusal`, the plan is for an export, and all experts share a scheme."""
+    check_numbers(max_bytes=max_bytes, bits=bits)
     model, skip = unwrap(model), listed(skip)
     sites = find_sites(model, skip, embeddings=embeddings)
     if refusal is None and Size(model, [site for site in sites if not site.reason], max_bytes, bits).must_shrink:
@@ -64,6 +69,28 @@ def make_job(
     size = Size(model, tunable, max_bytes, bits)
     candidates = _schemes(schemes, device, shrink=size.must_shrink)
     _check_cap(size, tunable, candidates)
+    return Scope(model, sites, skipped_modules(model, skip), device, candidates, size, refusal)
+
+
+def make_job(
+    model: nn.Module | Scope,
+    inputs: Iterable[Any] | Workload,
+    *,
+    metric: str | Metric | Callable[[Any, Any], float] | None = None,
+    workload: Workload | None = None,
+    calibration: Iterable[Any] | Workload | None = None,
+    fold: bool = True,
+    time_limit: float | None = None,
+    **limits: Any,
+) -> Job:
+    """Takes `autoquant`'s arguments. The `limits` are those of `make_scope`, for a model that has no scope yet."""
+    check_numbers(time_limit=time_limit)
+    if workload is not None and not callable(workload):
+        raise ThinbitError(f"workload: expected a function of the model, got {type(workload).__name__}.")
+    clock = Clock(time_limit)
+    scope = model if isinstance(model, Scope) else make_scope(model, **limits)
+    model, sites, device, refusal = scope.model, scope.sites, scope.device, scope.refusal
+    tunable = [site for site in sites if site.reason is None]
 
     with measuring(model, device):
         batches = batches_of(model, inputs, "inputs")
@@ -79,8 +106,8 @@ def make_job(
         sites=sites,
         siblings=sibling_sites(model, tunable),
         experts_alike=refusal is not None,
-        schemes=candidates,
-        size=size,
+        schemes=scope.schemes,
+        size=scope.size,
         workload=partial(workload or run, model),
         own_workload=workload is not None,
         fit=fit,
@@ -88,17 +115,8 @@ def make_job(
         reached={site for batch in fit for site in called[batch]},
         revise=lambda site, _, option: None if refusal and refusal(site, option.kind.scheme) else option,
         calibration=calibrating,
-        foldable=changeable_modules(model, sites, skipped_modules(model, skip)) if calibrating and fold else {},
+        foldable=changeable_modules(model, sites, scope.skipped) if calibrating and fold else {},
     )
-
-
-def check_cap(
-    model: nn.Module, skip: Iterable[str], schemes: Iterable[str] | None, max_bytes: int | None, bits: float | None
-) -> None:
-    """For a caller that has long work to do before `make_job`, which knows more and may still refuse the cap."""
-    check_numbers(max_bytes=max_bytes, bits=bits)
-    tunable, device = open_sites(model, find_sites(model, listed(skip), embeddings=True))
-    _check_cap(Size(model, tunable, max_bytes, bits), tunable, _schemes(schemes, device, shrink=True, symmetric=True))
 
 
 def _check_cap(size: Size, tunable: Sequence[Site], schemes: Sequence[Scheme]) -> None:

@@ -7,14 +7,12 @@ from dataclasses import replace
 from thinbit.autotune.options import Menu, Option
 from thinbit.autotune.solve import Cost, solve
 from thinbit.formats.schemes import Scheme
-from thinbit.measure.timing import noise_of
+from thinbit.measure.timing import MIN_GAIN, noise_of
 from thinbit.nn.quantize import Choice
 from thinbit.nn.sites import Site
 
 Assignment = dict[Site, Option]
 """Sites that are not in it stay in float."""
-MIN_GAIN = 0.03
-"""Less than this share of a time is within what timing cannot tell apart."""
 
 
 def is_faster(seconds: float, float_seconds: float) -> bool:

@@ -1,6 +1,7 @@
 """Timings on disk: one JSON file per environment and shape, updated after every measurement."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -13,10 +14,11 @@ from pathlib import Path
 import filelock
 
 from thinbit.errors import ThinbitError, explained, first_line
-from thinbit.files import read_json, write_json
+from thinbit.files import read_json, write_bytes, write_json
 
 VERSION = 1
 PATTERN, CALIBRATIONS = "timings-*.json", "calibration-*.bin"
+CHECKSUM_BYTES = hashlib.sha256().digest_size
 QUIET_SECONDS = 20.0
 """A longer wait for another process is announced."""
 
@@ -63,6 +65,31 @@ def folder() -> Path:
     if chosen := os.environ.get("THINBIT_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "thinbit"
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What `write_checked` wrote. None if the file is missing or damaged."""
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        if content[:CHECKSUM_BYTES] == hashlib.sha256(memoryview(content)[CHECKSUM_BYTES:]).digest():
+            return content[CHECKSUM_BYTES:]
+    return None
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """The file starts with the checksum of the rest. A cache that cannot be written costs only time."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(path, hashlib.sha256(content).digest() + content)
+
+
+@functools.cache
+def source_digest(*patterns: str) -> str:
+    """Changes with any of thinbit's own files that match, so that what older code cached is not trusted."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 class Cache:

@@ -22,6 +22,8 @@ Key = TypeVar("Key")
 COLD_BYTES = {"cuda": 200_000_000, "cpu": 96_000_000}
 """Weights to rotate through: several times the H100's L2, or a CPU's share of its L3."""
 MAX_COPIES = 256
+MIN_GAIN = 0.03
+"""Less than this share of a time is within what timing cannot tell apart, on any device."""
 HOST_SECONDS = 0.12
 SAMPLE_SECONDS = 0.005
 MIN_ROUNDS, MAX_ROUNDS = 3, 15
@@ -36,7 +38,7 @@ class Yardstick(NamedTuple):
 
 def noise_of(device: torch.device) -> float:
     """How far the ratio of two times moves from one run to the next. A CPU's memory and caches are shared."""
-    return 0.08 if device.type == "cpu" else 0.03
+    return 0.08 if device.type == "cpu" else MIN_GAIN
 
 
 def copies_for_cold_cache(nbytes: int, device: torch.device) -> int:

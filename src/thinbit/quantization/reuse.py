@@ -3,17 +3,14 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib import resources
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from thinbit.compat.tensors import tree_leaves
-from thinbit.files import write_bytes
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.formats.stacked import on_meta, weight_of
 from thinbit.measure import cache
@@ -26,6 +23,7 @@ from thinbit.quantization.scaling_sites import ScalingGroup
 MAX_BYTES = 2 << 30
 """Of all files together. The oldest go first, and a larger calibration is not kept."""
 FACTS = "facts"
+SOURCES = ("formats/*.py", "quantization/*.py", "kernels/quantize/*.py", "kernels/quantize/*.c")
 
 
 class Kept:
@@ -42,18 +40,15 @@ class Kept:
             schemes = {site.name: sorted({*map(str, own)}) for site, own in wanted.items()}
             inputs = tree_leaves([(batch.args, batch.kwargs) for batch in batches])
             config = getattr(model, "config", model)
-            values = [schemes, settings, config, torch.__version__, *_sources(), *inputs, *model.state_dict().values()]
+            code = (torch.__version__, cache.source_digest(*SOURCES))
+            values = [schemes, settings, config, code, *inputs, *model.state_dict().values()]
             self.path = cache.folder() / cache.CALIBRATIONS.replace("*", _digest(values))
 
     def read(self, sites: Iterable[Site]) -> Calibration | None:
         """None if there is no whole file. `sites` are all of the model's."""
-        try:
-            content = self.path.read_bytes() if self.path else b""
-            if content[:32] != hashlib.sha256(memoryview(content)[32:]).digest():
-                return None
-            tensors = load(content[32:])
-        except (OSError, SafetensorError):
+        if self.path is None or (content := cache.read_checked(self.path)) is None:
             return None
+        tensors = load(content)
         facts, by_name = json.loads(tensors[FACTS].numpy().tobytes()), {site.name: site for site in sites}
         result = Calibration(skipped=Skipped.NO_INPUT, notes=facts["notes"], reused=True)
         result.tokens = {by_name[name]: count for name, count in facts["tokens"].items()}
@@ -67,7 +62,6 @@ class Kept:
         return result
 
     def write(self, result: Calibration) -> None:
-        """A cache that cannot be written costs only time."""
         if self.path is None or result.skipped is Skipped.OUT_OF_TIME:
             return
         names = {module: name for name, module in self.model.named_modules()}
@@ -86,19 +80,11 @@ class Kept:
         tensors[FACTS] = torch.frombuffer(bytearray(facts.encode()), dtype=torch.uint8)
         content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
         with contextlib.suppress(OSError):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             room = MAX_BYTES - len(content)
             for old in sorted(self.path.parent.glob(cache.CALIBRATIONS), key=lambda path: -path.stat().st_mtime):
                 if (room := room - old.stat().st_size) < 0:
                     old.unlink()
-            write_bytes(self.path, hashlib.sha256(content).digest() + content)
-
-
-def _sources() -> Iterator[str]:
-    for package in ("formats", "quantization", "kernels.quantize"):
-        for file in sorted(resources.files(f"thinbit.{package}").iterdir(), key=lambda file: file.name):
-            if file.name.endswith(".py"):
-                yield file.read_text("utf-8")
+        cache.write_checked(self.path, content)
 
 
 def _digest(values: Iterable[object]) -> str:

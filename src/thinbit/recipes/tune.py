@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from thinbit.autotune.arguments import check_cap, make_job, open_sites
+from thinbit.autotune.arguments import Scope, make_job, make_scope, open_sites
 from thinbit.autotune.autoquant import applied, decide
 from thinbit.autotune.curve import survey
 from thinbit.autotune.pipeline import Analysis, Decision, analyze
@@ -150,14 +150,8 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     opened = open_model(job.model, job.device, job.dtype)
     model, effort = opened.model, job.effort or Effort.normal
     float_bytes = model_bytes(model)
-    open_sites(model, find_sites(model, job.skip))  # refuses a model that cannot be tuned before any text is generated
-    if job.saved_format != GGUF and (job.max_bytes, job.bits) != (None, None):
-        check_cap(model, job.skip, job.schemes, job.max_bytes, job.bits)
-    for_gguf, servable = job.saved_format == GGUF, None
-    if for_gguf:
-        gguf.check_model(model, None)
-    elif job.server or job.saved_format == COMPRESSED:
-        servable = Servable(outline_of(model), job.skip)
+    for_gguf = job.saved_format == GGUF
+    scope, servable = _scope(job, model)
     workload, metric = _workload(job, opened), _metric(job, opened)
 
     data = gather(opened, text, effort, seconds=_time_left(job, start, DATA_SHARE))
@@ -169,7 +163,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
     share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
     seconds = _time_left(job, start, SEARCH_SHARE)
-    analysis, decision = _search(job, model, data, decoding, metric, servable, share, seconds)
+    analysis, decision = _search(job, scope, data, decoding, metric, servable, share, seconds)
     bits = analysis.job.size.bits_of(decision.chosen.assignment)
 
     with bar("Saving"), applied(analysis, decision, lasting=job.report is None) as plan:
@@ -200,9 +194,29 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     )
 
 
+def _scope(job: TuneJob, model: Any) -> tuple[Scope, Servable | None]:
+    """Refuses a model that cannot be tuned, or a size that cannot be reached, before any text is generated."""
+    for_gguf, servable = job.saved_format == GGUF, None
+    open_sites(model, find_sites(model, job.skip))  # the exporters' checks expect a float model
+    if for_gguf:
+        gguf.check_model(model, None)
+    elif job.server or job.saved_format == COMPRESSED:
+        servable = Servable(outline_of(model), job.skip)
+    scope = make_scope(
+        model,
+        max_bytes=job.max_bytes,
+        bits=job.bits,
+        schemes=job.schemes or (gguf.SCHEMES if for_gguf else None),
+        skip=job.skip,
+        refusal=servable.offer(served=bool(job.server)) if servable else gguf.refusal if for_gguf else None,
+        embeddings=for_gguf,
+    )
+    return scope, servable
+
+
 def _search(
     job: TuneJob,
-    model: Any,
+    scope: Scope,
     data: Data,
     decoding: Decoding | None,
     metric: Metric | str | None,
@@ -211,27 +225,19 @@ def _search(
     seconds: float | None,
 ) -> tuple[Analysis, Decision]:
     """Finds a plan within `share` of the budget."""
-    for_gguf = job.saved_format == GGUF
-    refusal = servable.offer(served=bool(job.server)) if servable else gguf.refusal if for_gguf else None
     tuning = make_job(
-        model,
+        scope,
         data.evaluation,
         metric=metric,
         workload=decoding,
-        max_bytes=job.max_bytes,
-        bits=job.bits,
         calibration=data.calibration,
         fold=job.fold,
         time_limit=seconds,
-        schemes=job.schemes or (gguf.SCHEMES if for_gguf else None),
-        skip=job.skip,
-        refusal=refusal,
-        embeddings=for_gguf,
     )
     tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None, keeps_calibration=True)
     if servable:
         tuning = replace(tuning, siblings=servable.fused_groups([site for site in tuning.sites if not site.reason]))
-    if for_gguf:
+    if job.saved_format == GGUF:
         tuning = replace(tuning, siblings=(), experts_alike=False, file_bytes=_gguf_bytes)
     budget = tuning.subject.metric.default_budget if job.budget is None and job.bits is None else job.budget
     reporting = job.report is not None

@@ -1,11 +1,9 @@
 """The list of kernels, and routes: which kernel a layer uses for which row counts."""
 
 import functools
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from thinbit.formats.schemes import FLOAT, Scheme
 from thinbit.formats.stacked import on_meta
@@ -15,6 +13,7 @@ from thinbit.kernels.gemm.kernel import FusedRun, Fusion, Kernel, Layout, Proble
 from thinbit.kernels.gemm.reference import DEQUANTIZED, REFERENCE
 from thinbit.kernels.gemm.sm90 import entries as hopper
 from thinbit.kernels.gemm.triton import entries as cuda
+from thinbit.measure import cache
 
 # Without a measurement, the first kernel that can run a problem gets it.
 KERNELS = {
@@ -153,14 +152,11 @@ def describe(route: Route) -> str:
     return ", ".join(name if limit is None else f"{name} <={limit}" for limit, name in route)
 
 
-@functools.cache
 def source_digest() -> str:
     """Changes with the source of any kernel or format, so that older timings are not trusted."""
-    package, digest = Path(__file__).parents[2], hashlib.sha256()
-    patterns = ("kernels/**/*.py", "kernels/**/*.cu*", "kernels/**/*.[ch]", "kernels/**/*.json", "formats/*.py")
-    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
+    return cache.source_digest(
+        "kernels/**/*.py", "kernels/**/*.cu*", "kernels/**/*.[ch]", "kernels/**/*.json", "formats/*.py"
+    )
 
 
 def why_slow(problem: Problem, route: Route) -> str | None:
