@@ -1,113 +1,271 @@
-"""A whole training step of llama-500m at context 1024 on an H100: each recipe beside compiled bf16 and torchao.
+"""Whole training steps on an H100: thinbit's recipes beside compiled bf16, liger-kernel and torchao.
 
-Usage: python benchmarks/h100_train.py RESULTS.json MICRO_BATCH [CASE...]
+Usage: python benchmarks/h100_train.py RESULTS.json ROW[:CASE,...]...
 
-All have float32 master weights, bf16 autocast and fused AdamW. Each case runs in a process of its own.
+A row is MODEL/SEQUENCESxTOKENS, perhaps with /lora, /qlora or /trainer, as in llama-3.1-8b/2x1024/lora. Its cases are
+bf16 and fp8, or those given: any recipe, liger, or torchao. Under /trainer, TOKENS is the longest sequence, and the
+shortest has 200. All use bf16 autocast and fused AdamW, with float32 master weights or float32 adapters on a bf16 base.
+
+The peers have each block and the head with its loss compiled, and so has a model whose blocks thinbit does not
+fuse. Their time is the better of that, and of the same step
+captured whole in one CUDA graph. Each case has a process of its own: they compile side by side on a model of two
+blocks, and take turns to measure.
 """
 
+import contextlib
+import fcntl
+import gc
 import json
+import re
 import subprocess
 import sys
+import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from typing import Any, NamedTuple
 
 import torch
+import transformers
+from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM
 
 import thinbit
+from thinbit.measure.graphs import capture_graph, on_capture_stream
 from thinbit.measure.timing import seconds
-from thinbit.models.presets import find_config
+from thinbit.models.presets import find_config, instantiate
+from thinbit.train.conversion import is_fused
 
-CASES = ("bf16", "torchao:tensorwise", "fp8", "fp8:row", "mxfp8", "mxfp6", "mxfp4")
-CONTEXT, WARM_STEPS, STEPS = 1024, 3, 8
+PEERS = ("bf16", "liger", "torchao")
+WARM_STEPS, STEPS, TRAINER_STEPS = 3, 8, (8, 24)
 CUDA = torch.device("cuda", 0)
 
 
-def compiled_loss(model: torch.nn.Module, case: str) -> Callable[[torch.Tensor], torch.Tensor]:
-    if case != "bf16":
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+class Row(NamedTuple):
+    model: str
+    sequences: int
+    tokens: int
+    mode: str
 
-        config = Float8LinearConfig.from_recipe_name(case.partition(":")[2])
-        convert_to_float8_training(model.model, config=config, module_filter_fn=lambda m, _: min(m.weight.shape) > 256)
+    @classmethod
+    def of(cls, text: str) -> "Row":
+        model, sequences, tokens, mode = re.fullmatch(r"(.+)/(\d+)x(\d+)/?(\w*)", text).groups()
+        return cls(model, int(sequences), int(tokens), mode)
+
+
+def build(row: Row, case: str, blocks: int | None = None) -> Any:
+    fields = find_config(row.model).to_dict() | {"use_cache": False}
+    if blocks:
+        fields["num_hidden_layers"] = blocks
+        if fields.get("layer_types"):  # one of each type
+            fields["layer_types"] = [fields["layer_types"][0], min(fields["layer_types"])]
+    config, adapted = type(find_config(row.model)).from_dict(fields), row.mode.endswith("lora")
+    model = instantiate(config, torch.bfloat16 if adapted else torch.float32, CUDA).requires_grad_(True).train()
+    if row.mode == "qlora" and case not in PEERS:
+        thinbit.quantize(model, "int4", skip="lm_head", search=False)
+    if adapted:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).get_base_model()
+    if case not in PEERS:
+        thinbit.train.convert(model, case)
+        if not is_fused(model):
+            compile_peer(model, case, dynamic=row.mode == "trainer")
+    elif case == "liger":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model=model)
+    else:
+        compile_peer(model, case, dynamic=row.mode == "trainer")
+    return model
+
+
+def compile_peer(model: Any, case: str, *, dynamic: bool) -> None:
+    if case == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(model.model, module_filter_fn=lambda layer, _: min(layer.weight.shape) > 256)
     for block in model.model.layers:
-        block.compile(dynamic=False)
+        block.compile(dynamic=dynamic)
+    compiled_loss = torch.compile(head_loss, dynamic=dynamic)
 
-    @torch.compile(dynamic=False)
-    def head_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), targets.flatten())
+    def forward(input_ids: Tensor, labels: Tensor, attention_mask: Tensor | None = None) -> Any:
+        hidden = model.model(input_ids, attention_mask).last_hidden_state
+        return transformers.modeling_outputs.CausalLMOutput(compiled_loss(hidden, model.lm_head.weight, labels))
 
-    return lambda tokens: head_loss(model.model(tokens[:, :-1], use_cache=False).last_hidden_state, tokens[:, 1:])
-
-
-def converted_loss(model: torch.nn.Module, case: str) -> Callable[[torch.Tensor], torch.Tensor]:
-    thinbit.train.convert(model, case)
-    return lambda ids: model(ids[:, :-1], labels=ids[:, :-1], shift_labels=ids[:, 1:], use_cache=False).loss
+    model.forward, model.compiled_loss = forward, compiled_loss
 
 
-def kind_of(kernel: str) -> str:
-    name = kernel.lower()
-    in_torch = not name.startswith("triton") and any(word in name for word in ("flash", "sdpa", "fmha"))
-    if in_torch or name in ("attend", "query_gradient", "key_gradient"):
-        return "attention"
-    return "GEMMs" if any(word in name for word in ("nvjet", "gemm", "cutlass")) else "other"
+def head_loss(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+    targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+    return cross_entropy((hidden.flatten(0, 1) @ head.t()).float(), targets.flatten())
 
 
-def measure(case: str, micro_batch: int) -> dict:
-    with CUDA:
-        model = AutoModelForCausalLM.from_config(find_config("llama-500m"), dtype=torch.float32).train()
-        tokens = torch.randint(model.config.vocab_size, (micro_batch, CONTEXT + 1))
-    loss_of = (compiled_loss if case == "bf16" or case.startswith("torchao") else converted_loss)(model, case)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
+def step_of(model: Any, loss_of: Callable[[], Tensor], *, capturable: bool = False) -> Callable[[], None]:
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True, capturable=capturable)
 
     def step() -> None:
         with torch.autocast("cuda", torch.bfloat16):
-            loss = loss_of(tokens)
+            loss = loss_of()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    times = [seconds(step, CUDA) for _ in range(WARM_STEPS + STEPS)]
+    return step
+
+
+def captured_step(model: Any, ids: Tensor) -> Callable[[], None]:
+    """During a capture transformers would make masks that it otherwise skips. So its arguments are recorded first."""
+    body, calls = model.model, []
+    hooks = [each.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for each in body.layers]
+    with torch.autocast("cuda", torch.bfloat16):
+        body(ids)
+    calls = [(block, options) for block, _, options in calls]
+    for hook in hooks:
+        hook.remove()
+
+    def loss_of() -> Tensor:
+        hidden = body.embed_tokens(ids)
+        for block, options in calls:
+            hidden = block(hidden, **options)
+        return model.compiled_loss(body.norm(hidden), model.lm_head.weight, ids)
+
+    step = step_of(model, loss_of, capturable=True)
+    with on_capture_stream(CUDA):
+        step()
+        graph = capture_graph(step)
+    return lambda _=step: graph.replay()
+
+
+def milliseconds(step: Callable[[], None]) -> float:
+    """As in real training, the host does not wait between steps."""
+    for _ in range(WARM_STEPS):
+        step()
+    torch.cuda.reset_peak_memory_stats()
+    return seconds(lambda: [step() for _ in range(STEPS)], CUDA) / STEPS * 1e3
+
+
+def under_trainer(model: Any, row: Row, steps: tuple[int, int]) -> dict[str, float]:
+    """Steps after the first few are timed. Padding does not count as tokens."""
+    lengths = torch.randint(
+        200, row.tokens + 1, (sum(steps), row.sequences), generator=torch.Generator().manual_seed(0)
+    )
+    marks = []
+
+    def collate(indices: list[int]) -> dict[str, Tensor]:
+        mask = torch.arange(int(lengths[indices[0]].max())) < lengths[indices[0], :, None]
+        ids = torch.randint(model.config.vocab_size, mask.shape)
+        return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, _: object, state: Any, *__: object, **___: object) -> None:
+            if state.global_step in (steps[0], sum(steps)):
+                torch.cuda.synchronize()
+                marks.append(time.perf_counter())
+
+    class InOrder(torch.utils.data.IterableDataset):
+        def __iter__(self) -> Any:
+            return iter(range(len(lengths)))
+
+    settings = {"per_device_train_batch_size": 1, "max_steps": sum(steps), "bf16": True, "save_strategy": "no"}
+    settings |= {
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+        "accelerator_config": {"dispatch_batches": False},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(folder, **settings)
+        transformers.Trainer(model, arguments, collate, InOrder(), callbacks=[Clock()]).train()
+    return {"ms": (marks[1] - marks[0]) / steps[1] * 1e3, "tokens": float(lengths[steps[0] :].sum()) / steps[1]}
+
+
+def kernel_times(step: Callable[[], None]) -> dict[str, list[float]]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds(step, CUDA)
-    kernels, kinds = Counter(), Counter()
+    times, counts = Counter(), Counter()
     for event in profile.key_averages():
-        kernels[event.key[:70]] += event.device_time_total / 1e3
-        kinds[kind_of(event.key)] += event.device_time_total / 1e3
-    return {
-        "case": case,
-        "tokens_per_second": micro_batch * CONTEXT / median(times[WARM_STEPS:]),
-        "step_milliseconds": median(times[WARM_STEPS:]) * 1e3,
-        "first_step_seconds": times[0],
-        "peak_gb": torch.cuda.max_memory_allocated() / 1e9,
-        "milliseconds": dict(kinds),
-        "kernel_milliseconds": dict(kernels.most_common(40)),
-    }
+        times[event.key[:110]] += event.device_time_total / 1e3
+        counts[event.key[:110]] += event.count
+    return {name: [round(total, 2), counts[name]] for name, total in times.most_common(45) if total}
 
 
-def main(results: Path, micro_batch: str, cases: list[str]) -> None:
-    rows = []
-    for case in cases:
-        child = subprocess.run([sys.executable, __file__, "--case", case, micro_batch], stdout=subprocess.PIPE)
-        if child.returncode:
-            print(f"{case:20}failed", flush=True)
+def measure(row: Row, case: str, *, warm_up: bool = False) -> dict[str, Any]:
+    model = build(row, case, 2 if warm_up else None)
+    ids = torch.randint(model.config.vocab_size, (row.sequences, row.tokens), device=CUDA)
+    if row.mode == "trainer":
+        torch.cuda.reset_peak_memory_stats()
+        return under_trainer(model, row, (1, 1) if warm_up else TRAINER_STEPS) | memory()
+    step = step_of(model, lambda: model(input_ids=ids, labels=ids).loss)
+    if warm_up:
+        with torch.autocast("cuda", torch.bfloat16):
+            few = ids if hasattr(model, "compiled_loss") else ids[: max(1, 4096 // row.tokens)]
+            loss = model(input_ids=few, labels=few).loss
+        loss.backward()
+        return {}
+    release()
+    result = {"ms": milliseconds(step), "tokens": ids.numel(), **memory()}
+    if case not in PEERS:
+        result["kernels"] = kernel_times(step)
+    if hasattr(model, "compiled_loss") and result["peak_gb"] < 55:
+        del step
+        release()
+        print(f"{row}, {case}, uncaptured: {result}"[:200], file=sys.stderr, flush=True)
+        result |= {"uncaptured_ms": result["ms"], "captured_ms": milliseconds(captured_step(model, ids))}
+        result["ms"] = min(result["ms"], result["captured_ms"])
+    return result
+
+
+def memory() -> dict[str, float]:
+    """What is reserved also counts the temporaries of CUDA graphs."""
+    return {"peak_gb": torch.cuda.max_memory_allocated() / 1e9, "reserved_gb": torch.cuda.max_memory_reserved() / 1e9}
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def child(text: str, case: str) -> None:
+    with (Path(tempfile.gettempdir()) / "thinbit-train.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        with contextlib.suppress(torch.OutOfMemoryError):  # beside the others. It then compiles in its turn.
+            measure(Row.of(text), case, warm_up=True)
+        release()
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            print(json.dumps({"row": text, "case": case, **measure(Row.of(text), case)}), flush=True)
+        finally:
+            release()
+            fcntl.flock(lock, fcntl.LOCK_UN)  # forked compile workers would keep it
+
+
+def main(results: Path, rows: list[str]) -> None:
+    cases = [
+        (text, case)
+        for text, _, given in (each.partition(":") for each in rows)
+        for case in (given or "bf16,fp8").split(",")
+    ]
+    children = [subprocess.Popen([sys.executable, __file__, "--case", *each], stdout=subprocess.PIPE) for each in cases]
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for (text, case), process in zip(cases, children, strict=True):
+        lines = [line for line in process.communicate()[0].splitlines() if line.startswith(b'{"row"')]
+        if not lines:
+            print(f"{text:32}{case:9}failed", flush=True)
             continue
-        rows.append(row := json.loads(child.stdout.splitlines()[-1]))
+        result = found[text, case] = json.loads(lines[0])
+        peer = found.get((text.replace("qlora", "lora"), "bf16"), result)
         print(
-            f"{case:20}{row['tokens_per_second']:9,.0f} tok/s, "
-            f"{row['tokens_per_second'] / rows[0]['tokens_per_second']:.2f}x {rows[0]['case']}, "
-            f"{row['step_milliseconds']:.0f} ms, {row['peak_gb']:.1f} GB, "
-            f"first step {row['first_step_seconds']:.0f} s; kernels:",
-            ", ".join(f"{kind} {time:.0f} ms" for kind, time in sorted(row["milliseconds"].items())),
+            f"{text:32}{case:9}{result['tokens'] / result['ms'] * 1e3:9,.0f} tok/s, {result['ms']:6.1f} ms, "
+            f"{peer['ms'] / result['ms']:.2f}x; {result['peak_gb']:.1f} GB, {result['reserved_gb']:.1f} reserved",
             flush=True,
         )
-        results.write_text(json.dumps({"micro_batch": int(micro_batch), "results": rows}, indent=1))
+        results.write_text(json.dumps(list(found.values()), indent=1))
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--case":
-        print(json.dumps(measure(sys.argv[2], int(sys.argv[3]))))
+        child(*sys.argv[2:])
     else:
-        main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:] or list(CASES))
+        main(Path(sys.argv[1]), sys.argv[2:])

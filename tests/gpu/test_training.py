@@ -1,16 +1,18 @@
 import copy
 
 import pytest
+import replay_cases
 import torch
 import training_cases as cases
 from families import build
+from support import mlp
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from training_reference import RECIPES, assert_near, emulate, gradients, products
+from training_reference import BATCHES, RECIPES, assert_near, emulate, gradients, products, with_lora
 
 import thinbit
 from thinbit.kernels.training_backend import why_emulated
-from thinbit.train.attention import NOTE
+from thinbit.train import attention
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or why_emulated(torch.device("cuda", 0)) is not None, reason="needs FP8 tensor cores"
@@ -21,7 +23,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("prologue", cases.PROLOGUES)
 def test_quantize_kernels_match_their_references(prologue, name):
     for rows in (1, 70, 4100):
-        cases.check_quantize(prologue, name, rows, 1184 if "swiglu" in prologue else 1181, torch.bfloat16, "cuda")
+        cases.check_quantize(prologue, name, rows, 1184 if "glu" in prologue else 1181, torch.bfloat16, "cuda")
     cases.check_quantize(
         prologue, name, 130, 256, torch.float32, "cuda", stochastic="mx" in name, rowwise=prologue != "none"
     )
@@ -45,22 +47,125 @@ def test_row_kernels_match_their_references(dtype):
     [(5, 1024, 20, 4, torch.bfloat16, False), (3, 333, 9, 3, torch.float16, True), (7, 1, 2, 2, torch.bfloat16, False)],
 )
 def test_attention_matches_float64(batch, length, count, kv_count, dtype, angles_by_row):
-    from thinbit.kernels.attention import training as attention
+    from thinbit.kernels.attention import training
 
-    cases.check_attention(attention, batch, length, count, kv_count, dtype, "cuda", angles_by_row)
+    cases.check_attention(training, batch, length, count, kv_count, dtype, "cuda", angles_by_row)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_own_attention_keeps_the_step(monkeypatch, compiled):
     model, ids = build("smollm2", use_cache=False).cuda().train(), torch.randint(320, (3, 145), device="cuda")
-    if NOTE not in thinbit.train.convert(model, "mxfp8").notes:
+    if not attention.is_hopper(ids.device):
         pytest.skip("needs an H100")
+    thinbit.train.convert(model, "mxfp8", cuda_graphs=False)
     expected = gradients(model, ids, torch.bfloat16)
-    monkeypatch.setattr("thinbit.train.attention.MIN_KEYS", 0)
-    monkeypatch.delattr("thinbit.train.attention.RoPE")
+    monkeypatch.setattr(attention, "MIN_KEYS", 0)
+    monkeypatch.delattr("thinbit.train.ops.rope")
     for block in model.model.layers if compiled else ():
         block.compile(fullgraph=True)
     assert_near(gradients(model, ids, torch.bfloat16), expected, 0.15)
+
+
+@pytest.mark.parametrize(
+    ("size", "bounds", "window"),
+    [(64, None, None), (128, None, None), (128, [0, 1, 200, 200, 384, 384], None), (256, [0, 130, 384], 50)],
+)
+def test_the_vendors_attention_matches_float32(size, bounds, window):
+    from thinbit.kernels.attention import training_reference as reference
+    from thinbit.kernels.attention import training_vendor as vendor
+
+    *qkv, grad = (torch.randn(384, heads * size, device="cuda", dtype=torch.bfloat16) for heads in (6, 2, 2, 6))
+    heads = reference.Heads(6, 2, 512 if bounds else 192, 0.2, window)
+    bounds, results = bounds and torch.tensor(bounds, dtype=torch.int32, device="cuda"), []
+    for module in (vendor, reference):
+        out, lse = module.vendor_attention(qkv, bounds, heads)
+        results.append(dict(enumerate([out, *module.vendor_attention_backward(qkv, bounds, heads, out, lse, grad)])))
+    assert_near(*results, 0.015)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "geglu"])
+def test_the_gemm_with_a_gated_epilogue_gives_the_codes_of_the_reference(activation):
+    if not attention.is_hopper(torch.device("cuda", 0)):
+        pytest.skip("needs an H100")
+    for rows, inputs, width in ((2437, 400, 1088), (1, 128, 64)):
+        cases.check_gated_gemm(activation, rows, inputs, width, "cuda")
+
+
+def test_the_loss_gives_the_codes_of_its_reference():
+    cases.check_loss_codes("cuda")
+
+
+@pytest.mark.parametrize("name", cases.FORMATS[:4])
+def test_norms_that_quantize_give_the_codes_of_the_quantize_kernel(name):
+    for rows, width in ((4112, 1280), (5, 200)):
+        cases.check_norms_that_quantize(name, rows, width, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "dropout"),
+    [("fp8:tensor", 16, 0.1), ("fp8_e5m2:tensor", 8, 0), ("fp8", 100, 0), ("mxfp8:ceil", 32, 0.5)],
+)
+def test_lora_kernels_match_float64(name, rank, dropout):
+    from thinbit.kernels.gemm.lora import training as lora
+
+    cases.check_lora(lora, name, 1037, 1120, rank, "cuda", dropout)
+
+
+@pytest.mark.parametrize("base", [None, "int4:g32", "fp8"])
+def test_lora_is_nearer_to_peft_with_rounded_products_than_to_float(base):
+    model, ids = build("qwen3", num_hidden_layers=1).cuda().bfloat16(), torch.randint(320, (3, 48), device="cuda")
+    if base:
+        thinbit.quantize(model, base, skip="lm_head")
+    thinbit.train.convert(model := with_lora(model), "fp8:row", min_features=0)
+    thinbit.train.convert(plain := copy.deepcopy(model), "bf16")
+    in_float = gradients(thinbit.dequantize(plain).float(), ids)
+    expected = gradients(emulate(copy.deepcopy(plain), "fp8:row", stored=base is None), ids)
+    found = gradients(model, ids)
+    to_rounded, to_float = (sum((found[name] - each[name]).norm() for name in found) for each in (expected, in_float))
+    assert_near(found, expected, 0.25)
+    assert to_rounded < to_float
+
+
+@pytest.mark.parametrize("length", [128, 37])
+@pytest.mark.parametrize("kind", replay_cases.KINDS)
+def test_a_replayed_step_gives_the_gradients_of_a_plain_one(kind, length):
+    """Padding changes cuBLAS's tiles, and with a bias, scales. FlashAttention's backward pass has atomics."""
+    replay_cases.one_shape(replay_cases.Twins(kind, "cuda", 0.2 if (kind, length) == ("qwen2", 37) else 0.05), length)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8:row", "mxfp4"])
+def test_with_thinbits_attention_a_replayed_step_changes_no_bit(monkeypatch, recipe):
+    monkeypatch.setattr(attention, "MIN_KEYS", 0)
+    replay_cases.one_shape(replay_cases.Twins("smollm2", "cuda", 0, recipe))
+
+
+@pytest.mark.parametrize("run", replay_cases.RUNS)
+def test_graphs_survive_what_real_runs_do(run):
+    run(replay_cases.Twins("qwen3", "cuda", 0.05))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_graphs_survive_checkpointing(reentrant):
+    replay_cases.checkpointing(replay_cases.Twins("lora", "cuda", 0.05), reentrant)
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_flash_attention_gives_the_step_of_the_mask(batch):
+    model, ids = build("mistral").cuda().train(), torch.randint(320, (3, 45), device="cuda")
+    thinbit.train.convert(model, "mxfp8")
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = gradients(model, ids, torch.bfloat16, **BATCHES[batch](ids))
+    assert_near(gradients(model, ids, torch.bfloat16, **BATCHES[batch](ids)), expected, 0.25)
+
+
+def test_inductors_cuda_graphs_take_converted_layers():
+    model, x = mlp(64, 96, 32).cuda(), torch.randn(5, 48, 64, device="cuda")
+    thinbit.train.convert(model, "fp8", min_features=0)
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    for batch in x * torch.logspace(-2, 2, 5, device="cuda")[:, None, None]:
+        found = [each.clone() for each in torch.autograd.grad(compiled(batch).sum(), model.parameters())]
+        expected = torch.autograd.grad(model(batch).sum(), model.parameters())
+        assert_near(dict(enumerate(found)), dict(enumerate(expected)), 0.02)
 
 
 def test_quantizing_more_than_2_to_the_31_values():
@@ -90,7 +195,7 @@ def test_three_gemms_match_the_reference_and_pass_on_infinity(recipe, dtype):
         assert not any(each.isfinite().all() for each in torch.autograd.grad(y, (x, layer.weight), grad))
 
 
-@pytest.mark.parametrize("family", ["smollm2", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["smollm2", "qwen2", "qwen3", "gemma3"])
 @pytest.mark.parametrize("recipe", ["fp8", "fp8:row", "mxfp8"])
 def test_step_is_nearer_to_the_reference_than_to_float(recipe, family):
     """The tensor cores' 14-bit sums move some values to the next element, so the two cannot agree closely."""

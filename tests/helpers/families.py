@@ -47,6 +47,7 @@ LLAMAS = {
     ),
     "qwen3": (hf.Qwen3ForCausalLM, {"head_dim": 64}),
 }
+TRAINED = (*LLAMAS, "gemma2", "gemma3")
 """Those that training fuses too."""
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 80}
@@ -113,7 +114,7 @@ def config_of(family, **overrides):
     kind, settings = FAMILIES[family]
     settings = copy.deepcopy(SIZES | settings | overrides)
     if types := settings.get("layer_types"):
-        settings["layer_types"] = types * (settings["num_hidden_layers"] // len(types))
+        settings["layer_types"] = (types * settings["num_hidden_layers"])[: settings["num_hidden_layers"]]
     return kind.config_class(**settings)
 
 

@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import silu
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 # Of values and of gradients: the element, what a scale covers, and what its exponent is a multiple of.
@@ -31,10 +30,10 @@ def rounded(matrix, element, cover, step):
     return torch.from_numpy(result.reshape(len(x), -1)[:, : x.shape[1]]).to(matrix.device)
 
 
-def products(recipe, x, weight, grad):
-    """y, and the gradients of x and of the weight."""
+def products(recipe, x, weight, grad, stored=False):
+    """y, and the gradients of x and of the weight. The forward reads a weight that is `stored` in FP8 as it is."""
     values, gradients = RECIPES[recipe]
-    y = rounded(x, *values) @ rounded(weight, *values).t()
+    y = rounded(x, *values) @ (weight.double() if stored else rounded(weight, *values)).t()
     if grad is None:
         return y
     grad_x = rounded(grad, *gradients) @ rounded(weight.t(), *values).t()
@@ -43,34 +42,72 @@ def products(recipe, x, weight, grad):
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weight, recipe):
+    def forward(ctx, x, weight, recipe, stored):
         ctx.operands = (recipe, x.flatten(0, -2), weight)
-        return products(*ctx.operands, None).to(x.dtype).view(*x.shape[:-1], -1)
+        return products(*ctx.operands, None, stored).to(x.dtype).view(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx, grad):
         _, grad_x, grad_weight = products(*ctx.operands, grad.flatten(0, -2))
-        return grad_x.to(grad.dtype).view(*grad.shape[:-1], -1), grad_weight.to(grad.dtype), None
+        return grad_x.to(grad.dtype).view(*grad.shape[:-1], -1), grad_weight.to(grad.dtype), None, None
 
 
-class _SwigluFromEightBits(torch.autograd.Function):
+class _GatedFromEightBits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, gate, up):
+    def forward(ctx, gate, up, activation):
         ctx.kept = [rounded(each.flatten(0, -2), E4M3, 32, 1).to(each.dtype).view_as(each) for each in (gate, up)]
-        return silu(gate) * up
+        ctx.gated = lambda gate, up: activation(gate) * up
+        return ctx.gated(gate, up)
 
     @staticmethod
     def backward(ctx, grad):
-        return torch.autograd.functional.vjp(lambda gate, up: silu(gate) * up, tuple(ctx.kept), grad)[1]
+        return *torch.autograd.functional.vjp(ctx.gated, tuple(ctx.kept), grad)[1], None
 
 
-def emulate(model, recipe, fused=True):
-    """transformers' own blocks, with each of their linear layers rounded on its own."""
-    for layer in (each for each in model.model.layers.modules() if isinstance(each, nn.Linear)):
-        bias = 0 if layer.bias is None else layer.bias
-        layer.forward = lambda x, layer=layer, bias=bias: _Product.apply(x, layer.weight, recipe) + bias
-    for mlp in (block.mlp for block in model.model.layers if fused and recipe.startswith("fp8")):
-        mlp.forward = lambda x, mlp=mlp: mlp.down_proj(_SwigluFromEightBits.apply(mlp.gate_proj(x), mlp.up_proj(x)))
+class _Head(torch.autograd.Function):
+    """The gradient of a mean loss is rounded as that of the sum, times 2 ** 15."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.operands = (x.flatten(0, -2), weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = (rounded(each, E4M3, "tensor", 2).to(grad.dtype) for each in ctx.operands)
+        factor = 2**15 * int(grad.any(-1).sum())
+        codes = torch.from_numpy((grad * factor).cpu().numpy().astype(E5M2).astype(np.float32)).to(grad) / factor
+        return codes @ weight, codes.flatten(0, -2).t() @ x
+
+
+def _round_around(wrapper, recipe):
+    """An adapter reads the rounded input and the rounded gradient of the layer that it is on."""
+
+    def like(x, format):
+        return rounded(x.flatten(0, -2), *format).to(x.dtype).view_as(x)
+
+    def round_gradient(_, __, y):
+        y.register_hook(lambda grad: like(grad, RECIPES[recipe][1]))
+
+    wrapper.register_forward_pre_hook(lambda _, x: x[0] + (like(x[0], RECIPES[recipe][0]) - x[0]).detach())
+    wrapper.register_forward_hook(round_gradient)
+
+
+def emulate(model, recipe, fused=True, stored=False):
+    """transformers' own blocks, and peft's adapters, with each of the linear layers rounded on its own."""
+    blocks = model.get_decoder().layers
+    for name, layer in blocks.named_modules():
+        if hasattr(layer, "lora_A"):
+            _round_around(layer, recipe)
+        elif isinstance(layer, nn.Linear) and "lora_" not in name:
+            bias = 0 if layer.bias is None else layer.bias
+            layer.forward = lambda x, layer=layer, bias=bias: _Product.apply(x, layer.weight, recipe, stored) + bias
+    for mlp in (block.mlp for block in blocks if fused and recipe.startswith("fp8")):
+        mlp.forward = lambda x, mlp=mlp: mlp.down_proj(
+            _GatedFromEightBits.apply(mlp.gate_proj(x), mlp.up_proj(x), mlp.act_fn)
+        )
+    if fused and recipe == "fp8" and (head := model.lm_head).weight.requires_grad:
+        head.forward = lambda x: _Head.apply(x, head.weight)
     return model
 
 
@@ -87,3 +124,31 @@ def assert_near(found, expected, tolerance):
     assert found.keys() == expected.keys()
     errors = {name: float((found[name] - value).norm() / value.norm()) for name, value in expected.items()}
     assert all(error <= tolerance for error in errors.values()), errors
+
+
+def _padded(ids, left):
+    """Row i loses 3 + 4 i tokens. No padding is a label, and none predicts one."""
+    place, gap = torch.arange(ids.shape[1]).to(ids), 3 + 4 * torch.arange(len(ids)).to(ids)[:, None]
+    mask = place >= gap if left else place < ids.shape[1] - gap
+    return {"attention_mask": mask.long(), "labels": ids.masked_fill(place <= gap if left else ~mask, -100)}
+
+
+BATCHES = {
+    "plain": lambda ids: {},
+    "right padding": lambda ids: _padded(ids, left=False),
+    "left padding": lambda ids: _padded(ids, left=True),
+    "packed": lambda ids: {"position_ids": torch.arange(ids.numel()).to(ids).view_as(ids) % 13, "use_cache": False},
+}
+"""Further arguments for a batch of each kind."""
+
+
+def with_lora(model, dropout=0.0, targets="all-linear"):
+    import peft
+
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=8, lora_alpha=12, lora_dropout=dropout, target_modules=targets)
+    )
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.1)
+    return model.train()

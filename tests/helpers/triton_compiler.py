@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from thinbit.formats.elements import E2M1, UINT4
 from thinbit.formats.encoded import part_types
@@ -42,7 +43,9 @@ def compile_instead(capability, launcher, grid, *arguments):
     options = {name: value for name, value in launcher.constants.items() if name not in constants}
     constants |= {name: None for name, value in given.items() if value is None}
     pointers = {name: POINTERS[value.dtype] for name, value in given.items() if isinstance(value, torch.Tensor)}
-    signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
+    described = {name: value for name, value in given.items() if isinstance(value, TensorDescriptor)}
+    kinds = pointers | {name: f"tensordesc<fp8e4nv{value.block_shape}>" for name, value in described.items()}
+    signature = {name: "constexpr" if name in constants else kinds.get(name, "i32") for name in kernel.arg_names}
     hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
@@ -100,6 +103,10 @@ def training(capability):
     from thinbit.kernels.attention import training as attention
     from thinbit.kernels.attention.training_reference import Heads
     from thinbit.kernels.elementwise import training as elementwise
+    from thinbit.kernels.elementwise.training_reference import HeadNorms, Quantizing
+    from thinbit.kernels.gemm.lora import training as lora
+    from thinbit.kernels.gemm.lora.training_reference import Dropout
+    from thinbit.kernels.gemm.triton.gated import gated_product
     from thinbit.kernels.quantize import training as quantizer
     from thinbit.kernels.quantize.training_operands import AmaxHistory, allocate, format_of
     from thinbit.train.recipes import RECIPES
@@ -127,13 +134,27 @@ def training(capability):
         if capability >= 90:
             quantize("norm_weight", [narrow, norm_weight], recipe.values)
             quantize("none", [hidden], recipe.gradients)
-    elementwise.rms_norm(hidden, narrow, hidden, narrow, norm_weight, 1e-5)
-    elementwise.rms_norm_backward(narrow, narrow, norm_weight, norm_weight, hidden, hidden)
-    for backward in (False, True):
-        elementwise.rope(
-            empty(512, 1792), [narrow, empty(512, 256), empty(512, 256)], *[hidden[:, :64]] * 2, backward=backward
-        )
-    elementwise.cross_entropy(empty(512, 32000), empty(512, dtype=torch.int64), norm_weight, -100, 1024.0)
+    codes = empty(512, 1280, dtype=torch.uint8)
+    quantize("scaled_stack", [codes, codes, norm_weight], "fp8:tensor")
+    format = format_of("fp8:tensor")
+    out = allocate("none", [narrow], format, rowwise=True, columnwise=True, save=False)
+    into = Quantizing(format, out, None, AmaxHistory())
+    elementwise.rms_norm(hidden, [narrow], (hidden, narrow, norm_weight), 1e-5, norm_weight, into)
+    elementwise.rms_norm_backward((narrow, narrow, norm_weight, norm_weight), hidden, (hidden, norm_weight), into)
+    qkv, parts = empty(512, 1792), [narrow, empty(512, 256), empty(512, 256)]
+    norms = HeadNorms([norm_weight] * 2, 1e-6, qkv, empty(2, 128, dtype=torch.float32))
+    elementwise.rope(qkv, parts, *[hidden[:, :64]] * 2, backward=False)
+    elementwise.rope(qkv, parts, *[hidden[:, :128]] * 2, norms, backward=True)
+    elementwise.cross_entropy(empty(512, 32000), empty(512, dtype=torch.int64), norm_weight, codes, -100, 0.0, 1024.0)
+    dropout, low_rank = Dropout(0.1, empty(1, dtype=torch.int64)), empty(512, 16, dtype=torch.float32)
+    small = empty(1280, 16, dtype=torch.float32)
+    lora.shrink(out.rowwise, small, 2.0, dropout, low_rank, over_rows=False)
+    lora.shrink(out.rowwise, low_rank, 1.0, dropout, small, over_rows=True)
+    lora.expand(low_rank, small, dropout, narrow, narrow)
+    if capability >= 90:
+        weight = allocate("none", [empty(7168, 1280)], format, rowwise=True, columnwise=False, save=False).rowwise
+        results = allocate("swiglu", [gate_up], format, rowwise=True, columnwise=True, save=True)
+        gated_product(out.rowwise, weight, 512, "swiglu", format, results, AmaxHistory())
     for length in (256, 250) if capability >= 90 else ():
         inputs = (empty(2 * length, 1792), *[hidden[:length, :64]] * 2, Heads(20, 4, length, 0.125))
         attention.attention(*inputs, narrow, norm_weight)

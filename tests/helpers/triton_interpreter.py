@@ -81,6 +81,7 @@ def training():
     import training_cases as cases
 
     from thinbit.kernels.attention import training as attention
+    from thinbit.kernels.gemm.lora import training as lora
 
     torch.manual_seed(0)
     np.seterr(all="ignore")
@@ -94,6 +95,14 @@ def training():
     cases.check_quantize("swiglu_backward", "mxfp8:ceil", 33, 32, torch.float32, "cpu", stochastic=True)
     for name in cases.FORMATS[:2]:
         cases.check_amax_history(name, "cpu")
+    for prologue in ("stack", "scaled_stack", "geglu", "geglu_backward"):
+        cases.check_quantize(prologue, "fp8:tensor", 70, 96, torch.float32, "cpu")
+    cases.check_norms_that_quantize("fp8_e5m2:tensor", 16, 48, "cpu")
+    cases.check_norms_that_quantize("fp8:tensor", 3, 48, "cpu")
+    cases.check_lora(lora, "fp8:tensor", 70, 300, 8, "cpu", 0.2)
+    cases.check_lora(lora, "fp8", 300, 40, 70, "cpu")
+    cases.check_loss_codes("cpu")
+    cases.check_gated_gemm("swiglu", 133, 144, 128, "cpu")
     cases.check_rows(3, 200, torch.bfloat16, "cpu")
     cases.check_attention(attention, 1, 200, 2, 1, torch.bfloat16, "cpu")
     cases.check_attention(attention, 2, 3, 2, 2, torch.float16, "cpu", angles_by_row=True)

@@ -6,7 +6,7 @@ import transformers as hf
 from families import build, with_lora
 
 import thinbit
-from thinbit.models.marks import marks_of
+from thinbit.models.marks import Watch, marks_of
 
 CHANGES = {
     "quantize": lambda model, _: thinbit.quantize(model, "int8"),
@@ -42,3 +42,27 @@ def test_marks_keep_no_weight_alive():
     marks, weight = marks_of(model), weakref.ref(model.model.layers[0].mlp.experts.down_proj)
     thinbit.quantize(model, "int8")
     assert marks and weight() is None
+
+
+IN_A_BLOCK = {name: CHANGES[name] for name in ("quantize", "training", "config", "adapter", "class", "function")} | {
+    "dtype": lambda model, _: model.get_decoder().layers[0].input_layernorm.half(),
+    "scaling": CHANGES["scaling"],
+    "hook": lambda model, _: model.get_decoder().layers[0].mlp.register_full_backward_hook(print),
+    "forward": lambda model, _: setattr(model.get_decoder().layers[0].mlp, "forward", torch.tanh),
+    "module": lambda model, _: setattr(model.get_decoder().layers[0], "mlp", torch.nn.SiLU()),
+    "setting": lambda model, _: setattr(model.get_decoder().layers[0].self_attn, "scaling", 0.5),
+    "parameter": lambda model, _: model.load_state_dict(model.state_dict(), assign=True),
+    "merged": lambda model, _: model.merge_adapter(),
+}
+
+
+@pytest.mark.parametrize("change", IN_A_BLOCK)
+def test_a_watch_sees_a_block_change_but_not_a_call_or_new_values(change, monkeypatch):
+    model = with_lora(build("mistral")).eval()
+    block = model.get_decoder().layers[0]
+    watch = Watch(block, block.self_attn.config, list(block.parameters()))
+    model(torch.tensor([[1, 2]]))
+    block.input_layernorm.weight.data.mul_(2)
+    assert watch.sees_no_change()
+    IN_A_BLOCK[change](model, monkeypatch)
+    assert not watch.sees_no_change()

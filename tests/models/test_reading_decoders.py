@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers as hf
-from families import FAMILIES, LLAMAS, SIZES, build, config_of
+from families import FAMILIES, SIZES, TRAINED, build, config_of
 
 import thinbit
 from thinbit.models.decoder import UnsupportedError
@@ -22,7 +22,7 @@ def test_a_description_holds_every_parameter_of_the_model(family):
     stored = model.state_dict().values()
     assert held == {tensor.data_ptr() for tensor in stored}
     assert (
-        trains_fused(model, "ForCausalLM") == trains_fused(model.model.layers[0], "DecoderLayer") == (family in LLAMAS)
+        trains_fused(model, "ForCausalLM") == trains_fused(model.model.layers[0], "DecoderLayer") == (family in TRAINED)
     )
 
 

@@ -1,16 +1,20 @@
 import functools
+import itertools
 
 import pytest
 import torch
 import training_cases as cases
 import transformers as hf
 from families import build
-from training_reference import assert_near, gradients
+from hypothesis import given
+from hypothesis import strategies as st
+from training_reference import BATCHES, assert_near, gradients
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import thinbit
 from thinbit.kernels.attention import training_reference as reference
 from thinbit.train import attention
+from thinbit.train.sequences import starts_in
 
 
 def test_the_reference_matches_float64():
@@ -29,14 +33,14 @@ def calls(monkeypatch):
 
     def start():
         seen, stock = [], reference.attention
-        monkeypatch.setattr(attention, "_kernels_win", lambda *_: True)
-        monkeypatch.setattr(reference, "attention", lambda *given: (seen.append(given[3]), stock(*given)))
+        monkeypatch.setattr(attention, "own_kernels_win", lambda mixer, *_: not mixer.qk_norms)
+        monkeypatch.setattr(reference, "attention", lambda *passed: (seen.append(passed[3]), stock(*passed)))
         return seen
 
     return start
 
 
-@pytest.mark.parametrize(("family", "use_cache"), [("llama3", False), ("qwen3", True)])
+@pytest.mark.parametrize(("family", "use_cache"), [("llama3", False), ("smollm2", True)])
 def test_it_gives_the_step_of_transformers_attention(calls, family, use_cache):
     model, ids = converted(family, use_cache=use_cache)
     expected, seen = gradients(model, ids), calls()
@@ -67,7 +71,7 @@ def test_a_wrapper_around_sdpa_is_called(calls, monkeypatch, owner):
     functions = {"transformers": ALL_ATTENTION_FUNCTIONS._global_mapping, "torch": vars(torch.nn.functional)}[owner]
     name = "sdpa" if owner == "transformers" else "scaled_dot_product_attention"
     stock = functions[name]
-    wrapper = functools.wraps(stock)(lambda *given, **options: wrapped.append(name) or stock(*given, **options))
+    wrapper = functools.wraps(stock)(lambda *passed, **options: wrapped.append(name) or stock(*passed, **options))
     monkeypatch.setitem(functions, name, wrapper)
     model(ids)
     assert wrapped == [name] and not seen
@@ -126,3 +130,60 @@ def test_a_compiled_block_takes_it(calls):
     model.model.layers[0].compile(backend="aot_eager", fullgraph=True, dynamic=True)
     assert_near(gradients(model, ids), expected, 1e-5)
     assert len(seen) == 2
+
+
+@pytest.fixture
+def vendor_calls(monkeypatch):
+    """Like `calls`, for FlashAttention."""
+
+    def start():
+        seen, stock = [], reference.vendor_attention
+        monkeypatch.setattr(attention, "flash_takes", lambda *_: True)
+        monkeypatch.setattr(reference, "vendor_attention", lambda *passed: (seen.append(passed[1]), stock(*passed))[1])
+        return seen
+
+    return start
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3"])
+@pytest.mark.parametrize("batch", BATCHES)
+def test_padded_packed_and_windowed_batches_give_the_step_of_their_masks(vendor_calls, family, batch):
+    model, ids = converted(family)
+    arguments = BATCHES[batch](ids)
+    expected, seen = gradients(model, ids, **arguments), vendor_calls()
+    assert_near(gradients(model, ids, **arguments), expected, 0.03)
+    assert seen
+
+
+@given(data=st.data(), length=st.integers(1, 12), window=st.none() | st.integers(2, 6))
+def test_sequences_are_read_from_a_mask_only_if_it_is_just_that(data, length, window):
+    starts = sorted({0, *data.draw(st.sets(st.integers(0, length - 1)))})
+    mask = torch.zeros(1, 1, length, length, dtype=torch.bool)
+    for start, end in itertools.pairwise([*starts, length]):
+        for query in range(start, end):
+            mask[0, 0, query, max(start, query + 1 - (window or length)) : query + 1] = True
+    assert starts_in(mask, 2, length, window) == [*starts, *(length + start for start in starts)]
+    query, key = data.draw(st.tuples(*[st.integers(0, length - 1)] * 2))
+    if key not in (query, query - 1):
+        mask[0, 0, query, key] ^= True
+        assert starts_in(mask, 2, length, window) is None
+
+
+def test_a_mask_with_a_hole_is_left_to_the_model(vendor_calls):
+    model, ids = converted()
+    mask, seen = (torch.arange(19) != 7).expand(2, 19), vendor_calls()
+    assert gradients(model, ids, attention_mask=mask)["loss"].isfinite() and not seen
+
+
+@pytest.mark.parametrize("kernel", ["thinbit", "vendor"])
+def test_gradients_flow_back_through_a_cache(calls, vendor_calls, kernel):
+    def step():
+        model.zero_grad()
+        cache = model(ids[:, :10], use_cache=True).to_tuple()[1]
+        model(ids[:, 10:], None, None, cache, labels=ids[:, 10:]).loss.backward()
+        return {name: each.grad for name, each in model.named_parameters()}
+
+    model, ids = converted()
+    expected, seen = step(), (calls if kernel == "thinbit" else vendor_calls)()
+    assert_near(step(), expected, 0.03)
+    assert seen

@@ -1,5 +1,4 @@
 import copy
-import gc
 import io
 
 import pytest
@@ -12,7 +11,6 @@ from torch import nn
 from training_reference import RECIPES, products
 
 import thinbit
-from thinbit.train import weight_cache
 
 
 def converted(inputs, outputs, recipe, bias=True, **options):
@@ -143,67 +141,35 @@ def test_wrong_input_is_refused():
         converted(40, 50, "fp8")(torch.randn(2, 20))
 
 
-class TestQuantizedWeights:
-    @pytest.fixture
-    def casts(self, monkeypatch):
-        from thinbit.kernels.quantize import training_reference as reference
+@pytest.mark.parametrize("change", ["in place", "load", "assign", "data"])
+def test_a_changed_weight_is_seen(change):
+    layer, x, new = converted(40, 50, "fp8", bias=False), torch.randn(3, 40), torch.randn(50, 40)
+    for _ in range(3):
+        layer(x).sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.1).step()
+    layer(x)
+    if change == "in place":
+        layer.weight.detach().copy_(new)
+    elif change == "load":
+        layer.load_state_dict({"weight": new})
+    elif change == "assign":
+        layer.weight.data = new
+    else:
+        layer.weight.data.copy_(new)
+    torch.testing.assert_close(layer(x), products("fp8", x, new, None).float())
 
-        shapes, stock = [], reference.quantize
-        monkeypatch.setattr(reference, "quantize", lambda *given: (shapes.append(given[1][0].shape), stock(*given)))
-        return shapes
 
-    @pytest.mark.parametrize("fused", [False, True])
-    def test_are_made_once_a_step(self, casts, fused):
-        layer, x = converted(40, 50, "fp8", bias=False), torch.randn(3, 40, requires_grad=True)
-        optimizer = torch.optim.AdamW(layer.parameters(), 0.1, fused=fused)
-        for _ in range(3):
-            casts.clear()
-            for _ in range(4):
-                y = layer(x)
-                torch.testing.assert_close(y, products("fp8", x, layer.weight, None).float())
-                y.sum().backward()
-            optimizer.step()
-        assert casts.count((50, 40)) == 1
-
-    @pytest.mark.parametrize("end", ["undone", "deleted"])
-    def test_optimizers_are_not_searched_once_no_converted_layer_is_left(self, monkeypatch, end):
-        monkeypatch.setattr(weight_cache, "_ENTRIES", type(weight_cache._ENTRIES)())  # other tests' models may be alive
-        layer, optimizer = converted(40, 50, "fp8"), torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-        layer(torch.randn(3, 40)).sum().backward()
-        if end == "undone":
-            thinbit.train.convert(layer, "bf16")
-        else:
-            del layer
-            gc.collect()
-        monkeypatch.setattr(weight_cache, "_is_plain", lambda _: pytest.fail("a parameter was looked at"))
-        optimizer.step()
-
-    @pytest.mark.parametrize(
-        "change", ["in place", "load", "assign", "recipe", "by hand", "around eval", "around no_grad", "data alone"]
-    )
-    def test_are_never_stale(self, change):
-        layer, x, new = converted(40, 50, "fp8", bias=False), torch.randn(3, 40), torch.randn(50, 40)
-        for _ in range(1 if change == "by hand" else 4):
-            layer(x).sum().backward()
-        if change != "data alone":
-            torch.optim.SGD(layer.parameters(), 0.1).step()
-        layer(x)
-        if change == "in place":
-            layer.weight.detach().copy_(new)
-        elif change == "load":
-            layer.load_state_dict({"weight": new})
-        elif change == "assign":
-            layer.weight.data = new
-        elif change == "recipe":
-            thinbit.train.convert(layer, "mxfp4")
-        elif change == "by hand":
-            layer.weight.data.copy_(new)
-        else:
-            with torch.set_grad_enabled(change != "around no_grad"):
-                layer.train(change != "around eval")(x)
-            layer.train().weight.data.copy_(new)
-        expected = products("mxfp4" if change == "recipe" else "fp8", x, layer.weight, None)
-        torch.testing.assert_close(layer(x), expected.float())
+def test_a_call_that_is_too_small_to_gain_stays_in_float_unless_min_features_is_given(monkeypatch):
+    monkeypatch.setattr("thinbit.train.linear.has_fp8", lambda _: True)
+    for module in ("linear", "conversion"):
+        monkeypatch.setattr(f"thinbit.train.{module}.MIN_WORK", 10 * 512 * 512)
+    layer, x = nn.Linear(512, 512, bias=False), torch.randn(10, 512)
+    in_float, in_fp8 = layer(x[:9]), products("fp8", x, layer.weight, None).float()
+    assert any("fewer than 10 tokens" in note for note in thinbit.train.convert(layer, "fp8").notes)
+    assert torch.equal(layer(x[:9]), in_float)
+    torch.testing.assert_close(layer(x), in_fp8)
+    assert not any("fewer than" in note for note in thinbit.train.convert(layer, "fp8", min_features=512).notes)
+    assert not torch.equal(layer(x[:9]), in_float)
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8:row"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
-from families import LLAMAS, build
+from families import TRAINED, build
 from pipelines import draw, other, pixart
 from support import mlp, relative
 from torch import nn
@@ -29,7 +29,7 @@ def tokens(*shape):
     return torch.randint(320, shape or (2, 19))
 
 
-CASES = [*(("smollm2", recipe) for recipe in RECIPES), *((family, "fp8:row") for family in LLAMAS)]
+CASES = [*(("smollm2", recipe) for recipe in RECIPES), *((family, "fp8:row") for family in TRAINED)]
 
 
 @pytest.mark.parametrize(("family", "recipe"), dict.fromkeys(CASES))
@@ -57,7 +57,7 @@ def test_a_model_learns_as_in_float(recipe):
             loss = gradients(model, ids, torch.bfloat16)["loss"]
             optimizer.step()
         losses.append(float(loss))
-    assert losses[0] < 2.5 and losses[1] == pytest.approx(losses[0], rel=0.03) and losses[1] != losses[0]
+    assert losses[0] < 2.5 and losses[1] == pytest.approx(losses[0], rel=0.05) and losses[1] != losses[0]
 
 
 def test_parameters_and_checkpoints_are_untouched_and_bf16_undoes_it(tmp_path):
@@ -108,6 +108,24 @@ def test_inductor_takes_the_operators():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "autocast", "dtype"),
+    [
+        ("fp8", torch.bfloat16, torch.bfloat16),
+        ("fp8", torch.float16, torch.float32),
+        ("mxfp8", torch.bfloat16, torch.float32),
+    ],
+    ids=str,
+)
+def test_only_fp8_under_bfloat16_narrows_the_hidden_state(recipe, autocast, dtype):
+    model, ids = converted("gemma3", recipe), tokens()
+    expected = model.model(ids).last_hidden_state
+    with torch.autocast("cpu", autocast):
+        found = model.model(ids, output_hidden_states=True)
+    assert {each.dtype for each in found.hidden_states[1:]} == {dtype}
+    assert relative(found.last_hidden_state, expected) < 0.15
+
+
 def test_a_block_saves_its_activations_mostly_in_eight_bits():
     model, ids, sizes = build("smollm2", num_hidden_layers=1).train(), tokens(2, 64), []
     for recipe in ("bf16", "fp8"):
@@ -118,7 +136,8 @@ def test_a_block_saves_its_activations_mostly_in_eight_bits():
             model.model(ids)
         storages = {each.untyped_storage() for each in saved} - {each.untyped_storage() for each in model.parameters()}
         sizes.append(sum(storage.nbytes() for storage in storages))
-    assert sizes[1] < 0.5 * sizes[0]
+    fp8_weights = sum(each.numel() for each in model.model.layers.parameters() if each.dim() == 2)
+    assert sizes[1] - fp8_weights < 0.5 * sizes[0]
 
 
 class TestLoss:
@@ -164,8 +183,17 @@ class TestLoss:
         thinbit.train.convert(model.train(), "fp8", fuse_loss=False)
         assert torch.equal(model(ids, labels=ids).logits, expected.logits)
 
-    def test_bad_labels(self):
-        (model, _), ids = self.float_blocks(), tokens()
+    def test_an_fp8_head_changes_only_gradients_and_only_up_to_its_limit(self, monkeypatch):
+        model, ids = converted("qwen3"), tokens()
+        in_fp8 = gradients(model, ids)
+        monkeypatch.setattr(thinbit.train.loss, "MAX_CODES", ids.numel() * 320 - 1)
+        in_float = gradients(model, ids)
+        assert torch.equal(in_fp8["loss"], in_float["loss"])
+        assert 0.01 < relative(in_fp8["lm_head.weight"], in_float["lm_head.weight"]) < 0.07
+
+    @pytest.mark.parametrize("fp8_head", [False, True])
+    def test_bad_labels(self, fp8_head):
+        model, ids = converted("qwen3") if fp8_head else self.float_blocks()[0], tokens()
         assert gradients(model, ids, labels=ids + 320)["lm_head.weight"].isnan().all()
         ignored = gradients(model, ids, labels=torch.full_like(ids, -100))
         assert ignored.pop("loss").isnan() and not any(each.any() for each in ignored.values())

@@ -1,5 +1,8 @@
 """torch's private operators, and what it knows of the CPU and of CUDA streams."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,7 +21,7 @@ FUSED_ATTENTION_OPS = (
 )
 
 
-def causal_flash_attention(
+def flash_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -27,17 +30,45 @@ def causal_flash_attention(
     max_keys: int,
     window: int | None,
     scale: float,
-) -> Tensor:
-    """torch's public function takes neither packed sequences nor a sliding window.
+) -> tuple[Tensor, Tensor]:
+    """Causal, with its log-sum-exp. torch's public function takes neither packed sequences nor a sliding window.
 
     Operands are [sequence, token, head, size], or [token, head, size] with `bounds`. The mask aligns their ends.
     """
-    limits = {} if window is None else {"window_size_left": min(window, 2**31) - 1, "window_size_right": 0}
     dropout, causal, debug_mask = 0.0, True, False
-    result: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, bounds, bounds, max_queries, max_keys, dropout, causal, debug_mask, scale=scale, **limits
-    )[0]
-    return result
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, bounds, bounds, max_queries, max_keys, dropout, causal, debug_mask, scale=scale, **_limits(window)
+    )
+    return out, lse
+
+
+def flash_attention_backward(
+    tensors: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float
+) -> Any:
+    """`tensors` are the result's gradient, q, k, v, the result and its log-sum-exp. Gives those of q, k and v."""
+    dropout, causal, unread_seed = 0.0, True, bounds.new_empty(2, dtype=torch.uint64)
+    return torch.ops.aten._flash_attention_backward(
+        *tensors, bounds, bounds, longest, longest, dropout, causal, *[unread_seed] * 2, scale=scale, **_limits(window)
+    )
+
+
+def _limits(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": min(window, 2**31) - 1, "window_size_right": 0}
+
+
+def cudnn_attention(*qkv: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Causal, with its log-sum-exp. Operands are [sequence, head, token, size]."""
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*qkv, None, True, is_causal=True, scale=scale)
+    return out, lse
+
+
+def cudnn_attention_backward(*tensors: Tensor, scale: float) -> Any:
+    """Takes and gives what `flash_attention_backward` does."""
+    unread_seed, length = tensors[0].new_empty((), dtype=torch.int64), tensors[0].shape[2]
+    bias, bounds, dropout, causal = None, None, 0.0, True
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        *tensors, unread_seed, unread_seed, bias, bounds, bounds, length, length, dropout, causal, scale=scale
+    )
 
 
 def is_sdpa_replaced() -> bool:

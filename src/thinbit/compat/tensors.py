@@ -41,11 +41,19 @@ def local_shard(dtensor: Any) -> Tensor:
     return shard
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether something records or transforms operators, and so has to see thinbit's own ones whole."""
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors and storage objects refer to it."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def is_traced(x: Tensor, *, parameters: bool = False) -> bool:
+    """Whether something records or transforms operators, and so has to see thinbit's own ones whole.
+
+    A subclass counts as that, but with `parameters`, nn.Parameter does not.
+    """
     state = torch._C
     return (
-        type(x) is not Tensor
+        (type(x) is not Tensor and not (parameters and type(x) is torch.nn.Parameter))
         or x.is_meta
         or state._len_torch_dispatch_stack() > 0
         or state._is_tracing()

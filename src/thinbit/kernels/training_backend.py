@@ -22,7 +22,22 @@ def why_emulated(device: torch.device) -> str | None:
     return missing_tool()
 
 
+@torch.compiler.assume_constant_result
+def has_fp8(device: torch.device) -> bool:
+    return not why_emulated(device)
+
+
+@torch.compiler.assume_constant_result
+def is_hopper(device: torch.device) -> bool:
+    return _capability(device) == (9, 0)
+
+
 @functools.cache
-def kernels(operation: Literal["quantize", "elementwise", "attention"], device: torch.device) -> Any:
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    return None if why_emulated(device) else torch.cuda.get_device_capability(device)
+
+
+@functools.cache
+def kernels(operation: Literal["quantize", "elementwise", "attention", "gemm.lora"], device: torch.device) -> Any:
     module = "training_reference" if why_emulated(device) else "training"
     return importlib.import_module(f"{__package__}.{operation}.{module}")

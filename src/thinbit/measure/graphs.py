@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -38,19 +39,29 @@ def on_capture_stream(device: torch.device) -> Iterator[None]:
             current.wait_stream(stream)
 
 
-def capture_graph(call: Callable[[], object], beside: torch.cuda.CUDAGraph | None = None) -> torch.cuda.CUDAGraph:
-    """Call it inside `on_capture_stream`."""
-    # Each earlier graph left its memory behind, and during a capture the allocator cannot take that back.
-    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    if idle > min(IDLE_BYTES, torch.cuda.mem_get_info()[0]):
-        torch.cuda.empty_cache()
-    graph = torch.cuda.CUDAGraph()
+def capture_graph(
+    call: Callable[[], object], beside: torch.cuda.CUDAGraph | None = None, *, release: bool = True
+) -> torch.cuda.CUDAGraph:
+    """Call it inside `on_capture_stream`. Without `release`, the caller sees to `release_idle_memory`."""
+    if release:
+        release_idle_memory()
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     graph.capture_begin(pool=beside.pool() if beside else None, capture_error_mode="thread_local")
+    gc.disable()  # destroying another graph would break the capture
     try:
         call()
     finally:
+        if collecting:
+            gc.enable()
         graph.capture_end()
     return graph
+
+
+def release_idle_memory(limit: float = IDLE_BYTES) -> None:
+    """Each earlier graph left its memory behind, and during a capture the allocator cannot take that back."""
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if idle > min(limit, torch.cuda.mem_get_info()[0]):
+        torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager

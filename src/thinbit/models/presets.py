@@ -86,6 +86,8 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
     "llama-3.2-1b": _sizes("llama", 2048, 8192, 16, 32, 8, 128256, tie_word_embeddings=True),
+    "qwen3-0.6b": _sizes("qwen3", 1024, 3072, 28, 16, 8, 151936, head_dim=128, tie_word_embeddings=True),
+    "qwen3-1.7b": _sizes("qwen3", 2048, 6144, 28, 16, 8, 151936, head_dim=128, tie_word_embeddings=True),
     "qwen2.5-7b": _sizes("qwen2", 3584, 18944, 28, 28, 4, 152064),
     "phi-4": _sizes("phi3", 5120, 17920, 40, 40, 10, 100352),
     "qwen3-30b-a3b": _sizes("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, norm_topk_prob=True),

@@ -41,12 +41,12 @@ def read_block(layer: nn.Module, kind: type | None = None, *, backward: bool) ->
     Args:
         layer: Its own hooks still run, so only the modules inside it must be stock. They may be converted for training.
         kind: Its class in transformers, if something such as FSDP has given it a subclass.
-        backward: Whether to refuse hooks on gradients too.
+        backward: For training: hooks on gradients are refused too, and LoRA's dropout is not.
     """
     kind = kind or stock_class(layer)
     family = _family(package_of(kind, BLOCK_SUFFIX), kind)
     for name, module in _submodules(layer):
-        _check_stock(name, module, kind, backward=backward, adapters=False)
+        _check_stock(name, module, kind, backward=backward)
     _check_rope_function(kind)
     try:
         return family.read_block(layer)
@@ -181,14 +181,14 @@ def _submodules(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Modul
     return found
 
 
-def _check_stock(name: str, module: nn.Module, family: type, *, backward: bool, adapters: bool = True) -> None:
+def _check_stock(name: str, module: nn.Module, family: type, *, backward: bool) -> None:
     kind = stock_class(module)
     known = kind in KNOWN_MODULES or kind.__module__ in (family.__module__, "transformers.activations")
-    if not (known or isinstance(module, QuantExperts) or (adapters and is_lora(module))):
+    if not (known or isinstance(module, QuantExperts) or is_lora(module)):
         raise UnsupportedError(f"{name} is a {kind.__module__}.{kind.__name__}")
     if altered := alteration(module, backward=backward):
         raise UnsupportedError(f"{name} {altered.value}")
-    if kind is nn.Dropout and module.training and module.p:
+    if kind is nn.Dropout and module.training and module.p and not (backward and ".lora_dropout." in name):
         raise UnsupportedError(f"{name} is dropout, in training mode")
 
 

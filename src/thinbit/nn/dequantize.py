@@ -26,7 +26,7 @@ def to_float(model: nn.Module) -> None:
         if site.quantized:
             advice = "The layers before it are float now. Move the model to the CPU, and call dequantize again."
             with explained(f"{site.label}: out of memory", advice, torch.OutOfMemoryError, MemoryError):
-                _revert(site, trainable=trainable)
+                revert(site, trainable=trainable)
     for module in model.modules():
         vars(module).pop(ATTRIBUTE, None)
         forget_quantizer(module)
@@ -49,7 +49,7 @@ def _is_trainable(model: nn.Module) -> bool:
     return any(floats) or not floats
 
 
-def _revert(site: Site, *, trainable: bool) -> None:
+def revert(site: Site, *, trainable: bool) -> None:
     originals = [vars(module).get(ORIGINAL) or _guessed(module) for module in site.modules]
     transposed = layout_of(site.owner).transposed if site.stacks else is_conv1d(originals[0].kind)
     weights = {}

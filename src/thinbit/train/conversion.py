@@ -1,25 +1,32 @@
 """Deciding which layers and blocks of a model train in low precision, and converting them in place."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from thinbit.compat.modules import own_parameters
+from thinbit.arithmetic import cdiv
+from thinbit.compat.modules import own_children
 from thinbit.errors import ThinbitError
-from thinbit.kernels.training_backend import why_emulated
-from thinbit.models.decoder import UnsupportedError
+from thinbit.kernels.training_backend import has_fp8, why_emulated
+from thinbit.models.decoder import Layers, UnsupportedError
 from thinbit.models.families import BLOCK_SUFFIX, FAMILIES, MODEL_SUFFIX, trains_fused
 from thinbit.nn.convert import keep_calls, release_calls
+from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import Owner, has_replaced_forward, is_converted, owner_of, patch, unpatch
 from thinbit.nn.plan import Layer, Plan, describe_site
-from thinbit.nn.sites import Reason, Site, find_sites, is_linear, unwrap
+from thinbit.nn.sites import Reason, Site, find_sites, is_linear, listed, unwrap
 from thinbit.nn.slices import Slice
-from thinbit.train import attention, block, loss, weight_cache
-from thinbit.train.linear import RECIPE, is_whole, recipe_of, rounded_linear
+from thinbit.train import attention, batches, block, frozen, loss
+from thinbit.train.linear import MIN_WORK, RECIPE, is_whole, recipe_of, rounded_linear
+from thinbit.train.projection import is_fp8_by_row
 from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named
+
+HEAD_NOTE = (
+    f"The logits stay in 16 bits. A trained head's two backward GEMMs are in FP8, for up to {loss.MAX_CODES:,} logits."
+)
 
 
 def convert(
@@ -30,47 +37,65 @@ def convert(
     min_features: int | None = None,
     stochastic_rounding: bool = False,
     fuse_loss: bool = True,
+    cuda_graphs: bool = True,
+    quantize_frozen: bool = True,
 ) -> Plan:
     """Makes the model's linear layers quantize the operands of their forward and both backward GEMMs, in place.
 
-    The parameters and the `state_dict` stay as they are. A later call replaces an earlier one.
+    The parameters and the `state_dict` stay as they are, but for the frozen base of LoRA. A later call replaces an
+    earlier one.
 
     Args:
         recipe: "fp8", "fp8:row", "mxfp8", "mxfp6" or "mxfp4". "bf16" undoes a conversion.
         skip: Whole dotted names or globs of modules to leave as they are.
-        min_features: A GEMM with fewer inputs or outputs stays in float. The default is 512, or 0 for MX.
+        min_features: A GEMM with fewer inputs or outputs stays in float. The default is 512, or 0 for MX. Giving it
+            also keeps FP8 for calls that are too small to gain.
         stochastic_rounding: For an MX recipe's gradients, which then have no bias.
         fuse_loss: In training, a Llama-family model that gets `labels` returns its loss without any logits.
+        cuda_graphs: Fused blocks replay them for micro-batches that would leave the GPU waiting for the host.
+        quantize_frozen: With an FP8 recipe, the frozen weights of fused blocks that have LoRA adapters are stored in
+            FP8, and the float ones are let go. Undoing it gives the rounded values.
     """
     model = unwrap(model)
     chosen = _checked(recipe, min_features, stochastic=stochastic_rounding)
-    sites = find_sites(model, skip)
-    _check_model(model, sites, chosen)
-    if min_features is None:
-        min_features = FP8_MIN_FEATURES if chosen and chosen.is_fp8 else 0
-    reasons = _reasons_to_stay(model, sites, chosen)
-    open_layers = {module for site in sites if reasons[site] is None for module in site.modules}
-    blocks, unfused = _fusable_blocks(model, open_layers, min_features)
-    fused = {layer for each in blocks.values() for layer in each.linears()}
-    for site in sites:
-        if reasons[site] is None and min(site.shape) < min_features and fused.isdisjoint(site.modules):
-            reasons[site] = f"too small to gain: under {min_features} features on one side"
-
+    skip = listed(skip)
+    _check_model(model, find_sites(model, skip), chosen)
     _undo(model)
+    sites = find_sites(model, skip)
+    reasons = _reasons_to_stay(model, sites, chosen)
     if chosen is None:
         return Plan(tuple(replace(describe_site(site), reason=reasons[site]) for site in sites))
+    chosen = replace(chosen, cuda_graphs=bool(cuda_graphs), float_if_faster=chosen.is_fp8 and min_features is None)
+    if min_features is None:
+        min_features = FP8_MIN_FEATURES if chosen.is_fp8 else 0
+    open_sites = {module: site for site in sites if reasons[site] is None for module in site.modules}
+    blocks, unfused = _fusable_blocks(model, open_sites, min_features)
+    fused = {open_sites[linear] for linears in blocks.values() for linear in linears}
+    inside = {module for layer in blocks for module in layer.modules()}
+    for site in (site for site in sites if reasons[site] is None and site not in fused):
+        if site.quantized:
+            reasons[site] = "is quantized and outside a fused block, so it runs as it does in inference"
+        elif site.owner in inside:
+            reasons[site] = Reason.ADAPTER
+        elif min(site.shape) < min_features:
+            reasons[site] = f"too small to gain: under {min_features} features on one side"
+
+    groups = [[open_sites[linear] for linear in linears] for linears in blocks.values()]
+    stored = [group for group in groups if quantize_frozen and chosen.is_fp8 and frozen.can_store(group)]
+    frozen.store(stored)
     converted = [site for site in sites if reasons[site] is None]
-    weight_cache.watch_optimizers()
     for site in converted:
         for layer in site.modules:
-            patch(layer, Owner.TRAINING, rounded_linear)
+            if not site.quantized:
+                patch(layer, Owner.TRAINING, rounded_linear)
             setattr(layer, RECIPE, chosen)
         keep_calls(site)
     for layer in blocks:
-        patch(layer, Owner.TRAINING, block.fused_block)
-    notes = _block_notes(list(blocks.values()), unfused, converted)
-    if fuse_loss:
-        notes += _fuse_losses(model)
+        patch(layer, Owner.TRAINING, block.fused_block, batches.ReleasesGraphs)
+    notes = _block_notes(groups, unfused, converted, chosen)
+    notes += _frozen_notes(len(stored), groups)
+    notes += _fuse_losses(model, blocks, chosen) if fuse_loss else []
+    notes += _lone_notes([site for site in converted if site not in fused], chosen)
     notes += _recipe_notes(chosen, converted)
     return Plan(tuple(_row(site, chosen, reasons[site]) for site in sites), notes=tuple(notes))
 
@@ -100,11 +125,12 @@ def _checked(name: str, min_features: object, *, stochastic: bool) -> Recipe | N
 
 
 def _check_model(model: nn.Module, sites: list[Site], recipe: Recipe | None) -> None:
+    has_adapters = any(site.adapters for site in sites)
     for site in sites:
-        if site.quantized and site.reason is None:
+        if site.quantized and site.reason is None and not has_adapters and not recipe_of(site.owner):
             raise ThinbitError(
-                f"{site.label}: is quantized, so it has no float weight to train. Start from the float model, or pass "
-                "skip=[...]."
+                f"{site.label}: is quantized, so it has no float weight to train. Start from the float model, add a "
+                "LoRA adapter first, or pass skip=[...]."
             )
     for name, module in model.named_modules():
         if recipe and owner_of(module) is Owner.DIFFUSION:
@@ -139,38 +165,39 @@ def _reasons_to_stay(model: nn.Module, sites: list[Site], recipe: Recipe | None)
 
 
 def _fusable_blocks(
-    model: nn.Module, open_layers: set[nn.Module], min_features: int
-) -> tuple[dict[nn.Module, block.LlamaBlock], list[UnsupportedError]]:
-    """The blocks to fuse, and why each other one is not."""
+    model: nn.Module, open_layers: Container[nn.Module], min_features: int
+) -> tuple[dict[nn.Module, Layers], list[UnsupportedError]]:
+    """The blocks to fuse with their linear layers, and why each other one is not."""
     blocks, unfused = {}, []
     for layer in (each for each in model.modules() if trains_fused(each, BLOCK_SUFFIX)):
         try:
-            found = block.read_fusable(layer)
+            linears = block.read_fusable(layer).linears
             if has_replaced_forward(layer):
                 raise UnsupportedError("its forward has been replaced")
-            if not open_layers.issuperset(found.linears()):
+            if not all(linear in open_layers for linear in linears):
                 raise UnsupportedError("some of its linear layers stay in float")
             # Keys and values, which may be narrow, are one GEMM with the queries.
-            sized = set(found.linears()) - set(found.mixer.qkv[1:])
-            if any(min(linear.weight.shape) < min_features for linear in sized):
+            if any(min(linear.in_features, linear.out_features) < min_features for linear in linears[:-2]):
                 raise UnsupportedError("some of its GEMMs are too small to gain")
-            blocks[layer] = found
+            blocks[layer] = linears
         except UnsupportedError as error:
             unfused.append(error)
     return blocks, unfused
 
 
 def _undo(model: nn.Module) -> None:
+    frozen.restore(model.modules())
     for module in model.modules():
+        batches.forget(module)
         unpatch(module, Owner.TRAINING)
+        vars(module).pop(loss.NORM_OFFSET, None)
         if vars(module).pop(RECIPE, None):
-            weight_cache.forget(own_parameters(module).get("weight"))
             release_calls(module)
 
 
-def _fuse_losses(model: nn.Module) -> list[str]:
+def _fuse_losses(model: nn.Module, blocks: Container[nn.Module], recipe: Recipe) -> list[str]:
     notes = []
-    for each in (each for each in model.modules() if hasattr(each, "lm_head")):
+    for each in (each for each in model.modules() if "lm_head" in own_children(each)):
         if not trains_fused(each, MODEL_SUFFIX):
             notes.append(f"The loss is not fused with the head, because {type(each).__name__} is not a known class.")
         elif fault := loss.obstacle(each) or (has_replaced_forward(each) and "it has its forward replaced"):
@@ -178,20 +205,59 @@ def _fuse_losses(model: nn.Module) -> list[str]:
         else:
             patch(each, Owner.TRAINING, loss.fused_loss)
             notes.append("The head is fused with the loss: in training, a call with labels returns no logits.")
+            head, body = each.get_submodule("lm_head"), each.get_submodule("model")
+            last, norm = [*body.get_submodule("layers").children()][-1:], body.get_submodule("norm")
+            if recipe.is_fp8 and last and last[0] in blocks and type(norm) is type(last[0].input_layernorm):
+                if not has_replaced_forward(norm):
+                    patch(norm, Owner.TRAINING, loss.fused_norm)
+                    setattr(norm, loss.NORM_OFFSET, block.read_fusable(last[0]).before.norm.offset)
+                if recipe.is_by_tensor and not isinstance(head, QuantLinear):
+                    setattr(head, RECIPE, recipe)
+                    notes.append(HEAD_NOTE)
     return notes
 
 
-def _block_notes(blocks: list[block.LlamaBlock], unfused: list[UnsupportedError], converted: list[Site]) -> list[str]:
+def _block_notes(
+    blocks: list[list[Site]], unfused: list[UnsupportedError], converted: list[Site], recipe: Recipe
+) -> list[str]:
     notes, total = [], len(blocks) + len(unfused)
     if blocks:
-        notes.append(f"Fused {len(blocks)} of {total} blocks: q/k/v, gate/up, and norms and SwiGLU with quantizing.")
-    if any(attention.has_kernels(each.mixer.out.weight.device, each.mixer.head_size) for each in blocks):
-        notes.append(attention.NOTE)
+        notes.append(
+            f"Fused {len(blocks)} of {total} blocks: q/k/v, gate/up, and norms and activations with quantizing."
+        )
+    if blocks and has_fp8(blocks[0][0].weight.device):
+        most = batches.MAX_ADAPTED_WORK if any(site.adapters for site in blocks[0]) else batches.MAX_WORK
+        tokens = most // sum(site.size for site in blocks[0])
+        graphs = f"In training, micro-batches of up to {tokens:,} tokens replay CUDA graphs, except under FSDP."
+        no_graphs = f"Without CUDA graphs, micro-batches under about {tokens:,} tokens may be slower than in bf16."
+        notes += [attention.NOTE, graphs if recipe.cuda_graphs else no_graphs]
     notes += [f"Not fused in {count} of {total} blocks: {why}." for why, count in Counter(map(str, unfused)).items()]
     if converted and not total:
         names = ", ".join(name.capitalize() for name, family in FAMILIES.items() if family.trains)
         notes.append(f"Only the blocks of {names} are fused. Here quantizing is a pass of its own.")
     return notes
+
+
+def _frozen_notes(stored: int, blocks: list[list[Site]]) -> list[str]:
+    notes = [f"The frozen weights of {stored} blocks are now stored in FP8, with no float copy."] if stored else []
+    layers = [site.quantized for sites in blocks for site in sites if site.quantized]
+    if schemes := sorted({str(each.header.scheme) for each in layers if not is_fp8_by_row(each.key)}):
+        notes.append(
+            f"Weights in {', '.join(schemes)} are dequantized for each GEMM, and quantized as the recipe says."
+        )
+    return notes
+
+
+def _lone_notes(sites: list[Site], recipe: Recipe) -> list[str]:
+    if not sites or not recipe.float_if_faster:
+        return []
+    fewest, most = (cdiv(MIN_WORK, pick(site.size for site in sites)) for pick in (max, min))
+    tokens = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}, by the layer's size,"
+    return [
+        f"On a GPU, FP8 cannot win in the {len(sites)} layers outside fused blocks for a call of fewer than {tokens} "
+        "tokens, since launching their kernels takes longer than it saves. Such calls stay in float. To force FP8, "
+        "as pays under your own CUDA graphs, pass min_features."
+    ]
 
 
 def _recipe_notes(recipe: Recipe, converted: list[Site]) -> list[str]:
@@ -208,5 +274,7 @@ def _recipe_notes(recipe: Recipe, converted: list[Site]) -> list[str]:
 
 
 def _row(site: Site, recipe: Recipe, reason: str | None) -> Layer:
+    if site.quantized:
+        return replace(describe_site(site), reason=reason)
     scheme = "float" if reason else f"{recipe.values}+{recipe.values}"
     return replace(describe_site(site), scheme=scheme, reason=reason)

@@ -1,164 +1,129 @@
-"""The autograd functions of a linear layer, and of a decoder block before, in and after attention, on matrices."""
+"""The autograd functions that run a stage: kernel by kernel, or as two CUDA graphs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.function import once_differentiable
 
-from thinbit.kernels.attention.training_reference import Heads
-from thinbit.train import ops
-from thinbit.train.recipes import Recipe
-
-
-class Call(NamedTuple):
-    """How one call of a module computes."""
-
-    recipe: Recipe
-    dtype: torch.dtype
-    """Of the GEMMs' results."""
-    has_backward: bool
-    training: bool
-
-    @property
-    def reuse(self) -> bool:
-        """Whether quantized weights may be cached. For evaluation, users swap in other weights through `.data`."""
-        return self.has_backward and self.training
-
-    def forward(
-        self, prologue: str, inputs: list[Tensor], weights: list[Tensor], bias: Tensor | None, *, trained: bool
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The output, and what `backward` needs: the columnwise input, and then SwiGLU's saved input."""
-        format = self.recipe.values
-        save = prologue == "swiglu" and self.recipe.is_fp8 and self.has_backward
-        wanted = {"rowwise": True, "columnwise": trained and self.has_backward, "save": save}
-        x = ops.quantize(inputs, prologue, format, weights[0], "input", stochastic=False, **wanted)
-        shape = [inputs[0].shape[0], sum(weight.shape[0] for weight in weights)]
-        return ops.linear(x[:2], weights, shape, self.dtype, bias, format, backward=False, reuse=self.reuse), x[2:]
-
-    def backward(
-        self, prologue: str, inputs: list[Tensor], weights: list[Tensor], x: Sequence[Tensor], needed: Sequence[bool]
-    ) -> tuple[Any, ...]:
-        """The gradients of the input (dgrad) and of each weight (wgrad), where `needed`."""
-        recipe, first, trained = self.recipe, weights[0], any(needed[1:])
-        wanted = {"rowwise": needed[0], "columnwise": trained, "save": False, "stochastic": recipe.stochastic}
-        grad = ops.quantize(inputs, prologue, recipe.gradients, first, "gradient", **wanted)
-        dgrad = None
-        if needed[0]:
-            shape, format = [inputs[0].shape[0], first.shape[1]], recipe.values
-            dgrad = ops.linear(grad[:2], weights, shape, self.dtype, None, format, backward=True, reuse=self.reuse)
-        if not trained:
-            return dgrad, *[None for _ in weights]
-        heights = [weight.shape[0] for weight in weights]
-        wgrad = ops.weight_gradient(grad[2:4], list(x), [sum(heights), first.shape[1]], first.dtype)
-        return dgrad, *wgrad.split(heights)
+from thinbit.train.projection import Call, Tape
+from thinbit.train.replay import Graphs, Results
+from thinbit.train.stages import BeforeAttention, Stage, WholeBlock
 
 
-def _bias_gradient(grad: Tensor, wanted: bool) -> Tensor | None:
-    return grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)) if wanted else None
+class Step(NamedTuple):
+    stage: Stage
+    call: Call
+    rows: int = 0
+    """For CUDA graphs: the tokens are followed by rows of zeros, up to this many."""
 
 
-class Linear(Function):
+def run(
+    step: Step, inputs: list[Tensor], shared: list[Tensor], weights: list[Tensor], graphs: Graphs | None = None
+) -> tuple[Tensor, ...]:
+    """Inputs and results have tokens in all dimensions but the last.
+
+    `BeforeAttention` passes its input on as a last result, so that both of its gradients meet in the norm.
+    """
+    function, counts = _Eager if graphs is None else _Replayed, (len(inputs), len(shared))
+    results: tuple[Tensor, ...] = function.apply(step, graphs, counts, *inputs, *shared, *weights)
+    return results
+
+
+class _Eager(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
-        y, saved = call.forward("none", [x], [weight], bias, trained=ctx.needs_input_grad[1])
-        ctx.call = call
-        ctx.save_for_backward(weight, *saved[:2])
-        return y.detach()  # it may be a view of a padded result, which autograd would not let callers change in place
+    def forward(ctx: Any, step: Step, _: None, counts: tuple[int, int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs, shared, weights = _start(ctx, step, counts, tensors)
+        tape = Tape(step.call, weights, ctx.trained, shared, [])
+        results = _without_autocast(step.stage.forward, tape, *[_matrix(each) for each in inputs])
+        ctx.save_for_backward(*shared, *weights, *tape.saved)
+        # Autograd would not let callers change a view in place, and FSDP would lose its hook on one.
+        return _finish(step, inputs, [each.view(*ctx.tokens, each.shape[1]).detach() for each in results])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *x = ctx.saved_tensors
-        wanted = ctx.needs_input_grad
-        return *ctx.call.backward("none", [grad], [weight], x, wanted[:2]), _bias_gradient(grad, wanted[2]), None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors, start = ctx.saved_tensors, ctx.counts[1]
+        end = start + len(ctx.trained)
+        tape = Tape(ctx.step.call, tensors[start:end], ctx.trained, tensors[:start], list(tensors[end:]))
+        results = _without_autocast(
+            ctx.step.stage.backward, tape, *[each if each is None else _matrix(each) for each in _given(ctx, grads)]
+        )
+        shaped = [each if each is None else each.view(*ctx.tokens, each.shape[1]) for each in results]
+        return None, None, None, *shaped, *[None] * start, *tape.gradients
 
 
-class BeforeAttention(Function):
-    """[q | k | v] of the normed hidden state. That is passed on too, so that both of its gradients meet in the norm."""
+class _Replayed(Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, graphs: Graphs, counts: tuple[int, int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs, shared, weights = _start(ctx, step, counts, tensors)
+        trained, pool = ctx.trained, graphs.pool_of(inputs[0])
+
+        def forward(*pooled: Tensor) -> Results:
+            tape = Tape(step.call, weights, trained, pooled[counts[0] :], [])
+            results = _without_autocast(step.stage.forward, tape, *pooled[: counts[0]])
+            return [*_by_width(results), (("saved", type(step.stage), pooled[0].shape[1]), tape.saved)]
+
+        pooled = [*(pool.adopt(each, step.rows) for each in inputs), *map(pool.adopt, shared)]
+        *results, saved = graphs.run(pool, (step, trained), forward, pooled, weights)
+        # Hooks on saved tensors may move them, and a graph needs the weights where they are.
+        ctx.graphs, ctx.weights, ctx.saved_layout = graphs, weights, saved.layout
+        ctx.save_for_backward(*pooled[counts[0] :], saved.bytes)
+        return _finish(step, inputs, [each.tokens(ctx.tokens).detach() for each in results])
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, norm: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, epsilon: float, call: Call
-    ) -> tuple[Tensor, Tensor]:
-        _, normed, rstd = ops.rms_norm(hidden, None, epsilon, call.dtype)
-        trained = any(ctx.needs_input_grad[2:5])
-        qkv, saved = call.forward("norm_weight", [normed, norm], [q, k, v], bias, trained=trained)
-        ctx.call = call
-        ctx.save_for_backward(normed, rstd, norm, q, k, v, *saved[:2])
-        return qkv, hidden.view_as(hidden)
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        step, weights, trained, layout, count = ctx.step, ctx.weights, ctx.trained, ctx.saved_layout, len(grads)
+        pool = ctx.graphs.pool_of(weights[0])
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
-        normed, rstd, norm, q, k, v, *x = ctx.saved_tensors
-        wanted = ctx.needs_input_grad
-        grad_x, *grad_weights = ctx.call.backward("none", [grad], [q, k, v], x, [True, *wanted[2:5]])
-        grad_hidden, grad_norm = ops.rms_norm_backward(grad_x, normed, rstd, norm, grad_residual)
-        return grad_hidden, grad_norm, *grad_weights, _bias_gradient(grad, wanted[5]), None, None
+        def backward(*pooled: Any) -> Results:
+            tape = Tape(step.call, weights, trained, pooled[count:-1], layout.views(pooled[-1]))
+            results = _without_autocast(step.stage.backward, tape, *pooled[:count])
+            return [*_by_width(results), (("gradients", type(step.stage), results[0].shape[1]), tape.gradients)]
+
+        pooled = [each if each is None else pool.adopt(each, step.rows) for each in _given(ctx, grads)]
+        pooled += map(pool.adopt, ctx.saved_tensors)
+        *results, gradients = ctx.graphs.run(pool, (step, trained, layout), backward, pooled, weights)
+        shaped = [each.tokens(ctx.tokens) for each in results]
+        return None, None, None, *shaped, *[None] * ctx.counts[1], *gradients.layout.views(gradients.bytes)
 
 
-class RoPE(Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, width: int, kv_width: int) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(cos, sin)
-        return tuple(ops.rope(qkv, cos, sin, [width, kv_width, kv_width]))
-
-    @staticmethod
-    def backward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor | None, ...]:
-        return ops.rope_backward([q, k, v], *ctx.saved_tensors), None, None, None, None
+def _without_autocast(run_pass: Callable[..., list[Tensor]], tape: Tape, *inputs: Any) -> list[Tensor]:
+    """The call's dtype already says what autocast asked for."""
+    with torch.autocast(inputs[0].device.type, enabled=False) if not inputs[0].is_meta else nullcontext():
+        return run_pass(tape, *inputs)
 
 
-class Attention(Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> Tensor:
-        results: list[Tensor] = ops.attention(qkv, cos, sin, *heads)
-        ctx.heads = heads
-        ctx.save_for_backward(qkv, cos, sin, *results)
-        return results[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ops.attention_backward(list(ctx.saved_tensors), grad, *ctx.heads), None, None, None
+def _start(ctx: Any, step: Step, counts: tuple[int, int], tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
+    """Divides the tensors into inputs, shared ones and weights."""
+    first_weight = counts[0] + counts[1]
+    ctx.step, ctx.counts, ctx.tokens = step, counts, tensors[0].shape[:-1]
+    ctx.trained = tuple(ctx.needs_input_grad[3 + first_weight :])
+    if isinstance(step.stage, WholeBlock) and step.stage.gives_kv and not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+        ctx.hidden = (tensors[0].shape, tensors[0].dtype)
+    return tensors[: counts[0]], tensors[counts[0] : first_weight], tensors[first_weight:]
 
 
-class AfterAttention(Function):
-    """The output projection and its residual, then the norm, the gated MLP and its residual."""
+def _given(ctx: Any, grads: Sequence[Any]) -> list[Any]:
+    """The last block of a prefix may get gradients through its cache alone."""
+    if grads[0] is not None:
+        return list(grads)
+    like = next(each for each in grads if each is not None)
+    return [like.new_zeros(ctx.hidden[0], dtype=ctx.hidden[1]), *grads[1:]]
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        attended: Tensor,
-        bias: Tensor | None,
-        norm: Tensor,
-        out: Tensor,
-        gate: Tensor,
-        up: Tensor,
-        down: Tensor,
-        epsilon: float,
-        shape: tuple[int, ...],
-        call: Call,
-    ) -> Tensor:
-        wanted = ctx.needs_input_grad
-        branch, for_out = call.forward("none", [attended], [out], bias, trained=wanted[4])
-        hidden, normed, rstd = ops.rms_norm(hidden, branch, epsilon, call.dtype)
-        gate_up, for_gate = call.forward("norm_weight", [normed, norm], [gate, up], None, trained=any(wanted[5:7]))
-        branch, for_down = call.forward("swiglu", [gate_up], [down], None, trained=wanted[7])
-        for_swiglu = for_down[2:] if call.recipe.is_fp8 else [gate_up]
-        ctx.call = call
-        operands = (*for_out[:2], *for_gate[:2], *for_down[:2], *for_swiglu)
-        ctx.save_for_backward(normed, rstd, norm, out, gate, up, down, *operands)
-        result: Tensor = ops.add(hidden, branch)
-        return result.view(shape).detach()  # FSDP would lose its hook on a view that is changed in place
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        normed, rstd, norm, out, gate, up, down, *x = ctx.saved_tensors
-        wanted, backward = ctx.needs_input_grad, ctx.call.backward
-        grad = grad.reshape(normed.shape)
-        grad_x, grad_down = backward("none", [grad], [down], x[4:6], [True, wanted[7]])
-        grad_x, *grad_gate_up = backward("swiglu_backward", [grad_x, *x[6:]], [gate, up], x[2:4], [True, *wanted[5:7]])
-        grad, grad_norm = ops.rms_norm_backward(grad_x, normed, rstd, norm, grad)
-        grad_x, grad_out = backward("none", [grad], [out], x[:2], [wanted[1], wanted[4]])
-        grad_bias = _bias_gradient(grad, wanted[2])
-        return grad, grad_x, grad_bias, grad_norm, grad_out, *grad_gate_up, grad_down, None, None, None
+def _finish(step: Step, inputs: Sequence[Tensor], results: list[Tensor]) -> tuple[Tensor, ...]:
+    return (*results, *([inputs[0].view_as(inputs[0])] if isinstance(step.stage, BeforeAttention) else []))
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _by_width(results: Sequence[Tensor]) -> Results:
+    return [((each.shape[1], each.dtype), [each]) for each in results]

@@ -7,11 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.errors import ThinbitError
+from thinbit.kernels.training_backend import has_fp8
 from thinbit.nn.patch import is_converted
-from thinbit.train.functions import Call, Linear
+from thinbit.train.amax import make_table
+from thinbit.train.functions import Step, run
+from thinbit.train.projection import Call, Reader
 from thinbit.train.recipes import Recipe
+from thinbit.train.stages import Lone
 
 RECIPE = "_thinbit_recipe"
+MIN_WORK = 10**11
+"""Tokens times weights. Under this, an H100 runs a layer's three FP8 GEMMs in less time than the host needs to launch
+them and their quantize kernels."""
 
 
 def recipe_of(layer: nn.Module) -> Recipe | None:
@@ -26,7 +33,13 @@ def result_dtype(x: Tensor) -> torch.dtype:
 
 
 def call_of(layer: nn.Module, x: Tensor) -> Call:
-    return Call(getattr(layer, RECIPE), result_dtype(x), torch.is_grad_enabled(), layer.training)
+    make_table(x.device)
+    return Call(getattr(layer, RECIPE), result_dtype(x), torch.is_grad_enabled(), not _may_be_sharded())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_be_sharded() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def rounded_linear(base: Any) -> Callable[..., Any]:
@@ -52,8 +65,11 @@ def rounded_linear(base: Any) -> Callable[..., Any]:
                 f"a converted layer's weight is a {type(weight).__name__}, which it cannot quantize. Skip this layer; "
                 "for many GPUs, use DDP or thinbit.train.shard."
             )
-        y: Tensor = Linear.apply(input.reshape(-1, inputs), weight, self.bias, call_of(self, input))
-        return y.view(*input.shape[:-1], outputs)
+        call, reader = call_of(self, input), Reader()
+        if call.recipe.float_if_faster and has_fp8(input.device) and input.numel() * outputs < MIN_WORK:
+            return base.forward(self, input)
+        stage = Lone(reader.matrix(weight, self.bias), input.requires_grad)
+        return run(Step(stage, call), [input], [], reader.tensors)[0]
 
     return forward
 

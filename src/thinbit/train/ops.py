@@ -2,37 +2,55 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thinbit.compat.tensors import is_traced
+from thinbit.formats.encoded import part_types
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels.allocation import empty
 from thinbit.kernels.attention.training_reference import Heads
-from thinbit.kernels.gemm.training import gemm
+from thinbit.kernels.elementwise.training_reference import HeadNorms, Quantizing
+from thinbit.kernels.gemm import training as gemms
+from thinbit.kernels.gemm.lora.training_reference import Dropout
+from thinbit.kernels.gemm.sm90.bind import bind_dequantize
+from thinbit.kernels.gemm.sm90.layout import TILED
 from thinbit.kernels.quantize.training_operands import AmaxHistory, Operand, Operands, allocate, format_of
 from thinbit.kernels.training_backend import kernels
-from thinbit.train import weight_cache
+from thinbit.nn.ops import header_of
+from thinbit.train.amax import history
 
 
-def operator(name: str, fake: Callable[..., Any], *, stateful: bool = False) -> Callable[..., Callable[..., Any]]:
-    """Registers a function whose first argument holds tensors. `fake` allocates its results.
+class Wanted(NamedTuple):
+    """How an operator is to quantize a matrix. These are its last arguments."""
 
-    A `stateful` one keeps tensors between calls, which a CUDA graph's memory pool must not own.
-    """
+    format: str = ""
+    """Empty for not at all."""
+    weight: Tensor | None = None
+    """The one that the matrix will meet. It and the matrix's `role` only find the amax history."""
+    role: str = ""
+    rowwise: bool = False
+    columnwise: bool = False
+    stochastic: bool = False
+
+
+def operator(name: str, fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[..., Callable[..., Any]]:
+    """Registers a function whose first argument holds tensors. `fake` allocates its results."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        tags = (torch.Tag.cudagraph_unsafe,) if stateful else ()
-        registered = torch.library.custom_op(f"thinbit::train_{name}", function, mutates_args=(), tags=tags)
+        registered = torch.library.custom_op(f"thinbit::train_{name}", function, mutates_args=mutates)
         registered.register_fake(fake)
 
         @functools.wraps(function)
-        def call(first: Any, *rest: Any, **options: Any) -> Any:
+        def call(first: Any, *rest: Any) -> Any:
             # The dispatcher takes longer than launching the kernel. With gradients on, it refuses a second derivative.
             like = first if isinstance(first, Tensor) else first[0]
-            if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_traced(like):
-                return registered(first, *rest, **options)
-            return function(first, *rest, **options)
+            if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_traced(like, parameters=True):
+                return registered(first, *rest)
+            return function(first, *rest)
 
         return call
 
@@ -43,133 +61,216 @@ def _dense(*tensors: Tensor) -> list[Tensor]:
     return [tensor.contiguous() for tensor in tensors]
 
 
-def _empty(like: Tensor, *_: object) -> Tensor:
-    return like.new_empty(like.shape)
+def _like_first(like: Tensor, *_: object) -> Tensor:
+    return empty(like)
 
 
-def quantize_matrix(
-    inputs: Sequence[Tensor], prologue: str, format: str, amax: AmaxHistory, *, stochastic: bool = False, **wanted: bool
-) -> Operands:
-    """`wanted` is the keyword arguments of `allocate`."""
-    like, operand_format = inputs[0], format_of(format)
-    out = allocate(prologue, inputs, operand_format, **wanted)
-    if like.numel() and (wanted["rowwise"] or wanted["columnwise"]):
-        seed = torch.randint(1 << 31, (1,), device=like.device) if stochastic else None
-        kernels("quantize", like.device).quantize(prologue, _dense(*inputs), operand_format, out, seed, amax)
+def _operands(inputs: Sequence[Tensor], prologue: str, save: bool, *fields: Any) -> list[Tensor]:
+    """Room for `Operands.flat`. `fields` are those of `Wanted`."""
+    wanted = Wanted(*fields)
+    if not wanted.format:
+        return []
+    directions = {"rowwise": wanted.rowwise, "columnwise": wanted.columnwise}
+    return allocate(prologue, inputs, format_of(wanted.format), **directions, save=save).flat()
+
+
+def _into(operands: Sequence[Tensor], wanted: Wanted) -> Quantizing | None:
+    if not any(each.numel() for each in operands):
+        return None
+    seed = torch.randint(1 << 31, (1,), device=operands[0].device) if wanted.stochastic else None
+    amax = AmaxHistory() if wanted.weight is None else history(wanted.weight, wanted.role)
+    return Quantizing(format_of(wanted.format), Operands.of(operands), seed, amax)
+
+
+@operator("quantize", _operands)
+def quantize(
+    inputs: Sequence[Tensor], prologue: str, save: bool,
+    format: str, weight: Tensor | None, role: str, rowwise: bool, columnwise: bool, stochastic: bool,
+) -> list[Tensor]:  # fmt: skip
+    """`Operands.flat`."""
+    wanted = Wanted(format, weight, role, rowwise, columnwise, stochastic)
+    operands = _operands(inputs, prologue, save, *wanted)
+    if into := _into(operands, wanted):
+        kernels("quantize", inputs[0].device).quantize(prologue, _dense(*inputs), *into)
+    return operands
+
+
+def _product(a: Sequence[Tensor], b: object, shape: Sequence[int], dtype: torch.dtype, *_: object) -> Tensor:
+    return empty(a[0], shape, dtype)
+
+
+@operator("gemm", _product)
+def gemm(
+    a: Sequence[Tensor], b: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, bias: Tensor | None, fast: bool
+) -> Tensor:
+    """a @ b.T + bias, for two `Operand`s. Unless it is `fast`, the sums are promoted to float32 as they grow."""
+    return gemms.gemm(Operand(*a), Operand(*b), (shape[0], shape[1]), dtype, bias, fast_accum=fast)
+
+
+def _gated_results(
+    x: Sequence[Tensor], weight: Sequence[Tensor], rows: int, activation: str, *rest: Any
+) -> list[Tensor]:
+    return _operands([x[0][:1, :1].expand(rows, weight[0].shape[0])], activation, *rest)
+
+
+@operator("gated_gemm", _gated_results)
+def gated_gemm(
+    x: Sequence[Tensor], gate_up: Sequence[Tensor], rows: int, activation: str, save: bool,
+    format: str, weight: Tensor | None, role: str, rowwise: bool, columnwise: bool, stochastic: bool,
+) -> list[Tensor]:  # fmt: skip
+    """`gemm`, and then `quantize` with the activation as its prologue, in one kernel for an H100."""
+    from thinbit.kernels.gemm.triton.gated import gated_product
+
+    wanted = Wanted(format, weight, role, rowwise, columnwise, stochastic)
+    operands = _gated_results(x, gate_up, rows, activation, save, *wanted)
+    if into := _into(operands, wanted):
+        gated_product(Operand(*x), Operand(*gate_up), rows, activation, into.format, into.out, into.amax)
+    return operands
+
+
+@operator("transpose", lambda codes: empty(codes, codes.shape[::-1]))
+def transpose(codes: Tensor) -> Tensor:
+    """Of padded fp8 codes."""
+    result = empty(codes, codes.shape[::-1])
+    if codes.numel():
+        kernels("quantize", codes.device).transpose(codes.contiguous(), result)
+    return result
+
+
+@operator("dequantize", lambda parts, key, dtype: empty(parts[0], header_of(key).shape, dtype))
+def dequantize(parts: Sequence[Tensor], key: str, dtype: torch.dtype) -> Tensor:
+    """The weight of a layer that `thinbit.quantize` made."""
+    header = header_of(key)
+    if header.layout != TILED.name or dtype.itemsize != 2 or not parts[0].is_cuda:
+        return header.unpack(parts).decode(dtype).contiguous()
+    problem = replace(header.problem(dtype, parts[0].device), scheme=Scheme(header.scheme.weights))
+    with torch.cuda.device_of(parts[0]):
+        return bind_dequantize(problem)(parts).contiguous()
+
+
+def _canonical_parts(parts: Sequence[Tensor], key: str) -> list[Tensor]:
+    header = header_of(key)
+    return [empty(parts[0], *each) for each in part_types(header.scheme.weights, header.shape).values()]
+
+
+@operator("unpack", _canonical_parts)
+def unpack(parts: Sequence[Tensor], key: str) -> list[Tensor]:
+    """Its codes and scales, from a layout that is not the canonical one."""
+    return [part.clone(memory_format=torch.contiguous_format) for part in header_of(key).unpack(parts).parts.values()]
+
+
+def _shrunk(x: Sequence[Tensor], small: Tensor, over_rows: bool, transposed: bool, *_: object) -> Tensor:
+    shape = (x[0].shape[int(over_rows)], small.shape[1])
+    return empty(small, shape[::-1] if transposed else shape, torch.float32)
+
+
+@operator("shrink", _shrunk)
+def shrink(
+    x: Sequence[Tensor], small: Tensor, over_rows: bool, transposed: bool, factor: float, dropout: float,
+    seed: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """factor * x @ small, or x.T @ small if `over_rows`. x is an `Operand`. The result may be stored `transposed`."""
+    out = _shrunk(x, small, over_rows, transposed)
+    arguments = (Operand(*x), small, factor, Dropout(dropout, seed), out.t() if transposed else out)
+    kernels("gemm.lora", small.device).shrink(*arguments, over_rows=over_rows)
     return out
 
 
-def _fake_quantize(
-    inputs: Sequence[Tensor], prologue: str, format: str, *_: object, stochastic: bool, **wanted: bool
-) -> list[Tensor]:
-    return allocate(prologue, inputs, format_of(format), **wanted).flat()
+@operator("expand", lambda *_: None, ["y"])
+def expand(
+    y: Tensor, start: int, source: Tensor | None, low_rank: Tensor, small: Tensor, dropout: float, seed: Tensor | None
+) -> None:
+    """Adds low_rank @ small.T to the columns of y from `start` on. `source` first takes their place."""
+    target = y[:, start : start + len(small)]
+    source = target if source is None else source
+    kernels("gemm.lora", y.device).expand(low_rank.contiguous(), small, Dropout(dropout, seed), source, target)
 
 
-@operator("quantize", _fake_quantize, stateful=True)
-def quantize(
-    inputs: Sequence[Tensor],
-    prologue: str,
-    format: str,
-    weight: Tensor,
-    role: str,
-    *,
-    rowwise: bool,
-    columnwise: bool,
-    save: bool,
-    stochastic: bool,
-) -> list[Tensor]:
-    """`Operands.flat`. The `weight` that the matrix will meet, and its `role` there, only find its amax history."""
-    wanted = {"rowwise": rowwise, "columnwise": columnwise, "save": save, "stochastic": stochastic}
-    return quantize_matrix(inputs, prologue, format, weight_cache.amax_history(weight, role), **wanted).flat()
-
-
-def _fake_linear(x: object, weights: Sequence[Tensor], shape: Sequence[int], dtype: Any, *_: Any, **__: Any) -> Tensor:
-    return weights[0].new_empty(shape, dtype=dtype)
-
-
-@operator("linear", _fake_linear, stateful=True)
-def linear(
-    x: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    bias: Tensor | None,
-    format: str,
-    *,
-    backward: bool,
-    reuse: bool,
-) -> Tensor:
-    """x @ W.T + bias, or x @ W if `backward`. W is the concatenated weights, quantized to `format`."""
-
-    def quantize_weights(**wanted: bool) -> Operands:
-        matrix = weights[0] if len(weights) == 1 else torch.cat(list(weights))
-        amax = weight_cache.amax_history(weights[0], "weight")
-        return quantize_matrix([matrix], "none", format, amax, save=False, **wanted)
-
-    weight = weight_cache.operand(weights, format, quantize_weights, columnwise=backward, reuse=reuse)
-    return gemm(Operand(*x), weight, (shape[0], shape[1]), dtype, bias, fast_accum=True)
-
-
-@operator("weight_gradient", _fake_linear)
-def weight_gradient(grad: Sequence[Tensor], x: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return gemm(Operand(*grad), Operand(*x), (shape[0], shape[1]), dtype, fast_accum=False)
-
-
-@operator("add", _empty)
-def add(hidden: Tensor, branch: Tensor) -> Tensor:
-    total = _empty(hidden)
-    kernels("elementwise", hidden.device).add(*_dense(hidden, branch), total)
+@operator("add", _like_first)
+def add(hidden: Tensor, branch: Sequence[Tensor]) -> Tensor:
+    """`branch` is a matrix, and perhaps a weight for its columns."""
+    total = empty(hidden)
+    kernels("elementwise", hidden.device).add(hidden.contiguous(), _dense(*branch), total)
     return total
 
 
-def _norm_results(hidden: Tensor, branch: Tensor | None, epsilon: float, dtype: torch.dtype) -> list[Tensor]:
-    total = hidden.new_empty(0 if branch is None else hidden.shape)
-    return [total, hidden.new_empty(hidden.shape, dtype=dtype), hidden.new_empty(hidden.shape[0], dtype=torch.float32)]
+def _norm_results(
+    hidden: Tensor, branch: Sequence[Tensor], weight: Any, epsilon: float, dtype: torch.dtype, *wanted: Any
+) -> list[Tensor]:
+    total, normed = empty(hidden, hidden.shape if branch else (0,)), empty(hidden, dtype=dtype)
+    return [total, normed, empty(hidden, hidden.shape[:1], torch.float32), *_operands([normed], "none", False, *wanted)]
 
 
 @operator("rms_norm", _norm_results)
-def rms_norm(hidden: Tensor, branch: Tensor | None, epsilon: float, dtype: torch.dtype) -> list[Tensor]:
-    """hidden + branch, which is empty without a branch; that divided by its rms, in `dtype`; and 1 / rms."""
-    results = _norm_results(hidden, branch, epsilon, dtype)
-    branch = None if branch is None else branch.contiguous()
-    kernels("elementwise", hidden.device).rms_norm(hidden.contiguous(), branch, *results, epsilon)
+def rms_norm(
+    hidden: Tensor, branch: Sequence[Tensor], norm: Tensor, epsilon: float, dtype: torch.dtype,
+    format: str, weight: Tensor | None, role: str, rowwise: bool, columnwise: bool, stochastic: bool,
+) -> list[Tensor]:  # fmt: skip
+    """`add`'s result, which is empty without a branch; that over its rms; 1 / rms; and that times `norm`, quantized."""
+    wanted = Wanted(format, weight, role, rowwise, columnwise, stochastic)
+    results = _norm_results(hidden, branch, norm, epsilon, dtype, *wanted)
+    (hidden, norm), into = _dense(hidden, norm), _into(results[3:], wanted)
+    kernels("elementwise", hidden.device).rms_norm(hidden, _dense(*branch), results[:3], epsilon, norm, into)
     return results
 
 
-@operator("rms_norm_backward", lambda grad, normed, rstd, weight, residual: [_empty(residual), _empty(weight)])
-def rms_norm_backward(grad: Tensor, normed: Tensor, rstd: Tensor, weight: Tensor, residual: Tensor) -> list[Tensor]:
-    """The gradients of the hidden state, with that of the `residual` added, and of the weight."""
-    inputs, grad_hidden = _dense(grad, normed, rstd, weight, residual), _empty(residual)
-    grad_weight = kernels("elementwise", grad.device).rms_norm_backward(*inputs, grad_hidden)
-    return [grad_hidden, grad_weight.to(weight.dtype)]
+def _norm_gradients(inputs: Sequence[Tensor], residual: Tensor | None, trained: bool, *wanted: Any) -> list[Tensor]:
+    grad_hidden = empty(inputs[1] if residual is None else residual)
+    grad_weight = empty(grad_hidden, (grad_hidden.shape[1] * trained,), torch.float32)
+    return [grad_hidden, grad_weight, *_operands([grad_hidden], "none", False, *wanted)]
 
 
-def _rope_results(qkv: Tensor, cos: Tensor, sin: Tensor, widths: Sequence[int]) -> list[Tensor]:
-    return [qkv.new_empty((qkv.shape[0], width)) for width in widths]
+@operator("rms_norm_backward", _norm_gradients)
+def rms_norm_backward(
+    inputs: Sequence[Tensor], residual: Tensor | None, trained: bool,
+    format: str, weight: Tensor | None, role: str, rowwise: bool, columnwise: bool, stochastic: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The hidden state's gradient plus the `residual`'s; the norm weight's if `trained`; and the first, quantized.
+
+    `inputs` are the result's gradient, the normed rows, 1 / rms and the norm weight.
+    """
+    wanted = Wanted(format, weight, role, rowwise, columnwise, stochastic)
+    results = _norm_gradients(inputs, residual, trained, *wanted)
+    residual, into = None if residual is None else residual.contiguous(), _into(results[2:], wanted)
+    kernels("elementwise", inputs[0].device).rms_norm_backward(_dense(*inputs), residual, results[:2], into)
+    return results
+
+
+def _rope_results(qkv: Tensor, cos: Tensor, sin: Tensor, widths: Sequence[int], *_: object) -> list[Tensor]:
+    return [empty(qkv, (qkv.shape[0], width)) for width in widths]
 
 
 @operator("rope", _rope_results)
-def rope(qkv: Tensor, cos: Tensor, sin: Tensor, widths: Sequence[int]) -> list[Tensor]:
-    """Queries and keys after RoPE, and values."""
-    parts = _rope_results(qkv, cos, sin, widths)
-    kernels("elementwise", qkv.device).rope(qkv.contiguous(), parts, *_dense(cos, sin), backward=False)
+def rope(
+    qkv: Tensor, cos: Tensor, sin: Tensor, widths: Sequence[int], norms: Sequence[Tensor], epsilon: float
+) -> list[Tensor]:
+    """Queries and keys after RoPE, and values. Given the weights of `norms`, each of their heads is normed first."""
+    parts, head_norms = _rope_results(qkv, cos, sin, widths), HeadNorms(_dense(*norms), epsilon) if norms else None
+    kernels("elementwise", qkv.device).rope(qkv.contiguous(), parts, *_dense(cos, sin), head_norms, backward=False)
     return parts
 
 
-def _grad_qkv(grads: Sequence[Tensor], *_: object) -> Tensor:
-    return grads[0].new_empty((grads[0].shape[0], sum(grad.shape[1] for grad in grads)))
+def _rope_gradients(
+    grads: Sequence[Tensor], cos: Tensor, sin: Tensor, norms: Sequence[Tensor], *_: Any
+) -> list[Tensor]:
+    grad_qkv = empty(grads[0], (grads[0].shape[0], sum(grad.shape[1] for grad in grads)))
+    return [grad_qkv, empty(cos, (2 * bool(norms), cos.shape[1]), torch.float32)]
 
 
-@operator("rope_backward", _grad_qkv)
-def rope_backward(grads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
-    grad_qkv = _grad_qkv(grads)
-    kernels("elementwise", cos.device).rope(grad_qkv, _dense(*grads), *_dense(cos, sin), backward=True)
-    return grad_qkv
+@operator("rope_backward", _rope_gradients)
+def rope_backward(
+    grads: Sequence[Tensor], cos: Tensor, sin: Tensor, norms: Sequence[Tensor], epsilon: float, qkv: Tensor | None
+) -> list[Tensor]:
+    """The gradients of [q | k | v] and of the two norm weights. Only with those does it read `qkv`."""
+    grad_qkv, grad_norms = _rope_gradients(grads, cos, sin, norms)
+    head_norms = None if qkv is None else HeadNorms(_dense(*norms), epsilon, qkv.contiguous(), grad_norms)
+    kernels("elementwise", cos.device).rope(grad_qkv, _dense(*grads), *_dense(cos, sin), head_norms, backward=True)
+    return [grad_qkv, grad_norms]
 
 
 def _attention_results(qkv: Tensor, cos: Tensor, sin: Tensor, count: int, *_: object) -> list[Tensor]:
     rows = qkv.shape[0]
-    return [qkv.new_empty((rows, count * cos.shape[1])), qkv.new_empty(rows * count, dtype=torch.float32)]
+    return [empty(qkv, (rows, count * cos.shape[1])), empty(qkv, (rows * count,), torch.float32)]
 
 
 @operator("attention", _attention_results)
@@ -182,7 +283,7 @@ def attention(
     return results
 
 
-@operator("attention_backward", lambda saved, *_: _empty(saved[0]))
+@operator("attention_backward", lambda saved, *_: empty(saved[0]))
 def attention_backward(
     saved: Sequence[Tensor], grad: Tensor, count: int, kv_count: int, length: int, scale: float
 ) -> Tensor:

@@ -17,10 +17,18 @@ class Recipe:
     gradients: str
     stochastic: bool = False
     """Whether gradients are rounded stochastically."""
+    cuda_graphs: bool = True
+    """Whether fused blocks may replay them."""
+    float_if_faster: bool = False
+    """Whether a layer outside a fused block computes in float when a call is too small for FP8 to pay."""
 
     @property
     def is_fp8(self) -> bool:
         return self.values.startswith("fp8")
+
+    @property
+    def is_by_tensor(self) -> bool:
+        return self.values == "fp8:tensor"
 
 
 RECIPES = {

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from thinbit.compat.tensors import local_shard
 from thinbit.errors import ThinbitError
-from thinbit.kernels.quantize.training_operands import AmaxHistory
-from thinbit.nn.patch import warn
+from thinbit.nn.patch import is_converted, warn
 from thinbit.nn.sites import check_model
+from thinbit.train import frozen, ops
 from thinbit.train.linear import is_whole, recipe_of
-from thinbit.train.ops import quantize_matrix
 
 
 def shard(model: nn.Module, **options: Any) -> None:
@@ -31,10 +30,11 @@ def shard(model: nn.Module, **options: Any) -> None:
         raise ThinbitError("shard: there is no process group. Start with torchrun, and call init_process_group first.")
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ThinbitError("model: is already sharded. Pass it as it was before fully_shard.")
+    frozen.restore(model.modules())
     for module in (*dict.fromkeys(block for stack in stacks(model).values() for block in stack), model):
         fully_shard(module, **options)
 
-    faults = {layer: _obstacle(layer, options) for layer in model.modules() if (r := recipe_of(layer)) and r.is_fp8}
+    faults = {layer: _obstacle(layer, options) for layer in model.modules() if _is_fp8(layer)}
     for fault in filter(None, dict.fromkeys(faults.values())):
         warn(f"some FP8 layers are gathered in float, because {fault}.")
     # Loading, or leaving the meta device, gives a parameter a new local tensor, so they are marked before every call.
@@ -60,6 +60,12 @@ def _is_block(module: nn.Module) -> bool:
     return has_parts and type(module).forward is not nn.Module.forward
 
 
+def _is_fp8(layer: nn.Module) -> bool:
+    """A fused head has a recipe too, for its backward GEMMs alone."""
+    recipe = recipe_of(layer)
+    return recipe is not None and recipe.is_fp8 and is_converted(layer)
+
+
 def _ranks(weight: Any) -> int:
     return 1 if is_whole(weight) else int(weight.device_mesh.size(-1))
 
@@ -83,8 +89,7 @@ def _mark(layers: Sequence[Any]) -> None:
 @torch.no_grad()
 def _quantize(mesh: object, size: object, stride: object, layer: Any, policy: object) -> tuple[list[Tensor], None]:
     local = local_shard(layer.weight)
-    operands = quantize_matrix([local], "none", "fp8", AmaxHistory(), rowwise=True, columnwise=False, save=False)
-    codes, scales = operands.rowwise
+    codes, scales, *_ = ops.quantize([local], "none", False, *ops.Wanted("fp8", rowwise=True))
     return [codes.view(torch.uint8)[: len(local), : local.shape[1]].contiguous(), scales[: len(local)]], None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv, round_up
-from thinbit.compat.aten import causal_flash_attention
+from thinbit.compat.aten import flash_attention
 from thinbit.kernels.gemm.triton.entries import missing_tool as missing_triton
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
@@ -175,4 +175,4 @@ def attend(
             soft_cap=heads.soft_cap * math.log2(math.e),
         )
     operands = (q[None], k[None], v[None]) if bounds is None else (q, k, v)
-    return causal_flash_attention(*operands, bounds, len(q), len(k), window, heads.scale).view(q.shape)
+    return flash_attention(*operands, bounds, len(q), len(k), window, heads.scale)[0].view(q.shape)

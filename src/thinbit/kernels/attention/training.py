@@ -16,6 +16,8 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.attention.training_reference import Heads
+from thinbit.kernels.attention.training_vendor import vendor_attention as vendor_attention
+from thinbit.kernels.attention.training_vendor import vendor_attention_backward as vendor_attention_backward
 from thinbit.kernels.elementwise.training import rope
 from thinbit.kernels.gemm.triton.common import launch
 

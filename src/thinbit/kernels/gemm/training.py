@@ -1,12 +1,11 @@
 """The GEMMs of a training step: on cuBLAS where the GPU has FP8 tensor cores, and in float32 elsewhere."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from thinbit.compat.aten import scaled_mm
+from thinbit.kernels.allocation import empty
 from thinbit.kernels.quantize.training_operands import Operand
 from thinbit.kernels.quantize.training_reference import unscaled
 from thinbit.kernels.training_backend import why_emulated
@@ -18,14 +17,13 @@ FAST_ACCUM_MAX_K = 16384
 def gemm(
     a: Operand, b: Operand, shape: tuple[int, int], dtype: torch.dtype, bias: Tensor | None = None, *, fast_accum: bool
 ) -> Tensor:
-    """a @ b.T + bias, without the padding."""
+    """a @ b.T + bias, without the padding. Call it outside autocast."""
     if not (a.values.numel() and b.values.numel()):
         return a.values.new_zeros(shape, dtype=dtype)
     device, fused_bias = a.values.device, None
     if bias is not None and dtype == torch.bfloat16 and not why_emulated(device):
         fused_bias = pad(bias.to(dtype), (0, len(b.values) - len(bias)))
-    with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
-        y = _padded_gemm(a, b, dtype, fused_bias, fast_accum and a.values.shape[1] <= FAST_ACCUM_MAX_K)
+    y = _padded_gemm(a, b, dtype, fused_bias, fast_accum and a.values.shape[1] <= FAST_ACCUM_MAX_K)
     if y.shape != shape:
         y = y[: shape[0], : shape[1]].contiguous()
     if bias is not None and fused_bias is None:
@@ -40,15 +38,26 @@ def float_gemm(a: Tensor, b: Tensor) -> Tensor:
     return a.float() @ b.float() if why_emulated(a.device) else torch.mm(a, b, out_dtype=torch.float32)
 
 
+def add_float_gemm(total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
+    """total += a @ b in float32. If this is the `first` term, what `total` held is not read."""
+    if a.element_size() == 2 and not why_emulated(a.device):
+        torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(not first), out=total)
+    else:
+        total.addmm_(a.float(), b.float(), beta=int(not first))
+
+
 def _padded_gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None, fast_accum: bool) -> Tensor:
     scale_a, scale_b = a.scales[:, None], b.scales[None]
     if why_emulated(a.values.device):
         y = unscaled(a) @ unscaled(b).t()
     elif a.values.dtype == torch.bfloat16:
         y = linear(a.values, b.values, bias) if dtype == torch.bfloat16 else float_gemm(a.values, b.values.t())
-    elif dtype == torch.bfloat16 or scale_a.numel() == 1:
+    elif dtype == torch.bfloat16 or scale_a.numel() == scale_b.numel() == 1:
         out_dtype = dtype if dtype.itemsize == 2 else torch.float32
-        return scaled_mm(a.values, b.values.t(), scale_a, scale_b, bias, out_dtype=out_dtype, use_fast_accum=fast_accum)
+        if scale_a.numel() != scale_b.numel() == len(b.values):  # cuBLAS takes row scales on both sides or on neither
+            scale_a = scale_a.expand(len(a.values), 1).contiguous()
+        y = empty(a.values, (len(a.values), len(b.values)), out_dtype)
+        return scaled_mm(a.values, b.values.t(), scale_a, scale_b, bias, None, out_dtype, fast_accum, out=y)
     else:  # with row scales, scaled_mm gives only bfloat16
         one = scale_a.new_ones((1, 1))
         y = scaled_mm(a.values, b.values.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum)

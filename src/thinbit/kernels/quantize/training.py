@@ -13,90 +13,91 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.gemm.triton.common import RESIDENT_PROGRAMS, launch
-from thinbit.kernels.quantize.training_operands import ALIGN, AmaxHistory, OperandFormat, Operands, shape_of
+from thinbit.kernels.quantize.training_operands import (
+    ALIGN,
+    AmaxHistory,
+    OperandFormat,
+    Operands,
+    is_gated,
+    is_gated_backward,
+    shape_of,
+)
 from thinbit.kernels.quantize.training_tiles import (
+    ELEMENTS,
     GROUP,
     apply_prologue,
+    correct_exponent,
     exponent_for,
     inside,
     inverse_for,
     magnitudes,
+    random_bits,
     scale_for,
+    store_both,
     store_columnwise,
     store_rowwise,
     tile_at,
 )
 
-ELEMENTS = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 TILES = {
     "quantize_per_tensor": {"none": (64, 128, 8), "swiglu": (32, 128, 4), "swiglu_backward": (64, 64, 8)},
     "find_amax": {"none": (64, 64, 4), "swiglu": (64, 64, 4), "swiglu_backward": (64, 64, 4)},
     "quantize_per_row": {"none": (128, 64, 8), "swiglu": (32, 128, 4), "swiglu_backward": (64, 64, 8)},
     "quantize_mx": {"none": (32, 128, 4), "swiglu": (32, 128, 4), "swiglu_backward": (32, 128, 4)},
 }
+TRANSPOSE_TILE, CODES_TILE = (128, 128, 8), (128, 128, 8)
 """Rows, columns and warps: the fastest on an H100 that spill no registers, by benchmarks/tune_training.py."""
-
-
-@triton.jit
-def _store_both(
-    rowwise: tl.tensor, columnwise: tl.tensor, values: tl.tuple, exponent: tl.tensor, r: tl.tensor, c: tl.tensor,
-    rows: tl.tensor,
-    PARTS: tl.constexpr, PADDED: tl.constexpr, ELEMENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each copy gets a conversion of its own: ptxas 12 corrupts fp8 codes that are stored both as words and as bytes.
-
-    The grid is one program high, which the compiler cannot know.
-    """
-    padded_rows = (rows + 15) // 16 * 16
-    for part in tl.static_range(PARTS):
-        if rowwise is not None:
-            codes = (values[part] * inverse_for(exponent)).to(ELEMENT)
-            store_rowwise(rowwise + part * PADDED, codes, r, c, padded_rows, PADDED, PARTS)
-        if columnwise is not None:
-            codes = (values[part] * inverse_for(exponent + tl.program_id(1))).to(ELEMENT)
-            store_columnwise(columnwise + padded_rows.to(tl.int64) * (part * PADDED), codes, r, c, padded_rows, PADDED)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_per_tensor(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, last_amax: tl.tensor, amax: tl.tensor, rowwise: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, amax: tl.tensor, last_amax: tl.tensor, rowwise: tl.tensor,
     columnwise: tl.tensor, rowwise_scale: tl.tensor, columnwise_scale: tl.tensor, rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
     PADDED: tl.constexpr, ELEMENT: tl.constexpr, LARGEST_BITS: tl.constexpr, LOWEST: tl.constexpr, STEP: tl.constexpr,
     SECOND_PASS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first pass quantizes with the scale of `last_amax`, and finds the true amax.
+    """The first pass quantizes with the scale of `amax[0]`, and puts the true amax in `amax[1]`.
 
-    The second writes the true scale, and repeats the work only if that differs.
+    The second writes the true scale and `last_amax`, and repeats the work only if the scale differs.
     """
     index = tl.program_id(0)
-    exponent = exponent_for(tl.load(last_amax), LARGEST_BITS, STEP, LOWEST)
+    exponent = exponent_for(tl.load(amax), LARGEST_BITS, STEP, LOWEST)
     if SECOND_PASS:
-        found = tl.load(amax)
-        correct = exponent_for(found, LARGEST_BITS, STEP, LOWEST)
-        if rowwise is not None:
-            tl.store(rowwise_scale, scale_for(correct, found), mask=index == 0)
-        if columnwise is not None:
-            tl.store(columnwise_scale, scale_for(correct, found), mask=index == 0)
+        correct = correct_exponent(amax, last_amax, rowwise_scale, columnwise_scale, LARGEST_BITS, STEP, LOWEST)
         while index < tl.where(correct == exponent, 0, tl.cdiv(rows, ROWS) * tl.cdiv(WIDTH, COLUMNS)):
             r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
-            values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE)
-            _store_both(rowwise, columnwise, values, correct, r, c, rows, PARTS, PADDED, ELEMENT)
+            values = apply_prologue(x, y, z, w, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
+            store_both(rowwise, columnwise, values, correct, r, c, rows, PARTS, PADDED, ELEMENT)
             index += tl.num_programs(0)
     else:  # a loop here would take twice the registers
         r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
-        values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE)
-        tl.atomic_max(amax, tl.max(tl.maximum(magnitudes(values[0]), magnitudes(values[1]))), sem="relaxed")
-        _store_both(rowwise, columnwise, values, exponent, r, c, rows, PARTS, PADDED, ELEMENT)
+        values = apply_prologue(x, y, z, w, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
+        tl.atomic_max(amax + 1, tl.max(tl.maximum(magnitudes(values[0]), magnitudes(values[1]))), sem="relaxed")
+        store_both(rowwise, columnwise, values, exponent, r, c, rows, PARTS, PADDED, ELEMENT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def transpose_codes(
+    rowwise: tl.tensor, columnwise: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
+    padded_rows = (rows + 15) // 16 * 16
+    codes = tl.load(rowwise + r[:, None] * WIDTH + c[None, :], inside(r, c, padded_rows, WIDTH))
+    store_columnwise(columnwise, codes, r, c, padded_rows, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def find_amax(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor, rows: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor,
+    rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
 ) -> None:  # fmt: skip
     r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
-    values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE)
+    values = apply_prologue(x, y, z, w, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
     if row_amax is not None:
         amax = tl.max(tl.maximum(magnitudes(values[0]), magnitudes(values[1])), 1)
         tl.atomic_max(row_amax + r, amax, mask=r < rows, sem="relaxed")
@@ -108,16 +109,17 @@ def find_amax(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_per_row(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor, rowwise: tl.tensor,
-    columnwise: tl.tensor, row_scales: tl.tensor, column_scales: tl.tensor, rows: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor,
+    rowwise: tl.tensor, columnwise: tl.tensor, row_scales: tl.tensor, column_scales: tl.tensor, rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
     PADDED: tl.constexpr, ELEMENT: tl.constexpr, LARGEST_BITS: tl.constexpr, LOWEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tiles along the matrix's two edges also write the scales."""
     ROW_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     index, padded_rows = tl.program_id(0), (rows + 15) // 16 * 16
     r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
-    values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE)
+    values = apply_prologue(x, y, z, w, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
     if rowwise is not None:
         amax = tl.load(row_amax + r, mask=r < padded_rows, other=0)
         exponents = exponent_for(amax, LARGEST_BITS, 1, LOWEST)
@@ -133,14 +135,6 @@ def quantize_per_row(
             tl.store(column_scales + part * PADDED + c, scales, mask=(c < PADDED) & (index < ROW_TILES))
             codes = (values[part] * inverse_for(column_exponents)[None, :]).to(ELEMENT)
             store_columnwise(columnwise + padded_rows.to(tl.int64) * (part * PADDED), codes, r, c, padded_rows, PADDED)
-
-
-@triton.jit
-def _random_bits(offsets: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    bits = offsets.to(tl.uint32) * 0x9E3779B1 + tl.load(seed).to(tl.uint32)
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)
 
 
 @triton.jit
@@ -172,42 +166,65 @@ def _mx_values(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_mx(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, seed: tl.tensor, rowwise: tl.tensor, columnwise: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, seed: tl.tensor, rowwise: tl.tensor, columnwise: tl.tensor,
     rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
     LARGEST_BITS: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr,
 ) -> None:  # fmt: skip
     r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
-    values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE)
+    values = apply_prologue(x, y, z, w, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
     mask = inside(r, c, rows, WIDTH)
     for part in tl.static_range(PARTS):
         at = (r[:, None] * PARTS + part) * WIDTH + c[None, :]
-        low = None if seed is None else _random_bits(at, seed) & 0xFFFF
-        high = None if seed is None else _random_bits(at, seed) >> 16
+        low = None if seed is None else random_bits(at, seed) & 0xFFFF
+        high = None if seed is None else random_bits(at, seed) >> 16
         if rowwise is not None:
             tl.store(rowwise + at, _mx_values(values[part], low, 1, LARGEST_BITS, MANTISSA, MIN_EXPONENT), mask)
         if columnwise is not None:
             tl.store(columnwise + at, _mx_values(values[part], high, 0, LARGEST_BITS, MANTISSA, MIN_EXPONENT), mask)
 
 
+def transpose(rowwise: Tensor, columnwise: Tensor) -> None:
+    (rows, width), (height, columns, warps) = rowwise.shape, TRANSPOSE_TILE
+    grid = (cdiv(rows, height) * cdiv(width, columns), 1)
+    launch(transpose_codes, grid, rowwise, columnwise, rows, WIDTH=width, ROWS=height, COLUMNS=columns, num_warps=warps)
+
+
 def quantize(
-    prologue: str, inputs: Sequence[Tensor], format: OperandFormat, out: Operands, seed: Any, amax: AmaxHistory
+    prologue: str,
+    inputs: Sequence[Tensor],
+    format: OperandFormat,
+    out: Operands,
+    seed: Any,
+    amax: AmaxHistory,
+    first_pass: Tensor | None = None,
 ) -> None:
+    """`first_pass` is `amax.start`, after another kernel has made that pass for the rowwise codes alone."""
     rows, width = shape_of(prologue, inputs)
-    parts = 2 if prologue == "swiglu_backward" else 1
+    parts = 2 if is_gated_backward(prologue) else 1
     width //= parts
-    # x, y and z: for a pass that only reads the inputs, and for the one that also saves SwiGLU's.
-    reading = (*inputs, None, None)[:3]
-    saving = (inputs[0], *out.saved) if prologue == "swiglu" else reading
+    row_scales, starts = None, {"Y_ROW": 0, "Z_ROW": 0}
+    if prologue == "scaled_stack":
+        prologue, (*inputs, row_scales) = "stack", inputs
+    if prologue == "stack":
+        starts = {"Y_ROW": len(inputs[0]), "Z_ROW": sum(map(len, inputs[:2]))}
+    # x, y, z and w: for a pass that only reads the inputs, and for the one that also saves SwiGLU's.
+    reading = (*(*inputs, None, None)[:3], row_scales)
+    saving = (inputs[0], *out.saved, None) if is_gated(prologue) else reading
     values = (out.rowwise.values, out.columnwise.values)
     scales = (out.rowwise.scales, out.columnwise.scales)
 
     def run(kernel: triton.JITFunction, *tensors: Tensor | None, **constants: object) -> None:
-        height, columns, warps = TILES[kernel.__name__]["none" if prologue == "norm_weight" else prologue]
+        height, columns, warps = TILES[kernel.__name__][
+            prologue.replace("geglu", "swiglu") if "glu" in prologue else "none"
+        ]
+        if row_scales is not None and kernel is quantize_per_tensor:
+            height, columns, warps = CODES_TILE
         tiles = cdiv(rows, height) * cdiv(width, columns)
         grid = (min(tiles, RESIDENT_PROGRAMS) if constants.get("SECOND_PASS") else tiles, 1)
         sizes = {"WIDTH": width, "PARTS": parts, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
-        launch(kernel, grid, *tensors, rows, PROLOGUE=prologue, **sizes, **constants)
+        launch(kernel, grid, *tensors, rows, PROLOGUE=prologue, **starts, **sizes, **constants)
 
     element = format.element
     if format.cover == "g32":
@@ -223,8 +240,9 @@ def quantize(
         run(find_amax, *reading, *of_rows_and_columns)
         run(quantize_per_row, *saving, *of_rows_and_columns, *values, *scales, **fp8)
         return
-    found = inputs[0].new_zeros(1, dtype=torch.int32)
-    rest = (torch.zeros_like(found) if amax.last is None else amax.last, found, *values, *scales)
-    run(quantize_per_tensor, *saving, *rest, **fp8, STEP=format.step, SECOND_PASS=False)
+    rest = (amax.start(inputs[0]) if first_pass is None else first_pass, amax.last, *values, *scales)
+    if first_pass is None:
+        run(quantize_per_tensor, *saving, *rest, **fp8, STEP=format.step, SECOND_PASS=False)
+    elif out.columnwise.values.numel():
+        transpose(*values)
     run(quantize_per_tensor, *reading, *rest, **fp8, STEP=format.step, SECOND_PASS=True)
-    amax.last = found

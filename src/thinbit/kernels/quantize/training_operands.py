@@ -6,9 +6,13 @@ Every scale is a power of two that clips nothing, so quantizing a dequantized ma
 A prologue computes the matrix from the quantize kernel's inputs:
 
     none             x
+    stack            up to three weights, one above the other
+    scaled_stack     the same from e4m3 codes, and then a float32 scale for each row of the whole
     norm_weight      x * weight
     swiglu           silu(gate) * up, from [gate | up]
     swiglu_backward  the gradient of [gate | up], from that of the result and either [gate | up] or its `saved` form
+
+geglu and geglu_backward are those two with GELU, in its tanh form.
 """
 
 import functools
@@ -23,10 +27,13 @@ from torch import Tensor
 from thinbit.arithmetic import cdiv
 from thinbit.formats.elements import Element
 from thinbit.formats.schemes import parse
+from thinbit.kernels.allocation import empty
 
 ALIGN = 16
 """FP8 GEMMs need every size to be a multiple of this, so their operands are padded with zeros."""
 GROUP = 32
+GATED_COLUMNS, GATED_MAX_K = 64, 2048
+"""The tile's width in the GEMM that has the activation as its epilogue, and the longest K at which that GEMM wins."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +75,11 @@ class Operands(NamedTuple):
     columnwise: Operand
     """The transpose."""
     saved: Operand
-    """SwiGLU's input in mxfp8, for the backward pass: e4m3 codes, and a bfloat16 scale for each 32."""
+    """A gated activation's input in mxfp8, for the backward pass: e4m3 codes, and a bfloat16 scale for each 32."""
+
+    @classmethod
+    def of(cls, flat: Sequence[Tensor]) -> "Operands":
+        return cls(Operand(*flat[:2]), Operand(*flat[2:4]), Operand(*flat[4:]))
 
     def flat(self) -> list[Tensor]:
         return [*self.rowwise, *self.columnwise, *self.saved]
@@ -79,11 +90,28 @@ class AmaxHistory:
     """The bits of a tensor's amax at the last call. It predicts the scale, and never changes a result."""
 
     last: Tensor | None = None
+    """int32: those bits, and a zero."""
+
+    def start(self, like: Tensor) -> Tensor:
+        """One call's own copy, whose second value takes the new amax. No other stream can change it midway."""
+        if self.last is None:
+            self.last = like.new_zeros(2, dtype=torch.int32)
+        return self.last + 0  # in a CUDA graph, a kernel is quicker than `clone`'s memcpy
+
+
+def is_gated(prologue: str) -> bool:
+    return prologue.endswith("glu")
+
+
+def is_gated_backward(prologue: str) -> bool:
+    return prologue.endswith("glu_backward")
 
 
 def shape_of(prologue: str, inputs: Sequence[Tensor]) -> tuple[int, int]:
     rows, width = inputs[0].shape
-    return rows, {"swiglu": width // 2, "swiglu_backward": width * 2}.get(prologue, width)
+    if prologue.endswith("stack"):
+        rows = sum(each.shape[0] for each in inputs if each.dim() == 2)
+    return rows, width // 2 if is_gated(prologue) else width * 2 if is_gated_backward(prologue) else width
 
 
 def allocate(
@@ -94,13 +122,13 @@ def allocate(
     def operand(wanted: bool, *, transposed: bool) -> Operand:
         size = shape if wanted else (0, 0)
         if format.cover == "g32":  # 16-bit GEMMs take either layout
-            values = like.new_empty(size, dtype=torch.bfloat16)
-            return Operand(values.t() if transposed else values, like.new_empty(0, dtype=torch.float32))
+            values = empty(like, size, torch.bfloat16)
+            return Operand(values.t() if transposed else values, empty(like, (0,), torch.float32))
         padded = [cdiv(each, ALIGN) * ALIGN for each in (size[::-1] if transposed else size)]
         count = padded[0] if format.cover == "row" else int(wanted)
-        return Operand(like.new_empty(padded, dtype=format.element.dtype), like.new_empty(count, dtype=torch.float32))
+        return Operand(empty(like, padded, format.element.dtype), empty(like, (count,), torch.float32))
 
     rows = shape[0] if save else 0
-    codes = like.new_empty((rows, like.shape[1]), dtype=torch.float8_e4m3fn)
-    saved = Operand(codes, like.new_empty((rows, like.shape[1] // GROUP), dtype=torch.bfloat16))
+    codes = empty(like, (rows, like.shape[1]), torch.float8_e4m3fn)
+    saved = Operand(codes, empty(like, (rows, like.shape[1] // GROUP), torch.bfloat16))
     return Operands(operand(rowwise, transposed=False), operand(columnwise, transposed=True), saved)

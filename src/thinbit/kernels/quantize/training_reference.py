@@ -4,11 +4,20 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import gelu, pad, silu
 
-from thinbit.formats.elements import exponent_of, from_codes, power_of_two
+from thinbit.formats.elements import E4M3, exponent_of, from_codes, power_of_two
 from thinbit.formats.packing import pad_to
-from thinbit.kernels.quantize.training_operands import GROUP, AmaxHistory, Operand, OperandFormat, Operands, format_of
+from thinbit.kernels.quantize.training_operands import (
+    GROUP,
+    AmaxHistory,
+    Operand,
+    OperandFormat,
+    Operands,
+    format_of,
+    is_gated,
+    is_gated_backward,
+)
 
 WORD = 0xFFFFFFFF
 
@@ -23,11 +32,15 @@ def quantize(
         scales, inverses = _scales(groups.abs().amax(1, keepdim=True), format_of("mxfp8"))
         out.saved.values.copy_((groups * inverses).view_as(out.saved.values))
         out.saved.scales.copy_(scales.view_as(out.saved.scales))
-    bits = None if seed is None else _random_bits(matrix, seed)
+    bits = None if seed is None else random_bits(matrix, seed)
     if out.rowwise.values.numel():
         _quantize(matrix, format, out.rowwise, None if bits is None else (bits & 0xFFFF) / 65536)
     if out.columnwise.values.numel():
         _quantize(matrix.t(), format, out.columnwise, None if bits is None else (bits.t() >> 16) / 65536)
+
+
+def transpose(rowwise: Tensor, columnwise: Tensor) -> None:
+    columnwise.copy_(rowwise.t())
 
 
 def unscaled(operand: Operand) -> Tensor:
@@ -39,17 +52,31 @@ def unscaled(operand: Operand) -> Tensor:
 
 
 def _apply_prologue(prologue: str, inputs: Sequence[Tensor]) -> Tensor:
+    if prologue == "stack":
+        return torch.cat(list(inputs)).float()
+    if prologue == "scaled_stack":
+        return from_codes(torch.cat([each.view(torch.uint8) for each in inputs[:-1]]), E4M3) * inputs[-1][:, None]
     x = inputs[0].float()
     if prologue == "norm_weight":
         return x * inputs[1].float()
-    if prologue == "swiglu":
+    if is_gated(prologue):
         gate, up = x.chunk(2, 1)
-        return silu(gate) * up
-    if prologue == "swiglu_backward":
+        return _activation(prologue, gate)[0] * up
+    if is_gated_backward(prologue):
         gate, up = (inputs[1].float() if len(inputs) == 2 else _dequantize(Operand(*inputs[1:]))).chunk(2, 1)
-        sigmoid = gate.sigmoid()
-        return torch.cat((x * up * sigmoid * (1 + gate * (1 - sigmoid)), x * gate * sigmoid), 1)
+        activated, slope = _activation(prologue, gate)
+        return torch.cat((x * up * slope, x * activated), 1)
     return x
+
+
+def _activation(prologue: str, gate: Tensor) -> tuple[Tensor, Tensor]:
+    """SiLU or GELU, and its derivative."""
+    one = torch.ones_like(gate)
+    if prologue.startswith("swiglu"):
+        return silu(gate), torch.ops.aten.silu_backward(one, gate)
+    wide = gate.double()  # in float32, 1 + tanh cancels in GELU's tail
+    slope = torch.ops.aten.gelu_backward(one.double(), wide, approximate="tanh")
+    return gelu(wide, approximate="tanh").float(), slope.float()
 
 
 def _dequantize(saved: Operand) -> Tensor:
@@ -81,7 +108,7 @@ def _quantize(matrix: Tensor, format: OperandFormat, out: Operand, noise: Tensor
     out.values.copy_((steps * spacing * scales).flatten(1)[:, : matrix.shape[1]])
 
 
-def _random_bits(like: Tensor, seed: Tensor) -> Tensor:
+def random_bits(like: Tensor, seed: Tensor) -> Tensor:
     """32 bits for each element: MurmurHash3's finalizer, over a sequence that starts at the seed."""
     bits = (torch.arange(like.numel(), device=like.device).view(like.shape) * 0x9E3779B1 + seed) & WORD
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & WORD

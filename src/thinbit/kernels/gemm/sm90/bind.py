@@ -1,7 +1,7 @@
 """From a problem to a function that runs it. Each GEMM is compiled when it is first needed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -74,15 +74,22 @@ def bind_fake_quantized(problem: Problem) -> Run:
 
 def bind_dequantized(problem: Problem) -> Run:
     """With thousands of rows, dequantizing the weight once for cuBLAS costs less than doing so for every block of x."""
+    dequantize = bind_dequantize(problem)
+    return lambda x, parts, bias: linear(x, dequantize(parts), bias)
+
+
+@functools.cache
+def bind_dequantize(problem: Problem) -> Callable[[Sequence[Tensor]], Tensor]:
+    """From the tiled layout to the float weight, whose rows may be strided."""
     function = load(dequantizer("dequantize_tiles", problem.scheme, problem.dtype), problem.device)
     outputs, inputs = problem.shape
 
-    def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    def run(parts: Sequence[Tensor]) -> Tensor:
         down, across, _ = parts[0].shape
-        weight = x.new_empty((down * layout.ROWS, across * layout.COLUMNS))
+        weight = parts[0].new_empty((down * layout.ROWS, across * layout.COLUMNS), dtype=problem.dtype)
         tiles, row_scales = aligned(parts[0]), parts[1]
         function(down * across, tiles=tiles, row_scales=row_scales, out=weight, outputs=outputs, across=across)
-        return linear(x, weight[:outputs, :inputs], bias)
+        return weight[:outputs, :inputs]
 
     return run
 

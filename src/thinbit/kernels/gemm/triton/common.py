@@ -18,19 +18,22 @@ class Launcher:
     """A kernel with its constants fixed, for tensors of one set of dtypes on one device.
 
     Triton's own launch works out a cache key on every call, which takes longer than a small GEMM. This
-    compiles once instead. The kernel takes pointers, then perhaps `rows` (`do_not_specialize`), then constants.
+    compiles once instead. The kernel takes pointers or tensor descriptors, then perhaps `rows`
+    (`do_not_specialize`), then constants.
     """
 
     def __init__(self, kernel: Any, **constants: object) -> None:
         self.kernel, self.constants = kernel, constants
         self.trailing = [constants[name] for name in kernel.arg_names if name in constants]
         self.pointers = sum(name not in constants and name != "rows" for name in kernel.arg_names)
-        self.compiled: dict[tuple[bool | None, ...], Any] = {}
+        self.compiled: dict[tuple[object, ...], Any] = {}
 
-    def __call__(self, grid: tuple[int, int], *arguments: Tensor | int | None) -> None:
+    def __call__(self, grid: tuple[int, int], *arguments: Any) -> None:
         addresses = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
         # Triton specializes on absent pointers and on 16-byte alignment.
-        key = tuple([None if address is None else address % 16 == 0 for address in addresses[: self.pointers]])
+        key = tuple(
+            [each % 16 == 0 if type(each) is int else each is None and "absent" for each in addresses[: self.pointers]]
+        )
         compiled = self.compiled.get(key)
         if compiled is None:
             self.compiled[key] = self.kernel[grid](*arguments, **self.constants)
@@ -79,9 +82,9 @@ RESIDENT_PROGRAMS = 1056
 """Eight for each of an H100's multiprocessors: the grid of kernels whose programs take several jobs."""
 
 
-def launch(kernel: Any, grid: tuple[int, int], *arguments: Tensor | int | None, **constants: object) -> None:
+def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: object) -> None:
     """An empty tensor counts as absent, and fp8 codes arrive as bytes."""
-    given: list[Tensor | int | None] = []
+    given: list[Any] = []
     dtypes: list[torch.dtype | None] = []
     for each in arguments:
         dtype = None

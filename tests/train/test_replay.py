@@ -1,0 +1,71 @@
+"""On a CPU, a stand-in for a CUDA graph runs the captured function again, on the memory that it was captured with."""
+
+import gc
+import types
+
+import pytest
+import replay_cases as cases
+import torch
+
+import thinbit
+from thinbit.train import attention, batches, replay
+
+pytestmark = pytest.mark.filterwarnings("error:thinbit")
+
+
+@pytest.fixture(autouse=True)
+def graphs_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(batches, "has_graphs", lambda _: True)
+    monkeypatch.setattr(attention, "flash_takes", lambda *_: True)
+    monkeypatch.setattr(replay, "warm_up", lambda _, call: call())
+    monkeypatch.setattr(replay, "capture", lambda _, call: types.SimpleNamespace(replay=call))
+    monkeypatch.setattr(replay, "_POOLS", type(replay._POOLS)())
+
+
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_a_replayed_step_gives_the_gradients_of_a_plain_one(kind):
+    cases.one_shape(cases.Twins(kind, "cpu", 0), 16)
+
+
+@pytest.mark.parametrize("run", cases.RUNS)
+def test_what_real_runs_do(run):
+    run(cases.Twins("qwen3", "cpu", 0.02))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_blocks_share_one_buffer_of_activations(reentrant):
+    twins = cases.Twins("lora", "cpu", 0.02)
+    cases.checkpointing(twins, reentrant)
+    (pool,) = replay._POOLS.values()
+    assert [len(buffers) for role, buffers in pool._by_role.items() if role[0] == "saved"] == [1]
+
+
+def test_without_the_vendors_attention_both_parts_of_a_block_replay(monkeypatch):
+    monkeypatch.setattr(attention, "flash_takes", lambda *_: False)
+    cases.changing_lengths(cases.Twins("smollm2", "cpu", 0.02))
+
+
+@pytest.mark.parametrize("end", ["undone", "moved", "deleted"])
+def test_the_pool_is_let_go(end):
+    twins = cases.Twins("smollm2", "cpu", 0)
+    for _ in range(2):
+        twins.step(2, 16)
+    assert replay._POOLS
+    if end == "undone":
+        thinbit.train.convert(twins.models[0], "bf16")
+    elif end == "moved":
+        twins.models[0].to(torch.float64)
+    else:
+        del twins
+    gc.collect()
+    assert not replay._POOLS
+
+
+def test_a_large_batch_replays_nothing(monkeypatch):
+    twins = cases.Twins("smollm2", "cpu", 0)
+    weights = sum(each.numel() for each in twins.models[0].model.layers[0].parameters() if each.dim() == 2)
+    monkeypatch.setattr(batches, "MAX_WORK", 32 * weights)
+    twins.step(3, 16)
+    assert not replay._POOLS
+    twins.step(2, 16)
+    assert replay._POOLS
