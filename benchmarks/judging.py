@@ -1,9 +1,14 @@
 """The text and the measure that the accuracy benchmarks share.
 
 The first half of the text calibrates and tunes. The last quarter judges. The third is for developing methods on.
+Source code from Python's standard library judges too, as a kind of text that nothing was calibrated on.
 """
 
+import argparse
+import difflib
+import inspect
 import json
+import statistics
 from pathlib import Path
 
 import torch
@@ -11,9 +16,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
+from thinbit.recipes.effort import GIVEN_TEXT, Effort
+
 JUDGED_WINDOWS, JUDGED_LENGTH = 8, 512
-CALIBRATION_WINDOWS, CALIBRATION_LENGTH = 64, 256
-"""What `--effort normal` takes."""
+CODE = (argparse, difflib, statistics)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def load(name: str) -> nn.Module:
@@ -24,7 +31,7 @@ def load(name: str) -> nn.Module:
             linear = nn.Linear(layer.nx, layer.nf, device="meta")
             linear.weight, linear.bias = nn.Parameter(layer.weight.t().contiguous(), False), layer.bias
             model.set_submodule(path, linear)
-    return model
+    return model.to(DEVICE)
 
 
 def windows(ids: Tensor, count: int, length: int) -> Tensor:
@@ -38,17 +45,28 @@ def batches(rows: Tensor, size: int) -> list[dict[str, object]]:
 class Judge:
     def __init__(self, name: str, text: Path) -> None:
         self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name)
-        ids = torch.tensor(self.tokenizer(text.read_text("utf-8"), add_special_tokens=False, verbose=False).input_ids)
+        ids, code = self._ids(text.read_text("utf-8")), self._ids("".join(map(inspect.getsource, CODE)))
         self.seen = ids[: len(ids) // 2]
-        self.unseen = windows(ids[len(ids) * 3 // 4 :], JUDGED_WINDOWS, JUDGED_LENGTH)
+        unseen = {"": ids[len(ids) * 3 // 4 :], "code_": code}
+        self.unseen = {kind: windows(each, JUDGED_WINDOWS, JUDGED_LENGTH) for kind, each in unseen.items()}
         model = load(name)
-        self.reference = [_log_probs(model, window) for window in self.unseen]
+        self.reference = {kind: [_log_probs(model, row).cpu() for row in rows] for kind, rows in self.unseen.items()}
+
+    def calibration(self, effort: Effort) -> Tensor:
+        """As much text as the commands take at this effort."""
+        return windows(self.seen, GIVEN_TEXT[effort].calibration, GIVEN_TEXT[effort].length)
 
     def kl(self, model: nn.Module) -> dict[str, float]:
-        """Mean KL from float32 in nats per token, and its standard error over the windows."""
-        pairs = zip(self.reference, self.unseen, strict=True)
-        each = torch.stack([(p.exp() * (p - _log_probs(model, window))).sum(-1).mean() for p, window in pairs])
-        return {"kl": round(float(each.mean()), 6), "error": round(float(each.std()) / len(each) ** 0.5, 6)}
+        """Mean KL from float32 in nats per token, and its standard error over the windows, on each kind of text."""
+        figures = {}
+        for kind, rows in self.unseen.items():
+            pairs = ((p.to(DEVICE), _log_probs(model, row)) for p, row in zip(self.reference[kind], rows, strict=True))
+            each = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs])
+            figures |= {f"{kind}kl": each.mean(), f"{kind}error": each.std() / len(each) ** 0.5}
+        return {name: round(float(value), 6) for name, value in figures.items()}
+
+    def _ids(self, text: str) -> Tensor:
+        return torch.tensor(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids, device=DEVICE)
 
     def show(self, case: str, **figures: object) -> None:
         print(json.dumps({"model": self.name, "case": case, **figures}), flush=True)

@@ -1,7 +1,8 @@
 """Mixed plans beside plans that upgrade whole blocks in order, and how closely the budget is spent.
 
-Usage: python benchmarks/plans.py MODEL TEXT [SCHEME...]
-Every plan uses the same calibrated weights. Prints JSON Lines.
+Usage: python benchmarks/plans.py MODEL TEXT [best] [SCHEME...]
+Every plan uses the same calibrated weights. With `best`, it measures only the mixed plans, at that effort.
+Prints JSON Lines.
 """
 
 import itertools
@@ -13,15 +14,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from judging import CALIBRATION_LENGTH, CALIBRATION_WINDOWS, Judge, batches, load, windows
+from judging import Judge, batches, load, windows
 
 from thinbit.autotune.arguments import make_job
 from thinbit.autotune.autoquant import decide
-from thinbit.autotune.pipeline import Analysis, analyze
+from thinbit.autotune.pipeline import Analysis, Candidates, Decision, analyze, distil_chosen
 from thinbit.autotune.search import Assignment, Space, choices_of
+from thinbit.autotune.verify import Verified, measure_error
+from thinbit.recipes.effort import GIVEN_TEXT, Effort
 
-TUNING_WINDOWS = 32
-BITS = (5, 6)
+SCHEMES = ["int4:g128", "int4:g32", "mxfp6", "int8"]
+BITS, BEST_BITS = (5, 6), (5, 4.5)
 BUDGETS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 
@@ -50,13 +53,16 @@ def scheme_of(plan: Assignment) -> str:
     return str(next(iter(plan.values())).kind.scheme)
 
 
-def main(name: str, text: Path, schemes: list[str]) -> None:
-    judge, model = Judge(name, text), load(name)
-    rows = windows(judge.seen, TUNING_WINDOWS + CALIBRATION_WINDOWS, CALIBRATION_LENGTH)
+def main(name: str, text: Path, effort: Effort, schemes: list[str]) -> None:
+    judge, model, amount = Judge(name, text), load(name), GIVEN_TEXT[effort]
+    count = amount.evaluation + amount.calibration
+    rows = windows(judge.seen, count, amount.length)
+    tuning = torch.isin(torch.arange(count), torch.arange(amount.evaluation) * count // amount.evaluation)
     job = make_job(
         model,
-        batches(rows[::3], 1),
-        calibration=batches(torch.cat([rows[1::3], rows[2::3]]), 4),
+        batches(rows[tuning], 1),
+        calibration=batches(rows[~tuning], 1024 // amount.length),
+        effort=effort,
         workload=lambda model: model(rows[:1, :1]),
         schemes=schemes,
         skip="lm_head",
@@ -70,9 +76,20 @@ def main(name: str, text: Path, schemes: list[str]) -> None:
             judge.show(case, **judge.kl(model), bits=bits, **figures)
 
     space, size = analysis.space, job.size
+
+    def mixed(bits: float) -> Assignment:
+        return Space(space.menus, space.siblings, bits * size.tunable_weights / 8 - size.tunable_bytes).most_accurate()
+
+    if effort is Effort.best:
+        for bits in BEST_BITS:
+            show(f"{bits} bits: mixed", plan := mixed(bits))
+            chosen = Verified(plan, measure_error(job, plan).value)
+            decision = distil_chosen(analysis, Decision(chosen, Candidates({}, None, None, []), None, None, []))
+            with job.subject.using(decision.calibration):
+                show(f"{bits} bits: mixed, distilled", plan)
+        return
     for bits in BITS:
-        spare_bytes = bits * size.tunable_weights / 8 - size.tunable_bytes
-        show(f"{bits} bits: mixed", Space(space.menus, space.siblings, spare_bytes).most_accurate())
+        show(f"{bits} bits: mixed", mixed(bits))
         for case, plan in in_order(analysis, bits):
             show(f"{bits} bits: {case}", plan)
     for budget in BUDGETS:
@@ -84,4 +101,6 @@ def main(name: str, text: Path, schemes: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or ["int4:g128", "int4:g32", "mxfp6", "int8"])
+    model_name, text_file, *words = sys.argv[1:]
+    named = [word for word in words if word != Effort.best]
+    main(model_name, Path(text_file), Effort.best if Effort.best in words else Effort.normal, named or SCHEMES)

@@ -1,7 +1,8 @@
 """KL of each way of rounding every linear layer but the head, beside the peers' own quantizers.
 
 Usage: python benchmarks/quality.py MODEL TEXT METHOD/SCHEME...
-METHOD is `plain`, `search`, `calibrated`, `gptq` (llm-compressor's), or one of PEERS. Prints JSON Lines.
+METHOD is `plain`, `search`, `calibrated`, `best`, `gptq` (llm-compressor's), or one of PEERS or AUTO_ROUND.
+`best` and AutoRound take the text of `--effort best`. It runs on a GPU if there is one, and prints JSON Lines.
 """
 
 import resource
@@ -11,13 +12,21 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from judging import CALIBRATION_LENGTH, CALIBRATION_WINDOWS, Judge, batches, load, windows
+from judging import DEVICE, Judge, batches, load
 from torch import Tensor, nn
 
 import thinbit
-from thinbit.nn.layers import QuantLinear
+from thinbit.formats.schemes import parse
+from thinbit.recipes.effort import Effort
 
 GROUP = 64
+OURS = ("plain", "search", "calibrated", "best")
+AUTO_ROUND = {
+    "autoround": {"iters": 200},
+    "autoround-best": {"iters": 1000},
+    "autoround-best-ext": {"iters": 1000, "enable_alg_ext": True},
+}
+"""Its default recipe, `auto-round-best`, and that with the variants of SignRoundV2."""
 
 
 def torchao_mx(rule: str, weight: Tensor, scheme: str) -> Tensor:
@@ -85,8 +94,39 @@ def llm_compressor(model: nn.Module, scheme: str, rows: Tensor, judge: Judge) ->
         layer.quantization_enabled = False
 
 
+def auto_round(model: nn.Module, scheme: str, rows: Tensor, judge: Judge, recipe: dict[str, object]) -> nn.Module:
+    """Returns the model with its dequantized weights. It works on bfloat16, so all else is put back in float32."""
+    from auto_round import AutoRound
+    from auto_round.schemes import QuantizationScheme
+
+    formats = {
+        "int4:g64": {"data_type": "int", "group_size": GROUP, "sym": False},
+        "nvfp4": {"data_type": "nv_fp", "group_size": 16},
+        "mxfp4": {"data_type": "mx_fp", "group_size": 32},
+    }
+    with torch.enable_grad():
+        tuned, _ = AutoRound(
+            model,
+            judge.tokenizer,
+            scheme=QuantizationScheme.from_dict({"bits": 4, "act_bits": 16, **formats[scheme]}),
+            dataset=list(rows.cpu().split(8)),
+            nsamples=len(rows),
+            seqlen=rows.shape[1],
+            device_map=str(DEVICE),
+            low_cpu_mem_usage=False,
+            enable_torch_compile=False,
+            **recipe,
+        ).quantize()
+    model = load(judge.name)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and name != "lm_head":
+            layer.weight.copy_(tuned.get_submodule(name).weight.detach())
+    return model
+
+
 def rounded(method: str, scheme: str, judge: Judge) -> tuple[nn.Module, float]:
-    model, rows = load(judge.name), windows(judge.seen, CALIBRATION_WINDOWS, CALIBRATION_LENGTH)
+    model = load(judge.name)
+    rows = judge.calibration(Effort.best if method in ("best", *AUTO_ROUND) else Effort.normal)
     start = time.monotonic()
     if method in PEERS:
         for name, layer in model.named_modules():
@@ -94,13 +134,16 @@ def rounded(method: str, scheme: str, judge: Judge) -> tuple[nn.Module, float]:
                 layer.weight.copy_(PEERS[method](layer.weight.data, scheme))
     elif method == "gptq":
         llm_compressor(model, scheme, rows, judge)
+    elif method in AUTO_ROUND:
+        model = auto_round(model, scheme, rows, judge, AUTO_ROUND[method])
+    elif method == "best":
+        thinbit.quantize(model, scheme, skip="lm_head", calibration=batches(rows, 2), effort="best")
     else:
         settings = {"plain": {"search": False}, "search": {}, "calibrated": {"calibration": batches(rows, 4)}}
         thinbit.quantize(model, scheme, skip="lm_head", **settings[method])
     seconds = time.monotonic() - start
-    for layer in model.modules():  # in float32, as for the peers, so that no kernel's own rounding counts
-        if isinstance(layer, QuantLinear) and not layer.header.scheme.dynamic:
-            layer.forward = partial(nn.functional.linear, weight=layer.encoded().decode(), bias=layer.bias)
+    if method in OURS and not parse(scheme).dynamic:  # as for the peers, so that no kernel's own rounding counts
+        thinbit.dequantize(model)
     return model, seconds
 
 

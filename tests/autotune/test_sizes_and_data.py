@@ -49,11 +49,15 @@ def test_bits_go_to_the_layers_that_matter_most(scripted, tmp_path):
 
 def test_bits_count_the_checkpoint_and_with_max_bytes_the_memory(scripted, tmp_path):
     alone, both, padded = Sum(4, 1, 120), Sum(4, 1, 120), 128 / 120  # the kernels' layout has 128 outputs
-    plan = thinbit.autoquant(alone, batches(), bits=4.7)
+    plan = thinbit.autoquant(alone, batches(), bits=4.7, schemes=["int8", "int4:g32", "int4:g128"])
     assert {(layer.scheme, layer.kernels[0][1]) for layer in plan} == {("int4:g32", "simd_int16")}
     assert bits_in(stored(alone, tmp_path / "out")) * padded == pytest.approx(4 + (16 + 4) / 32)
     thinbit.autoquant(both, batches(), bits=4.7, max_bytes=10**6)
     assert bits_in(both.parameters()) * padded <= 4.7 < bits_in(alone.parameters()) * padded
+
+
+def test_a_cap_between_four_bits_and_eight_gets_int5_on_a_cpu(scripted):
+    assert {layer.scheme for layer in thinbit.autoquant(Sum(2, 1), batches(), bits=5.4)} == {"int5:g128"}
 
 
 def test_float_is_the_most_accurate_plan_where_it_fits(scripted):

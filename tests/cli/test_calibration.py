@@ -71,6 +71,21 @@ def test_no_text_both_calibrates_and_judges(folder):
     assert judged and calibrated and not judged & calibrated
 
 
+@pytest.mark.parametrize("command", ["quantize float --scheme int4:g32", "tune float --bits 6"])
+def test_best_effort_rounds_two_sided_and_distils(thinbit, folder, command):
+    shown = " ".join(thinbit(*shlex.split(f"{command} --text text.txt --effort best --out out")).split())
+    assert "two-sided Hessians" in shown and "Distillation" in shown
+    assert library.Plan.of(library.load(folder / "out")).calibrated
+
+
+def test_a_second_run_reuses_the_experts_calibration(thinbit, folder):
+    save_with_tokenizer(tiny("mixtral", num_hidden_layers=1), folder / "moe")
+    command = shlex.split("tune moe --text text.txt --bits 6 --out")
+    assert "earlier run" not in thinbit(*command, "one") and "earlier run" in thinbit(*command, "two")
+    one, two = (library.load(folder / name).state_dict() for name in ("one", "two"))
+    assert all(torch.equal(one[name], two[name]) for name in one)
+
+
 def test_bits_and_a_report(thinbit, folder):
     result = thinbit(*shlex.split("tune float --out out --text text.txt --bits 7 --report pages/r.html --json"))
     layers = [layer for layer in library.Plan.load(folder / "out/plan.json") if layer.kernels]

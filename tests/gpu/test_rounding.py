@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -42,3 +43,25 @@ def test_model_on_the_host_visits_the_gpu_one_block_at_a_time(kind):
     assert 0 < max(shares) < 0.5 and not any(parameter.is_cuda for parameter in there.parameters())
     errors = [relative(model(**batch)[0], plain(**batch)[0]) for model in (here, there)]
     assert errors[1] == pytest.approx(errors[0], rel=0.15)
+
+
+@pytest.mark.parametrize("effort", ["normal", "best"])
+@pytest.mark.parametrize(
+    ("kind", "scheme", "dtype"),
+    [("llama", "int4:g32", torch.bfloat16), ("gpt2", "nvfp4", torch.float16), ("mixtral", "int4:g32", torch.bfloat16)],
+)
+def test_each_effort_is_as_good_as_on_the_cpu(kind, scheme, dtype, effort):
+    plain, unseen = tiny(kind, initializer_range=0.05), batch_for(kind, 64)
+    batches, errors = [batch_for(kind, 8) for _ in range(8)], []
+    for device, own_dtype in (("cpu", torch.float32), ("cuda", dtype)):
+        model = copy.deepcopy(plain).to(device, own_dtype)
+        data = [{name: ids.to(device) for name, ids in batch.items()} for batch in batches]
+        plan = thinbit.quantize(model, scheme, calibration=data, effort=effort)
+        assert ("two-sided" in str(plan)) == (effort == "best") and not re.search("failed|without data", str(plan))
+        errors.append(relative(model.cpu().float()(**unseen).logits, plain(**unseen).logits))
+    assert errors[1] == pytest.approx(errors[0], rel=0.2)
+
+
+def test_best_effort_refuses_a_model_on_the_host_with_another_device():
+    with pytest.raises(thinbit.ThinbitError, match="Move the model to cuda"):
+        thinbit.quantize(nn.Linear(64, 64), "int8", calibration=[torch.randn(9, 64)], effort="best", device="cuda")

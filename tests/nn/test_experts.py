@@ -112,7 +112,7 @@ def test_nan_skip_plans_and_calibration_are_told():
     plan = thinbit.quantize(tiny("mixtral"), thinbit.Plan((Layer(name=EXPERTS, scheme="fp8"),)))
     assert [layer.name for layer in plan if layer.scheme == "fp8"] == [EXPERTS]
     plan = thinbit.quantize(tiny("mixtral"), "int4:g32", calibration=[batch_for("mixtral", 8)])
-    assert f"as experts always are: {EXPERTS} and 1 more." in str(plan) and plan[EXPERTS].scheme == "int4:g32"
+    assert "without data" not in str(plan) and plan.calibrated and plan[EXPERTS].scheme == "int4:g32"
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])

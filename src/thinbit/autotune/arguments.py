@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from thinbit.autotune.capture import capture
 from thinbit.autotune.explain import why_cap_is_missed
 from thinbit.autotune.job import Job, Size
-from thinbit.autotune.options import DEFAULT_SCHEMES, SMALL_SCHEMES
+from thinbit.autotune.options import BETWEEN_SCHEMES, DEFAULT_SCHEMES, SMALL_SCHEMES
 from thinbit.autotune.subject import Clock, Subject
 from thinbit.compat.tensors import tree_leaves
 from thinbit.errors import ThinbitError
@@ -26,6 +26,7 @@ from thinbit.nn.fuse import sibling_sites
 from thinbit.nn.sites import Site, find_sites, listed, skipped_modules, unwrap
 from thinbit.progress import bar
 from thinbit.quantization.calibrate import changeable_modules
+from thinbit.quantization.effort import checked_effort
 
 METRICS: dict[str, type[Metric]] = {"kl": KL, "relative": Relative, "cosine": Cosine}
 Refusal = Callable[[Site, Scheme], str | None]
@@ -68,6 +69,8 @@ def make_scope(
         tunable = [site for site in tunable if site.reason is None]
     size = Size(model, tunable, max_bytes, bits)
     candidates = _schemes(schemes, device, shrink=size.must_shrink)
+    if schemes is None and size.must_shrink:
+        candidates += read_schemes(BETWEEN_SCHEMES.get(device.type, ()))
     _check_cap(size, tunable, candidates)
     return Scope(model, sites, skipped_modules(model, skip), device, candidates, size, refusal)
 
@@ -79,6 +82,7 @@ def make_job(
     metric: str | Metric | Callable[[Any, Any], float] | None = None,
     workload: Workload | None = None,
     calibration: Iterable[Any] | Workload | None = None,
+    effort: str | None = None,
     fold: bool = True,
     time_limit: float | None = None,
     **limits: Any,
@@ -87,7 +91,7 @@ def make_job(
     check_numbers(time_limit=time_limit)
     if workload is not None and not callable(workload):
         raise ThinbitError(f"workload: expected a function of the model, got {type(workload).__name__}.")
-    clock = Clock(time_limit)
+    effort, clock = checked_effort(effort, has_data=calibration is not None), Clock(time_limit)
     scope = model if isinstance(model, Scope) else make_scope(model, **limits)
     model, sites, device, refusal = scope.model, scope.sites, scope.device, scope.refusal
     tunable = [site for site in sites if site.reason is None]
@@ -115,6 +119,7 @@ def make_job(
         reached={site for batch in fit for site in called[batch]},
         revise=lambda site, _, option: None if refusal and refusal(site, option.kind.scheme) else option,
         calibration=calibrating,
+        effort=effort,
         foldable=changeable_modules(model, sites, scope.skipped) if calibrating and fold else {},
     )
 

@@ -10,7 +10,15 @@ from torch import nn
 
 from thinbit.autotune import explain
 from thinbit.autotune.arguments import check_numbers, make_job
-from thinbit.autotune.pipeline import Analysis, Decision, analyze, solve_and_verify, write_plan
+from thinbit.autotune.pipeline import (
+    Analysis,
+    Candidates,
+    Decision,
+    analyze,
+    distil_chosen,
+    solve_and_verify,
+    write_plan,
+)
 from thinbit.autotune.search import choices_of, is_faster
 from thinbit.autotune.verify import FLOAT, time_plans
 from thinbit.errors import ThinbitError
@@ -36,6 +44,7 @@ def autoquant(
     max_bytes: int | None = None,
     bits: float | None = None,
     calibration: Iterable[Any] | Workload | None = None,
+    effort: str | None = None,
     fold: bool = True,
     time_limit: float | None = None,
     schemes: Iterable[str] | None = None,
@@ -55,6 +64,7 @@ def autoquant(
         max_bytes: A cap on the size of the model's parameters and buffers. Meeting it comes before speed.
         bits: A cap on the mean bits for each weight of the layers that may be quantized, as stored, with scales.
         calibration: Other real batches, for calibration as in `quantize`. Lower error then buys speed.
+        effort: As for `quantize`. "best" distils the plan once it is chosen.
         fold: As for `quantize`.
         time_limit: Seconds after which the search tries no more candidates. Verification still runs.
         schemes: The schemes to choose from. The default is those with fast kernels on the model's device.
@@ -77,6 +87,7 @@ def autoquant(
         max_bytes=max_bytes,
         bits=bits,
         calibration=calibration,
+        effort=effort,
         fold=fold,
         time_limit=time_limit,
         schemes=schemes,
@@ -90,8 +101,11 @@ def autoquant(
 
 def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False) -> Decision:
     """Solves, verifies, and benchmarks the plans that pass against float. See `solve_and_verify`."""
+    return distil_chosen(analysis, _choose(analysis, solve_and_verify(analysis, budget, cap_first=cap_first), budget))
+
+
+def _choose(analysis: Analysis, candidates: Candidates, budget: float | None) -> Decision:
     job = analysis.job
-    candidates = solve_and_verify(analysis, budget, cap_first=cap_first)
     plans = candidates.plans
     if job.file_bytes:
         smallest = min(plans.values(), key=lambda plan: analysis.space.time(plan.assignment), default=FLOAT)
@@ -132,11 +146,15 @@ def apply_decision(analysis: Analysis, decision: Decision) -> Plan:
 def applied(analysis: Analysis, decision: Decision, *, lasting: bool) -> Iterator[Plan]:
     """Unless it is `lasting`, the model's weights are float again after the block."""
     subject, assignment = analysis.job.subject, decision.chosen.assignment
-    notes, choices = subject.calibration.describe(assignment), choices_of(assignment)
+    calibration, choices = decision.calibration or subject.calibration, choices_of(assignment)
     if lasting:
-        subject.calibration.apply(choices)
-    with nullcontext() if lasting else subject.trial(choices)():
+        calibration.apply(choices)
+    with subject.using(calibration):
+        quantized = nullcontext() if lasting else subject.trial(choices)()
+    with quantized:
         plan = write_plan(analysis, decision)
-        plan = replace(plan, notes=(*notes, *plan.notes), calibrated=subject.calibration.reached(assignment))
+        plan = replace(
+            plan, notes=(*calibration.describe(assignment), *plan.notes), calibrated=calibration.reached(assignment)
+        )
         setattr(subject.model, ATTRIBUTE, plan)
         yield plan

@@ -13,6 +13,7 @@ from thinbit.autotune.subject import Subject
 from thinbit.formats.schemes import Scheme
 from thinbit.measure.batches import Batch
 from thinbit.nn.sites import Site, model_bytes
+from thinbit.quantization.effort import Effort
 from thinbit.quantization.scaling_sites import Changeable
 
 
@@ -72,6 +73,7 @@ class Job:
     calibration: Sequence[Batch] | None = None
     foldable: Changeable = field(default_factory=dict)
     """The modules that calibration may fold scales into."""
+    effort: Effort = Effort.normal
     keeps_calibration: bool = False
     """In the cache, for a later run."""
 

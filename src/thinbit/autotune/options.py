@@ -24,6 +24,8 @@ DEFAULT_SCHEMES = {
 }
 SMALL_SCHEMES = ("int8", "int4:g32", "int4:g128")
 """Added under a memory cap, with or without a fast kernel."""
+BETWEEN_SCHEMES = {"cpu": ("int5:g128",)}
+"""Added under a cap too, where they have one, and not for an export. Between four bits and eight, a GPU has mxfp6."""
 FIRST_PLAN_SHARE = 0.7
 """Of the time limit."""
 FEW_ROWS = 16

@@ -12,9 +12,9 @@ from thinbit.autotune import explain, sensitivity
 from thinbit.autotune.capture import capture
 from thinbit.autotune.job import Job
 from thinbit.autotune.options import Menu, Option, size_options, time_options
-from thinbit.autotune.search import Space
+from thinbit.autotune.search import Space, choices_of
 from thinbit.autotune.stopwatch import Stopwatch
-from thinbit.autotune.verify import Verified, Verifier
+from thinbit.autotune.verify import Verified, Verifier, measure_error
 from thinbit.errors import ThinbitError
 from thinbit.measure.batches import blaming
 from thinbit.measure.device import name_of
@@ -22,11 +22,14 @@ from thinbit.measure.modes import measuring
 from thinbit.nn.plan import Plan, Result, describe_site
 from thinbit.nn.sites import Site, model_bytes
 from thinbit.progress import bar
-from thinbit.quantization.calibrate import calibrate
+from thinbit.quantization.calibrate import Calibration, calibrate
+from thinbit.quantization.distill import distill
+from thinbit.quantization.effort import Effort
 from thinbit.quantization.reuse import Kept
 
-CALIBRATION_SHARE = 0.55
-"""Of the time limit."""
+GRADIENT_SHARE, CALIBRATION_SHARE, DISTILLATION_SHARE = 0.35, 0.55, 0.94
+"""Each stage ends at this share of the time limit."""
+NOT_DISTILLED = "Distillation was dropped, since it did not verify better."
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Decision:
     """None if nothing was timed."""
     float_seconds: float | None
     notes: list[str]
+    calibration: Calibration | None = None
+    """The chosen plan's own, if it has one."""
 
 
 def analyze(job: Job, *, estimate_errors: bool = True, every_option: bool = False) -> Analysis:
@@ -127,6 +132,25 @@ def solve_and_verify(analysis: Analysis, budget: float | None, *, cap_first: boo
     return Candidates(plans, budget, verifier.bias if analysis.estimated else None, notes)
 
 
+def distil_chosen(analysis: Analysis, decision: Decision) -> Decision:
+    """At the best effort, lowers the chosen plan's error further, and verifies it again."""
+    job, chosen, budget = analysis.job, decision.chosen, decision.candidates.budget
+    subject = job.subject
+    if job.effort is not Effort.best or job.calibration is None or not chosen.assignment:
+        return decision
+    choices, seconds = choices_of(chosen.assignment), partial(subject.clock.left, DISTILLATION_SHARE)
+    result = distill(
+        subject.model, subject.calibration, choices, job.calibration, subject.metric, job.foldable, seconds
+    )
+    if result.distilled is None:
+        return replace(decision, calibration=result)
+    with subject.using(result):
+        error = measure_error(job, chosen.assignment)
+    if error.value < chosen.error and (budget is None or error.upper <= budget):
+        return replace(decision, chosen=Verified(chosen.assignment, error.value), calibration=result)
+    return replace(decision, notes=[*decision.notes, NOT_DISTILLED])
+
+
 def write_plan(analysis: Analysis, decision: Decision) -> Plan:
     """Describes the model once the decision is applied."""
     job, chosen, candidates = analysis.job, decision.chosen, decision.candidates
@@ -173,7 +197,8 @@ def _calibrate(
     schemes = {site: [k.scheme for k in menu.options if k.scheme in used] for site, menu in space.menus.items()}
     subject, schemes = job.subject, {site: own for site, own in schemes.items() if own}
     likely = {option.kind.scheme for options in offered.values() for option in options}
-    settings = (sorted(map(str, likely)), len(job.foldable))
+    best = job.effort is Effort.best
+    settings = (sorted(map(str, likely)), len(job.foldable), subject.metric.name if best else None)
     kept = Kept(subject.model, schemes, job.calibration, settings) if job.keeps_calibration else None
     if kept and (earlier := kept.read(job.sites)):
         subject.calibration = earlier
@@ -185,6 +210,8 @@ def _calibrate(
         job.foldable,
         in_time=lambda: subject.clock.left(CALIBRATION_SHARE) > 0,
         likely=likely,
+        metric=subject.metric if best else None,
+        gradients_in_time=lambda: subject.clock.left(GRADIENT_SHARE) > 0,
     )
     if kept:
         kept.write(subject.calibration)

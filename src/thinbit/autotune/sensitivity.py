@@ -5,7 +5,7 @@ random projection of the model's output. So one backward pass per batch covers e
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.backends import cuda
 
 from thinbit.autotune.expert_calls import in_order
 from thinbit.autotune.options import Option
@@ -21,7 +20,8 @@ from thinbit.autotune.subject import KEEP_BYTES, Subject
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Spec
 from thinbit.measure.batches import Batch
-from thinbit.measure.modes import switched
+from thinbit.measure.divergence import Probe
+from thinbit.measure.gradients import Taps, differentiating
 from thinbit.nn import ops
 from thinbit.nn.convert import trial
 from thinbit.nn.sites import Site, is_linear
@@ -63,8 +63,7 @@ def _by_gradient(
     totals: dict[Option, Tensor | float] = defaultdict(float)
     reached: set[Site] = set()
     packed = _Packed(subject)
-    anchor = torch.zeros((), requires_grad=True)
-    generator = torch.Generator(subject.device if subject.device.type == "cuda" else "cpu").manual_seed(0)
+    taps = Taps(subject.device)
 
     def accumulate(site: Site, module: nn.Module, x: Tensor, y: Tensor, grad: Tensor) -> None:
         reached.add(site)
@@ -98,25 +97,22 @@ def _by_gradient(
         given = in_order(module, args, kwargs) if site.stacks else [first_input(args, kwargs)]
         x, *routing = (each.detach().clone() if isinstance(each, Tensor) else each for each in given)
         receive = partial(accumulate_experts, site, routing) if site.stacks else partial(accumulate, site, module)
-        tapped: Tensor = _Tap.apply(x, y, anchor, receive)
-        return tapped
+        return taps.tap(y, receive, x, y.detach())
+
+    def probe(batch: Batch) -> Probe:
+        return subject.metric.probe(subject.run(batch), batch.mask, taps.generator)
 
     weight = 0.0
     with ExitStack() as stack, bar("Measuring sensitivity", len(batches)) as advance:
         stack.enter_context(subject.differentiating())
-        for parameter in (each for each in subject.model.parameters() if each.requires_grad):
-            stack.callback(setattr, parameter, "requires_grad", True)
-            parameter.requires_grad = False
-        # torch reuses cuDNN's backward plan whatever the gradient's strides. FLUX's two kinds of block differ only in
-        # those, so the second would be read out of bounds.
-        stack.enter_context(switched(cuda.enable_cudnn_sdp, False, cuda.cudnn_sdp_enabled()))
+        stack.enter_context(differentiating(subject.model))
         for site in options:
             for module in site.modules:
                 stack.enter_context(module.register_forward_hook(partial(tap, site), with_kwargs=True, prepend=True))
         for batch in batches:
             if weight and subject.clock.left(TIME_SHARE) <= 0:
                 break
-            weight += _backward(subject, batch, anchor, generator)
+            weight += taps.backward(partial(probe, batch))
             advance()
     found = {}
     for site in reached:
@@ -124,14 +120,6 @@ def _by_gradient(
         if torch.tensor(list(errors.values())).isfinite().all():  # float16 gradients can overflow
             found[site] = errors
     return found
-
-
-def _backward(subject: Subject, batch: Batch, anchor: Tensor, generator: torch.Generator) -> float:
-    with torch.enable_grad():
-        outputs, directions, weight = subject.metric.probe(subject.run(batch), batch.mask, generator)
-    if live := [index for index, output in enumerate(outputs) if output.requires_grad]:
-        torch.autograd.grad([outputs[i] for i in live], anchor, [directions[i] for i in live], allow_unused=True)
-    return weight
 
 
 def _squared_effect(effects: Tensor) -> Tensor:
@@ -183,18 +171,3 @@ class _Packed:
         if name in self._parts:
             self._options[site, option] = self._parts[name], key
         return parts, key
-
-
-class _Tap(torch.autograd.Function):
-    """Passes a layer's output y on, and later calls `receive(x, y, gradient)`. `anchor` makes autograd come here."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, anchor: Tensor, receive: Callable[..., None]) -> Tensor:
-        ctx.receive = receive
-        ctx.save_for_backward(x, y.detach())  # a checkpointed block drops only what is saved this way
-        return y.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
-        ctx.receive(*ctx.saved_tensors, grad)
-        return None, grad, None, None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from thinbit.compat.tensors import tree_map_only
 from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.divergence import Custom, Estimate, Metric, float_tensors
-from thinbit.measure.modes import layer_by_layer
+from thinbit.measure.modes import layer_by_layer, switched
 from thinbit.nn.convert import trial
 from thinbit.nn.layers import Stored
 from thinbit.nn.quantize import Choice, store
@@ -51,6 +51,10 @@ class Subject:
         """Entered around the backward passes that estimate sensitivity."""
         return nullcontext()
 
+    def using(self, calibration: Calibration | None) -> AbstractContextManager[None]:
+        """Takes its weights from another calibration inside the block."""
+        return switched(partial(setattr, self, "calibration"), calibration or self.calibration, self.calibration)
+
     def run(self, batch: Batch) -> Any:
         with same_random_numbers(self.device), layer_by_layer():
             return batch.run(self.model)
@@ -61,7 +65,7 @@ class Subject:
     def trial(self, choices: Mapping[Site, Choice]) -> Callable[[], AbstractContextManager[None]]:
         """Each call gives a block inside which the model has these layers quantized, in the very same tensors."""
         weights = {site: self.store(site, choice) for site, choice in choices.items()}
-        return partial(trial, weights, list(self.calibration.folds.float_changes(choices)))
+        return partial(trial, weights, list(self.calibration.float_changes(choices)))
 
     def error(self, choices: Mapping[Site, Choice], batches: Sequence[Batch]) -> Estimate:
         """The error at the model's output with these layers quantized."""

@@ -61,7 +61,7 @@ def tune(
         float | None, Option(callback=not_negative, help="A cap on the mean bits a weight, scales included.")
     ] = None,
     effort: Annotated[
-        Effort | None, Option(help="fast does not calibrate, and best uses the most text. The default is normal.")
+        Effort | None, Option(help="fast does not calibrate, and best also distils. The default is normal.")
     ] = None,
     no_fold: options.NoFold = False,
     report: Annotated[
@@ -117,8 +117,10 @@ def tune(
     """
     arguments, start = given(locals()), time.monotonic()
     from thinbit.cli import summaries
+    from thinbit.cli.allocator import keep_freed_memory
     from thinbit.recipes.tune import TuneJob, tune
 
+    keep_freed_memory()
     job = TuneJob(**arguments)
     with logging_stages(start):
         tuned = tune(job, start)
@@ -140,7 +142,7 @@ def quantize(
     fields: options.Fields = None,
     effort: Annotated[
         Effort | None,
-        Option(help="fast does not calibrate. The default is normal with --text or a calibrated plan."),
+        Option(help="fast does not calibrate; best distils. The default is normal with --text or a calibrated plan."),
     ] = None,
     no_fold: options.NoFold = False,
     server: options.For = None,

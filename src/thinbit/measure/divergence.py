@@ -16,6 +16,7 @@ from thinbit.measure.pooling import Pooling
 Samples = dict[str, Tensor]
 """For each output, a [2, samples] tensor: each sample's error, and the weight that errors are divided by."""
 Probe = tuple[list[Tensor], list[Tensor], float]
+Gradient = tuple[list[Tensor], list[Tensor]]
 CHUNK = 1 << 20
 """Logits that are worked on at once."""
 BUDGET = 0.02
@@ -50,6 +51,10 @@ class Metric(ABC):
 
         For a small change d in the outputs, (v . d) ** 2 / weight is on average the error, raised to `power`.
         """
+
+    @abstractmethod
+    def gradient(self, reference: Any, output: object, mask: Tensor | None) -> Gradient:
+        """Outputs, and for each the gradient of the error from the selection `reference`, up to a common factor."""
 
     def estimate(self, batches: Sequence[Samples]) -> Estimate:
         """The mean over all samples, of the output where it is worst. A result that is not finite is inf."""
@@ -97,6 +102,13 @@ class KL(Metric):
             del roots, noise
         return [logits], [directions.mul_(weights[..., None] * math.sqrt(0.5))], float(weights.sum())
 
+    def gradient(self, reference: Tensor, output: object, mask: Tensor | None) -> Gradient:
+        logits = self.select(output)
+        slopes = logits.new_empty(logits.shape)
+        for expected, actual, slope in zip(*map(_row_chunks, (reference, logits.detach(), slopes)), strict=True):
+            slope.copy_(actual.softmax(-1, dtype=torch.float32).sub_(expected.softmax(-1, dtype=torch.float32)))
+        return [logits], [slopes.masked_fill_(_token_weights(logits, mask)[..., None] == 0, 0)]
+
 
 class Relative(Metric):
     """|output - reference| / |reference| in the Euclidean norm, for the output tensor where it is largest."""
@@ -136,6 +148,17 @@ class Relative(Metric):
             directions.append((_signs(tensor, generator) * size * weights[..., None]).to(tensor.dtype))
         return tensors, directions, float(count)
 
+    def gradient(self, reference: dict[str, Tensor], output: object, mask: Tensor | None) -> Gradient:
+        selected, tensors, slopes = self.select(output), [], []
+        for key in (key for key, each in reference.items() if key in selected and selected[key].shape == each.shape):
+            expected, actual = torch.atleast_1d(reference[key]), torch.atleast_1d(selected[key])
+            weights = _token_weights(expected, mask)
+            squared = (_squared_norm(expected.nan_to_num(0, 0, 0)) * weights).sum()
+            slope = (actual.detach().float() - expected) * weights[..., None] * (len(weights) / squared)
+            tensors.append(actual)
+            slopes.append(slope.nan_to_num_(0, 0, 0).to(actual.dtype))
+        return tensors, slopes
+
 
 class Cosine(Metric):
     """The mean of 1 - cos(float embedding, quantized embedding) over the texts. Hidden states are pooled first."""
@@ -165,6 +188,10 @@ class Cosine(Metric):
         vectors = self._unit_vectors(self.select(output), mask)
         return [vectors], [_signs(vectors, generator) * math.sqrt(0.5)], float(len(vectors))
 
+    def gradient(self, reference: Tensor, output: object, mask: Tensor | None) -> Gradient:
+        vectors = self._unit_vectors(self.select(output), mask)
+        return [vectors], [vectors.detach() - self._unit_vectors(reference, mask)]
+
     def _unit_vectors(self, selected: Tensor, mask: Tensor | None) -> Tensor:
         return normalize(self.pooling(selected, mask) if selected.dim() == 3 else torch.atleast_2d(selected).float())
 
@@ -186,6 +213,9 @@ class Custom(Metric):
 
     def probe(self, output: object, mask: Tensor | None, generator: torch.Generator) -> Probe:
         return self.guide.probe(output, mask, generator)
+
+    def gradient(self, reference: object, output: object, mask: Tensor | None) -> Gradient:
+        return self.guide.gradient(self.guide.select(reference), output, mask)
 
 
 def default_metric(output: object) -> Metric:

@@ -4,6 +4,7 @@ For each block, every batch goes through the model's own forward again. Finished
 outputs without computing, and the run stops at the next unfinished one. Only a chain's latest output is kept.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -17,8 +18,13 @@ from torch import Tensor, nn
 from thinbit.compat import modules
 from thinbit.compat.tensors import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from thinbit.measure.batches import Batch, blaming, fresh, same_random_numbers
+from thinbit.nn.experts import is_experts
 from thinbit.nn.sites import Site, is_linear
+from thinbit.quantization.experts import ExpertInputs
 from thinbit.quantization.hessian import Hessian
+
+Importance = Callable[[Site, Batch, int], Tensor | None]
+"""A weight for each token of a layer's input, in one of a batch's calls to it."""
 
 
 @dataclass(eq=False)
@@ -32,6 +38,7 @@ class Visit:
     """Repeats its first call. Returns its output, and its list and dict arguments, which it may edit."""
     hessians: dict[Site, Hessian] = field(default_factory=dict)
     """A site that the batches never called has none."""
+    experts: dict[Site, ExpertInputs] = field(default_factory=dict)
 
 
 @dataclass
@@ -75,17 +82,24 @@ class _CacheMiss(BaseException):
 
 class BlockRunner:
     def __init__(
-        self, model: nn.Module, sites: Sequence[Site], batches: Sequence[Batch], device: torch.device | None
+        self,
+        model: nn.Module,
+        sites: Sequence[Site],
+        batches: Sequence[Batch],
+        device: torch.device | None,
+        importance: Importance,
     ) -> None:
         """`device` is where each block is moved for its turn. None leaves it where it is."""
         self.model, self.batches, self.device = model, batches, device
         self.pending = dict.fromkeys(sites)
+        self._importance = importance
+        self._site_calls: Counter[Site] = Counter()
         self._caching = _Caching.LATEST
-        site_of = {module: site for site in sites for module in filter(is_linear, site.modules)}
+        site_of = {module: site for site in sites for module in filter(is_layer, site.modules)}
         self._list_of = _find_blocks(model)
         self._sites_of = {
             block: list(dict.fromkeys(site_of[module] for module in block.modules() if module in site_of))
-            for block in (*self._list_of, *filter(is_linear, model.modules()))
+            for block in (*self._list_of, *filter(is_layer, model.modules()))
         }
         self._site_of = site_of
         self._cache: dict[Batch, list[_Output]] = {batch: [] for batch in batches}
@@ -142,6 +156,7 @@ class BlockRunner:
 
     def _runs_to_the_end(self, batch: Batch) -> bool:
         self._batch, self._calls, self._reached = batch, 0, False
+        self._site_calls.clear()
         replaying = bool(self._cache[batch])
         try:
             with same_random_numbers(self.device or next(self.model.parameters()).device):
@@ -170,14 +185,14 @@ class BlockRunner:
             raise _CacheMiss
         visit = self._enter(block, forward, (args, kwargs))
         home = inputs[0].device if inputs else None
-        if visit is not None and is_linear(block):
-            self._accumulate(visit, self._site_of[block], inputs[0])
+        if visit is not None and is_layer(block):
+            self._accumulate(visit, self._site_of[block], args, kwargs)
             if len(self.pending) == 1:  # nothing needs its output, which for a head is the largest of all
                 raise _Stop
 
         self._inside = True
         try:
-            moves = visit is not None and not is_linear(block) and self.device not in (None, home)
+            moves = visit is not None and not is_layer(block) and self.device not in (None, home)
             output = _call_on(self.device, home, forward, (args, kwargs)) if moves else forward(*args, **kwargs)
         finally:
             self._inside, self._last_input = False, None
@@ -203,7 +218,7 @@ class BlockRunner:
         if sites and self._visit is None:
             device = self.device or sites[0].weight.device
             # A lone layer stays: its weight may be the embedding's too.
-            self._moved.enter_context(_on(block, None if is_linear(block) else self.device))
+            self._moved.enter_context(_on(block, None if is_layer(block) else self.device))
             self._visit = Visit(block, sites, device, partial(_rerun, forward, fresh(_to(arguments, self.device))))
         if self._visit is None or self._visit.block is block:
             self._reached = self._visit is not None
@@ -214,10 +229,18 @@ class BlockRunner:
 
     def _on_input(self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._inside and self._visit is not None and site in self._visit.sites:
-            self._accumulate(self._visit, site, first_input(args, kwargs))
+            self._accumulate(self._visit, site, args, kwargs)
 
-    def _accumulate(self, visit: Visit, site: Site, x: Tensor) -> None:
+    def _accumulate(self, visit: Visit, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         assert self._batch is not None
+        importance = self._importance(site, self._batch, self._site_calls[site])
+        self._site_calls[site] += 1
+        if site.stacks:
+            if site not in visit.experts:
+                visit.experts[site] = ExpertInputs(site, visit.device)
+            visit.experts[site].add(args, kwargs, importance, self._batch.mask)
+            return
+        x = first_input(args, kwargs)
         if self._last_input is not None:  # siblings such as q, k and v share a Hessian, which takes x only once
             last, last_version, hessian = self._last_input
             if last is x and last_version == version(x) and visit.hessians.setdefault(site, hessian) is hessian:
@@ -225,8 +248,17 @@ class BlockRunner:
         if site not in visit.hessians:
             visit.hessians[site] = Hessian(site.shape[1], self.device or site.weight.device)
         real = self._batch.real_tokens(x.shape[:-1]) if x.dim() > 2 else None
-        visit.hessians[site].add(x.reshape(-1, site.shape[1]) if real is None else x[real.to(x.device)])
+        rows, kept = x.reshape(-1, site.shape[1]), slice(None) if real is None else real.flatten().to(x.device)
+        if importance is None or len(importance) != len(rows):
+            visit.hessians[site].add(rows[kept])
+        else:
+            visit.hessians[site].add_by_importance(rows[kept], importance[kept])
         self._last_input = x, version(x), visit.hessians[site]
+
+
+def is_layer(module: nn.Module) -> bool:
+    """A linear layer, or a layer of experts."""
+    return is_linear(module) or is_experts(module)
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -244,7 +276,7 @@ def _find_blocks(model: nn.Module) -> dict[nn.Module, nn.Module]:
     blocks: dict[nn.Module, nn.Module] = {}
 
     def search(module: nn.Module) -> None:
-        members = [each for each in module.children() if not is_linear(each) and any(map(is_linear, each.modules()))]
+        members = [each for each in module.children() if not is_layer(each) and any(map(is_layer, each.modules()))]
         listed = isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and len(members) > 1)
         for member in members:
             if listed and not isinstance(member, nn.ModuleList | nn.ModuleDict):

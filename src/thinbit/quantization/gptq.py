@@ -13,19 +13,21 @@ from torch import Tensor
 from thinbit.formats.encoded import Encoded, read_by_row
 from thinbit.formats.encoding import choose_scales, quantize
 from thinbit.formats.packing import pad_to
-from thinbit.formats.scales import Parts
 from thinbit.formats.schemes import Spec
 from thinbit.kernels.quantize.gptq import quantize_columns
 from thinbit.kernels.quantize.run import GPTQ_TILE
 from thinbit.quantization.hessian import Cholesky
+from thinbit.quantization.yaqa import Stages, quantize_in_stages
 
-CPU_TILE = 128
+CPU_TILE = 64
 RUN = 4
 """2:4 chooses among this many neighbours, so act-order must keep them `together`."""
 
 
-def quantize_weight(weight: Tensor, spec: Spec, factor: Cholesky, dtype: torch.dtype) -> Encoded:
-    """`weight` is float32. `dtype` is what `float:2of4` stores."""
+def quantize_weight(
+    weight: Tensor, spec: Spec, factor: Cholesky, dtype: torch.dtype, stages: Stages | None = None
+) -> Encoded:
+    """`weight` is float32. `dtype` is what `float:2of4` stores. With `stages`, rows compensate for each other too."""
     width = weight.shape[1]
     columns = pad_to(weight, RUN if spec.sparse else 1).t()[factor.order].contiguous()
     kept = None
@@ -38,13 +40,20 @@ def quantize_weight(weight: Tensor, spec: Spec, factor: Cholesky, dtype: torch.d
     # The zeros of a pruned weight are exact under any scale, so the dense scale search serves.
     importance = factor.unpermute(factor.pivots)[:width]
     parts = choose_scales(weight, replace(spec, sparse=False), search=True, importance=importance)
-    values = _fake_quantize(columns, factor, spec, parts, kept)
+    scale, zero = read_by_row(parts, spec, len(weight))
+
+    def on_rows(targets: Tensor, rows: Tensor | slice) -> Tensor:
+        own_zero, own_kept = None if zero is None else zero[rows], None if kept is None else kept[:, rows].contiguous()
+        return _fake_quantize(targets, factor, spec, scale[rows], own_zero, own_kept)
+
+    values = quantize_in_stages(columns, stages, on_rows) if stages else on_rows(columns, slice(None))
     return quantize(factor.unpermute(values)[:width].t(), spec, lambda _: parts)
 
 
-def _fake_quantize(columns: Tensor, factor: Cholesky, spec: Spec, parts: Parts, kept: Tensor | None) -> Tensor:
-    """The dequantized values that GPTQ chooses, as [columns, rows] in act-order."""
-    scale, zero = read_by_row(parts, spec, columns.shape[1])
+def _fake_quantize(
+    columns: Tensor, factor: Cholesky, spec: Spec, scale: Tensor, zero: Tensor | None, kept: Tensor | None
+) -> Tensor:
+    """The dequantized values that GPTQ chooses, as [columns, rows] in act-order. `scale` is [rows, groups]."""
     scale = scale.t().contiguous()
     zero = None if zero is None else zero.t().contiguous()
     groups = factor.order // (spec.group or len(columns))

@@ -1,5 +1,6 @@
 """The statistics of a layer's input: its Hessian (the sum of x x' over tokens), and its outlier channels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +12,8 @@ from thinbit.arithmetic import cdiv
 
 MAX_TOKEN_WEIGHT = 4.0
 """No token's squared norm counts as more than this many median ones. A language model's first can be a million."""
+MAX_IMPORTANCE = 64.0
+"""The same for a token that is weighted by its gradient."""
 BAND = 384
 """Only the upper triangle is accumulated, in bands of at least this many rows."""
 DAMPING = 1e-3
@@ -50,28 +53,53 @@ class Cholesky:
         return replace(self, lower=lower, pivots=pivots, diagonal=self.diagonal / scales.square())
 
 
+def median_of_nonzero(values: Tensor) -> Tensor:
+    """NaN if all are zero."""
+    return values.masked_fill(values == 0, torch.nan).nanmedian()
+
+
 class Hessian:
     """Layers that read the same input share one."""
 
     def __init__(self, width: int, device: torch.device) -> None:
+        self.width = width
         self._upper = torch.zeros((width, width), dtype=torch.float32, device=device)
         self._outliers = self._upper.new_zeros(width)
         self.tokens = 0
 
-    def add(self, x: Tensor) -> None:
-        """`x` is [tokens, width]."""
+    @classmethod
+    def identity(cls, width: int, device: torch.device) -> Self:
+        result = cls(width, device)
+        result._upper.diagonal().fill_(1)
+        return result
+
+    def add(
+        self, x: Tensor, weights: Tensor | None = None, *, limit: float = MAX_TOKEN_WEIGHT, outliers: bool = True
+    ) -> None:
+        """`x` is [tokens, width]. Each token's squared norm is cut to `limit` median ones, and then gets its weight."""
         if not len(x):
             return
         x = x.to(self._upper)
         norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-        median = norms.masked_fill(norms == 0, torch.nan).nanmedian()
-        x = x * (median * MAX_TOKEN_WEIGHT**0.5 / norms).nan_to_num_(1.0, 1.0).clamp_(max=1)
+        factors = (median_of_nonzero(norms) * limit**0.5 / norms).nan_to_num_(1.0, 1.0).clamp_(max=1)
+        x = x * (factors if weights is None else factors * weights.to(x).sqrt()[:, None])
         step = max(BAND, cdiv(x.shape[1], 512) * 64)
         with torch.autocast(x.device.type, enabled=False):
             for start in range(0, x.shape[1], step):
                 self._upper[start : start + step, start:].addmm_(x[:, start : start + step].t(), x[:, start:])
-        self._add_outliers(x.square_())
+        if outliers:
+            self._add_outliers(x.square_())
         self.tokens += len(x)
+
+    def add_by_importance(self, x: Tensor, importance: Tensor) -> None:
+        """With each token's squared gradient, which tells what a large input is really worth."""
+        self.add(x.to(self._upper) * importance.to(self._upper).sqrt()[:, None], limit=MAX_IMPORTANCE)
+
+    def add_prior(self, prior: Self, tokens: int) -> None:
+        """Counts as so many more tokens, of the same mean size as those that it has."""
+        size = 1.0 if self.is_zero else self._upper.trace() * (tokens / self.tokens)
+        self._upper += prior._upper * (size / prior._upper.trace())
+        self.tokens += tokens
 
     def _add_outliers(self, squares: Tensor) -> None:
         values, channels = squares.topk(min(OUTLIERS, squares.shape[1] // 64), dim=1)
@@ -93,10 +121,18 @@ class Hessian:
     def is_zero(self) -> bool:
         return not self._upper.diagonal().any()
 
-    def cholesky(self, *, together: int = 1, damping: float = DAMPING) -> Cholesky:
+    def cholesky(
+        self,
+        *,
+        together: int = 1,
+        damping: float = DAMPING,
+        shrinkage: float = SHRINKAGE,
+        ordering: Callable[[Tensor], Tensor] | None = None,
+    ) -> Cholesky:
         """In act-order: the columns with the largest diagonal come first, while many are left to absorb their error.
 
-        Runs of `together` columns stay neighbours, and the width is padded to a multiple of that.
+        Runs of `together` columns stay neighbours, and the width is padded to a multiple of that. `ordering` makes
+        another order from the diagonal.
         """
         width = len(self._upper)
         matrix = self._upper.triu().div_(self._upper.diagonal().amax())
@@ -104,10 +140,11 @@ class Hessian:
         if missing := -width % together:
             matrix = pad(matrix, (0, missing, 0, missing))
         diagonal = matrix.diagonal()
-        shrinkage = min(SHRINKAGE * (width / self.tokens) ** 0.5, 10.0)
+        shrinkage = min(shrinkage * (width / self.tokens) ** 0.5, 10.0)
         diagonal += diagonal * shrinkage + diagonal.mean() * damping
         diagonal = diagonal.clone()
-        runs = diagonal.view(-1, together).sum(1).argsort(descending=True, stable=True)
+        sums = diagonal.view(-1, together).sum(1)
+        runs = ordering(sums) if ordering else sums.argsort(descending=True, stable=True)
         order = (runs[:, None] * together + torch.arange(together, device=runs.device)).flatten()
         # Factoring in reverse order gives L' D L directly, so the Hessian is never inverted.
         reverse = order.flip(0)

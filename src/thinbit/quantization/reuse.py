@@ -33,7 +33,7 @@ class Kept:
         self, model: nn.Module, wanted: Mapping[Site, Sequence[Scheme]], batches: Sequence[Batch], settings: object
     ) -> None:
         self.model, self.sites = model, {site.name: site for site in wanted}
-        specs = [(site, spec) for site in wanted for spec in {scheme.weights for scheme in wanted[site]}]
+        specs = {(each, scheme.weights) for site in wanted for each in site.weights for scheme in wanted[site]}
         parts = (on_meta(spec, site.shape, site.weight.dtype).parts.values() for site, spec in specs)
         self.path: Path | None = None
         if sum(part.nbytes for each in parts for part in each) <= MAX_BYTES:
@@ -52,17 +52,19 @@ class Kept:
         facts, by_name = json.loads(tensors[FACTS].numpy().tobytes()), {site.name: site for site in sites}
         result = Calibration(skipped=Skipped.NO_INPUT, notes=facts["notes"], reused=True)
         result.tokens = {by_name[name]: count for name, count in facts["tokens"].items()}
+        result.rare_experts = {by_name[name]: count for name, count in facts["rare_experts"].items()}
+        weights = {each.name: each for site in by_name.values() for each in site.weights}
         for index, (producer, producer_site, consumers) in enumerate(facts["scalings"]):
             module, channels = self.model.get_submodule(producer), tensors[f"channels.{index}"]
             group = ScalingGroup(module, by_name.get(producer_site), [by_name[name] for name in consumers], channels)
             result.folds.add(Scaling(group, tensors[f"scales.{index}"]))
         for index, (name, spec, parts) in enumerate(facts["weights"]):
-            site, stored = by_name[name], {part: tensors[f"{part}.w{index}"] for part in parts}
+            site, stored = weights[name], {part: tensors[f"{part}.w{index}"] for part in parts}
             result.store.put(site, weight_of(parse(spec).weights, site.shape, stored), site.weight.device)
         return result
 
     def write(self, result: Calibration) -> None:
-        if self.path is None or result.skipped is Skipped.OUT_OF_TIME:
+        if self.path is None or result.cut_short:
             return
         names = {module: name for name, module in self.model.named_modules()}
         tensors: dict[str, Tensor] = {}
@@ -76,7 +78,10 @@ class Kept:
             weights.append((site.name, str(weight.spec), list(weight.parts)))
             tensors |= {f"{part}.w{index}": values for part, values in weight.parts.items()}
         tokens = {site.name: count for site, count in result.tokens.items()}
-        facts = json.dumps({"notes": result.notes, "tokens": tokens, "scalings": scalings, "weights": weights})
+        rare = {site.name: count for site, count in result.rare_experts.items()}
+        facts = json.dumps(
+            {"notes": result.notes, "tokens": tokens, "rare_experts": rare, "scalings": scalings, "weights": weights}
+        )
         tensors[FACTS] = torch.frombuffer(bytearray(facts.encode()), dtype=torch.uint8)
         content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
         with contextlib.suppress(OSError):

@@ -16,8 +16,10 @@ from thinbit.recipes.effort import ENCODER_TEXT, GIVEN_TEXT, OWN_TEXT, Amount, E
 EVALUATION_BATCH_TOKENS = {"cpu": 256, "cuda": 512}
 """The backward pass through one such batch sets the peak memory."""
 CALIBRATION_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+DISTILLATION_BATCH_TOKENS = {"cpu": 1024, "cuda": 1024}
+"""At the best effort, each batch is a step of training."""
 MIN_EVALUATION = 2
-PASSES = Amount(evaluation=6, calibration=4)
+PASSES, BEST_PASSES = Amount(evaluation=6, calibration=4), Amount(evaluation=7, calibration=11)
 """What tuning does with a token takes about as long as so many forward passes."""
 LEAST = Amount(evaluation=8, calibration=8, length=32)
 
@@ -45,7 +47,8 @@ def gather(
     model, tokenizer = opened.model, opened.tokenizer
     amounts = GIVEN_TEXT if text else OWN_TEXT
     whole = (amounts if opened.causal else ENCODER_TEXT)[effort]
-    amount = whole if seconds is None else _affordable(opened, whole, seconds)
+    best = effort is Effort.best
+    amount = whole if seconds is None else _affordable(opened, whole, seconds, BEST_PASSES if best else PASSES)
     held = amount.evaluation if evaluation else 0
     count = held + amount.calibration
     if not opened.causal:
@@ -67,12 +70,13 @@ def gather(
         return corpus.causal_batches(model, ids[torch.tensor(indices)], size) if indices else []
 
     # The search for places to fold scales into runs the first batch many times, so that one is small.
-    calibration = [*batched(rest[:1], CALIBRATION_BATCH_TOKENS), *batched(rest[1:], CALIBRATION_BATCH_TOKENS)]
+    sizes = DISTILLATION_BATCH_TOKENS if best else CALIBRATION_BATCH_TOKENS
+    calibration = [*batched(rest[:1], sizes), *batched(rest[1:], sizes)]
     return Data(batched(first, EVALUATION_BATCH_TOKENS), calibration or None, ids, amount != whole)
 
 
 @torch.no_grad()
-def _affordable(opened: TextModel, amount: Amount, seconds: float) -> Amount:
+def _affordable(opened: TextModel, amount: Amount, seconds: float, passes: Amount) -> Amount:
     model = opened.model
     batch: dict[str, Any]
     if opened.causal:
@@ -86,7 +90,7 @@ def _affordable(opened: TextModel, amount: Amount, seconds: float) -> Amount:
         each = timing.seconds(lambda: model(**batch), model.device)
         if each < seconds / 10:  # the first call warms up
             each = timing.seconds(lambda: model(**batch), model.device)
-    share = seconds * rows / each / (PASSES.evaluation * amount.evaluation + PASSES.calibration * amount.calibration)
+    share = seconds * rows / each / (passes.evaluation * amount.evaluation + passes.calibration * amount.calibration)
     factor = min(1.0, share**0.5 if opened.causal else share)
     return Amount(*(max(int(size * factor), min(size, least)) for size, least in zip(amount, LEAST, strict=True)))
 

@@ -1,13 +1,10 @@
-"""How much text each effort takes. It imports no torch, since the command line lists the efforts in its help."""
+"""How much text each effort takes."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
+from thinbit.quantization.effort import Effort
 
-class Effort(StrEnum):
-    fast = "fast"
-    normal = "normal"
-    best = "best"
+__all__ = ["ENCODER_TEXT", "GIVEN_TEXT", "OWN_TEXT", "Amount", "Effort"]
 
 
 class Amount(NamedTuple):

@@ -112,7 +112,15 @@ def _quantize_in_memory(job: QuantizeJob, wanted: str | Plan, text: Text | None,
         calibration, used = data.calibration, [text.describe(data.tokens)] if text else []
     if job.saved_format == COMPRESSED:
         wanted = _share_tensor_scales(model, wanted, skip)
-    plan = quantize_model(model, wanted, skip=skip, calibration=calibration, fold=job.fold, embeddings=job.with_tables)
+    plan = quantize_model(
+        model,
+        wanted,
+        skip=skip,
+        calibration=calibration,
+        effort=effort if calibration else None,
+        fold=job.fold,
+        embeddings=job.with_tables,
+    )
     plan = replace(plan, layers=tuple(replace(row, reason=floats.get(row.name, row.reason)) for row in plan))
     saved = save_text_model(opened, job, plan, float_bytes)
     return replace(saved, notes=(*used, *saved.notes))

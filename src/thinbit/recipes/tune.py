@@ -231,6 +231,7 @@ def _search(
         metric=metric,
         workload=decoding,
         calibration=data.calibration,
+        effort=job.effort if data.calibration else None,
         fold=job.fold,
         time_limit=seconds,
     )
