@@ -2,14 +2,15 @@
 
 Usage: python benchmarks/h100_train.py RESULTS.json ROW[:CASE,...]...
 
-A row is MODEL/SEQUENCESxTOKENS, perhaps with /lora, /qlora or /trainer, as in llama-3.1-8b/2x1024/lora. Its cases are
-bf16 and fp8, or those given: any recipe, liger, or torchao. Under /trainer, TOKENS is the longest sequence, and the
-shortest has 200. All use bf16 autocast and fused AdamW, with float32 master weights or float32 adapters on a bf16 base.
+A row is MODEL/SEQUENCESxTOKENS, perhaps with /lora, /qlora or /trainer, as in llama-3.1-8b/2x1024/lora. MODEL may be a
+config.json. Its cases are bf16 and fp8, or those given: any recipe, liger, torchao, or bf16-trees for torch.compile's
+own CUDA graphs. Under /trainer, TOKENS is the longest sequence, and the shortest has 200. All use bf16 autocast and
+fused AdamW, with float32 master weights or float32 adapters on a bf16 base.
 
-The peers have each block and the head with its loss compiled, and so has a model whose blocks thinbit does not
-fuse. Their time is the better of that, and of the same step
-captured whole in one CUDA graph. Each case has a process of its own: they compile side by side on a model of two
-blocks, and take turns to measure.
+bf16 and torchao have each block and the head with its loss compiled, and so has a model whose blocks thinbit does not
+fuse. Their time is the better of that, and of the same step captured whole in one CUDA graph. For the smallest batches
+the JSON has that time for a fused model too. Each case has a process of its own: they compile side by side on a model
+of two blocks, and take turns to measure.
 """
 
 import contextlib
@@ -36,8 +37,9 @@ from thinbit.measure.graphs import capture_graph, on_capture_stream
 from thinbit.measure.timing import seconds
 from thinbit.models.presets import find_config, instantiate
 from thinbit.train.conversion import is_fused
+from thinbit.train.loss import mean_loss
 
-PEERS = ("bf16", "liger", "torchao")
+PEERS = ("bf16", "bf16-trees", "liger", "torchao")
 WARM_STEPS, STEPS, TRAINER_STEPS = 3, 8, (8, 24)
 CUDA = torch.device("cuda", 0)
 
@@ -86,11 +88,15 @@ def compile_peer(model: Any, case: str, *, dynamic: bool) -> None:
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(model.model, module_filter_fn=lambda layer, _: min(layer.weight.shape) > 256)
+    if dynamic:  # cuDNN would build a plan for every length, which takes several times as long as the step
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    mode = "reduce-overhead" if case == "bf16-trees" else None
     for block in model.model.layers:
-        block.compile(dynamic=dynamic)
-    compiled_loss = torch.compile(head_loss, dynamic=dynamic)
+        block.compile(dynamic=dynamic, mode=mode)
+    compiled_loss = torch.compile(head_loss, dynamic=dynamic, mode=mode)
 
     def forward(input_ids: Tensor, labels: Tensor, attention_mask: Tensor | None = None) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
         hidden = model.model(input_ids, attention_mask).last_hidden_state
         return transformers.modeling_outputs.CausalLMOutput(compiled_loss(hidden, model.lm_head.weight, labels))
 
@@ -130,7 +136,9 @@ def captured_step(model: Any, ids: Tensor) -> Callable[[], None]:
         hidden = body.embed_tokens(ids)
         for block, options in calls:
             hidden = block(hidden, **options)
-        return model.compiled_loss(body.norm(hidden), model.lm_head.weight, ids)
+        if hasattr(model, "compiled_loss"):
+            return model.compiled_loss(body.norm(hidden), model.lm_head.weight, ids)
+        return mean_loss(body.norm(hidden), model.lm_head, ids, 0.0, {})
 
     step = step_of(model, loss_of, capturable=True)
     with on_capture_stream(CUDA):
@@ -208,12 +216,17 @@ def measure(row: Row, case: str, *, warm_up: bool = False) -> dict[str, Any]:
     result = {"ms": milliseconds(step), "tokens": ids.numel(), **memory()}
     if case not in PEERS:
         result["kernels"] = kernel_times(step)
-    if hasattr(model, "compiled_loss") and result["peak_gb"] < 55:
+    if (
+        case not in ("liger", "bf16-trees")
+        and result["peak_gb"] < 55
+        and (hasattr(model, "compiled_loss") or ids.numel() <= 2048)
+    ):
         del step
         release()
         print(f"{row}, {case}, uncaptured: {result}"[:200], file=sys.stderr, flush=True)
         result |= {"uncaptured_ms": result["ms"], "captured_ms": milliseconds(captured_step(model, ids))}
-        result["ms"] = min(result["ms"], result["captured_ms"])
+        if hasattr(model, "compiled_loss"):
+            result["ms"] = min(result["ms"], result["captured_ms"])
     return result
 
 

@@ -29,6 +29,12 @@ def test_a_fused_sweep_with_its_retry_and_its_gemms(tmp_path):
     assert all(backends <= row["microseconds"].keys() for row in results["products"]["rows"]), sweep
 
 
+def test_a_sweep_of_lora_with_bf16_state(tmp_path):
+    options = {"methods": "lora", "optimizer_states": "bf16", "compile": False, "products": False}
+    sweep = thinbit.train.tune(small_config(tmp_path), micro_batches=4, contexts=256, precisions="fp8", **options)
+    assert [(trial.status, trial.fused, trial.lora) for trial in sweep.trials] == [("ok", True, True)], sweep
+
+
 def test_running_out_of_gpu_memory_is_a_row():
     options = {"contexts": 4096, "precisions": "bf16", "compile": False, "products": False}
     sweep = thinbit.train.tune(blocks, squares, micro_batches=[1, 1 << 14], max_memory=1e9, **options)

@@ -91,6 +91,27 @@ def test_the_gemm_with_a_gated_epilogue_gives_the_codes_of_the_reference(activat
         cases.check_gated_gemm(activation, rows, inputs, width, "cuda")
 
 
+def test_stored_codes_are_transposed_under_one_scale():
+    from thinbit.kernels.quantize import training as quantizer
+
+    for heights in ([4112], [1024, 16, 272]):
+        cases.check_transpose(quantizer, heights, 1168, "cuda")
+
+
+def test_adamw_matches_its_reference_and_follows_torchs():
+    cases.check_adamw("cuda")
+    model, x = mlp(64, 96, 7).cuda(), torch.randn(32, 64, device="cuda")
+    results = []
+    for kind in (thinbit.train.AdamW, torch.optim.AdamW):
+        optimizer = kind((each := copy.deepcopy(model)).parameters())
+        for _ in range(9):
+            optimizer.zero_grad()
+            each(x).square().mean().backward()
+            optimizer.step()
+        results.append({name: p - model.get_parameter(name) for name, p in each.named_parameters()})
+    assert_near(*results, 0.03)
+
+
 def test_the_loss_gives_the_codes_of_its_reference():
     cases.check_loss_codes("cuda")
 

@@ -1,17 +1,19 @@
 """The Triton training kernels beside their references, for the interpreter and for a GPU."""
 
+import copy
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.kernels.attention.training_reference import Heads
 from thinbit.kernels.elementwise import training_reference as elementwise_reference
-from thinbit.kernels.elementwise.training_reference import HeadNorms, Quantizing
+from thinbit.kernels.elementwise.training_reference import AdamWStep, HeadNorms, Moments, Quantizing
 from thinbit.kernels.gemm.lora.training_reference import Dropout
 from thinbit.kernels.quantize import training_reference as reference
 from thinbit.kernels.quantize.training_operands import AmaxHistory, Operand, Operands, allocate, format_of
 
 FORMATS = ("fp8:tensor", "fp8_e5m2:tensor", "fp8", "mxfp8:ceil", "mxfp6:ceil", "mxfp4:ceil")
-PROLOGUES = ("none", "stack", "scaled_stack", "norm_weight", "swiglu", "swiglu_backward", "geglu", "geglu_backward")
+PROLOGUES = ("none", "stack", "norm_weight", "swiglu", "swiglu_backward", "geglu", "geglu_backward")
 
 
 def poisoned(tensor):
@@ -37,9 +39,6 @@ def quantize_inputs(prologue, name, rows, width, dtype, device):
 
     if prologue == "stack":
         return list(random(width).split([rows // 2, 1, rows - rows // 2 - 1] if rows > 2 else rows))
-    if prologue == "scaled_stack":
-        codes = (random(width).float() * 9).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-        return [*(each.clone() for each in codes.chunk(2)), torch.rand(rows, device=device)]
     if prologue.endswith("backward"):
         gate_up = random(2 * width)
         return [
@@ -148,6 +147,36 @@ def check_rows(rows, width, dtype, device):
         )
 
 
+def check_transpose(module, heights, width, device):
+    """Each value comes out as the nearest code under the one scale, but for a tie that float16 made."""
+    codes = (torch.randn(sum(heights), width, device=device) * 99).clamp(-448, 448).to(torch.float8_e4m3fn)
+    stack, scales = [each.clone() for each in codes.split(heights)], torch.rand(len(codes), device=device) + 0.01
+    found = poisoned(codes.new_empty(width, len(codes)))
+    module.transpose(stack, None, found)
+    assert torch.equal(found.float(), codes.float().t())
+    module.transpose(stack, (scales, scales.amax(0, keepdim=True)), found)
+    exact = (codes.double() * scales[:, None] / scales.max()).t()
+    assert ((found.double() - exact).abs() <= exact.abs() / 15.5 + 2**-9).all()
+
+
+def check_adamw(device):
+    """Tensors of several blocks and of less than one. Both draw the same bits, so moments differ only at a tie."""
+    from thinbit.kernels.elementwise import training_adamw as kernel
+
+    def random(size, dtype=torch.float32):
+        return torch.rand(size, device=device).to(dtype)
+
+    sizes, narrow = (16, 9008, 4096, 48), torch.bfloat16
+    found = [Moments(random(n), random(n) - 0.5, random(n, narrow), random(n, narrow), 7 * n) for n in sizes]
+    found[1].grad[5] = torch.nan
+    expected, step = copy.deepcopy(found), AdamWStep(0.1, 0.01, 1.3, 1e-3, 0.2, 0.9)
+    kernel.adamw(found, step)
+    elementwise_reference.adamw(expected, step)
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours[:4], theirs[:4], equal_nan=True)
+        assert sum(int((a != b).sum()) for a, b in zip(ours[2:4], theirs[2:4], strict=True)) <= 4
+
+
 def check_loss_codes(device):
     from thinbit.kernels.elementwise import training as kernels
 
@@ -163,7 +192,7 @@ def check_loss_codes(device):
 
 def check_gated_gemm(activation, rows, inputs, width, device):
     """Small integers, whose sums are exact. The second call's scale is predicted, and the others' are not."""
-    from thinbit.kernels.gemm.triton.gated import gated_product
+    from thinbit.kernels.gemm.triton.training_gated import gated_product
 
     amax, format = AmaxHistory(), format_of("fp8:tensor")
     for factor in (1, 1, 16):

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from families import build
 from torch.distributed.device_mesh import init_device_mesh
-from training_reference import assert_near
+from torch.distributed.fsdp import fully_shard
+from training_reference import assert_near, with_lora
 
 import thinbit
 
@@ -21,7 +22,7 @@ def train(model, halves, whole=lambda tensor: tensor):
             loss = model(ids, labels=ids, use_cache=False).loss
             (loss / len(halves)).backward()
         if not step:
-            results = {index: whole(parameter.grad).clone() for index, parameter in enumerate(model.parameters())}
+            results = dict(enumerate(whole(each.grad).clone() for each in model.parameters() if each.requires_grad))
         optimizer.step()
     return results, loss.item()
 
@@ -36,6 +37,26 @@ def gathered_bytes(layer):
 
     layer.set_custom_all_gather(Counting())
     return sizes
+
+
+def check_lora(wrap, rank, mesh):
+    """On a base that is stored in FP8, or by default is not."""
+    torch.manual_seed(0)
+    model, halves = with_lora(build("smollm2", num_hidden_layers=1)), torch.randint(320, (2, 2, 13))
+    thinbit.train.convert(model, "fp8:row", min_features=0, quantize_frozen=wrap != "fully_shard" or None)
+    expected, expected_loss = train(copy.deepcopy(model), [halves[1 - rank], halves[rank]])
+    if wrap == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    elif wrap == "shard":
+        thinbit.train.shard(model, mesh=mesh)
+    else:
+        for module in (model.get_decoder().layers[0], model):
+            fully_shard(module, mesh=mesh)
+    found, loss = train(model, [halves[rank]], lambda tensor: tensor if wrap == "ddp" else tensor.full_tensor())
+    assert_near(found, expected, 0.25 if wrap == "shard" else 1e-5)  # `shard` rounds the base once more
+    assert abs(loss / expected_loss - 1) < 0.01
+    thinbit.train.AdamW(model.parameters()).step()
+    assert train(model, [halves[rank]])[1] < loss
 
 
 def main(rank, meeting):
@@ -61,6 +82,9 @@ def main(rank, meeting):
         assert_near(found, expected, 0.03)
         assert abs(loss / expected_loss - 1) < 0.01
         assert len(sizes) == 4 and all(share - 0.01 <= size / float_bytes <= share for size in sizes), sizes
+
+    for wrap in ("ddp", "shard", "fully_shard"):
+        check_lora(wrap, rank, mesh)
 
     uneven = torch.nn.Linear(32, 33)
     thinbit.train.convert(uneven, "fp8", min_features=0)

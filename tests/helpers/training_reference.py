@@ -1,5 +1,6 @@
 """Each recipe's arithmetic in float64 and ml_dtypes, from its description alone."""
 
+import families
 import ml_dtypes
 import numpy as np
 import torch
@@ -143,12 +144,5 @@ BATCHES = {
 
 
 def with_lora(model, dropout=0.0, targets="all-linear"):
-    import peft
-
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(r=8, lora_alpha=12, lora_dropout=dropout, target_modules=targets)
-    )
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            nn.init.normal_(parameter, std=0.1)
-    return model.train()
+    """In training mode, with adapters that already change the result."""
+    return families.with_lora(model, targets, lora_dropout=dropout).train()

@@ -103,10 +103,11 @@ def training(capability):
     from thinbit.kernels.attention import training as attention
     from thinbit.kernels.attention.training_reference import Heads
     from thinbit.kernels.elementwise import training as elementwise
-    from thinbit.kernels.elementwise.training_reference import HeadNorms, Quantizing
+    from thinbit.kernels.elementwise import training_adamw
+    from thinbit.kernels.elementwise.training_reference import AdamWStep, HeadNorms, Moments, Quantizing
     from thinbit.kernels.gemm.lora import training as lora
     from thinbit.kernels.gemm.lora.training_reference import Dropout
-    from thinbit.kernels.gemm.triton.gated import gated_product
+    from thinbit.kernels.gemm.triton.training_gated import gated_product
     from thinbit.kernels.quantize import training as quantizer
     from thinbit.kernels.quantize.training_operands import AmaxHistory, allocate, format_of
     from thinbit.train.recipes import RECIPES
@@ -135,7 +136,8 @@ def training(capability):
             quantize("norm_weight", [narrow, norm_weight], recipe.values)
             quantize("none", [hidden], recipe.gradients)
     codes = empty(512, 1280, dtype=torch.uint8)
-    quantize("scaled_stack", [codes, codes, norm_weight], "fp8:tensor")
+    quantize("stack", [hidden, hidden], "fp8:tensor")
+    quantizer.transpose([codes, codes], (norm_weight, norm_weight), empty(1280, 1024, dtype=torch.uint8))
     format = format_of("fp8:tensor")
     out = allocate("none", [narrow], format, rowwise=True, columnwise=True, save=False)
     into = Quantizing(format, out, None, AmaxHistory())
@@ -146,6 +148,7 @@ def training(capability):
     elementwise.rope(qkv, parts, *[hidden[:, :64]] * 2, backward=False)
     elementwise.rope(qkv, parts, *[hidden[:, :128]] * 2, norms, backward=True)
     elementwise.cross_entropy(empty(512, 32000), empty(512, dtype=torch.int64), norm_weight, codes, -100, 0.0, 1024.0)
+    training_adamw.adamw([Moments(hidden, hidden, narrow, narrow, 0)], AdamWStep(*[0.5] * 6))
     dropout, low_rank = Dropout(0.1, empty(1, dtype=torch.int64)), empty(512, 16, dtype=torch.float32)
     small = empty(1280, 16, dtype=torch.float32)
     lora.shrink(out.rowwise, small, 2.0, dropout, low_rank, over_rows=False)

@@ -82,6 +82,7 @@ def training():
 
     from thinbit.kernels.attention import training as attention
     from thinbit.kernels.gemm.lora import training as lora
+    from thinbit.kernels.quantize import training as quantizer
 
     torch.manual_seed(0)
     np.seterr(all="ignore")
@@ -95,12 +96,14 @@ def training():
     cases.check_quantize("swiglu_backward", "mxfp8:ceil", 33, 32, torch.float32, "cpu", stochastic=True)
     for name in cases.FORMATS[:2]:
         cases.check_amax_history(name, "cpu")
-    for prologue in ("stack", "scaled_stack", "geglu", "geglu_backward"):
+    for prologue in ("stack", "geglu", "geglu_backward"):
         cases.check_quantize(prologue, "fp8:tensor", 70, 96, torch.float32, "cpu")
     cases.check_norms_that_quantize("fp8_e5m2:tensor", 16, 48, "cpu")
     cases.check_norms_that_quantize("fp8:tensor", 3, 48, "cpu")
     cases.check_lora(lora, "fp8:tensor", 70, 300, 8, "cpu", 0.2)
     cases.check_lora(lora, "fp8", 300, 40, 70, "cpu")
+    cases.check_transpose(quantizer, [48, 16, 80], 144, "cpu")
+    cases.check_adamw("cpu")
     cases.check_loss_codes("cpu")
     cases.check_gated_gemm("swiglu", 133, 144, 128, "cpu")
     cases.check_rows(3, 200, torch.bfloat16, "cpu")

@@ -30,7 +30,7 @@ def test_training_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import training; training({capability})").split())
     quantize = {"quantize_per_tensor", "find_amax", "quantize_per_row", "quantize_mx", "transpose_codes"}
     hopper = {"attend", "query_gradient", "key_gradient", "gated_gemm"} if capability == 90 else set()
-    by_row = {"add_rms_norm", "rms_norm_gradients", "rope_heads", "cross_entropy_rows"}
+    by_row = {"add_rms_norm", "rms_norm_gradients", "rope_heads", "cross_entropy_rows", "adamw_blocks"}
     assert compiled == quantize | hopper | by_row | {"shrink_tiles", "sum_partials", "expand_tiles"}
 
 

@@ -60,7 +60,7 @@ IN_A_BLOCK = {name: CHANGES[name] for name in ("quantize", "training", "config",
 def test_a_watch_sees_a_block_change_but_not_a_call_or_new_values(change, monkeypatch):
     model = with_lora(build("mistral")).eval()
     block = model.get_decoder().layers[0]
-    watch = Watch(block, block.self_attn.config, list(block.parameters()))
+    watch = Watch(block, type(block), block.self_attn.config, list(block.parameters()))
     model(torch.tensor([[1, 2]]))
     block.input_layernorm.weight.data.mul_(2)
     assert watch.sees_no_change()

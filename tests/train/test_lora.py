@@ -13,6 +13,7 @@ from training_reference import assert_near, emulate, gradients, with_lora
 
 import thinbit
 from thinbit.kernels.gemm.lora import training_reference as reference
+from thinbit.kernels.quantize import training_reference
 from thinbit.nn.layers import QuantLinear
 
 pytestmark = pytest.mark.filterwarnings("error:thinbit")
@@ -26,6 +27,10 @@ def block_bytes(model):
 @pytest.mark.parametrize("name", ["fp8:tensor", "fp8", "mxfp8:ceil"])
 def test_the_reference_matches_float64(name):
     cases.check_lora(reference, name, 70, 96, 8, "cpu", 0.25)
+
+
+def test_the_reference_transposes_stored_codes_under_one_scale():
+    cases.check_transpose(training_reference, [32, 16], 48, "cpu")
 
 
 @pytest.mark.parametrize(

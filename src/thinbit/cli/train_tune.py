@@ -31,6 +31,13 @@ def train_tune(
             help="Of bf16, fp8, fp8:row, mxfp8, mxfp6, mxfp4. The default is bf16,fp8.",
         ),
     ] = None,
+    methods: Annotated[
+        list[str] | None, Option("--method", metavar="NAME,...", help="Of full and lora. The default is full.")
+    ] = None,
+    optimizer_states: Annotated[
+        list[str] | None,
+        Option("--optimizer-state", metavar="TYPE,...", help="Of float32 and bf16. The default is float32."),
+    ] = None,
     tokens: Annotated[
         list[str] | None, Option(metavar="N,...", help="Lengths of runs to price, such as 20B,50B.")
     ] = None,

@@ -41,9 +41,13 @@ def local_shard(dtensor: Any) -> Tensor:
     return shard
 
 
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors and storage objects refer to it."""
-    return int(torch._C._storage_Use_Count(storage._cdata))
+def storage_handle(tensor: Tensor) -> int:
+    """It is valid for as long as the storage lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+storage_users = torch._C._storage_Use_Count
+"""From a handle: how many tensors and storage objects refer to the storage."""
 
 
 def is_traced(x: Tensor, *, parameters: bool = False) -> bool:

@@ -57,10 +57,11 @@ class Watch:
     """For a check on every call of a block. Where `marks_of` walks the modules, it keeps their tables, and so runs no
     Python for each. In return it keeps alive what they held."""
 
-    def __init__(self, block: nn.Module, config: Any, weights: Sequence[Tensor]) -> None:
+    def __init__(self, block: nn.Module, kind: type, config: Any, weights: Sequence[Tensor]) -> None:
+        """`kind` is the block's class in transformers."""
         self._modules, self._weights = submodules(block), weights
         self._kinds: list[Any] = [*dict.fromkeys(map(type, self._modules))]
-        self._home = sys.modules[type(block).__module__]
+        self._home = sys.modules[kind.__module__]
         hooks = [each for module in self._modules for each in (*forward_hooks(module), *backward_hooks(module))]
         self._sized: list[Collection[object]] = [*hooks, *map(vars, self._modules)]
         self._tables: list[Collection[object]] = [own_children(block).values(), vars(config).values()]
@@ -88,7 +89,7 @@ class Watch:
             *chain.from_iterable(self._tables),
             *starmap(dict.get, self._settings),
             *map(type, self._modules),
-            *[kind.forward for kind in self._kinds],
+            *[each.forward for each in self._kinds],
             self._home.apply_rotary_pos_emb,
         ]
 

@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 from thinbit.train.conversion import convert
+from thinbit.train.optimizer import AdamW
 from thinbit.train.sharding import shard
 
-__all__ = ["convert", "shard", "tune"]
+__all__ = ["AdamW", "convert", "shard", "tune"]
 
 if TYPE_CHECKING:
     from thinbit.train.sweep.api import tune

@@ -164,7 +164,7 @@ def _read(layer: nn.Module, kind: type, state: batches.State | None) -> Fusable:
         size = sum(each.in_features * each.out_features for each in block.linears)
         most = batches.most_tokens(layer, block.weights, size, adapted=block.adapted) if recipe.cuda_graphs else 0
         block, module = block._replace(most_replayed=most), block.mixer.module
-        state.read = (Watch(layer, getattr(module, "config", None), block.weights), block)
+        state.read = (Watch(layer, kind, getattr(module, "config", None), block.weights), block)
     return block
 
 

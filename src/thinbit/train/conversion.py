@@ -38,7 +38,7 @@ def convert(
     stochastic_rounding: bool = False,
     fuse_loss: bool = True,
     cuda_graphs: bool = True,
-    quantize_frozen: bool = True,
+    quantize_frozen: bool | None = None,
 ) -> Plan:
     """Makes the model's linear layers quantize the operands of their forward and both backward GEMMs, in place.
 
@@ -54,7 +54,8 @@ def convert(
         fuse_loss: In training, a Llama-family model that gets `labels` returns its loss without any logits.
         cuda_graphs: Fused blocks replay them for micro-batches that would leave the GPU waiting for the host.
         quantize_frozen: With an FP8 recipe, the frozen weights of fused blocks that have LoRA adapters are stored in
-            FP8, and the float ones are let go. Undoing it gives the rounded values.
+            FP8, and the float ones are let go. Undoing it gives the rounded values. The default is to do so
+            unless the run is distributed, since FSDP cannot shard such weights.
     """
     model = unwrap(model)
     chosen = _checked(recipe, min_features, stochastic=stochastic_rounding)
@@ -81,8 +82,9 @@ def convert(
             reasons[site] = f"too small to gain: under {min_features} features on one side"
 
     groups = [[open_sites[linear] for linear in linears] for linears in blocks.values()]
-    stored = [group for group in groups if quantize_frozen and chosen.is_fp8 and frozen.can_store(group)]
-    frozen.store(stored)
+    storable = [group for group in groups if chosen.is_fp8 and frozen.can_store(group)]
+    stores = not frozen.is_distributed() if quantize_frozen is None else quantize_frozen
+    frozen.store(storable if stores else [])
     converted = [site for site in sites if reasons[site] is None]
     for site in converted:
         for layer in site.modules:
@@ -93,7 +95,7 @@ def convert(
     for layer in blocks:
         patch(layer, Owner.TRAINING, block.fused_block, batches.ReleasesGraphs)
     notes = _block_notes(groups, unfused, converted, chosen)
-    notes += _frozen_notes(len(stored), groups)
+    notes += _frozen_notes(len(storable), groups, stored=stores)
     notes += _fuse_losses(model, blocks, chosen) if fuse_loss else []
     notes += _lone_notes([site for site in converted if site not in fused], chosen)
     notes += _recipe_notes(chosen, converted)
@@ -238,8 +240,10 @@ def _block_notes(
     return notes
 
 
-def _frozen_notes(stored: int, blocks: list[list[Site]]) -> list[str]:
-    notes = [f"The frozen weights of {stored} blocks are now stored in FP8, with no float copy."] if stored else []
+def _frozen_notes(count: int, blocks: list[list[Site]], *, stored: bool) -> list[str]:
+    kept = "stay in float, and are quantized for each GEMM. Except under FSDP, pass quantize_frozen=True to halve them"
+    fate = "are now stored in FP8, with no float copy" if stored else kept
+    notes = [f"The frozen weights of {count} blocks {fate}."] if count else []
     layers = [site.quantized for sites in blocks for site in sites if site.quantized]
     if schemes := sorted({str(each.header.scheme) for each in layers if not is_fp8_by_row(each.key)}):
         notes.append(

@@ -1,5 +1,6 @@
 """The frozen base of LoRA, stored in FP8 with no float copy, and made float again before anything needs that."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +13,16 @@ from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import Owner, patch
 from thinbit.nn.quantize import apply, plain
 from thinbit.nn.sites import Site
-from thinbit.train.linear import rounded_linear
+from thinbit.train.linear import may_be_sharded, rounded_linear
 
 SCHEME = "fp8+fp8"
 STORED = "_thinbit_stored_with"
 """On the layers of a block that `store` quantized, and on peft's wrappers around them: all those layers."""
+
+
+def is_distributed() -> bool:
+    """Under a launcher, transformers' Trainer may start the process group only later."""
+    return may_be_sharded() or int(os.environ.get("WORLD_SIZE") or 1) > 1
 
 
 def can_store(sites: Sequence[Site]) -> bool:

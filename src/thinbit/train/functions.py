@@ -28,6 +28,7 @@ def run(
     """Inputs and results have tokens in all dimensions but the last.
 
     `BeforeAttention` passes its input on as a last result, so that both of its gradients meet in the norm.
+    With `graphs`, the `shared` tensors must be in their pool.
     """
     function, counts = _Eager if graphs is None else _Replayed, (len(inputs), len(shared))
     results: tuple[Tensor, ...] = function.apply(step, graphs, counts, *inputs, *shared, *weights)
@@ -67,7 +68,7 @@ class _Replayed(Function):
             results = _without_autocast(step.stage.forward, tape, *pooled[: counts[0]])
             return [*_by_width(results), (("saved", type(step.stage), pooled[0].shape[1]), tape.saved)]
 
-        pooled = [*(pool.adopt(each, step.rows) for each in inputs), *map(pool.adopt, shared)]
+        pooled = [*(pool.adopt(each, step.rows) for each in inputs), *shared]
         *results, saved = graphs.run(pool, (step, trained), forward, pooled, weights)
         # Hooks on saved tensors may move them, and a graph needs the weights where they are.
         ctx.graphs, ctx.weights, ctx.saved_layout = graphs, weights, saved.layout
@@ -75,8 +76,9 @@ class _Replayed(Function):
         return _finish(step, inputs, [each.tokens(ctx.tokens).detach() for each in results])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # only `create_graph` needs the decorator, which is slow
+            return once_differentiable(_Replayed.backward)(ctx, *grads)
         step, weights, trained, layout, count = ctx.step, ctx.weights, ctx.trained, ctx.saved_layout, len(grads)
         pool = ctx.graphs.pool_of(weights[0])
 

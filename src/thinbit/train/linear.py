@@ -34,11 +34,11 @@ def result_dtype(x: Tensor) -> torch.dtype:
 
 def call_of(layer: nn.Module, x: Tensor) -> Call:
     make_table(x.device)
-    return Call(getattr(layer, RECIPE), result_dtype(x), torch.is_grad_enabled(), not _may_be_sharded())
+    return Call(getattr(layer, RECIPE), result_dtype(x), torch.is_grad_enabled(), not may_be_sharded())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _may_be_sharded() -> bool:
+def may_be_sharded() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 

@@ -63,7 +63,7 @@ def fused_loss(base: Any) -> Callable[..., Any]:
         as_dict = given.pop("return_dict", None)
         outputs = self.model(**given, return_dict=True)
         cap = float(self.config.final_logit_softcapping or 0) if is_capped else 0.0
-        loss = _mean_loss(outputs.last_hidden_state, self.lm_head, labels, cap, given)
+        loss = mean_loss(outputs.last_hidden_state, self.lm_head, labels, cap, given)
         if self.config.return_dict if as_dict is None else as_dict:
             return output_class(loss=loss, **{name: outputs[name] for name in list(outputs.keys())[1:]})
         return (loss, None, *outputs.to_tuple()[1:])
@@ -86,7 +86,7 @@ def fused_norm(base: Any) -> Callable[..., Tensor]:
     return forward
 
 
-def _mean_loss(hidden: Tensor, head: Any, labels: Tensor, cap: float, options: dict[str, Any]) -> Tensor:
+def mean_loss(hidden: Tensor, head: Any, labels: Tensor, cap: float, options: dict[str, Any]) -> Tensor:
     """What transformers' ForCausalLMLoss computes, with the same options."""
     ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
     targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
@@ -168,7 +168,7 @@ class _SummedLossInFp8(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             for role, like, other in (("weight", hidden, weight), ("input", weight, hidden)):
                 operand = ops.quantize([other], "none", False, *Wanted("fp8:tensor", weight, role, columnwise=True))
-                left = [codes if like is hidden else ops.transpose(codes), scale]
+                left = [codes if like is hidden else ops.transpose([codes], [])[0], scale]
                 gradients.append(ops.gemm(left, operand[2:4], list(like.shape), like.dtype, None, False))
         return *gradients, None, None, None
 

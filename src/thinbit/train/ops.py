@@ -119,7 +119,7 @@ def gated_gemm(
     format: str, weight: Tensor | None, role: str, rowwise: bool, columnwise: bool, stochastic: bool,
 ) -> list[Tensor]:  # fmt: skip
     """`gemm`, and then `quantize` with the activation as its prologue, in one kernel for an H100."""
-    from thinbit.kernels.gemm.triton.gated import gated_product
+    from thinbit.kernels.gemm.triton.training_gated import gated_product
 
     wanted = Wanted(format, weight, role, rowwise, columnwise, stochastic)
     operands = _gated_results(x, gate_up, rows, activation, save, *wanted)
@@ -128,13 +128,24 @@ def gated_gemm(
     return operands
 
 
-@operator("transpose", lambda codes: empty(codes, codes.shape[::-1]))
-def transpose(codes: Tensor) -> Tensor:
-    """Of padded fp8 codes."""
-    result = empty(codes, codes.shape[::-1])
+def _transposed(stack: Sequence[Tensor], scales: Sequence[Tensor]) -> list[Tensor]:
+    shape = (stack[0].shape[1], sum(each.shape[0] for each in stack))
+    return [empty(stack[0], shape), empty(stack[0], (int(bool(scales)),), torch.float32)]
+
+
+@operator("transpose", _transposed)
+def transpose(stack: Sequence[Tensor], scales: Sequence[Tensor]) -> list[Tensor]:
+    """Of padded fp8 codes, one matrix above the other. If their rows have `scales`, the result has the largest."""
+    codes, largest = _transposed(stack, scales)
+    by_row = None
+    if scales:
+        by_row = torch.cat(list(scales)) if len(scales) > 1 else scales[0].contiguous()
+        torch.amax(by_row, 0, keepdim=True, out=largest)
     if codes.numel():
-        kernels("quantize", codes.device).transpose(codes.contiguous(), result)
-    return result
+        kernels("quantize", codes.device).transpose(
+            _dense(*stack), None if by_row is None else (by_row, largest), codes
+        )
+    return [codes, largest]
 
 
 @operator("dequantize", lambda parts, key, dtype: empty(parts[0], header_of(key).shape, dtype))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from thinbit.arithmetic import round_up
-from thinbit.compat.tensors import storage_users
+from thinbit.compat.tensors import storage_handle, storage_users
 
 ALIGNMENT = 512
 
@@ -51,18 +51,13 @@ class Buffer:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        self.address, self.nbytes, self._storage = self.bytes.data_ptr(), nbytes, self.bytes.untyped_storage()
-        self._own_users = storage_users(self._storage)
+        self.address, self.nbytes, self.handle = self.bytes.data_ptr(), nbytes, storage_handle(self.bytes)
         self.holds: tuple[torch.dtype, int, int] | None = None
         """The type of its values, their count, and the count with the padding."""
 
-    @property
-    def is_free(self) -> bool:
-        return storage_users(self._storage) == self._own_users
-
     def lend(self, nbytes: int) -> Tensor:
         """With a version counter of its own, so that a change to one lease is not held against another."""
-        return self.bytes[:nbytes].data
+        return (self.bytes if nbytes == self.nbytes else self.bytes[:nbytes]).data
 
 
 class Lease(NamedTuple):
@@ -72,11 +67,14 @@ class Lease(NamedTuple):
 
     def tokens(self, shape: Sequence[int]) -> Tensor:
         """The first rows of the one matrix that it holds, with `shape` in place of their count."""
-        (matrix,) = self.layout.views(self.bytes)
-        rows, width = matrix.shape
-        self.buffer.holds = (matrix.dtype, math.prod(shape) * width, rows * width)
-        result: Tensor = matrix[: math.prod(shape)].view(*shape, width)
-        return result
+        (place,) = self.layout.places
+        assert place is not None
+        (rows, width), strides = (
+            place.shape,
+            [math.prod(shape[index + 1 :]) * place.shape[1] for index in range(len(shape))],
+        )
+        self.buffer.holds = (place.dtype, math.prod(shape) * width, rows * width)
+        return self.bytes.view(place.dtype).as_strided((*shape, width), (*strides, 1), place.offset)
 
 
 class Pool:
@@ -85,7 +83,10 @@ class Pool:
     def __init__(self, device: torch.device) -> None:
         self.device, self.lock = device, threading.RLock()
         self.by_address: dict[int, Buffer] = {}
-        self._by_role: dict[Hashable, list[Buffer]] = defaultdict(list)
+        self._by_role: dict[Hashable, dict[int, Buffer]] = defaultdict(dict)
+        """By their handles."""
+        unused = Buffer(1, torch.device("cpu"))
+        self._users_when_free = storage_users(unused.handle)
         self.recordings: dict[Hashable, Any] = {}
         self.first_graph: Any = None
         """All graphs keep their temporaries in its memory pool."""
@@ -93,16 +94,25 @@ class Pool:
     def lease(self, layout: Layout) -> Lease:
         with self.lock:
             buffers = self._by_role[layout.role]
-            index = next((index for index, buffer in enumerate(buffers) if buffer.is_free), len(buffers))
-            if index < len(buffers) and buffers[index].nbytes < layout.nbytes:
-                # A new address means new graphs, so a buffer that has to grow takes room for the next size too.
-                del self.by_address[buffers.pop(index).address]
-                buffers.insert(index, Buffer(round_up(layout.nbytes * 9 // 8, ALIGNMENT), self.device))
-            elif index == len(buffers):
-                buffers.append(Buffer(layout.nbytes, self.device))
-            buffer = self.by_address[buffers[index].address] = buffers[index]
+            index = [*map(storage_users, buffers), self._users_when_free].index(self._users_when_free)
+            if index == len(buffers) or (buffer := [*buffers.values()][index]).nbytes < layout.nbytes:
+                buffer = self._allocate(layout, index)
             buffer.holds = (torch.uint8, layout.nbytes, layout.nbytes)
             return Lease(buffer, buffer.lend(layout.nbytes), layout)
+
+    def _allocate(self, layout: Layout, index: int) -> Buffer:
+        """A new address means new graphs, so a buffer that has to grow takes room for the next size too."""
+        others, nbytes = [*self._by_role[layout.role].values()], layout.nbytes
+        self._by_role[layout.role].clear()
+        try:
+            if index < len(others):
+                del self.by_address[others.pop(index).address]
+                nbytes = round_up(nbytes * 9 // 8, ALIGNMENT)
+            others.insert(index, buffer := Buffer(nbytes, self.device))
+        finally:
+            self._by_role[layout.role] = {each.handle: each for each in others}
+        self.by_address[buffer.address] = buffer
+        return buffer
 
     def settle(self, x: Tensor) -> Tensor:
         """Makes the padding of a matrix that `adopt` gave count as part of it."""

@@ -112,10 +112,11 @@ class Projection(NamedTuple):
         call = tape.call
         bases: list[Tensor] = []
         biases = [None if layer.bias is None else tape.weights[layer.bias] for layer in self.layers]
-        if call.recipe.is_fp8 and self._is_stored_for_gemm:
+        if self._reads_stored_codes(tape):
+            by_row = [x[0], x[1].expand(x[0].shape[0]).contiguous()]
             for layer, key, bias in zip(self.layers, self.keys, biases, strict=True):
                 weight = _stored_operand(tape, layer, key)
-                bases.append(ops.gemm(x[:2], weight, [rows, layer.height], call.dtype, bias, True))
+                bases.append(ops.gemm(by_row, weight, [rows, layer.height], call.dtype, bias, True))
             y: Any = bases.pop() if len(bases) == 1 else x[0].new_empty((rows, self.height), dtype=call.dtype)
         else:
             bias = biases[0] if len(biases) == 1 or biases[0] is None else torch.cat(biases)  # type: ignore[arg-type]
@@ -155,9 +156,7 @@ class Projection(NamedTuple):
         of_adapters = tape.take(sum(1 + bool(each.dropout) for layer in self.layers for each in layer.adapters))
         grad_x = None
         if dgrad:
-            kept = self._keeps_weight(tape)
-            weight = tape.take(2) if kept else self._quantize_weight(tape, rowwise=False, columnwise=True)[2:4]
-            grad_x = ops.gemm(grad[:2], weight, [rows, self.width], tape.call.dtype, None, True)
+            grad_x = ops.gemm(grad[:2], self._backward_weight(tape), [rows, self.width], tape.call.dtype, None, True)
         tape.saved.extend(of_adapters)
         for layer in self.layers[::-1]:
             for adapter in layer.adapters[::-1]:
@@ -185,9 +184,8 @@ class Projection(NamedTuple):
     def _is_adapted(self) -> bool:
         return any(layer.adapters for layer in self.layers)
 
-    @property
-    def _is_stored_for_gemm(self) -> bool:
-        return bool(self.keys) and all(is_fp8_by_row(key) for key in self.keys)
+    def _reads_stored_codes(self, tape: Tape) -> bool:
+        return bool(self.keys) and tape.call.recipe.is_fp8 and all(is_fp8_by_row(key) for key in self.keys)
 
     def _forward_weight(self, tape: Tape, dgrad: bool) -> list[Tensor]:
         keeps = dgrad and self._keeps_weight(tape)
@@ -195,17 +193,22 @@ class Projection(NamedTuple):
         tape.save(*(weight[2:4] if keeps else ()))
         return weight[:2]
 
+    def _backward_weight(self, tape: Tape) -> list[Tensor]:
+        if self._keeps_weight(tape):
+            return tape.take(2)
+        if not self._reads_stored_codes(tape):
+            return self._quantize_weight(tape, rowwise=False, columnwise=True)[2:4]
+        stored = [_stored_operand(tape, self.layers[index], key) for index, key in enumerate(self.keys)]
+        transposed: list[Tensor] = ops.transpose([each[0] for each in stored], [each[1] for each in stored])
+        return transposed
+
     def _quantize_weight(self, tape: Tape, *, rowwise: bool, columnwise: bool) -> list[Tensor]:
-        prologue, inputs = "stack", [tape.weights[layer.parts[0]] for layer in self.layers]
-        if self._is_stored_for_gemm:
-            stored = [_stored_operand(tape, *pair) for pair in zip(self.layers, self.keys, strict=True)]
-            inputs, scales = [each[0] for each in stored], [each[1] for each in stored]
-            prologue, inputs = "scaled_stack", [*inputs, torch.cat(scales) if len(scales) > 1 else scales[0]]
-        elif self.keys:
+        inputs = [tape.weights[layer.parts[0]] for layer in self.layers]
+        if self.keys:
             parts = [[tape.weights[index] for index in layer.parts] for layer in self.layers]
             inputs = [ops.dequantize(*pair, tape.call.dtype) for pair in zip(parts, self.keys, strict=True)]
         wanted = Wanted(tape.call.recipe.values, self._first(tape), "weight", rowwise, columnwise)
-        operands: list[Tensor] = ops.quantize(inputs, prologue, False, *wanted)
+        operands: list[Tensor] = ops.quantize(inputs, "stack", False, *wanted)
         return operands
 
 

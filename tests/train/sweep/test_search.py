@@ -4,6 +4,7 @@ import errno
 import json
 
 import pytest
+import torch
 from sweeps import blocks, squares
 
 import thinbit.train
@@ -247,3 +248,28 @@ def test_prices(device):
     sweep = tune(micro_batches=10, contexts=1000, precisions="bf16", tokens="20B, 5e10", price=2.99)
     rows = [line.split() for line in str(sweep).splitlines()]
     assert ["20B", "42.5", "$127"] in rows and ["50B", "106.4", "$318"] in rows
+
+
+def test_each_method_and_optimizer_state_has_its_own_rows_and_they_resume(device, tmp_path):
+    device.slowdown = lambda point: 0.5 if point.lora else 0.9 if point.bf16_state else 1
+    options = {"micro_batches": 8, "contexts": 1024, "max_autotune": False, "out": tmp_path}
+    thinbit.train.tune(blocks, squares, **options)
+    sweep = thinbit.train.tune(blocks, squares, **options, methods="full,lora", optimizer_states=["float32", "BF16"])
+    assert len(device.tried) == len({trial.setup for trial in sweep.trials}) == 8
+    assert sweep.best.setup == "fp8, LoRA" and "Training all weights: fp8, bf16 state, context 1024" in str(sweep)
+    assert sweep.best.tflops == pytest.approx(sweep.best.speed * (2e9 + 1e9) / 1e12)
+    for wrong in ({"methods": "qlora"}, {"optimizer_states": "bf16", "optimizer": torch.optim.SGD}):
+        with pytest.raises(ThinbitError, match=next(iter(wrong))):
+            thinbit.train.tune(blocks, squares, **wrong)
+
+
+def test_the_plot_names_a_failed_trial_and_draws_only_speeds(device, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda self, *_, **__: figures.append(self))
+    sweep = thinbit.train.tune(blocks, squares, micro_batches=[8, 4096], contexts=1024, precisions="fp8")
+    plot(sweep._results)
+    speed, memory = figures[0].axes
+    assert {x for line in speed.lines for x in line.get_xdata()} == {8}
+    assert memory.get_xlabel().endswith("fp8: no result at 4096")

@@ -174,3 +174,14 @@ def test_compiling_ahead_runs_the_step_on_one_block(tmp_path):
 def test_a_model_that_cannot_be_tried_is_refused(model, step, message):
     with pytest.raises(ThinbitError, match=message):
         thinbit.train.tune(model, step, **SMALL)
+
+
+def test_lora_with_bf16_state_runs_and_so_does_its_code(tmp_path):
+    options = SMALL | {"precisions": "mxfp8", "methods": "lora", "optimizer_states": "bf16"}
+    sweep = thinbit.train.tune(write_config(tmp_path), micro_batches=1, **options)
+    assert [(trial.status, trial.fused) for trial in sweep.trials] == [("ok", True)], sweep
+    exec(sweep.code, scope := {"model": tiny("llama")})
+    assert scope["train_step"](torch.arange(8)[None]).isfinite()
+    states = scope["optimizer"].state
+    assert {states[each]["exp_avg"].dtype for each in states} == {torch.bfloat16}
+    assert all(("lora_" in name) == (each in states) for name, each in scope["model"].named_parameters())

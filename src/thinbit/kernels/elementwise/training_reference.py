@@ -1,4 +1,4 @@
-"""A training step's RMSNorm, RoPE and cross-entropy, in plain torch."""
+"""A training step's RMSNorm, RoPE, cross-entropy and AdamW, in plain torch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from thinbit.kernels.quantize.training_operands import AmaxHistory, OperandFormat, Operands
-from thinbit.kernels.quantize.training_reference import quantize
+from thinbit.kernels.quantize.training_reference import quantize, random_bits
 
 
 class Quantizing(NamedTuple):
@@ -29,6 +29,26 @@ class HeadNorms(NamedTuple):
     """For the backward pass: [q | k | v] as the forward took it."""
     grad_weights: Tensor | None = None
     """The backward pass fills it: float32, [2, head size]."""
+
+
+class Moments(NamedTuple):
+    weight: Tensor
+    grad: Tensor
+    mean: Tensor
+    square: Tensor
+    """This and `mean` are bfloat16."""
+    seed: int
+
+
+class AdamWStep(NamedTuple):
+    mean_rate: float
+    square_rate: float
+    root_factor: float
+    """The second moment's bias correction."""
+    epsilon: float
+    rate: float
+    """With the first moment's bias correction."""
+    decay_factor: float
 
 
 def add(hidden: Tensor, branch: Sequence[Tensor], total: Tensor) -> None:
@@ -119,3 +139,15 @@ def cross_entropy(
     if tanh is not None:
         gradient *= 1 - tanh.square()
     out.copy_(pad(gradient.mul_(counted[:, None] * loss_scale), (0, out.shape[1] - logits.shape[1])))
+
+
+def adamw(tensors: Sequence[Moments], step: AdamWStep) -> None:
+    for each in tensors:
+        grad, noise = each.grad.float(), random_bits(each.weight, torch.tensor(each.seed))
+        mean = each.mean.float().lerp_(grad, step.mean_rate)
+        square = each.square.float().lerp_(grad.square(), step.square_rate)
+        change = mean / (square.sqrt() * step.root_factor + step.epsilon) * step.rate
+        each.weight.copy_(each.weight * step.decay_factor - change)
+        for state, value, bits in ((each.mean, mean, noise & 0xFFFF), (each.square, square, noise >> 16)):
+            rounded = ((value.view(torch.int32) + bits.int()) & -0x10000).view(torch.float32)
+            state.copy_(value.where(value.isnan(), rounded))

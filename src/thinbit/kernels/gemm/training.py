@@ -54,8 +54,8 @@ def _padded_gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None
         y = linear(a.values, b.values, bias) if dtype == torch.bfloat16 else float_gemm(a.values, b.values.t())
     elif dtype == torch.bfloat16 or scale_a.numel() == scale_b.numel() == 1:
         out_dtype = dtype if dtype.itemsize == 2 else torch.float32
-        if scale_a.numel() != scale_b.numel() == len(b.values):  # cuBLAS takes row scales on both sides or on neither
-            scale_a = scale_a.expand(len(a.values), 1).contiguous()
+        if scale_a.numel() > 1:  # cuBLAS takes row scales on both sides or on neither
+            scale_b = scale_b.expand(1, len(b.values)).contiguous()
         y = empty(a.values, (len(a.values), len(b.values)), out_dtype)
         return scaled_mm(a.values, b.values.t(), scale_a, scale_b, bias, None, out_dtype, fast_accum, out=y)
     else:  # with row scales, scaled_mm gives only bfloat16

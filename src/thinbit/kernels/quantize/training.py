@@ -30,6 +30,7 @@ from thinbit.kernels.quantize.training_tiles import (
     exponent_for,
     inside,
     inverse_for,
+    load_stack,
     magnitudes,
     random_bits,
     scale_for,
@@ -45,13 +46,13 @@ TILES = {
     "quantize_per_row": {"none": (128, 64, 8), "swiglu": (32, 128, 4), "swiglu_backward": (64, 64, 8)},
     "quantize_mx": {"none": (32, 128, 4), "swiglu": (32, 128, 4), "swiglu_backward": (32, 128, 4)},
 }
-TRANSPOSE_TILE, CODES_TILE = (128, 128, 8), (128, 128, 8)
+TRANSPOSE_TILE = (128, 128, 8)
 """Rows, columns and warps: the fastest on an H100 that spill no registers, by benchmarks/tune_training.py."""
 
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_per_tensor(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, amax: tl.tensor, last_amax: tl.tensor, rowwise: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, amax: tl.tensor, last_amax: tl.tensor, rowwise: tl.tensor,
     columnwise: tl.tensor, rowwise_scale: tl.tensor, columnwise_scale: tl.tensor, rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
@@ -68,36 +69,40 @@ def quantize_per_tensor(
         correct = correct_exponent(amax, last_amax, rowwise_scale, columnwise_scale, LARGEST_BITS, STEP, LOWEST)
         while index < tl.where(correct == exponent, 0, tl.cdiv(rows, ROWS) * tl.cdiv(WIDTH, COLUMNS)):
             r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
-            values = apply_prologue(x, y, z, w, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
+            values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
             store_both(rowwise, columnwise, values, correct, r, c, rows, PARTS, PADDED, ELEMENT)
             index += tl.num_programs(0)
     else:  # a loop here would take twice the registers
         r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
-        values = apply_prologue(x, y, z, w, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
+        values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
         tl.atomic_max(amax + 1, tl.max(tl.maximum(magnitudes(values[0]), magnitudes(values[1]))), sem="relaxed")
         store_both(rowwise, columnwise, values, exponent, r, c, rows, PARTS, PADDED, ELEMENT)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def transpose_codes(
-    rowwise: tl.tensor, columnwise: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, scales: tl.tensor, scale: tl.tensor, columnwise: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
 ) -> None:  # fmt: skip
     r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
     padded_rows = (rows + 15) // 16 * 16
-    codes = tl.load(rowwise + r[:, None] * WIDTH + c[None, :], inside(r, c, padded_rows, WIDTH))
+    codes = load_stack(x, y, z, r, c, padded_rows, WIDTH, Y_ROW, Z_ROW)
+    if scales is not None:  # in float16, one instruction converts or multiplies two values
+        factors = tl.div_rn(tl.load(scales + r, r < padded_rows, 0), tl.load(scale)).to(tl.float16)
+        codes = (codes.to(tl.float8e4nv, bitcast=True).to(tl.float16) * factors[:, None]).to(tl.float8e4nv)
     store_columnwise(columnwise, codes, r, c, padded_rows, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def find_amax(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor,
     rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
 ) -> None:  # fmt: skip
     r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
-    values = apply_prologue(x, y, z, w, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
+    values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
     if row_amax is not None:
         amax = tl.max(tl.maximum(magnitudes(values[0]), magnitudes(values[1])), 1)
         tl.atomic_max(row_amax + r, amax, mask=r < rows, sem="relaxed")
@@ -109,7 +114,7 @@ def find_amax(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_per_row(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, row_amax: tl.tensor, column_amax: tl.tensor,
     rowwise: tl.tensor, columnwise: tl.tensor, row_scales: tl.tensor, column_scales: tl.tensor, rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
@@ -119,7 +124,7 @@ def quantize_per_row(
     ROW_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     index, padded_rows = tl.program_id(0), (rows + 15) // 16 * 16
     r, c = tile_at(index, WIDTH, ROWS, COLUMNS)
-    values = apply_prologue(x, y, z, w, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
+    values = apply_prologue(x, y, z, index, r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
     if rowwise is not None:
         amax = tl.load(row_amax + r, mask=r < padded_rows, other=0)
         exponents = exponent_for(amax, LARGEST_BITS, 1, LOWEST)
@@ -166,14 +171,14 @@ def _mx_values(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_mx(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, seed: tl.tensor, rowwise: tl.tensor, columnwise: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, seed: tl.tensor, rowwise: tl.tensor, columnwise: tl.tensor,
     rows: tl.tensor,
     PROLOGUE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
     LARGEST_BITS: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr,
 ) -> None:  # fmt: skip
     r, c = tile_at(tl.program_id(0), WIDTH, ROWS, COLUMNS)
-    values = apply_prologue(x, y, z, w, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
+    values = apply_prologue(x, y, z, tl.program_id(0), r, c, rows, WIDTH, PROLOGUE, Y_ROW, Z_ROW)
     mask = inside(r, c, rows, WIDTH)
     for part in tl.static_range(PARTS):
         at = (r[:, None] * PARTS + part) * WIDTH + c[None, :]
@@ -185,10 +190,16 @@ def quantize_mx(
             tl.store(columnwise + at, _mx_values(values[part], high, 0, LARGEST_BITS, MANTISSA, MIN_EXPONENT), mask)
 
 
-def transpose(rowwise: Tensor, columnwise: Tensor) -> None:
-    (rows, width), (height, columns, warps) = rowwise.shape, TRANSPOSE_TILE
-    grid = (cdiv(rows, height) * cdiv(width, columns), 1)
-    launch(transpose_codes, grid, rowwise, columnwise, rows, WIDTH=width, ROWS=height, COLUMNS=columns, num_warps=warps)
+def transpose(stack: Sequence[Tensor], scales: tuple[Tensor, Tensor] | None, columnwise: Tensor) -> None:
+    (width, rows), (height, columns, warps) = columnwise.shape, TRANSPOSE_TILE
+    tensors = (*(*stack, None, None)[:3], *(scales or (None, None)), columnwise)
+    sizes = {"WIDTH": width, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
+    launch(transpose_codes, (cdiv(rows, height) * cdiv(width, columns), 1), *tensors, rows, **sizes, **_starts(stack))
+
+
+def _starts(stack: Sequence[Tensor]) -> dict[str, int]:
+    """Those of absent matrices are 0, so that the count of tokens is never a constant."""
+    return {"Y_ROW": len(stack[0]) if stack[1:] else 0, "Z_ROW": len(stack[0]) + len(stack[1]) if stack[2:] else 0}
 
 
 def quantize(
@@ -204,14 +215,10 @@ def quantize(
     rows, width = shape_of(prologue, inputs)
     parts = 2 if is_gated_backward(prologue) else 1
     width //= parts
-    row_scales, starts = None, {"Y_ROW": 0, "Z_ROW": 0}
-    if prologue == "scaled_stack":
-        prologue, (*inputs, row_scales) = "stack", inputs
-    if prologue == "stack":
-        starts = {"Y_ROW": len(inputs[0]), "Z_ROW": sum(map(len, inputs[:2]))}
-    # x, y, z and w: for a pass that only reads the inputs, and for the one that also saves SwiGLU's.
-    reading = (*(*inputs, None, None)[:3], row_scales)
-    saving = (inputs[0], *out.saved, None) if is_gated(prologue) else reading
+    starts = _starts(inputs if prologue == "stack" else [])
+    # x, y and z: for a pass that only reads the inputs, and for the one that also saves SwiGLU's.
+    reading = (*inputs, None, None)[:3]
+    saving = (inputs[0], *out.saved) if is_gated(prologue) else reading
     values = (out.rowwise.values, out.columnwise.values)
     scales = (out.rowwise.scales, out.columnwise.scales)
 
@@ -219,8 +226,6 @@ def quantize(
         height, columns, warps = TILES[kernel.__name__][
             prologue.replace("geglu", "swiglu") if "glu" in prologue else "none"
         ]
-        if row_scales is not None and kernel is quantize_per_tensor:
-            height, columns, warps = CODES_TILE
         tiles = cdiv(rows, height) * cdiv(width, columns)
         grid = (min(tiles, RESIDENT_PROGRAMS) if constants.get("SECOND_PASS") else tiles, 1)
         sizes = {"WIDTH": width, "PARTS": parts, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
@@ -244,5 +249,5 @@ def quantize(
     if first_pass is None:
         run(quantize_per_tensor, *saving, *rest, **fp8, STEP=format.step, SECOND_PASS=False)
     elif out.columnwise.values.numel():
-        transpose(*values)
+        transpose(values[:1], None, values[1])
     run(quantize_per_tensor, *reading, *rest, **fp8, STEP=format.step, SECOND_PASS=True)

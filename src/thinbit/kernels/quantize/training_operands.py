@@ -7,7 +7,6 @@ A prologue computes the matrix from the quantize kernel's inputs:
 
     none             x
     stack            up to three weights, one above the other
-    scaled_stack     the same from e4m3 codes, and then a float32 scale for each row of the whole
     norm_weight      x * weight
     swiglu           silu(gate) * up, from [gate | up]
     swiglu_backward  the gradient of [gate | up], from that of the result and either [gate | up] or its `saved` form
@@ -109,8 +108,8 @@ def is_gated_backward(prologue: str) -> bool:
 
 def shape_of(prologue: str, inputs: Sequence[Tensor]) -> tuple[int, int]:
     rows, width = inputs[0].shape
-    if prologue.endswith("stack"):
-        rows = sum(each.shape[0] for each in inputs if each.dim() == 2)
+    if prologue == "stack":
+        rows = sum(each.shape[0] for each in inputs)
     return rows, width // 2 if is_gated(prologue) else width * 2 if is_gated_backward(prologue) else width
 
 

@@ -39,8 +39,16 @@ def quantize(
         _quantize(matrix.t(), format, out.columnwise, None if bits is None else (bits.t() >> 16) / 65536)
 
 
-def transpose(rowwise: Tensor, columnwise: Tensor) -> None:
-    columnwise.copy_(rowwise.t())
+def transpose(stack: Sequence[Tensor], scales: tuple[Tensor, Tensor] | None, columnwise: Tensor) -> None:
+    """Of up to three matrices of padded codes, one above the other.
+
+    With `scales`, they are e4m3. They go from the first, which has one for each row, to the second, its largest.
+    """
+    codes = torch.cat([each.view(torch.uint8) for each in stack])
+    if scales is None:
+        columnwise.view(torch.uint8).copy_(codes.t())
+    else:
+        columnwise.copy_((from_codes(codes, E4M3).half() * (scales[0] / scales[1]).half()[:, None]).t())
 
 
 def unscaled(operand: Operand) -> Tensor:
@@ -54,8 +62,6 @@ def unscaled(operand: Operand) -> Tensor:
 def _apply_prologue(prologue: str, inputs: Sequence[Tensor]) -> Tensor:
     if prologue == "stack":
         return torch.cat(list(inputs)).float()
-    if prologue == "scaled_stack":
-        return from_codes(torch.cat([each.view(torch.uint8) for each in inputs[:-1]]), E4M3) * inputs[-1][:, None]
     x = inputs[0].float()
     if prologue == "norm_weight":
         return x * inputs[1].float()

@@ -101,8 +101,8 @@ def _load_saved(
 
 
 @triton.jit
-def _load_stack(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, scales: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor,
+def load_stack(
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor,
     WIDTH: tl.constexpr, Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     starts = x + r[:, None] * WIDTH
@@ -110,10 +110,7 @@ def _load_stack(
         starts = tl.where(r[:, None] < Y_ROW, starts, y + (r[:, None] - Y_ROW) * WIDTH)
     if z is not None:
         starts = tl.where(r[:, None] < Z_ROW, starts, z + (r[:, None] - Z_ROW) * WIDTH)
-    values = tl.load(starts + c[None, :], inside(r, c, rows, WIDTH), 0)
-    if scales is not None:
-        values = values.to(tl.float8e4nv, bitcast=True).to(tl.float32) * tl.load(scales + r, r < rows, 0)[:, None]
-    return values.to(tl.float32)
+    return tl.load(starts + c[None, :], inside(r, c, rows, WIDTH), 0)
 
 
 @triton.jit
@@ -139,14 +136,14 @@ def gated(
 
 @triton.jit
 def apply_prologue(
-    x: tl.tensor, y: tl.tensor, z: tl.tensor, w: tl.tensor, index: tl.tensor, r: tl.tensor, c: tl.tensor,
+    x: tl.tensor, y: tl.tensor, z: tl.tensor, index: tl.tensor, r: tl.tensor, c: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr, PROLOGUE: tl.constexpr, Y_ROW: tl.constexpr, Z_ROW: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The tile in float32. SwiGLU's gradient has a second, WIDTH columns further on; the others repeat the first.
 
     x, y and z are the prologue's inputs. SwiGLU has one, and writes its `saved` form to the others if it gets them.
-    In a stack, y and z start at Y_ROW and Z_ROW, and w is the scales.
+    In a stack, y and z start at Y_ROW and Z_ROW.
     """
     mask = inside(r, c, rows, WIDTH)
     if PROLOGUE == "swiglu" or PROLOGUE == "geglu":
@@ -154,7 +151,7 @@ def apply_prologue(
         up = _load(x + WIDTH, r, c, 2 * WIDTH, mask).to(tl.float32)
         first = gated(gate, up, y, z, index, r, c, rows, WIDTH, PROLOGUE == "geglu")
     elif PROLOGUE == "stack":
-        first = _load_stack(x, y, z, w, r, c, rows, WIDTH, Y_ROW, Z_ROW)
+        first = load_stack(x, y, z, r, c, rows, WIDTH, Y_ROW, Z_ROW).to(tl.float32)
     else:
         first = _load(x, r, c, WIDTH, mask).to(tl.float32)
     if PROLOGUE == "norm_weight":

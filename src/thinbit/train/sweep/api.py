@@ -1,5 +1,6 @@
 """`thinbit.train.tune`."""
 
+import importlib.util
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from thinbit.errors import explained
+from thinbit.errors import ThinbitError, explained
 from thinbit.files import StrPath, json_bytes
 from thinbit.train.sweep import settings as checks
 from thinbit.train.sweep import summary
@@ -77,6 +78,8 @@ def tune(
     price: float | None = None,
     out: StrPath | None = None,
     fresh: bool = False,
+    methods: str | Iterable[str] = "full",
+    optimizer_states: str | Iterable[str] = "float32",
 ) -> Sweep:
     """Finds the fastest micro-batch, context and precision to train `model` with. Each trial runs in a child process.
 
@@ -84,6 +87,8 @@ def tune(
     "llama-500m" gives a causal language model with random weights. `step(model, micro_batch, context, device)` makes
     a batch and returns its loss; a causal language model of transformers needs none. It runs under bf16 autocast, and
     is followed by the backward pass and by `optimizer(parameters)`'s step, fused AdamW's by default.
+
+    `methods` may add "lora", which needs peft, and `optimizer_states` "bf16", which is `thinbit.train.AdamW`.
 
     `compile` defaults to true on a GPU. `max_memory` is in bytes, and times are in seconds. `price` is for one device
     and one hour. `out` is a folder for tune_results.json and the plot, from which a later call resumes unless it is
@@ -109,7 +114,13 @@ def tune(
         trial_timeout=checks.positive("trial_timeout", trial_timeout or 0) or 0,
         tokens=checks.token_counts(tokens),
         price=checks.positive("price", price),
+        methods=checks.choices("methods", methods, checks.METHODS),
+        optimizer_states=checks.choices("optimizer_states", optimizer_states, checks.OPTIMIZER_STATES),
     )
+    if optimizer is not None and "bf16" in settings.optimizer_states:
+        raise ThinbitError("optimizer_states: bf16 takes the place of your optimizer. Leave one of the two out.")
+    if "lora" in settings.methods and not importlib.util.find_spec("peft"):
+        raise ThinbitError("methods: lora needs peft. Install it with: pip install peft")
     machine = {"device": str(target), "threads": torch.get_num_threads()}
     with running(subject, machine | {"compile": settings.compile, "max_memory": settings.max_memory}) as runner:
         if rank:

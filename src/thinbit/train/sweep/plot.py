@@ -1,6 +1,7 @@
 """A sweep's results as a picture: speed and peak memory against the micro-batch, with a column for each context."""
 
 import io
+import textwrap
 from typing import Any
 
 from thinbit.train.sweep.results import Results, Trial
@@ -14,9 +15,11 @@ def plot(results: Results) -> bytes:
     figure = Figure(figsize=(min(40, 4 + 3.5 * len(settings.contexts)), 6.5), layout="constrained")
     grid = figure.subplots(2, len(settings.contexts), sharex=True, sharey="row", squeeze=False, height_ratios=(3, 2))
     for context, (speed, memory) in zip(settings.contexts, grid.T, strict=True):
-        for index, precision in enumerate(settings.precisions):
-            trials = [trial for trial in results.trials if (trial.context, trial.precision) == (context, precision)]
-            _series(speed, memory, trials, index)
+        missing = []
+        for index, setup in enumerate(dict.fromkeys(trial.setup for trial in results.trials)):
+            if trials := [trial for trial in results.trials if (trial.context, trial.setup) == (context, setup)]:
+                _series(speed, memory, trials, index)
+                missing += _missing(trials)
         if (best := results.best) and best.context == context:
             label = f"winner, {best.speed:,.0f} tok/s"
             speed.plot(best.micro_batch, best.speed, "o", ms=14, mfc="none", color="black", label=label)
@@ -26,7 +29,7 @@ def plot(results: Results) -> bytes:
         speed.set_title(f"context {context}")
         memory.set_xscale("log", base=2)
         memory.set_xticks(settings.micro_batches, list(map(str, settings.micro_batches)))
-        memory.set_xlabel("micro-batch")
+        memory.set_xlabel("\n".join(["micro-batch", *missing]))
         memory.minorticks_off()
     for axes, label in zip(grid[:, 0], ("tok/s", "peak memory, GB"), strict=True):
         axes.set(ylabel=label, ylim=(0, 1.1 * max(axes.get_ylim())))
@@ -45,7 +48,7 @@ def plot(results: Results) -> bytes:
 
 
 def _series(speed: Any, memory: Any, trials: list[Trial], index: int) -> None:
-    color, name = f"C{index}", trials[0].precision
+    color, name = f"C{index}", trials[0].setup
     if any(trial.converted_layers == 0 for trial in trials):
         name += " (converts no layer)"
     if any(trial.emulated for trial in trials):
@@ -55,6 +58,9 @@ def _series(speed: Any, memory: Any, trials: list[Trial], index: int) -> None:
             batches, label = [trial.micro_batch for trial in shown], name + ", checkpointing" * checkpointing
             speed.plot(batches, [trial.speed for trial in shown], style, color=color, label=label)
             memory.plot(batches, [(trial.peak_bytes or 0) / 1e9 for trial in shown], style, color=color)
-    if missing := {trial.micro_batch for trial in trials} - {trial.micro_batch for trial in trials if trial.ok}:
-        heights, place = [0.03 + 0.04 * index] * len(missing), speed.get_xaxis_transform()
-        speed.plot(list(missing), heights, "x", color=color, transform=place, label=f"{name}, no result")
+
+
+def _missing(trials: list[Trial]) -> list[str]:
+    """In words, since any mark on the axes would read as a speed."""
+    batches = sorted({trial.micro_batch for trial in trials} - {trial.micro_batch for trial in trials if trial.ok})
+    return textwrap.wrap(f"{trials[0].setup}: no result at {', '.join(map(str, batches))}", 45) if batches else []

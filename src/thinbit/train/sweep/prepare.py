@@ -16,6 +16,7 @@ from thinbit.train.sweep.subject import LEARNING_RATE, has_loss_function
 
 # A CUDA graph for each block would overwrite the outputs that the next block has saved for the backward pass.
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
+LORA_RANK = 16
 PARTLY_EAGER = (
     "Some code ran uncompiled, because it passed torch's recompile limit. To compile it all, raise "
     f"{RECOMPILE_LIMIT} in the function that builds the model, and in your script."
@@ -24,6 +25,10 @@ PARTLY_EAGER = (
 
 def prepare(model: Any, point: Point, *, compile: bool, shard: bool) -> dict[str, Any]:
     """In place. Returns the fields of a `Trial` that say what was done."""
+    if point.lora:
+        import peft
+
+        peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
     plan = convert(model, point.precision)
     quantized = point.precision != PLAIN
     fused, emulated = is_fused(model), is_emulated(model)
@@ -56,11 +61,16 @@ def code(trial: Trial, model: dict[str, Any], device_type: str, world_size: int)
     """What `prepare` did for `trial`. `model` is the survey's description."""
     options = "dynamic=False" + (f', mode="{MAX_AUTOTUNE}"' if trial.max_autotune else "")
     imports = ["import functools"] if trial.checkpointing else []
+    imports += ["import peft"] if trial.lora else []
     imports += ["import torch", "import thinbit.train"]
     imports += ["from torch.utils.checkpoint import checkpoint"] if trial.checkpointing else []
     lines = [*imports, "", f"micro_batch, context = {trial.micro_batch}, {trial.context}"]
     # A checkpoint loads in eval mode, where the loss is not fused, and often in bf16.
-    lines.append("model.float().train()  # fp32 master weights" if model["from_config"] else "model.train()")
+    start = "model.bfloat16().train()" if trial.lora else "model.float().train()  # fp32 master weights"
+    lines.append(start if model["from_config"] else "model.train()")
+    if trial.lora:
+        config = f'peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear")'
+        lines.append(f"adapted = peft.get_peft_model(model, {config})  # in place; it saves the adapter")
     if trial.precision != PLAIN:
         lines.append(f'thinbit.train.convert(model, "{trial.precision}")')
     for name in model["stacks"] if trial.compiled or trial.checkpointing else ():
@@ -77,6 +87,8 @@ def code(trial: Trial, model: dict[str, Any], device_type: str, world_size: int)
         lines.append("thinbit.train.shard(model)  # after init_process_group")
     if model["own_optimizer"]:
         lines.append("optimizer = make_optimizer(model.parameters())  # your own")
+    elif trial.bf16_state:
+        lines.append(f"optimizer = thinbit.train.AdamW(model.parameters(), lr={LEARNING_RATE:g})")
     else:
         lines.append(f"optimizer = torch.optim.AdamW(model.parameters(), lr={LEARNING_RATE:g}, fused=True)")
     if model["own_step"]:

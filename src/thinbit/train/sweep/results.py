@@ -37,6 +37,13 @@ class Point(NamedTuple):
     micro_batch: int
     checkpointing: bool = False
     max_autotune: bool = False
+    lora: bool = False
+    bf16_state: bool = False
+
+    @property
+    def setup(self) -> str:
+        """Points of one setup differ only in sizes, checkpointing and how they are compiled."""
+        return self.precision + ", LoRA" * self.lora + ", bf16 state" * self.bf16_state
 
     @property
     def tokens(self) -> int:
@@ -45,7 +52,7 @@ class Point(NamedTuple):
 
     def __str__(self) -> str:
         extras = ", checkpointing" * self.checkpointing + ", max-autotune" * self.max_autotune
-        return f"{self.precision}, context {self.context}, micro-batch {self.micro_batch}{extras}"
+        return f"{self.setup}, context {self.context}, micro-batch {self.micro_batch}{extras}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +64,9 @@ class Trial:
     micro_batch: int
     checkpointing: bool = False
     max_autotune: bool = False
+    lora: bool = False
+    bf16_state: bool = False
+    """Whether the optimizer's moments are in bfloat16."""
     status: str
     reason: str | None = None
     tokens_per_second: float | None = None
@@ -85,7 +95,11 @@ class Trial:
 
     @property
     def point(self) -> Point:
-        return Point(self.precision, self.context, self.micro_batch, self.checkpointing, self.max_autotune)
+        return Point(*(getattr(self, name) for name in Point._fields))
+
+    @property
+    def setup(self) -> str:
+        return self.point.setup
 
     @property
     def ok(self) -> bool:
@@ -121,7 +135,9 @@ class Results:
 
     def add(self, trial: Trial) -> None:
         order = self.settings.precisions.index
-        self.trials = sorted([*self.trials, trial], key=lambda t: (t.context, order(t.precision), t.point))
+        self.trials = sorted(
+            [*self.trials, trial], key=lambda t: (t.context, t.lora, t.bf16_state, order(t.precision), t.point)
+        )
 
     def arithmetic(self, context: int) -> Any:
         return self.survey.get("arithmetic", {}).get(str(context))
@@ -138,8 +154,9 @@ class Results:
         if flops == 0:
             return replace(trial, tflops=None, mfu=None, mfu_without_attention=None)
         rate = trial.speed / self.settings.world_size / 1e12
-        tflops = rate * flops
-        without = rate * self.arithmetic(trial.context)["weight_flops"] / peak
+        of_weights = self.arithmetic(trial.context)["weight_flops"]
+        saved = of_weights / 3 if trial.lora else 0  # a frozen weight gets no gradient
+        tflops, without = rate * (flops - saved), rate * (of_weights - saved) / peak
         return replace(trial, tflops=tflops, mfu=tflops / peak, mfu_without_attention=without)
 
     @property

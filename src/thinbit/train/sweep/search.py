@@ -89,7 +89,11 @@ class Search:
 
     def sweep(self) -> None:
         settings = self.settings
-        pending = [Point(*at) for at in product(settings.precisions, settings.contexts, settings.micro_batches)]
+        grid = product(settings.precisions, settings.contexts, settings.micro_batches)
+        pending = [
+            Point(*at, lora=method == "lora", bf16_state=state == "bf16")
+            for at, method, state in product(grid, settings.methods, settings.optimizer_states)
+        ]
         with bar("Trying each configuration", len(pending)) as advance:
             while pending:
                 point = min(pending, key=self._priority)
@@ -152,9 +156,9 @@ class Search:
         return self.start + (self.settings.time_limit or math.inf) - time.monotonic()
 
     def _priority(self, point: Point) -> tuple[float, ...]:
-        """The likely best first: after one trial of each precision, short contexts, the fastest precision so far, and
+        """The likely best first: after one trial of each setup, short contexts, the fastest setup so far, and
         micro-batches from the middle up and then down. Going up lets each peak predict the next."""
-        speeds = [trial.speed for trial in self.results.trials if trial.precision == point.precision]
+        speeds = [trial.speed for trial in self.results.trials if trial.setup == point.setup]
         batches = self.settings.micro_batches
         above = batches.index(point.micro_batch) - len(batches) // 2
         return (
@@ -172,12 +176,12 @@ class Search:
 
     def _try(self, point: Point, pending: Sequence[Point]) -> Trial:
         trials = self.results.trials
-        converts_nothing = any(trial.precision == point.precision and trial.converted_layers == 0 for trial in trials)
+        converts_nothing = any(trial.setup == point.setup and trial.converted_layers == 0 for trial in trials)
         if converts_nothing and PLAIN in self.settings.precisions:
             return Trial(**point._asdict(), status=Status.SKIPPED, converted_layers=0)
         if reason := why_hopeless(point, trials, self.results.survey["available_bytes"]):
             return Trial(**point._asdict(), status=Status.SKIPPED, reason=reason)
-        self._precompile([each for each in pending if each.precision == point.precision and each not in self.stored])
+        self._precompile([each for each in pending if each.setup == point.setup and each not in self.stored])
         return self._run(point)
 
     def _run(self, point: Point, timeouts: int = 1) -> Trial:
@@ -200,18 +204,18 @@ class Search:
         Whether a converted model is compiled shows in its first trial. A user's own model may not survive being cut
         down to one block, and compiles in its trials.
         """
-        precision, model = points[0].precision, self.results.survey["model"]
-        compiles = precision == PLAIN or any(t.compiled for t in self.results.trials if t.precision == precision)
+        setup, model = points[0].setup, self.results.survey["model"]
+        compiles = points[0].precision == PLAIN or any(t.compiled for t in self.results.trials if t.setup == setup)
         possible = self.settings.compile and model["from_config"] and model["stacks"] and precompile_slots() > 1
-        if precision in self.precompiled or not (possible and compiles and len(points) > 1 and self._left() > 0):
+        if setup in self.precompiled or not (possible and compiles and len(points) > 1 and self._left() > 0):
             return
-        self.precompiled.add(precision)
+        self.precompiled.add(setup)
         needs = [(point, self._precompile_bytes(point)) for point in sorted(points, key=self._priority)]
         start, room = time.monotonic(), 0.9 * self.results.survey["available_bytes"]
-        with bar(f"Compiling for {precision}"):
+        with bar(f"Compiling for {setup}"):
             self.runner.precompile(needs, room, min(self._left() / 2, self.settings.trial_timeout))
         took = time.monotonic() - start
-        self.results.notes.append(f"{precision}: compiling ahead took {took:.0f} s, which the warm-up times leave out.")
+        self.results.notes.append(f"{setup}: compiling ahead took {took:.0f} s, which the warm-up times leave out.")
 
     def _precompile_bytes(self, point: Point) -> float:
         """Each output of the head and of one block, in bf16 with its gradient, and their weights."""
@@ -230,7 +234,7 @@ def why_hopeless(point: Point, trials: Sequence[Trial], room: int) -> str | None
     alike = [
         trial
         for trial in trials
-        if (trial.precision, trial.checkpointing) == (point.precision, point.checkpointing)
+        if (trial.setup, trial.checkpointing) == (point.setup, point.checkpointing)
         and trial.context <= point.context
         and trial.point.tokens <= point.tokens
     ]

@@ -16,6 +16,7 @@ from thinbit.train.sweep.ranks import local_rank_and_size
 
 MICRO_BATCHES = {"cuda": (8, 16, 24, 32, 48, 64), "cpu": (1, 2, 4)}
 CONTEXTS = {"cuda": (1024, 2048), "cpu": (128, 256)}
+METHODS, OPTIMIZER_STATES = ("full", "lora"), ("float32", "bf16")
 MAX_SIZE = 1 << 24
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 MIN_TOKENS = 1000
@@ -38,6 +39,8 @@ class Settings:
     trial_timeout: float
     tokens: tuple[int, ...]
     price: float | None
+    methods: tuple[str, ...] = METHODS[:1]
+    optimizer_states: tuple[str, ...] = OPTIMIZER_STATES[:1]
 
 
 def device_of(name: str | torch.device | None) -> torch.device:
@@ -88,6 +91,13 @@ def precisions_of(values: Any) -> tuple[str, ...]:
             recipe = recipe_named(value)
         names.append(recipe.name if recipe else PLAIN)
     return tuple(dict.fromkeys(names))
+
+
+def choices(name: str, values: Any, known: tuple[str, ...]) -> tuple[str, ...]:
+    for value in (given := _items(name, values)):
+        if not isinstance(value, str) or value.lower() not in known:
+            raise ThinbitError(f"{name}: {value!r} is unknown. Give {' or '.join(known)}, or both.")
+    return tuple(dict.fromkeys(value.lower() for value in given))
 
 
 def token_counts(values: Any) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from thinbit.errors import ThinbitError, explained, first_line, refusing, suggestion
 from thinbit.files import StrPath, as_path
 from thinbit.io.hub.huggingface import CONFIG, is_pretrained
+from thinbit.train.optimizer import AdamW
 
 Model = StrPath | nn.Module | Callable[[], nn.Module]
 Step = Callable[[Any, int, int, torch.device], Tensor]
@@ -36,11 +37,11 @@ class Subject:
             return ["thinbit.models.presets", type(self.config).__module__.replace("configuration_", "modeling_")]
         return [name for name in list(sys.modules) if name.startswith("transformers.models.") and ".modeling_" in name]
 
-    def build(self, device: torch.device) -> nn.Module:
+    def build(self, device: torch.device, *, lora: bool = False) -> nn.Module:
         if self.config is not None:
             from thinbit.models.presets import instantiate
 
-            model = instantiate(self.config, torch.float32, device).requires_grad_(True)
+            model = instantiate(self.config, torch.bfloat16 if lora else torch.float32, device).requires_grad_(True)
         elif isinstance(self.model, nn.Module):
             model = self.model
         else:
@@ -62,10 +63,12 @@ class Subject:
             raise ThinbitError("step: must return the loss, as a tensor of one element that requires a gradient.")
         return loss
 
-    def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+    def make_optimizer(self, model: nn.Module, *, bf16_state: bool = False) -> torch.optim.Optimizer:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if self.optimizer:
             return self.optimizer(parameters)
+        if bf16_state:
+            return AdamW(parameters, lr=LEARNING_RATE)
         return torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
 
 

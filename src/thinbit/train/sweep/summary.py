@@ -5,7 +5,7 @@ from typing import Any
 
 from thinbit.nn.plan import format_table
 from thinbit.train.recipes import PLAIN
-from thinbit.train.sweep.prepare import PARTLY_EAGER
+from thinbit.train.sweep.prepare import LORA_RANK, PARTLY_EAGER
 from thinbit.train.sweep.results import FORMULA, Results, Status, Trial, fastest, noise
 
 HEADINGS = (
@@ -56,7 +56,7 @@ def _row(trial: Trial, results: Results) -> list[str]:
         "winner" if trial is results.best else "",
     ]
     return [
-        trial.precision,
+        trial.setup,
         str(trial.context),
         str(trial.micro_batch),
         "yes" if trial.checkpointing else "",
@@ -87,11 +87,13 @@ def _method(results: Results) -> list[str]:
 
 def _notes(results: Results) -> list[str]:
     trials, model, settings = results.trials, results.survey["model"], results.settings
-    notes = [*results.notes, *(f"{t.precision}: {note}" for t in trials + results.winners_retries for note in t.notes)]
+    notes = [*results.notes, *(f"{t.setup}: {note}" for t in trials + results.winners_retries for note in t.notes)]
     if settings.device_type == "cpu":
         notes.append("On a CPU, bf16 may lack instructions and fp8 is emulated, so their order says nothing of a GPU.")
     if model["frozen_parameters"]:
         notes.append("Frozen weights need no gradient, so the formula overstates this model's FLOPs.")
+    if "lora" in settings.methods:
+        notes.append(f"LoRA has rank {LORA_RANK} on all linear layers but the head. It counts 4 x multiplied weights.")
     if any(results.flops(context) == 0 for context in settings.contexts):
         notes.append("Some rows have no TFLOP/s or MFU: torch's counter knows none of the step's operations.")
     if not model["stacks"] and any(trial.status == Status.OUT_OF_MEMORY for trial in trials):
@@ -137,6 +139,8 @@ def _winner(results: Results) -> list[str]:
     for context in results.settings.contexts:
         if context != best.context and (other := fastest(t for t in results.trials if t.context == context)):
             found.append(f"At context {context}: {_verdict(other, results)}.")
+    if other := fastest(t for t in results.trials if t.lora != best.lora):
+        found.append(f"{'With LoRA' if other.lora else 'Training all weights'}: {_verdict(other, results)}.")
     if failed := [trial for trial in retries if not trial.ok]:
         found.append(f"max-autotune is not kept ({why(failed[0])}).")
     elif retries:
@@ -151,7 +155,7 @@ def _verdict(trial: Trial, results: Results) -> str:
     text = f"{trial.point}{', emulated' * trial.emulated}, at {trial.speed:,.0f} tok/s"
     if trial.converted_layers == 0:
         return f"{text}. That recipe {NOTHING_CONVERTED}"
-    plain = fastest(t for t in results.trials if (t.precision, t.context) == (PLAIN, trial.context))
+    plain = fastest(t for t in results.trials if (t.precision, t.context, t.lora) == (PLAIN, trial.context, trial.lora))
     return f"{text}, {trial.speed / plain.speed:.2f}x the best bf16" if plain and trial.precision != PLAIN else text
 
 

@@ -40,10 +40,10 @@ def set_up(machine: dict[str, Any]) -> torch.device:
 def measure(subject: Subject, machine: dict[str, Any], point: list[Any], group: str | None) -> Findings:
     device, at = set_up(machine), Point(*point)
     with ranks.process_group(group, device):
-        model = subject.build(device)
+        model = subject.build(device, lora=at.lora)
         prepared = prepare(model, at, compile=machine["compile"], shard=group is not None)
         yield prepared
-        optimizer = subject.make_optimizer(model)
+        optimizer = subject.make_optimizer(model, bf16_state=at.bf16_state)
         losses: list[Tensor] = []
         torch.manual_seed(1 + ranks.rank_and_size()[0])
 
@@ -81,7 +81,7 @@ def precompile(subject: Subject, machine: dict[str, Any], point: list[Any]) -> F
     """Fills the compiler's cache on disk. All blocks share one graph, so one block without real weights will do."""
     set_compile_threads(PRECOMPILE_CORES)
     device, at = set_up(machine), Point(*point)
-    model = subject.build(torch.device("meta"))
+    model = subject.build(torch.device("meta"), lora=at.lora)
     for stack in stacks(model).values():
         del stack[1:]
     model.to_empty(device=device)
