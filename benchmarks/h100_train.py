@@ -40,7 +40,7 @@ from thinbit.train.conversion import is_fused
 from thinbit.train.loss import mean_loss
 
 PEERS = ("bf16", "bf16-trees", "liger", "torchao")
-WARM_STEPS, STEPS, TRAINER_STEPS = 3, 8, (8, 24)
+WARM_STEPS, STEPS, TRAINER_STEPS = 2, 8, (8, 24)
 CUDA = torch.device("cuda", 0)
 
 
@@ -151,6 +151,8 @@ def milliseconds(step: Callable[[], None]) -> float:
     """As in real training, the host does not wait between steps."""
     for _ in range(WARM_STEPS):
         step()
+    release()
+    step()
     torch.cuda.reset_peak_memory_stats()
     return seconds(lambda: [step() for _ in range(STEPS)], CUDA) / STEPS * 1e3
 

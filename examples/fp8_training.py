@@ -1,4 +1,4 @@
-"""Trains a small Llama in FP8 on the bytes of this file. FP8 pays on an H100, from about 20,000 tokens a step.
+"""Trains a small Llama in FP8 on the bytes of this file. FP8 pays on an H100, from a few thousand tokens a step.
 
 Usage: python examples/fp8_training.py [STEPS]
 """

@@ -12,6 +12,7 @@ from training_reference import BATCHES, RECIPES, assert_near, emulate, gradients
 
 import thinbit
 from thinbit.kernels.training_backend import why_emulated
+from thinbit.measure.graphs import run_and_capture
 from thinbit.train import attention
 
 pytestmark = pytest.mark.skipif(
@@ -177,6 +178,25 @@ def test_flash_attention_gives_the_step_of_the_mask(batch):
     with sdpa_kernel(SDPBackend.MATH):
         expected = gradients(model, ids, torch.bfloat16, **BATCHES[batch](ids))
     assert_near(gradients(model, ids, torch.bfloat16, **BATCHES[batch](ids)), expected, 0.25)
+
+
+def test_the_user_can_capture_blocks_that_have_replayed():
+    body = build("qwen3").cuda().train().model
+    thinbit.train.convert(body, "fp8", min_features=0)
+    x = torch.randn(2, 128, 128, device="cuda")
+    angles, found = body.rotary_emb(x, torch.arange(128, device="cuda")[None]), []
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = body.layers[0](x, position_embeddings=angles).float().square().mean()
+        found[:] = torch.autograd.grad(loss, body.layers[0].parameters())
+
+    graph = run_and_capture(step, x.device)
+    captured = dict(enumerate(found))
+    x.normal_(std=3)
+    graph.replay()
+    step()
+    assert_near(captured, dict(enumerate(found)), 0.05)
 
 
 def test_inductors_cuda_graphs_take_converted_layers():

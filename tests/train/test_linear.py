@@ -129,10 +129,11 @@ def test_copies_and_pickles_stay_converted():
         assert other.weight is not layer.weight and torch.equal(other(x), layer(x))
 
 
-def test_a_second_derivative_is_an_error():
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_second_derivative_is_an_error(power):
     x = torch.randn(3, 40, requires_grad=True)
-    (grad,) = torch.autograd.grad(converted(40, 50, "mxfp8")(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    (grad,) = torch.autograd.grad(converted(40, 50, "mxfp8")(x).pow(power).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
         grad.sum().backward()
 
 

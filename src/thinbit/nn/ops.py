@@ -150,7 +150,11 @@ _LIBRARY = torch.library.Library("thinbit", "DEF")
 
 
 def define(name: str, arguments: str, function: Operator, fake: Operator) -> Operator:
-    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
+    return register_operator(name, f"({arguments}) -> Tensor", function, fake)
+
+
+def register_operator(name: str, schema: str, function: Operator, fake: Operator) -> Operator:
+    _LIBRARY.define(name + schema)
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"thinbit::{name}", fake, lib=_LIBRARY)
     return cast(Operator, getattr(torch.ops.thinbit, name).default)

@@ -51,10 +51,10 @@ _PREPARED = WeakIdKeyDictionary()
 
 
 def state_of(layer: nn.Module, hidden: object) -> State | None:
-    """None in evaluation, and where torch traces or captures the block."""
+    """None in evaluation, and where torch traces the block."""
     if torch.compiler.is_compiling() or not layer.training or torch.is_inference_mode_enabled():
         return None
-    if type(hidden) is not Tensor or is_traced(hidden) or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if type(hidden) is not Tensor or is_traced(hidden):
         return None
     return _STATES.get(layer) or _STATES.setdefault(layer, State())
 

@@ -181,7 +181,9 @@ class _Batch:
         self.bounds: list[Tensor] = []
         self.rows = tokens = self.count * self.length
         self.exact = mask is None and (self.state is None or self.state.is_exact(self.count, self.length))
-        if state is not None and tokens <= block.most_replayed:
+        self.captured = state is not None and hidden.is_cuda and torch.cuda.is_current_stream_capturing()
+        """By the user, whose graph can neither hold another nor wait for the host."""
+        if state is not None and tokens <= block.most_replayed and not self.captured:
             self.graphs, self.rows = state.graphs, tokens if self.exact else padded(tokens)
 
     def whole_block(self, gives_kv: bool) -> WholeBlock | None:
@@ -194,7 +196,7 @@ class _Batch:
         if self.state is None:
             return None
         if not (self.exact and attention.cudnn_takes(mixer, self.length, dtype, device)):
-            sequences = self._sequences() if attention.flash_takes(mixer, dtype, device) else None
+            sequences = self._sequences() if attention.flash_takes(mixer, dtype, device) and not self.captured else None
             if sequences is None:
                 return None
             self.bounds = [sequences.bounds]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
+from thinbit.train.ops import first_derivative_only
 from thinbit.train.projection import Call, Tape
 from thinbit.train.replay import Graphs, Results
 from thinbit.train.stages import BeforeAttention, Stage, WholeBlock
@@ -46,6 +46,7 @@ class _Eager(Function):
         return _finish(step, inputs, [each.view(*ctx.tokens, each.shape[1]).detach() for each in results])
 
     @staticmethod
+    @first_derivative_only
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors, start = ctx.saved_tensors, ctx.counts[1]
         end = start + len(ctx.trained)
@@ -76,9 +77,8 @@ class _Replayed(Function):
         return _finish(step, inputs, [each.tokens(ctx.tokens).detach() for each in results])
 
     @staticmethod
+    @first_derivative_only
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():  # only `create_graph` needs the decorator, which is slow
-            return once_differentiable(_Replayed.backward)(ctx, *grads)
         step, weights, trained, layout, count = ctx.step, ctx.weights, ctx.trained, ctx.saved_layout, len(grads)
         pool = ctx.graphs.pool_of(weights[0])
 

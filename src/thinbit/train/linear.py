@@ -16,9 +16,9 @@ from thinbit.train.recipes import Recipe
 from thinbit.train.stages import Lone
 
 RECIPE = "_thinbit_recipe"
-MIN_WORK = 10**11
-"""Tokens times weights. Under this, an H100 runs a layer's three FP8 GEMMs in less time than the host needs to launch
-them and their quantize kernels."""
+MIN_WORK = 2 * 10**11
+"""Tokens times weights. Under this, an H100 runs a layer's three GEMMs in bfloat16 in less time than a host
+may need to launch the FP8 ones and their quantize kernels."""
 
 
 def recipe_of(layer: nn.Module) -> Recipe | None:

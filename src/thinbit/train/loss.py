@@ -20,10 +20,10 @@ from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import alteration, is_converted, warn
 from thinbit.train import ops
 from thinbit.train.linear import is_whole, recipe_of, result_dtype
-from thinbit.train.ops import Wanted, dequantize, operator
+from thinbit.train.ops import Wanted, dequantize, first_derivative_only, operator
 
 CHUNK_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 24}
-"""Each chunk reads and writes the head's whole gradient. Where none does, chunks are half of this."""
+"""Each chunk reads and writes the head's whole gradient. Where none does, chunks are a quarter of this."""
 MAX_CODES, CODE_SCALE = 1 << 31, 2.0**15
 """The most logits whose gradients are kept in e5m2, and the factor that takes those to the top of its range."""
 NORM_OFFSET = "_thinbit_norm_offset"
@@ -116,6 +116,7 @@ class _SummedLoss(torch.autograd.Function):
         return total
 
     @staticmethod
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
         factor = grad / LOSS_SCALE
@@ -145,7 +146,7 @@ def _losses_and_gradients(
 
 
 def _chunks(hidden: Tensor, weight: Tensor, *, accumulates: bool) -> list[slice]:
-    most_logits = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // (1 if accumulates else 2)
+    most_logits = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // (1 if accumulates else 4)
     count = cdiv(len(hidden) * len(weight), max(1, most_logits)) or 1
     step = round_up(cdiv(len(hidden), count) or 1, 64)
     return [slice(start, min(start + step, len(hidden))) for start in range(0, len(hidden), step)]
@@ -162,6 +163,7 @@ class _SummedLossInFp8(torch.autograd.Function):
         return total
 
     @staticmethod
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, codes = ctx.saved_tensors
         scale, gradients = (grad / CODE_SCALE).view(1), []

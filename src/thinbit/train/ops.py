@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from thinbit.compat.tensors import is_traced
 from thinbit.formats.encoded import part_types
@@ -20,7 +21,7 @@ from thinbit.kernels.gemm.sm90.bind import bind_dequantize
 from thinbit.kernels.gemm.sm90.layout import TILED
 from thinbit.kernels.quantize.training_operands import AmaxHistory, Operand, Operands, allocate, format_of
 from thinbit.kernels.training_backend import kernels
-from thinbit.nn.ops import header_of
+from thinbit.nn.ops import header_of, register_operator
 from thinbit.train.amax import history
 
 
@@ -41,20 +42,33 @@ def operator(name: str, fake: Callable[..., Any], mutates: Sequence[str] = ()) -
     """Registers a function whose first argument holds tensors. `fake` allocates its results."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        registered = torch.library.custom_op(f"thinbit::train_{name}", function, mutates_args=mutates)
-        registered.register_fake(fake)
+        schema = torch.library.infer_schema(function, mutates_args=mutates)
+        registered: Any = register_operator(f"train_{name}", schema, function, fake)
 
         @functools.wraps(function)
         def call(first: Any, *rest: Any) -> Any:
-            # The dispatcher takes longer than launching the kernel. With gradients on, it refuses a second derivative.
+            # The dispatcher takes longer than launching the kernel.
             like = first if isinstance(first, Tensor) else first[0]
-            if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_traced(like, parameters=True):
+            if torch.compiler.is_compiling() or is_traced(like, parameters=True):
                 return registered(first, *rest)
             return function(first, *rest)
 
         return call
 
     return register
+
+
+def first_derivative_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a second derivative an error. Alone, torch's decorator does so only if a gradient requires one itself."""
+    refusing = once_differentiable(lambda ctx, _, *grads: backward(ctx, *grads))
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            return refusing(ctx, torch.empty(0, requires_grad=True), *grads)
+        return backward(ctx, *grads)
+
+    return checked
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
