@@ -225,7 +225,6 @@ def measure(row: Row, case: str, *, warm_up: bool = False) -> dict[str, Any]:
     ):
         del step
         release()
-        print(f"{row}, {case}, uncaptured: {result}"[:200], file=sys.stderr, flush=True)
         result |= {"uncaptured_ms": result["ms"], "captured_ms": milliseconds(captured_step(model, ids))}
         if hasattr(model, "compiled_loss"):
             result["ms"] = min(result["ms"], result["captured_ms"])
@@ -250,7 +249,9 @@ def child(text: str, case: str) -> None:
         release()
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            print(json.dumps({"row": text, "case": case, **measure(Row.of(text), case)}), flush=True)
+            result = measure(Row.of(text), case)
+            print(json.dumps({"row": text, "case": case, **result}), flush=True)
+            print("measured", text, case, result | {"kernels": None}, file=sys.stderr, flush=True)
         finally:
             release()
             fcntl.flock(lock, fcntl.LOCK_UN)  # forked compile workers would keep it
