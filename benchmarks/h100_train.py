@@ -138,7 +138,7 @@ def captured_step(model: Any, ids: Tensor) -> Callable[[], None]:
             hidden = block(hidden, **options)
         if hasattr(model, "compiled_loss"):
             return model.compiled_loss(body.norm(hidden), model.lm_head.weight, ids)
-        return mean_loss(body.norm(hidden), model.lm_head, ids, 0.0, {})
+        return mean_loss(body.norm(hidden), model.lm_head, ids.roll(-1, 1), 0.0, {})
 
     step = step_of(model, loss_of, capturable=True)
     with on_capture_stream(CUDA):

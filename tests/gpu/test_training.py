@@ -13,6 +13,7 @@ from training_reference import BATCHES, RECIPES, assert_near, emulate, gradients
 import thinbit
 from thinbit.kernels.training_backend import why_emulated
 from thinbit.measure.graphs import run_and_capture
+from thinbit.nn.frozen import FrozenLinear
 from thinbit.train import attention
 
 pytestmark = pytest.mark.skipif(
@@ -139,7 +140,10 @@ def test_lora_is_nearer_to_peft_with_rounded_products_than_to_float(base):
     if base:
         thinbit.quantize(model, base, skip="lm_head")
     thinbit.train.convert(model := with_lora(model), "fp8:row", min_features=0)
-    thinbit.train.convert(plain := copy.deepcopy(model), "bf16")
+    plain = copy.deepcopy(model)
+    for layer in (each for each in plain.modules() if isinstance(each, FrozenLinear)):
+        layer.float_weight = layer.encoded().decode()
+    thinbit.train.convert(plain, "bf16")
     in_float = gradients(thinbit.dequantize(plain).float(), ids)
     expected = gradients(emulate(copy.deepcopy(plain), "fp8:row", stored=base is None), ids)
     found = gradients(model, ids)

@@ -53,7 +53,7 @@ def check_lora(wrap, rank, mesh):
         for module in (model.get_decoder().layers[0], model):
             fully_shard(module, mesh=mesh)
     found, loss = train(model, [halves[rank]], lambda tensor: tensor if wrap == "ddp" else tensor.full_tensor())
-    assert_near(found, expected, 0.25 if wrap == "shard" else 1e-5)  # `shard` rounds the base once more
+    assert_near(found, expected, 0.25 if wrap == "shard" else 1e-5)  # `shard` rounds the base under other scales
     assert abs(loss / expected_loss - 1) < 0.01
     thinbit.train.AdamW(model.parameters()).step()
     assert train(model, [halves[rank]])[1] < loss

@@ -45,6 +45,7 @@ def compile_instead(capability, launcher, grid, *arguments):
     pointers = {name: POINTERS[value.dtype] for name, value in given.items() if isinstance(value, torch.Tensor)}
     described = {name: value for name, value in given.items() if isinstance(value, TensorDescriptor)}
     kinds = pointers | {name: f"tensordesc<fp8e4nv{value.block_shape}>" for name, value in described.items()}
+    kinds |= {name: "fp32" for name, value in given.items() if isinstance(value, float)}
     signature = {name: "constexpr" if name in constants else kinds.get(name, "i32") for name in kernel.arg_names}
     hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
     compiled = triton.compile(

@@ -169,10 +169,19 @@ def test_sequences_are_read_from_a_mask_only_if_it_is_just_that(data, length, wi
         assert starts_in(mask, 2, length, window) is None
 
 
-def test_a_mask_with_a_hole_is_left_to_the_model(vendor_calls):
-    model, ids = converted()
-    mask, seen = (torch.arange(19) != 7).expand(2, 19), vendor_calls()
-    assert gradients(model, ids, attention_mask=mask)["loss"].isfinite() and not seen
+@pytest.mark.parametrize("case", ["hole", "labelled padding", "padding predicts", "hidden states", "no diagonal"])
+def test_a_mask_is_left_to_the_model_if_its_padding_could_count(vendor_calls, case):
+    (model, ids), place = converted(), torch.arange(19).expand(2, 19)
+    arguments = {
+        "hole": {"attention_mask": place != 7, "labels": ids.masked_fill((place == 7) | (place == 8), -100)},
+        "labelled padding": {"attention_mask": place < 12},
+        "padding predicts": {"attention_mask": place > 3, "labels": ids.masked_fill(place <= 3, -100)},
+        "hidden states": BATCHES["right padding"](ids) | {"output_hidden_states": True},
+        "no diagonal": {"attention_mask": torch.ones(2, 1, 19, 19, dtype=torch.bool).tril(-1)},
+    }[case]
+    expected, seen = gradients(model, ids, **arguments), vendor_calls()
+    assert_near(gradients(model, ids, **arguments), expected, 0)
+    assert not seen
 
 
 @pytest.mark.parametrize("kernel", ["thinbit", "vendor"])

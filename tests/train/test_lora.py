@@ -14,6 +14,7 @@ from training_reference import assert_near, emulate, gradients, with_lora
 import thinbit
 from thinbit.kernels.gemm.lora import training_reference as reference
 from thinbit.kernels.quantize import training_reference
+from thinbit.nn.frozen import FrozenLinear
 from thinbit.nn.layers import QuantLinear
 
 pytestmark = pytest.mark.filterwarnings("error:thinbit")
@@ -51,6 +52,8 @@ def test_gradients_are_those_of_peft_with_rounded_products(family, base, targets
     plan = thinbit.train.convert(model, recipe, min_features=0)
     assert plan.notes[0].startswith("Fused 1 of 1") and model(input_ids=IDS, labels=IDS).logits is None
     in_float = copy.deepcopy(model)
+    for layer in (each for each in in_float.modules() if isinstance(each, FrozenLinear)):
+        layer.float_weight = layer.encoded().decode()
     thinbit.train.convert(in_float, "bf16")
     emulate(thinbit.dequantize(in_float), recipe, stored=base != "int4:g32" and recipe != "mxfp8")
     assert_near(gradients(model, IDS), gradients(in_float, IDS), 0.15 if recipe == "fp8" else 0.1)
@@ -78,22 +81,40 @@ def test_the_frozen_base_is_stored_once_in_fp8_unless_refused():
     for _ in range(2):
         plan = thinbit.train.convert(model, "fp8", min_features=0)
         assert 0.5 * before < block_bytes(model) < 0.52 * before
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert any("2 blocks are now stored in FP8" in note for note in plan.notes)
     thinbit.train.convert(model, "bf16")
     assert list(model.state_dict()) == list(state) and not any(isinstance(m, QuantLinear) for m in model.modules())
-    assert all(relative(each, state[name]) < 0.04 for name, each in model.state_dict().items())
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert {name for name, each in model.named_parameters() if each.requires_grad} == {n for n in state if "lora_" in n}
 
 
-def test_merging_gives_a_float_model_and_the_adapter_opens_on_the_original(tmp_path):
-    base = build("smollm2")
-    model = with_lora(copy.deepcopy(base), targets=["q_proj", "down_proj"]).eval()
-    expected = model(IDS).logits
+@pytest.mark.parametrize("end", ["merge_and_unload", "unload"])
+def test_what_is_merged_and_saved_is_what_it_would_be_in_float(tmp_path, end):
+    """One adapter comes after the conversion, on a layer that had none."""
+    model = with_lora(build("smollm2"), targets=["down_proj"]).eval()
+    in_float, results = copy.deepcopy(model), []
     thinbit.train.convert(model, "fp8", min_features=0)
-    model.save_pretrained(tmp_path / "adapter")
-    assert torch.equal(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(IDS).logits, expected)
-    model.merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert relative(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(IDS).logits, expected) < 0.12
+    for index, each in enumerate((model, in_float)):
+        torch.manual_seed(0)
+        each.add_adapter("later", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        each.base_model.set_adapter(["default", "later"])
+        getattr(each, end)().save_pretrained(tmp_path / str(index))
+        results.append(hf.AutoModelForCausalLM.from_pretrained(tmp_path / str(index)).state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    thinbit.save(model.get_base_model(), tmp_path / "ours")
+    torch.testing.assert_close(thinbit.load(tmp_path / "ours").state_dict(), results[1], rtol=0, atol=0)
+
+
+def test_a_float_state_loads_into_the_stored_base():
+    model, other = (with_lora(build("smollm2")).eval() for _ in range(2))
+    state = copy.deepcopy(other.state_dict())
+    for each in (model, other):
+        thinbit.train.convert(each, "fp8", min_features=0)
+    model.load_state_dict(state)
+    assert torch.equal(model(IDS).logits, other(IDS).logits)
+    with pytest.raises(RuntimeError, match="expected floats of shape"):
+        model.load_state_dict({name: each[:1] for name, each in state.items()})
 
 
 def test_disabled_added_and_pickled_adapters():

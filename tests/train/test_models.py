@@ -122,7 +122,8 @@ def test_only_fp8_under_bfloat16_narrows_the_hidden_state(recipe, autocast, dtyp
     expected = model.model(ids).last_hidden_state
     with torch.autocast("cpu", autocast):
         found = model.model(ids, output_hidden_states=True)
-    assert {each.dtype for each in found.hidden_states[1:]} == {dtype}
+    assert {each.dtype for each in found.hidden_states[1:-1]} == {dtype}
+    assert found.last_hidden_state.dtype == torch.float32
     assert relative(found.last_hidden_state, expected) < 0.15
 
 

@@ -18,7 +18,22 @@ def graphs_on_the_cpu(monkeypatch):
     monkeypatch.setattr(batches, "has_graphs", lambda _: True)
     monkeypatch.setattr(attention, "flash_takes", lambda *_: True)
     monkeypatch.setattr(replay, "warm_up", lambda _, call: call())
-    monkeypatch.setattr(replay, "capture", lambda _, call: types.SimpleNamespace(replay=call))
+    addresses, stock = [], replay.Graphs.run
+
+    def run(self, *given):
+        addresses[:] = [each.data_ptr() for each in given[-1]]
+        return stock(self, *given)
+
+    def capture(_, call):
+        def again(captured=tuple(addresses)):
+            assert tuple(addresses) == captured, "a graph would read the weights where they were"
+            call()
+
+        return types.SimpleNamespace(replay=again)
+
+    monkeypatch.setattr(replay.Graphs, "run", run)
+    monkeypatch.setattr(replay, "capture", capture)
+    monkeypatch.setattr("thinbit.train.pool.unused_bytes", lambda _: 1 << 40)
     monkeypatch.setattr(replay, "_POOLS", type(replay._POOLS)())
 
 
@@ -69,3 +84,34 @@ def test_a_large_batch_replays_nothing(monkeypatch):
     assert not replay._POOLS
     twins.step(2, 16)
     assert replay._POOLS
+
+
+@pytest.mark.parametrize(("unused", "kept"), [(1 << 40, True), (0, False)])
+def test_evaluation_takes_the_free_buffers_only_if_memory_is_short(monkeypatch, unused, kept):
+    monkeypatch.setattr("thinbit.train.pool.unused_bytes", lambda _: unused)
+    twins = cases.Twins("smollm2", "cpu", 0)
+    twins.step(2, 16)
+    (pool,), model = replay._POOLS.values(), twins.models[0]
+    model.zero_grad()
+    model.eval().train()
+    assert bool(pool.by_address) == kept
+    twins.step(2, 16)
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
+    twins = cases.Twins("smollm2", "cpu", 0)
+    loss = twins.loss(twins.models[0], twins.ids(2, 16))
+    twins.models[0].model.layers[0].input_layernorm.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+
+
+def test_gradients_of_several_types_can_be_saved(tmp_path):
+    twins = cases.Twins("qlora", "cpu", 0)
+    for model in twins.models:
+        model.get_decoder().layers[0].input_layernorm.requires_grad_(True)
+        for adapter in (each for name, each in model.named_parameters() if "lora_" in name):
+            adapter.data = adapter.data.float()
+    twins.step(2, 16)
+    torch.save(cases.grads(twins.models[0]), tmp_path / "gradients.pt")
+    assert {each.dtype for each in torch.load(tmp_path / "gradients.pt").values()} == {torch.float32, torch.bfloat16}

@@ -19,6 +19,7 @@ from thinbit.models.families import BLOCK_SUFFIX, FAMILIES, MODEL_SUFFIX, Family
 from thinbit.models.lora import is_lora
 from thinbit.models.parts import UNREADABLE, read_linear, read_norm
 from thinbit.nn.experts import QuantExperts, QuantStack
+from thinbit.nn.frozen import FrozenLinear
 from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding
 from thinbit.nn.patch import alteration, is_converted, stock_class
 from thinbit.nn.slices import Slice
@@ -30,7 +31,7 @@ PER_LAYER_FIELDS = {"head_dim", "num_key_value_heads"}
 """What a config may set for single layers. Readers take these from the modules."""
 KNOWN_MODULES = (
     *(nn.Linear, nn.Embedding, nn.Conv1d, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.SiLU, nn.Dropout),
-    *(nn.Identity, QuantLinear, QuantEmbedding, QuantScaledEmbedding, QuantStack, Slice),
+    *(nn.Identity, QuantLinear, FrozenLinear, QuantEmbedding, QuantScaledEmbedding, QuantStack, Slice),
 )
 """Beside those that the family defines, transformers' activations, and peft's LoRA."""
 

@@ -82,7 +82,7 @@ def _release(module: nn.Module, children: Iterable[str]) -> None:
         for name in module.BUFFERS:
             del own_buffers(module)[name]
             non_persistent_buffers(module).discard(name)
-    for name in (ORIGINAL, "_shared", "_owner", "takes_floats"):
+    for name in (ORIGINAL, "_shared", "_owner", "takes_floats", "float_weight"):
         vars(module).pop(name, None)
     release_calls(module)
 

@@ -151,6 +151,8 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = (), *, embeddings: 
         site.in_encoder_layer = any(isinstance(parent, nn.TransformerEncoderLayer) for parent in parents)
         if hit := next((name for name in names if name in skipped), None):
             site.reason = "skipped" if hit == site.name else f"tied to {hit}, which is skipped"
+        elif "float_weight" in vars(site.owner):  # a FrozenLinear
+            site.reason = Reason.IN_TRAINING
         elif site.quantized is None:
             reason = _obstacle(site, named, parents, held_by)
             site.reason = None if embeddings and reason == Reason.LONE_TABLE else reason

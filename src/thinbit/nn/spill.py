@@ -38,6 +38,18 @@ class SpillFile:
         return file
 
 
+def to_file(tensor: Tensor) -> Tensor:
+    """A copy that is mapped from a temporary file, and so takes memory only while there is some to spare."""
+    host = to_host(tensor.detach()).contiguous()
+    try:
+        with tempfile.NamedTemporaryFile() as file, torch.inference_mode(False):
+            file.write(bytes_of(host))
+            file.flush()
+            return torch.from_file(file.name, True, host.numel(), dtype=host.dtype, device="cpu").view(host.shape)
+    except OSError:  # no room on disk: more memory is better than a failure
+        return host
+
+
 def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.flatten().view(torch.uint8).numpy().data
 

@@ -17,7 +17,8 @@ MAX_SEQUENCES = 65535
 """The height of a grid."""
 NOTE = (
     "With the sdpa implementation, 16-bit attention runs inside the fused blocks, on thinbit's kernels, cuDNN or "
-    "FlashAttention. Dropout, soft caps, and masks other than padding, packing and windows use the model's own."
+    "FlashAttention. Dropout, soft caps, padding that the fused loss does not ignore, and masks other than packing and "
+    "windows use the model's own."
 )
 
 

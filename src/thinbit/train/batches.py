@@ -45,6 +45,11 @@ class ReleasesGraphs(NoticesMoves):
     def before_move(self) -> None:
         forget(self)
 
+    def train(self, mode: bool = True) -> Any:
+        if not mode and (state := _STATES.get(self)):
+            state.graphs.make_room()
+        return super().train(mode)  # type: ignore[misc]
+
 
 _STATES: weakref.WeakKeyDictionary[Any, State] = weakref.WeakKeyDictionary()
 _PREPARED = WeakIdKeyDictionary()

@@ -23,7 +23,7 @@ from thinbit.train import attention, batches
 from thinbit.train.functions import Step, run
 from thinbit.train.linear import call_of, is_whole, recipe_of
 from thinbit.train.projection import Reader, base_of
-from thinbit.train.sequences import Sequences, padded, sequences_of, starts_in
+from thinbit.train.sequences import SCORED, Sequences, padded, sequences_of, starts_in
 from thinbit.train.stages import AfterAttention, BeforeAttention, Branch, Norm, WholeBlock
 
 MAX_WIDTH = 32768
@@ -132,7 +132,8 @@ def fused_block(base: Any) -> Callable[..., Tensor]:
         batch = _Batch(state, block, hidden, position_embeddings, attention_mask)
         if batch.call.recipe.is_fp8 and batch.call.dtype == torch.bfloat16 != hidden.dtype:
             hidden = hidden.to(torch.bfloat16)
-        whole = batch.whole_block(cache is not None) if attention.is_plain(mixer, stock, cache, options) else None
+        scored, is_plain = options.pop(SCORED, None), attention.is_plain(mixer, stock, cache, options)
+        whole = batch.whole_block(scored, gives_kv=cache is not None) if is_plain else None
         if whole is None:
             *parts, hidden = batch.run(block.before, hidden)
         else:
@@ -185,8 +186,10 @@ class _Batch:
         """By the user, whose graph can neither hold another nor wait for the host."""
         if state is not None and tokens <= block.most_replayed and not self.captured:
             self.graphs, self.rows = state.graphs, tokens if self.exact else padded(tokens)
+        elif state is not None and not self.captured:
+            state.graphs.make_room()
 
-    def whole_block(self, gives_kv: bool) -> WholeBlock | None:
+    def whole_block(self, scored: Tensor | None, *, gives_kv: bool) -> WholeBlock | None:
         """None if attention is left to the model's own function."""
         block, mixer, dtype, device = self.block, self.block.mixer, self.call.dtype, self.device
         heads = Heads(mixer.heads, mixer.kv_heads, self.length, mixer.scale)
@@ -196,7 +199,9 @@ class _Batch:
         if self.state is None:
             return None
         if not (self.exact and attention.cudnn_takes(mixer, self.length, dtype, device)):
-            sequences = self._sequences() if attention.flash_takes(mixer, dtype, device) and not self.captured else None
+            sequences = (
+                self._sequences(scored) if attention.flash_takes(mixer, dtype, device) and not self.captured else None
+            )
             if sequences is None:
                 return None
             self.bounds = [sequences.bounds]
@@ -223,21 +228,25 @@ class _Batch:
 
         return batches.once(angles, (pool, count, rows), pooled)
 
-    def _sequences(self) -> Sequences | None:
+    def _sequences(self, scored: Tensor | None) -> Sequences | None:
         count, length, window = self.count, self.length, self.block.mixer.window
         pool = self.graphs and self.graphs.pool_of(self.angles[0])
 
         def find() -> Sequences | None:
             starts = (
-                range(0, count * length, length) if self.mask is None else starts_in(self.mask, count, length, window)
+                range(0, count * length, length)
+                if self.mask is None
+                else starts_in(self.mask, count, length, window, scored)
             )
             if starts is None:
                 return None
             found = sequences_of(starts, count, length, self.rows, self.device)
             return found._replace(bounds=pool.adopt(found.bounds)) if pool else found
 
-        source = self.angles[0] if self.mask is None else self.mask
-        return batches.once(source, (pool, count, self.rows, window), find) if isinstance(source, Tensor) else None
+        if self.mask is not None and not isinstance(self.mask, Tensor):
+            return None
+        source = next(each for each in (scored, self.mask, self.angles[0]) if each is not None)  # the shortest-lived
+        return batches.once(source, (pool, id(self.mask), count, self.rows, window), find)
 
 
 def _check_call(block: Fusable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

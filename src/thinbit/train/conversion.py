@@ -1,5 +1,6 @@
 """Deciding which layers and blocks of a model train in low precision, and converting them in place."""
 
+import os
 from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import replace
@@ -14,13 +15,14 @@ from thinbit.kernels.training_backend import has_fp8, why_emulated
 from thinbit.models.decoder import Layers, UnsupportedError
 from thinbit.models.families import BLOCK_SUFFIX, FAMILIES, MODEL_SUFFIX, trains_fused
 from thinbit.nn.convert import keep_calls, release_calls
+from thinbit.nn.frozen import freeze, thaw
 from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import Owner, has_replaced_forward, is_converted, owner_of, patch, unpatch
 from thinbit.nn.plan import Layer, Plan, describe_site
 from thinbit.nn.sites import Reason, Site, find_sites, is_linear, listed, unwrap
 from thinbit.nn.slices import Slice
-from thinbit.train import attention, batches, block, frozen, loss
-from thinbit.train.linear import MIN_WORK, RECIPE, is_whole, recipe_of, rounded_linear
+from thinbit.train import attention, batches, block, loss
+from thinbit.train.linear import MIN_WORK, RECIPE, is_whole, may_be_sharded, recipe_of, rounded_linear
 from thinbit.train.projection import is_fp8_by_row
 from thinbit.train.recipes import FP8_MIN_FEATURES, Recipe, recipe_named
 
@@ -42,7 +44,7 @@ def convert(
 ) -> Plan:
     """Makes the model's linear layers quantize the operands of their forward and both backward GEMMs, in place.
 
-    The parameters and the `state_dict` stay as they are, but for the frozen base of LoRA. A later call replaces an
+    The `state_dict` stays as it is, and so do the parameters, but for the frozen base of LoRA. A later call replaces an
     earlier one.
 
     Args:
@@ -54,7 +56,7 @@ def convert(
         fuse_loss: In training, a Llama-family model that gets `labels` returns its loss without any logits.
         cuda_graphs: Fused blocks replay them for micro-batches that would leave the GPU waiting for the host.
         quantize_frozen: With an FP8 recipe, the frozen weights of fused blocks that have LoRA adapters are stored in
-            FP8, and the float ones are let go. Undoing it gives the rounded values. The default is to do so
+            FP8, and the float ones wait in a temporary file. The default is to do so
             unless the run is distributed, since FSDP cannot shard such weights.
     """
     model = unwrap(model)
@@ -82,9 +84,9 @@ def convert(
             reasons[site] = f"too small to gain: under {min_features} features on one side"
 
     groups = [[open_sites[linear] for linear in linears] for linears in blocks.values()]
-    storable = [group for group in groups if chosen.is_fp8 and frozen.can_store(group)]
-    stores = not frozen.is_distributed() if quantize_frozen is None else quantize_frozen
-    frozen.store(storable if stores else [])
+    storable = [group for group in groups if chosen.is_fp8 and _is_frozen_base(group)]
+    stores = not _is_distributed() if quantize_frozen is None else quantize_frozen
+    freeze([site for group in storable if stores for site in group])
     converted = [site for site in sites if reasons[site] is None]
     for site in converted:
         for layer in site.modules:
@@ -95,6 +97,7 @@ def convert(
     for layer in blocks:
         patch(layer, Owner.TRAINING, block.fused_block, batches.ReleasesGraphs)
     notes = _block_notes(groups, unfused, converted, chosen)
+    notes += _fuse_last_norms(model, blocks) if chosen.is_fp8 else []
     notes += _frozen_notes(len(storable), groups, stored=stores)
     notes += _fuse_losses(model, blocks, chosen) if fuse_loss else []
     notes += _lone_notes([site for site in converted if site not in fused], chosen)
@@ -129,7 +132,7 @@ def _checked(name: str, min_features: object, *, stochastic: bool) -> Recipe | N
 def _check_model(model: nn.Module, sites: list[Site], recipe: Recipe | None) -> None:
     has_adapters = any(site.adapters for site in sites)
     for site in sites:
-        if site.quantized and site.reason is None and not has_adapters and not recipe_of(site.owner):
+        if site.quantized and site.reason is None and not has_adapters:
             raise ThinbitError(
                 f"{site.label}: is quantized, so it has no float weight to train. Start from the float model, add a "
                 "LoRA adapter first, or pass skip=[...]."
@@ -187,14 +190,39 @@ def _fusable_blocks(
     return blocks, unfused
 
 
+def _is_frozen_base(sites: list[Site]) -> bool:
+    """Whether a block's layers are in float, and only adapters train them."""
+    if any(site.quantized or len(site.modules) > 1 for site in sites) or not any(site.adapters for site in sites):
+        return False
+    return not any(site.owner.get_parameter("weight").requires_grad or site.weight.is_meta for site in sites)
+
+
+def _is_distributed() -> bool:
+    """Under a launcher, transformers' Trainer may start the process group only later."""
+    return may_be_sharded() or int(os.environ.get("WORLD_SIZE") or 1) > 1
+
+
 def _undo(model: nn.Module) -> None:
-    frozen.restore(model.modules())
+    thaw(model.modules())
     for module in model.modules():
         batches.forget(module)
         unpatch(module, Owner.TRAINING)
         vars(module).pop(loss.NORM_OFFSET, None)
+        vars(module).pop(loss.FP8_HEAD, None)
         if vars(module).pop(RECIPE, None):
             release_calls(module)
+
+
+def _fuse_last_norms(model: nn.Module, blocks: Container[nn.Module]) -> list[str]:
+    for children in map(own_children, model.modules()):
+        norm, layers = children.get("norm"), children.get("layers")
+        last = layers[-1] if isinstance(layers, nn.ModuleList) and len(layers) else None
+        if last is None or last not in blocks or norm is None:
+            continue
+        if type(norm) is type(last.input_layernorm) and not has_replaced_forward(norm):
+            patch(norm, Owner.TRAINING, loss.fused_norm)
+            setattr(norm, loss.NORM_OFFSET, block.read_fusable(last).before.norm.offset)
+    return ["Under bfloat16 autocast, the hidden state between fused blocks is bfloat16."] if blocks else []
 
 
 def _fuse_losses(model: nn.Module, blocks: Container[nn.Module], recipe: Recipe) -> list[str]:
@@ -207,15 +235,14 @@ def _fuse_losses(model: nn.Module, blocks: Container[nn.Module], recipe: Recipe)
         else:
             patch(each, Owner.TRAINING, loss.fused_loss)
             notes.append("The head is fused with the loss: in training, a call with labels returns no logits.")
-            head, body = each.get_submodule("lm_head"), each.get_submodule("model")
-            last, norm = [*body.get_submodule("layers").children()][-1:], body.get_submodule("norm")
-            if recipe.is_fp8 and last and last[0] in blocks and type(norm) is type(last[0].input_layernorm):
-                if not has_replaced_forward(norm):
-                    patch(norm, Owner.TRAINING, loss.fused_norm)
-                    setattr(norm, loss.NORM_OFFSET, block.read_fusable(last[0]).before.norm.offset)
-                if recipe.is_by_tensor and not isinstance(head, QuantLinear):
-                    setattr(head, RECIPE, recipe)
-                    notes.append(HEAD_NOTE)
+            head = each.get_submodule("lm_head")
+            if (
+                recipe.is_by_tensor
+                and not isinstance(head, QuantLinear)
+                and any(one in blocks for one in each.modules())
+            ):
+                setattr(head, loss.FP8_HEAD, True)
+                notes.append(HEAD_NOTE)
     return notes
 
 
@@ -242,7 +269,7 @@ def _block_notes(
 
 def _frozen_notes(count: int, blocks: list[list[Site]], *, stored: bool) -> list[str]:
     kept = "stay in float, and are quantized for each GEMM. Except under FSDP, pass quantize_frozen=True to halve them"
-    fate = "are now stored in FP8, with no float copy" if stored else kept
+    fate = "are now stored in FP8, and their float values in a temporary file" if stored else kept
     notes = [f"The frozen weights of {count} blocks {fate}."] if count else []
     layers = [site.quantized for sites in blocks for site in sites if site.quantized]
     if schemes := sorted({str(each.header.scheme) for each in layers if not is_fp8_by_row(each.key)}):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from thinbit.compat.modules import version
 from thinbit.train.ops import first_derivative_only
 from thinbit.train.projection import Call, Tape
 from thinbit.train.replay import Graphs, Results
@@ -73,6 +74,7 @@ class _Replayed(Function):
         *results, saved = graphs.run(pool, (step, trained), forward, pooled, weights)
         # Hooks on saved tensors may move them, and a graph needs the weights where they are.
         ctx.graphs, ctx.weights, ctx.saved_layout = graphs, weights, saved.layout
+        ctx.versions = [*map(version, weights)]
         ctx.save_for_backward(*pooled[counts[0] :], saved.bytes)
         return _finish(step, inputs, [each.tokens(ctx.tokens).detach() for each in results])
 
@@ -80,18 +82,28 @@ class _Replayed(Function):
     @first_derivative_only
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         step, weights, trained, layout, count = ctx.step, ctx.weights, ctx.trained, ctx.saved_layout, len(grads)
+        if ctx.versions != [*map(version, weights)]:
+            raise RuntimeError(
+                "a weight was modified by an inplace operation between the forward and the backward pass"
+            )
         pool = ctx.graphs.pool_of(weights[0])
 
         def backward(*pooled: Any) -> Results:
             tape = Tape(step.call, weights, trained, pooled[count:-1], layout.views(pooled[-1]))
             results = _without_autocast(step.stage.backward, tape, *pooled[:count])
-            return [*_by_width(results), (("gradients", type(step.stage), results[0].shape[1]), tape.gradients)]
+            return [
+                *_by_width(results),
+                *_by_dtype(("gradients", type(step.stage), results[0].shape[1]), tape.gradients),
+            ]
 
         pooled = [each if each is None else pool.adopt(each, step.rows) for each in _given(ctx, grads)]
         pooled += map(pool.adopt, ctx.saved_tensors)
-        *results, gradients = ctx.graphs.run(pool, (step, trained, layout), backward, pooled, weights)
-        shaped = [each.tokens(ctx.tokens) for each in results]
-        return None, None, None, *shaped, *[None] * ctx.counts[1], *gradients.layout.views(gradients.bytes)
+        leases = ctx.graphs.run(pool, (step, trained, layout), backward, pooled, weights)
+        shaped, gradients = [each.tokens(ctx.tokens) for each in leases[: ctx.counts[0]]], [None] * len(weights)
+        for lease in leases[ctx.counts[0] :]:
+            views = lease.layout.views(lease.bytes)
+            gradients = [view if other is None else other for view, other in zip(views, gradients, strict=True)]
+        return None, None, None, *shaped, *[None] * ctx.counts[1], *gradients
 
 
 def _without_autocast(run_pass: Callable[..., list[Tensor]], tape: Tape, *inputs: Any) -> list[Tensor]:
@@ -129,3 +141,11 @@ def _matrix(x: Tensor) -> Tensor:
 
 def _by_width(results: Sequence[Tensor]) -> Results:
     return [((each.shape[1], each.dtype), [each]) for each in results]
+
+
+def _by_dtype(role: tuple[object, ...], gradients: Sequence[Tensor | None]) -> Results:
+    """`torch.save` refuses tensors of several types that share a storage."""
+    dtypes = dict.fromkeys(each.dtype for each in gradients if each is not None)
+    return [
+        ((*role, dtype), [g if g is not None and g.dtype == dtype else None for g in gradients]) for dtype in dtypes
+    ]

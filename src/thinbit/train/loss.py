@@ -19,14 +19,15 @@ from thinbit.models.parts import read_norm
 from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import alteration, is_converted, warn
 from thinbit.train import ops
-from thinbit.train.linear import is_whole, recipe_of, result_dtype
+from thinbit.train.linear import is_whole, result_dtype
 from thinbit.train.ops import Wanted, dequantize, first_derivative_only, operator
+from thinbit.train.sequences import SCORED
 
 CHUNK_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 24}
 """Each chunk reads and writes the head's whole gradient. Where none does, chunks are a quarter of this."""
 MAX_CODES, CODE_SCALE = 1 << 31, 2.0**15
 """The most logits whose gradients are kept in e5m2, and the factor that takes those to the top of its range."""
-NORM_OFFSET = "_thinbit_norm_offset"
+NORM_OFFSET, FP8_HEAD = "_thinbit_norm_offset", "_thinbit_fp8_head"
 LOSS_SCALE = 1024.0
 """The logits' gradients are this much too large while in 16 bits: float16 would lose a small probability."""
 
@@ -61,9 +62,14 @@ def fused_loss(base: Any) -> Callable[..., Any]:
             warn(f"the model computes all its logits, which takes more memory, because {fault}.")
             return base.forward(self, *args, **kwargs)
         as_dict = given.pop("return_dict", None)
+        ignored, targets = given.get("ignore_index", -100), given.get("shift_labels")
+        targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
+        shows_hidden = given.get("output_hidden_states") or self.config.output_hidden_states
+        if given.get("attention_mask") is not None and not shows_hidden:
+            given[SCORED] = targets != ignored
         outputs = self.model(**given, return_dict=True)
         cap = float(self.config.final_logit_softcapping or 0) if is_capped else 0.0
-        loss = mean_loss(outputs.last_hidden_state, self.lm_head, labels, cap, given)
+        loss = mean_loss(outputs.last_hidden_state, self.lm_head, targets, cap, given)
         if self.config.return_dict if as_dict is None else as_dict:
             return output_class(loss=loss, **{name: outputs[name] for name in list(outputs.keys())[1:]})
         return (loss, None, *outputs.to_tuple()[1:])
@@ -79,27 +85,26 @@ def fused_norm(base: Any) -> Callable[..., Tensor]:
             result: Tensor = base.forward(self, hidden_states)
             return result
         norm = read_norm(self, getattr(self, NORM_OFFSET))
-        weight = (norm.weight + norm.offset if norm.offset else norm.weight).to(torch.bfloat16)
+        weight = (norm.weight.float() + norm.offset if norm.offset else norm.weight).to(torch.bfloat16)
         with torch.autocast(hidden_states.device.type, enabled=False):
-            return rms_norm(hidden_states, weight.shape, weight, norm.epsilon)
+            return rms_norm(hidden_states, weight.shape, weight, norm.epsilon).to(norm.weight.dtype)
 
     return forward
 
 
-def mean_loss(hidden: Tensor, head: Any, labels: Tensor, cap: float, options: dict[str, Any]) -> Tensor:
-    """What transformers' ForCausalLMLoss computes, with the same options."""
-    ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
-    targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
+def mean_loss(hidden: Tensor, head: Any, targets: Tensor, cap: float, options: dict[str, Any]) -> Tensor:
+    """What transformers' ForCausalLMLoss computes, with the same options. `targets` are the shifted labels."""
+    ignored = options.get("ignore_index", -100)
     if targets.numel() != hidden.shape[0] * hidden.shape[1] or targets.dtype != torch.int64:
         raise ThinbitError(
-            f"labels: expected int64 of shape {tuple(hidden.shape[:2])}, got {labels.dtype} of shape "
-            f"{tuple(labels.shape)}. Give one label for each token."
+            f"labels: expected int64 of shape {tuple(hidden.shape[:2])}, got {targets.dtype} of shape "
+            f"{tuple(targets.shape)}. Give one label for each token."
         )
     dtype = result_dtype(hidden)
     weight = dequantize(head.stored_parts(), head.key, dtype) if isinstance(head, QuantLinear) else head.weight
     targets, count = targets.reshape(-1).to(weight.device), options.get("num_items_in_batch")
     matrix = hidden.reshape(-1, hidden.shape[2]).to(weight.device, dtype)
-    in_fp8 = recipe_of(head) and weight.requires_grad and matrix.shape[0] * weight.shape[0] <= MAX_CODES
+    in_fp8 = FP8_HEAD in vars(head) and weight.requires_grad and matrix.shape[0] * weight.shape[0] <= MAX_CODES
     total: Tensor = (_SummedLossInFp8 if in_fp8 else _SummedLoss).apply(matrix, weight, targets, ignored, cap)
     if count is not None:
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)

@@ -21,6 +21,11 @@ from thinbit.compat.tensors import storage_handle, storage_users
 ALIGNMENT = 512
 
 
+def unused_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 class Place(NamedTuple):
     """Where a tensor lies in a buffer. The offset counts its own elements."""
 
@@ -85,6 +90,7 @@ class Pool:
         self.by_address: dict[int, Buffer] = {}
         self._by_role: dict[Hashable, dict[int, Buffer]] = defaultdict(dict)
         """By their handles."""
+        self._lent_since_check = False
         unused = Buffer(1, torch.device("cpu"))
         self._users_when_free = storage_users(unused.handle)
         self.recordings: dict[Hashable, Any] = {}
@@ -97,6 +103,7 @@ class Pool:
             index = [*map(storage_users, buffers), self._users_when_free].index(self._users_when_free)
             if index == len(buffers) or (buffer := [*buffers.values()][index]).nbytes < layout.nbytes:
                 buffer = self._allocate(layout, index)
+            self._lent_since_check = True
             buffer.holds = (torch.uint8, layout.nbytes, layout.nbytes)
             return Lease(buffer, buffer.lend(layout.nbytes), layout)
 
@@ -113,6 +120,20 @@ class Pool:
             self._by_role[layout.role] = {each.handle: each for each in others}
         self.by_address[buffer.address] = buffer
         return buffer
+
+    def make_room(self) -> None:
+        """Lets the free buffers go if they hold more than the device has left. Their graphs are then captured again."""
+        with self.lock:
+            if not self._lent_since_check:
+                return
+            self._lent_since_check = False
+            free = [each for each in self.by_address.values() if storage_users(each.handle) == self._users_when_free]
+            if sum(each.nbytes for each in free) > unused_bytes(self.device):
+                for each in free:
+                    del self.by_address[each.address]
+                for buffers in self._by_role.values():
+                    for each in free:
+                        buffers.pop(each.handle, None)
 
     def settle(self, x: Tensor) -> Tensor:
         """Makes the padding of a matrix that `adopt` gave count as part of it."""

@@ -24,8 +24,8 @@ from thinbit.train.pool import ALIGNMENT, Layout, Lease, Place, Pool
 Results = list[tuple[Hashable, Sequence[Tensor | None]]]
 """Groups of tensors that live equally long, each after its role in the pool."""
 Function = Callable[..., Results]
-MAX_GRAPHS = 128
-"""For one block. The one that was used longest ago makes room."""
+MAX_GRAPHS, MAX_RECORDINGS = 128, 1024
+"""For one block, and for one pool. The oldest makes room."""
 _POOLS: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 
 
@@ -47,6 +47,11 @@ class Graphs:
         if key not in self._pools:
             self._pools[key] = _POOLS.setdefault(key, Pool(like.device))
         return self._pools[key]
+
+    def make_room(self) -> None:
+        """For work that does not replay."""
+        for pool in self._pools.values():
+            pool.make_room()
 
     def run(
         self, pool: Pool, name: Hashable, function: Function, inputs: Sequence[Any], weights: Sequence[Tensor]
@@ -96,6 +101,8 @@ def _first_run(pool: Pool, signature: Hashable, function: Function, inputs: Sequ
     leases = [pool.lease(layout) for layout in recording.layouts]
     _copy_missing(results, recording, [lease.bytes for lease in leases])
     pool.recordings[signature] = recording
+    if len(pool.recordings) > MAX_RECORDINGS:
+        del pool.recordings[next(iter(pool.recordings))]
     return leases
 
 

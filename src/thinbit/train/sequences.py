@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 
 from thinbit.arithmetic import round_up
 
+SCORED = "thinbit_scored_positions"
+"""The option that takes a boolean matrix from the fused loss to the blocks: the positions that have a target."""
 MIN_SEQUENCES, MIN_LONGEST = 32, 2048
 
 
@@ -20,10 +22,11 @@ class Sequences(NamedTuple):
     longest: int
 
 
-def starts_in(mask: Any, batch: int, length: int, window: int | None) -> list[int] | None:
+def starts_in(mask: Any, batch: int, length: int, window: int | None, scored: Any = None) -> list[int] | None:
     """Counted through all rows of the batch. None unless the mask is causal attention within each, up to the window.
 
-    A run of padding is a sequence too. What its own tokens attend to is not compared. The host waits for the result.
+    A run of padding is a sequence too, which changes the results there. So it is None as well unless `scored` shows
+    that the loss reads none of those. The host waits for the result.
     """
     if type(mask) is not Tensor or mask.dtype != torch.bool or mask.shape[1:] != (1, length, length):
         return None
@@ -36,7 +39,8 @@ def starts_in(mask: Any, batch: int, length: int, window: int | None) -> list[in
     expected = (sequence[:, :, None] == sequence[:, None]).tril_()
     if window is not None:
         expected.triu_(1 - window)
-    differs = (mask != expected).any(2).logical_and_(real).any()
+    read = scored.to(mask.device) if isinstance(scored, Tensor) and scored.shape == (batch, length) else True
+    differs = torch.where(real, (mask != expected).any(2), read).any()
     flags = torch.cat((starts.expand(batch, -1).flatten(), differs[None])).cpu()
     return None if flags[-1] else flags.nonzero()[:, 0].tolist()
 

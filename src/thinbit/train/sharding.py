@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from thinbit.compat.tensors import local_shard
 from thinbit.errors import ThinbitError
-from thinbit.nn.patch import is_converted, warn
+from thinbit.nn.frozen import thaw
+from thinbit.nn.patch import warn
 from thinbit.nn.sites import check_model
-from thinbit.train import frozen, ops
+from thinbit.train import ops
 from thinbit.train.linear import is_whole, recipe_of
 
 
@@ -30,11 +31,11 @@ def shard(model: nn.Module, **options: Any) -> None:
         raise ThinbitError("shard: there is no process group. Start with torchrun, and call init_process_group first.")
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ThinbitError("model: is already sharded. Pass it as it was before fully_shard.")
-    frozen.restore(model.modules())
+    thaw(model.modules())
     for module in (*dict.fromkeys(block for stack in stacks(model).values() for block in stack), model):
         fully_shard(module, **options)
 
-    faults = {layer: _obstacle(layer, options) for layer in model.modules() if _is_fp8(layer)}
+    faults = {layer: _obstacle(layer, options) for layer in model.modules() if (r := recipe_of(layer)) and r.is_fp8}
     for fault in filter(None, dict.fromkeys(faults.values())):
         warn(f"some FP8 layers are gathered in float, because {fault}.")
     # Loading, or leaving the meta device, gives a parameter a new local tensor, so they are marked before every call.
@@ -58,12 +59,6 @@ def stacks(model: nn.Module) -> dict[str, Any]:
 def _is_block(module: nn.Module) -> bool:
     has_parts = next(module.children(), None) is not None and next(module.parameters(), None) is not None
     return has_parts and type(module).forward is not nn.Module.forward
-
-
-def _is_fp8(layer: nn.Module) -> bool:
-    """A fused head has a recipe too, for its backward GEMMs alone."""
-    recipe = recipe_of(layer)
-    return recipe is not None and recipe.is_fp8 and is_converted(layer)
 
 
 def _ranks(weight: Any) -> int:

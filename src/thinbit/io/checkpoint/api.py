@@ -22,6 +22,7 @@ from thinbit.io.hub.pipeline_parts import is_pipeline
 from thinbit.io.staging import replacing_folder
 from thinbit.measure.device import checked_device
 from thinbit.nn.adapters import check_savable
+from thinbit.nn.frozen import thaw
 from thinbit.nn.plan import Plan
 from thinbit.nn.sites import unwrap
 
@@ -52,6 +53,7 @@ def write(model: Any, folder: Path, tokenizer: Any, format: str, *, stored_dtype
     model = unwrap(model)
     check_output(folder, format)
     check_savable(model)
+    thaw(model.modules())
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ThinbitError(f"tokenizer: expected a Hugging Face tokenizer, got {type(tokenizer).__name__}.")
     source = str(getattr(model, "name_or_path", "")) if huggingface.is_pretrained(model) else ""

@@ -30,10 +30,11 @@ def _drop(
 
 @triton.jit(do_not_specialize=["rows"])
 def shrink_tiles(
-    x: tl.tensor, scales: tl.tensor, small: tl.tensor, seed: tl.tensor, partials: tl.tensor, rows: tl.tensor,
+    x: tl.tensor, scales: tl.tensor, small: tl.tensor, seed: tl.tensor, partials: tl.tensor, factor: tl.tensor,
+    rows: tl.tensor,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, ELEMENT: tl.constexpr, SCALE_STRIDE: tl.constexpr, RANK: tl.constexpr,
     LONG_STRIDE: tl.constexpr, RANK_STRIDE: tl.constexpr, OVER_ROWS: tl.constexpr, RANK_FIRST: tl.constexpr,
-    FACTOR: tl.constexpr, THRESHOLD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
+    THRESHOLD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """x @ small, or x.T @ small if OVER_ROWS. The grid's height splits the reduction, and each part has its result."""
     RANK_TILES: tl.constexpr = (RANK + RANKS - 1) // RANKS
@@ -65,7 +66,7 @@ def shrink_tiles(
     elif scales is not None:
         acc *= tl.load(scales + kept * SCALE_STRIDE, kept < rows, 0)[:, None]
     at = ranks[None, :] * kept_size + kept[:, None] if RANK_FIRST else kept[:, None] * RANK + ranks[None, :]
-    tl.store(partials + tl.program_id(1) * kept_size * RANK + at, acc * FACTOR, inside(kept, ranks, kept_size, RANK))
+    tl.store(partials + tl.program_id(1) * kept_size * RANK + at, acc * factor, inside(kept, ranks, kept_size, RANK))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -106,10 +107,10 @@ def shrink(x: Operand, small: Tensor, factor: float, dropout: Dropout, out: Tens
     tiles, rank_first = kept * cdiv(rank, ranks), not out.is_contiguous()
     result = out.t() if rank_first else out
     partials = empty(out, (block_for(min(PROGRAMS // tiles, reduced // 2), 1, MAX_PARTS), *result.shape), torch.float32)
-    constants = {"STRIDE": x.values.stride(0), "ELEMENT": ELEMENTS.get(x.values.dtype), "FACTOR": factor}
+    constants = {"STRIDE": x.values.stride(0), "ELEMENT": ELEMENTS.get(x.values.dtype)}
     constants |= {"SCALE_STRIDE": int(len(x.scales) > 1), "OVER_ROWS": over_rows, "RANK_FIRST": rank_first}
     constants |= {"WIDTH": width, "ROWS": height, "COLUMNS": columns, "RANKS": ranks, "num_warps": warps}
-    tensors = (*x, small, dropout.seed, partials)
+    tensors = (*x, small, dropout.seed, partials, float(factor))
     launch(shrink_tiles, (tiles, len(partials)), *tensors, rows, **_of(small, dropout), **constants)
     launch(
         sum_partials,

@@ -18,7 +18,7 @@ class Launcher:
     """A kernel with its constants fixed, for tensors of one set of dtypes on one device.
 
     Triton's own launch works out a cache key on every call, which takes longer than a small GEMM. This
-    compiles once instead. The kernel takes pointers or tensor descriptors, then perhaps `rows`
+    compiles once instead. The kernel takes pointers, descriptors or floats, then perhaps `rows`
     (`do_not_specialize`), then constants.
     """
 
