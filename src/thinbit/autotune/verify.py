@@ -52,15 +52,16 @@ class Verifier:
         self.clock, self.power = job.subject.clock, job.subject.metric.power
         self.budget = budget if math.isinf(budget) else min(budget, HUGE_BUDGET)
         self.measured = False
+        self._stand_in: Verified | None = None
+        """A uniform plan inside the budget, which is as good as a mixed one that was therefore not measured."""
+        self._uniform_errors: list[tuple[Assignment, Estimate]] = []
         self.bias = 1.0
         """Measured error over predicted error, as last seen."""
 
     def inside_budget(self) -> dict[str, Verified]:
         """There is no mixed plan if it promises no more speed than a more accurate uniform one."""
-        uniform, first = None, self.space.best(self.budget**self.power)
-        if first and (tied := [each for each in self._promising() if self._is_as_good(each, first)]):
-            uniform = self._first_inside(tied[:1])
-        mixed = None if uniform else self._mixed(first)
+        mixed = self._mixed(self.space.best(self.budget**self.power))
+        uniform = self._stand_in
         if uniform is None:
             others = itertools.takewhile(lambda each: not mixed or each != mixed.assignment, self._promising())
             uniform = self._first_inside(list(others)[:UNIFORM_TRIES])
@@ -70,7 +71,7 @@ class Verifier:
         return {name: plan for name, plan in found.items() if plan and self.space.worthwhile(plan.assignment)}
 
     def _mixed(self, first: Assignment | None) -> Verified | None:
-        """The fastest assignment found inside the budget. None if the size cap leaves none, or time ran out."""
+        """The fastest found inside the budget. None if the cap or the time leaves none, or it has a stand-in."""
         space = self.space
         assignment = first or self._least_error() or first
         best = None
@@ -79,7 +80,12 @@ class Verifier:
         for attempt in range(ROUNDS):
             if assignment is None or (attempt and self.clock.left(TIME_SHARE if best else 1) <= 0):
                 break
-            error, self.measured = measure_error(self.job, assignment), True
+            if best is None and assignment and (attempt or first):
+                tied = [each for each in self._promising() if self._is_as_good(each, assignment)]
+                if stand_in := self._first_inside(tied[:1]):
+                    self._stand_in = stand_in
+                    break
+            error, self.measured = measure_error(self.job, assignment, limit=self.budget), True
             allowance = self._corrected(assignment, error)
             if error.upper <= self.budget:
                 best = Verified(assignment, error.value)
@@ -133,7 +139,10 @@ class Verifier:
         for assignment in assignments:
             if self.measured and self.clock.left(TIME_SHARE) <= 0:
                 break
-            error, self.measured = measure_error(self.job, assignment), True
+            error = next((error for other, error in self._uniform_errors if other == assignment), None)
+            if error is None:
+                error, self.measured = measure_error(self.job, assignment, limit=self.budget), True
+                self._uniform_errors.append((assignment, error))
             if error.upper <= self.budget:
                 return Verified(assignment, error.value)
         return None
@@ -158,15 +167,18 @@ class Verifier:
         return predicted * min((AIM * self.budget / error.upper) ** power, 1e4)
 
 
-def measure_error(job: Job, assignment: Assignment) -> Estimate:
-    """On the held-out batches. Where the workload may take other kernels, the least accurate ones are measured too."""
+def measure_error(job: Job, assignment: Assignment, limit: float = math.inf) -> Estimate:
+    """On the held-out batches. Where the workload may take other kernels, the least accurate ones are measured too,
+    unless the error is over `limit` already.
+    """
     if not assignment:
         return Estimate(0.0, 0.0)
     routed = choices_of(assignment)
     worst = {site: option.worst_choice for site, option in assignment.items()}
-    variants = [routed, worst] if job.own_workload and worst != routed else [routed]
     with bar("Verifying error"), measuring(job.subject.model, job.subject.device):
-        errors = [job.subject.error(choices, job.verifying) for choices in variants]
+        errors = [job.subject.error(routed, job.verifying)]
+        if job.own_workload and worst != routed and errors[0].upper <= limit:
+            errors.append(job.subject.error(worst, job.verifying))
     return Estimate(max(error.value for error in errors), max(error.upper for error in errors))
 
 
