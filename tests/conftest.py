@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 os.environ["CUDA_CACHE_DISABLE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a child's idle threads would spin on the other workers' cores
 
 
 @pytest.fixture(autouse=True)
