@@ -33,7 +33,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import thinbit
-from thinbit.measure.graphs import capture_graph, on_capture_stream
 from thinbit.measure.timing import seconds
 from thinbit.models.presets import find_config, instantiate
 from thinbit.train.conversion import is_fused
@@ -141,9 +140,12 @@ def captured_step(model: Any, ids: Tensor) -> Callable[[], None]:
         return mean_loss(body.norm(hidden), model.lm_head, ids.roll(-1, 1), 0.0, {})
 
     step = step_of(model, loss_of, capturable=True)
-    with on_capture_stream(CUDA):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
         step()
-        graph = capture_graph(step)
+    with torch.cuda.graph(graph, stream=stream):
+        step()
     return lambda _=step: graph.replay()
 
 

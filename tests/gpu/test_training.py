@@ -12,7 +12,6 @@ from training_reference import BATCHES, RECIPES, assert_near, emulate, gradients
 
 import thinbit
 from thinbit.kernels.training_backend import why_emulated
-from thinbit.measure.graphs import run_and_capture
 from thinbit.nn.frozen import FrozenLinear
 from thinbit.train import attention
 
@@ -139,13 +138,13 @@ def test_lora_is_nearer_to_peft_with_rounded_products_than_to_float(base):
     model, ids = build("qwen3", num_hidden_layers=1).cuda().bfloat16(), torch.randint(320, (3, 48), device="cuda")
     if base:
         thinbit.quantize(model, base, skip="lm_head")
-    thinbit.train.convert(model := with_lora(model), "fp8:row", min_features=0)
+    in_float = gradients(thinbit.dequantize(copy.deepcopy(model := with_lora(model))).float(), ids)
+    thinbit.train.convert(model, "fp8:row", min_features=0)
     plain = copy.deepcopy(model)
     for layer in (each for each in plain.modules() if isinstance(each, FrozenLinear)):
         layer.float_weight = layer.encoded().decode()
     thinbit.train.convert(plain, "bf16")
-    in_float = gradients(thinbit.dequantize(plain).float(), ids)
-    expected = gradients(emulate(copy.deepcopy(plain), "fp8:row", stored=base is None), ids)
+    expected = gradients(emulate(thinbit.dequantize(plain).float(), "fp8:row", stored=base is None), ids)
     found = gradients(model, ids)
     to_rounded, to_float = (sum((found[name] - each[name]).norm() for name in found) for each in (expected, in_float))
     assert_near(found, expected, 0.25)
@@ -195,7 +194,12 @@ def test_the_user_can_capture_blocks_that_have_replayed():
             loss = body.layers[0](x, position_embeddings=angles).float().square().mean()
         found[:] = torch.autograd.grad(loss, body.layers[0].parameters())
 
-    graph = run_and_capture(step, x.device)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
     captured = dict(enumerate(found))
     x.normal_(std=3)
     graph.replay()
