@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error:thinbit")
 
 @pytest.fixture(autouse=True)
 def graphs_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(batches, "has_graphs", lambda _: True)
+    monkeypatch.setattr(batches, "has_fp8", lambda _: True)
     monkeypatch.setattr(attention, "flash_takes", lambda *_: True)
     monkeypatch.setattr(replay, "warm_up", lambda _, call: call())
     addresses, stock = [], replay.Graphs.run

@@ -72,12 +72,7 @@ def most_tokens(layer: nn.Module, weights: Sequence[Tensor], size: int, *, adapt
     """That a block with `size` weights in its GEMMs replays. FSDP gives them new addresses at every call."""
     if hasattr(layer, "reshard") or not all(type(each) is nn.Parameter and each.is_contiguous() for each in weights):
         return 0
-    return (MAX_ADAPTED_WORK if adapted else MAX_WORK) // size if has_graphs(weights[0].device) else 0
-
-
-def has_graphs(device: torch.device) -> bool:
-    result: bool = has_fp8(device)
-    return result
+    return (MAX_ADAPTED_WORK if adapted else MAX_WORK) // size if has_fp8(weights[0].device) else 0
 
 
 def once(tensor: Tensor, key: Hashable, make: Callable[[], Value]) -> Value:

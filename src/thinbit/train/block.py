@@ -184,9 +184,11 @@ class _Batch:
         self.exact = mask is None and (self.state is None or self.state.is_exact(self.count, self.length))
         self.captured = state is not None and hidden.is_cuda and torch.cuda.is_current_stream_capturing()
         """By the user, whose graph can neither hold another nor wait for the host."""
-        if state is not None and tokens <= block.most_replayed and not self.captured:
+        if state is None or self.captured:
+            return
+        if tokens <= block.most_replayed:
             self.graphs, self.rows = state.graphs, tokens if self.exact else padded(tokens)
-        elif state is not None and not self.captured:
+        else:
             state.graphs.make_room()
 
     def whole_block(self, scored: Tensor | None, *, gives_kv: bool) -> WholeBlock | None:

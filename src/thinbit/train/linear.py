@@ -65,9 +65,9 @@ def rounded_linear(base: Any) -> Callable[..., Any]:
                 f"a converted layer's weight is a {type(weight).__name__}, which it cannot quantize. Skip this layer; "
                 "for many GPUs, use DDP or thinbit.train.shard."
             )
-        call, reader = call_of(self, input), Reader()
-        if call.recipe.float_if_faster and has_fp8(input.device) and input.numel() * outputs < MIN_WORK:
+        if getattr(self, RECIPE).float_if_faster and has_fp8(input.device) and input.numel() * outputs < MIN_WORK:
             return base.forward(self, input)
+        call, reader = call_of(self, input), Reader()
         stage = Lone(reader.matrix(weight, self.bias), input.requires_grad)
         return run(Step(stage, call), [input], [], reader.tensors)[0]
 

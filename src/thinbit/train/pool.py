@@ -74,10 +74,8 @@ class Lease(NamedTuple):
         """The first rows of the one matrix that it holds, with `shape` in place of their count."""
         (place,) = self.layout.places
         assert place is not None
-        (rows, width), strides = (
-            place.shape,
-            [math.prod(shape[index + 1 :]) * place.shape[1] for index in range(len(shape))],
-        )
+        rows, width = place.shape
+        strides = [math.prod(shape[index + 1 :]) * width for index in range(len(shape))]
         self.buffer.holds = (place.dtype, math.prod(shape) * width, rows * width)
         return self.bytes.view(place.dtype).as_strided((*shape, width), (*strides, 1), place.offset)
 

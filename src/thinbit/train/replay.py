@@ -136,7 +136,7 @@ def _in_place(
 ) -> Callable[[], None]:
     """The work to capture. It refers to buffers and not to tensors, and so keeps none of them from being free."""
     sources = [
-        each is None or (pool.by_address[each.data_ptr()], Place(each.dtype, each.shape, each.stride(), 0))
+        None if each is None else (pool.by_address[each.data_ptr()], Place(each.dtype, each.shape, each.stride(), 0))
         for each in inputs
     ]
     targets = [lease.buffer for lease in leases]
@@ -150,7 +150,7 @@ def _in_place(
             return targets[where[0]].bytes[where[1] :].view(dtype)[: torch.Size(shape).numel()].view(shape)
 
         with allocating_with(allocate):
-            results = function(*[None if each is True else each[1].view(each[0].bytes) for each in sources])
+            results = function(*[None if each is None else each[1].view(each[0].bytes) for each in sources])
         _copy_missing(results, recording, [buffer.bytes for buffer in targets])
 
     return call

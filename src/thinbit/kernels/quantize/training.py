@@ -46,8 +46,9 @@ TILES = {
     "quantize_per_row": {"none": (128, 64, 8), "swiglu": (32, 128, 4), "swiglu_backward": (64, 64, 8)},
     "quantize_mx": {"none": (32, 128, 4), "swiglu": (32, 128, 4), "swiglu_backward": (32, 128, 4)},
 }
-TRANSPOSE_TILE = (128, 128, 8)
 """Rows, columns and warps: the fastest on an H100 that spill no registers, by benchmarks/tune_training.py."""
+TRANSPOSE_TILE = (128, 128, 8)
+"""The same for `transpose_codes`, whose tile has not been tuned."""
 
 
 @triton.jit(do_not_specialize=["rows"])
