@@ -8,3 +8,7 @@ def cdiv(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return cdiv(a, multiple) * multiple
+
+
+def next_power_of_2(a: int) -> int:
+    return 1 << (a - 1).bit_length()

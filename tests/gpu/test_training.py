@@ -183,6 +183,19 @@ def test_flash_attention_gives_the_step_of_the_mask(batch):
     assert_near(gradients(model, ids, torch.bfloat16, **BATCHES[batch](ids)), expected, 0.25)
 
 
+def test_the_host_does_not_wait_for_a_replayed_step():
+    twins = replay_cases.Twins("qwen3", "cuda", 0)
+    model, ids = twins.models[0], twins.ids(2, 128)
+    try:
+        for mode in ("default", "default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            model.zero_grad()
+            twins.loss(model, ids).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(each.grad.isfinite().all() for each in model.parameters())
+
+
 def test_the_user_can_capture_blocks_that_have_replayed():
     body = build("qwen3").cuda().train().model
     thinbit.train.convert(body, "fp8", min_features=0)

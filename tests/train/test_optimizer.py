@@ -45,3 +45,12 @@ def test_a_gradient_that_is_not_finite_shows_and_bad_settings_are_refused():
     assert found.isfinite().tolist() == [False, False, True]
     with pytest.raises(thinbit.ThinbitError, match="betas"):
         thinbit.train.AdamW([torch.ones(1)], betas=(0.9, 1))
+
+
+def test_a_float16_weight_keeps_its_small_moments_through_a_state_dict():
+    weight = torch.ones(8, dtype=torch.float16, requires_grad=True)
+    first, second = (thinbit.train.AdamW([weight]) for _ in range(2))
+    weight.grad = torch.full_like(weight, 1e-4)
+    first.step()
+    second.load_state_dict(first.state_dict())
+    assert second.state[weight]["exp_avg_sq"].tolist() == pytest.approx([1e-11] * 8, rel=0.02, abs=0)

@@ -115,3 +115,17 @@ def test_gradients_of_several_types_can_be_saved(tmp_path):
     twins.step(2, 16)
     torch.save(cases.grads(twins.models[0]), tmp_path / "gradients.pt")
     assert {each.dtype for each in torch.load(tmp_path / "gradients.pt").values()} == {torch.float32, torch.bfloat16}
+
+
+def test_packing_is_searched_for_only_where_the_positions_may_have_it(monkeypatch):
+    twins = cases.Twins("smollm2", "cpu", 0)
+    model, ids, searches, stock = twins.models[0], twins.ids(1, 16), [], torch.diff
+    monkeypatch.setattr(torch, "diff", lambda *given, **named: (searches.append(1), stock(*given, **named))[1])
+    twins.loss(model, ids)
+    assert not searches
+    packed = {"position_ids": torch.arange(16)[None] % 5}
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(input_ids=ids, labels=ids, use_cache=False, **packed).loss
+    assert searches
+    model.model.register_forward_pre_hook(lambda _, given, named: (given, named | packed), with_kwargs=True)
+    assert twins.loss(model, ids) == expected

@@ -1,8 +1,9 @@
 """The private parts of transformers' models, configs, experts and loader. Importing this does not import it."""
 
 import functools
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ PRETRAINED_PATH_ATTRIBUTES = ("name_or_path", "_name_or_path")
 IGNORED_SPARE = "_keys_to_ignore_on_load_unexpected"
 IGNORED_MISSING = "_keys_to_ignore_on_load_missing"
 """A model's attributes, with patterns of tensor names that its checkpoints may hold in excess, or lack."""
+_UNPACKED = ContextVar("unpacked", default=False)
 
 
 def from_config(kind: Any, config: Any, **options: Any) -> Any:
@@ -29,6 +31,29 @@ def from_config(kind: Any, config: Any, **options: Any) -> Any:
 def attention_implementation(config: Any) -> str:
     """Such as "sdpa"."""
     return str(config._attn_implementation)
+
+
+@contextmanager
+def known_unpacked() -> Iterator[None]:
+    """Spares transformers its search of the positions for packed sequences, in which the host waits for the GPU."""
+    _patch_packing_search()
+    token = _UNPACKED.set(True)
+    try:
+        yield
+    finally:
+        _UNPACKED.reset(token)
+
+
+@functools.cache
+def _patch_packing_search() -> None:
+    from transformers import masking_utils
+
+    stock = masking_utils.find_packed_sequence_indices
+
+    def search(position_ids: Tensor) -> Tensor | None:
+        return None if not torch.compiler.is_compiling() and _UNPACKED.get() else stock(position_ids)
+
+    masking_utils.find_packed_sequence_indices = search
 
 
 def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import StaticCache, cache_utils
 
+from thinbit.arithmetic import next_power_of_2
 from thinbit.compat.compiler import highest_recompile_limit
 from thinbit.compat.transformers import declares_static_step
 from thinbit.errors import is_out_of_memory
@@ -130,7 +131,7 @@ class CapturedStep:
 
 
 def _cache_length(request: Request) -> int:
-    return max(SHORTEST_CACHE, 1 << (request.length - 1).bit_length())
+    return max(SHORTEST_CACHE, next_power_of_2(request.length))
 
 
 def _static_cache(model: Any, length: int) -> Any:

@@ -72,7 +72,11 @@ def most_tokens(layer: nn.Module, weights: Sequence[Tensor], size: int, *, adapt
     """That a block with `size` weights in its GEMMs replays. FSDP gives them new addresses at every call."""
     if hasattr(layer, "reshard") or not all(type(each) is nn.Parameter and each.is_contiguous() for each in weights):
         return 0
-    return (MAX_ADAPTED_WORK if adapted else MAX_WORK) // size if has_fp8(weights[0].device) else 0
+    return token_limit(size, adapted=adapted) if has_fp8(weights[0].device) else 0
+
+
+def token_limit(size: int, *, adapted: bool) -> int:
+    return (MAX_ADAPTED_WORK if adapted else MAX_WORK) // size
 
 
 def once(tensor: Tensor, key: Hashable, make: Callable[[], Value]) -> Value:

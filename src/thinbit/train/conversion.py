@@ -255,8 +255,8 @@ def _block_notes(
             f"Fused {len(blocks)} of {total} blocks: q/k/v, gate/up, and norms and activations with quantizing."
         )
     if blocks and has_fp8(blocks[0][0].weight.device):
-        most = batches.MAX_ADAPTED_WORK if any(site.adapters for site in blocks[0]) else batches.MAX_WORK
-        tokens = most // sum(site.size for site in blocks[0])
+        size, adapted = sum(site.size for site in blocks[0]), any(site.adapters for site in blocks[0])
+        tokens = batches.token_limit(size, adapted=adapted)
         graphs = f"In training, micro-batches of up to {tokens:,} tokens replay CUDA graphs, except under FSDP."
         no_graphs = f"Without CUDA graphs, micro-batches under about {tokens:,} tokens may be slower than in bf16."
         notes += [attention.NOTE, graphs if recipe.cuda_graphs else no_graphs]

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm
 
 from thinbit.arithmetic import cdiv, round_up
+from thinbit.compat.transformers import known_unpacked
 from thinbit.errors import ThinbitError
 from thinbit.kernels.gemm.training import add_float_gemm
 from thinbit.kernels.quantize.training_operands import ALIGN
@@ -67,7 +69,8 @@ def fused_loss(base: Any) -> Callable[..., Any]:
         shows_hidden = given.get("output_hidden_states") or self.config.output_hidden_states
         if given.get("attention_mask") is not None and not shows_hidden:
             given[SCORED] = targets != ignored
-        outputs = self.model(**given, return_dict=True)
+        with known_unpacked() if _counts_positions(self.model, base, given) else nullcontext():
+            outputs = self.model(**given, return_dict=True)
         cap = float(self.config.final_logit_softcapping or 0) if is_capped else 0.0
         loss = mean_loss(outputs.last_hidden_state, self.lm_head, targets, cap, given)
         if self.config.return_dict if as_dict is None else as_dict:
@@ -75,6 +78,13 @@ def fused_loss(base: Any) -> Callable[..., Any]:
         return (loss, None, *outputs.to_tuple()[1:])
 
     return forward
+
+
+def _counts_positions(body: nn.Module, base: type, given: dict[str, Any]) -> bool:
+    """Whether the positions will be transformers' own, which run from the start of a row to its end."""
+    if torch.compiler.is_compiling() or given.get("position_ids") is not None:
+        return False
+    return type(body).__module__ == base.__module__ and not alteration(body)
 
 
 def fused_norm(base: Any) -> Callable[..., Tensor]:

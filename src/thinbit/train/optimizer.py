@@ -48,13 +48,22 @@ class AdamW(torch.optim.Optimizer):
                 _update(tensors, _numbers(group, count), device)
         return loss
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch gives the moments their weight's dtype, and float16 would lose the small ones."""
+        super().load_state_dict(state_dict)
+        keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        for key, weight in zip(keys, (each for group in self.param_groups for each in group["params"]), strict=True):
+            for name in self.state.get(weight, {}).keys() & MOMENTS:
+                self.state[weight][name] = state_dict["state"][key][name].to(weight.device, torch.bfloat16)
+
     def _advance(self, weight: Any, index: int) -> tuple[int, reference.Moments]:
         if weight.grad.is_sparse or weight.is_complex():
             raise ThinbitError("AdamW: takes neither sparse gradients nor complex weights. Use torch's for those.")
         state = self.state[weight]
         count = state["step"] = int(state.get("step", 0)) + 1
-        for name in MOMENTS:  # loading a state_dict gives them the weight's dtype
-            state[name] = state[name].bfloat16() if name in state else torch.zeros_like(weight, dtype=torch.bfloat16)
+        for name in MOMENTS:
+            if name not in state:
+                state[name] = torch.zeros_like(weight, dtype=torch.bfloat16)
         tensors: list[Any] = [weight, weight.grad, *(state[name] for name in MOMENTS)]
         local: list[Tensor] = tensors if is_whole(weight) else [each.to_local() for each in tensors]
         return count, reference.Moments(*local, hash((count, index)) & 0x7FFFFFFF)  # type: ignore[call-arg,arg-type]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from thinbit.arithmetic import round_up
+from thinbit.arithmetic import next_power_of_2, round_up
 
 SCORED = "thinbit_scored_positions"
 """The option that takes a boolean matrix from the fused loss to the blocks: the positions that have a target."""
@@ -49,9 +49,9 @@ def sequences_of(starts: Sequence[int], batch: int, length: int, rows: int, devi
     """The rows after the batch are one more sequence."""
     bounds = [*starts, batch * length, rows]
     longest = max(length, padding_step(rows))
-    bounds += [rows] * (_power_of_two(len(bounds) - 1, MIN_SEQUENCES) + 1 - len(bounds))
+    bounds += [rows] * (max(MIN_SEQUENCES, next_power_of_2(len(bounds) - 1)) + 1 - len(bounds))
     on_device = torch.tensor(bounds, dtype=torch.int32).to(device, non_blocking=True)
-    return Sequences(on_device, _power_of_two(longest, MIN_LONGEST))
+    return Sequences(on_device, max(MIN_LONGEST, next_power_of_2(longest)))
 
 
 def padded(tokens: int) -> int:
@@ -61,7 +61,3 @@ def padded(tokens: int) -> int:
 def padding_step(tokens: int) -> int:
     """It leaves 8 sizes between two powers of two."""
     return max(128, 1 << tokens.bit_length() >> 4)
-
-
-def _power_of_two(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())

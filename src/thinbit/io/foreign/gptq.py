@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.arithmetic import cdiv
+from thinbit.arithmetic import cdiv, next_power_of_2
 from thinbit.formats.encoded import Encoded
 from thinbit.formats.schemes import Scheme
 from thinbit.io.foreign import packed
@@ -46,7 +46,7 @@ def _group_size(config: Mapping[str, Any], layer: Layer, columns: int) -> Any:
     group, groups = config.get("group_size", 128), layer.entry("scales").shape[0]
     if not config.get("dynamic") or groups == (1 if group == -1 else cdiv(columns, group)):
         return group
-    return columns // groups if columns % groups == 0 else 1 << (cdiv(columns, groups) - 1).bit_length()
+    return columns // groups if columns % groups == 0 else next_power_of_2(cdiv(columns, groups))
 
 
 def _read_gptq(config: Mapping[str, Any], first: bool, layer: Layer, _: Site, shape: Shape) -> tuple[Scheme, Encoded]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.arithmetic import cdiv, round_up
+from thinbit.arithmetic import cdiv, next_power_of_2, round_up
 from thinbit.compat.aten import flash_attention
 from thinbit.kernels.gemm.triton.entries import missing_tool as missing_triton
 from thinbit.kernels.jit.launch import load
@@ -99,7 +99,7 @@ def block_queries(heads: Heads) -> int:
 @functools.cache
 def decode_source(heads: Heads, tile_kb: int) -> Source:
     """`tile_kb` is the shared memory for keys and values that are on their way."""
-    tiles = min(tile_kb // 8, tile_kb * 16 // (1 << (heads.size - 1).bit_length()))  # each holds 16 of both
+    tiles = min(tile_kb // 8, tile_kb * 16 // next_power_of_2(heads.size))  # each holds 16 of both
     warps, queries = min(8, tiles), block_queries(heads)
     constants = heads.constants() | {"SCALE": float(heads.scale), "SOFT_CAP": float(heads.soft_cap)}
     constants |= {"SINKS": heads.sinks, "QUERIES": queries, "MAX_SPLITS": MAX_SPLITS, "STAGES": tiles // warps}

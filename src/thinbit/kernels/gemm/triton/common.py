@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thinbit.arithmetic import next_power_of_2
 from thinbit.formats.elements import E4M3, E5M2, INT8
 from thinbit.formats.schemes import Spec
 
@@ -52,7 +53,7 @@ def weight_constants(spec: Spec, shape: tuple[int, int]) -> dict[str, object]:
 
 def block_for(size: int, smallest: int, largest: int) -> int:
     """The next power of two from `size`, clamped."""
-    return max(smallest, min(largest, 1 << (size - 1).bit_length()))
+    return max(smallest, min(largest, next_power_of_2(size)))
 
 
 @triton.jit
