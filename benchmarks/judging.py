@@ -1,14 +1,14 @@
 """The text and the measure that the accuracy benchmarks share.
 
 The first half of the text calibrates and tunes. The last quarter judges. The third is for developing methods on.
-Source code from Python's standard library judges too, as a kind of text that nothing was calibrated on.
+Source code from Python's standard library judges too. With CALIBRATE_ON_CODE set, other modules of it are a quarter of
+the text that calibrates.
 """
 
-import argparse
-import difflib
+import importlib
 import inspect
 import json
-import statistics
+import os
 from pathlib import Path
 
 import torch
@@ -19,7 +19,8 @@ from transformers.pytorch_utils import Conv1D
 from thinbit.recipes.effort import GIVEN_TEXT, Effort
 
 JUDGED_WINDOWS, JUDGED_LENGTH = 8, 512
-CODE = (argparse, difflib, statistics)
+JUDGED_CODE = "argparse difflib statistics"
+SEEN_CODE = "ast calendar configparser dataclasses enum fractions ftplib logging pickle pprint shutil tarfile zipfile"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -45,8 +46,11 @@ def batches(rows: Tensor, size: int) -> list[dict[str, object]]:
 class Judge:
     def __init__(self, name: str, text: Path) -> None:
         self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name)
-        ids, code = self._ids(text.read_text("utf-8")), self._ids("".join(map(inspect.getsource, CODE)))
+        ids, code = self._ids(text.read_text("utf-8")), self._code(JUDGED_CODE)
         self.seen = ids[: len(ids) // 2]
+        if os.environ.get("CALIBRATE_ON_CODE"):
+            seen_code = windows(self._code(SEEN_CODE), len(self.seen) // 3 // JUDGED_LENGTH, JUDGED_LENGTH)
+            self.seen = torch.cat((self.seen, seen_code.flatten()))
         unseen = {"": ids[len(ids) * 3 // 4 :], "code_": code}
         self.unseen = {kind: windows(each, JUDGED_WINDOWS, JUDGED_LENGTH) for kind, each in unseen.items()}
         model = load(name)
@@ -64,6 +68,9 @@ class Judge:
             each = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs])
             figures |= {f"{kind}kl": each.mean(), f"{kind}error": each.std() / len(each) ** 0.5}
         return {name: round(float(value), 6) for name, value in figures.items()}
+
+    def _code(self, modules: str) -> Tensor:
+        return self._ids("".join(inspect.getsource(importlib.import_module(name)) for name in modules.split()))
 
     def _ids(self, text: str) -> Tensor:
         return torch.tensor(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids, device=DEVICE)

@@ -160,3 +160,19 @@ def test_trainer_learns_as_in_float(tmp_path):
         losses.append([row["loss"] for row in trainer.state.log_history if "loss" in row])
     assert losses[0][-1] < 0.8 * losses[0][0] and losses[1] == pytest.approx(losses[0], rel=0.03)
     assert (tmp_path / "fp8/checkpoint-8/adapter_model.safetensors").is_file()
+
+
+def test_an_interrupt_leaves_the_base_whole(monkeypatch):
+    model, turns = with_lora(build("qwen3")), iter(range(5))
+    before = copy.deepcopy(dict(model.named_parameters()))
+
+    def to_file(weight):
+        if next(turns, None) is None:
+            raise KeyboardInterrupt
+        return weight.detach().clone()
+
+    monkeypatch.setattr("thinbit.nn.frozen.to_file", to_file)
+    with pytest.raises(KeyboardInterrupt):
+        thinbit.train.convert(model, "fp8", min_features=0)
+    assert not any(isinstance(each, FrozenLinear) for each in model.modules())
+    torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)

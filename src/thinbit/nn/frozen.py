@@ -1,6 +1,7 @@
 """A frozen layer that is held in FP8 while adapters train. To everything else it is still its float weight."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 
 from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import parse
+from thinbit.nn.convert import Transaction
 from thinbit.nn.dequantize import revert
 from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import set_class
-from thinbit.nn.quantize import applying, plain
+from thinbit.nn.quantize import plain, store
 from thinbit.nn.sites import Site
 from thinbit.nn.spill import to_file
+from thinbit.progress import bar
 
 SCHEME = "fp8+fp8"
 
@@ -57,11 +60,16 @@ class FrozenLinear(QuantLinear):
 
 def freeze(sites: Sequence[Site]) -> None:
     """All of them or none."""
-    floats = [to_file(site.weight) for site in sites]
-    with applying(dict.fromkeys(sites, (parse(SCHEME), ())), partial(plain, search=False)):
-        for site, weight in zip(sites, floats, strict=True):
-            set_class(site.owner, FrozenLinear)
-            site.owner.float_weight = weight
+    with ExitStack() as undo, bar("Quantizing", len(sites)) as advance:
+        undo.callback(thaw, [site.owner for site in sites])
+        for site in sites:
+            weight = to_file(site.weight)
+            with Transaction(spill=False) as transaction:
+                transaction.install(site, store(site, parse(SCHEME), (), partial(plain, search=False)))
+                set_class(site.owner, FrozenLinear)
+                site.owner.float_weight = weight
+            advance()
+        undo.pop_all()
 
 
 def thaw(modules: Iterable[nn.Module]) -> None:
