@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 OURS, PEER = "#1b6ca8", "#e08a3c"
 PANELS = {
     ("Decoding at batch 1 on an H100\ntokens/s, more is better", "vLLM", "{:,.0f}"): {
-        "gpt-oss-20b, mxfp4": (892, 331),
-        "Qwen3-30B-A3B, FP8": (595, 242),
-        "Gemma 3 12B, int4": (382, 150),
-        "Qwen3.5-9B, FP8": (332, 206),
-        "Phi-4, FP8": (206, 147),
+        "gpt-oss-20b, mxfp4": (890, 331),
+        "Qwen3-30B-A3B, FP8": (598, 242),
+        "Gemma 3 12B, int4": (374, 153),
+        "Qwen3.5-9B, FP8": (330, 206),
+        "Phi-4, FP8": (201, 147),
     },
     ("Decoding on two Zen 5 cores\ntokens/s, more is better", "llama.cpp", "{:,.0f}"): {
         "SmolLM2-135M, 4 bits": (422, 178),
@@ -24,11 +24,11 @@ PANELS = {
         "SmolLM2-1.7B, 4 bits": (31.2, 21.3),
     },
     ("Training in FP8 on an H100\nthousand tokens/s, more is better", "compiled bf16", "{:,.0f}"): {
-        "500M Llama, 48 x 1024": (202.5, 136.6),
-        "500M Llama, 8 x 1024": (162.2, 121.2),
-        "Qwen3-0.6B, 4 x 2048": (109.7, 89.9),
-        "Qwen3-1.7B, 4 x 2048": (57.0, 41.6),
-        "Llama 8B LoRA, 2 x 1024": (20.8, 15.6),
+        "500M Llama, 48 x 1024": (202.7, 135.1),
+        "500M Llama, 8 x 1024": (166.8, 120.1),
+        "Qwen3-0.6B, 4 x 2048": (110.2, 90.7),
+        "Qwen3-1.7B, 4 x 2048": (56.6, 41.4),
+        "Llama 8B LoRA, 2 x 1024": (21.6, 15.6),
     },
     ("Calibrated to four bits\nKL from float32, less is better", "GPTQ", "{:.3f}"): {
         "SmolLM2-135M, mxfp4": (0.122, 0.155),
