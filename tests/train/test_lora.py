@@ -14,6 +14,7 @@ from training_reference import assert_near, emulate, gradients, with_lora
 import thinbit
 from thinbit.kernels.gemm.lora import training_reference as reference
 from thinbit.kernels.quantize import training_reference
+from thinbit.nn import frozen
 from thinbit.nn.frozen import FrozenLinear
 from thinbit.nn.layers import QuantLinear
 
@@ -162,17 +163,17 @@ def test_trainer_learns_as_in_float(tmp_path):
     assert (tmp_path / "fp8/checkpoint-8/adapter_model.safetensors").is_file()
 
 
-def test_an_interrupt_leaves_the_base_whole(monkeypatch):
-    model, turns = with_lora(build("qwen3")), iter(range(5))
+def test_running_out_of_memory_leaves_the_base_whole(monkeypatch):
+    model, turns, stock = with_lora(build("qwen3")), iter(range(5)), frozen.store
     before = copy.deepcopy(dict(model.named_parameters()))
 
-    def to_file(weight):
+    def store(*given):
         if next(turns, None) is None:
-            raise KeyboardInterrupt
-        return weight.detach().clone()
+            raise torch.OutOfMemoryError
+        return stock(*given)
 
-    monkeypatch.setattr("thinbit.nn.frozen.to_file", to_file)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(frozen, "store", store)
+    with pytest.raises(thinbit.ThinbitError, match=r"k_proj.*out of memory"):
         thinbit.train.convert(model, "fp8", min_features=0)
     assert not any(isinstance(each, FrozenLinear) for each in model.modules())
     torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)

@@ -54,3 +54,21 @@ def test_a_float16_weight_keeps_its_small_moments_through_a_state_dict():
     first.step()
     second.load_state_dict(first.state_dict())
     assert second.state[weight]["exp_avg_sq"].tolist() == pytest.approx([1e-11] * 8, rel=0.02, abs=0)
+
+
+def test_hooks_on_loading_work_as_in_torch():
+    def moments(kind):
+        weights = [torch.ones(4, requires_grad=True) for _ in range(2)]
+        optimizer = kind(weights, betas=(0.5, 0.5))
+        for weight, value in zip(weights, (1.0, -4.0), strict=True):
+            weight.grad = torch.full_like(weight, value)
+        optimizer.step()
+        swap = lambda _, state: state | {"state": {0: state["state"][1], 1: state["state"][0]}}  # noqa: E731
+        optimizer.register_load_state_dict_pre_hook(swap)
+        optimizer.register_load_state_dict_post_hook(lambda own: own.state[weights[1]].update(exp_avg=torch.zeros(4)))
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        found = [optimizer.state[weight]["exp_avg"].tolist() for weight in weights]
+        optimizer.step()
+        return found, optimizer.state[weights[1]]["exp_avg"].dtype
+
+    assert moments(thinbit.train.AdamW) == (moments(torch.optim.AdamW)[0], torch.bfloat16)

@@ -14,7 +14,7 @@ from thinbit.nn.convert import Transaction
 from thinbit.nn.dequantize import revert
 from thinbit.nn.layers import QuantLinear
 from thinbit.nn.patch import set_class
-from thinbit.nn.quantize import plain, store
+from thinbit.nn.quantize import naming_out_of_memory, plain, store
 from thinbit.nn.sites import Site
 from thinbit.nn.spill import to_file
 from thinbit.progress import bar
@@ -64,7 +64,7 @@ def freeze(sites: Sequence[Site]) -> None:
         undo.callback(thaw, [site.owner for site in sites])
         for site in sites:
             weight = to_file(site.weight)
-            with Transaction(spill=False) as transaction:
+            with naming_out_of_memory(site), Transaction(spill=False) as transaction:
                 transaction.install(site, store(site, parse(SCHEME), (), partial(plain, search=False)))
                 set_class(site.owner, FrozenLinear)
                 site.owner.float_weight = weight

@@ -1,7 +1,7 @@
 """Matching a scheme or a plan to a model's layers, and converting all of them or none."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import torch
@@ -77,11 +77,15 @@ def applying(choices: Mapping[Site, Choice], quantizer: Quantizer = plain, chang
         transaction.assign(changes)
         with bar("Quantizing", len(choices)) as advance:
             for site, (scheme, route) in choices.items():
-                advice = "The model is unchanged. Free some memory, or quantize on the CPU."
-                with explained(f"{site.label}: out of memory", advice, torch.OutOfMemoryError, MemoryError):
+                with naming_out_of_memory(site):
                     transaction.install(site, store(site, scheme, route, quantizer))
                 advance()
         yield
+
+
+def naming_out_of_memory(site: Site) -> AbstractContextManager[None]:
+    advice = "The model is unchanged. Free some memory, or quantize on the CPU."
+    return explained(f"{site.label}: out of memory", advice, torch.OutOfMemoryError, MemoryError)
 
 
 def store(site: Site, scheme: Scheme, route: Route = (), quantizer: Quantizer = plain) -> list[Stored]:

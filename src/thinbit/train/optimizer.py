@@ -50,20 +50,28 @@ class AdamW(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """torch gives the moments their weight's dtype, and float16 would lose the small ones."""
-        super().load_state_dict(state_dict)
-        keys = (key for group in state_dict["param_groups"] for key in group["params"])
-        for key, weight in zip(keys, (each for group in self.param_groups for each in group["params"]), strict=True):
-            for name in self.state.get(weight, {}).keys() & MOMENTS:
-                self.state[weight][name] = state_dict["state"][key][name].to(weight.device, torch.bfloat16)
+        given: list[dict[str, Any]] = []
+
+        def restore(_: object) -> None:
+            keys = [key for group in given[0]["param_groups"] for key in group["params"]]
+            weights = [weight for group in self.param_groups for weight in group["params"]]
+            for key, weight in zip(keys, weights, strict=True):
+                for name in self.state.get(weight, {}).keys() & MOMENTS:
+                    self.state[weight][name] = given[0]["state"][key][name].to(weight.device, torch.bfloat16)
+
+        with (  # after the user's pre-hooks, and before their post-hooks
+            self.register_load_state_dict_pre_hook(lambda _, state: given.append(state)),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def _advance(self, weight: Any, index: int) -> tuple[int, reference.Moments]:
         if weight.grad.is_sparse or weight.is_complex():
             raise ThinbitError("AdamW: takes neither sparse gradients nor complex weights. Use torch's for those.")
         state = self.state[weight]
         count = state["step"] = int(state.get("step", 0)) + 1
-        for name in MOMENTS:
-            if name not in state:
-                state[name] = torch.zeros_like(weight, dtype=torch.bfloat16)
+        for name in MOMENTS:  # a wrapper such as ZeroRedundancyOptimizer loads them in any dtype
+            state[name] = state[name].bfloat16() if name in state else torch.zeros_like(weight, dtype=torch.bfloat16)
         tensors: list[Any] = [weight, weight.grad, *(state[name] for name in MOMENTS)]
         local: list[Tensor] = tensors if is_whole(weight) else [each.to_local() for each in tensors]
         return count, reference.Moments(*local, hash((count, index)) & 0x7FFFFFFF)  # type: ignore[call-arg,arg-type]
