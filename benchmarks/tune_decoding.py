@@ -209,7 +209,7 @@ def measure(case: str, listed: dict[str, list[list[float]]]) -> dict[str, str]:
     shipped, (family, _, rows) = decode_tilings.pipelined_config, case.split("/")
 
     def chosen_config(problem: Problem, fusion: Fusion) -> Config:
-        tiling = chosen.get(Gemm(fusion, *problem.shape[::-1]))
+        tiling = chosen.get(Gemm(fusion._replace(prologue=False), *problem.shape[::-1]))
         return config_of(problem, fusion, tiling) if tiling else shipped(problem, fusion)
 
     decode_tilings.pipelined_config = chosen_config

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hopper_cases import NATIVE, precision
@@ -99,6 +101,39 @@ def test_fused_gemms_match_float64_on_ragged_shapes(scheme, one_row, either_gemm
             assert_close(y, silu(gate) * up, 3 * rounding)
             assert torch.equal(y, fused_layers.gate_up(layers, SWIGLU, result))
         assert_close(fused_layers.gate_up([joined], GEGLU, result), gelu(gate, approximate="tanh") * up, 3 * rounding)
+
+
+@ON_HOPPER
+@pytest.mark.parametrize(
+    ("scheme", "width", "dtype", "normed"),
+    [
+        ("int4", 3840, torch.bfloat16, True),
+        ("fp8", 1096, torch.float16, True),
+        ("nvfp4", 5376, torch.bfloat16, False),
+        ("fp8+fp8", 1152, torch.bfloat16, True),
+    ],
+    ids=str,
+)
+def test_a_post_norm_is_added_once_by_whichever_gemm_reads_it(scheme, width, dtype, normed):
+    out, rounding = linear(256, width, "float", dtype), precision(scheme, dtype)
+    qkv, gate_up = ([linear(width, n, scheme, dtype) for n in sizes] for sizes in ((1000, 37, 64), (1096, 1096)))
+    before, gains, post_gains = torch.randn(3, 1, width, device="cuda", dtype=dtype)
+    x, scale = 30 * torch.randn(1, 256, device="cuda", dtype=dtype), before.new_full((1,), 0.75)
+    total = 0.75 * (before + 0.7 * rms_norm(exact(out, x), (width,), 1 + post_gains[0].double(), 0.2))
+    expected = rms_norm(total, (width,), gains[0].double(), 0.1) if normed else total
+    gate, up = (exact(layer, expected.to(dtype)) for layer in gate_up)
+    norms = RMSNorm(weight=gains[0], epsilon=0.1), RMSNorm(weight=post_gains[0], epsilon=0.2, offset=1.0)
+    for read, result, allowed in (
+        (partial(fused_layers.project, qkv), torch.cat([exact(layer, expected.to(dtype)) for layer in qkv], 1), 2),
+        (partial(fused_layers.gate_up, gate_up, SWIGLU), silu(gate) * up, 6),
+    ):
+        hidden = before.clone()
+        pending = fused_layers.add_linear(out, x, Residual(hidden, norms[0] if normed else None, norms[1], 0.7, scale))
+        y = read(pending)
+        assert ("finished" in vars(pending)) == ("+" in scheme)
+        assert torch.equal(y, read(pending))
+        assert_close(y, result, allowed * (0.02 if "+" in scheme else rounding))
+        assert_close(hidden, total, torch.finfo(dtype).eps)
 
 
 @ON_HOPPER

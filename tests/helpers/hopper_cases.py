@@ -97,6 +97,10 @@ def run_families():
         model = build(family, hidden_size=1152).to("cuda", torch.bfloat16)
         thinbit.quantize(model, scheme)
         thinbit.Generator(model).generate([[1] * 20] * rows, 2)
+    # Wide enough for the GEMV, which takes the post-norms as its prologue.
+    model = build("gemma2", hidden_size=1096, intermediate_size=1152).to("cuda", torch.bfloat16)
+    thinbit.quantize(model, "int4:g32")
+    thinbit.Generator(model).generate([[1] * 20], 2)
 
 
 def run_small():

@@ -73,6 +73,22 @@ def test_every_scheme_compiles_for_decoding_without_spills(name):
         assert_compiles(decode_source(name, *case))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "epilogue", "shape"),
+    [("int4", BF16, SWIGLU, (30720, 3840)), ("mxfp8", FP16, NORM, (16384, 5376)), ("nvfp4", BF16, NORM, (8192, 6144))],
+)
+def test_the_gemvs_prologue_compiles_without_spills(name, dtype, epilogue, shape):
+    assert_compiles(decode_source(name, dtype, Fusion(epilogue, 1, prologue=True), shape))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "shape"),
+    [("int4", 2, (8192, 3840)), ("fp8+fp8", 1, (8192, 3840)), ("int4", 1, (262208, 3840)), ("int4", 1, (8192, 8192))],
+)
+def test_only_a_gemv_with_few_blocks_and_a_short_row_takes_a_prologue(name, rows, shape):
+    assert bind_fused(problem_of(name, shape), Fusion(NORM, rows, prologue=True)) is None
+
+
 @given(
     name=st.sampled_from(["float", *NATIVE]),
     epilogue=st.sampled_from([NORM, SWIGLU, RESIDUAL]),

@@ -26,7 +26,8 @@ Normed = TypeVar("Normed")
 class Residual(NamedTuple):
     """Where a result y goes: hidden = (hidden + factor * post_norm(y)) * scale, in place.
 
-    The operation that does this returns next_norm(hidden). Whatever is None is left out.
+    The operation that does this returns next_norm(hidden). Whatever is None is left out. `hidden` may be read only
+    once that result has been used.
     """
 
     hidden: Tensor

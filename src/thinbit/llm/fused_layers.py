@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from thinbit.kernels.elementwise.activation import Activation
-from thinbit.kernels.elementwise.decoder import activate, add_norm
+from thinbit.kernels.elementwise.decoder import AddNorm, activate, add_norm
 from thinbit.kernels.gemm import lora
 from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, Epilogue, Operand
 from thinbit.kernels.gemm.sm90.bind import gather_rows
@@ -38,11 +38,26 @@ class HalfNormed:
         return add_norm(self.hidden, None, self.norm)
 
 
-Normed = HalfNormed | Tensor
+class Deferred:
+    """One row's residual add with its norms, left to the next GEMV as its prologue."""
+
+    def __init__(self, y: Tensor, to: Residual) -> None:
+        # One of that kernel's blocks stores the sum while others still read the hidden state, so it moves.
+        before = to.hidden.detach()
+        to.hidden.data = torch.empty_like(before)
+        self.prologue = AddNorm(before, y, to.hidden.detach(), to.next_norm, to.post_norm, to.factor, to.scale)
+
+    @functools.cached_property
+    def finished(self) -> Tensor:
+        return self.prologue.run()
+
+
+Normed = HalfNormed | Deferred | Tensor
 
 
 def operand_of(x: Normed) -> Operand:
-    return Operand(x) if isinstance(x, Tensor) else x.operand
+    """For a kernel without a prologue."""
+    return x.operand if isinstance(x, HalfNormed) else Operand(finished(x))
 
 
 def finished(x: Normed) -> Tensor:
@@ -109,15 +124,15 @@ def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
 
 def project(layers: Layers, x: Normed, out: Tensor | None = None) -> Tensor:
     """The layers' results, side by side. Neighbours that share a scheme are one GEMM."""
-    operand, bases = operand_of(x), _bases(layers)
-    rows, columns = len(operand.values), [*itertools.accumulate((each.out_features for each in layers), initial=0)]
+    columns = [*itertools.accumulate((each.out_features for each in layers), initial=0)]
     adapters = [
         (at, one)
         for at, each in zip(columns, layers, strict=False)
         if isinstance(each, Adapted)
         for one in each.adapters
     ]
-    gemms = [FusedGemm(list(run), NORM, rows) for _, run in itertools.groupby(bases, _scheme)]
+    gemms, operand = _bind([list(run) for _, run in itertools.groupby(_bases(layers), _scheme)], NORM, x)
+    rows = len(operand.values)
     own_kernels = not adapters or (
         rows <= FRAGMENT_ROWS and lora.takes([one for _, one in adapters], operand.values.dtype)
     )
@@ -134,10 +149,10 @@ def project(layers: Layers, x: Normed, out: Tensor | None = None) -> Tensor:
 
 def gate_up(layers: Layers, activation: Activation, x: Normed) -> Tensor:
     if not any(isinstance(layer, Adapted) for layer in layers):
-        gemm = FusedGemm(layers, GATED[activation.name], len(operand_of(x).values))
+        (gemm,), operand = _bind([layers], GATED[activation.name], x)
         if not gemm.obstacle:
-            return gemm(operand_of(x))
-        if len(operand_of(x).values) > FRAGMENT_ROWS:
+            return gemm(operand)
+        if len(operand.values) > FRAGMENT_ROWS:
             return gate_up_apart(layers, activation, finished(x))
     return activate(activation, *project(layers, x).chunk(2, 1))
 
@@ -153,7 +168,8 @@ def fits_epilogue(to: Residual) -> bool:
 def add_linear(layer: nn.Linear, x: Tensor, to: Residual) -> Normed:
     gemm = FusedGemm((layer,), RESIDUAL, len(x)) if fits_epilogue(to) and not isinstance(layer, Adapted) else None
     if gemm is None or gemm.obstacle:
-        return add(project((layer,), x), to)
+        y = project((layer,), x)
+        return Deferred(y, to) if to.post_norm and len(y) == 1 else add(y, to)
     return add_in_epilogue(functools.partial(gemm, Operand(x)), to)
 
 
@@ -178,6 +194,16 @@ def side_by_side(layers: Layers, x: Tensor) -> Tensor:
 def gate_up_apart(layers: Layers, activation: Activation, x: Tensor) -> Tensor:
     results = [layer(x).contiguous() for layer in layers]
     return activate(activation, *(results[0].chunk(2, 1) if len(layers) == 1 else results))
+
+
+def _bind(groups: Sequence[Layers], epilogue: Epilogue, x: Normed) -> tuple[list[FusedGemm], Operand]:
+    """A GEMM for each group of layers, and the form of x that they all take."""
+    if isinstance(x, Deferred):
+        gemms = [FusedGemm(layers, epilogue, 1, prologue=True) for layers in groups]
+        if not any(gemm.obstacle for gemm in gemms):
+            return gemms, Operand(x.prologue.hidden, prologue=x.prologue)
+    operand = operand_of(x)
+    return [FusedGemm(layers, epilogue, len(operand.values)) for layers in groups], operand
 
 
 def _bases(layers: Layers) -> list[nn.Linear]:

@@ -26,11 +26,11 @@ from thinbit.nn.layers import QuantLinear
 class FusedGemm:
     """It can be called unless it has an `obstacle`, which says why the layers cannot have this epilogue."""
 
-    def __init__(self, layers: Sequence[nn.Linear], epilogue: Epilogue, rows: int) -> None:
+    def __init__(self, layers: Sequence[nn.Linear], epilogue: Epilogue, rows: int, *, prologue: bool = False) -> None:
         self.weights = [_weight(layer) for layer in layers]
         self.outputs = sum(weight.outputs for weight in self.weights) // (2 if epilogue.paired else 1)
         self._run: FusedRun | None = None
-        self.obstacle = self._bind(layers, Fusion(epilogue, rows, len(layers)))
+        self.obstacle = self._bind(layers, Fusion(epilogue, rows, len(layers), prologue=prologue))
 
     def __call__(self, x: Operand, y: Tensor | None = None, **epilogue: Any) -> Tensor:
         assert self._run is not None, self.obstacle

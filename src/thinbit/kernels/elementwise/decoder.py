@@ -1,7 +1,7 @@
 """What a decoder does between its GEMMs: add_norm.cu and gated_activation.cu. Rows must start on 16 bytes."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,29 @@ def add_norm_source(columns: int, dtype: torch.dtype, *, post_norm: bool = False
     return Source.of("elementwise/add_norm.cu", constants, threads=threads, beside_gemms=True)
 
 
+class AddNorm(NamedTuple):
+    """sum = (hidden + factor * post_norm(y)) * scale, and then its `norm`. Whatever is None is left out."""
+
+    hidden: Tensor
+    y: Tensor | None
+    sum: Tensor
+    norm: Norm | None
+    post_norm: Norm | None
+    factor: float
+    scale: Tensor | None
+
+    def fields(self) -> dict[str, Any]:
+        """The struct in add_norm.cuh."""
+        return self._asdict() | {"norm": _fields(self.norm), "post_norm": _fields(self.post_norm)}
+
+    def run(self) -> Tensor:
+        """Returns the norm, or without one the sum."""
+        hidden, x = self.hidden, torch.empty_like(self.hidden) if self.norm else None
+        source = add_norm_source(hidden.shape[1], hidden.dtype, post_norm=self.post_norm is not None)
+        load(source, hidden.device)(len(hidden), add_norm=self.fields(), x=x)
+        return self.sum if x is None else x
+
+
 def add_norm(
     hidden: Tensor,
     y: Tensor | None,
@@ -30,18 +53,12 @@ def add_norm(
     factor: float = 1.0,
     scale: Tensor | None = None,
 ) -> Tensor:
-    """hidden = (hidden + factor * post_norm(y)) * scale, in place. Returns its `norm`, or without one itself."""
-    x = torch.empty_like(hidden) if norm else None
-    kernel = load(add_norm_source(hidden.shape[1], hidden.dtype, post_norm=post_norm is not None), hidden.device)
-    norms = {"norm": _fields(norm), "post_norm": _fields(post_norm)}
-    kernel(len(hidden), hidden=hidden, y=y, scale=scale, x=x, factor=factor, **norms)
-    return hidden if x is None else x
+    """`AddNorm` in place."""
+    return AddNorm(hidden, y, hidden, norm, post_norm, factor, scale).run()
 
 
-def _fields(norm: Norm | None) -> dict[str, Any]:
-    if norm is None:
-        return {"weight": None, "epsilon": 0.0, "offset": 0.0}
-    return {"weight": norm.weight, "epsilon": norm.epsilon, "offset": norm.offset}
+def _fields(norm: Norm | None) -> dict[str, Any] | None:
+    return None if norm is None else {"weight": norm.weight, "epsilon": norm.epsilon, "offset": norm.offset}
 
 
 THREADS = 256

@@ -51,7 +51,8 @@ def adamw_blocks(
 
 def takes(each: Moments) -> bool:
     aligned = all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in each[:4])
-    return aligned and each.weight.dtype == each.grad.dtype == torch.float32 and each.weight.numel() % 16 == 0
+    dtypes = [tensor.dtype for tensor in each[:4]]
+    return aligned and dtypes == 2 * [torch.float32] + 2 * [torch.bfloat16] and each.weight.numel() % 16 == 0
 
 
 def adamw(tensors: Sequence[Moments], step: AdamWStep) -> None:

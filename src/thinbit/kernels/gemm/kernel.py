@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thinbit.formats.encoded import Encoded, part_types
 from thinbit.formats.schemes import Scheme, Spec
+from thinbit.kernels.elementwise.decoder import AddNorm
 from thinbit.kernels.jit.source import Source
 
 Shape = tuple[int, int]
@@ -95,6 +96,8 @@ class Operand(NamedTuple):
     squares: Tensor | None = None
     """Sums of squares, from which the GEMM finishes an RMS norm. None if x is already normed."""
     epsilon: float = 0.0
+    prologue: AddNorm | None = None
+    """For a `Fusion` with a prologue. Its result is x, and `values` gives only the shape."""
 
 
 class Weight(NamedTuple):
@@ -117,6 +120,8 @@ class Fusion(NamedTuple):
     weights: int = 1
     """Layers that share x. The problem's outputs count them all, each padded to a JOINED_MULTIPLE."""
     batch: int = 1
+    prologue: bool = False
+    """The kernel computes its own x, by the residual add and the norms that follow a sandwiched GEMM."""
 
 
 class FusedRun(Protocol):

@@ -64,10 +64,12 @@ template <int STEP = 1> DEVICE float sum_across_lanes(float value) {
 }
 
 // All threads get the sum, which is taken in a fixed order. `of_warps` is shared memory that only this call uses.
-template <int WARPS> DEVICE float sum_across_block(float value, float (&of_warps)[WARPS]) {
+// With a BARRIER other than 0, only the block's first WARPS warps take part.
+template <int BARRIER = 0, int WARPS> DEVICE float sum_across_block(float value, float (&of_warps)[WARPS]) {
     value = sum_across_lanes(value);
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
-    __syncthreads();
+    if constexpr (BARRIER == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(WARPS * 32) : "memory");
     value = 0;
     UNROLLED for (int warp = 0; warp < WARPS; ++warp) value += of_warps[warp];
     return value;

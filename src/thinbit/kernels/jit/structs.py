@@ -20,7 +20,8 @@ Convert = Callable[[Any], Any]
 class Struct:
     """A C++ struct of scalars, pointers, TMA descriptors, other such structs, and arrays of those.
 
-    A pointer takes a tensor or None, a descriptor bytes, a struct a mapping, and an array a sequence.
+    A pointer takes a tensor or None, a descriptor bytes, a struct a mapping or None for zeros, and an array a
+    sequence.
     """
 
     def __init__(self, name: str, code: str, constants: Mapping[str, float]) -> None:
@@ -77,7 +78,7 @@ def _type(kind: str, code: str, constants: Mapping[str, float]) -> tuple[str, in
     if kind in SCALARS:
         return SCALARS[kind], struct.calcsize(SCALARS[kind]), float if kind == "float" else int
     inner = Struct(kind, code, constants)
-    return f"{inner.size}s", inner.alignment, inner.pack
+    return f"{inner.size}s", inner.alignment, lambda fields: b"" if fields is None else inner.pack(fields)
 
 
 def _array(item: str, convert: Convert, count: int) -> tuple[str, Convert]:

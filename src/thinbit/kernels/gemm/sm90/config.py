@@ -72,6 +72,8 @@ class Config:
     weights: int = 1
     gemv: bool = False
     """gemv.cu takes the place of the scheme's mainloop."""
+    prologue: bool = False
+    """As in `Fusion`. Only a GEMV has one."""
 
     @property
     def mainloop(self) -> Mainloop:
@@ -93,6 +95,7 @@ class Config:
             **memory,
             "RESIDENT": resident,
             "GEMV": self.gemv,
+            "PROLOGUE_COLUMNS": self.problem.shape[1] if self.prologue else 0,
             "STAGE_K": mainloop.stage_k,
             "TILE_BYTES": mainloop.tile_bytes,
             "X_ITEM_BYTES": mainloop.x_item_bytes,
@@ -134,7 +137,7 @@ class Config:
         def sizes(stages: int, boxes: int) -> dict[str, int]:
             scale_copies = {None: 0, "row": tiling.warpgroups * slices, "group": stages}[mainloop.x_scales]
             extra_bytes = (scale_copies + epilogue.divides_by_rms) * block_m * 4 + 16 * stages + 64
-            extra_bytes += 0 if reuses_stages else partial_bytes
+            extra_bytes += (0 if reuses_stages else partial_bytes) + self.prologue * 32 * tiling.warpgroups * slices
             y_bytes = tiling.warpgroups * boxes * tiling.box_rows * 128
             return {
                 "STAGES": stages,

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from thinbit.arithmetic import cdiv, round_up
@@ -21,6 +22,7 @@ USABLE_SMS = {1: SMS, 2: SMS, 4: 124, 8: 112}
 """By the size of a cluster, which cannot span two of the GPU's GPCs."""
 HEAD_OUTPUTS, MEASURED_HEAD = 3 * SMS * 64, (4096, 128256)
 """A wider GEMM takes several waves of blocks, and so the tiling of the head that was measured."""
+PROLOGUE_COLUMNS = 6144
 NARROW_GEMV = (
     Tiling(8, 1, 2, slices=2, resident=2, in_flight_kb=36),
     Tiling(8, 1, 2, slices=2, resident=3, in_flight_kb=27),
@@ -46,10 +48,21 @@ def has_gemv(scheme: Scheme) -> bool:
 
 
 def decode_config(problem: Problem, fusion: Fusion) -> Config | SmallConfig | None:
-    """None for more rows than any tiling has."""
+    """None for more rows than any tiling has, and for a prologue that does not pay."""
     if fusion.rows > ROWS[-1]:
         return None
-    return small_config(problem, fusion) or pipelined_config(problem, fusion)
+    config = small_config(problem, fusion) or pipelined_config(problem, fusion)
+    return _with_prologue(config) if fusion.prologue else config
+
+
+def _with_prologue(config: Config | SmallConfig) -> Config | None:
+    """Each block repeats the prologue and holds its row in registers, so the blocks must be few, and the row short."""
+    if not (isinstance(config, Config) and config.gemv):
+        return None
+    (outputs, inputs), tiling = config.problem.shape, config.tiling
+    waves = cdiv(tiling.work_tiles(1, outputs) * tiling.split_k, SMS * int(tiling.resident))
+    config = replace(config, prologue=True)
+    return config if waves <= 2 and inputs <= PROLOGUE_COLUMNS and config.source() else None
 
 
 def small_config(problem: Problem, fusion: Fusion) -> SmallConfig | None:

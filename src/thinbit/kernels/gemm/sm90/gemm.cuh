@@ -2,7 +2,7 @@
 // and `Epilogue` stores the result.
 //
 // A mainloop is a struct with the type `Accumulator`, and the functions `copy_weights`, `multiply` and `row_scale`. A
-// GEMV has `stream_weights` and `fetch_row` in place of the first.
+// GEMV has `stream_weights` and the type `Input` in place of the first.
 #pragma once
 #include "gemm/sm90/store.cuh"
 
@@ -110,8 +110,13 @@ template <class Mainloop> DEVICE void consume(const Arguments& args, const TileS
         work.begin += thread.slice;
         Scaling scaling(Mainloop{}, gemm, work, thread);
         auto&& epilogue = for_tile(args.epilogue, gemm, work, thread);
-        wait_for_earlier_kernels();
-        if constexpr (GEMV) Mainloop::fetch_row(gemm, work, thread);
+        if constexpr (GEMV) {
+            const typename Mainloop::Input input(gemm);
+            wait_for_earlier_kernels();
+            input.fetch(gemm, work, thread);
+        } else {
+            wait_for_earlier_kernels();
+        }
         scaling.load(gemm, work, thread);
         epilogue.load(gemm, work, thread, scaling);
         typename Mainloop::Accumulator acc[TILES][ACCUMULATORS] = {};

@@ -2,8 +2,69 @@
 #include "gemm/sm90/gemm.cuh"
 #include "gemm/sm90/gemv.cuh"
 
+// The block's part of x lies in shared memory. This is the index in x of its first eight values.
+DEVICE int first_eight(const Work& work, const Thread& thread) { return (work.begin - thread.slice) * 16; }
+DEVICE uint4& staged_eight(int index) { return reinterpret_cast<uint4*>(shared().x[0])[index]; }
+
+// Brings x there: the constructor before earlier kernels have ended, then `fetch`, and `finish` before x is read.
+template <int WIDTH> struct StagedInput;
+
+// x as an earlier kernel stored it.
+template <> struct StagedInput<0> {
+    __device__ explicit StagedInput(const Operands&) {}
+
+    // Calls visit(where, index in x) for this thread's eights.
+    template <class Visit> DEVICE void for_own_eights(const Work& work, const Thread& thread, Visit visit) {
+        const int first = first_eight(work, thread);
+        UNROLLED for (int i = 0; i < ceil_div(ROW_BYTES / 16, CONSUMER_WARPS * 32); ++i) {
+            const int index = i * CONSUMER_WARPS * 32 + threadIdx.x;
+            if (first + index < work.end * 16) visit(staged_eight(index), first + index);
+        }
+    }
+
+    DEVICE void fetch(const Operands& gemm, const Work& work, const Thread& thread) {
+        const int eights = gemm.inputs / 8;
+        for_own_eights(work, thread, [&](uint4& to, int index) { cp_async(&to, gemm.x + min(index, eights - 1), index < eights); });
+    }
+
+    DEVICE void finish(const Work& work, const Thread& thread) {
+        cp_async_wait();
+        if constexpr (LIFT > 0) for_own_eights(work, thread, [](uint4& x, int) { lift(x); });
+    }
+};
+
+// x as the result of the prologue. A post-norm needs all of the GEMM before it, and so cannot be that one's epilogue.
+// Every block computes the whole row, which takes less time than another kernel would. The first stores the sum.
+template <int WIDTH> struct StagedInput {
+    using Operation = RowNorm<WIDTH, CONSUMER_WARPS, true, CONSUMERS_BARRIER>;
+    using Values = typename Operation::Values;
+    using Squares = typename Operation::Squares;
+    static_assert(sizeof(Extras) + sizeof(Squares) <= EXTRA_BYTES);
+    const Operation operation;
+
+    __device__ explicit StagedInput(const Operands& gemm) : operation(gemm.prologue) {}
+
+    __device__ void fetch(const Operands& gemm, const Work& work, const Thread& thread) const {
+        Squares& squares = *reinterpret_cast<Squares*>(&extras() + 1);
+        Values x(gemm.prologue.hidden);
+        operation.add(x, {gemm.prologue.y}, squares);
+        if (blockIdx.x == 0) x.store(gemm.prologue.sum);
+        if (gemm.prologue.norm.weight) operation.normalize(x, squares);
+        const int first = first_eight(work, thread);
+        UNROLLED for (int i = 0; i < Values::COUNT; ++i) {
+            const u32(&pairs)[4] = x.vectors[i].at;
+            uint4 eight = {pairs[0], pairs[1], pairs[2], pairs[3]};
+            lift(eight);
+            if (Values::place(i) >= first && Values::place(i) < work.end * 16) staged_eight(Values::place(i) - first) = eight;
+        }
+    }
+
+    DEVICE void finish(const Work&, const Thread&) {}
+};
+
 struct Gemv {
     using Accumulator = float;
+    using Input = StagedInput<PROLOGUE_COLUMNS>;
 
     // Memory serves requests in order. With more on their way than it needs to stay busy, the kernel before this one
     // would wait microseconds for each input and each cold instruction, so a block has only `in_flight_kb` under way.
@@ -25,24 +86,9 @@ struct Gemv {
 
     DEVICE float row_scale(const Weight& weight, int n) { return gemv_scale(weight.scales + n); }
 
-    // Calls visit(where, index in x) for this thread's eights of the block's part of x.
-    template <class Visit> DEVICE void for_own_eights(const Work& work, const Thread& thread, Visit visit) {
-        const int first = (work.begin - thread.slice) * 16;
-        UNROLLED for (int i = 0; i < ceil_div(ROW_BYTES / 16, CONSUMER_WARPS * 32); ++i) {
-            const int index = i * CONSUMER_WARPS * 32 + threadIdx.x;
-            if (first + index < work.end * 16) visit(reinterpret_cast<uint4*>(shared().x[0])[index], first + index);
-        }
-    }
-
-    DEVICE void fetch_row(const Operands& gemm, const Work& work, const Thread& thread) {
-        const int eights = gemm.inputs / 8;
-        for_own_eights(work, thread, [&](uint4& to, int index) { cp_async(&to, gemm.x + min(index, eights - 1), index < eights); });
-    }
-
     DEVICE void multiply(const Operands&, const Work& work, const Thread& thread, Pipeline& pipeline, Accumulator (&acc)[TILES][ACCUMULATORS]) {
         GemvInput<SLICES> input(shared().x[0] + thread.slice * 256, extras().zeros, thread.lane);
-        cp_async_wait();
-        if constexpr (LIFT > 0) for_own_eights(work, thread, [](uint4& x, int) { lift(x); });
+        Input::finish(work, thread);
         consumers_sync();
         _Pragma("unroll 1") for (int k = work.begin; k < work.end; k += SLICES, pipeline.advance()) {
             u32 x[4][4];

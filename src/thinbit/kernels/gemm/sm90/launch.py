@@ -71,6 +71,7 @@ class Gemm:
             "epsilon": x.epsilon,
             "early_launch": tiling.early_launch,
             "in_flight_kb": tiling.in_flight_kb,
+            "prologue": x.prologue and x.prologue.fields(),
         }
         self.function(self.blocks or clusters * tiling.split_k * tiling.multicast, gemm=operands, epilogue=epilogue)
 

@@ -1,5 +1,6 @@
 // The operands of y = x @ w.T, and which weight each tile of 64 output features belongs to.
 #pragma once
+#include "elementwise/add_norm.cuh"
 #include "gemm/sm90/ptx.cuh"
 
 struct Weight {
@@ -24,6 +25,7 @@ struct Operands {
     int batch_rows;  // for BATCHED
     float epsilon;
     short early_launch, in_flight_kb;  // as in `Tiling`
+    AddNorm prologue;                  // for a GEMV with PROLOGUE_COLUMNS, whose x it computes
 };
 
 constexpr int TERMS = PAIRED ? 2 : 1;  // how many accumulators make one value of y

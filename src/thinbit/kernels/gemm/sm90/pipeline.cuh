@@ -33,7 +33,8 @@ struct Thread {
     __device__ int output(int half) const { return ADJACENT_OUTPUTS ? row + lane / 4 + half : row + half * 8; }
 };
 
-DEVICE void consumers_sync() { asm volatile("bar.sync 15, %0;" ::"n"(CONSUMER_WARPS * 32) : "memory"); }
+constexpr int CONSUMERS_BARRIER = 15;
+DEVICE void consumers_sync() { asm volatile("bar.sync %0, %1;" ::"n"(CONSUMERS_BARRIER), "n"(CONSUMER_WARPS * 32) : "memory"); }
 DEVICE int multicast_rank() { return blockIdx.x % MULTICAST; }
 DEVICE int split_k_rank() { return blockIdx.x / MULTICAST % SPLIT_K; }
 
