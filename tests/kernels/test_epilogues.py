@@ -73,12 +73,16 @@ def test_every_scheme_compiles_for_decoding_without_spills(name):
         assert_compiles(decode_source(name, *case))
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "epilogue", "shape"),
-    [("int4", BF16, SWIGLU, (30720, 3840)), ("mxfp8", FP16, NORM, (16384, 5376)), ("nvfp4", BF16, NORM, (8192, 6144))],
-)
-def test_the_gemvs_prologue_compiles_without_spills(name, dtype, epilogue, shape):
-    assert_compiles(decode_source(name, dtype, Fusion(epilogue, 1, prologue=True), shape))
+def test_the_gemvs_prologue_compiles_without_spills():
+    configs = [
+        decode_config(problem_of(name, (outputs, inputs), dtype), Fusion(epilogue, 1, prologue=True))
+        for name, dtype in (("int4", BF16), ("fp8", BF16), ("mxfp6", FP16), ("nvfp4", BF16))
+        for inputs in (3840, 4096, 4608, 5376)
+        for epilogue, outputs in ((NORM, 8192), (NORM, 16384), (SWIGLU, 30720), (SWIGLU, 43008))
+    ]
+    assert all(configs[:4])
+    for config in some(filter(None, configs), 10):
+        assert_compiles(config.source())
 
 
 @pytest.mark.parametrize(

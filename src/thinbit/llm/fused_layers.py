@@ -131,6 +131,8 @@ def project(layers: Layers, x: Normed, out: Tensor | None = None) -> Tensor:
         if isinstance(each, Adapted)
         for one in each.adapters
     ]
+    if adapters and isinstance(x, Deferred):  # they read it too
+        x = x.finished
     gemms, operand = _bind([list(run) for _, run in itertools.groupby(_bases(layers), _scheme)], NORM, x)
     rows = len(operand.values)
     own_kernels = not adapters or (

@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const __grid_cons
     __shared__ Operation::Squares squares;
     let_next_kernel_start();
     const Operation operation(args.add_norm);
+    const Operation::Values weight(args.add_norm.norm.weight);
     wait_for_earlier_kernels();
     const u64 start = u64(blockIdx.x) * (COLUMNS / 8);
     Operation::Values hidden(args.add_norm.hidden, start);
@@ -19,6 +20,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const __grid_cons
         hidden.store(args.add_norm.sum + start);
     }
     if (!args.x) return;
-    operation.normalize(hidden, squares);
+    operation.normalize(hidden, weight, squares);
     hidden.store(args.x + start);
 }

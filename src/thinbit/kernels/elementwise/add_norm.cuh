@@ -51,11 +51,11 @@ template <int WIDTH, int WARPS, bool HAS_POST_NORM, int BARRIER = 0> struct RowN
     using Values = Row<WIDTH, WARPS>;
     using Squares = float[2][WARPS];  // in shared memory
     const AddNorm& args;
-    const Values post_weight, weight;
+    const Values post_weight;
     const float scale;
 
     __device__ explicit RowNorm(const AddNorm& args)
-        : args(args), post_weight(HAS_POST_NORM ? args.post_norm.weight : nullptr), weight(args.norm.weight),
+        : args(args), post_weight(HAS_POST_NORM ? args.post_norm.weight : nullptr),
           scale(args.scale ? to_float<FLOAT16>(*args.scale, 0) : 1.0f) {}
 
     __device__ void add(Values& hidden, const Values& y, Squares& squares) const {
@@ -64,7 +64,7 @@ template <int WIDTH, int WARPS, bool HAS_POST_NORM, int BARRIER = 0> struct RowN
         hidden.set([&](int i) { return (hidden[i] + added(i)) * scale; });
     }
 
-    __device__ void normalize(Values& hidden, Squares& squares) const {
+    __device__ void normalize(Values& hidden, const Values& weight, Squares& squares) const {
         const float factor = hidden.template inverse_rms<BARRIER>(args.norm.epsilon, squares[1]);
         hidden.set([&](int i) { return hidden[i] * factor * (weight[i] + args.norm.offset); });
     }

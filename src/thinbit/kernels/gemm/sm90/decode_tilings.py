@@ -22,7 +22,8 @@ USABLE_SMS = {1: SMS, 2: SMS, 4: 124, 8: 112}
 """By the size of a cluster, which cannot span two of the GPU's GPCs."""
 HEAD_OUTPUTS, MEASURED_HEAD = 3 * SMS * 64, (4096, 128256)
 """A wider GEMM takes several waves of blocks, and so the tiling of the head that was measured."""
-PROLOGUE_COLUMNS = 6144
+PROLOGUE_COLUMNS = 5376
+"""The longest row that a prologue holds without spills."""
 NARROW_GEMV = (
     Tiling(8, 1, 2, slices=2, resident=2, in_flight_kb=36),
     Tiling(8, 1, 2, slices=2, resident=3, in_flight_kb=27),
@@ -61,8 +62,9 @@ def _with_prologue(config: Config | SmallConfig) -> Config | None:
         return None
     (outputs, inputs), tiling = config.problem.shape, config.tiling
     waves = cdiv(tiling.work_tiles(1, outputs) * tiling.split_k, SMS * int(tiling.resident))
+    spills = inputs > PROLOGUE_COLUMNS or (config.problem.scheme.weights.element.bits == 6 and tiling.resident == 3)
     config = replace(config, prologue=True)
-    return config if waves <= 2 and inputs <= PROLOGUE_COLUMNS and config.source() else None
+    return config if waves <= 2 and not spills and config.source() else None
 
 
 def small_config(problem: Problem, fusion: Fusion) -> SmallConfig | None:

@@ -111,7 +111,7 @@ template <class Mainloop> DEVICE void consume(const Arguments& args, const TileS
         Scaling scaling(Mainloop{}, gemm, work, thread);
         auto&& epilogue = for_tile(args.epilogue, gemm, work, thread);
         if constexpr (GEMV) {
-            const typename Mainloop::Input input(gemm);
+            const typename Mainloop::Input input(gemm, work, thread);
             wait_for_earlier_kernels();
             input.fetch(gemm, work, thread);
         } else {

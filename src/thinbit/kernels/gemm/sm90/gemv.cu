@@ -11,7 +11,7 @@ template <int WIDTH> struct StagedInput;
 
 // x as an earlier kernel stored it.
 template <> struct StagedInput<0> {
-    __device__ explicit StagedInput(const Operands&) {}
+    __device__ StagedInput(const Operands&, const Work&, const Thread&) {}
 
     // Calls visit(where, index in x) for this thread's eights.
     template <class Visit> DEVICE void for_own_eights(const Work& work, const Thread& thread, Visit visit) {
@@ -42,21 +42,37 @@ template <int WIDTH> struct StagedInput {
     static_assert(sizeof(Extras) + sizeof(Squares) <= EXTRA_BYTES);
     const Operation operation;
 
-    __device__ explicit StagedInput(const Operands& gemm) : operation(gemm.prologue) {}
+    // Calls visit(where, index in `vectors`) for those of this thread's eights that are in the block's part of x.
+    template <class Visit> DEVICE void for_own_eights(const Work& work, const Thread& thread, Visit visit) {
+        const int first = first_eight(work, thread);
+        UNROLLED for (int i = 0; i < Values::COUNT; ++i)
+            if (Values::place(i) >= first && Values::place(i) < work.end * 16) visit(staged_eight(Values::place(i) - first), i);
+    }
+
+    // Registers are short, so the second norm's weight waits in the place of x.
+    __device__ StagedInput(const Operands& gemm, const Work& work, const Thread& thread) : operation(gemm.prologue) {
+        const uint4* weight = reinterpret_cast<const uint4*>(gemm.prologue.norm.weight);
+        if (!weight) return;
+        for_own_eights(work, thread, [&](uint4& to, int i) { cp_async(&to, weight + min(Values::place(i), WIDTH / 8 - 1)); });
+    }
 
     __device__ void fetch(const Operands& gemm, const Work& work, const Thread& thread) const {
         Squares& squares = *reinterpret_cast<Squares*>(&extras() + 1);
         Values x(gemm.prologue.hidden);
         operation.add(x, {gemm.prologue.y}, squares);
         if (blockIdx.x == 0) x.store(gemm.prologue.sum);
-        if (gemm.prologue.norm.weight) operation.normalize(x, squares);
-        const int first = first_eight(work, thread);
-        UNROLLED for (int i = 0; i < Values::COUNT; ++i) {
+        if (gemm.prologue.norm.weight) {
+            Values weight(nullptr);
+            cp_async_wait();
+            for_own_eights(work, thread, [&](const uint4& from, int i) { weight.vectors[i] = {from.x, from.y, from.z, from.w}; });
+            operation.normalize(x, weight, squares);
+        }
+        for_own_eights(work, thread, [&](uint4& to, int i) {
             const u32(&pairs)[4] = x.vectors[i].at;
             uint4 eight = {pairs[0], pairs[1], pairs[2], pairs[3]};
             lift(eight);
-            if (Values::place(i) >= first && Values::place(i) < work.end * 16) staged_eight(Values::place(i) - first) = eight;
-        }
+            to = eight;
+        });
     }
 
     DEVICE void finish(const Work&, const Thread&) {}
