@@ -182,6 +182,11 @@ def test_longrope_leaves_the_loop_only_while_a_sequence_crosses_its_switch(lengt
     assert generator.generate(prompt, 9) == expected and generator.loop == loop
 
 
+def test_a_long_prompt_does_not_switch_the_longrope_of_a_short_one():
+    model, prompts = build("phi3", original_max_position_embeddings=32), random_prompts(40, 5)
+    assert Generator(model).generate(prompts, 12, stop_tokens=()) == [likeliest(model, each, 12) for each in prompts]
+
+
 def test_it_follows_the_model_through_quantizing():
     model, (prompt,) = build("smollm2"), random_prompts(5)
     generator = Generator(torch.compile(model))

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from thinbit.compat.transformers import own_settings
 from thinbit.llm.sampling import NOT_FINITE, Request, sampler
+from thinbit.models.decoder import UnsupportedError
+from thinbit.models.reading import check_rope
 
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""
@@ -20,13 +22,21 @@ ROW_STEP = 0x9E3779B9
 def run(model: Any, request: Request) -> None:
     """transformers' own `generate`, with thinbit's choice of each token."""
     inner = next((module for module in model.modules() if "generation_config" in vars(module)), model)
-    if len({*map(len, request.prompts)}) == 1 or "position_ids" in inspect.signature(inner.forward).parameters:
+    if len({*map(len, request.prompts)}) == 1 or _takes_padding(inner, request):
         _run_padded(model, request)
         return
-    # Padding would move this model's positions, or enter its state.
     rows = [_run_alone(model, request, row) for row in range(len(request.prompts))]
     for step in itertools.zip_longest(*rows, fillvalue=0):
         request.emit(list(step))
+
+
+def _takes_padding(model: Any, request: Request) -> bool:
+    """Not if padding would move its positions or enter its state, or the longest row would set the others' RoPE."""
+    try:
+        check_rope(model.config.get_text_config(), request.lengths)
+    except UnsupportedError:
+        return False
+    return "position_ids" in inspect.signature(model.forward).parameters
 
 
 def _run_alone(model: Any, request: Request, row: int) -> list[int]:
