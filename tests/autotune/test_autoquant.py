@@ -142,6 +142,12 @@ def test_time_limit_stops_the_search(scripted):
     assert scripted.timed == [] and schemes(plan) == ["float"] and "time limit" in str(plan)
 
 
+def test_under_a_cap_a_short_time_goes_first_to_a_scheme_that_fits(scripted, monkeypatch):
+    monkeypatch.setattr("thinbit.autotune.stopwatch.Stopwatch.time_layers.__defaults__", (0.0,))
+    plan = thinbit.autoquant(mlp(256, 256), batches(features=256), bits=5, time_limit=1000)
+    assert schemes(plan) == ["int4:g128"] and "time limit" in str(plan)
+
+
 def test_own_metric(scripted):
     def largest_difference(reference, output):
         return (reference - output).abs().max()

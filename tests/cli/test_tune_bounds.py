@@ -1,7 +1,9 @@
 """`thinbit tune`: its log, its time limit, what a second run reuses, and the order of saving and reporting."""
 
+import itertools
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from support import save_with_tokenizer, tiny
 from thinbit.autotune import curve
 from thinbit.measure import cache
 from thinbit.quantization import reuse
-from thinbit.recipes import data, tune
+from thinbit.recipes import data, tune, workload
 
 COMMAND = shlex.split("tune float --text text.txt --scheme int4:g32 --budget inf --out")
 
@@ -55,6 +57,20 @@ def test_an_impossible_size_is_refused_before_any_stage(refusal, scripted):
 def test_a_slow_machine_gets_less_text_within_a_time_limit(thinbit, monkeypatch):
     monkeypatch.setattr(data.timing, "seconds", lambda *_: 100.0)
     assert "allowed only 512 tokens" in thinbit(*COMMAND, "out", "--time-limit", "1000")
+
+
+@pytest.mark.parametrize(("steps", "on_samples"), [(3, True), (40, False)])
+def test_a_model_that_writes_slowly_is_stopped(thinbit, monkeypatch, steps, on_samples):
+    clock = itertools.chain([0.0] * steps, itertools.repeat(1e9))
+    monkeypatch.setattr(data.corpus, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    out = thinbit(*shlex.split("tune float --scheme int4:g32 --budget inf --time-limit 1000 --out out"))
+    assert "allowed only" in out and (tune.ON_SAMPLES in out) == on_samples
+
+
+@pytest.mark.parametrize(("given", "tokens"), [([], 9), (["--new-tokens", "20"], 20)])
+def test_a_model_that_decodes_slowly_is_timed_on_fewer_tokens(thinbit, monkeypatch, given, tokens):
+    monkeypatch.setattr(workload, "time", SimpleNamespace(monotonic=itertools.count(0, 2100).__next__))
+    assert f"and {tokens} new tokens" in thinbit(*COMMAND, "out", "--time-limit", "1000000", *given)
 
 
 def test_the_model_is_saved_before_the_report_measures_anything(thinbit, folder, monkeypatch):

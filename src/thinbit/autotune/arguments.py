@@ -12,13 +12,11 @@ from torch import Tensor, nn
 from thinbit.autotune.capture import capture
 from thinbit.autotune.explain import why_cap_is_missed
 from thinbit.autotune.job import Job, Size
-from thinbit.autotune.options import BETWEEN_SCHEMES, DEFAULT_SCHEMES, SMALL_SCHEMES
+from thinbit.autotune.options import BETWEEN_SCHEMES, DEFAULT_SCHEMES, SMALL_SCHEMES, stored_bytes
 from thinbit.autotune.subject import Clock, Subject
 from thinbit.compat.tensors import tree_leaves
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
-from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import CANONICAL
 from thinbit.measure.batches import Batch, Workload, batches_of, blaming, hold_out
 from thinbit.measure.divergence import KL, Cosine, Custom, Metric, Relative, default_metric, float_tensors
 from thinbit.measure.modes import measuring
@@ -126,11 +124,6 @@ def make_job(
 
 def _check_cap(size: Size, tunable: Sequence[Site], schemes: Sequence[Scheme]) -> None:
     """No layout is smaller than the stored form."""
-
-    def stored_bytes(site: Site, scheme: Scheme) -> int:
-        problems = site.problems(scheme, site.weight.device)
-        return sum(registry.bytes_in_memory(problem, CANONICAL.name) for problem in problems)
-
     if size.must_shrink:
         saved = sum(max([0, *(site.nbytes - stored_bytes(site, scheme) for scheme in schemes)]) for site in tunable)
         if saved + size.spare_bytes < 0:

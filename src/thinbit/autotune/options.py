@@ -1,5 +1,6 @@
 """Stage 2: what each layer could run. For every scheme, that is its fastest kernels at the layer's own row counts."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -78,8 +79,13 @@ class Menu:
         return Menu(self.float_microseconds, {option.kind: option for option in options})
 
 
+def stored_bytes(site: Site, scheme: Scheme) -> int:
+    problems = site.problems(scheme, site.weight.device)
+    return sum(registry.bytes_in_memory(problem, CANONICAL.name) for problem in problems)
+
+
 def time_options(
-    usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwatch: Stopwatch, *, as_stored: bool = False
+    usage: Mapping[Site, Usage], schemes: Sequence[Scheme], stopwatch: Stopwatch, *, as_stored: bool, must_shrink: bool
 ) -> dict[Site, Menu]:
     """Leaves out the sites whose float time is unknown. Sizes are those in memory, or `as_stored` in a checkpoint."""
     layers: dict[Shape, list[Site]] = defaultdict(list)
@@ -96,12 +102,9 @@ def time_options(
     times: dict[Scheme, dict[Shape, dict[str, float]]] = defaultdict(dict)
     with bar("Timing kernels", len(shapes) * len(schemes)) as advance:
         if schemes and stopwatch.clock.left() < math.inf:  # so that time suffices for one plan that covers all layers
-            for shape in shapes:
-                stopwatch.time_layers(layers[shape], shape, parse("float"), None, FIRST_PLAN_SHARE)
-                route = registry.choose_route(problem_of(shape, schemes[0], stopwatch.device))
-                rows = rows_of_kernel(shape, grouped=registry.KERNELS[route[0][1]].grouped)
-                default = registry.KERNELS[registry.kernel_at(route, rows)]
-                stopwatch.time_layers(layers[shape], shape, schemes[0], default, FIRST_PLAN_SHARE)
+            smallest = min(schemes, key=lambda scheme: sum(stored_bytes(site, scheme) for site in usage))
+            for scheme, shape in itertools.product([smallest, schemes[0]] if must_shrink else schemes[:1], shapes):
+                _time_default_kernel(layers[shape], shape, scheme, stopwatch)
         stopwatch.compile_ahead(shapes, schemes)
         for shape in shapes:
             if (time := stopwatch.time_layers(layers[shape], shape, parse("float"), None)) is not None:
@@ -142,6 +145,13 @@ def _table_menu(site: Site, schemes: Sequence[Scheme], *, as_stored: bool) -> Me
         layout = CANONICAL if as_stored else registry.layout_of(route)
         options[Kind(scheme)] = Option(Kind(scheme), route, 0.0, registry.bytes_in_memory(problem, layout.name), route)
     return Menu(0.0, options)
+
+
+def _time_default_kernel(layers: Sequence[Site], shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> None:
+    stopwatch.time_layers(layers, shape, parse("float"), None, FIRST_PLAN_SHARE)
+    route = registry.choose_route(problem_of(shape, scheme, stopwatch.device))
+    rows = rows_of_kernel(shape, grouped=registry.KERNELS[route[0][1]].grouped)
+    stopwatch.time_layers(layers, shape, scheme, registry.KERNELS[registry.kernel_at(route, rows)], FIRST_PLAN_SHARE)
 
 
 def _time_kernels(layers: Sequence[Site], shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:

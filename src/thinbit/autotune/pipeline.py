@@ -88,7 +88,8 @@ def analyze(job: Job, *, estimate_errors: bool = True, every_option: bool = Fals
         if job.file_bytes:
             menus = size_options(usage, job.schemes, job.file_bytes)
         else:
-            menus = time_options(usage, job.schemes, stopwatch, as_stored=job.size.as_stored)
+            size = job.size
+            menus = time_options(usage, job.schemes, stopwatch, as_stored=size.as_stored, must_shrink=size.must_shrink)
         menus = {site: menu.revised(partial(job.revise, site, usage[site])) for site, menu in menus.items()}
         reached = {site: menu for site, menu in menus.items() if site in job.reached}
         experts = [site for site in reached if site.stacks and job.experts_alike]

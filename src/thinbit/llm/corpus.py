@@ -1,6 +1,9 @@
 """Batches of text to calibrate and judge on: the user's, or else the model's own."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import resources
 from typing import Any
 
@@ -46,22 +49,37 @@ def windows(model: Any, tokenizer: Any, documents: Sequence[str], count: int, le
     return torch.cat([torch.tensor(start, dtype=torch.long).expand(len(rows), -1), rows], 1)
 
 
-def self_written(model: Any, tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
-    """The model continues the first words of the built-in passages, sampling from its whole distribution."""
+class _LateError(Exception):
+    pass
+
+
+def self_written(model: Any, tokenizer: Any, count: int, length: int, seed: int, seconds: float = math.inf) -> Tensor:
+    """The model continues the first words of the built-in passages, sampling from its whole distribution.
+
+    After `seconds` it gives the rows that are complete, or else shorter ones.
+    """
     length, texts = min(length, context_length(model) or length), sample_texts()
     openings = [tokenizer(texts[(seed * count + row) % len(texts)], add_special_tokens=False) for row in range(count)]
     width = min(OPENING_TOKENS, *(len(opening.input_ids) for opening in openings))
     prompts = torch.tensor([_start_ids(tokenizer) + opening.input_ids[:width] for opening in openings])
     new_tokens = length - prompts.shape[1]
     batches = prompts.split(max(1, WRITTEN_BATCH_TOKENS // length))
-    with bar("Writing calibration text", new_tokens * len(batches)) as advance, told_by_notes():
+    deadline = time.monotonic() + seconds
+    steps: list[Tensor] = []
+    written: list[Tensor] = []
+
+    def on_step(tokens: Tensor) -> None:
+        advance()
+        steps.append(tokens[:, None])
+        if time.monotonic() >= deadline:
+            raise _LateError
+
+    with bar("Writing calibration text", new_tokens * len(batches)) as advance, told_by_notes(), suppress(_LateError):
         generator = Generator(model)
-        settings: dict[str, Any] = {"temperature": 1.0, "stop_tokens": (), "streamer": OnStep(lambda _: advance())}
-        written = [
-            generator.generate(batch, new_tokens, seed=seed + (index << 32), **settings)
-            for index, batch in enumerate(batches)
-        ]
-    return torch.cat(written)
+        settings: dict[str, Any] = {"temperature": 1.0, "stop_tokens": (), "streamer": OnStep(on_step)}
+        for index, batch in enumerate(batches):
+            written.append(generator.generate(batch, new_tokens, seed=seed + (index << 32), **settings))
+    return torch.cat(written) if written else torch.cat([batches[0], *steps], 1)
 
 
 def causal_batches(model: Any, rows: Tensor, size: int) -> list[dict[str, Any]]:

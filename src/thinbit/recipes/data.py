@@ -1,5 +1,6 @@
 """Splits a text model's data into evaluation batches and calibration batches."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ DISTILLATION_BATCH_TOKENS = {"cpu": 1024, "cuda": 1024}
 MIN_EVALUATION = 2
 PASSES, BEST_PASSES = Amount(evaluation=6, calibration=4), Amount(evaluation=7, calibration=11)
 """What tuning does with a token takes about as long as so many forward passes."""
+WRITING_SHARE = 0.5
+"""Of the time for tuning on a text: how long the model may take to write it."""
 LEAST = Amount(evaluation=8, calibration=8, length=32)
 
 
@@ -31,6 +34,8 @@ class Data:
     ids: Tensor | None = None
     """All of a language model's sequences. The timed prompts come from them."""
     cut_short: bool = False
+    on_samples: bool = False
+    """The model wrote too little in its time, so the text is the built-in passages."""
 
     @property
     def tokens(self) -> int:
@@ -58,11 +63,17 @@ def gather(
             [batches[index] for index in first], [batches[index] for index in rest] or None, None, amount != whole
         )
 
+    cut_short, on_samples = amount != whole, False
     if text:
         ids = corpus.windows(model, tokenizer, text.for_language_model(tokenizer), count, amount.length)
     else:
+        allowed = math.inf if seconds is None else seconds * WRITING_SHARE
+        length = min(amount.length, context_length(model) or amount.length)
         with opened.running():
-            ids = corpus.self_written(model, tokenizer, count, amount.length, seed=0)
+            ids = corpus.self_written(model, tokenizer, count, length, seed=0, seconds=allowed)
+        cut_short |= ids.shape != (count, length)
+        if on_samples := ids.shape[1] < min(length, LEAST.length):
+            ids = corpus.windows(model, tokenizer, corpus.sample_texts(), count, length)
     first, rest = _split(len(ids), held, amount.calibration)
 
     def batched(indices: list[int], tokens: dict[str, int]) -> list[dict[str, Any]]:
@@ -72,7 +83,7 @@ def gather(
     # The search for places to fold scales into runs the first batch many times, so that one is small.
     sizes = DISTILLATION_BATCH_TOKENS if best else CALIBRATION_BATCH_TOKENS
     calibration = [*batched(rest[:1], sizes), *batched(rest[1:], sizes)]
-    return Data(batched(first, EVALUATION_BATCH_TOKENS), calibration or None, ids, amount != whole)
+    return Data(batched(first, EVALUATION_BATCH_TOKENS), calibration or None, ids, cut_short, on_samples)
 
 
 @torch.no_grad()

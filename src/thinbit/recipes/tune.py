@@ -43,9 +43,12 @@ OWN_TEXT_SHARE = 0.8
 """The share of the budget for a model that is verified only on its own text. The rest is a margin for other text."""
 DATA_SHARE, SEARCH_SHARE = 0.45, 0.92
 """Of the time that is left: for the work that grows with the text, and for all that comes before saving."""
+WORKLOAD_SHARE = 0.02
+"""Of the time that is left, for one run's decoding steps. It runs many times, and once in a slower loop."""
 OWN_KERNELS = "The times are of thinbit's kernels. The server has its own, so measure its speed there."
 NOT_TIMED = "Nothing was timed. llama.cpp decodes as fast as it reads the file, so size took the place of time."
 LESS_TEXT = "The time limit allowed only {:,} tokens of text."
+ON_SAMPLES = "The model had no time to write its own text, so built-in passages took its place."
 REUSED = "The calibration is that of an earlier run."
 TOO_SHORT = "The text was too short to calibrate on, so the weights were quantized without data."
 
@@ -156,9 +159,10 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
 
     data = gather(opened, text, effort, seconds=_time_left(job, start, DATA_SHARE))
     if workload and data.ids is not None and not for_gguf:
-        amount = workload.batch * workload.new_tokens
+        seconds = None if job.new_tokens else _time_left(job, start, WORKLOAD_SHARE)
         with opened.running():
-            decoding = Decoding(model, workload, data.ids)
+            decoding = Decoding(model, workload, data.ids, seconds)
+        amount = workload.batch * decoding.workload.new_tokens
     else:
         amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
     share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
@@ -173,11 +177,11 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         saved = completed(job, save_text_model(opened, job, plan, float_bytes))
     about = loops.describe() if loops else [NOT_TIMED if for_gguf else f"Timed on {amount} texts."]
     about += [text.describe(data.tokens)] if text else []
-    about += [REUSED] if analysis.job.subject.calibration.reused else []
+    about += [REUSED] if analysis.job.subject.calibration.reused and decision.chosen.assignment else []
     about += [OWN_KERNELS, *saved.notes] if job.server and not for_gguf else saved.notes
     failure = None
     if job.report:
-        default_text = "its own text" if opened.causal else "a sample"
+        default_text = "its own text" if opened.causal and not data.on_samples else "a sample"
         names = [*(path.name for path in as_paths(job.text)), *filter(None, [job.dataset])]
         lines = [*about, f"Evaluated on {', '.join(names) or default_text}."]
         failure = _write_report(job, job.report, plan, analysis, decision, share, lines)
@@ -248,6 +252,7 @@ def _search(
 
 def _as_saved(plan: Plan, job: TuneJob, data: Data, share: float) -> Plan:
     notes = [LESS_TEXT.format(data.tokens)] if data.cut_short else []
+    notes += [ON_SAMPLES] if data.on_samples else []
     if data.calibration is None and job.effort is not Effort.fast and any(layer.kernels for layer in plan):
         notes.append(TOO_SHORT)
     if plan.result and plan.result.budget is not None:  # the whole budget, not its share

@@ -1,5 +1,8 @@
 """The generation that is timed: its sizes, fitted to the model and the device, and a runner for the autotuner."""
 
+import itertools
+import statistics
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +16,14 @@ from thinbit.llm.fused_layers import bind_alone, step_gemms
 from thinbit.llm.generator import FUSED, Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
 from thinbit.llm.prompts import context_length
+from thinbit.llm.rows import OnStep
 from thinbit.measure.device import total_memory
 from thinbit.models.decoder import UnsupportedError
 from thinbit.models.reading import read_decoder
 from thinbit.progress import bar
 from thinbit.report.tables import size
+
+FEWEST_TOKENS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +86,17 @@ class Decoding:
     the tuned model each get a run of their own.
     """
 
-    def __init__(self, model: Any, workload: Workload, ids: Tensor) -> None:
+    def __init__(self, model: Any, workload: Workload, ids: Tensor, seconds: float | None = None) -> None:
+        """It takes fewer new tokens if decoding the workload's would take over `seconds`."""
         # A prompt that is longer than its row of `ids` continues into the next row, and wraps around at the end.
         indices = torch.arange(workload.batch)[:, None] * ids.shape[1] + torch.arange(workload.prompt_tokens)
         self._prompts = ids.cpu().flatten()[indices % ids.numel()]
-        self._workload = workload
         with told_by_notes():
             self._generator = Generator(model)
+        if seconds is not None and workload.new_tokens > FEWEST_TOKENS:
+            affordable = int(seconds / max(self._step_seconds(), 1e-6))
+            workload = replace(workload, new_tokens=max(FEWEST_TOKENS, min(workload.new_tokens, affordable)))
+        self.workload = workload
         self._float_loop, self._float_notes = self._loop()
         self.fused_step = None
         if self._float_loop == FUSED:
@@ -99,13 +109,21 @@ class Decoding:
 
     def __call__(self, _: object = None) -> None:
         with told_by_notes():
-            self._generator.generate(self._prompts, self._workload.new_tokens, stop_tokens=())
+            self._generator.generate(self._prompts, self.workload.new_tokens, stop_tokens=())
 
     def loops(self) -> Loops:
         """Call it once the model is tuned."""
         loop, notes = self._loop()
         notes += tuple(f"In float: {note}" for note in self._float_notes if note not in notes)
-        return Loops(workload=self._workload, loop=loop, float_loop=self._float_loop, notes=notes)
+        return Loops(workload=self.workload, loop=loop, float_loop=self._float_loop, notes=notes)
+
+    def _step_seconds(self) -> float:
+        """The median, since the first steps may compile kernels."""
+        times: list[float] = []
+        with bar("Running the workload"), told_by_notes():
+            clock = OnStep(lambda _: times.append(time.monotonic()))
+            self._generator.generate(self._prompts, FEWEST_TOKENS, stop_tokens=(), streamer=clock)
+        return statistics.median(end - start for start, end in itertools.pairwise(times))
 
     def _loop(self) -> tuple[str, tuple[str, ...]]:
         with bar("Running the workload"):
