@@ -11,8 +11,8 @@ OURS, PEER = "#1b6ca8", "#e08a3c"
 PANELS = {
     ("Decoding at batch 1 on an H100\ntokens/s, more is better", "vLLM", "{:,.0f}"): {
         "gpt-oss-20b, mxfp4": (890, 331),
-        "Qwen3-30B-A3B, FP8": (598, 242),
-        "Gemma 3 12B, int4": (374, 153),
+        "Qwen3-30B-A3B, FP8": (595, 236),
+        "Gemma 3 12B, int4": (377, 153),
         "Qwen3.5-9B, FP8": (330, 206),
         "Phi-4, FP8": (201, 147),
     },
@@ -24,11 +24,11 @@ PANELS = {
         "SmolLM2-1.7B, 4 bits": (31.2, 21.3),
     },
     ("Training in FP8 on an H100\nthousand tokens/s, more is better", "compiled bf16", "{:,.0f}"): {
-        "500M Llama, 48 x 1024": (202.7, 135.1),
-        "500M Llama, 8 x 1024": (166.8, 120.1),
-        "Qwen3-0.6B, 4 x 2048": (110.2, 90.7),
-        "Qwen3-1.7B, 4 x 2048": (56.6, 41.4),
-        "Llama 8B LoRA, 2 x 1024": (21.6, 15.6),
+        "500M Llama, 48 x 1024": (202.2, 135.3),
+        "500M Llama, 8 x 1024": (165.4, 119.9),
+        "Qwen3-0.6B, 4 x 2048": (109.6, 90.1),
+        "Qwen3-1.7B, 4 x 2048": (56.4, 41.4),
+        "Llama 8B LoRA, 2 x 1024": (21.5, 15.4),
     },
     ("Calibrated to four bits\nKL from float32, less is better", "GPTQ", "{:.3f}"): {
         "SmolLM2-135M, mxfp4": (0.122, 0.155),
