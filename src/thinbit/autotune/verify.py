@@ -7,10 +7,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from thinbit.autotune.job import Job
-from thinbit.autotune.search import Assignment, Space, choices_of
+from thinbit.autotune.search import Assignment, Space, choices_of, margin
 from thinbit.measure.batches import same_random_numbers
 from thinbit.measure.divergence import Estimate
 from thinbit.measure.modes import evaluating, measuring
@@ -31,8 +29,12 @@ HUGE_BUDGET = 1e30
 """Its square still fits a float."""
 TIME_SHARE = 0.8
 """Of the time limit."""
-BENCHMARK_SECONDS = 6.0
+BENCHMARK_SECONDS = 5.0
 """For each plan that is timed against float."""
+PREDICTION_ERROR = 0.03
+"""The standard error of a saving that is added up from the layers' timings, as a share of the whole time."""
+MUCH_LESS = 0.8
+"""A slower plan with this share of the predicted error is worth verifying too."""
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,18 @@ class Verifier:
                 if too_much < math.inf and not enough < allowance < too_much:
                     allowance = (enough + too_much) / 2
             assignment = space.best(allowance)
-            if best and (loosenings > LOOSENINGS or space.time(assignment or {}) >= space.time(best.assignment)):
+            if best and (loosenings > LOOSENINGS or not self._may_be_better(assignment or {}, best.assignment)):
                 break
         return best
+
+    def _may_be_better(self, assignment: Assignment, best: Assignment) -> bool:
+        """With a corrected allowance, the solver may also find that `best` spent error on a gain within the noise."""
+        return self._is_worth(assignment, best) or 0 < self.space.error(assignment) < MUCH_LESS * self.space.error(best)
+
+    def _is_worth(self, assignment: Assignment, other: Assignment) -> bool:
+        """Whether it promises to be faster by the `margin` for its error."""
+        needed = margin(self.space.error(assignment), self.space.error(other), self.job.subject.device)
+        return self.space.time(assignment) < self.space.time(other) * (1 - needed)
 
     def most_accurate(self) -> Verified | None:
         """Of the assignments that fit the size cap, whatever their speed."""
@@ -133,7 +144,7 @@ class Verifier:
         error, others = self.space.error(assignment), self.space.error(other)
         if self.space.time(assignment) <= self.space.time(other):
             return error <= others * SAME_ERROR
-        return self._is_as_fast(assignment, other) and error < others
+        return error < others and not self._is_worth(other, assignment)
 
     def _first_inside(self, assignments: Sequence[Assignment]) -> Verified | None:
         for assignment in assignments:
@@ -192,12 +203,13 @@ class Rounds:
         """Float's median, times the plan's median ratio to it."""
         return statistics.median(self.samples["float"]) * statistics.median(self._ratios(name, "float"))
 
-    def is_faster(self, name: str, other: str, device: torch.device) -> bool:
-        """By more than the device's noise, and a standard error of their ratio."""
+    def saving(self, name: str, other: str, predicted_seconds: float) -> float:
+        """The share of `other`'s time that it saves. The more the rounds scatter, the more the prediction counts."""
         ratios = self._ratios(name, other)
         middle = statistics.median(ratios)
-        spread = 1.5 * statistics.median(abs(ratio - middle) for ratio in ratios)  # a robust standard deviation
-        return middle + spread / math.sqrt(len(ratios)) <= 1 - noise_of(device)
+        variance = statistics.variance(ratios) / len(ratios) if len(ratios) > 1 else PREDICTION_ERROR**2
+        weight = variance / (variance + PREDICTION_ERROR**2)
+        return weight * predicted_seconds / self.seconds(other) + (1 - weight) * (1 - middle)
 
     def _ratios(self, name: str, other: str) -> list[float]:
         return [own / theirs for own, theirs in zip(self.samples[name], self.samples[other], strict=True)]
