@@ -33,8 +33,6 @@ BENCHMARK_SECONDS = 5.0
 """For each plan that is timed against float."""
 PREDICTION_ERROR = 0.03
 """The standard error of a saving that is added up from the layers' timings, as a share of the whole time."""
-MUCH_LESS = 0.8
-"""A slower plan with this share of the predicted error is worth verifying too."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Verifier:
 
     def inside_budget(self) -> dict[str, Verified]:
         """There is no mixed plan if it promises no more speed than a more accurate uniform one."""
-        mixed = self._mixed(self.space.best(self.budget**self.power))
+        mixed = self._mixed(self.space.best(self._first_allowance()))
         uniform = self._stand_in
         if uniform is None:
             others = itertools.takewhile(lambda each: not mixed or each != mixed.assignment, self._promising())
@@ -71,6 +69,16 @@ class Verifier:
             mixed = None
         found = {"mixed": mixed, "uniform": uniform}
         return {name: plan for name, plan in found.items() if plan and self.space.worthwhile(plan.assignment)}
+
+    def _first_allowance(self) -> float:
+        """A uniform plan is verified in any case, and shows how far the predictions are off.
+
+        It may take away only half, since a very small error is mostly the float model's own rounding.
+        """
+        allowance = self.budget**self.power
+        if self.clock.left(TIME_SHARE) <= 0 or not self._first_inside(self._promising()[:UNIFORM_TRIES]):
+            return allowance
+        return min(allowance, max(self._corrected(*self._uniform_errors[-1]), allowance / 2))
 
     def _mixed(self, first: Assignment | None) -> Verified | None:
         """The fastest found inside the budget. None if the cap or the time leaves none, or it has a stand-in."""
@@ -103,13 +111,9 @@ class Verifier:
                 if too_much < math.inf and not enough < allowance < too_much:
                     allowance = (enough + too_much) / 2
             assignment = space.best(allowance)
-            if best and (loosenings > LOOSENINGS or not self._may_be_better(assignment or {}, best.assignment)):
+            if best and (loosenings > LOOSENINGS or not self._is_worth(assignment or {}, best.assignment)):
                 break
         return best
-
-    def _may_be_better(self, assignment: Assignment, best: Assignment) -> bool:
-        """With a corrected allowance, the solver may also find that `best` spent error on a gain within the noise."""
-        return self._is_worth(assignment, best) or 0 < self.space.error(assignment) < MUCH_LESS * self.space.error(best)
 
     def _is_worth(self, assignment: Assignment, other: Assignment) -> bool:
         """Whether it promises to be faster by the `margin` for its error."""
