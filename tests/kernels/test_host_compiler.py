@@ -103,10 +103,11 @@ assert os.waitpid(child, 0)[1] == 0
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for delay in (0.001, 0.003, 0.01, 0.03):
     try:
-        signal.setitimer(signal.ITIMER_REAL, delay)
+        signal.setitimer(signal.ITIMER_REAL, delay, 2)  # it repeats, since Python drops one that lands in a finalizer
         for length in range(1, 10**6):
             generator.generate([5] * (length % 100 + 1), 20, stop_tokens=())
     except KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         print(generator.generate(long, 8, stop_tokens=()) == expected)
 """
     assert python(code).split() == ["True"] * 4
