@@ -322,6 +322,16 @@ def test_a_less_accurate_plan_must_be_faster_beyond_the_noise(scripted, whole, e
     assert min(layer.scheme for layer in plan if layer.kernels) == expected
 
 
+@pytest.mark.parametrize(("ratios", "expected"), [([0.96, 0.8, 1.1], "int4:g32"), ([0.96, 0.95, 0.97], "int8")])
+def test_the_layers_timings_decide_where_the_whole_models_scatter(scripted, monkeypatch, ratios, expected):
+    """Both have the same median, of the mixed plan's time over the uniform plan's."""
+    uniform = 3 * 64 * 64 * 0.5e-6 * len(batches())  # what the layers add up to
+    samples = {"float": [2 * uniform] * 3, "uniform": [uniform] * 3, "mixed": [uniform * each for each in ratios]}
+    monkeypatch.setattr("thinbit.autotune.verify.benchmark", lambda *_, **__: samples)
+    plan = thinbit.autoquant(mlp(64, 64, 64, 64), batches(), budget=0.06, schemes=["int8", "int4:g32"])
+    assert min(layer.scheme for layer in plan if layer.kernels) == expected
+
+
 def test_every_kernel_has_a_title():
     assert all(title(name) != name for name in registry.KERNELS)
     route = ((1, "triton_gemv"), (8, "hopper_8bit_2"), (64, "hopper_8bit"), (None, "scaled_mm"))

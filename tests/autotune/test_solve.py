@@ -35,6 +35,20 @@ def test_error_is_not_spent_on_a_gain_too_small_to_measure():
     assert solve([[Cost(100, 0, 1), Cost(50, 0.1, 1)], [Cost(1, 0, 1), Cost(0.9, 0.5, 1)]], 1.0, math.inf) == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("slower", "float_time", "noise", "expected"),
+    [
+        (Cost(105, 0.4, 1), 300, 0.08, 1),
+        (Cost(105, 0.8, 1), 300, 0.08, 2),  # it saves too little error
+        (Cost(110, 0.1, 1), 300, 0.08, 2),  # the difference can be measured
+        (Cost(105, 0.4, 1), 300, 0.03, 2),
+        (Cost(105, 0.4, 1), 112, 0.08, 2),  # it gives up much of the gain over float
+    ],
+)
+def test_a_plan_within_the_noise_is_taken_if_it_saves_enough_error(slower, float_time, noise, expected):
+    assert solve([[Cost(float_time, 0, 1), slower, Cost(100, 1, 1)]], 1.0, math.inf, noise) == [expected]
+
+
 @pytest.mark.parametrize("cap", [math.inf, 0.8])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_models_worth_of_groups_is_solved_as_well_as_by_branch_and_bound(seed, cap):

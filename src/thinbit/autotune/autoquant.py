@@ -19,7 +19,7 @@ from thinbit.autotune.pipeline import (
     solve_and_verify,
     write_plan,
 )
-from thinbit.autotune.search import choices_of, is_faster
+from thinbit.autotune.search import choices_of, is_faster, margin
 from thinbit.autotune.verify import FLOAT, time_plans
 from thinbit.errors import ThinbitError
 from thinbit.measure import divergence
@@ -114,7 +114,13 @@ def _choose(analysis: Analysis, candidates: Candidates, budget: float | None) ->
     seconds = {name: rounds.seconds(name) for name in rounds.samples}
 
     fastest = min(plans, key=seconds.__getitem__, default="float")
-    tied = [name for name in plans if not rounds.is_faster(fastest, name, job.subject.device)]
+
+    def is_beaten(name: str) -> bool:
+        predicted = analysis.space.time(plans[name].assignment) - analysis.space.time(plans[fastest].assignment)
+        needed = margin(plans[fastest].error, plans[name].error, job.subject.device)
+        return rounds.saving(fastest, name, predicted / 1e6) >= needed
+
+    tied = [name for name in plans if not is_beaten(name)]
     tied = [name for name in tied if job.size.must_shrink or is_faster(seconds[name], seconds["float"])]
     winner = min(tied, key=lambda name: (plans[name].error, seconds[name]), default=fastest)
     notes = []

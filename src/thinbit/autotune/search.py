@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from thinbit.autotune.options import Menu, Option
 from thinbit.autotune.solve import Cost, solve
 from thinbit.formats.schemes import Scheme
@@ -17,6 +19,12 @@ Assignment = dict[Site, Option]
 
 def is_faster(seconds: float, float_seconds: float) -> bool:
     return seconds <= float_seconds * (1 - MIN_GAIN)
+
+
+def margin(error: float, other_error: float, device: torch.device) -> float:
+    """The share of time that a plan must save to be worth its error: the device's noise, from twice the other's."""
+    doublings = math.log2(min(max(error / other_error, 1), 2)) if other_error > 0 else 1
+    return max(MIN_GAIN, noise_of(device) * doublings)
 
 
 def choices_of(assignment: Assignment) -> dict[Site, Choice]:
@@ -50,7 +58,7 @@ class Space:
         return Space(menus, self.siblings, self.spare_bytes)
 
     def best(self, allowance: float) -> Assignment | None:
-        """The fastest assignment whose predicted errors add up to at most `allowance`."""
+        """The fastest assignment whose predicted errors add up to at most `allowance`, to within the noise."""
         return self._solve(self._cost, allowance, ties=False)
 
     def most_accurate(self) -> Assignment | None:
@@ -81,7 +89,8 @@ class Space:
         choices = [[{}, *filter(_is_estimated, candidates)] for candidates in self.candidates]
         choices = choices if ties else list(map(self._without_ties, self.groups, choices))
         costs = [[cost(group, choice) for choice in each] for group, each in zip(self.groups, choices, strict=True)]
-        picks = solve(costs, allowance, self.spare_bytes + sum(site.nbytes for site in self.menus))
+        noise = 0 if ties else max((noise_of(site.weight.device) for site in self.menus), default=0)
+        picks = solve(costs, allowance, self.spare_bytes + sum(site.nbytes for site in self.menus), noise)
         if picks is None:
             return None
         return {site: option for each, pick in zip(choices, picks, strict=True) for site, option in each[pick].items()}

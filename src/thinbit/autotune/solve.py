@@ -16,6 +16,8 @@ from scipy.sparse import csr_array
 
 TIME_SLACK = 0.01
 """Plans this close in time cannot be told apart by measurement, so the most accurate of them is taken."""
+NOISY_SLACKS = (0.04, 0.06, 0.08)
+"""Further shares of time that may be given up for accuracy, where timing is as noisy as that."""
 BEAM = 1024
 MARGINS = (0.0, 0.01, 0.04, 0.16)
 """If both limits bind and the beam finds nothing inside them, it aims this far below the first."""
@@ -29,8 +31,12 @@ class Cost:
     nbytes: int
 
 
-def solve(groups: Sequence[Sequence[Cost]], allowance: float, max_bytes: float) -> list[int] | None:
-    """The index of each group's choice, or None if nothing fits."""
+def solve(groups: Sequence[Sequence[Cost]], allowance: float, max_bytes: float, noise: float = 0.0) -> list[int] | None:
+    """The index of each group's choice, or None if nothing fits.
+
+    The last of the allowance buys little time, and noise decides how it is spent. So a plan within `noise` of the
+    fastest takes its place if it saves enough error: half of it for the whole of `noise`, and less for less.
+    """
     if not groups:
         return [] if max_bytes >= 0 else None
     usable = [
@@ -46,12 +52,15 @@ def solve(groups: Sequence[Sequence[Cost]], allowance: float, max_bytes: float) 
         return None
     picks, (time, error, _) = found
     by_error = [table[:, [1, 0, 2]] for table in tables]
-    if (
-        error > 0
-        and (found := _least(by_error, np.array([time * (1 + TIME_SLACK), max_bytes])))
-        and found[1][0] < error
-    ):
-        picks = found[0]
+    gain = sum(table[:, 0].max() for table in tables) - time
+    slacks = [TIME_SLACK, *(slack for slack in NOISY_SLACKS if slack <= noise and 4 * slack * time <= gain)]
+    price, least = math.log2(1 + noise), math.inf
+    for slack in slacks if error > 0 else ():
+        found = _least(by_error, np.array([time * (1 + slack), max_bytes]))
+        if found is None or found[1][0] >= error:
+            least = min(least, time * error**price)
+        elif (cost := found[1][1] * found[1][0] ** price) < least:
+            picks, least = found[0], cost
     return [own[pick] for own, pick in zip(usable, picks, strict=True)]
 
 

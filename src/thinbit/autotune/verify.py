@@ -7,10 +7,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from thinbit.autotune.job import Job
-from thinbit.autotune.search import Assignment, Space, choices_of
+from thinbit.autotune.search import Assignment, Space, choices_of, margin
 from thinbit.measure.batches import same_random_numbers
 from thinbit.measure.divergence import Estimate
 from thinbit.measure.modes import evaluating, measuring
@@ -31,8 +29,10 @@ HUGE_BUDGET = 1e30
 """Its square still fits a float."""
 TIME_SHARE = 0.8
 """Of the time limit."""
-BENCHMARK_SECONDS = 6.0
+BENCHMARK_SECONDS = 5.0
 """For each plan that is timed against float."""
+PREDICTION_ERROR = 0.03
+"""The standard error of a saving that is added up from the layers' timings, as a share of the whole time."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Verifier:
 
     def inside_budget(self) -> dict[str, Verified]:
         """There is no mixed plan if it promises no more speed than a more accurate uniform one."""
-        mixed = self._mixed(self.space.best(self.budget**self.power))
+        mixed = self._mixed(self.space.best(self._first_allowance()))
         uniform = self._stand_in
         if uniform is None:
             others = itertools.takewhile(lambda each: not mixed or each != mixed.assignment, self._promising())
@@ -69,6 +69,17 @@ class Verifier:
             mixed = None
         found = {"mixed": mixed, "uniform": uniform}
         return {name: plan for name, plan in found.items() if plan and self.space.worthwhile(plan.assignment)}
+
+    def _first_allowance(self) -> float:
+        """A uniform plan is verified in any case, and shows how far the predictions are off.
+
+        It may take away only half, since a very small error is mostly the float model's own rounding.
+        """
+        allowance = self.budget**self.power
+        if self.clock.left(TIME_SHARE) <= 0 or not (plan := self._first_inside(self._promising()[:UNIFORM_TRIES])):
+            return allowance
+        corrected = self._corrected(plan.assignment, self._uniform_error(plan.assignment))
+        return min(allowance, max(corrected, allowance / 2))
 
     def _mixed(self, first: Assignment | None) -> Verified | None:
         """The fastest found inside the budget. None if the cap or the time leaves none, or it has a stand-in."""
@@ -101,9 +112,14 @@ class Verifier:
                 if too_much < math.inf and not enough < allowance < too_much:
                     allowance = (enough + too_much) / 2
             assignment = space.best(allowance)
-            if best and (loosenings > LOOSENINGS or space.time(assignment or {}) >= space.time(best.assignment)):
+            if best and (loosenings > LOOSENINGS or not self._is_worth(assignment or {}, best.assignment)):
                 break
         return best
+
+    def _is_worth(self, assignment: Assignment, other: Assignment) -> bool:
+        """Whether it promises to be faster by the `margin` for its error."""
+        needed = margin(self.space.error(assignment), self.space.error(other), self.job.subject.device)
+        return self.space.time(assignment) < self.space.time(other) * (1 - needed)
 
     def most_accurate(self) -> Verified | None:
         """Of the assignments that fit the size cap, whatever their speed."""
@@ -133,19 +149,24 @@ class Verifier:
         error, others = self.space.error(assignment), self.space.error(other)
         if self.space.time(assignment) <= self.space.time(other):
             return error <= others * SAME_ERROR
-        return self._is_as_fast(assignment, other) and error < others
+        return error < others and not self._is_worth(other, assignment)
 
     def _first_inside(self, assignments: Sequence[Assignment]) -> Verified | None:
         for assignment in assignments:
             if self.measured and self.clock.left(TIME_SHARE) <= 0:
                 break
-            error = next((error for other, error in self._uniform_errors if other == assignment), None)
-            if error is None:
-                error, self.measured = measure_error(self.job, assignment, limit=self.budget), True
-                self._uniform_errors.append((assignment, error))
+            error = self._uniform_error(assignment)
             if error.upper <= self.budget:
                 return Verified(assignment, error.value)
         return None
+
+    def _uniform_error(self, assignment: Assignment) -> Estimate:
+        """Measured once for each uniform plan."""
+        error = next((error for other, error in self._uniform_errors if other == assignment), None)
+        if error is None:
+            error, self.measured = measure_error(self.job, assignment, limit=self.budget), True
+            self._uniform_errors.append((assignment, error))
+        return error
 
     def _least_error(self) -> Assignment | None:
         """Something to measure when the allowance admits nothing: the prediction may be too cautious."""
@@ -192,12 +213,13 @@ class Rounds:
         """Float's median, times the plan's median ratio to it."""
         return statistics.median(self.samples["float"]) * statistics.median(self._ratios(name, "float"))
 
-    def is_faster(self, name: str, other: str, device: torch.device) -> bool:
-        """By more than the device's noise, and a standard error of their ratio."""
+    def saving(self, name: str, other: str, predicted_seconds: float) -> float:
+        """The share of `other`'s time that it saves. The more the rounds scatter, the more the prediction counts."""
         ratios = self._ratios(name, other)
         middle = statistics.median(ratios)
-        spread = 1.5 * statistics.median(abs(ratio - middle) for ratio in ratios)  # a robust standard deviation
-        return middle + spread / math.sqrt(len(ratios)) <= 1 - noise_of(device)
+        variance = statistics.variance(ratios) / len(ratios) if len(ratios) > 1 else PREDICTION_ERROR**2
+        weight = variance / (variance + PREDICTION_ERROR**2)
+        return weight * predicted_seconds / self.seconds(other) + (1 - weight) * (1 - middle)
 
     def _ratios(self, name: str, other: str) -> list[float]:
         return [own / theirs for own, theirs in zip(self.samples[name], self.samples[other], strict=True)]
