@@ -1,18 +1,36 @@
-"""The forms in which a user may give token ids, and giving the result back in the same form."""
+"""The forms in which a user may give token ids or chats, and giving the result back in the same form."""
 
 import inspect
 import numbers
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, refusing
+from thinbit.io.data.chat import apply_template, has_template
 
 Ids = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
 FORMS = "Give a tensor of token ids, a list of them, or a list of such prompts."
 NOT_FROM_A_PROCESSOR = {"position_ids", "inputs_embeds", "labels", "logits_to_keep", "per_layer_inputs"}
+Chat = str | Sequence[Mapping[str, Any]]
+"""A string is one message from the user."""
+COMMON_TEMPLATE_ARGUMENTS = {"tools", "documents", "enable_thinking", "reasoning_effort", "continue_final_message"}
+NOT_TEMPLATE_ARGUMENTS = {
+    *("self", "conversation", "conversations", "messages", "tokenizer", "chat_template", "tokenize", "padding"),
+    *("truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+}
+"""These would change what `apply_chat_template` runs or returns."""
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "Is this shown?",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []},
+    },
+}
 
 
 def context_length(model: Any) -> int | None:
@@ -68,6 +86,57 @@ def read_inputs(model: Any, inputs: dict[str, Any], prompts: list[list[int]], ma
     if len(prompts) > 1 or (mask is not None and not mask.all()):
         raise ThinbitError(f"{min(inputs)}: goes with one prompt, without padding. Call generate for each prompt.")
     return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+
+
+def read_chats(
+    tokenizer: Any, messages: Chat | Sequence[Chat], arguments: Mapping[str, Any]
+) -> tuple[list[list[int]], bool]:
+    """Each chat's ids, and whether `messages` is a batch. `arguments` are the template's, with any `tools`."""
+    if tokenizer is None:
+        raise ThinbitError("chat: needs a tokenizer. Build the Generator as Generator(model, tokenizer).")
+    if not has_template(tokenizer):
+        raise ThinbitError("chat: the tokenizer has no chat template. Tokenize the text, and call generate.")
+    if not isinstance(messages, str | list | tuple) or (not messages and messages != ""):
+        raise ThinbitError(f"messages: got {messages!r:.40}. Give a string, a list of messages, or a list of chats.")
+    if arguments.get("tools") and not shows_tools(tokenizer):
+        raise ThinbitError("tools: the model's chat template ignores them. Describe them in a system message.")
+    is_batch = not isinstance(messages, str) and not any(isinstance(each, Mapping) for each in messages)
+    chats: Any = messages if is_batch else [messages]
+    return [chat_ids(tokenizer, chat, arguments) for chat in chats], is_batch
+
+
+def chat_ids(tokenizer: Any, chat: Chat, arguments: Mapping[str, Any]) -> list[int]:
+    """One chat through the template, up to where the model's answer starts."""
+    for name in sorted(arguments.keys() & NOT_TEMPLATE_ARGUMENTS):
+        raise ThinbitError(f"chat_template_kwargs: '{name}' is no variable of a template. Leave it out.")
+    messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+    advice = "Give a string, or dicts with 'role' and 'content'."
+    if not isinstance(messages, list | tuple) or not all(isinstance(each, Mapping) for each in messages):
+        raise ThinbitError(f"messages: {chat!r:.60} is not a chat. {advice}")
+    options = {"add_generation_prompt": not arguments.get("continue_final_message"), **arguments}
+    with refusing("messages: the chat template fails", advice):
+        return list(apply_template(tokenizer, messages, return_dict=True, **options)["input_ids"])
+
+
+def split_template_arguments(
+    tokenizer: Any, options: Mapping[str, Any], others: Collection[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The template's arguments among `chat`'s options, and the rest, which `others` and any misspelt name stay in."""
+    rest = dict(options)
+    arguments = dict(rest.pop("chat_template_kwargs", None) or {})
+    words = set(re.findall(r"\w+", str(getattr(tokenizer, "chat_template", "")))) | COMMON_TEMPLATE_ARGUMENTS
+    for name in (rest.keys() & words) - set(others):
+        if (value := rest.pop(name)) is not None:
+            arguments[name] = value
+    return arguments, rest
+
+
+def shows_tools(tokenizer: Any) -> bool:
+    """Whether the chat template tells the model about tools."""
+    try:
+        return chat_ids(tokenizer, "Hi", {"tools": [PROBE_TOOL]}) != chat_ids(tokenizer, "Hi", {})
+    except ThinbitError:
+        return True  # it reads them, and wants more than this probe has
 
 
 def extended(ids: Ids, new: Sequence[list[int]], padding: int) -> Any:
