@@ -11,13 +11,14 @@ from typing import Any, Literal
 import torch
 
 from thinbit.kernels.gemm.triton.entries import missing_tool
+from thinbit.measure import cards
 
 
 @functools.cache
 def why_emulated(device: torch.device) -> str | None:
     if device.type != "cuda":
         return "needs an NVIDIA GPU"
-    if torch.cuda.get_device_capability(device) < (8, 9):
+    if cards.capability(device) < (8, 9):
         return "needs compute capability 8.9"
     return missing_tool()
 
@@ -34,7 +35,7 @@ def is_hopper(device: torch.device) -> bool:
 
 @functools.cache
 def _capability(device: torch.device) -> tuple[int, int] | None:
-    return None if why_emulated(device) else torch.cuda.get_device_capability(device)
+    return None if why_emulated(device) else cards.capability(device)
 
 
 @functools.cache

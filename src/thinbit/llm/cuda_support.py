@@ -11,6 +11,7 @@ from thinbit.kernels.gemm.triton import entries as triton
 from thinbit.kernels.jit.launch import missing_tool
 from thinbit.llm.cuda_ops import heads_of
 from thinbit.llm.fused_experts import MAX_TOP_K
+from thinbit.measure import cards
 from thinbit.models.decoder import Attention, Block, Decoder, DeltaNet, DenseFFN, Experts, RMSNorm, UnsupportedError
 
 
@@ -18,7 +19,7 @@ def check_support(decoder: Decoder, *, fp8_cache: bool) -> None:
     like, oldest = decoder.like, (8, 9) if fp8_cache else (8, 0)
     if missing := missing_tool():
         raise UnsupportedError(missing)
-    if torch.cuda.get_device_capability(like.device) < oldest or not torch.backends.cuda.is_flash_attention_available():
+    if cards.capability(like.device) < oldest or not torch.backends.cuda.is_flash_attention_available():
         raise UnsupportedError("needs compute capability {}.{}, and a PyTorch with FlashAttention".format(*oldest))
     if like.dtype not in (torch.bfloat16, torch.float16):
         raise UnsupportedError("needs bfloat16 or float16")

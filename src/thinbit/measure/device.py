@@ -12,6 +12,7 @@ import torch
 
 from thinbit.compat.aten import cpu_has_avx512_bf16
 from thinbit.errors import explained
+from thinbit.measure import cards
 
 # These cap the instructions that torch's CPU libraries use.
 ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
@@ -22,7 +23,8 @@ another thread breaks a capture. It is re-entrant, since the run before a captur
 
 def name_of(device: torch.device) -> str:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+        other = cards.emulated(device)
+        return torch.cuda.get_device_name(device) + (f" as {cards.name_of(other)}" if other else "")
     return _processor() if device.type == "cpu" else device.type
 
 
@@ -88,7 +90,6 @@ def total_memory(device: torch.device) -> int:
     return int(gpu.total_memory if gpu else psutil.virtual_memory().total)
 
 
-@functools.cache
 def has_large_shared_memory(device: torch.device) -> bool:
     """Whether a block may have 160 KB or more. On other GPUs it has 100 KB."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))
+    return device.type == "cuda" and cards.block_shared_bytes(device) >= 160 << 10

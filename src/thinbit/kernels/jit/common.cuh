@@ -57,6 +57,14 @@ template <bool FLOAT16> DEVICE float to_float(u32 pair, int half) {
     return value;
 }
 
+// Two e4m3 codes as two float16 values. Before the conversion instruction, their bits read as the values over 256.
+DEVICE u32 e4m3_to_float16_pair(u16 codes) {
+    u32 pair;
+    if constexpr (__CUDA_ARCH__ >= 890) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    else asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(permute(codes, 0, 0x9180) << 7 & 0xBF80BF80), "r"(0x5C005C00));
+    return pair;
+}
+
 // Over the lanes of a warp that are a multiple of STEP apart. All of them get the sum.
 template <int STEP = 1> DEVICE float sum_across_lanes(float value) {
     UNROLLED for (int step = STEP; step < 32; step *= 2) value += __shfl_xor_sync(~0u, value, step);

@@ -32,7 +32,13 @@ def compile_ahead(sources: Iterable[str], architecture: str, in_time: Callable[[
 
 
 def build(source: str, architecture: str) -> tuple[bytes, str]:
-    """The cubin, and the compiler's report of registers, spills and warnings."""
+    """The cubin, and the compiler's report of registers, spills and warnings.
+
+    An `architecture` such as "sm_90 as sm_80" compiles for the first the code that the second would get.
+    """
+    architecture, _, other = architecture.partition(" as sm_")
+    if other:
+        source = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {other}0\n{source}"
     own = {name: text for name, text in files().items() if ".cu" in name}
     names, headers = ([text.encode() for text in texts] for texts in (own, own.values()))
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), headers, names))

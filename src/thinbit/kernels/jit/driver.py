@@ -15,14 +15,19 @@ from thinbit.compat.aten import raw_stream
 from thinbit.kernels.jit import compiler
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.jit.structs import MAP_BYTES
+from thinbit.kernels.jit.targets import architecture_of
+from thinbit.measure import cards
 
 ATTRIBUTES = driver.CUlaunchAttributeID
 
 
 class LoadedFunction:
     def __init__(self, source: Source, device: torch.device) -> None:
-        major, minor = torch.cuda.get_device_capability(device)
-        binary = compiler.cubin(source.text, "sm_90a" if major == 9 else f"sm_{major}{minor}")
+        if source.shared_bytes > cards.block_shared_bytes(device):
+            raise RuntimeError(
+                f"{source.name} needs {source.shared_bytes} bytes of shared memory, more than a block has"
+            )
+        binary = compiler.cubin(source.text, architecture_of(device))
         self.source, self.index, self.pack = source, device.index, source.arguments.pack
         self.function = _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, binary), source.name.encode())
         if source.shared_bytes:
@@ -30,9 +35,9 @@ class LoadedFunction:
             _call(driver.cuFuncSetAttribute, self.function, option, source.shared_bytes)
         if source.shared_bytes or source.beside_gemms:
             option = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            _call(driver.cuFuncSetAttribute, self.function, option, 100)
+            _call(driver.cuFuncSetAttribute, self.function, option, _carveout(device))
         self.attributes: list[Any] = []
-        if major >= 9:
+        if cards.capability(device) >= cards.HOPPER:
             overlap = self._attribute(ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
             overlap.value.programmaticStreamSerializationAllowed = 1
         if source.cluster > 1:
@@ -69,6 +74,14 @@ class LoadedFunction:
         config.sharedMemBytes, config.hStream = self.source.shared_bytes, driver.CUstream(stream)
         config.attrs, config.numAttrs = self.attributes, len(self.attributes)
         return config
+
+
+def _carveout(device: torch.device) -> int:
+    """The percentage of an SM's shared memory to use. The driver rounds it up to a size that the card offers."""
+    if not cards.emulated(device):
+        return 100
+    own = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+    return int(100 * cards.sm_shared_bytes(device) // own)
 
 
 def encode_map(

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from thinbit.kernels.jit import targets
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.jit.structs import address as address
 
@@ -13,7 +14,7 @@ from thinbit.kernels.jit.structs import address as address
 class Function(Protocol):
     """A loaded kernel. It runs on torch's current stream, and the current device must be the tensors'.
 
-    On an H100 it uses programmatic dependent launch: it may start while the kernel before it still runs. So it must
+    From Hopper on it uses programmatic dependent launch: it may start while the kernel before it still runs. So it must
     call `wait_for_earlier_kernels` before it writes anything, or reads what that kernel may have written.
     """
 
@@ -79,4 +80,6 @@ def missing_tool() -> str | None:
         version = nvrtc.nvrtcVersion()[1:]
     except (ImportError, RuntimeError, OSError):
         return f"needs NVRTC: pip install 'cuda-bindings=={major}.*' 'cuda-toolkit[nvrtc]=={major}.*'"
-    return "needs NVRTC {}.{} or later".format(*OLDEST_NVRTC) if version < OLDEST_NVRTC else None
+    if version < OLDEST_NVRTC:
+        return "needs NVRTC {}.{} or later".format(*OLDEST_NVRTC)
+    return targets.unknown_card()

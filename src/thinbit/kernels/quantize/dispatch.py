@@ -10,6 +10,7 @@ from thinbit.formats.schemes import Spec, parse
 from thinbit.kernels.jit.launch import missing_tool
 from thinbit.kernels.quantize import run
 from thinbit.kernels.quantize.run import Conversion
+from thinbit.measure import cards
 
 
 class _Dispatching(Encoded):
@@ -56,7 +57,7 @@ def _refusal(
     conversion = Conversion(spec, shape[-1] if shape else 1, dtype)
     if reason := missing_tool() or conversion.refusal(quantizing=quantizing):
         return reason
-    if torch.cuda.get_device_capability(device) < conversion.oldest_gpu:
+    if cards.capability(device) < conversion.oldest_gpu:
         return "needs compute capability {}.{}".format(*conversion.oldest_gpu)
     return None
 

@@ -22,14 +22,22 @@ DEVICE constexpr u32 twice(u32 half) { return half * 0x10001; }
 DEVICE constexpr u32 pair_of_power(int exponent) { return twice((BIAS + exponent) << FRACTION); }
 constexpr u32 INTEGER_BASE = pair_of_power(FRACTION);  // the value next to which one step of the mantissa is 1
 
+// Before Hopper, bfloat16 has only the fused multiply-add.
+DEVICE u32 bfloat16_fma(u32 a, u32 b, u32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
 DEVICE u32 times(u32 a, u32 b) {
     if constexpr (FLOAT16) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    else if constexpr (__CUDA_ARCH__ < 900) a = bfloat16_fma(a, b, twice(0x8000));
     else asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
 }
 
 DEVICE u32 minus(u32 a, u32 b) {
     if constexpr (FLOAT16) asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    else if constexpr (__CUDA_ARCH__ < 900) a = bfloat16_fma(b, twice(0xBF80), a);
     else asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
 }

@@ -12,6 +12,7 @@ import torch
 from thinbit.formats.elements import E4M3, FP8_ELEMENTS, INT8, Element
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
+from thinbit.measure import cards
 
 MAX_INT8_FEATURES = (2**31 - 1) // (127 * 127)
 
@@ -35,7 +36,7 @@ def _refusal(problem: Problem) -> str | None:
     if problem.dtype == torch.float64:
         return "does not compute in float64"
     needed = (8, 9) if problem.scheme.weights.element in FP8_ELEMENTS else (8, 0)
-    if torch.cuda.get_device_capability(problem.device) < needed:
+    if cards.capability(problem.device) < needed:
         return f"needs compute capability {needed[0]}.{needed[1]}"
     return None
 
