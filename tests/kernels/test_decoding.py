@@ -13,7 +13,7 @@ from thinbit.kernels.gemm import lora
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL
 from thinbit.kernels.gemm.sm90.grouped import few_tokens
 from thinbit.kernels.gemm.sm90.grouped.run import Routing, route_source
-from thinbit.kernels.sampling import sample
+from thinbit.kernels.sampling import rows, sample
 
 BF16, FP16 = torch.bfloat16, torch.float16
 CLAMPED = Activation("clamped_swiglu", 1.702, 7.0, interleaved=True)
@@ -54,6 +54,7 @@ def test_the_other_portable_kernels_compile(architecture, dtype, activation, siz
         delta_rule.step_source(delta_rule.Sizes(*sizes), dtype),
         route_source(Routing(sizes[2], 8, normalized=dtype == BF16), dtype),
         sample.source(dtype),
+        rows.change_source(dtype),
         *lora.sources(3, 14336, dtype, wide=dtype == BF16),
     ):
         assert_compiles(source, architecture)

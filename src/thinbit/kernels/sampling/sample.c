@@ -4,9 +4,10 @@
 
 typedef struct Settings Settings;
 struct Settings {
-    u64 seed;
+    u64 key;  // of its random numbers
+    int* sequence;  // if not null, it gets the token at its position
     float temperature;  // 0 is greedy
-    float top_p;
+    float top_p, min_p;
     u32 top_k;  // 0 keeps every token
 };
 
@@ -14,7 +15,7 @@ typedef struct Sampling Sampling;
 struct Sampling {
     const float* logits;  // rows are padded to whole vectors with -inf
     float* weights;  // scratch of the same size
-    const Settings* settings;
+    const Settings* settings;  // for each row
     int *tokens, *positions;
     int* sampled;  // the tokens again, with -1 for logits that are not finite
     int size;
@@ -54,11 +55,12 @@ static u64 mixed(u64 bits) {
 }
 
 // Returns -1 where rounding has left the draw just past the last token.
-static int draw(const Settings* settings, const float* logits, float* weights, int size, float top, u64 stream) {
+static int draw(const Settings* settings, const float* logits, float* weights, int size, float top, u64 position) {
     FOR_VECTORS(i, size) STORE(weights + i, exp_of((LOAD(Floats, logits + i) - top) / settings->temperature));
     float lowest = settings->top_k ? cut(logits, NULL, size, -INFINITE, top, settings->top_k) : -INFINITE;
     if (settings->top_p < 1) lowest = cut(logits, weights, size, lowest, top, settings->top_p * mass_from(logits, weights, size, lowest));
-    double left = (mixed(mixed(settings->seed) + stream * 0x9E3779B97F4A7C15) >> 11) * 0x1p-53 * mass_from(logits, weights, size, lowest);
+    if (settings->min_p > 0) lowest = __builtin_fmaxf(lowest, top + settings->temperature * __builtin_logf(settings->min_p));
+    double left = (mixed(settings->key + position * 0x9E3779B97F4A7C15) >> 11) * 0x1p-53 * mass_from(logits, weights, size, lowest);
     for (int token = 0; token < size; ++token)
         if (logits[token] >= lowest && (left -= weights[token]) < 0) return token;
     return -1;
@@ -66,6 +68,7 @@ static int draw(const Settings* settings, const float* logits, float* weights, i
 
 TASK(sample, Sampling) {
     const int size = args->size, position = ++args->positions[task];
+    const Settings* settings = args->settings + task;
     const float* logits = args->logits + (size_t)task * size;
     Floats tops = splat(-INFINITE);
     Ints magnitudes = {}, places = {};
@@ -78,9 +81,10 @@ TASK(sample, Sampling) {
     for (int lane = 0; lane < LANES; ++lane)
         if (tops[lane] == top) token = min(token, places[lane] + lane);
     const bool finite = amax == amax && __builtin_fabsf(top) < INFINITE;
-    if (finite && args->settings->temperature > 0) {
-        const int drawn = draw(args->settings, logits, args->weights + (size_t)task * size, size, top, (u64)task << 32 | position);
+    if (finite && settings->temperature > 0) {
+        const int drawn = draw(settings, logits, args->weights + (size_t)task * size, size, top, position);
         token = drawn < 0 ? token : drawn;
     }
     args->tokens[task] = finite ? token : 0, args->sampled[task] = finite ? token : -1;
+    if (settings->sequence) settings->sequence[position] = args->tokens[task];
 }

@@ -5,18 +5,19 @@
 // as integers, in units of 2^-31, so the order of the additions changes nothing.
 
 struct Settings {
-    u64 seed;
+    u64 key;  // of its random numbers
+    int* sequence;  // if not null, it gets the token at its position
     float temperature;  // 0 is greedy
-    float top_p;
+    float top_p, min_p;
     u32 top_k;  // 0 keeps every token
 };
 
 struct Arguments {
     const Vector<u32, 4>* logits;  // rows are padded to a multiple of 8 with -inf
-    const Settings* settings;
+    const Settings* settings;  // for each row
     long long* tokens;
     int* positions;
-    int* history;  // [position % HISTORY][row], in the host's memory
+    int* history;  // [position % HISTORY][row], with -1 for logits that are not finite
     u64* largest;  // [row][PARTS]
     u32* finished;  // for each row; zero between launches
     u64 vectors;  // in a row
@@ -106,18 +107,23 @@ DEVICE int sample_token(const Arguments& args, const Settings& settings, float m
     u32 cutoff = 65535;
     if (settings.top_k) cutoff = cut(args, [](u32) { return 1u; }, settings.top_k, 0);
     const float logit_scale = __fdividef(1.44269504f, settings.temperature);
-    const auto probability = [&](u32 rank) { return rank <= cutoff ? exp2f(__fmul_rn(logit_of(rank) - max_logit, logit_scale)) : 0; };
+    float least = 0;
+    const auto probability = [&](u32 rank) {  // relative to the likeliest token's
+        const float own = exp2f(__fmul_rn(logit_of(rank) - max_logit, logit_scale));
+        return rank <= cutoff && own >= least ? own : 0;
+    };
     float sum = 0;
     for_logits(args, threadIdx.x, [&](int, u32 rank) { sum += probability(rank); });
     sum = as_float(across_block(as_bits(sum), [](u64 a, u64 b) { return u64(as_bits(as_float(a) + as_float(b))); }));
     const float unit = __fdividef(2147483648.0f, sum);
     const auto weight = [&](u32 rank) { return __float2uint_rn(__fmul_rn(probability(rank), unit)); };
     if (settings.top_p < 1) cutoff = cut(args, weight, 0, settings.top_p);
+    least = settings.min_p;
 
     u32 own = 0, target = 0;
     for_logits(args, threadIdx.x, [&](int, u32 rank) { own += weight(rank); });
     bins[threadIdx.x] = own;
-    const u64 random = mixed(mixed(settings.seed) + (u64(own_row()) << 32 | position) * 0x9E3779B97F4A7C15);
+    const u64 random = mixed(settings.key + u64(position) * 0x9E3779B97F4A7C15);
     const int thread = crossing_bin(target, ((random >> 40) + 1) * 0x1p-24f);
     int token = 0;
     if (threadIdx.x == 0) {
@@ -133,7 +139,7 @@ DEVICE int sample_token(const Arguments& args, const Settings& settings, float m
 // It never lets the next kernel start early: attention reads the positions before it waits.
 extern "C" __global__ void __launch_bounds__(THREADS) sample(const Arguments args) {
     wait_for_earlier_kernels();
-    const Settings settings = *args.settings;
+    const Settings settings = args.settings[own_row()];
     const int row = own_row(), position = args.positions[row] + 1;
     const auto smaller = [](u64 a, u64 b) { return min(a, b); };
     u32 top = ~0u, place = 0, before = ~0u;
@@ -150,6 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const Arguments arg
     const int token = finite && settings.temperature > 0 ? sample_token(args, settings, max_logit, position) : u32(best);
     if (threadIdx.x == 0) {
         args.tokens[row] = finite ? token : 0, args.positions[row] = position;
+        if (settings.sequence) settings.sequence[position] = finite ? token : 0;
         args.history[position % HISTORY * (gridDim.x / PARTS) + row] = finite ? token : -1;
     }
 }

@@ -17,9 +17,9 @@ PARTS = 8
 
 
 @functools.cache
-def source(dtype: torch.dtype) -> Source:
+def source(dtype: torch.dtype, history: int = HISTORY) -> Source:
     return Source.of(
-        "sampling/sample.cu", {"FLOAT16": dtype == torch.float16, "HISTORY": HISTORY, "PARTS": PARTS}, threads=1024
+        "sampling/sample.cu", {"FLOAT16": dtype == torch.float16, "HISTORY": history, "PARTS": PARTS}, threads=1024
     )
 
 
