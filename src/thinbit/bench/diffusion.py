@@ -15,6 +15,7 @@ from thinbit.bench import diffusion_models, presets
 from thinbit.bench.common import Results, copy_to, release_memory
 from thinbit.diffusion import auto, optimize
 from thinbit.diffusion.attach import attention_timings, detach
+from thinbit.diffusion.attention import OWN_CHOICES
 from thinbit.diffusion.images import STEPS, Comparison, ImageRequests, call_options, disable_binning, plan_images
 from thinbit.diffusion.target import block_sites, open_target, sparse_twin, sparsified
 from thinbit.diffusion.trials import step_seconds
@@ -121,8 +122,8 @@ def run(results: Results, **options: Any) -> None:
 
 def _settings(job: Job, device: torch.device) -> list[Setting]:
     """Those that share weights are neighbours, unfused first. A search takes long, so "auto" gets one setting."""
-    if job.attention in ("thinbit", "8bit") and job.fuse is False:
-        raise ThinbitError(f"`attention`: {job.attention} is part of the fused step. Leave `fuse` on.")
+    if job.attention in OWN_CHOICES and job.fuse is False:
+        raise ThinbitError(f"`attention`: {job.attention} comes with fusing. Leave `fuse` on.")
     names = [name.strip().lower() for name in job.schemes]
     schemes = [name if name == AUTO else str(presets.scheme_of(name)) for name in names]
     if job.sparsify:
@@ -151,11 +152,12 @@ class RandomWeights:
 
     def __init__(self, job: Job, results: Results) -> None:
         self.name, self.device, self.dtype = job.model.lower(), results.device, results.dtype
-        self.size = job.size or diffusion_models.SIZE
+        height, width = diffusion_models.BUILT_IN[self.name].size
+        self.size = job.size or (height if height == width else None)
         for name in ("images", "prompts", "steps", "call_options"):
             if getattr(job, name):
                 raise ThinbitError(f"`{name}`: {self.name} gets random weights, and makes no image. Give a pipeline.")
-        if self.size % diffusion_models.TOKEN_PIXELS:
+        if self.size and self.size % diffusion_models.TOKEN_PIXELS:
             raise ThinbitError(f"`size`: must be a multiple of {diffusion_models.TOKEN_PIXELS}, such as 512 or 1024.")
         nbytes = model_bytes(diffusion_models.build(self.name, "meta", self.dtype))
         check_fits(f"{self.name}: in float it", nbytes, self.device, "Every row starts from that float model.")

@@ -37,6 +37,11 @@ def processor_settings(processor: object) -> tuple[object, object]:
     return getattr(processor, "_attention_backend", None), getattr(processor, "_parallel_config", None)
 
 
+def float32_modules(model: Any) -> list[str]:
+    """`from_pretrained` keeps a tensor in float32 if a part of its dotted name is one of these."""
+    return list(model._keep_in_fp32_modules or ())
+
+
 def supports_checkpointing(model: Any) -> bool:
     return bool(model._supports_gradient_checkpointing)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ PRETRAINED_PATH_ATTRIBUTES = ("name_or_path", "_name_or_path")
 IGNORED_SPARE = "_keys_to_ignore_on_load_unexpected"
 IGNORED_MISSING = "_keys_to_ignore_on_load_missing"
 """A model's attributes, with patterns of tensor names that its checkpoints may hold in excess, or lack."""
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""The argument of a forward that takes the KV cache, in the versions of transformers."""
 _UNPACKED = ContextVar("unpacked", default=False)
 
 
@@ -74,6 +77,91 @@ def own_settings(model: Any) -> set[str]:
 
     known = vars(GenerationConfig()).keys() - {"transformers_version", "_from_model_config", "_commit_hash"}
     return known & set(model.generation_config.to_diff_dict())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """What `generate` hands to its greedy and sampling loop, once it has merged and checked its options."""
+
+    ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    synced: bool
+    streamer: Any
+    model_inputs: dict[str, Any]
+    stock_loop: Callable[[], Any]
+
+    @property
+    def padding(self) -> int | None:
+        token = self.config._pad_token_tensor
+        return None if token is None else int(token)
+
+    @property
+    def cache(self) -> Any:
+        return next((self.model_inputs[name] for name in CACHE_NAMES if name in self.model_inputs), None)
+
+    @property
+    def has_users_cache(self) -> bool:
+        return bool(getattr(self.cache, "_is_user_defined", False))
+
+
+def generate_with_loop(model: Any, loop: Callable[[Decoding], Any], /, *arguments: Any, **options: Any) -> Any:
+    """The `generate` of the model's class, with `loop` in place of its greedy and sampling loop.
+
+    transformers looks for that on the class, so the call goes to an object of a subclass with the model's attributes.
+    """
+    kind: Any = type(model)
+    twin: Any = object.__new__(_with_loop(kind))
+    twin.__dict__ = vars(model)
+    object.__setattr__(twin, "thinbit_call", (model, loop))
+    return kind.generate(twin, *arguments, **options)
+
+
+@functools.cache
+def _with_loop(kind: Any) -> Any:
+    def sample(
+        twin: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        model, loop = twin.thinbit_call
+        arguments = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)
+        call = Decoding(
+            ids=input_ids,
+            processors=logits_processor,
+            criteria=stopping_criteria,
+            config=generation_config,
+            synced=synced_gpus,
+            streamer=streamer,
+            model_inputs=model_kwargs,
+            stock_loop=functools.partial(kind._sample, model, *arguments, **model_kwargs),
+        )
+        return loop(call)
+
+    members = {"_sample": sample, "__slots__": ("thinbit_call",), "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
+
+
+def fill_on_first_use(cache: Any, fill: Callable[[Any], object]) -> None:
+    """`fill` gets the cache when something first looks at its layers. Until then it has a subclass."""
+    kind = type(cache)
+
+    def filled(self: Any) -> Any:
+        self.__class__ = kind
+        fill(self)
+        return self
+
+    members = {
+        "layers": property(lambda self: filled(self).layers),
+        "__reduce_ex__": lambda self, protocol: filled(self).__reduce_ex__(protocol),
+    }
+    cache.__class__ = type(kind.__name__, (kind,), members)
 
 
 def has_experts_interface(module: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Attention for the fused step. Each shape runs on the backend that was fastest when it first came up."""
+"""Attention for the fused step and for compiled blocks. Each shape runs on the backend that was fastest at first."""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +18,8 @@ TORCH_BACKENDS = {
     "FlashAttention": SDPBackend.FLASH_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+OWN_CHOICES = ("thinbit", "8bit")
+"""The values of `attention` that need thinbit's kernels."""
 MIN_SPEEDUP = 1.03
 """A later backend must be this much faster, so that noise does not change an image's rounding between runs."""
 
