@@ -1,5 +1,6 @@
 import csv
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,7 @@ COLUMNS = ["ckpt_id", "batch_size", "fuse", "compile", "quantization", "sparsify
 def tiny(monkeypatch):
     for name, pipeline in (("pixart-sigma", pipelines.pixart()), ("flux-dev", pipelines.flux())):
         config = {key: value for key, value in pipeline.transformer.config.items() if not key.startswith("_")}
-        monkeypatch.setitem(diffusion_models.BUILT_IN, name, (type(pipeline.transformer).__name__, config))
-    monkeypatch.setattr(diffusion_models, "PIXART_TEXT_TOKENS", 16)
-    monkeypatch.setattr(diffusion_models, "FLUX_TEXT_TOKENS", 16)
+        monkeypatch.setitem(diffusion_models.BUILT_IN, name, replace(diffusion_models.BUILT_IN[name], config=config))
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +31,29 @@ def quick(monkeypatch):
 def read_csv():
     with Path("bench/diffusion.csv").open() as file:
         return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "tokens"),
+    [
+        ("flux2-klein", 3.9, 4096),
+        ("qwen-image", 20.4, 4096),
+        ("z-image", 6.2, 4096),
+        ("sd3.5-large", 8.1, 4096),
+        ("wan", 1.4, 32760),
+        ("hunyuan-video", 12.8, 32640),
+        ("ltx-video", 1.9, 6930),
+    ],
+)
+def test_further_presets_have_their_published_size_and_run(name, billions, tokens):
+    model = diffusion_models.build(name, "meta", torch.bfloat16)
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9, 1) == billions
+    step = diffusion_models.image_steps(model, 1, steps=1)[0]
+    latents = step["x"][0][None] if name == "z-image" else step["hidden_states"]
+    assert tokens == (latents.shape[1] if latents.dim() == 3 else latents[0, 0].numel() // 4)
+    model = pipelines.preset(name)
+    step = diffusion_models.image_steps(model, 2, size=32, steps=1)[0]
+    assert model(**step)[0][1].isfinite().all()
 
 
 @pytest.mark.parametrize(("name", "millions", "tokens"), [("pixart-sigma", 611, 300), ("flux-dev", 11901, 512)])

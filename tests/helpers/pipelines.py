@@ -97,6 +97,35 @@ def wan():
     return _finish(pipeline, torch.float32)
 
 
+def preset(name, dtype=torch.float32, device="cpu", head=16):
+    """The transformer of a preset of `bench diffusion`, with two narrow blocks of each kind."""
+    from thinbit.bench.diffusion_models import build
+
+    size, axes = (
+        {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": head},
+        (head // 4, head // 4, head // 2),
+    )
+    text = {"joint_attention_dim": 32}
+    configs = {
+        "flux-dev": size | text | {"num_single_layers": 2, "axes_dims_rope": axes},
+        "flux2-klein": size | text | {"num_single_layers": 2, "axes_dims_rope": (head // 4,) * 4},
+        "qwen-image": size | text | {"axes_dims_rope": axes},
+        "z-image": {
+            "dim": 3 * head,
+            "n_layers": 2,
+            "n_heads": 3,
+            "n_kv_heads": 3,
+            "cap_feat_dim": 32,
+            "axes_dims": axes,
+        },
+        "sd3.5-large": size | text | {"num_layers": 3, "caption_projection_dim": 2 * head},
+        "wan": size | {"ffn_dim": 64, "text_dim": 32},
+        "hunyuan-video": size | {"num_single_layers": 2, "text_embed_dim": 32, "rope_axes_dim": axes},
+        "ltx-video": size | {"cross_attention_dim": 2 * head, "caption_channels": 32},
+    }
+    return build(name, device, dtype, **configs[name])
+
+
 def call_options(pipeline):
     """What keeps a call of one of these pipelines small. PixArt would round the size up to a trained one."""
     options = {"num_inference_steps": 4, "height": 32, "width": 32, "max_sequence_length": 32}

@@ -142,7 +142,8 @@ def diffusion(
 ) -> None:
     """Time, memory and error of a denoising step for each scheme and switch. With real weights, also PSNR.
 
-    For random weights, MODEL is pixart-sigma or flux-dev.
+    For random weights, MODEL is pixart-sigma, flux-dev, flux2-klein, qwen-image, z-image, sd3.5-large, wan,
+    hunyuan-video or ltx-video.
 
     Example: thinbit bench diffusion pixart-sigma --scheme float --scheme fp8+fp8 --batch 1 --batch 4
     """

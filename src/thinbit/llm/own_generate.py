@@ -148,10 +148,14 @@ class _Steps:
         self.pads = any(hasattr(each, "eos_token_id") for each in call.criteria)
         ends = [each.eos_token_id for each in call.criteria if kind_of(each) == "EosTokenCriteria"]
         self.ends: set[int] = {token for each in ends for token in each.tolist()}
-        self.criteria = [each for each in call.criteria if kind_of(each) not in ("EosTokenCriteria", "MaxLengthCriteria")]
+        self.criteria = [
+            each for each in call.criteria if kind_of(each) not in ("EosTokenCriteria", "MaxLengthCriteria")
+        ]
         self.checked = call.ids
         self.stream = None
-        if self.criteria and call.ids.is_cuda:  # on the loop's stream, reading an answer would wait for the queued steps
+        if (
+            self.criteria and call.ids.is_cuda
+        ):  # on the loop's stream, reading an answer would wait for the queued steps
             self.stream = torch.cuda.Stream(call.ids.device)
             self.stream.wait_stream(torch.cuda.current_stream(call.ids.device))
 
@@ -197,7 +201,9 @@ def _output(model: Any, call: Decoding, given: Mapping[str, Any], steps: _Steps)
     sequences, cache = steps.sequences(), call.cache
     if cache is not None:
         name = next(name for name in CACHE_NAMES if name in call.model_inputs)
-        fill_on_first_use(cache, functools.partial(_fill, model, name, sequences[:, :-1].clone(), model_inputs(call, given)))
+        fill_on_first_use(
+            cache, functools.partial(_fill, model, name, sequences[:, :-1].clone(), model_inputs(call, given))
+        )
     key = next(each.name for each in dataclasses.fields(GenerateDecoderOnlyOutput) if each.name in CACHE_NAMES)
     parts: dict[str, Any] = {"sequences": sequences, "scores": steps.kept("scores"), "logits": steps.kept("logits")}
     return GenerateDecoderOnlyOutput(**parts, **{key: cache})

@@ -90,7 +90,9 @@ def check_inputs(model: Any, inputs: Mapping[str, Any]) -> None:
         raise UnsupportedError(f"the call has {min(names)}")
 
 
-def sampling_arguments(call: Decoding, new_tokens: int, record: Callable[[Tensor, Tensor], None] | None) -> dict[str, Any]:
+def sampling_arguments(
+    call: Decoding, new_tokens: int, record: Callable[[Tensor, Tensor], None] | None
+) -> dict[str, Any]:
     """`record` gets each step's logits and scores, so every processor then runs in torch."""
     rest = list(call.processors)
     arguments: dict[str, Any] = {"temperature": 0.0}
