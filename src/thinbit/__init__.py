@@ -20,9 +20,10 @@ if TYPE_CHECKING:
     from thinbit.nn.plan import Plan
     from thinbit.quantization.api import quantize
     from thinbit.recipes.dequantize import dequantize
+    from thinbit.recipes.optimize import optimize
 
 __all__ = ["Generator", "Plan", "ThinbitConfig", "ThinbitError"]
-__all__ += ["autoquant", "dequantize", "encode", "fuse", "load", "quantize", "save"]
+__all__ += ["autoquant", "dequantize", "encode", "fuse", "load", "optimize", "quantize", "save"]
 
 # Imported on first use, so that the command line answers --help and Ctrl-C without waiting for torch.
 _HOMES = {
@@ -34,6 +35,7 @@ _HOMES = {
     "encode": "kernels.quantize.dispatch",
     "fuse": "nn.fuse",
     "load": "io.checkpoint.api",
+    "optimize": "recipes.optimize",
     "quantize": "quantization.api",
     "save": "io.checkpoint.api",
 }
@@ -59,3 +61,5 @@ imports.on_import(
     lambda module: importlib.import_module("thinbit.compat.transformers").patch_models(module),
 )
 imports.on_import("peft", lambda _: importlib.import_module("thinbit.nn.adapters").install())
+# Inductor learns how to fuse quantized layers, for any torch.compile.
+imports.on_import(imports.INDUCTOR_PASSES, lambda _: importlib.import_module("thinbit.compilation.rewrite").install())

@@ -45,7 +45,7 @@ def test_every_epilogue_compiles_without_spills(name):
 
 @pytest.mark.parametrize(("scheme", "weights"), [("fp8+fp8", 3), ("float", 1)])
 def test_a_tile_epilogue_refuses_joined_and_float_weights(scheme, weights):
-    assert bind_fused(problem_of(scheme, (1152, 1152)), Fusion(epilogues.STORE, 256, weights)) is None
+    assert bind_fused(problem_of(scheme, (1152, 1152)), Fusion(epilogues.ADD, 256, weights)) is None
 
 
 @pytest.mark.parametrize("family", sorted({family for family, _, _ in measured_tilings()}))

@@ -99,6 +99,11 @@ def autoquant(
     return apply_decision(analysis, decide(analysis, budget))
 
 
+def tune_as_optimized(model: nn.Module, inputs: Any, *, budget: float | None, skip: Iterable[str] | str) -> Plan:
+    """`autoquant` for a model that `thinbit.optimize` will run."""
+    return autoquant(model, inputs, budget=BUDGET if budget is None else budget, skip=skip)
+
+
 def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False) -> Decision:
     """Solves, verifies, and benchmarks the plans that pass against float. See `solve_and_verify`."""
     return distil_chosen(analysis, _choose(analysis, solve_and_verify(analysis, budget, cap_first=cap_first), budget))

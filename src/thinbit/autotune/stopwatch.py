@@ -23,6 +23,7 @@ from thinbit.kernels.gemm.cpu.panels import PANELS
 from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
 from thinbit.kernels.gemm.reference import REFERENCE
 from thinbit.kernels.jit import host
+from thinbit.kernels.jit.targets import architecture_of
 from thinbit.measure import device as devices
 from thinbit.measure.cache import Cache, Entry, Shape, Timing
 from thinbit.measure.timing import Call, Yardstick, copies_for_cold_cache, microseconds
@@ -80,7 +81,7 @@ class Stopwatch:
         if texts := [source.text for source in sources if source]:
             from thinbit.kernels.jit.compiler import compile_ahead
 
-            compile_ahead(texts, "sm_90a", lambda: self.clock.left(COMPILING_SHARE) > 0)
+            compile_ahead(texts, architecture_of(self.device), lambda: self.clock.left(COMPILING_SHARE) > 0)
 
     def time_layers(
         self, layers: Sequence[Site], shape: Shape, scheme: Scheme, kernel: Kernel | None, share: float = TIME_SHARE

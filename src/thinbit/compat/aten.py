@@ -83,6 +83,11 @@ def cpu_has_avx512_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def current_device() -> int:
+    """For a process that has used CUDA. The public way checks that first."""
+    return torch._C._cuda_getDevice()
+
+
 def raw_stream(device_index: int) -> int:
     """The current stream's handle. The public way builds a Stream object, which costs more than a launch."""
     return int(torch._C._cuda_getCurrentRawStream(device_index))

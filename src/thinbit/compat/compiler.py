@@ -1,11 +1,14 @@
 """The private state of torch.compile: Dynamo's and Inductor's."""
 
 import re
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import nn
 
+COMPILED_CALL = "_compiled_call_impl"
 DYNAMO_MODULE = "torch._dynamo"
 RECOMPILE_LIMIT = "torch._dynamo.config.recompile_limit"
 INDUCTOR_PRELOADS = (
@@ -25,6 +28,19 @@ def highest_recompile_limit() -> AbstractContextManager[None]:
 
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
+
+
+def compiled_call(module: nn.Module) -> Any:
+    """What a call of the module goes to, hooks and all, if not to torch. Copies and pickles leave it behind."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    module._compiled_call_impl = call
+
+
+def call_uncompiled(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 def uncompile(module: nn.Module) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 IMPORTING_PID = os.getpid()
 """Of the process that imported thinbit. Any other is a fork of it."""
+INDUCTOR_PASSES = "torch._inductor.fx_passes.post_grad"
 Callback = Callable[[ModuleType], object]
 
 

@@ -55,11 +55,11 @@ def is_traced(x: Tensor, *, parameters: bool = False) -> bool:
 
     A subclass counts as that, but with `parameters`, nn.Parameter does not.
     """
+    plain = type(x) is Tensor or (parameters and type(x) is torch.nn.Parameter)
+    return not plain or x.is_meta or is_tracing()
+
+
+def is_tracing() -> bool:
+    """Whether a dispatch mode, the JIT's tracer or a transform such as `vmap` is at work."""
     state = torch._C
-    return (
-        (type(x) is not Tensor and not (parameters and type(x) is torch.nn.Parameter))
-        or x.is_meta
-        or state._len_torch_dispatch_stack() > 0
-        or state._is_tracing()
-        or state._are_functorch_transforms_active()
-    )
+    return state._len_torch_dispatch_stack() > 0 or state._is_tracing() or state._are_functorch_transforms_active()

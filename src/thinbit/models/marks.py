@@ -1,29 +1,41 @@
 """Noticing that a model has changed, in a fraction of the time that reading it takes."""
 
+import enum
 import operator
 import sys
 from collections.abc import Collection, Sequence
 from itertools import chain, starmap
-from typing import Any
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
+from thinbit.compat.compiler import COMPILED_CALL
 from thinbit.compat.modules import (
+    PLAIN_TENSORS,
     add_fingerprint,
     backward_hooks,
     forward_hooks,
     has_global_backward_hooks,
     has_global_forward_hooks,
+    own_buffers,
     own_children,
     own_parameters,
     submodules,
 )
 from thinbit.nn.layers import Shared
+from thinbit.nn.patch import Original
+from thinbit.nn.plan import Plan
 
 PLAIN = {bool, int, float, str, type(None)}
 COLLECTIONS = {list, tuple, set}
 OF_EVERY_MODULE = len(vars(nn.Module()))
 """A module's own attributes come after this many of torch's."""
+DEPTH, MOST_ITEMS = 3, 128
+"""How far `Watch` follows an attribute into the collections and objects that it holds."""
+OPAQUE = (nn.Module, Tensor, type, ModuleType, FunctionType, MethodType, enum.Enum, Original, Plan)
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
 def marks_of(model: Any) -> list[object]:
@@ -54,35 +66,72 @@ def _mark(value: Any) -> object:
 
 
 class Watch:
-    """For a check on every call of a block. Where `marks_of` walks the modules, it keeps their tables, and so runs no
+    """For a check on every call of a module. Where `marks_of` walks the modules, it keeps their tables, and so runs no
     Python for each. In return it keeps alive what they held."""
 
-    def __init__(self, block: nn.Module, kind: type, config: Any, weights: Sequence[Tensor]) -> None:
-        """`kind` is the block's class in transformers."""
-        self._modules, self._weights = submodules(block), weights
+    def __init__(self, block: nn.Module, kind: type | None, config: Any, weights: Sequence[Tensor]) -> None:
+        """`kind` is the class in transformers of a decoder's block, whose own attributes are left out."""
+        self._modules = submodules(block) if kind else list(block.modules())
+        self._weights = [each for each in weights if kind or type(each) in PLAIN_TENSORS]
         self._kinds: list[Any] = [*dict.fromkeys(map(type, self._modules))]
-        self._home = sys.modules[kind.__module__]
         hooks = [each for module in self._modules for each in (*forward_hooks(module), *backward_hooks(module))]
-        self._sized: list[Collection[object]] = [*hooks, *map(vars, self._modules)]
-        self._tables: list[Collection[object]] = [own_children(block).values(), vars(config).values()]
+        self._sized: list[Collection[object]] = [*map(vars, self._modules)]
+        self._tables: list[Collection[object]] = [each.values() for each in hooks if each]
+        self._empty: list[Collection[object]] = [each for each in hooks if not each]
         self._settings: list[tuple[dict[str, object], str]] = []
+        self._seen: set[int] = set()
+        if kind:
+            self._tables += (own_children(block).values(), vars(config).values())
+            self._settings.append((vars(sys.modules[kind.__module__]), "apply_rotary_pos_emb"))
         for module in self._modules:
             state = vars(module)
             own = [*state][OF_EVERY_MODULE:]
             self._settings += [(state, name) for name in ("training", *own)]
-            self._tables += (own_parameters(module).values(), own_children(module).values())
-            for value in (state[name] for name in own):
-                if type(value) in (dict, list, Shared):
-                    self._tables.append(
-                        value if type(value) is list else (vars(value) if type(value) is Shared else value).values()
-                    )
+            for table in (own_parameters(module), own_children(module), *([] if kind else [own_buffers(module)])):
+                if table:
+                    self._tables.append(table.values())
+                else:
+                    self._empty.append(table)
+            for name in own:
+                if kind is None and name != COMPILED_CALL:
+                    self._add_contents(state[name], depth=DEPTH)
+                elif type(state[name]) in (dict, list, Shared):
+                    self._add_contents(state[name], depth=1)
         self._held = self._objects()
+        self._addresses = [*map(Tensor.data_ptr, self._weights)]
         self._marks = self._values()
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self:
+        """Sees all that the module and those inside it hold, but for the values in their tensors."""
+        attributes = [each for inner in module.modules() for each in vars(inner).values() if type(each) is Tensor]
+        tensors = [*module.parameters(), *module.buffers(), *attributes]
+        return cls(module, None, None, [each for each in tensors if each.layout == torch.strided])
+
+    def has_same_addresses(self) -> bool:
+        """A small part of the check: the memory that the tensors had is still theirs."""
+        return [*map(Tensor.data_ptr, self._weights)] == self._addresses
 
     def sees_no_change(self) -> bool:
         objects = self._objects()
         same = len(objects) == len(self._held) and all(map(operator.is_, objects, self._held))
-        return same and self._values() == self._marks
+        return same and not any(self._empty) and self.has_same_addresses() and self._values() == self._marks
+
+    def _add_contents(self, value: Any, depth: int) -> None:
+        """Of a collection, or of an object such as a config."""
+        if not depth or id(value) in self._seen or isinstance(value, OPAQUE):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, list | set | tuple):
+            table: Collection[object] = value
+        elif isinstance(value, dict) or isinstance(getattr(value, "__dict__", None), dict):
+            table = (value if isinstance(value, dict) else vars(value)).values()
+        else:
+            return
+        if not isinstance(value, tuple):
+            self._tables.append(table)
+        for each in table if len(table) <= MOST_ITEMS else ():
+            self._add_contents(each, depth - 1)
 
     def _objects(self) -> list[object]:
         return [
@@ -90,9 +139,8 @@ class Watch:
             *starmap(dict.get, self._settings),
             *map(type, self._modules),
             *[each.forward for each in self._kinds],
-            self._home.apply_rotary_pos_emb,
         ]
 
     def _values(self) -> list[object]:
-        weights = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in self._weights]
+        weights = [*map(_DTYPE_AND_SHAPE, self._weights), *map(Tensor.stride, self._weights)]
         return [has_global_forward_hooks(), has_global_backward_hooks(), *map(len, self._sized), *weights]

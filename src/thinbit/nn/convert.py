@@ -38,6 +38,10 @@ def keep_calls(site: Site) -> None:
         site.owner.register_forward_pre_hook(_no_op)
 
 
+def is_own_hook(hook: object) -> bool:
+    return hook is _no_op
+
+
 def release_calls(module: nn.Module) -> None:
     hooks = forward_pre_hooks(module)
     for key in [key for key, hook in hooks.items() if hook is _no_op]:

@@ -1,4 +1,4 @@
-"""The operators that quantized layers call. They are opaque to torch.compile, and pick the kernel inside."""
+"""The operators that quantized layers call. They pick the kernel inside, by the count of rows."""
 
 import functools
 import json
@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from thinbit.compat.aten import current_device
 from thinbit.compat.tensors import is_traced
 from thinbit.errors import ThinbitError
 from thinbit.formats.encoded import Encoded
@@ -18,6 +19,8 @@ from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import CANONICAL, Problem, Run
 from thinbit.kernels.gemm.registry import Route
 from thinbit.kernels.gemm.sm90.layout import ROWS, TILED
+from thinbit.kernels.gemm.sm90.prepared import Prepared, PreparingRun
+from thinbit.measure.cache import source_digest
 
 Operator = Callable[..., Tensor]
 
@@ -93,7 +96,23 @@ def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[tuple[int
     return header.shape, runs
 
 
-def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -> Tensor:
+@functools.lru_cache(256)
+def _prepared(key: str, size: torch.Size, dtype: torch.dtype, index: int) -> Prepared | None:
+    if not dtype.is_floating_point:
+        return None
+    (_, inputs), runs = _runs(key, dtype, torch.device("cuda", index))
+    if size[-1:] != (inputs,) or not size.numel():
+        return None
+    kernel = next(kernel for limit, kernel in runs if size[:-1].numel() <= limit)
+    return kernel.prepared(size) if isinstance(kernel, PreparingRun) else None
+
+
+def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str, revision: str = "") -> Tensor:
+    """`thinbit::linear`, without the dispatcher."""
+    if x.is_cuda and x.is_contiguous() and (index := x.get_device()) == current_device():
+        prepared = _prepared(key, x.shape, x.dtype, index)
+        if prepared and (y := prepared(x, parts, bias)) is not None:
+            return y
     device, size = x.device, x.shape
     (outputs, inputs), runs = _runs(key, x.dtype, device)
     if not size or size[-1] != inputs or parts[0].device != device or not x.is_floating_point():
@@ -104,7 +123,7 @@ def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -
     rows = x.numel() // inputs
     if not rows:
         return x.new_empty((*size[:-1], outputs))
-    for limit, run in runs:  # noqa: B007
+    for limit, kernel in runs:  # noqa: B007
         if rows <= limit:
             break
     if bias is not None and bias.shape != (outputs,):  # the kernels read one value for each output
@@ -113,18 +132,18 @@ def _linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -
         bias = bias.to(x).contiguous()
     if x.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton launches on the current device
-            return _linear(x, parts, bias, key)
+            return run(x, parts, bias, key)
     # A dimension of size 1 may have any stride in a contiguous tensor, which torch._int_mm misreads. `view` resets it.
     if x.stride() == (inputs, 1):
-        return run(x.contiguous(), parts, bias)
-    return run(x.contiguous().view(rows, inputs), parts, bias).view(*size[:-1], outputs)
+        return kernel(x.contiguous(), parts, bias)
+    return kernel(x.contiguous().view(rows, inputs), parts, bias).view(*size[:-1], outputs)
 
 
 def bound(parts: Sequence[Tensor], bias: Tensor | None, key: str, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """The GEMV kernel with nothing around it. The caller vouches for its input: contiguous, [1, in], of `dtype`."""
-    run = _runs(key, dtype, parts[0].device)[1][0][1]
+    kernel = _runs(key, dtype, parts[0].device)[1][0][1]
     bias = None if bias is None else bias.to(dtype).contiguous()
-    return lambda x: run(x, parts, bias)
+    return lambda x: kernel(x, parts, bias)
 
 
 def _dequantize(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
@@ -136,7 +155,7 @@ def _dequantize(parts: Sequence[Tensor], rows: Tensor | None, key: str, dtype: t
     return header.unpack(parts, checked).decode(dtype).view(*rows.shape, header.shape[1])
 
 
-def _fake_linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) -> Tensor:
+def _fake_linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str, revision: str = "") -> Tensor:
     return x.new_empty((*x.shape[:-1], header_of(key).shape[0]))
 
 
@@ -153,14 +172,18 @@ def define(name: str, arguments: str, function: Operator, fake: Operator) -> Ope
     return register_operator(name, f"({arguments}) -> Tensor", function, fake)
 
 
-def register_operator(name: str, schema: str, function: Operator, fake: Operator) -> Operator:
-    _LIBRARY.define(name + schema)
+def register_operator(
+    name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
+) -> Operator:
+    _LIBRARY.define(name + schema, tags=tuple(tags))
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"thinbit::{name}", fake, lib=_LIBRARY)
     return cast(Operator, getattr(torch.ops.thinbit, name).default)
 
 
-_linear_op = define("linear", "Tensor x, Tensor[] parts, Tensor? bias, str key", _linear, _fake_linear)
+_linear_op = define("linear", "Tensor x, Tensor[] parts, Tensor? bias, str key, str revision=''", run, _fake_linear)
+REVISION = source_digest("compilation/*.py", "kernels/gemm/sm90/epilogues/*.py")
+"""Inductor caches its code under the graph as it was before `compilation.rewrite`. This keeps older results out."""
 # Exported programs hold the operator's name.
 dequantize = define("decode", "Tensor[] parts, Tensor? rows, str key, ScalarType dtype", _dequantize, _fake_dequantize)
 
@@ -193,5 +216,5 @@ def linear(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, key: str) ->
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return cast(Tensor, _WithGradient.apply(x, bias, key, *parts))
     if torch.compiler.is_compiling() or is_traced(x):
-        return _linear_op(x, parts, bias, key)
-    return _linear(x, parts, bias, key)  # the dispatcher's trip to C++ and back takes as long as a small GEMM
+        return _linear_op(x, parts, bias, key, REVISION)
+    return run(x, parts, bias, key)  # the dispatcher's trip to C++ and back takes as long as a small GEMM

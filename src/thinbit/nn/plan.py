@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch import nn
 
+from thinbit.compat.compiler import compiled_call
 from thinbit.errors import ThinbitError, check_version, explained, first_line, suggestion
 from thinbit.files import StrPath, as_path, json_bytes, read_json, write_json
 from thinbit.formats.schemes import parse
@@ -28,6 +29,14 @@ KEYS: dict[str, tuple[type, str]] = {
 """Of a stored plan, each with its type."""
 
 ATTRIBUTE = "_thinbit_plan"
+RUNNING_NOTES = "running_notes"
+"""On an optimized model's compiled call: the function that says how it runs now."""
+
+
+class RunningNote(str):
+    """It holds only in this process, so it is not stored."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +93,10 @@ class Plan:
     def of(cls, model: nn.Module) -> "Plan":
         """What the model runs now, after any `load` or `.to(...)`. Measurements stay while they still apply."""
         model = unwrap(model)
-        return describe(find_sites(model), getattr(model, ATTRIBUTE, None))
+        plan = describe(find_sites(model), getattr(model, ATTRIBUTE, None))
+        running: list[str] = getattr(compiled_call(model), RUNNING_NOTES, list)()
+        stored = [note for note in plan.notes if not isinstance(note, RunningNote) and note not in running]
+        return replace(plan, notes=(*stored, *map(RunningNote, running)))
 
     def __getitem__(self, name: str) -> Layer:
         for layer in self.layers:
@@ -127,7 +139,7 @@ class Plan:
             "format": "thinbit-plan",
             "version": VERSION,
             "result": asdict(self.result) if self.result else None,
-            "notes": list(self.notes),
+            "notes": [note for note in self.notes if not isinstance(note, RunningNote)],
             **({"attention": self.attention} if self.attention else {}),
             **({"calibrated": True} if self.calibrated else {}),
             "layers": layers,

@@ -4,8 +4,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from thinbit.compilation import attach as compilation
 from thinbit.diffusion.attach import detach
 from thinbit.io.hub.pipeline_parts import is_pipeline
+from thinbit.llm import own_generate
 from thinbit.nn.dequantize import check_in_memory, to_float
 from thinbit.nn.sites import unwrap
 
@@ -27,5 +29,7 @@ def dequantize(model: Model) -> Model:
     for module in modules:
         for inner in module.modules():
             detach(inner)
+        compilation.detach(module)
+        own_generate.detach(module)
         to_float(module)
     return model

@@ -50,6 +50,16 @@ class LoadedFunction:
         config = self.config(blocks, raw_stream(self.index))
         _call(driver.cuLaunchKernelEx, config, self.function, ctypes.addressof(argument), 0)
 
+    def bound(self, blocks: int, /, **arguments: Any) -> Callable[[], None]:
+        argument = ctypes.c_char_p(self.pack(arguments))
+        config, function, index, start = self.config, self.function, self.index, driver.cuLaunchKernelEx
+
+        def launch() -> None:
+            if start(config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)[0]:
+                _call(start, config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)
+
+        return launch
+
     @functools.cached_property
     def resident_clusters(self) -> int:
         source = self.source

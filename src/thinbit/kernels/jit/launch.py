@@ -1,6 +1,7 @@
 """Launching kernels. Importing this needs no CUDA library: the driver is imported with the first kernel."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,9 @@ class Function(Protocol):
 
     def __call__(self, blocks: int, /, **arguments: Any) -> None:
         """`arguments` are the fields of the kernel's `Arguments`."""
+
+    def bound(self, blocks: int, /, **arguments: Any) -> Callable[[], None]:
+        """The same launch, to be repeated. It holds the tensors' addresses, and does not keep them alive."""
 
     @property
     def resident_clusters(self) -> int:

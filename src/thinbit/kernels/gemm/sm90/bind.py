@@ -12,8 +12,10 @@ from thinbit.kernels.gemm.kernel import Epilogue, Fusion, Operand, Problem, Run,
 from thinbit.kernels.gemm.sm90 import layout
 from thinbit.kernels.gemm.sm90.config import Config
 from thinbit.kernels.gemm.sm90.decode_tilings import decode_config
+from thinbit.kernels.gemm.sm90.epilogues import STORE
 from thinbit.kernels.gemm.sm90.launch import Gemm
 from thinbit.kernels.gemm.sm90.mainloops import dequantizer
+from thinbit.kernels.gemm.sm90.prepared import PreparingRun
 from thinbit.kernels.gemm.sm90.tilings import tiling_for
 from thinbit.kernels.jit.launch import aligned, load
 from thinbit.kernels.jit.source import Source
@@ -36,7 +38,7 @@ def bind(problem: Problem, *, rank: int = 0) -> Run:
         gemm(rows)(Operand(x), (Weight(outputs, parts, bias),), y)
         return y
 
-    return run
+    return PreparingRun(run, gemm)
 
 
 def source(problem: Problem, rows: int, epilogue: Epilogue | None = None, *, rank: int = 0) -> Source | None:
@@ -54,10 +56,11 @@ def bind_fused(problem: Problem, fusion: Fusion, *, rank: int = 0) -> Gemm | Non
     if epilogue.by_fragment:
         chosen = decode_config(problem, fusion)
         return None if chosen is None else _gemm(chosen)
-    if fusion.weights > 1 or problem.scheme.is_float:  # only the decoding kernels take those
+    if (fusion.weights > 1 and epilogue != STORE) or problem.scheme.is_float:  # only the decoding kernels take those
         return None
 
-    config = Config(problem, tiling_for(problem, fusion.batch * fusion.rows, rank, batch=fusion.batch), epilogue)
+    tiling = tiling_for(problem, fusion.batch * fusion.rows, rank, batch=fusion.batch)
+    config = Config(problem, tiling, epilogue, fusion.weights)
     if epilogue.adjacent_outputs and (outputs % 16 or not config.mainloop.is_dense_by_row):
         return None
     if epilogue.batched and (fusion.rows < config.tiling.block_m or not config.tiling.stores_by_tma(outputs)):

@@ -49,6 +49,17 @@ class Gemm:
     def __call__(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> None:
         """Codes in x are contiguous. Their rows start on 16 bytes, and so do those of a batched y."""
         values, scales = self.prepare(x.values) if x.scales is None else (x.values, x.scales)
+        blocks, operands = self._launch(x, values, scales, weights, y)
+        self.function(blocks, gemm=operands, epilogue=epilogue)
+
+    def bound(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> Callable[[], None]:
+        """The launch, for aligned weights and an x that is as the mainloop reads it. It holds only their addresses."""
+        blocks, operands = self._launch(x, x.values, x.scales, weights, y)
+        return self.function.bound(blocks, gemm=operands, epilogue=epilogue)
+
+    def _launch(
+        self, x: Operand, values: Tensor, scales: Tensor | None, weights: Sequence[Weight], y: Tensor
+    ) -> tuple[int, dict[str, Any]]:
         tiling, batch_rows, columns = self.tiling, *values.shape[-2:]
         rows = values.numel() // columns
         batch = rows // batch_rows if self.epilogue.batched else 1
@@ -73,7 +84,7 @@ class Gemm:
             "in_flight_kb": tiling.in_flight_kb,
             "prologue": x.prologue and x.prologue.fields(),
         }
-        self.function(self.blocks or clusters * tiling.split_k * tiling.multicast, gemm=operands, epilogue=epilogue)
+        return self.blocks or clusters * tiling.split_k * tiling.multicast, operands
 
     def _y_map(self, y: Tensor, rows: int) -> bytes:
         if not self.epilogue.batched:

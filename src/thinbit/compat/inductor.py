@@ -1,0 +1,107 @@
+"""Adding a pass to Inductor, and the private parts of the graphs that it works on."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import fx
+
+from thinbit.errors import first_line
+
+PERSISTENT_COLUMNS = 8192
+"""A row of up to this many stays in registers, so that a norm and the quantization after it read it once.
+Inductor's own limit is 1024."""
+
+
+def on_graphs_with(operator: Any, rewrite: Callable[[fx.Graph], None]) -> None:
+    """Inductor calls `rewrite`, maybe more than once, on each functional ATen graph that holds the operator.
+
+    It is a pattern among Inductor's own. So no setting changes, and no other graph does.
+    """
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    register = register_graph_pattern(CallFunctionVarArgs(operator), pass_dict=pass_patterns[0])
+    register(lambda match, *_, **__: rewrite(match.graph))
+
+
+def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What torch.compile's default backend does with one of Dynamo's graphs, but for the width of reductions."""
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.runtime.hints import ReductionHint
+    from torch._inductor.virtualized import V
+
+    class WideRows(InductorChoices):
+        @staticmethod
+        def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+            columns = features.reduction_numel
+            fits = columns.is_number and columns <= PERSISTENT_COLUMNS
+            if fits and features.get_reduction_hint() == ReductionHint.INNER and not cooperative_reduction:
+                return True
+            return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction)
+
+    with V.set_choices_handler(WideRows()):  # for this thread
+        compiled: Any = compile_fx(graph, inputs)
+    return compiled  # type: ignore[no-any-return]
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """What Dynamo raises where it or its backend cannot go on."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def recompile_limit() -> int:
+    return int(torch._dynamo.config.recompile_limit)
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """A dynamic size's value in the call that is being compiled. Unlike `int`, this adds no guard."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return None if hint is None else int(hint)
+
+
+def is_same_size(one: int | torch.SymInt, other: int | torch.SymInt) -> bool:
+    """For every value that they may take."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return bool(statically_known_true(one == other))
+
+
+def is_erased(node: fx.Node) -> bool:
+    return bool(node._erased)
+
+
+def fake_result(operator: Any, arguments: Sequence[Any]) -> Any:
+    """Of fake tensors."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+
+    mode: Any = detect_fake_mode(arguments)
+    with mode, enable_python_dispatcher():
+        return operator(*arguments)
+
+
+def without_tracing() -> AbstractContextManager[object]:
+    """Lets a pass compute with real tensors."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    context: AbstractContextManager[object] = _disable_current_modes()
+    return context
+
+
+def is_from_backend(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
+
+
+def reason_of(error: Exception) -> str:
+    return first_line(getattr(error, "inner_exception", error))
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs the variants that were compiled so far, and any other call as it is."""
+    running: Callable[..., Any] = torch._dynamo.run(function)
+    return running

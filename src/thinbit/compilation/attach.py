@@ -1,0 +1,69 @@
+"""Giving a model the general fast path, and taking it back. No class, name or parameter changes."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from thinbit.compat.compiler import compiled_call, set_compiled_call
+from thinbit.compilation import attention as attentions
+from thinbit.compilation.blocks import CompiledBlock, Compiler, find_blocks
+from thinbit.compilation.notes import Notes
+from thinbit.compilation.replay import MOST_GRAPHS, Graphs, Replayer
+from thinbit.nn.plan import RUNNING_NOTES
+
+
+def attach(
+    model: nn.Module,
+    *,
+    graphs: bool = True,
+    dynamic: bool | None = None,
+    attention: Callable[..., Tensor] | None = None,
+) -> list[str]:
+    """Replaces whatever was attached before, or compiled by `module.compile()`. Returns the plan's notes.
+
+    Args:
+        graphs: Replays recurring calls as CUDA graphs.
+        dynamic: As for torch.compile.
+        attention: Is traced in the place of each `scaled_dot_product_attention` in the blocks.
+    """
+    detach(model)
+    notes, blocks = Notes(), find_blocks(model)
+    compiler, shared = Compiler(notes, dynamic, attention or attentions.measured), Graphs(notes, enabled=graphs)
+    compiled = {block: CompiledBlock(block, compiler) for block in blocks}
+    for block, call in compiled.items():
+        set_compiled_call(block, call)
+    for module in model.modules():
+        holds_blocks = module not in compiled and any(inner in compiled for inner in module.modules())
+        if module is model or (holds_blocks and type(module).forward is not nn.Module.forward):
+            set_compiled_call(module, Replayer(module, shared, compiled.get(module)))
+
+    names = ", ".join(dict.fromkeys(type(block).__name__ for block in blocks))
+    what = "The model is" if model in compiled else f"{len(blocks)} blocks ({names}) are"
+    notes.set("blocks", f"{what} compiled at the first call.")
+    if graphs:
+        notes.set("graphs", f"On a GPU, calls of up to {MOST_GRAPHS} recurring shapes replay a CUDA graph.")
+    setattr(compiled_call(model), RUNNING_NOTES, notes.all)
+    return notes.all()
+
+
+def detach(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(call := compiled_call(module), Replayer | CompiledBlock):
+            set_compiled_call(module, None)
+            if isinstance(call, Replayer):
+                call.graphs.forget()
+
+
+def is_attached(model: nn.Module) -> bool:
+    return isinstance(compiled_call(model), Replayer)
+
+
+def notes_of(model: nn.Module) -> list[str]:
+    """Also says what could not be compiled or captured so far."""
+    call = compiled_call(model)
+    return call.graphs.notes.all() if isinstance(call, Replayer) else []
+
+
+def graph_count(model: nn.Module) -> int:
+    call = compiled_call(model)
+    return sum(bool(shape.recording) for shape in call.graphs.recorded) if isinstance(call, Replayer) else 0

@@ -1,0 +1,180 @@
+"""Finding a model's repeated blocks, and running them compiled. Blocks that are alike share their code."""
+
+import itertools
+import threading
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from thinbit.compat import inductor
+from thinbit.compat.compiler import call_uncompiled
+from thinbit.compat.tensors import is_tracing, tree_leaves
+from thinbit.compilation.complex_rope import as_real_arithmetic
+from thinbit.compilation.hooks import Hooked, read_hooks
+from thinbit.compilation.notes import Notes
+from thinbit.errors import is_out_of_memory
+from thinbit.models.marks import Watch
+from thinbit.nn.layers import Quantized
+
+CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+GRADIENTS = "gradients are recorded. Call the model under torch.no_grad() or torch.inference_mode()"
+KV_CACHE = "it gets a KV cache. Pass use_cache=False where none is needed"
+_NUMBERS = itertools.count()
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of layers. A model that has none is its own only block."""
+    return list(dict.fromkeys(_blocks_in(model))) or [model]
+
+
+def _blocks_in(parent: nn.Module) -> list[nn.Module]:
+    children = list(parent.children())
+    counts = Counter(map(type, children))
+    found = []
+    for child in children:
+        inner = _blocks_in(child)
+        listed = isinstance(parent, nn.ModuleList) or (isinstance(parent, CONTAINERS) and counts[type(child)] > 1)
+        # A stage's own blocks repeat more often than it does. Experts, which have no norm, are parts of a block.
+        is_stage = len(inner) > len({*map(type, inner)}) and all(map(_has_norm, inner))
+        callable_ = type(child).forward is not nn.Module.forward
+        has_layers = any(next(each.parameters(), None) is not None for each in child.children())
+        found += [child] if listed and callable_ and has_layers and not is_stage else inner
+    return found
+
+
+def _has_norm(block: nn.Module) -> bool:
+    return any("Norm" in type(module).__name__ for module in block.modules())
+
+
+def records_gradients(module: nn.Module, arguments: object) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    tensors = itertools.chain(module.parameters(), tree_leaves(arguments))
+    return any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
+
+
+def _forward(block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return block.forward(*args, **kwargs)
+
+
+class Compiler:
+    """One model's."""
+
+    def __init__(self, notes: Notes, dynamic: bool | None, attention: Callable[..., Tensor]) -> None:
+        self.notes, self.dynamic, self.attention = notes, dynamic, attention
+        self._codes: dict[Hashable, Code] = {}
+
+    def code_for(self, block: nn.Module) -> "Code":
+        modules = [(type(each), each.key if isinstance(each, Quantized) else None) for each in block.modules()]
+        key = (*modules, *((each.shape, each.dtype, each.device) for each in block.parameters()))
+        if key not in self._codes:
+            self._codes[key] = Code(self, type(block).__name__)
+        return self._codes[key]
+
+
+class Code:
+    """Dynamo keeps compiled variants, their limit and which sizes vary for each code object. So this has its own."""
+
+    def __init__(self, compiler: Compiler, name: str) -> None:
+        self.compiler, self.name = compiler, name
+        code = _forward.__code__.replace(co_name=f"{name}_{next(_NUMBERS)}")
+        self._source, self._variants = types.FunctionType(code, _forward.__globals__), 0
+        self._backend = self._compile_graph
+        self._whole = True
+        self._function: Callable[..., Any] | None = self._compiled()
+
+    def __call__(self, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        function = self._function
+        if function is None:
+            return block.forward(*args, **kwargs)
+        try:
+            return function(block, args, kwargs)
+        except inductor.compiler_errors() as error:
+            if is_out_of_memory(error.__cause__ or error.__context__):
+                raise
+            reason, in_backend = inductor.reason_of(error), inductor.is_from_backend(error)
+        result = block.forward(*args, **kwargs)  # if the fault is the caller's, this raises torch's usual error
+        if function is self._function:
+            self._give_way(reason, in_backend=in_backend)
+        return result
+
+    def _give_way(self, reason: str, *, in_backend: bool) -> None:
+        if self._whole and not in_backend:
+            self._whole = False
+            self._function = self._compiled()
+            note = f"{self.name} is compiled in pieces, with Python between them ({reason})."
+        else:
+            self._function = None
+            note = f"{self.name} cannot be compiled, and runs as it is ({reason})."
+        self.compiler.notes.set(self, note, warns=True)
+
+    def _compiled(self) -> Callable[..., Any]:
+        return torch.compile(self._source, backend=self._backend, fullgraph=self._whole, dynamic=self.compiler.dynamic)
+
+    def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        for node in graph.graph.nodes:
+            if node.target is scaled_dot_product_attention:
+                node.target = self.compiler.attention
+        as_real_arithmetic(graph.graph)
+        graph.recompile()
+        compiled = inductor.compile_graph(graph, inputs)
+        self._variants += 1
+        if self._whole and self._variants >= inductor.recompile_limit():
+            self._function = inductor.without_compiling(self._source)
+            note = f"{self.name} was compiled for {self._variants} kinds of call. Any further kind runs uncompiled."
+            self.compiler.notes.set(self, note, warns=True)
+        return compiled
+
+
+class CompiledBlock:
+    """Takes the place of the block's call."""
+
+    def __init__(self, block: nn.Module, compiler: Compiler) -> None:
+        self.module, self.compiler = block, compiler
+        self._read: tuple[Watch, Hooked, Code] | None = None
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block = self.module
+        if torch.compiler.is_compiling() or is_tracing():
+            return call_uncompiled(block, args, kwargs)
+        with self._lock:
+            # Dynamo's own guards pass over hooks that were added later.
+            if self._read is None or not self._read[0].sees_no_change():
+                self._read = Watch.of(block), read_hooks(block), self.compiler.code_for(block)
+            _, hooked, code = self._read
+            if hooked.inner_recorders:  # no other thread may see them gone
+                return self._call(hooked, code, args, kwargs)
+        return self._call(hooked, code, args, kwargs)
+
+    def _call(self, hooked: Hooked, code: Code, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        block = self.module
+        obstacle = hooked.obstacle or _call_obstacle(block, hooked, args, kwargs)
+        note = obstacle and f"{code.name} runs uncompiled while {obstacle}."
+        self.compiler.notes.set(self, note, warns=obstacle != KV_CACHE)
+        if obstacle:
+            return call_uncompiled(block, args, kwargs)
+        idle = [(table, dict(table)) for table in hooked.inner_recorders]
+        try:
+            for table, _ in idle:  # Dynamo cannot trace them
+                table.clear()
+            output = code(block, args, kwargs)
+        finally:
+            for table, hooks in idle:
+                table.update(hooks)
+        for hook in hooked.own_recorders:
+            hook(block, args, output)
+        return output
+
+
+def _call_obstacle(block: nn.Module, hooked: Hooked, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    if any(hasattr(type(each), "get_seq_length") for each in (*args, *kwargs.values())):
+        return KV_CACHE  # every block has its own index into it, and would be compiled by itself
+    if hooked.is_recording():
+        return "the outputs of its parts are asked for"
+    return GRADIENTS if records_gradients(block, (args, kwargs)) else None

@@ -1,0 +1,274 @@
+"""Replaying a module's recurring calls as CUDA graphs, for as long as the module stays as it was."""
+
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from thinbit.compat.compiler import call_uncompiled
+from thinbit.compat.tensors import TreeSpec, is_tracing, tree_flatten, tree_unflatten
+from thinbit.compilation import attention, recording
+from thinbit.compilation.blocks import CompiledBlock, records_gradients
+from thinbit.compilation.hooks import Hooked, read_hooks
+from thinbit.compilation.notes import Notes
+from thinbit.compilation.recording import PLAIN, NotCapturedError, Recording
+from thinbit.models.marks import Watch
+
+MOST_GRAPHS = 16
+MOST_BYTES = 2 << 30
+"""For all of a model's graphs. On a small card it is MEMORY_SHARE of its memory."""
+MEMORY_SHARE = 0.05
+MOST_SHAPES = 512
+"""How many shapes of calls are remembered."""
+IDLE_CALLS = 256
+"""A graph that was not replayed for this many calls gives way to a new one."""
+MOST_TRIES = 3
+"""A call may change the module once, as when it fills a table. If it does so this often, it keeps state."""
+_INSIDE = contextvars.ContextVar("inside", default=False)
+"""A module further out is about to capture this call."""
+
+
+class Arguments(NamedTuple):
+    leaves: list[Any]
+    structure: TreeSpec
+    tensors: list[Tensor]
+    shape: Hashable
+    """Equal for calls that differ only in their tensors' values."""
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "Arguments":
+        leaves, structure = tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        modes = (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda"))
+        return cls(leaves, structure, tensors, (_outline((args, kwargs)), *modes, torch.get_float32_matmul_precision()))
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Any:
+        rest = iter(tensors)
+        return tree_unflatten(
+            [next(rest) if isinstance(each, Tensor) else each for each in self.leaves], self.structure
+        )
+
+
+def _outline(value: Any) -> Hashable:
+    kind = type(value)
+    if isinstance(value, Tensor):
+        return (kind, value.layout, value.dtype, value.device, None if value.is_nested else value.shape)
+    if isinstance(value, tuple | list):
+        return (kind, *map(_outline, value))
+    if isinstance(value, dict):
+        return (kind, *value, *map(_outline, value.values()))
+    return (kind, value) if isinstance(value, PLAIN) else kind
+
+
+@dataclass
+class Shape:
+    """What is known of the calls of one shape."""
+
+    last_call: int
+    tries: int = 0
+    recording: Recording | None = None
+    refusal: str | None = None
+
+
+class Graphs:
+    """One model's. They share their memory, and so run one at a time."""
+
+    def __init__(self, notes: Notes, *, enabled: bool) -> None:
+        self.notes, self.enabled, self.lock = notes, enabled, threading.RLock()
+        self.calls = 0
+        self.recorded: list[Shape] = []
+        self._stream: Any = None
+        self._pool_bytes = 0
+
+    def has_room(self) -> bool:
+        self.recorded = [shape for shape in self.recorded if shape.recording]
+        if len(self.recorded) >= MOST_GRAPHS:
+            oldest = min(self.recorded, key=lambda shape: shape.last_call)
+            if self.calls - oldest.last_call < IDLE_CALLS:
+                return False
+            oldest.recording, oldest.tries = None, 0
+        return True
+
+    def record(self, shape: Shape, call: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
+        device, live = inputs[0].device, [each.recording for each in self.recorded if each.recording]
+        beside = next((each for each in live if each.inputs[0].device == device), None)
+        self.follow(device)
+        made = recording.record(call, inputs, beside)
+        # A pool keeps the memory of a graph that is gone, for the others to use.
+        own = sum(each.nbytes for each in inputs)
+        self._pool_bytes = (self._pool_bytes if live else 0) + made.nbytes - own
+        if self.nbytes() + own > _most_bytes(device):
+            self.forget()  # which releases the pool
+            raise NotCapturedError("its graph would take too much memory")
+        shape.recording = made
+        self.recorded.append(shape)
+
+    def nbytes(self) -> int:
+        inputs = [each for shape in self.recorded if shape.recording for each in shape.recording.inputs]
+        return self._pool_bytes + sum(each.nbytes for each in inputs)
+
+    def forget(self) -> None:
+        for shape in self.recorded:
+            shape.recording, shape.tries = None, 0
+        self.recorded = []
+
+    def follow(self, device: torch.device) -> None:
+        """Orders the current stream after the one that last used the graphs' memory."""
+        if device.type == "cuda":
+            stream = torch.cuda.current_stream(device)
+            if self._stream is not None and stream != self._stream:
+                stream.wait_stream(self._stream)
+            self._stream = stream
+
+
+def _most_bytes(device: torch.device) -> float:
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else float("inf")
+    return min(MOST_BYTES, MEMORY_SHARE * total)
+
+
+class Replayer:
+    """Takes the place of the call of a module that holds blocks. Of several, the outermost that can captures."""
+
+    def __init__(self, module: nn.Module, graphs: Graphs, block: CompiledBlock | None = None) -> None:
+        """It has a `block` if the module is one itself."""
+        self.module, self.graphs, self.block = module, graphs, block
+        self._shapes: OrderedDict[Hashable, Shape] = OrderedDict()
+        self._read: tuple[Watch, Hooked] | None = None
+        self._alarms: list[Any] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_tracing():
+            return call_uncompiled(self.module, args, kwargs)
+        if _INSIDE.get() or records_gradients(self.module, (args, kwargs)):
+            return self._run(args, kwargs)
+        call = Arguments.of(args, kwargs)
+        device = next((each.device for each in call.tensors if recording.is_capturable(each.device)), None)
+        if device is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return self._run(args, kwargs)
+        with self.graphs.lock:
+            shape, recurs = self._shape_of(call)
+            if shape.recording and (output := self._replay(shape.recording, call)) is not None:
+                return output[0]
+            tries = recurs and not shape.refusal and not shape.recording
+            obstacle = tries and self._obstacle(call, device)
+            if tries and not obstacle:
+                return self._run_and_record(shape, call, args, kwargs)
+        if obstacle:
+            self._note(obstacle)
+        with attention.measuring() if recurs else contextlib.nullcontext():
+            return self._run(args, kwargs)
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self.block(*args, **kwargs) if self.block else call_uncompiled(self.module, args, kwargs)
+
+    def _shape_of(self, call: Arguments) -> tuple[Shape, bool]:
+        self.graphs.calls += 1
+        known = self._shapes.get(call.shape)
+        shape = self._shapes[call.shape] = known or Shape(0)
+        shape.last_call = self.graphs.calls
+        self._shapes.move_to_end(call.shape)
+        if len(self._shapes) > MOST_SHAPES:
+            self._shapes.popitem(last=False)[1].recording = None
+        return shape, known is not None
+
+    def _replay(self, graph: Recording, call: Arguments) -> tuple[Any] | None:
+        """The graph writes only to its own memory. So it may start before the rest of the check, and hide that."""
+        read = self._read
+        if read and read[0].has_same_addresses():
+            if read[1].is_recording():
+                return None
+            self.graphs.follow(call.tensors[0].device)
+            graph.start(call.tensors)
+            output = graph.output()
+            if read[0].sees_no_change():
+                return (output,)
+        self._forget()
+        return None
+
+    def _obstacle(self, call: Arguments, device: torch.device) -> str | None:
+        if not self.graphs.enabled:
+            return "graphs are turned off"
+        for leaf in call.leaves:
+            if not (isinstance(leaf, PLAIN) or recording.is_dense(leaf, device)):
+                return f"it gets a {type(leaf).__name__}" + (f" on {leaf.device}" if isinstance(leaf, Tensor) else "")
+        if self._read is None or not self._read[0].sees_no_change():
+            self._forget()
+            self._read = self._read_module(device)
+        hooked = self._read[1]
+        if hooked.obstacle or hooked.own_recorders or hooked.is_recording():
+            return hooked.obstacle or "a module further out records its outputs"
+        return None if self.graphs.has_room() else f"{MOST_GRAPHS} other shapes have one"
+
+    def _read_module(self, device: torch.device) -> tuple[Watch, Hooked]:
+        module, hooked = self.module, read_hooks(self.module)
+        tensors = [*module.parameters(), *module.buffers()]
+        if not all(recording.is_dense(each, device) for each in tensors):
+            hooked = Hooked(f"not all its weights are plain tensors on {device}")
+        elif any(each.training for each in module.modules()):
+            hooked = Hooked("it is in training mode. Call eval()")
+        else:  # `.to("cpu")` frees the weights, and should free the graphs with them
+            forget = weakref.WeakMethod(self._forget)
+            self._alarms = [weakref.ref(each.untyped_storage(), lambda _: (forget() or int)()) for each in tensors]
+        return Watch.of(module), hooked
+
+    def _run_and_record(self, shape: Shape, call: Arguments, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The caller's own run shows whether the call has any effect but its result."""
+        assert self._read is not None
+        watch, touched = self._read[0], [*call.tensors, *self.module.buffers()]
+        device, shape.tries = call.tensors[0].device, shape.tries + 1
+        if sum(each.nbytes for each in touched) > _most_bytes(device):
+            shape.refusal = self._note("its inputs and buffers are too large")
+            return self._run(args, kwargs)
+        copies = [each.detach().clone() for each in touched]
+        inputs = copies[: len(call.tensors)]
+
+        def again() -> Any:
+            return self._run(*call.with_tensors(inputs))
+
+        with _inside(), attention.measuring():
+            output = self._run(args, kwargs)
+            try:
+                recording.check_output(output, device)
+                if Arguments.of(args, kwargs).shape != call.shape or not all(map(_same_bits, touched, copies)):
+                    raise NotCapturedError("it changes its arguments or its buffers")
+                if watch.sees_no_change():
+                    self.graphs.record(shape, again, inputs)
+                    self._note(None)
+                elif shape.tries >= MOST_TRIES:
+                    raise NotCapturedError("each call changes its attributes")
+            except NotCapturedError as reason:
+                shape.refusal = self._note(str(reason))
+        return output
+
+    def _note(self, reason: str | None) -> str | None:
+        note = reason and f"A recurring call of {type(self.module).__name__} has no CUDA graph, because {reason}."
+        self.graphs.notes.set(self, note if self.graphs.enabled else None)
+        return reason
+
+    def _forget(self) -> None:
+        self._read, self._alarms = None, []
+        for shape in [*self._shapes.values()]:
+            if shape.recording:
+                shape.recording, shape.tries = None, 0
+
+
+@contextlib.contextmanager
+def _inside() -> Iterator[None]:
+    token = _INSIDE.set(True)
+    try:
+        yield
+    finally:
+        _INSIDE.reset(token)
+
+
+def _same_bits(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.equal(
+        *(x.reshape(-1).contiguous().view(torch.uint8) for x in (one, other))
+    )

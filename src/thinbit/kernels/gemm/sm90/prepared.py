@@ -1,0 +1,94 @@
+"""A layer's launches for one shape of x, with their arguments packed once.
+
+In eager mode, packing them costs the host more than all of a float layer does. They depend only on the tensors'
+addresses, and those recur, since torch's allocator hands out the same memory in every pass through a model.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from thinbit.arithmetic import round_up
+from thinbit.formats.schemes import for_activations
+from thinbit.kernels.gemm.kernel import Operand, Run, Weight
+from thinbit.kernels.gemm.sm90.launch import Gemm
+from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
+from thinbit.kernels.jit.launch import Function, load
+from thinbit.kernels.quantize.run import Conversion
+
+MOST_LAUNCHES = 1024
+Launches = tuple[Callable[[], None], ...]
+
+
+class Prepared:
+    """For the layers of one problem. The current device must be x's."""
+
+    def __init__(self, gemm: Gemm, size: torch.Size) -> None:
+        self._gemm, self._y_size = gemm, (*size[:-1], gemm.outputs)
+        self._rows = size.numel() // gemm.inputs
+        self._codes_bytes = round_up(size.numel(), 256) if gemm.problem.scheme.dynamic else 0
+        self._scratch_bytes = self._codes_bytes and self._codes_bytes + 4 * self._rows
+        self._launches: dict[tuple[object, ...], Launches] = {}
+
+    @staticmethod
+    def serves(gemm: Gemm) -> bool:
+        """Otherwise x needs a pass of torch's, or has scales in another layout."""
+        scheme = gemm.problem.scheme
+        return for_activations(scheme.activations).cover == "row" if scheme.dynamic else gemm.inputs % 8 == 0
+
+    def __call__(self, x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
+        """x is contiguous. None if some tensor would have to be converted or copied first."""
+        y = x.new_empty(self._y_size)
+        scratch = x.new_empty(self._scratch_bytes, dtype=torch.uint8) if self._scratch_bytes else y
+        of_bias = None if bias is None else (bias.data_ptr(), bias.dtype, bias.shape, bias.stride())
+        key = (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), of_bias, *map(Tensor.data_ptr, parts))
+        launches = self._launches.get(key)
+        if launches is None:
+            if len(self._launches) >= MOST_LAUNCHES:
+                self._launches.clear()
+            launches = self._launches[key] = self._bind(x, parts, bias, y, scratch)
+        for launch in launches:
+            launch()
+        return y if launches else None
+
+    def _bind(self, x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, y: Tensor, scratch: Tensor) -> Launches:
+        gemm, rows = self._gemm, self._rows
+        if bias is not None and (bias.dtype, bias.device, bias.shape) != (x.dtype, x.device, (gemm.outputs,)):
+            return ()
+        if not all(each.device == x.device and each.data_ptr() % 16 == 0 for each in (x, *parts)):
+            return ()
+        if not all(each is None or each.is_contiguous() for each in (bias, *parts)):
+            return ()
+        weights, y = (Weight(gemm.outputs, parts, bias),), y.view(rows, -1)
+        if not self._scratch_bytes:
+            return (gemm.bound(Operand(x.view(rows, -1)), weights, y),)
+        scheme = gemm.problem.scheme
+        codes, scales = scratch[: x.numel()].view(rows, -1), scratch[self._codes_bytes :].view(torch.float32)
+        conversion = Conversion(for_activations(scheme.activations), gemm.inputs, x.dtype)
+        tiled = mainloop_for(scheme, x.dtype).instruction.w_in_registers
+        quantize = _quantizer(conversion, x.device, interleaved=tiled)
+        return (
+            quantize.bound(rows, values=x, codes=codes, scales=scales, tensor_amax=None),
+            gemm.bound(Operand(codes, scales), weights, y),
+        )
+
+
+@functools.cache
+def _quantizer(conversion: Conversion, device: torch.device, *, interleaved: bool) -> Function:
+    return load(conversion.quantize(feeds_gemm=True, interleaved=interleaved), device)
+
+
+class PreparingRun:
+    """A `Run` that can also be `prepared` for one shape of x."""
+
+    def __init__(self, run: Run, gemm_for: Callable[[int], Gemm]) -> None:
+        self._run, self._gemm_for = run, gemm_for
+
+    def __call__(self, x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        return self._run(x, parts, bias)
+
+    def prepared(self, size: torch.Size) -> Prepared | None:
+        gemm = self._gemm_for(size[:-1].numel())
+        return Prepared(gemm, size) if Prepared.serves(gemm) else None

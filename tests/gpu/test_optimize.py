@@ -1,0 +1,179 @@
+"""`thinbit.optimize` on a GPU: its epilogues against float64, and compiled and replayed models against plain ones."""
+
+import copy
+
+import pytest
+import torch
+from compiling import Stack, operator_calls, quantized, relative
+from support import quantized_linear
+
+import thinbit
+from thinbit.compilation import attention, ops, recording
+from thinbit.compilation.attach import graph_count
+from thinbit.formats.encoding import encode_activations
+from thinbit.kernels.gemm.sm90.epilogues import ACTIVATE_FP8, ACTIVATIONS, ADD, STORE
+from thinbit.nn import ops as layer_ops
+
+BF16, CUDA = torch.bfloat16, torch.device("cuda", 0)
+ROWS = [5, 128, 777, 4133]
+
+
+@pytest.fixture(autouse=True)
+def on_hopper(monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100")
+    monkeypatch.setattr(recording, "HOST_SHARE", 0)  # another process may keep the GPU busy
+    with torch.no_grad():
+        yield
+
+
+def layer_of(inputs, outputs, scheme, dtype=BF16, bias=True):
+    return quantized_linear(inputs, outputs, scheme, dtype, bias=bias, device="cuda")[1]
+
+
+def exact(layer, x):
+    scheme = layer.header.scheme
+    values = encode_activations(x, scheme.activations).decode() if scheme.dynamic else x
+    y = values.double() @ layer.encoded().decode().double().T
+    return y if layer.bias is None else y + layer.bias.double()
+
+
+def fused(layers, x, epilogue, activation=None, residual=None, gate=None, inverse=None):
+    keys, biased = tuple(each.key for each in layers), tuple(each.bias is not None for each in layers)
+    described = ops.Layers(keys, biased, str(x.dtype).removeprefix("torch."), activation)
+    assert epilogue is None or ops.kernel_for(described, epilogue, len(x), CUDA)
+    tensors = [part for each in layers for part in (*each.stored_parts(), each.bias) if part is not None]
+    operand = ops.quantize_rows(x, keys[0]) if ops.code_spec(layers[0].header) else (x, None)
+    return ops.fused_linear(*operand, tensors, described.key, residual, gate, inverse)
+
+
+def assert_near(y, expected):
+    torch.testing.assert_close(y.double(), expected, rtol=2**-7, atol=0.03)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("scheme", ["fp8+fp8", "int4:g128"])
+def test_joined_layers_give_each_ones_result(scheme, rows):
+    layers = [layer_of(1024, outputs, scheme, bias=outputs != 192) for outputs in (1024, 192, 320)]
+    x = torch.randn(rows, 1024, device=CUDA, dtype=BF16)
+    assert_near(fused(layers, x, STORE), torch.cat([exact(layer, x) for layer in layers], 1))
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(("scheme", "dtype"), [("fp8+fp8", BF16), ("int8", torch.float16)])
+def test_the_residual_and_the_gate_go_into_the_epilogue(scheme, dtype, rows):
+    layer, x = layer_of(1024, 1064, scheme, dtype), torch.randn(rows, 1024, device=CUDA, dtype=dtype)
+    residual, gate = torch.randn(rows, 1064, device=CUDA, dtype=dtype), torch.rand(1064, device=CUDA)
+    before = residual.clone()
+    assert_near(fused([layer], x, ADD, residual=residual), residual + exact(layer, x))
+    assert_near(fused([layer], x, ADD, residual=residual, gate=gate), residual + gate * exact(layer, x))
+    assert torch.equal(residual, before)
+
+
+@pytest.mark.parametrize("rows", [128, 4133])
+def test_activations_go_into_the_epilogue(rows):
+    layer, x = layer_of(1024, 1040, "fp8+fp8"), 3 * torch.randn(rows, 1024, device=CUDA, dtype=BF16)
+    for name, activation in ACTIVATIONS.items():
+        assert_near(fused([layer], x, None, name), activation.function(exact(layer, x)))
+
+
+@pytest.mark.parametrize("rows", [7, 1500, 4133])
+def test_an_activation_is_stored_as_codes_with_a_scale_for_each_row(rows):
+    layer, x = layer_of(1024, 1040, "fp8+fp8"), torch.randn(rows, 1024, device=CUDA, dtype=BF16)
+    inverse = 2 + 30 * torch.rand(rows, 1, device=CUDA)
+    codes = fused([layer], x, ACTIVATE_FP8 if rows > 2048 else None, "gelu", inverse=inverse)
+    expected = torch.nn.functional.gelu(exact(layer, x))
+    torch.testing.assert_close(codes.double() / inverse, expected, rtol=0.07, atol=0.01)
+
+
+@pytest.mark.parametrize("scheme", ["fp8+fp8", "int4:g128"])
+def test_prepared_launches_follow_the_input_and_the_bias(scheme):
+    layer = layer_of(1024, 1064, scheme)
+    assert layer_ops._prepared(layer.key, torch.Size((2, 64, 1024)), BF16, 0)
+    for turn in range(6):
+        x = torch.randn(2 * 64 * 1024 + 1, device=CUDA, dtype=BF16)[turn % 2 :][: 2 * 64 * 1024].view(2, 64, 1024)
+        layer.bias.data = torch.randn(1064, device=CUDA, dtype=torch.float32 if turn == 4 else BF16)
+        assert_near(layer(x).flatten(0, 1), exact(layer, x.flatten(0, 1)))
+
+
+@pytest.mark.parametrize("tokens", [128, 197])
+def test_every_measured_attention_agrees_with_float64(tokens):
+    q, k, v = torch.randn(2, tokens, 3, 4, 64, device=CUDA, dtype=BF16).unbind(2)
+    call = attention.Call(q, k, v, None, False, 0.125, False)
+    expected = torch.einsum(
+        "bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()).div(8).softmax(-1), v.double()
+    )
+    times = attention._measure(call)
+    assert {"torch", "flash", "thinbit"} <= set(times)
+    for name in times:
+        torch.testing.assert_close(attention._kernel(name)(call).double(), expected, rtol=0.01, atol=0.01)
+
+
+def test_the_users_own_torch_compile_fuses():
+    model = quantized(Stack(1024, depth=1).to(CUDA, BF16), "fp8+fp8")
+    x, gate = torch.randn(2, 2100, 1024, device=CUDA, dtype=BF16), torch.randn(2, 1, 1024, device=CUDA, dtype=BF16)
+    compiled = torch.compile(model, fullgraph=True)
+    assert relative(compiled(x, gate), model(x, gate)) < 0.015
+    calls = operator_calls(lambda: compiled(x, gate))
+    assert calls.count("fused_linear") == 4 and "weight_bound" in calls and "linear" not in calls
+
+
+def test_a_replayed_model_is_never_stale():
+    model = Stack(1024).to(CUDA, BF16).eval()
+    thinbit.optimize(model, "fp8+fp8")
+
+    def check(graphs, tokens=100):
+        plain = copy.deepcopy(model)
+        inputs = [torch.randn(2, tokens, 1024, device=CUDA, dtype=BF16) for _ in range(4)]
+        for x, y in zip(inputs, [model(x) for x in inputs], strict=True):
+            assert relative(y, plain(x)) < 0.02
+        assert graph_count(model) == graphs, thinbit.Plan.of(model).notes
+
+    check(1)
+    model.blocks[1].down.bias.add_(torch.randn(1024, device=CUDA))
+    check(1)
+    check(2, tokens=60)
+    model.blocks[0].mixes.bias.data = torch.randn(1024, device=CUDA, dtype=BF16)
+    check(1)
+    with model.blocks[0].up.register_forward_hook(lambda module, args, y: 3 * y), pytest.warns(match="has a hook"):
+        check(0)
+    check(1)
+    model.cpu()
+    assert graph_count(model) == 0
+    model.cuda()
+    check(1)
+
+
+def test_bert_replays_with_and_without_a_mask():
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(hidden_size=1024, num_hidden_layers=2, num_attention_heads=16, intermediate_size=1024)
+    model = BertModel(config).to(CUDA, BF16).eval()
+    thinbit.optimize(model, "fp8+fp8")
+    plain = copy.deepcopy(model)
+    with torch.inference_mode():
+        for length in (None, None, None, 100, 100, 100, 9, 100):
+            ids = torch.randint(1000, (2, 100), device=CUDA)
+            mask = length and (torch.arange(100, device=CUDA) < length).long().expand(2, -1)
+            y, expected = model(ids, attention_mask=mask), plain(ids, attention_mask=mask)
+            assert type(y) is type(expected) and relative(y.last_hidden_state, expected.last_hidden_state) < 0.03
+    assert graph_count(model) == 2, thinbit.Plan.of(model).notes
+
+
+def test_a_model_that_waits_for_the_gpu_still_runs():
+    class Branching(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Stack(64)
+
+        def forward(self, x):
+            return self.inner(x if x.sum() > 0 else -x)
+
+    model = Branching().to(CUDA, BF16).eval()
+    plain = copy.deepcopy(model)
+    thinbit.optimize(model)
+    for sign in (1, 1, 1, -1, 1, -1):
+        x = torch.randn(2, 16, 64, device=CUDA, dtype=BF16) + sign
+        assert relative(model(x), plain(x)) < 0.01
+    assert any("waits for the GPU" in note for note in thinbit.Plan.of(model).notes)
+    assert graph_count(model) == 1  # of the module inside

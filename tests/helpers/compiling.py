@@ -1,0 +1,56 @@
+"""Blocks that show each fusion, and stand-ins that let a CPU run the general fast path quickly."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import thinbit
+
+
+class Block(nn.Module):
+    """Pre-norm, with names that `thinbit.fuse` does not know."""
+
+    def __init__(self, width=64, activation=functional.gelu):
+        super().__init__()
+        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.asks, self.offers = nn.Linear(width, width), nn.Linear(width, width, bias=False)
+        self.gives, self.mixes = nn.Linear(width, width), nn.Linear(width, width)
+        self.up, self.down, self.activation = nn.Linear(width, 4 * width), nn.Linear(4 * width, width), activation
+        self.factor = 1.0
+
+    def forward(self, x, gate=None):
+        normed = self.first_norm(x)
+        q, k, v = (
+            layer(normed).unflatten(-1, (-1, 64)).transpose(1, 2) for layer in (self.asks, self.offers, self.gives)
+        )
+        x = x + self.mixes(functional.scaled_dot_product_attention(q * self.factor, k, v).transpose(1, 2).flatten(2))
+        change = self.down(self.activation(self.up(self.second_norm(x))))
+        return x + (change if gate is None else gate * change)
+
+
+class Stack(nn.Module):
+    def __init__(self, width=64, depth=2, **options):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(width, **options) for _ in range(depth))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x, gate=None):
+        for block in self.blocks:
+            x = block(x, gate)
+        return self.norm(x)
+
+
+def quantized(model, scheme):
+    thinbit.quantize(model.eval(), scheme, search=False)
+    return model
+
+
+def relative(y, expected):
+    return float((y.double() - expected.double()).norm() / expected.double().norm())
+
+
+def operator_calls(run):
+    """The names of thinbit's operators that `run` calls, in order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return [event.name.removeprefix("thinbit::") for event in profile.events() if event.name.startswith("thinbit::")]
