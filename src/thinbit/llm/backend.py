@@ -1,7 +1,8 @@
 """What a runner needs from a device: the operations of a forward pass, a KV cache, and a sampler."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,27 @@ from thinbit.measure.graphs import run_and_capture
 from thinbit.models.decoder import Decoder
 
 Result = TypeVar("Result")
+
+
+def finish_logits(logits: Tensor, divisor: float, cap: float | None) -> None:
+    """In place, as `Decoder` describes it."""
+    if (divisor := divisor * (cap or 1)) != 1:
+        logits /= divisor
+    if cap:
+        logits.tanh_().mul_(cap)
+
+
+@contextlib.contextmanager
+def plain_torch(device: torch.device) -> Iterator[None]:
+    """Without gradients or autocast. What a GPU's loop keeps between calls must not be inference tensors."""
+    on_gpu = device.type == "cuda"
+    with (
+        torch.inference_mode(not on_gpu),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device(device) if on_gpu else contextlib.nullcontext(),
+    ):
+        yield
 
 
 class Backend(ABC):
@@ -70,11 +92,7 @@ class Backend(ABC):
         return call()
 
     def finish_logits(self, divisor: float, cap: float | None) -> None:
-        """In place, as `Decoder` describes it."""
-        if (divisor := divisor * (cap or 1)) != 1:
-            self.logits /= divisor
-        if cap:
-            self.logits.tanh_().mul_(cap)
+        finish_logits(self.logits, divisor, cap)
 
     def reserve_for_prefill(self, tokens: int) -> None:  # noqa: B027
         """Runs at the start of a prefill's CUDA graph."""

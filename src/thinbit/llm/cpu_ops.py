@@ -26,7 +26,7 @@ class CpuOps:
         self, program: Program, cache: KVCache, rope: RopeTables, dtype: torch.dtype, positions: Tensor, slots: Slots
     ) -> None:
         self.program, self.cache, self.rope, self.dtype = program, cache, rope, dtype
-        self.positions, self.slots = positions, slots
+        self.positions, self.slots, self.splits = positions, slots, bool(slots.spans)
 
     def embed(self, table: nn.Module, tokens: Tensor) -> Tensor:
         return cpu_layers.embed(self.program, table, tokens)
@@ -48,7 +48,7 @@ class CpuOps:
 
     def add(self, y: Tensor, to: Residual) -> Tensor:
         x = elementwise.add_norm(self.program, to.hidden, y, to.next_norm, to.post_norm, to.factor, to.scale)
-        if self.slots.spans:
+        if self.splits:
             self.program.split()
         return x
 
@@ -73,7 +73,7 @@ class CpuOps:
 
     def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:
         program, slots, cache = self.program, self.slots, mixers.Cache(*self.cache.attention[index])
-        queries, y = self._rotate(cache, attention, qkv), program.empty(*qkv.queries.shape)
+        queries, y = self.rotate(cache, attention, qkv, slots.of_tokens), program.empty(*qkv.queries.shape)
         kernel = mixers.Attention(cache, attention.heads, attention.window, attention.soft_cap, attention.sinks)
         if not slots.spans:
             kernel.step(program, queries, qkv.gates, self.positions, y)
@@ -82,7 +82,7 @@ class CpuOps:
             kernel.prompt(program, queries[own], gates, self.positions[own], y[own], span.slot, joins=own.start > 0)
         return y.flatten(1)
 
-    def _rotate(self, cache: mixers.Cache, attention: Attention, qkv: QKV) -> Tensor:
+    def rotate(self, cache: mixers.Cache, attention: Attention, qkv: QKV, slots: Tensor) -> Tensor:
         cosines, sines = self.rope[attention.rope_type] if attention.rotary_size else (None, None)
         query_norm, key_norm = map(norm_fields, attention.qk_norms or (None, None))
         return mixers.rope_and_cache(
@@ -95,7 +95,7 @@ class CpuOps:
             cosines=cosines,
             sines=sines,
             positions=self.positions,
-            slots=self.slots.of_tokens,
+            slots=slots,
             rotary_size=attention.rotary_size,
             norms_span_heads=attention.norms_span_heads,
             normed_values=attention.normed_values,

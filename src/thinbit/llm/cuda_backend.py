@@ -37,11 +37,9 @@ class CudaBackend(ReusedBackend):
     def adapt(self, decoder: Decoder) -> None:
         self._reserved = False
         self.steps_ahead = HISTORY - 1 if self.weight_bytes < SMALL_BYTES else 2
-        waits = {fused_experts.waits_for_gpu(part) for part in decoder.parts if isinstance(part, Experts)}
-        notes = sorted(f"A step is no CUDA graph, since a layer of experts {reason}." for reason in waits if reason)
-        self.notes, self.captures = (*fused_layers.notes(decoder, len(self.tokens)), *notes), not notes
-        self._widest = max(_width(part, len(decoder.like)) for part in decoder.parts)
-        self.graphed_tokens = self.chunk_tokens = min(CHUNK_TOKENS, max(256, CHUNK_VALUES // self._widest // 256 * 256))
+        self.notes, self.captures = step_notes(decoder, len(self.tokens))
+        self._widest = widest(decoder)
+        self.graphed_tokens = self.chunk_tokens = chunk_tokens(decoder)
 
     def reserve_for_prefill(self, tokens: int) -> None:
         """One block in the graphs' pool serves all long prompts. Otherwise each longer one would add its own."""
@@ -75,6 +73,21 @@ class CudaBackend(ReusedBackend):
         tokens = self.sampler.tokens_at(self._next_positions)
         self._next_positions = [position + 1 for position in self._next_positions]
         return tokens
+
+
+def step_notes(decoder: Decoder, rows: int) -> tuple[tuple[str, ...], bool]:
+    """On what a step cannot fuse, and whether it can be a CUDA graph."""
+    waits = {fused_experts.waits_for_gpu(part) for part in decoder.parts if isinstance(part, Experts)}
+    notes = sorted(f"A step is no CUDA graph, since a layer of experts {reason}." for reason in waits if reason)
+    return (*fused_layers.notes(decoder, rows), *notes), not notes
+
+
+def chunk_tokens(decoder: Decoder) -> int:
+    return min(CHUNK_TOKENS, max(256, CHUNK_VALUES // widest(decoder) // 256 * 256))
+
+
+def widest(decoder: Decoder) -> int:
+    return max(_width(part, len(decoder.like)) for part in decoder.parts)
 
 
 def _width(part: object, hidden: int) -> int:

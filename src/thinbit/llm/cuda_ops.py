@@ -65,8 +65,8 @@ class CudaOps:
         return sizes, delta_rule.Layer(*self.cache.delta[index], *weights, net.norm.epsilon)
 
 
-class DecodeOps(CudaOps):
-    """One token a slot, through GEMMs with fused epilogues.
+class FusedOps(CudaOps):
+    """Through GEMMs with fused epilogues.
 
     The mixers read the positions and the cache early. That is safe, as no kernel after the embedding starts before the
     last step has ended.
@@ -75,6 +75,13 @@ class DecodeOps(CudaOps):
     project = staticmethod(fused_layers.project)
     add_linear = staticmethod(fused_layers.add_linear)
     add_experts = staticmethod(fused_experts.add_in_step)
+
+    def gate_up(self, ffn: DenseFFN, x: Normed) -> Tensor:
+        return fused_layers.gate_up(ffn.gate_up, ffn.activation, x)
+
+
+class DecodeOps(FusedOps):
+    """One token a slot."""
 
     def __init__(
         self,
@@ -86,9 +93,6 @@ class DecodeOps(CudaOps):
     ) -> None:
         super().__init__(cache, rope, like, positions)
         self.attention = attention
-
-    def gate_up(self, ffn: DenseFFN, x: Normed) -> Tensor:
-        return fused_layers.gate_up(ffn.gate_up, ffn.activation, x)
 
     def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:
         heads, layer = self.attention_layer(index, attention)

@@ -15,7 +15,7 @@ from thinbit.measure import cards
 from thinbit.models.decoder import Attention, Block, Decoder, DeltaNet, DenseFFN, Experts, RMSNorm, UnsupportedError
 
 
-def check_support(decoder: Decoder, *, fp8_cache: bool) -> None:
+def check_support(decoder: Decoder, *, fp8_cache: bool, paged: bool = False) -> None:
     like, oldest = decoder.like, (8, 9) if fp8_cache else (8, 0)
     if missing := missing_tool():
         raise UnsupportedError(missing)
@@ -23,6 +23,8 @@ def check_support(decoder: Decoder, *, fp8_cache: bool) -> None:
         raise UnsupportedError("needs compute capability {}.{}, and a PyTorch with FlashAttention".format(*oldest))
     if like.dtype not in (torch.bfloat16, torch.float16):
         raise UnsupportedError("needs bfloat16 or float16")
+    if paged:
+        _need_triton()
     for part in decoder.parts:
         _check_part(part, like.dtype, fp8_cache=fp8_cache)
 

@@ -3,33 +3,47 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
+from inspect import signature as signature_of
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from thinbit.errors import ThinbitError, is_out_of_memory, refusing
-from thinbit.io.data.chat import apply_template, has_template
+from thinbit.errors import ThinbitError, is_out_of_memory
 from thinbit.kernels.jit.threads import safe_after_fork
-from thinbit.llm import cpu_backend, own_prefill, transformers_loop
-from thinbit.llm.backend import Backend
+from thinbit.llm import arguments, cpu_backend, own_prefill, scheduling, transformers_loop
+from thinbit.llm.backend import Backend, plain_torch
 from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.cuda_support import check_support
-from thinbit.llm.prompts import Ids, context_length, extended, is_integer, read_inputs, read_prompts
+from thinbit.llm.prompts import (
+    Chat,
+    Ids,
+    extended,
+    is_one_prompt,
+    read_chats,
+    read_inputs,
+    read_prompts,
+    split_template_arguments,
+)
+from thinbit.llm.request import Request
 from thinbit.llm.reused_backend import ReusedBackend, check_bounds
-from thinbit.llm.rows import Rows, Streamer, streaming
+from thinbit.llm.rows import Rows, Scored, Streamer, streaming
 from thinbit.llm.runner import Runner
-from thinbit.llm.sampling import Request, checked_sampling
+from thinbit.llm.sampling import LogitsProcessor, Sampling, checked_sampling
+from thinbit.llm.sampling import Request as Batch
+from thinbit.llm.scheduler import Scheduler
+from thinbit.llm.text import Detokenizer, checked_stop
 from thinbit.llm.torch_backend import TorchBackend
 from thinbit.models.decoder import Decoder, UnsupportedError
 from thinbit.models.marks import marks_of
-from thinbit.models.reading import check_rope, read_decoder, without_peft
+from thinbit.models.reading import check_rope, read_decoder, rope_limit, without_peft
 from thinbit.nn.sites import unwrap
 
-NEW_TOKENS = 128
+TOOL_TOKENS = ("[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")
+"""Special tokens that mark a call of a tool, and so stay in the text."""
 FP8_ADVICE = ", or pass kv_cache='fp8' to the Generator"
 FUSED, TORCH, GRAPH, TRANSFORMERS = "fused", "Llama", "CUDA graph", "transformers"
 """The values of `Generator.loop`."""
@@ -65,9 +79,9 @@ class Generator:
         notes: Why the loop, or a part of it, is not the fastest one.
     """
 
-    def __init__(self, model: nn.Module, tokenizer: Any = None, *, kv_cache: str = "float") -> None:
+    def __init__(self, model: nn.Module, tokenizer: Any = None, *, kv_cache: str = "float", draft: Any = None) -> None:
         self._model = cast(Any, unwrap(model))
-        self._tokenizer = tokenizer
+        self._tokenizer, self._draft = tokenizer, draft
         self._fp8_cache = kv_cache == "fp8"
         if kv_cache not in ("float", "fp8"):
             raise ThinbitError(f"kv_cache: got {kv_cache!r}. Give 'float' or 'fp8'.")
@@ -79,8 +93,10 @@ class Generator:
         self.notes: tuple[str, ...] = ()
         self._fused: ReusedBackend | None = None
         self._captured: tuple[list[object], CapturedStep | str] | None = None
+        self._kept: scheduling.Kept | None = None
         self._marks: list[object] = []
         """Of the model, when `_fused` last followed it."""
+        self._detokenizers: dict[tuple[str, ...], Detokenizer] = {}
         self._told: set[str] = set()
         self._lock = threading.RLock()
         self._running = False
@@ -96,8 +112,18 @@ class Generator:
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
+        min_p: float = 0.0,
         seed: int | None = None,
         stop_tokens: int | Iterable[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
         streamer: Streamer | None = None,
         **inputs: Any,
     ) -> Any:
@@ -112,8 +138,16 @@ class Generator:
             temperature: 0 takes the likeliest token. The model's own sampling settings and penalties are not used.
             top_k: Samples among this many of the likeliest tokens.
             top_p: Samples among the likeliest tokens that together reach this probability.
+            min_p: Samples among the tokens that have at least this share of the likeliest one's probability.
             seed: The same seed gives the same tokens. None takes a new one; torch's global generator is never used.
             stop_tokens: A row ends with the first of these. The default is the model's end tokens; () never stops.
+            stop: A row also ends with the token that completes one of these strings.
+            repetition_penalty: As in transformers. The next two are as in OpenAI's API, and count only new tokens.
+            logit_bias: Is added to the logits of these tokens.
+            logits_processor: One or several, as in transformers. Each is called with one row at a time.
+            json_schema: The new text is JSON that follows it, unless `max_new_tokens` cuts it short.
+            logprobs: With this or the next, the result is a tuple of `output`, `logprobs` and `prompt_logprobs`.
+                Each token comes with this many of the likeliest ones.
             streamer: Such as transformers' `TextStreamer` or `TextIteratorStreamer`.
             inputs: What a vision-language model's processor gives beside the ids, such as `pixel_values`, for one
                 prompt. The model's own forward prefills it.
@@ -122,108 +156,202 @@ class Generator:
             if (ids is None) == (input_ids is None):
                 raise ThinbitError("ids: give the prompts once, as ids or as input_ids.")
             ids = cast(Ids, input_ids if ids is None else ids)
-            vocabulary = self._model.get_input_embeddings().weight.shape[0]
+            vocabulary = arguments.vocabulary_of(self._model)
             prompts = read_prompts(ids, attention_mask, vocabulary)
             inputs = read_inputs(without_peft(self._model), inputs, prompts, attention_mask)
-            count = self._new_tokens(prompts, max_new_tokens)
-            sampling = checked_sampling(temperature, top_k, top_p, seed)
-            stop = set(self._stop_tokens(stop_tokens, vocabulary))
-            padding = self._padding(vocabulary)
-            rows = Rows([[] for _ in prompts], count, stop, padding, streamer)
+            count = arguments.new_tokens(self._model, prompts, max_new_tokens)
+            ends = set(arguments.stop_tokens(self._model, self._tokenizer, stop_tokens, vocabulary))
+            sampling = self._sampling(
+                ends,
+                *(temperature, top_k, top_p, seed),
+                min_p=min_p,
+                repetition_penalty=repetition_penalty,
+                presence_penalty=presence_penalty,
+                frequency_penalty=frequency_penalty,
+                logit_bias=logit_bias,
+                logits_processor=logits_processor,
+                json_schema=json_schema,
+                logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
+            )
+            strings = checked_stop(stop)
+            texts = [self._detokenizer().stream(strings, after=prompt) for prompt in prompts] if strings else []
+            padding = arguments.padding_token(self._model, self._tokenizer, vocabulary)
+            rows = Rows(len(prompts), count, ends, padding, streamer, texts)
             if streamer is not None:
                 width = max(map(len, prompts))
                 streamer.put(torch.tensor([[padding] * (width - len(prompt)) + prompt for prompt in prompts]))
-            if count:
-                self._run(
-                    Request(
-                        prompts=prompts, new_tokens=count, sampling=sampling, stop=stop, emit=rows.extend, inputs=inputs
-                    )
+            if count or prompt_logprobs is not None:
+                batch = Batch(
+                    prompts=prompts, new_tokens=count, sampling=sampling, stop=ends, emit=rows.extend, inputs=inputs
                 )
-            return extended(ids, rows.tokens, padding)
+                self._run(batch, rows, repeatable=seed is not None and not sampling.greedy)
+            return rows.result(extended(ids, rows.tokens, padding), sampling, is_batch=not is_one_prompt(ids))
 
-    def chat(
-        self, messages: str | Sequence[Mapping[str, str]], max_new_tokens: int | None = None, **options: Any
-    ) -> str:
+    def chat(self, messages: Chat | Sequence[Chat], max_new_tokens: int | None = None, **options: Any) -> Any:
         """The model's answer, through its chat template. A string is one message from the user.
 
-        `options` are those of `generate`.
+        A list of strings or of conversations gives a list of answers. `options` are those of `generate`, and the
+        template's, such as `tools` and `enable_thinking`. The text ends before any `stop` string.
         """
         try:
-            ids = self._chat_ids(messages)
+            template, options = split_template_arguments(
+                self._tokenizer, options, signature_of(self.generate).parameters
+            )
+            prompts, is_batch = read_chats(self._tokenizer, messages, template)
         except ThinbitError:
             with streaming(options.get("streamer")):
                 raise
-        tokens = self.generate(ids, max_new_tokens, **options)[len(ids) :]
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        result = self.generate(prompts if is_batch else prompts[0], max_new_tokens, **options)
+        output = result.output if isinstance(result, Scored) else result
+        rows = [row[len(prompt) :] for row, prompt in zip(output if is_batch else [output], prompts, strict=True)]
+        if (stop := checked_stop(options.get("stop"))) or template.get("tools"):
+            texts = [self._detokenizer(TOOL_TOKENS if template.get("tools") else ()).text(row, stop) for row in rows]
+        else:
+            texts = [str(self._tokenizer.decode(row, skip_special_tokens=True)) for row in rows]
+        answer = texts if is_batch else texts[0]
+        return result._replace(output=answer) if isinstance(result, Scored) else answer
+
+    def request(
+        self,
+        ids: Sequence[int] | Tensor,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_tokens: int | Iterable[int] | None = None,
+        **options: Any,
+    ) -> Request:
+        """One prompt for a `scheduler`, with the sampling options of `generate`. It takes no stop strings."""
+        vocabulary = arguments.vocabulary_of(self._model)
+        prompts = read_prompts(ids, None, vocabulary)
+        if len(prompts) > 1:
+            raise ThinbitError("ids: holds several prompts. Make a request for each.")
+        count = arguments.new_tokens(self._model, prompts, max_new_tokens)
+        ends = frozenset(arguments.stop_tokens(self._model, self._tokenizer, stop_tokens, vocabulary))
+        return Request(prompts[0], count, self._sampling(ends, temperature, top_k, top_p, seed, **options), ends)
+
+    def scheduler(self, *, max_running: int | None = None, cache_tokens: int | None = None) -> Scheduler:
+        """For requests that come and go. It has its own KV cache, and the model must not change while it is used.
+
+        Args:
+            max_running: The most sequences in one step. The default is 512 on a GPU, and otherwise 64.
+            cache_tokens: The default is what a GPU has room for. On a CPU it is the context, or 32,768 if that is more.
+        """
+        running = arguments.optional_count("max_running", max_running)
+        sizes = scheduling.Sizes(running=running, tokens=arguments.optional_count("cache_tokens", cache_tokens))
+        with self._lock:
+            self._fused = self._captured = self._kept = None
+            return self._new_scheduler(self._choose_loop(), sizes, {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fused": None, "_captured": None, "_marks": [], "_lock": None, "_running": False}
+        kept = dict.fromkeys(("_fused", "_captured", "_kept", "_lock"))
+        return vars(self) | kept | {"_marks": [], "_detokenizers": {}, "_running": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _fused=None, _captured=None, _told=set(state["notes"]), _lock=threading.RLock())
+        vars(self).update({"_draft": None} | state, _fused=None, _captured=None, _kept=None, _detokenizers={})
+        vars(self).update(_told=set(state["notes"]), _lock=threading.RLock())
 
-    def _chat_ids(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
+    def _sampling(self, ends: Collection[int], *cuts: Any, **options: Any) -> Sampling:
+        vocabulary = arguments.logit_count(self._model)
+        return checked_sampling(*cuts, **options, vocabulary=vocabulary, tokenizer=self._tokenizer, stop=ends)
+
+    def _detokenizer(self, keep: tuple[str, ...] = ()) -> Detokenizer:
         if self._tokenizer is None:
-            raise ThinbitError("chat: needs a tokenizer. Build the Generator as Generator(model, tokenizer).")
-        if not has_template(self._tokenizer):
-            raise ThinbitError("chat: the tokenizer has no chat template. Tokenize the text, and call generate.")
-        chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        with refusing("messages: the chat template fails", "Give a string, or dicts with 'role' and 'content'."):
-            ids = apply_template(self._tokenizer, chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-        if ids and isinstance(ids[0], list):
-            raise ThinbitError(
-                "messages: holds several conversations. Apply the template, and give generate the batch."
-            )
-        return list(ids)
+            raise ThinbitError("stop: needs a tokenizer. Build the Generator as Generator(model, tokenizer).")
+        if keep not in self._detokenizers:
+            self._detokenizers[keep] = Detokenizer(self._tokenizer, keep)
+        return self._detokenizers[keep]
 
-    def _run(self, request: Request) -> None:
+    def _run(self, batch: Batch, rows: Rows, *, repeatable: bool) -> None:
         with self._lock:
             if self._running:
                 raise ThinbitError("generate: was called from inside its own streamer. Use a second Generator.")
             self._running = True
             try:
-                self._decode(request)
-                return
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._fused = self._captured = None
+                drafts = self._draft is not None and not batch.inputs
+                paged = self.loop in (FUSED, TORCH) and scheduling.is_faster(batch, repeatable=repeatable)
+                if drafts or paged or not batch.sampling.plain or not self._decode_if_it_fits(batch, rows):
+                    self._schedule(batch, rows)
             finally:
                 self._running = False
+
+    def _decode_if_it_fits(self, batch: Batch, rows: Rows) -> bool:
+        """As one static batch. False if the scheduler may do with less memory."""
+        try:
+            self._decode(batch)
+            return True
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._fused = self._captured = self._kept = None
+        if len(batch.prompts) > 1 and not any(rows.tokens):
+            return False
         # Raised out here, since the other error's traceback holds on to the memory.
         smaller = "" if self._fp8_cache or self.loop not in (FUSED, TORCH) else FP8_ADVICE
         raise ThinbitError(
-            f"out of memory on {self._model.device} for {len(request.prompts)} prompt(s) of up to {request.length} "
+            f"out of memory on {self._model.device} for {len(batch.prompts)} prompt(s) of up to {batch.length} "
             f"tokens, new ones included. Lower max_new_tokens or the batch{smaller}."
         )
 
-    def _decode(self, request: Request) -> None:
+    def _schedule(self, batch: Batch, rows: Rows) -> None:
+        ends = frozenset(batch.stop)
+        requests = [
+            Request(prompt, batch.new_tokens, batch.sampling, ends, row) for row, prompt in enumerate(batch.prompts)
+        ]
+        decoder, limit = self._choose_loop(), rope_limit(self._model.config.get_text_config())
+        if decoder is None or batch.inputs or batch.length > (limit or batch.length):
+            scheduling.run(self._new_scheduler(None, scheduling.Sizes(), batch.inputs), requests, rows)
+            return
+        sizes, marks = scheduling.Sizes.of(requests, decoder.like.device), marks_of(self._model)
+        kept, self._kept = self._kept, None
+        if kept is None or kept.marks != marks or not kept.sizes.cover(sizes):
+            kept = self._fused = None  # frees their memory first
+            kept = scheduling.Kept(self._new_scheduler(decoder, sizes, {}), sizes, marks)
+        self.notes = kept.scheduler.notes
+        with kept.using(decoder) as scheduler:
+            scheduling.run(scheduler, requests, rows)
+        self._kept = kept if kept.is_small else None
+
+    def _new_scheduler(self, decoder: Decoder | None, sizes: scheduling.Sizes, inputs: Mapping[str, Any]) -> Scheduler:
+        if decoder is None:
+            scheduler = scheduling.own_scheduler(without_peft(self._model) if inputs else self._model, inputs)
+            self.loop = TRANSFORMERS
+            self._tell(*self.notes, *scheduler.notes)
+        else:
+            scheduler = scheduling.paged_scheduler(self._model, decoder, sizes, None, fp8=self._fp8_cache)
+            self.notes = scheduler.notes
+        return scheduler
+
+    def _decode(self, batch: Batch) -> None:
         device = self._model.device
         native = self.loop == FUSED and device.type == "cpu"
-        with _plain_torch(device), safe_after_fork() if native else contextlib.nullcontext():
-            if self._decode_if_unchanged(request):
+        with plain_torch(device), safe_after_fork() if native else contextlib.nullcontext():
+            if self._decode_if_unchanged(batch):
                 return
-            if (decoder := self._choose_loop(request.lengths)) is None:
-                self._decode_in_transformers(request)
+            if (decoder := self._choose_loop(batch.lengths)) is None:
+                self._decode_in_transformers(batch)
             elif self.loop == TORCH:
-                backend = TorchBackend(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
-                self._run_on(backend, lambda: decoder, request)
+                backend = TorchBackend(decoder, len(batch.prompts), batch.length, fp8_cache=self._fp8_cache)
+                self._run_on(backend, lambda: decoder, batch)
             else:
-                if self._fused is None or not (self._fused.holds(request) and self._fused.fits(decoder)):
+                if self._fused is None or not (self._fused.holds(batch) and self._fused.fits(decoder)):
                     self._fused = None  # frees its memory first
                     kind = CudaBackend if decoder.like.is_cuda else cpu_backend.CpuBackend
-                    self._fused = kind(decoder, len(request.prompts), request.length, fp8_cache=self._fp8_cache)
+                    self._fused = kind(decoder, len(batch.prompts), batch.length, fp8_cache=self._fp8_cache)
                 else:
                     self._fused.follow(decoder)
                 self._marks = marks_of(self._model)
-                self._decode_fused(lambda: decoder, request)
+                self._decode_fused(lambda: decoder, batch)
 
-    def _decode_if_unchanged(self, request: Request) -> bool:
+    def _decode_if_unchanged(self, batch: Batch) -> bool:
         """Replays the fused loop's graphs without reading the model, which takes as long as several tokens.
 
         Even the check of its marks takes that long, so on a GPU it runs beside the prefill, which a change discards.
         """
-        if self._fused is None or not self._fused.can_replay(request, self._model.device):
+        if self._fused is None or not self._fused.can_replay(batch, self._model.device):
             return False
 
         @cache
@@ -231,7 +359,7 @@ class Generator:
             if self._marks != marks_of(self._model):
                 raise _ChangedError
             try:
-                check_rope(self._model.config.get_text_config(), request.lengths)
+                check_rope(self._model.config.get_text_config(), batch.lengths)
             except UnsupportedError:
                 raise _ChangedError from None
 
@@ -240,54 +368,54 @@ class Generator:
             return read_decoder(self._model)
 
         try:
-            if request.inputs or self._fused.like.is_cpu or not self._fused.has_rope(request):
+            if batch.inputs or self._fused.like.is_cpu or not self._fused.has_rope(batch):
                 check()
-            self._decode_fused(read, request, check)
+            self._decode_fused(read, batch, check)
         except _ChangedError:
             return False
         return True
 
-    def _decode_fused(self, read: Callable[[], Decoder], request: Request, meanwhile: Action = lambda: None) -> None:
+    def _decode_fused(self, read: Callable[[], Decoder], batch: Batch, meanwhile: Action = lambda: None) -> None:
         assert self._fused is not None
         self.notes = self._fused.notes
         try:
-            self._run_on(self._fused, read, request, meanwhile)
+            self._run_on(self._fused, read, batch, meanwhile)
         finally:
             if self._fused.like.is_cuda:
                 torch.cuda.current_stream().synchronize()  # steps may still be queued
 
     def _run_on(
-        self, backend: Backend, read: Callable[[], Decoder], request: Request, meanwhile: Action = lambda: None
+        self, backend: Backend, read: Callable[[], Decoder], batch: Batch, meanwhile: Action = lambda: None
     ) -> None:
         prefilled = None
-        if request.inputs:
-            prefilled, request = own_prefill.prefill(without_peft(self._model), request)
-        Runner(read, backend, request).generate(prefilled, meanwhile)
+        if batch.inputs:
+            prefilled, batch = own_prefill.prefill(without_peft(self._model), batch)
+        Runner(read, backend, batch).generate(prefilled, meanwhile)
 
-    def _decode_in_transformers(self, request: Request) -> None:
+    def _decode_in_transformers(self, batch: Batch) -> None:
         if self._model.device.type == "cuda":
             try:
-                step = self._captured_step(request)
+                step = self._captured_step(batch)
             except UnsupportedError as reason:
                 self._tell(*self.notes, f"Its step is not in a CUDA graph, which is slower still: {reason}.")
             else:
                 self.loop = GRAPH
                 self._tell(*self.notes, *step.notes)
-                step.generate(self._model, request)
+                step.generate(self._model, batch)
                 return
-        transformers_loop.run(self._model, request)
+        transformers_loop.run(self._model, batch)
 
-    def _captured_step(self, request: Request) -> CapturedStep:
+    def _captured_step(self, batch: Batch) -> CapturedStep:
         """A refusal is kept too, since finding it out costs several steps."""
-        if self._captured is None or self._captured[0] != signature(self._model, request):
-            signature(self._model, request)
+        if self._captured is None or self._captured[0] != signature(self._model, batch):
+            signature(self._model, batch)
             self._captured = None  # frees its memory first
             result: CapturedStep | str
             try:
-                result = CapturedStep(self._model, request)
+                result = CapturedStep(self._model, batch)
             except UnsupportedError as reason:
                 result = str(reason)
-            self._captured = signature(self._model, request), result  # a first call may set attributes
+            self._captured = signature(self._model, batch), result  # a first call may set attributes
         if isinstance(step := self._captured[1], str):
             raise UnsupportedError(step)
         return step
@@ -332,44 +460,3 @@ class Generator:
             self._captured = None
         self._tell(*filter(None, [note]))
         return decoder
-
-    def _new_tokens(self, prompts: list[list[int]], count: int | None) -> int:
-        longest, context = max(map(len, prompts)), context_length(self._model)
-        if count is None:
-            count = NEW_TOKENS if context is None else max(1, min(NEW_TOKENS, context - longest))
-        if not is_integer(count) or count < 0:
-            raise ThinbitError(f"max_new_tokens: got {count!r}. Give a whole number, zero or more.")
-        if context is not None and longest + count > context:
-            raise ThinbitError(
-                f"the prompt's {longest} tokens and {count} new ones exceed the model's context of {context}. "
-                "Shorten the prompt, or lower max_new_tokens."
-            )
-        return int(count)
-
-    def _stop_tokens(self, given: Any, vocabulary: int) -> list[int]:
-        own = (self._model.generation_config.eos_token_id, getattr(self._tokenizer, "eos_token_id", None))
-        tokens = []
-        for each in own if given is None else (given.tolist() if isinstance(given, Tensor) else given,):
-            tokens += list(each) if isinstance(each, Iterable) else [] if each is None else [each]
-        valid = [int(token) for token in tokens if is_integer(token) and 0 <= token < vocabulary]
-        if given is not None and len(valid) < len(tokens):
-            raise ThinbitError(f"stop_tokens: got {given!r}. Give token ids from 0 to {vocabulary - 1}.")
-        return valid
-
-    def _padding(self, vocabulary: int) -> int:
-        own = (self._model.generation_config.pad_token_id, getattr(self._tokenizer, "pad_token_id", None))
-        tokens = [token for token in own if token is not None and 0 <= token < vocabulary]
-        return int([*tokens, *self._stop_tokens(None, vocabulary), 0][0])
-
-
-@contextlib.contextmanager
-def _plain_torch(device: torch.device) -> Iterator[None]:
-    """Without gradients or autocast. What a GPU's loop keeps between calls must not be inference tensors."""
-    on_gpu = device.type == "cuda"
-    with (
-        torch.inference_mode(not on_gpu),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.cuda.device(device) if on_gpu else contextlib.nullcontext(),
-    ):
-        yield

@@ -1,11 +1,13 @@
-"""What a batch remembers of earlier tokens. Each sequence has a slot, where a paged cache has blocks."""
+"""What a batch remembers of earlier tokens. Each sequence has a slot, or in a paged cache some pages."""
 
 import math
+import sys
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from thinbit.kernels.attention.paging import PAGE
 from thinbit.measure.device import total_memory
 from thinbit.models.decoder import Decoder, DeltaNet
 
@@ -36,7 +38,7 @@ class KeysAndValues(NamedTuple):
             kv = (kv / scales).to(FP8).view(torch.uint8)
         self.items[:, slots, :, places] = kv
 
-    def read(self, end: int, dtype: torch.dtype, slots: slice = slice(None)) -> Tensor:
+    def read(self, end: int, dtype: torch.dtype, slots: slice | Tensor = slice(None)) -> Tensor:
         """The places before `end`, as they lie in the ring."""
         items = self.items[:, slots, :, :end]
         return items if self.scales is None else items.view(FP8).to(dtype).mul_(self.scales[:, slots, :, :end])
@@ -60,9 +62,9 @@ class DeltaState(NamedTuple):
 
 
 def allocations(
-    decoder: Decoder, slots: int, length: int, *, fp8: bool, slack: int = 0
+    decoder: Decoder, slots: int, length: int, *, fp8: bool, slack: int = 0, pages: int | None = None
 ) -> dict[int, tuple[Allocation, ...]]:
-    """The tensors of each block that has a cache of its own."""
+    """The tensors of each block that has a cache of its own. Attention may have `pages` of `length` tokens."""
     found: dict[int, tuple[Allocation, ...]] = {}
     dtype = decoder.like.dtype
     for index, mixer in enumerate(block.mixer for block in decoder.blocks):
@@ -72,26 +74,35 @@ def allocations(
             found[index] = ((slots, taps, channels), dtype), (state, torch.float32)
         elif mixer.kv_source is None:
             heads = (2, slots, mixer.kv_heads, min(length, (mixer.window or length) + slack))
+            if pages is not None:
+                heads = (2, pages, mixer.kv_heads, length)
             items = ((*heads, mixer.head_size), torch.uint8 if fp8 else dtype)
             found[index] = (items, ((*heads, 1), torch.float32)) if fp8 else (items,)
     return found
 
 
-def cache_bytes(decoder: Decoder, slots: int, length: int, *, fp8: bool) -> int:
-    tensors = [each for layer in allocations(decoder, slots, length, fp8=fp8).values() for each in layer]
+def cache_bytes(decoder: Decoder, slots: int, length: int, *, fp8: bool, pages: int | None = None) -> int:
+    tensors = [each for layer in allocations(decoder, slots, length, fp8=fp8, pages=pages).values() for each in layer]
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
+
+
+def page_bytes(decoder: Decoder, *, fp8: bool = False) -> int:
+    return cache_bytes(decoder, 0, PAGE, fp8=fp8, pages=1)
 
 
 class KVCache:
     """By the index of the block. Nothing is initialized."""
 
-    def __init__(self, decoder: Decoder, slots: int, length: int, *, fp8: bool, slack: int = 0) -> None:
+    def __init__(
+        self, decoder: Decoder, slots: int, length: int, *, fp8: bool, slack: int = 0, pages: int | None = None
+    ) -> None:
         like = decoder.like
+        self.nbytes = cache_bytes(decoder, slots, length, fp8=fp8, pages=pages)
         # The system may grant more than it has, and end the process once that is used.
-        if like.is_cpu and cache_bytes(decoder, slots, length, fp8=fp8) > total_memory(like.device):
+        if like.is_cpu and self.nbytes > total_memory(like.device):
             raise MemoryError
         self.length, self.fp8 = length, fp8
-        self.allocations = allocations(decoder, slots, length, fp8=fp8, slack=slack)
+        self.allocations = allocations(decoder, slots, length, fp8=fp8, slack=slack, pages=pages)
         self.attention: dict[int, KeysAndValues] = {}
         self.delta: dict[int, DeltaState] = {}
         for index, layer in self.allocations.items():
@@ -102,7 +113,7 @@ class KVCache:
                 self.attention[index] = KeysAndValues(*tensors)
         self.shared = {each.kv_source for each in decoder.attentions} - {None}
         """The blocks whose keys and values later ones take."""
-        self._zeroed = 0
+        self._zeroed = 0 if pages is None else sys.maxsize  # nothing reads a page past its last token
 
     def zero_up_to(self, end: int) -> None:
         """Call it before positions are first written. A masked token is multiplied by zero, so must not be NaN."""

@@ -148,7 +148,7 @@ def extended(ids: Ids, new: Sequence[list[int]], padding: int) -> Any:
         _longer(row, tokens) if isinstance(row, Tensor) else [*row, *tokens]
         for row, tokens in zip(_rows(ids), new, strict=True)
     ]
-    return rows[0] if _is_one_prompt(ids) else rows
+    return rows[0] if is_one_prompt(ids) else rows
 
 
 def is_integer(value: object) -> bool:
@@ -159,9 +159,9 @@ def _longer(ids: Tensor, more: Sequence[object]) -> Tensor:
     return torch.cat((ids.long(), torch.tensor(more, dtype=torch.long, device=ids.device)), -1)
 
 
-def _is_one_prompt(ids: Ids) -> bool:
+def is_one_prompt(ids: Ids) -> bool:
     return ids.dim() == 1 if isinstance(ids, Tensor) else not ids or not isinstance(ids[0], Tensor | list | tuple)
 
 
 def _rows(ids: Ids) -> list[Any]:
-    return [ids] if _is_one_prompt(ids) else list(ids)
+    return [ids] if is_one_prompt(ids) else list(ids)

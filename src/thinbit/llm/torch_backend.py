@@ -15,6 +15,7 @@ from thinbit.kernels.elementwise.activation import Activation
 from thinbit.llm.backend import Backend
 from thinbit.llm.batch import Slots
 from thinbit.llm.forward import Residual, Routed
+from thinbit.llm.kv_cache import KVCache
 from thinbit.llm.sampling import Request, sampler
 from thinbit.llm.torch_mixers import TorchMixers, apply_norm
 from thinbit.models.decoder import Decoder, DenseFFN, Experts, Layers, Stack
@@ -43,7 +44,7 @@ class TorchBackend(Backend):
         self._unread: collections.deque[Tensor] = collections.deque()
 
     def ops(self, positions: Tensor, slots: Slots | None) -> "TorchOps":
-        return TorchOps(self, positions, slots)
+        return TorchOps(self.cache, self.rope, self.for_one_row, positions, slots)
 
     def compute_logits(self, head: nn.Linear, x: Tensor) -> None:
         self.logits.copy_(head(x))
@@ -63,9 +64,16 @@ class TorchOps(TorchMixers):
     norm = staticmethod(apply_norm)
     scale = staticmethod(Tensor.mul_)
 
-    def __init__(self, backend: TorchBackend, positions: Tensor, slots: Slots | None) -> None:
-        super().__init__(backend.cache, backend.rope, positions, slots)
-        self.for_one_row = backend.for_one_row
+    def __init__(
+        self,
+        cache: KVCache,
+        rope: dict[str | None, Tensor],
+        for_one_row: Callable[[nn.Linear], Callable[[Tensor], Tensor]],
+        positions: Tensor,
+        slots: Slots | None,
+    ) -> None:
+        super().__init__(cache, rope, positions, slots)
+        self.for_one_row = for_one_row
 
     def embed(self, table: nn.Module, tokens: Tensor) -> Tensor:
         hidden: Tensor = table(tokens)

@@ -70,10 +70,7 @@ class TorchMixers:
             self.seen = {key: kv for key, kv in self.seen.items() if key[0] in self.cache.shared}
             self.seen[index, span.slot] = torch.cat((layer.before(span.start, new.dtype, span.slot), new))
             layer.write(span.slot, positions[-layer.length :], new[-layer.length :])
-        keys, values = self.seen[index, span.slot].permute(1, 2, 0, 3)[:, None]
-        distances = positions[:, None] - torch.arange(span.end - keys.shape[2], span.end, device=device)
-        mask = (distances >= 0) & (distances < (attention.window or span.end))
-        return _softmax_attention(attention, queries.transpose(0, 1)[None], keys, values, mask)[0].transpose(0, 1)
+        return attend_to(attention, queries, self.seen[index, span.slot])
 
     def _step_mask(self, end: int) -> Tensor | None:
         """A ring that has wrapped holds just the window."""
@@ -117,6 +114,15 @@ class TorchMixers:
             for (span, own), (_, places) in zip(*map(self.slots.split, (inputs, positions % count)), strict=True):
                 layer.inputs[span.slot, places[-count:]] = own[-count:]
         return total
+
+
+def attend_to(attention: Attention, queries: Tensor, kv: Tensor) -> Tensor:
+    """`kv` is [token, keys or values, head, head size], and the queries are those of its last tokens."""
+    keys, values = kv.permute(1, 2, 0, 3)[:, None]
+    places = torch.arange(len(kv), device=kv.device)
+    distances = places[-len(queries) :, None] - places
+    mask = (distances >= 0) & (distances < (attention.window or len(kv)))
+    return _softmax_attention(attention, queries.transpose(0, 1)[None], keys, values, mask)[0].transpose(0, 1)
 
 
 def _unit_heads(x: Tensor, net: DeltaNet) -> Tensor:

@@ -103,6 +103,18 @@ def check_rope(config: Any, lengths: range) -> None:
             raise UnsupportedError(f"its RoPE scaling is {kind}")
 
 
+def rope_switch(config: Any) -> int | None:
+    """With longrope, a sequence that is longer than this has other angles."""
+    long = [rope for rope in _rope_parameters(config) if rope["rope_type"] == "longrope"]
+    return int(long[0]["original_max_position_embeddings"]) if long else None
+
+
+def rope_limit(config: Any) -> int | None:
+    """With dynamic scaling, the angles change with every token past this many."""
+    dynamic = any(rope["rope_type"] == "dynamic" for rope in _rope_parameters(config))
+    return int(config.max_position_embeddings) if dynamic else None
+
+
 def _rope_parameters(config: Any) -> list[dict[str, Any]]:
     parameters = getattr(config, "rope_parameters", None) or {}
     return [parameters] if "rope_type" in parameters else [*filter(None, parameters.values())]

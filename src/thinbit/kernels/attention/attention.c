@@ -1,6 +1,7 @@
 // Causal attention over the KV cache, which already holds the queries' own tokens, with an online softmax.
 //
 // It is compiled for a head SIZE, a GROUP of query heads that share a key, and the cache's TYPE.
+// The cache is paged unless PAGE is 0. Then the work comes as a list of parts, and those of prompts have up to TILE tokens.
 #include "attention/cache.h"
 
 typedef struct Attention Attention;
@@ -9,6 +10,8 @@ struct Attention {
     Cache cache;
     Array sinks;
     const int* positions;
+    const Part* parts;
+    const int* tables;
     float* partials;  // of a decoding step: [slot, KV head, split]
     int slot, tokens;  // of a prefill
     int window;
@@ -22,12 +25,25 @@ enum { VECTORS = (SIZE + LANES - 1) / LANES, PADDED = VECTORS * LANES };
 typedef struct {
     Array items;
     const float* scales;
-    int place, length;
+    int place, length;  // in a paged cache, `length` is the distance between two pages
+    const int* page;
 } Ring;
 
-INLINE Ring ring_at(const Cache* cache, int side, int slot, int head, int position) {
-    const size_t first = first_place(cache, side, slot, head);
-    return (Ring){row_of((Array){cache->items.data, SIZE, TYPE}, first), TYPE == E4M3 ? cache->scales + first : NULL, position % cache->length, cache->length};
+// `sequence` is its slot, or where its page table starts.
+INLINE Ring ring_at(const Attention* args, int side, int sequence, int head, int position) {
+    const Cache* cache = &args->cache;
+    const size_t first = first_place(cache, side, PAGE ? 0 : sequence, head);
+    Ring ring = {row_of((Array){cache->items.data, SIZE, TYPE}, first), TYPE == E4M3 ? cache->scales + first : NULL, position % cache->length, cache->length};
+    if (PAGE) {
+        ring.page = args->tables + sequence + position / cache->length, ring.length = cache->kv_heads * PAGE;
+        ring.place += *ring.page * ring.length;
+    }
+    return ring;
+}
+
+// The one token that a decoding step has of a sequence.
+INLINE Part decoded(const Attention* args, int index) {
+    return PAGE ? args->parts[index] : (Part){.row = index, .count = 1, .start = args->positions[index], .table = index};
 }
 
 INLINE Floats read_ring(Ring ring, int vector) {
@@ -36,9 +52,11 @@ INLINE Floats read_ring(Ring ring, int vector) {
 }
 
 INLINE void advance(Ring* ring) {
-    const u8* ahead = row_of(ring->items, ring->place).data + 4096;
+    const u8* ahead = PAGE ? row_of(ring->items, ring->page[1] * ring->length + (ring->place & (PAGE - 1))).data : row_of(ring->items, ring->place).data + 4096;
     UNROLLED for (int line = 0; line < SIZE * size_of(TYPE); line += 64) __builtin_prefetch(ahead + line);
-    if (++ring->place == ring->length) ring->place = 0;
+    ++ring->place;
+    if (PAGE && !(ring->place & (PAGE - 1))) ring->place = *++ring->page * ring->length;
+    if (!PAGE && ring->place == ring->length) ring->place = 0;
 }
 
 INLINE void store_result(const Attention* args, int token, int head, int i, Floats values) {
@@ -69,21 +87,23 @@ INLINE Floats sums_of(Floats* vectors) {
 }
 
 TASK(attend_split, Attention) {
-    const int split = task % SPLITS, head = task / SPLITS % args->cache.kv_heads, slot = task / SPLITS / args->cache.kv_heads;
-    const int count = min(args->positions[slot] + 1, args->window), share = max(FEWEST_KEYS, round_up(cdiv(count, SPLITS), STEP_KEYS));
+    const int split = task % SPLITS, head = task / SPLITS % args->cache.kv_heads;
+    const Part part = decoded(args, task / SPLITS / args->cache.kv_heads);
+    if (!part.count) return;
+    const int count = min(part.start + 1, args->window), share = max(FEWEST_KEYS, round_up(cdiv(count, SPLITS), STEP_KEYS));
     float* partial = args->partials + (size_t)task * PARTIAL_FLOATS;
     int left = min(share, count - split * share);
     if (left <= 0) {
         for (int g = 0; g < GROUP; ++g) partial[g * (SIZE + 2) + SIZE + 1] = 0;
         return;
     }
-    const int first = args->positions[slot] + 1 - count + split * share;
-    Ring keys = ring_at(&args->cache, KEYS, slot, head, first), values = ring_at(&args->cache, VALUES, slot, head, first);
+    const int first = part.start + 1 - count + split * share;
+    Ring keys = ring_at(args, KEYS, part.table, head, first), values = ring_at(args, VALUES, part.table, head, first);
     Floats queries[GROUP][VECTORS], results[GROUP][VECTORS] = {}, totals[GROUP] = {};
     float tops[GROUP];
     for (int g = 0; g < GROUP; ++g) {
         tops[g] = MASKED;
-        for (int v = 0; v < VECTORS; ++v) queries[g][v] = load(floats_at(head_at(args->queries, slot, head * GROUP + g)), v * LANES, SIZE);
+        for (int v = 0; v < VECTORS; ++v) queries[g][v] = load(floats_at(head_at(args->queries, part.row, head * GROUP + g)), v * LANES, SIZE);
     }
     for (; left > 0; left -= STEP_KEYS) {
         const int here = min(left, STEP_KEYS);
@@ -135,6 +155,8 @@ TASK(attend_split, Attention) {
 
 // A task takes a slot.
 TASK(merge_splits, Attention) {
+    const Part part = decoded(args, task);
+    if (!part.count) return;
     for (int head = 0; head < args->cache.kv_heads * GROUP; ++head) {
         float* first = args->partials + ((size_t)task * args->cache.kv_heads + head / GROUP) * SPLITS * PARTIAL_FLOATS + head % GROUP * (SIZE + 2);
         const float sink = args->sinks.data ? value_at(args->sinks, head) : MASKED;
@@ -149,7 +171,7 @@ TASK(merge_splits, Attention) {
         FOR_VECTORS(d, SIZE) {
             Floats sum = {};
             for (int i = 0; i < splits; ++i) sum = fmadd(splat(weights[i]), load(floats_at(first + i * PARTIAL_FLOATS), d, SIZE), sum);
-            store_result(args, task, head, d, sum * (1 / total));
+            store_result(args, part.row, head, d, sum * (1 / total));
         }
     }
 }
@@ -191,20 +213,23 @@ INLINE void gather(Ring* keys, Ring* values, int count, float (*own_keys)[PADDED
 
 // A task takes QUERIES of one sequence's [token, head in the group], for one KV head.
 TASK(attend_prompt, Attention) {
-    const int rows = args->tokens * GROUP, tiles = cdiv(rows, QUERIES), head = task / tiles, first_row = task % tiles * QUERIES;
+    const int tiles = cdiv((PAGE ? TILE : args->tokens) * GROUP, QUERIES), head = task / tiles % args->cache.kv_heads, first_row = task % tiles * QUERIES;
+    const Part part = PAGE ? args->parts[task / tiles / args->cache.kv_heads] : (Part){.count = args->tokens, .start = args->positions[0], .table = args->slot};
+    const int rows = part.count * GROUP;
+    if (first_row >= rows) return;
     Floats queries[PADDED][ACROSS] = {}, results[PADDED][ACROSS] = {}, tops[ACROSS], totals[ACROSS];
     Ints positions[ACROSS];
     for (int index = 0; index < QUERIES; ++index) {
         const int row = min(first_row + index, rows - 1), own_head = head * GROUP + row % GROUP, i = index / LANES, lane = index % LANES;
-        const float* query = head_at(args->queries, row / GROUP, own_head);
+        const float* query = head_at(args->queries, part.row + row / GROUP, own_head);
         for (int d = 0; d < SIZE; ++d) queries[d][i][lane] = query[d];
-        positions[i][lane] = args->positions[row / GROUP];
+        positions[i][lane] = part.start + row / GROUP;
         tops[i][lane] = args->sinks.data ? value_at(args->sinks, own_head) : MASKED / 2, totals[i][lane] = args->sinks.data != NULL;
     }
     if (PAIRS) for (int d = 0; d < PADDED / 2; ++d) for (int i = 0; i < ACROSS; ++i) queries[d][i] = pair(queries[2 * d][i], queries[2 * d + 1][i]);
 
     const int earliest = positions[0][0], latest = positions[ACROSS - 1][LANES - 1], window = args->window, start = max(0, earliest + 1 - window);
-    Ring keys = ring_at(&args->cache, KEYS, args->slot, head, start), values = ring_at(&args->cache, VALUES, args->slot, head, start);
+    Ring keys = ring_at(args, KEYS, part.table, head, start), values = ring_at(args, VALUES, part.table, head, start);
     for (int first = start; first <= latest; first += BLOCK_KEYS) {
         const int count = min(BLOCK_KEYS, latest + 1 - first), padded = round_up(count, DOWN);
         _Alignas(64) float own_keys[BLOCK_KEYS][PADDED], own_values[BLOCK_KEYS][PADDED];
@@ -241,6 +266,6 @@ TASK(attend_prompt, Attention) {
         float result[PADDED];
         for (int d = 0; d < PADDED; ++d) result[d] = results[d][index / LANES][index % LANES];
         const float factor = 1 / totals[index / LANES][index % LANES];
-        FOR_VECTORS(d, SIZE) store_result(args, row / GROUP, head * GROUP + row % GROUP, d, LOAD(Floats, result + d) * factor);
+        FOR_VECTORS(d, SIZE) store_result(args, part.row + row / GROUP, head * GROUP + row % GROUP, d, LOAD(Floats, result + d) * factor);
     }
 }

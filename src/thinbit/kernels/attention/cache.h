@@ -8,6 +8,12 @@ struct Cache {
     int slots, kv_heads, length, size;
 };
 
+// As in paging.cuh. A paged cache's slots are its pages.
+typedef struct Part Part;
+struct Part {
+    int row, count, start, table, rope_start, split, splits, unused;
+};
+
 enum { KEYS, VALUES };
 
 INLINE size_t first_place(const Cache* cache, int side, int slot, int head) {

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
+from thinbit.kernels.attention.paging import NO_WINDOW, PAGE, PROMPT_TILE, Parts
 from thinbit.kernels.jit import host
 from thinbit.kernels.jit.program import TYPES, Program, array
 
@@ -47,12 +48,24 @@ def rope_and_cache(
 class Attention:
     """Of one block in one pass. Queries, gates and results are [token, head, head size]."""
 
-    def __init__(self, cache: Cache, heads: int, window: int | None, cap: float | None, sinks: Tensor | None) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        heads: int,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None,
+        *,
+        paged: bool = False,
+    ) -> None:
         isa, (self._kv_heads, length, size) = host.isa(), cache.items.shape[2:]
         assert isa is not None
         self._group = heads // self._kv_heads
         self._tile = isa.lanes * (3 if isa.lanes == 8 else 4)  # AVX2 has half as many registers
         shape = {"SIZE": size, "GROUP": self._group, "TYPE": TYPES[cache.items.dtype]}
+        shape |= {"PAGE": PAGE if paged else 0, "TILE": PROMPT_TILE}
+        if paged:
+            length = NO_WINDOW
         self._library = host.library("attention/attention.c", **shape, SPLITS=SPLITS, QUERIES=self._tile)
         self._fields: dict[str, Any] = {
             "cache": cache.fields(),
@@ -61,8 +74,10 @@ class Attention:
         }
         self._fields |= {"cap": cap or 0.0, "partials": None, "slot": 0}
 
-    def step(self, program: Program, queries: Tensor, gates: Tensor | None, positions: Tensor, y: Tensor) -> None:
-        """Row i belongs to slot i."""
+    def step(
+        self, program: Program, queries: Tensor, gates: Tensor | None, positions: Tensor | Parts, y: Tensor
+    ) -> None:
+        """Row i belongs to slot i. In a paged cache, each part is one token."""
         tasks = len(queries) * self._kv_heads * SPLITS
         fields = self._of(queries, gates, positions, y)
         fields["partials"] = program.empty(tasks, self._group, queries.shape[2] + 2)
@@ -85,9 +100,17 @@ class Attention:
         fields: dict[str, Any] = self._of(queries, gates, positions, y) | {"slot": slot}
         program.add(self._library["attend_prompt"], tasks, joins=joins, **fields)
 
-    def _of(self, queries: Tensor, gates: Tensor | None, positions: Tensor, y: Tensor) -> dict[str, Any]:
+    def tiles(self, program: Program, queries: Tensor, gates: Tensor | None, parts: Parts, y: Tensor) -> None:
+        """The prompts in a pass over a paged cache."""
+        tasks = len(parts.fields) * self._kv_heads * cdiv(PROMPT_TILE * self._group, self._tile)
+        program.add(self._library["attend_prompt"], tasks, **self._of(queries, gates, parts, y))
+
+    def _of(self, queries: Tensor, gates: Tensor | None, work: Tensor | Parts, y: Tensor) -> dict[str, Any]:
         operands = {"queries": heads(queries), "gates": heads(gates), "y": heads(y)}
-        return self._fields | operands | {"positions": positions, "tokens": len(queries)}
+        positions, parts, tables = (None, *work) if isinstance(work, Parts) else (work, None, None)
+        return (
+            self._fields | operands | {"positions": positions, "parts": parts, "tables": tables, "tokens": len(queries)}
+        )
 
 
 def delta_rule(program: Program, sequences: int, convolution: Tensor, **fields: Any) -> None:

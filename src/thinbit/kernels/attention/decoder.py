@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +81,7 @@ def layer_cache(
     return fields | {"query_norm": query_norm, "key_norm": key_norm, "epsilon": epsilon, "cos": cos, "sin": sin}
 
 
-def _projected(qkv: Sequence[Any]) -> dict[str, Any]:
+def projected(qkv: Sequence[Any]) -> dict[str, Any]:
     """The struct in kv_heads.cuh, from queries, keys and values as [token, head, head size]."""
     queries, keys, values = qkv[:3]
     strides = {"query_stride": queries.stride(0) // 2, "kv_stride": keys.stride(0) // 2}
@@ -91,24 +91,30 @@ def _projected(qkv: Sequence[Any]) -> dict[str, Any]:
 MAX_SPLITS = 16
 
 
-def block_queries(heads: Heads) -> int:
-    """A block takes up to this many of the query heads that share their keys."""
-    return min(heads.group, 8 if heads.size <= 256 else 2)
+def block_queries(heads: Heads, tokens: int = 1) -> int:
+    """A block takes up to this many of the queries that share their keys."""
+    return min(tokens * heads.group, 8 if heads.size <= 256 else 2)
 
 
 @functools.cache
 def decode_source(heads: Heads, tile_kb: int) -> Source:
-    """`tile_kb` is the shared memory for keys and values that are on their way."""
+    return softmax_source("decode_attention.cu", heads, tile_kb, block_queries(heads), {"PAGE": 0})
+
+
+def softmax_source(
+    file: str, heads: Heads, tile_kb: int, queries: int, own: Mapping[str, int], *, warps: int = 8, extra_bytes: int = 0
+) -> Source:
+    """A kernel on split_kv.cuh. `tile_kb` is the shared memory for keys and values that are on their way."""
     tiles = min(tile_kb // 8, tile_kb * 16 // next_power_of_2(heads.size))  # each holds 16 of both
-    warps, queries = min(8, tiles), block_queries(heads)
-    constants = heads.constants() | {"SCALE": float(heads.scale), "SOFT_CAP": float(heads.soft_cap)}
+    warps = min(warps, tiles)
+    constants = heads.constants() | {"SCALE": float(heads.scale), "SOFT_CAP": float(heads.soft_cap), **own}
     constants |= {"SINKS": heads.sinks, "QUERIES": queries, "MAX_SPLITS": MAX_SPLITS, "STAGES": tiles // warps}
     # The size of `Shared` in the kernel.
     tile = 32 * heads.size + 1024 if heads.fp8_cache else 64 * heads.size + 16
     partial = round_up(queries * (4 * heads.size + 8), 16)
     shared_bytes = warps * max(tiles // warps * tile, partial) + partial + queries * (2 * heads.size + 16) + 32
-    shared_bytes += heads.gated * queries * 2 * heads.size
-    return Source.of("attention/decode_attention.cu", constants, threads=32 * warps, shared_bytes=shared_bytes)
+    shared_bytes += heads.gated * queries * 2 * heads.size + extra_bytes
+    return Source.of(f"attention/{file}", constants, threads=32 * warps, shared_bytes=shared_bytes)
 
 
 class DecodeAttention:
@@ -127,7 +133,7 @@ class DecodeAttention:
         """For one token a slot. It reads the cache and `positions` early: no recent kernel may have written them."""
         out: Tensor = qkv[0].new_empty((len(positions), self.heads.count * self.heads.size))
         split_k = {"partials": self.partials, "finished": self.finished, "splits": self.splits}
-        tensors = {"projected": _projected(qkv), "positions": positions, "sinks": sinks, "out": out}
+        tensors = {"projected": projected(qkv), "positions": positions, "sinks": sinks, "out": out}
         load(self.source, out.device)(self.units * self.splits, layer=layer, **tensors, **split_k)
         return out
 
@@ -147,7 +153,7 @@ def rope_and_cache(heads: Heads, layer: LayerCache, qkv: Sequence[Any], slots: T
     """Caches the tokens whose slot is not -1. Returns [token, head, head size]: the queries, keys and values."""
     tokens = len(positions)
     out: Tensor = qkv[0].new_empty((tokens, heads.count + 2 * heads.kv_count, heads.size))
-    tensors = {"projected": _projected(qkv), "out": out, "slots": slots, "positions": positions}
+    tensors = {"projected": projected(qkv), "out": out, "slots": slots, "positions": positions}
     load(prefill_source(heads), out.device)(tokens * _token_blocks(heads), layer=layer, tokens=tokens, **tensors)
     return out
 

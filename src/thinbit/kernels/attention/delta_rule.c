@@ -9,7 +9,7 @@ struct DeltaRule {
     Array y;
     float* state;
     const int *positions, *slots;
-    const int* bounds;  // where each sequence's tokens start
+    const int* bounds;  // where each sequence's tokens start. One whose slot changes leaves its earlier state behind
     int tokens, taps, key_heads, value_heads, key_size, value_size;
 };
 
@@ -22,8 +22,11 @@ TASK(convolve, DeltaRule) {
         Floats weights[taps];
         for (int tap = 0; tap < taps; ++tap)
             for (int lane = 0; lane < LANES; ++lane) weights[tap][lane] = value_at(args->convolution, min(i + lane, end - 1) * taps + tap);
-        for (int token = 0; token < args->tokens; ++token) {
+        for (int token = 0, sequence = 0; token < args->tokens; ++token) {
             const int position = args->positions[token], ring = args->slots[token] * taps;
+            if (token == args->bounds[sequence]) ++sequence;
+            else if (args->slots[token] != args->slots[token - 1]) for (int tap = 0; tap < taps; ++tap)
+                store(row_of(args->earlier, ring + tap), i, end, load(row_of(args->earlier, args->slots[token - 1] * taps + tap), i, end));
             const Floats input = load(row_of(args->projected, token), i, end);
             Floats sum = input * weights[taps - 1];
             for (int back = 1; back < taps && back <= position; ++back)
@@ -39,9 +42,12 @@ TASK(update_state, DeltaRule) {
     enum { SLAB = 4 };
     const int heads = args->value_heads, head = task % heads, key_size = args->key_size, size = args->value_size;
     const int first = args->bounds[task / heads], keys = args->key_heads * key_size, channels = channels_of(args);
+    if (first == args->tokens) return;
     float* state = args->state + ((size_t)args->slots[first] * heads + head) * key_size * size;
     if (args->positions[first] == 0) memset(state, 0, key_size * size * sizeof(float));
     for (int token = first; token < args->bounds[task / heads + 1]; ++token) {
+        float* own = args->state + ((size_t)args->slots[token] * heads + head) * key_size * size;
+        if (own != state) state = memcpy(own, state, key_size * size * sizeof(float));
         float* row = (float*)row_of(args->projected, token).data;
         float *query = row + head / (heads / args->key_heads) * key_size, *key = query + keys;
         const float b = row[channels + heads * size + head], a = row[channels + heads * size + heads + head] + value_at(args->rate_bias, head);

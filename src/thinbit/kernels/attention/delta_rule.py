@@ -36,8 +36,8 @@ class Layer(NamedTuple):
 
 
 @functools.cache
-def step_source(sizes: Sizes, dtype: torch.dtype) -> Source:
-    constants = {**sizes.constants(), "FLOAT16": dtype == torch.float16}
+def step_source(sizes: Sizes, dtype: torch.dtype, *, paged: bool = False, several: bool = False) -> Source:
+    constants = {**sizes.constants(), "FLOAT16": dtype == torch.float16, "PAGED": paged, "SEVERAL": several}
     threads = min(256, sizes.key_size * sizes.value_size // 4)
     return Source.of("attention/delta_rule_step.cu", constants, threads=threads, beside_gemms=True)
 
@@ -46,5 +46,18 @@ def step(sizes: Sizes, layer: Layer, projected: Tensor, positions: Tensor) -> Te
     """For one token a slot. It reads the cache and `positions` early: no recent kernel may have written them."""
     out = projected.new_empty((len(projected), sizes.value_heads * sizes.value_size))
     kernel = load(step_source(sizes, out.dtype), out.device)
-    kernel(len(out) * sizes.value_heads, projected=projected, positions=positions, out=out, **layer._asdict())
+    places = {"positions": positions, "parts": None, "slots": None}
+    kernel(len(out) * sizes.value_heads, projected=projected, out=out, **places, **layer._asdict())
+    return out
+
+
+def paged_step(
+    sizes: Sizes, layer: Layer, projected: Tensor, parts: Tensor, slots: Tensor, depth: int, out: Tensor | None
+) -> Tensor:
+    """Fills the rows of `parts`, of which each has at most `depth`. Every row has a slot of its own."""
+    if out is None:
+        out = projected.new_empty((len(projected), sizes.value_heads * sizes.value_size))
+    kernel = load(step_source(sizes, out.dtype, paged=True, several=depth > 1), out.device)
+    places = {"positions": None, "parts": parts, "slots": slots}
+    kernel(len(parts) * sizes.value_heads, projected=projected, out=out, **places, **layer._asdict())
     return out

@@ -6,7 +6,7 @@ constexpr int ITEM_BYTES = FP8 ? 1 : 2;
 
 // What both attention kernels know of a layer.
 struct LayerCache {
-    u8* cache;      // [keys or values][slot][head][position % length][HEAD_SIZE]
+    u8* cache;      // [keys or values][slot][head][position % length][HEAD_SIZE]. A paged cache's slots are its pages
     float* scales;  // of an fp8 cache: one for each head of each token
     const u32* query_norm;
     const u32* key_norm;
@@ -119,6 +119,19 @@ struct TokenHeads {
             }
             UNROLLED for (int i = 0; i < 2; ++i)
                 inverse_rms[i] = rsqrtf(sum_across_block(squares[i], of_warps[i]) * (1.0f / ((i ? KV_HEADS : HEADS) * HEAD_SIZE)) + layer.epsilon);
+        }
+    }
+
+    // The same, for a warp that has a token of its own.
+    __device__ void sum_squares_in_warp() {
+        UNROLLED for (int i = 0; i < (NORMS_SPAN_HEADS ? 2 : 0); ++i) {
+            const int count = i ? KV_HEADS : HEADS;
+            float squares = 0;
+            _Pragma("unroll 8") for (int at = threadIdx.x % 32; at < count * PAIRS; at += 32) {
+                const u32 pair = (i ? from.key(token, 0) : from.query(token, 0))[at];
+                UNROLLED for (int half = 0; half < 2; ++half) squares += to_float<FLOAT16>(pair, half) * to_float<FLOAT16>(pair, half);
+            }
+            inverse_rms[i] = rsqrtf(sum_across_lanes(squares) / (count * HEAD_SIZE) + layer.epsilon);
         }
     }
 

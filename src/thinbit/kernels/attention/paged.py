@@ -1,0 +1,106 @@
+"""Launches paged_attention.cu, and decides how many blocks share a sequence's keys."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from thinbit.arithmetic import cdiv
+from thinbit.kernels.attention.decoder import MAX_SPLITS, Heads, LayerCache, block_queries, projected, softmax_source
+from thinbit.kernels.attention.paging import MAX_DECODED, NO_WINDOW, PAGE, Parts
+from thinbit.kernels.jit.launch import load
+from thinbit.kernels.jit.source import Source
+from thinbit.measure.device import has_large_shared_memory
+
+MANY_KB, MANY_WARPS = 64, 4
+"""With more blocks than SMs, they are this small, so that one's start and end overlap with others' reads."""
+BLOCKS_PER_SM = 4
+"""Those blocks' keys are split until there are this many."""
+
+
+def _queries(heads: Heads, depth: int) -> int:
+    """Of a block: pairs of a token and a head."""
+    return block_queries(heads, MAX_DECODED if depth > 1 else 1)
+
+
+def _units(heads: Heads, depth: int) -> int:
+    """The blocks that take one part."""
+    return heads.kv_count * cdiv(depth * heads.group, _queries(heads, depth))
+
+
+@functools.cache
+def _sm_count(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _is_many(heads: Heads, device: torch.device, rows: int) -> bool:
+    return rows * _units(heads, 1) > _sm_count(device)
+
+
+def _wanted_blocks(heads: Heads, device: torch.device, rows: int | None) -> int:
+    return _sm_count(device) * (BLOCKS_PER_SM if rows is None or _is_many(heads, device, rows) else 1)
+
+
+def extra_parts(heads: Heads, device: torch.device, rows: int | None = None) -> int:
+    """The most that splitting adds, to a pass of that many rows or of any."""
+    return cdiv(_wanted_blocks(heads, device, rows), _units(heads, 1))
+
+
+def split_counts(heads: Heads, device: torch.device, rows: int, depth: int, keys: NDArray[np.int32]) -> Any:
+    """For sequences with that many keys. A longer one never gets fewer."""
+    shares = keys * (_wanted_blocks(heads, device, rows) // _units(heads, depth) / max(int(keys.sum()), 1))
+    # Large blocks have an SM each, and must not need a second wave.
+    rounded = np.ceil(shares) if _is_many(heads, device, rows) else shares + 1e-6
+    return np.minimum(np.maximum(rounded, 1), MAX_SPLITS).astype(np.int32)
+
+
+@functools.cache
+def source(heads: Heads, tile_kb: int, warps: int, *, several: bool) -> Source:
+    """With `several`, a sequence has up to MAX_DECODED tokens."""
+    tokens = MAX_DECODED if several else 1
+    constants = {"PAGE": PAGE, "TOKENS": tokens}
+    new_bytes = 4 * tokens * heads.size  # the new keys and values
+    queries = _queries(heads, tokens)
+    return softmax_source("paged_attention.cu", heads, tile_kb, queries, constants, warps=warps, extra_bytes=new_bytes)
+
+
+class PagedAttention:
+    """Only the first `split_parts` parts of a pass may be splits."""
+
+    def __init__(self, heads: Heads, split_parts: int, device: torch.device) -> None:
+        self.heads, self._split_parts = heads, split_parts
+        self._finished = torch.zeros(split_parts * _units(heads, MAX_DECODED), dtype=torch.int32, device=device)
+
+    def __call__(
+        self,
+        layer: LayerCache,
+        qkv: Sequence[Any],
+        parts: Parts,
+        depth: int,
+        out: Tensor,
+        *,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> None:
+        """Fills the parts' rows of `out`, and caches their tokens, of which each has at most `depth`.
+
+        It reads the parts and the earlier keys early: no recent kernel may have written them.
+        """
+        heads, device, count = self.heads, out.device, len(parts.fields)
+        units = _units(heads, depth)
+        shape = (min(count, self._split_parts), units, _queries(heads, depth), heads.size + 2)
+        tensors = {"partials": out.new_empty(shape, dtype=torch.float32), "finished": self._finished, "out": out}
+        tensors |= {"parts": parts.fields, "tables": parts.tables}
+        sizes = {"query_tiles": units // heads.kv_count, "window": min(window or NO_WINDOW, NO_WINDOW)}
+        kernel = load(source(heads, *self._tiling(len(out), depth, device), several=depth > 1), device)
+        kernel(count * units, layer=layer, projected=projected(qkv), sinks=sinks, **tensors, **sizes)
+
+    def _tiling(self, rows: int, depth: int, device: torch.device) -> tuple[int, int]:
+        """The KB of keys and values that are on their way to a block, and its most warps."""
+        if not has_large_shared_memory(device):
+            return 32 if depth > 1 and self.heads.size > 256 else 64, 8
+        return (MANY_KB, MANY_WARPS) if _is_many(self.heads, device, rows) else (128, 8)

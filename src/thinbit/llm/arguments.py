@@ -1,0 +1,56 @@
+"""A call's length and its special tokens, from the user's arguments and the model's defaults."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from thinbit.errors import ThinbitError
+from thinbit.llm.prompts import context_length, is_integer
+
+NEW_TOKENS = 128
+
+
+def vocabulary_of(model: Any) -> int:
+    return int(model.get_input_embeddings().weight.shape[0])
+
+
+def logit_count(model: Any) -> int:
+    return int(getattr(model.get_output_embeddings(), "out_features", None) or vocabulary_of(model))
+
+
+def new_tokens(model: Any, prompts: list[list[int]], count: int | None) -> int:
+    longest, context = max(map(len, prompts)), context_length(model)
+    if count is None:
+        count = NEW_TOKENS if context is None else max(1, min(NEW_TOKENS, context - longest))
+    if not is_integer(count) or count < 0:
+        raise ThinbitError(f"max_new_tokens: got {count!r}. Give a whole number, zero or more.")
+    if context is not None and longest + count > context:
+        raise ThinbitError(
+            f"the prompt's {longest} tokens and {count} new ones exceed the model's context of {context}. "
+            "Shorten the prompt, or lower max_new_tokens."
+        )
+    return int(count)
+
+
+def stop_tokens(model: Any, tokenizer: Any, given: Any, vocabulary: int) -> list[int]:
+    own = (model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None))
+    tokens = []
+    for each in own if given is None else (given.tolist() if isinstance(given, Tensor) else given,):
+        tokens += list(each) if isinstance(each, Iterable) else [] if each is None else [each]
+    valid = [int(token) for token in tokens if is_integer(token) and 0 <= token < vocabulary]
+    if given is not None and len(valid) < len(tokens):
+        raise ThinbitError(f"stop_tokens: got {given!r}. Give token ids from 0 to {vocabulary - 1}.")
+    return valid
+
+
+def padding_token(model: Any, tokenizer: Any, vocabulary: int) -> int:
+    own = (model.generation_config.pad_token_id, getattr(tokenizer, "pad_token_id", None))
+    tokens = [token for token in own if token is not None and 0 <= token < vocabulary]
+    return int([*tokens, *stop_tokens(model, tokenizer, None, vocabulary), 0][0])
+
+
+def optional_count(name: str, value: int | None) -> int | None:
+    if value is not None and (not is_integer(value) or value < 1):
+        raise ThinbitError(f"{name}: got {value!r}. Give a whole number above 0, or None.")
+    return value and int(value)

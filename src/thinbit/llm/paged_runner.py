@@ -1,0 +1,203 @@
+"""Forward passes over a paged KV cache. Their rows are padded to a few sizes, each of which has a graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinbit.arithmetic import cdiv, round_up
+from thinbit.kernels.attention.paging import MAX_DECODED
+from thinbit.llm import layout
+from thinbit.llm.forward import Ops, forward
+from thinbit.llm.kv_cache import KVCache
+from thinbit.llm.layout import Integers, Sections, Shape
+from thinbit.llm.pages import PAGE, Capacity, Piece
+from thinbit.llm.reused_backend import tensors_of
+from thinbit.models.decoder import Decoder
+from thinbit.models.reading import rope_switch
+
+Forward = Callable[[Decoder, Ops[Any], Tensor], Any]
+
+
+class PassRunner(ABC):
+    """What a scheduler needs of a model."""
+
+    capacity: Capacity
+    max_tokens: int
+    """In one pass."""
+    max_prompts = 1
+    """The most pieces of a pass that are not decoded."""
+    max_logits = 1
+    runs_ahead = False
+    """Whether `run` only queues its work."""
+    shares_pages = False
+    has_states = False
+    """Whether a sequence has more than its pages. A pass that fails leaves that in no known state."""
+    rope_switch: int | None = None
+    """A longer sequence has other angles for all its tokens, and takes them at this `rope_offset`, rounded up."""
+    notes: tuple[str, ...] = ()
+    hidden: Tensor
+    """The head's input for each token of the last pass, if that had a prompt or the runner `keeps_hidden`."""
+
+    @abstractmethod
+    def run(self, pieces: Sequence[Piece], earlier: Tensor | None = None) -> Tensor:
+        """The logits that the pieces ask for, until the next call. `earlier` has the tokens for negative ids."""
+
+    @abstractmethod
+    def logits_of(self, rows: Sequence[int]) -> Tensor:
+        """For up to `max_logits` tokens of the last pass, which had a prompt."""
+
+    def copy_states(self, source: int, target: int) -> None:
+        raise NotImplementedError
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Compiles and captures what later passes would."""
+
+
+class PagedRunner(PassRunner):
+    """It keeps nothing between passes but the cache, so a smaller `start` takes tokens back."""
+
+    max_tokens, max_prompts, shares_pages = 512, 64, True
+    steps: Sequence[tuple[int, int]] = ((1 << 30, 1),)
+    """Up to each count of rows, what they are padded to a multiple of."""
+    prompt_steps = steps
+    activations: torch.dtype | None = None
+    """If it is not the model's dtype."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        capacity: Capacity,
+        *,
+        fp8_cache: bool = False,
+        keeps_hidden: bool = False,
+        forward: Forward = forward,
+    ) -> None:
+        self.capacity, self._keeps_hidden, self._forward = capacity, keeps_hidden, forward
+        self.like = like = torch.empty_like(decoder.like)
+        self.hold(decoder)
+        self.cache = KVCache(decoder, capacity.slots + 1, PAGE, fp8=fp8_cache, pages=capacity.pages + 1)
+        self.has_states = bool(self.cache.delta)
+        if self.has_states:
+            self.max_prompts = 16  # DeltaNet's prefill launches programs for each that there might be
+        self.angles = self._rope_tables(decoder)
+        self.max_logits = padded(max(capacity.slots, 2 * MAX_DECODED), self.steps)
+        self.max_tokens = padded(max(self.max_tokens, self.max_logits), self.prompt_steps)
+        dtype, vocabulary = self.activations or like.dtype, decoder.head.out_features
+        self.hidden = like.new_zeros((self.max_tokens, len(like)), dtype=dtype)
+        self.logits = like.new_full((self.max_logits, round_up(vocabulary, 16)), -torch.inf, dtype=dtype)[
+            :, :vocabulary
+        ]
+        self.chosen = like.new_zeros(self.max_logits, dtype=torch.int32)
+        """The rows of `hidden` that the head takes."""
+        self._earlier = round_up(self.max_logits, 4)
+        largest = Shape(self.max_tokens, 1, self.decoded_parts(self.max_tokens), self.max_prompts)
+        tables = (self.max_logits + self.max_prompts) * cdiv(capacity.length, PAGE)
+        self.inputs = like.new_zeros(self._earlier + layout.packed_size(largest, tables), dtype=torch.int32)
+        self.graphs: dict[Hashable, Any] = {}
+        """CUDA graphs, or the CPU's programs."""
+        self.pieces: Sequence[Piece] = ()
+        """Of the pass that is running."""
+
+    def hold(self, decoder: Decoder | None) -> None:
+        """Graphs know only the weights' addresses. After None it keeps no weight alive, and needs the same again."""
+        self._decoder = decoder
+        self._weights = [each.detach() for each in tensors_of(decoder)] if decoder else []
+
+    @property
+    def decoder(self) -> Decoder:
+        assert self._decoder is not None
+        return self._decoder
+
+    @abstractmethod
+    def ops(self, shape: Shape, inputs: Sections[Tensor]) -> Ops[Any]: ...
+
+    @abstractmethod
+    def replay(self, name: Hashable, call: Callable[[], object]) -> None:
+        """Calls with one name do the same work on the same tensors."""
+
+    @abstractmethod
+    def store_hidden(self, x: Any, to: Tensor) -> None: ...
+
+    @abstractmethod
+    def compute_logits(self, x: Any, to: Tensor) -> None: ...
+
+    def gather(self, table: Tensor, rows: Tensor) -> Tensor:
+        return table.index_select(0, rows)
+
+    def read_tokens(self, sources: Tensor) -> Tensor:
+        return self.inputs.index_select(0, sources)
+
+    def decoded_parts(self, rows: int) -> int:
+        """The most that `divide` gives."""
+        return rows
+
+    def divide(self, shape: Shape, parts: Integers) -> Integers:
+        return parts if shape.depth == 1 else layout.cut(parts, 1)
+
+    def run(self, pieces: Sequence[Piece], earlier: Tensor | None = None) -> Tensor:
+        decoded = next((index for index, piece in enumerate(pieces) if not self._decodes(piece)), len(pieces))
+        counts = [len(piece.tokens) for piece in pieces]
+        tokens, has_prompts = sum(counts), decoded < len(pieces)
+        rows = padded(tokens, self.prompt_steps if has_prompts else self.steps)
+        depth = min(rows, MAX_DECODED) if max(counts[:decoded], default=1) > 1 else 1
+        shape = Shape(rows, depth, self.decoded_parts(rows), min(rows, self.max_prompts) if has_prompts else 0)
+        packed = layout.pack(pieces, decoded, shape, self._earlier, partial(self.divide, shape))
+        self._upload(packed, self.inputs[self._earlier : self._earlier + len(packed)])
+        if earlier is not None:
+            self.inputs[: len(earlier)].copy_(earlier)
+        self.pieces = pieces
+        self.replay(shape, partial(self._pass, shape))
+        if not has_prompts:
+            return self.logits[:tokens]
+        ends = np.cumsum(counts).tolist()
+        return self.logits_of(
+            [row for piece, end in zip(pieces, ends, strict=True) for row in range(end - piece.logits, end)]
+        )
+
+    def logits_of(self, rows: Sequence[int]) -> Tensor:
+        if rows:
+            count = padded(len(rows), self.steps)
+            chosen = self.chosen[:count]
+            self._upload(np.array([*rows, *[rows[-1]] * (count - len(rows))], np.int32), chosen)
+            self.replay(count, lambda: self.compute_logits(self.gather(self.hidden, chosen), self.logits[:count]))
+        return self.logits[: len(rows)]
+
+    def copy_states(self, source: int, target: int) -> None:
+        for layer in self.cache.delta.values():
+            for tensor in layer:
+                tensor[target] = tensor[source]
+
+    def _decodes(self, piece: Piece) -> bool:
+        count = len(piece.tokens)
+        return piece.logits == count <= MAX_DECODED and (not self.has_states or len(piece.slots) == count)
+
+    def _upload(self, values: Integers, to: Tensor) -> None:
+        host = torch.from_numpy(values)
+        to.copy_(host.pin_memory() if to.is_cuda else host, non_blocking=to.is_cuda)
+
+    def _pass(self, shape: Shape) -> None:
+        inputs = layout.sections(shape, self.inputs[self._earlier :])
+        x = self._forward(self.decoder, self.ops(shape, inputs), self.read_tokens(inputs.sources))
+        if shape.prompts or self._keeps_hidden:
+            self.store_hidden(x, self.hidden[: shape.rows])
+        if not shape.prompts:
+            self.compute_logits(x, self.logits[: shape.rows])
+
+    def _rope_tables(self, decoder: Decoder) -> dict[str | None, Tensor]:
+        length, device, rope = self.capacity.length, self.like.device, decoder.rope
+        switch = None if rope.static else rope_switch(rope.module.config)
+        if switch is None or length <= switch:
+            return rope.tables(range(length), device)
+        self.rope_switch = switch
+        short, long = rope.tables(range(switch), device), rope.tables(range(length), device)
+        gap = (0, 0, 0, -switch % PAGE)
+        return {kind: torch.cat((torch.nn.functional.pad(short[kind], gap), long[kind]), 1) for kind in long}
+
+
+def padded(rows: int, steps: Sequence[tuple[int, int]]) -> int:
+    return round_up(rows, next((step for most, step in steps if rows <= most), steps[-1][1]))
