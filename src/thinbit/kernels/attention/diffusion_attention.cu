@@ -7,9 +7,7 @@
 //
 // A 16-bit tile is boxes of 64 swizzled columns, and TMA pads the head with zeros. With EIGHT_BIT the
 // queries and keys are int8 from quantize_qk.cu. With CODES the result is fp8: no mean of values passes their bound.
-#include "elementwise/tokens.cuh"
-#include "gemm/sm90/ptx.cuh"
-#include "gemm/sm90/bounded_scale.cuh"
+#include "attention/diffusion_store.cuh"
 
 struct Arguments {
     TensorMap maps[3];
@@ -25,7 +23,6 @@ struct Arguments {
 
 constexpr int STEPS = ceil_div(HEAD, EIGHT_BIT ? 32 : 16), BOXES = ceil_div(HEAD, 64);
 constexpr int ROW_BYTES = EIGHT_BIT ? STEPS * 32 : BOXES * 128;  // of a query or a key
-constexpr int PIECES = HEAD / 8;                                 // of a result
 constexpr float LARGEST_WEIGHT = FLOAT16 ? 6e4f : 1e9f;
 
 struct Shared {
@@ -97,11 +94,6 @@ template <int ROWS, bool PACKED> struct Tile {
     __device__ u64 along(int step) const { return HIGH | low + (PACKED ? step * 256 : step / 4 * ROWS * 128 + step % 4 * 32) / 16; }
     __device__ u64 across(int step) const { return HIGH | low + step * 128; }
 };
-
-DEVICE float exp2_approx(float value) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-    return value;
-}
 
 // One warpgroup's share of a job. Of every 8 columns a thread holds two, in a row and in the row 8 below.
 //
@@ -210,44 +202,6 @@ struct Queries {
         if (!OVERLAP || last) start_pv(), finish_pv();
     }
 
-    // The upper row's pieces and then the lower's are dealt out to the row's four lanes.
-    __device__ void store_floats(const Arguments& args, const Job& job, int query) {
-        const float by[2] = {__fdividef(1.0f, row_sum[0]), __fdividef(1.0f, row_sum[1])};
-        uint4* const row = reinterpret_cast<uint4*>(args.out) + ((u64(job.batch) * args.queries + query) * args.heads + job.head) * PIECES;
-        UNROLLED for (int first = 0; first < 2 * PIECES; first += 4) {
-            u32 words[4];
-            UNROLLED for (int i = 0; i < 4; ++i) {
-                const int lower = first + i >= PIECES, at = (first + i) % PIECES * 4 + 2 * lower;
-                words[i] = to_halves<FLOAT16>(acc[at] * by[lower], acc[at + 1] * by[lower]);
-            }
-            transpose_in_quad(words, lane);
-            const int piece = first + lane % 4, lower = piece >= PIECES;
-            if (piece < 2 * PIECES && query + 8 * lower < args.queries)
-                row[piece + lower * (8 * args.heads - 1) * PIECES] = {words[0], words[1], words[2], words[3]};
-        }
-    }
-
-    // A word holds two codes of each row, and a lane gets the same piece of both.
-    __device__ void store_codes(const Arguments& args, const Job& job, int query) {
-        const float scale = args.bounded.scale(job.batch), by[2] = {__fdividef(1.0f, row_sum[0] * scale), __fdividef(1.0f, row_sum[1] * scale)};
-        const u64 token = u64(job.batch) * args.queries + query;
-        uint2* const row = reinterpret_cast<uint2*>(static_cast<u8*>(args.out) + token * args.out_stride) + job.head * PIECES;
-        if (job.head == 0 && lane % 4 < 2 && query + lane % 4 * 8 < args.queries) args.bounded.scales[token + lane % 4 * 8] = scale;
-        UNROLLED for (int first = 0; first < PIECES; first += 4) {
-            u32 words[4];
-            UNROLLED for (int i = 0; i < 4; ++i) {
-                const int at = min(first + i, PIECES - 1) * 4;
-                words[i] = four_codes(acc[at] * by[0], acc[at + 1] * by[0], acc[at + 2] * by[1], acc[at + 3] * by[1]);
-            }
-            transpose_in_quad(words, lane);
-            UNROLLED for (int lower = 0; lower < 2; ++lower) {
-                const u32 halves = lower ? 0x7632 : 0x5410, piece = first + lane % 4;
-                if (piece < PIECES && query + 8 * lower < args.queries)
-                    row[piece + lower * args.out_stride] = {permute(words[0], words[1], halves), permute(words[2], words[3], halves)};
-            }
-        }
-    }
-
     __device__ void run(const Arguments& args, const Job& job, u32 parity) {
         const int query = job.first + group * 64 + threadIdx.x % 128 / 32 * 16 + lane / 4;
         UNROLLED for (int i = 0; i < HEAD / 2; ++i) acc[i] = 0;
@@ -266,8 +220,8 @@ struct Queries {
             take_tile(args, job, key, false, true);
         }
         UNROLLED for (int i = 0; i < 4; ++i) row_sum[i % 2] += __shfl_xor_sync(~0u, row_sum[i % 2], 1 + i / 2);
-        if constexpr (CODES) store_codes(args, job, query);
-        else store_floats(args, job, query);
+        if constexpr (CODES) store_codes(args, job, query, lane, acc, row_sum);
+        else store_floats(args, job, query, lane, acc, row_sum);
     }
 };
 
