@@ -74,4 +74,4 @@ def main(schemes: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["fp8", "fp8+fp8", "int4", "mxfp4"])
+    main(sys.argv[1:] or ["fp8", "fp8+fp8", "fp8:block+fp8:block", "int4", "mxfp4"])

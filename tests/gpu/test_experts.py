@@ -4,12 +4,15 @@ import accelerate
 import pytest
 import torch
 import transformers
+from hopper_cases import precision
 from support import MIXTURES, batch_for, relative, tiny
 
 import thinbit
 from thinbit.formats.encoding import encode_activations, encode_weight
 from thinbit.formats.schemes import parse
-from thinbit.nn.experts import QuantStack
+from thinbit.kernels.elementwise.activation import Activation
+from thinbit.kernels.gemm.sm90.grouped import eight_bit
+from thinbit.nn.experts import QuantStack, fuses_gate, gated
 from thinbit.nn.layers import Stored
 from thinbit.nn.plan import Layer
 
@@ -32,7 +35,10 @@ def check(stack, values, ids, repeats):
     known = (ids >= 0) & (ids < len(values))
     expected = every[ids * known, torch.arange(len(ids), device="cuda")] * known[:, None]
     step = torch.finfo(x.dtype).eps
-    torch.testing.assert_close(stack(x, ids).double(), expected, atol=3 * step, rtol=step)
+    atol = 3 * precision(str(stack.header.scheme), x.dtype)
+    y = stack(x, ids)
+    torch.testing.assert_close(y.double(), expected, atol=atol, rtol=step)
+    assert torch.equal(y, stack(x, ids))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -46,11 +52,47 @@ def test_each_row_meets_its_own_expert(name, dtype):
             check(stack, values, ids, repeats)
 
 
+EIGHT_BIT = "fp8+fp8 fp8:block+fp8:block int8+int8 fp8+fp8:fast fp8+fp8:acc32 fp8:tensor+fp8_e5m2 int8:g128+int8:g128"
+
+
+@pytest.mark.parametrize("name", EIGHT_BIT.split())
+def test_8_bit_groups_of_every_width(name):
+    counts = torch.tensor([1, 31, 32, 33, 64, 65, 0, 96, 97, 128, 129, 600, 200], device="cuda")
+    ids = torch.repeat_interleave(counts)[torch.randperm(int(counts.sum()), device="cuda")]
+    grouped = "block" in name or "g128" in name
+    for shape, repeats in (((328, 384 if grouped else 208), 4), ((8, 128), 1), ((4104, 1280), 2)):
+        check(*stack_of(name, (12, *shape), torch.bfloat16), ids, repeats)
+
+
+@pytest.mark.parametrize(
+    ("name", "inner", "activation", "dtype"),
+    [
+        ("fp8+fp8", 704, Activation(), torch.bfloat16),
+        ("fp8:block+fp8:block", 768, Activation(), torch.bfloat16),
+        ("int8+int8", 64, Activation("geglu"), torch.float16),
+    ],
+    ids=str,
+)
+def test_8_bit_gate_and_up_take_the_activation_as_their_epilogue(name, inner, activation, dtype):
+    (up, values), (down, _) = (stack_of(name, (12, *shape), dtype) for shape in ((2 * inner, 512), (512, inner)))
+    for tokens in (40, 1500):
+        x, ids = torch.randn(tokens, 512, device="cuda", dtype=dtype), torch.randint(13, (2 * tokens,), device="cuda")
+        wide = encode_activations(x, up.header.scheme.activations).decode().double().repeat_interleave(2, 0)
+        both = (wide @ values.mT)[ids.clamp(max=11), torch.arange(len(ids), device="cuda")] * (ids < 12)[:, None]
+        found = eight_bit.gemm(up.problem, x, up.stored_parts(), eight_bit.Rows.of(up.problem, ids), activation)
+        torch.testing.assert_close(found.double(), activation(*both.chunk(2, 1)), atol=0.01, rtol=0.008)
+        assert fuses_gate(up, down, activation, x, ids)
+        assert torch.equal(gated(up, down, activation, x, ids), down(found, ids))
+    with down.register_forward_hook(lambda *_: None):
+        assert not fuses_gate(up, down, activation, x, ids)
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8+fp8"])
 @pytest.mark.parametrize("experts", [1, 31, 32, 200])
-def test_every_routing_fits_in_the_groups(experts):
+def test_every_routing_fits_in_the_groups(experts, name):
     stored_earlier = ((1024, "hopper_grouped"), (None, "hopper_grouped_widen"))
-    stack, values = stack_of("fp8", (experts, 64, 128), torch.bfloat16, stored_earlier)
-    for rows in (31, 64, 129, 3000):
+    stack, values = stack_of(name, (experts, 64, 128), torch.bfloat16, stored_earlier)
+    for rows in (31, 64, 129, 3000, 20011):
         each = torch.arange(rows, device="cuda")
         for ids in (each * 0, each % (experts + 1), each.clamp(max=experts), each * 0 - 1):
             check(stack, values, ids, 1)

@@ -142,7 +142,9 @@ def test_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-@pytest.mark.parametrize("case", ["run_small", "run_decoding", "run_families", "run_experts", "run_denoising"])
+@pytest.mark.parametrize(
+    "case", ["run_small", "run_decoding", "run_families", "run_experts", "run_eight_bit", "run_denoising"]
+)
 def test_clean_under_compute_sanitizer(tool, case):
     code, kernels = f"import hopper_cases; hopper_cases.{case}()", Path(thinbit.__file__).parent.rglob("*.cu")
     ours = f"regex=^({'|'.join(path.stem for path in kernels)})$"

@@ -131,6 +131,27 @@ def run_experts():
     torch.cuda.synchronize()
 
 
+def run_eight_bit():
+    from thinbit.formats.encoding import encode_weight
+    from thinbit.kernels.attention.diffusion_fp8 import attend_fp8
+    from thinbit.kernels.elementwise.activation import Activation
+    from thinbit.nn.experts import QuantStack, gated
+    from thinbit.nn.layers import Stored
+
+    for head in (72, 64, 128):
+        q, k, v = torch.randn(2, 1100, 6 * head, device="cuda", dtype=torch.bfloat16).chunk(3, -1)
+        attend_fp8(q[:, :301], k, v, 2, torch.tensor([1100, 77], device="cuda", dtype=torch.int32))
+    for name, hidden, inner in (("fp8+fp8", 656, 192), ("fp8:block+fp8:block", 640, 128)):
+        scheme, stacks = parse(name), (QuantStack(), QuantStack())
+        for stack, shape in zip(stacks, ((2 * inner, hidden), (hidden, inner)), strict=True):
+            weight = encode_weight(torch.randn(5, *shape, device="cuda"), scheme.weights)
+            stack.hold(Stored.of(weight, scheme, torch.bfloat16, ()), torch.bfloat16, owner=True)
+        for tokens in (40, 1100):
+            x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16)
+            gated(*stacks, Activation(), x, torch.randint(6, (2 * tokens,), device="cuda"))
+    torch.cuda.synchronize()
+
+
 def run_denoising():
     from thinbit.diffusion.attention import Heads, _in_own_kernel
     from thinbit.diffusion.layers import Layers

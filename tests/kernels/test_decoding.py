@@ -69,8 +69,9 @@ def test_the_other_portable_kernels_compile(architecture, dtype, activation, siz
         ("int8:g32", BF16, 4096, 14336, Routing(8, 2, True), Activation(), RESIDUAL),
     ],
 )
-def test_the_experts_of_a_few_tokens_compile(scheme, dtype, hidden, inner, routing, activation, epilogue):
-    down = problem_of(scheme, (hidden, inner), dtype)
-    assert few_tokens.fits(down, routing, epilogue)
-    assert_compiles(few_tokens.gate_up_source(problem_of(scheme, (2 * inner, hidden), dtype), routing, activation))
+def test_the_experts_of_a_few_tokens_compile(scheme, dtype, hidden, inner, routing, activation, epilogue, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    gate_up, down = problem_of(scheme, (2 * inner, hidden), dtype), problem_of(scheme, (hidden, inner), dtype)
+    assert few_tokens.fits(gate_up, down, routing, activation, epilogue)
+    assert_compiles(few_tokens.gate_up_source(gate_up, routing, activation))
     assert_compiles(few_tokens.down_source(down, routing, epilogue))

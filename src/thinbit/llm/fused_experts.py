@@ -14,6 +14,7 @@ from thinbit.llm import fused_layers
 from thinbit.llm.forward import Residual, Routed
 from thinbit.llm.fused_layers import Normed
 from thinbit.models.decoder import Experts, Stack
+from thinbit.nn.experts import QuantStack, fuses_gate, gated
 
 MAX_TOP_K = 32
 
@@ -35,7 +36,7 @@ def add_in_step(experts: Experts, x: Normed, routed: Routed, to: Residual) -> No
         or isinstance(first, Tensor)
         or isinstance(second, Tensor)
         or waits_for_gpu(experts)
-        or not few_tokens.fits(second.problem, routing, epilogue)
+        or not few_tokens.fits(first.problem, second.problem, routing, experts.activation, epilogue)
     ):
         return add_grouped(experts, fused_layers.finished(x), routed, to)
     router = _router(experts, routed)
@@ -51,11 +52,20 @@ def add_in_step(experts: Experts, x: Normed, routed: Routed, to: Residual) -> No
 
 def add_grouped(experts: Experts, x: Tensor, routed: Routed, to: Residual) -> Tensor:
     ids, weights = route(_routing(experts), _router(experts, routed))
-    gate, up = experts.activation.split(_grouped_gemm(experts.gate_up, x, ids))
-    inner = activate(experts.activation, gate, up, experts.gate_up_bias, ids)
-    del gate, up
-    y = combine(_grouped_gemm(experts.down, inner, ids), weights, experts.down_bias, ids, routed[1:])
+    y = combine(_each_row(experts, x, ids), weights, experts.down_bias, ids, routed[1:])
     return fused_layers.add(y, to)
+
+
+def _each_row(experts: Experts, x: Tensor, ids: Tensor) -> Tensor:
+    """The results of a token's experts, before down's bias."""
+    first, second, activation = experts.gate_up, experts.down, experts.activation
+    quantized = isinstance(first, QuantStack) and isinstance(second, QuantStack)
+    if quantized and experts.gate_up_bias is None and fuses_gate(first, second, activation, x, ids):
+        return gated(first, second, activation, x, ids)
+    gate, up = activation.split(_grouped_gemm(first, x, ids))
+    inner = activate(activation, gate, up, experts.gate_up_bias, ids)
+    del gate, up
+    return _grouped_gemm(second, inner, ids)
 
 
 def _grouped_gemm(stack: Stack, x: Tensor, ids: Tensor) -> Tensor:

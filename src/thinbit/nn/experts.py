@@ -12,6 +12,8 @@ from thinbit.compat.transformers import apply_gate, apply_output_norm, has_defau
 from thinbit.errors import ThinbitError
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.elementwise.decoder import activate
+from thinbit.kernels.gemm.sm90.entries import GROUPED
+from thinbit.kernels.gemm.sm90.grouped import eight_bit
 from thinbit.kernels.gemm.sm90.grouped.run import combine
 from thinbit.nn import grouped
 from thinbit.nn.layers import Quantized, Stored
@@ -90,6 +92,30 @@ class QuantStack(Quantized):
         return grouped.is_direct(self.key, *tensors)
 
 
+def fuses_gate(up: QuantStack, down: QuantStack, activation: Activation, x: Tensor, ids: Tensor) -> bool:
+    """Whether `gated` can stand in for calling both stacks."""
+    if not x.is_cuda or x.shape[1:] != up.header.shape[1:] or torch.is_autocast_enabled("cuda"):
+        return False
+    return eight_bit.can_gate(up.problem, down.problem, activation) and all(
+        type(stack) is QuantStack
+        and not stack.updates
+        and not alteration(stack, backward=False)
+        and (stack.like.dtype, stack.like.device, ids.device) == (x.dtype, x.device, x.device)
+        and eight_bit.takes(stack.problem, len(ids))
+        and stack.is_direct(x)
+        and grouped.kernel_at(stack.key, x, len(ids)) == GROUPED.name
+        for stack in (up, down)
+    )
+
+
+def gated(up: QuantStack, down: QuantStack, activation: Activation, x: Tensor, ids: Tensor) -> Tensor:
+    """A row for each id. Both GEMMs share one sort, and the activation is the epilogue of the first."""
+    with torch.cuda.device(x.device):
+        rows = eight_bit.Rows.of(up.problem, ids.long().contiguous())
+        inner = eight_bit.gemm(up.problem, x, up.stored_parts(), rows, activation)
+        return eight_bit.gemm(down.problem, inner, down.stored_parts(), rows)
+
+
 def _float_weight(child: str) -> property:
     def weight(self: Any) -> Tensor:
         values: Tensor = getattr(self, child).weight
@@ -115,10 +141,13 @@ class QuantExperts(Marked):
                 f"shape {tuple(x.shape)}. Check the input."
             )
         ids = chosen.reshape(-1)
-        first, second = "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
-        hidden = self._biased(self.up(x, ids), first, ids)
-        y = self._biased(self.down(self._activated(hidden), ids), second, ids)
-        y = apply_output_norm(self, y, ids)
+        plain_gate = self.has_gate and not self.has_bias and not torch.compiler.is_compiling()
+        if plain_gate and fuses_gate(self.up, self.down, Activation(), x, ids) and _is_swiglu(self):
+            y = gated(self.up, self.down, Activation(), x, ids)
+        else:
+            hidden = self._biased(self.up(x, ids), "gate_up_proj" if self.has_gate else "up_proj", ids)
+            y = self.down(self._activated(hidden), ids)
+        y = apply_output_norm(self, self._biased(y, "down_proj", ids), ids)
         result: Tensor = self._combined(y, weights.reshape(chosen.shape)).to(x.dtype)
         return result
 

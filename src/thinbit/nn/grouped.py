@@ -20,11 +20,17 @@ ALIGNMENT = 64
 
 
 @functools.cache
+def _route(key: str, dtype: torch.dtype, device: torch.device) -> registry.Route:
+    header = ops.header_of(key)
+    return registry.choose_route(header.problem(dtype, device), header.route)
+
+
+@functools.cache
 def _runs(key: str, dtype: torch.dtype, device: torch.device) -> tuple[list[tuple[float, GroupedRun]], str]:
     """The route's grouped kernels with their limits, and the key of one expert as a linear layer."""
     header = ops.header_of(key)
     problem = header.problem(dtype, device)
-    route = registry.choose_route(problem, header.route)
+    route = _route(key, dtype, device)
     usable = registry.layout_of(route).name == header.layout
     if not registry.KERNELS[route[0][1]].grouped:
         return [], replace(header, experts=0, route=route).key
@@ -40,6 +46,11 @@ def is_direct(key: str, *tensors: Tensor) -> bool:
     if any(is_traced(each) or (each.requires_grad and torch.is_grad_enabled()) for each in tensors):
         return False
     return bool(_runs(key, tensors[0].dtype, tensors[0].device)[0])
+
+
+def kernel_at(key: str, x: Tensor, rows: int) -> str:
+    """The name of the kernel that runs this many rows of a stack."""
+    return registry.kernel_at(_route(key, x.dtype, x.device), rows)
 
 
 def rows_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -92,6 +92,14 @@ DEVICE u64 to_codes(const float (&values)[8]) {
     return fours[0] | u64(fours[1]) << 4 * BITS;
 }
 
+// Two neighbouring lanes' 16 codes of 8 bits, in the order 0, 8, 1, 9, ... 7, 15.
+DEVICE u64 interleaved(u64 codes) {
+    const bool odd = threadIdx.x % 2;
+    const u32 other = __shfl_xor_sync(~0u, u32(odd ? codes : codes >> 32), 1);
+    const u32 low = odd ? other : u32(codes), high = odd ? u32(codes >> 32) : other;
+    return permute(low, high, 0x5140) | u64(permute(low, high, 0x7362)) << 32;
+}
+
 DEVICE float from_codes(u64 codes, int i) {
     const u32 four = codes >> i / 4 * 4 * BITS;
     const int top = four << (32 - BITS - i % 4 * BITS);

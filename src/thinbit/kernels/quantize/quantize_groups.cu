@@ -53,6 +53,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_groups(const Argu
             const u64 padded_rows = (args.vectors / LANES / ACROSS + 255) / 256 * 256;
             if (leads) static_cast<float*>(args.scales)[group % ACROSS * padded_rows + group / ACROSS] = scale;
         }
-        store_codes(args.codes, index, to_codes(scaled), inside);
+        store_codes(args.codes, index, INTERLEAVED ? interleaved(to_codes(scaled)) : to_codes(scaled), inside);
     }
 }

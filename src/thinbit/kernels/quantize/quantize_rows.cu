@@ -30,12 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Argume
         float scaled[8];
         divide(vectors[i], scale, scaled);
         u64 codes = to_codes(scaled);
-        if constexpr (INTERLEAVED) {  // each 16 columns in the order 0, 8, 1, 9, ... 7, 15
-            const bool odd = threadIdx.x % 2;
-            const u32 other = __shfl_xor_sync(~0u, u32(odd ? codes : codes >> 32), 1);
-            const u32 low = odd ? other : u32(codes), high = odd ? u32(codes >> 32) : other;
-            codes = permute(low, high, 0x5140) | u64(permute(low, high, 0x7362)) << 32;
-        }
+        if constexpr (INTERLEAVED) codes = interleaved(codes);
         if (i * THREADS + threadIdx.x < VECTORS) args.codes[start + i * THREADS + threadIdx.x] = codes;
     }
 }

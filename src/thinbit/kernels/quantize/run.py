@@ -60,7 +60,7 @@ class Conversion:
     def quantize(self, *, feeds_gemm: bool = False, interleaved: bool = False) -> Source:
         if self.spec.group:
             own = {"GROUP": self.spec.group, "COLUMNS": self.columns if feeds_gemm else 0, "FEEDS_GEMM": feeds_gemm}
-            own |= {"CEIL": self.spec.rule == "ceil", "DEPTH": DEPTH["quantize"]}
+            own |= {"CEIL": self.spec.rule == "ceil", "DEPTH": DEPTH["quantize"], "INTERLEAVED": interleaved}
             return self._source("quantize_groups", THREADS, own)
         # A thread holds two vectors of eight values. Past 16 warps it holds up to eight, before more warps are added.
         vectors = self.columns // 8

@@ -9,12 +9,13 @@ from torch import Tensor
 from thinbit.arithmetic import cdiv, round_up
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.gemm.kernel import Epilogue, Operand, Problem
-from thinbit.kernels.gemm.sm90.config import SM_SHARED_BYTES, include
+from thinbit.kernels.gemm.sm90.config import include
 from thinbit.kernels.gemm.sm90.decode_tilings import SMS
 from thinbit.kernels.gemm.sm90.grouped.run import Routing
 from thinbit.kernels.gemm.sm90.mainloops import layout_constants
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
+from thinbit.measure import cards
 
 MAX_TOKENS = 4
 """Each token reads its experts for itself. With more, the grouped GEMMs win by reading an expert once."""
@@ -63,9 +64,10 @@ def down_source(problem: Problem, routing: Routing, epilogue: Epilogue) -> Sourc
     return _source("down", problem, tiling, routing.constants(), top_k, top_k, generated=include(epilogue))
 
 
-def fits(down: Problem, routing: Routing, epilogue: Epilogue) -> bool:
+def fits(gate_up: Problem, down: Problem, routing: Routing, activation: Activation, epilogue: Epilogue) -> bool:
     """A block holds the inputs of all of a token's experts."""
-    return down_source(down, routing, epilogue).shared_bytes <= SM_SHARED_BYTES - 1024
+    sources = gate_up_source(gate_up, routing, activation), down_source(down, routing, epilogue)
+    return max(source.shared_bytes for source in sources) <= cards.block_shared_bytes(down.device)
 
 
 def _source(

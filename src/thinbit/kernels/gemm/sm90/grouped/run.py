@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinbit.arithmetic import cdiv, round_up
+from thinbit.arithmetic import cdiv
 from thinbit.formats.elements import INT8
 from thinbit.formats.schemes import Scheme, for_activations
 from thinbit.kernels.gemm.kernel import GroupedRun, Problem
 from thinbit.kernels.gemm.sm90.config import SM_SHARED_BYTES
+from thinbit.kernels.gemm.sm90.grouped import eight_bit
+from thinbit.kernels.gemm.sm90.grouped.sorting import BAND
+from thinbit.kernels.gemm.sm90.grouped.sorting import sort_source as sort_source
+from thinbit.kernels.gemm.sm90.grouped.sorting import sorted_rows as sorted_rows
 from thinbit.kernels.gemm.sm90.layout import ROWS
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 from thinbit.kernels.jit.launch import aligned, load
@@ -19,7 +23,6 @@ from thinbit.kernels.jit.source import Source
 from thinbit.kernels.quantize import run as quantizers
 
 THREADS = 128
-BAND = 4
 MAX_STAGES = 4
 
 
@@ -56,7 +59,9 @@ def bind(problem: Problem) -> GroupedRun:
     kernel = functools.cache(lambda tiling: load(gemm_source(scheme, problem.dtype, experts, tiling), problem.device))
 
     def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor) -> Tensor:
-        if scheme.dynamic:  # fake quantization, since reading the weights bounds these GEMMs
+        if eight_bit.takes(problem, len(ids)):
+            return eight_bit.gemm(problem, x, parts, eight_bit.Rows.of(problem, ids))
+        if scheme.dynamic:  # fake quantization
             x = quantizers.dequantize(quantizers.quantize(x, activations), x.dtype)
         rows = len(ids)
         tiling, y = tiling_for(rows, experts, problem.shape), x.new_empty((rows, outputs))
@@ -134,11 +139,6 @@ def gemm_source(scheme: Scheme, dtype: torch.dtype, experts: int, tiling: Few | 
 
 
 @functools.cache
-def sort_source(experts: int) -> Source:
-    return Source.of("gemm/sm90/grouped/sort_rows.cu", {"EXPERTS": experts}, threads=1024, beside_gemms=True)
-
-
-@functools.cache
 def combine_source(dtype: torch.dtype, weights: torch.dtype, top_k: int, *, bias: bool = False) -> Source:
     constants = {"FLOAT16": dtype == torch.float16, "FLOAT32_WEIGHTS": weights == torch.float32, "TOP_K": top_k}
     return Source.of("gemm/sm90/grouped/combine.cu", constants | {"BIAS": bias}, threads=THREADS, beside_gemms=True)
@@ -148,13 +148,3 @@ def combine_source(dtype: torch.dtype, weights: torch.dtype, top_k: int, *, bias
 def route_source(routing: Routing, dtype: torch.dtype) -> Source:
     constants = routing.constants() | {"FLOAT16": dtype == torch.float16}
     return Source.of("gemm/sm90/grouped/route.cu", constants, threads=THREADS, beside_gemms=True)
-
-
-def sorted_rows(ids: Tensor, experts: int, slots: int) -> tuple[Tensor, Tensor]:
-    """The rows by expert, and as many groups as any routing could need."""
-    rows = len(ids)
-    count = round_up(min(rows, rows // slots + experts + 1), BAND)
-    order, groups = ids.new_empty(rows, dtype=torch.int32), ids.new_empty((count, 4), dtype=torch.int32)
-    kernel = load(sort_source(experts), ids.device)
-    kernel(1, ids=ids, order=order, groups=groups, rows=rows, slots=slots, group_count=count)
-    return order, groups
