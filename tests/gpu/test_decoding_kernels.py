@@ -2,15 +2,14 @@ from functools import partial
 
 import pytest
 import torch
-from hopper_cases import NATIVE, precision
+from hopper_cases import NATIVE, card, precision
 from prefill_cases import check_attention, check_delta_rule
 from sampling_cases import SETTINGS, assert_follows, transformers_probabilities
-from support import quantized_linear, relative
+from support import as_multiplied, quantized_linear, relative
 from torch import nn
 from torch.nn.functional import gelu, rms_norm, silu
 
 import thinbit
-from thinbit.formats.encoding import encode_activations
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.attention.decoder import DecodeAttention, Heads, layer_cache, rope_and_cache
@@ -28,9 +27,6 @@ from thinbit.models.decoder import RMSNorm
 from thinbit.models.lora import Adapted
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
-ON_HOPPER = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100"
-)
 SWIGLU, GEGLU = Activation(), Activation("geglu")
 FUSED = ["float", *NATIVE]
 WEIGHT_ONLY = [scheme for scheme in NATIVE if "+" not in scheme]
@@ -39,6 +35,8 @@ WEIGHT_ONLY = [scheme for scheme in NATIVE if "+" not in scheme]
 @pytest.fixture(params=["small", "pipelined"])
 def either_gemm(request, monkeypatch):
     """These shapes get small_gemm.cu, unless it is taken away."""
+    if request.param == "small" and card() != (9, 0):
+        pytest.skip("other cards have one GEMM")
     if request.param == "pipelined":
         monkeypatch.setattr(decode_tilings, "small_config", lambda *_: None)
     registry.bind_fused.cache_clear()
@@ -56,8 +54,7 @@ def exact(layer, x, factor=1.0):
     """float64 arithmetic on the rounded operands. Each row of x is rounded alone."""
     if type(layer) is nn.Linear:
         return x.double() @ layer.weight.double().T * factor + layer.bias
-    if (scheme := layer.header.scheme).dynamic:
-        x = torch.cat([encode_activations(row[None], scheme.activations).decode() for row in x])
+    x = torch.cat([as_multiplied(layer, row[None]) for row in x])
     return x.double() @ layer.encoded().decode().double().T * factor + layer.bias
 
 
@@ -66,10 +63,11 @@ def assert_close(actual, expected, rounding):
     assert ((actual.double() - expected).abs() <= allowed).all(), relative(actual, expected)
 
 
-@ON_HOPPER
 @pytest.mark.parametrize("one_row", [True, False])
 @pytest.mark.parametrize("scheme", FUSED)
 def test_fused_gemms_match_float64_on_ragged_shapes(scheme, one_row, either_gemm):
+    if "2of4" in scheme and card() != (9, 0):
+        pytest.skip("only Hopper's GEMM takes 2:4 weights")
     width, inner = (1152, 384) if "+" in scheme else (1096, 200)
     count = 1 if one_row else (2, 8, 13, 17, 32)[FUSED.index(scheme) % 5]
     for dtype in (torch.bfloat16, torch.float16)[: 1 + (FUSED.index(scheme) % 2 == one_row)]:
@@ -103,7 +101,7 @@ def test_fused_gemms_match_float64_on_ragged_shapes(scheme, one_row, either_gemm
         assert_close(fused_layers.gate_up([joined], GEGLU, result), gelu(gate, approximate="tanh") * up, 3 * rounding)
 
 
-@ON_HOPPER
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("scheme", "width", "dtype", "normed"),
     [
@@ -136,7 +134,6 @@ def test_a_post_norm_is_added_once_by_whichever_gemm_reads_it(scheme, width, dty
         assert_close(hidden, total, torch.finfo(dtype).eps)
 
 
-@ON_HOPPER
 @pytest.mark.parametrize("family", ["float", "fp8", "mxfp6", "mxfp4", "int4", "fp8+fp8", "int4+fp8"])
 def test_tilings_of_llama_8b(family):
     """At its real shapes, where the pipeline's stages are reused many times."""
@@ -154,7 +151,6 @@ def test_tilings_of_llama_8b(family):
             assert_close(hidden, exact(layer, operand), rounding)
 
 
-@ON_HOPPER
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("scheme", WEIGHT_ONLY)
 def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_scales(scheme, dtype, either_gemm):
@@ -174,7 +170,6 @@ def test_one_row_and_the_embedding_give_back_the_weight_across_a_wide_range_of_s
         assert ((result - expected).abs() <= 2 * torch.finfo(dtype).eps * expected.abs() + floor).all()
 
 
-@ON_HOPPER
 def test_a_row_of_nan_stays_in_its_row(either_gemm):
     layers, x = [linear(256, 128, "int4", torch.bfloat16)], torch.randn(3, 256, **BF16)
     expected = fused_layers.gate_up(layers, SWIGLU, x)

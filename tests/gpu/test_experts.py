@@ -4,11 +4,11 @@ import accelerate
 import pytest
 import torch
 import transformers
-from hopper_cases import precision
-from support import MIXTURES, batch_for, relative, tiny
+from hopper_cases import on_this_card, precision
+from support import MIXTURES, as_multiplied, batch_for, relative, tiny
 
 import thinbit
-from thinbit.formats.encoding import encode_activations, encode_weight
+from thinbit.formats.encoding import encode_weight
 from thinbit.formats.schemes import parse
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.gemm.sm90.grouped import eight_bit
@@ -23,14 +23,13 @@ def stack_of(name, shape, dtype, route=()):
     scheme, stack = parse(name), QuantStack()
     weight = encode_weight(torch.randn(shape, device="cuda") * shape[-1] ** -0.5, scheme.weights)
     stack.hold(Stored.of(weight, scheme, dtype, route), dtype, owner=True)
-    assert stack.header.route == ((None, "hopper_grouped"),)
+    assert stack.header.route == ((None, on_this_card("hopper_grouped", name)),)
     return stack, weight.decode().double()
 
 
 def check(stack, values, ids, repeats):
-    activations = stack.header.scheme.activations
     x = torch.randn(len(ids) // repeats, values.shape[-1], device="cuda", dtype=stack.weight.dtype)
-    wide = encode_activations(x, activations).decode() if stack.header.scheme.dynamic else x
+    wide = as_multiplied(stack, x)
     every = wide.double().repeat_interleave(repeats, 0) @ values.mT
     known = (ids >= 0) & (ids < len(values))
     expected = every[ids * known, torch.arange(len(ids), device="cuda")] * known[:, None]
@@ -120,7 +119,7 @@ def test_a_mixture_runs_in_a_graph_and_agrees_with_the_cpu(kind):
     host = copy.deepcopy(model)
     thinbit.quantize(host, thinbit.Plan(tuple(layers)))
     assert thinbit.quantize(model.cuda(), thinbit.Plan(tuple(layers)))[layers[0].name].kernels == (
-        (None, "hopper_grouped"),
+        (None, on_this_card("hopper_grouped")),
     )
     call = (torch.randn(9, 64).bfloat16(), *torch.rand(9, 6).bfloat16().topk(2)[::-1])
     layer, on_gpu, graph = model.get_submodule(layers[0].name), [each.cuda() for each in call], torch.cuda.CUDAGraph()
@@ -139,7 +138,9 @@ def test_a_mixture_runs_in_a_graph_and_agrees_with_the_cpu(kind):
 def test_autoquant_times_every_kernel_of_experts():
     model, batches = tiny("qwen3_moe").bfloat16().cuda(), [{"input_ids": torch.randint(256, (2, 8)).cuda()}] * 2
     plan = thinbit.autoquant(model, batches, budget=1, schemes=["fp8"], bits=10)
-    assert plan["model.layers.0.mlp.experts"].kernels == ((None, "hopper_grouped"),) and "failed" not in str(plan)
+    assert plan["model.layers.0.mlp.experts"].kernels == (
+        (None, on_this_card("hopper_grouped")),
+    ) and "failed" not in str(plan)
 
 
 @pytest.mark.parametrize("scheme", ["int4:g32", "fp8+fp8"])
@@ -159,5 +160,7 @@ def test_a_model_quantized_on_the_cpu_is_offloaded_to_or_loaded_on_the_gpu(tmp_p
         load(tmp_path / "out", device_map=places),
         load(tmp_path / "float", device_map=places, quantization_config=thinbit.ThinbitConfig(scheme)),
     ):
-        assert {layer.mlp.up_proj.header.route[0][1][:6] for layer in other.model.layers} == {"hopper"}
+        assert {layer.mlp.up_proj.header.route[0][1][:6] for layer in other.model.layers} == {
+            on_this_card("hopper")[:6]
+        }
         assert relative(other(ids).logits, expected) < 0.01

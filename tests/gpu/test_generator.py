@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from families import FAMILIES, build, own_logits, random_prompts, vision_language, with_lora, without_reader
+from hopper_cases import card
 from support import relative
 
 import thinbit
@@ -15,7 +16,7 @@ pytest.importorskip("cuda.bindings")
 from thinbit.llm import cuda_backend
 
 STEPS = 10
-ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+ON_HOPPER = torch.cuda.is_available() and card() == (9, 0)
 
 
 def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):

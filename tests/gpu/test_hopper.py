@@ -8,7 +8,7 @@ from pathlib import Path
 import hopper_cases
 import pytest
 import torch
-from hopper_cases import KERNEL_OF, precision, problem_of
+from hopper_cases import KERNEL_OF, on_this_card, precision, problem_of
 from support import assert_is_product, mlp, quantize_with, quantized_linear, relative
 from torch import nn
 
@@ -20,9 +20,6 @@ from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 FAMILIES = list(measured_tilings())
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100"
-)
 
 
 def poisoned(call, x, outputs):
@@ -38,7 +35,7 @@ def test_default_kernel_matches_float64_on_ragged_shapes(scheme, dtype):
     ragged = 384 if whole_groups else 101 if "+" not in scheme else 224 if "+mx" in scheme else 208
     for inputs, outputs, counts in ((2176, 328, (1, 16, 24, 70, 100, 150, 200, 2100)), (ragged, 37, (3, 50, 300))):
         _, layer = quantized_linear(inputs, outputs, scheme, dtype, bias=inputs > 999, device="cuda")
-        assert layer.header.route[0][1] == KERNEL_OF[scheme]
+        assert layer.header.route[0][1] == on_this_card(KERNEL_OF[scheme], scheme)
         for rows in counts:
             x = torch.randn(rows, inputs, device="cuda", dtype=dtype)
             y = poisoned(layer, x, outputs)
@@ -46,6 +43,7 @@ def test_default_kernel_matches_float64_on_ragged_shapes(scheme, dtype):
             assert torch.equal(y, layer(x))
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("steps", [range(3), range(3, len(ROWS))], ids=["few", "many"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_shipped_tiling(family, steps):
@@ -67,7 +65,7 @@ def test_identity_input_gives_back_the_weight_across_a_wide_range_of_scales(kern
     by_row, by_column = torch.logspace(-reach, reach, 200, device="cuda"), torch.logspace(-3, 0, 300, device="cuda")
     layer.weight.copy_(torch.randn(200, 300, device="cuda") * by_row[:, None] * by_column)
     layer.weight[7] = layer.weight[9, :128] = 0
-    quantize_with(layer, scheme, kernel)
+    quantize_with(layer, scheme, on_this_card(kernel))
     expected, y = layer.encoded().decode(), layer(torch.eye(300, device="cuda", dtype=dtype)).T.float()
     floor = expected.abs().amax(1, keepdim=True) * 2**-20 + (2**-24 if dtype == torch.float16 else 0)
     assert ((y - expected).abs() <= 2 * torch.finfo(dtype).eps * expected.abs() + floor).all()
@@ -128,7 +126,7 @@ def test_first_call_from_a_new_thread():
 
 def test_plan_says_why_a_layer_is_not_on_these_kernels():
     assert "needs bfloat16 or float16" in thinbit.quantize(mlp(64, 64).cuda(), "int8")["0"].reason
-    assert "multiple of 16" in thinbit.quantize(mlp(40, 64).to(**BF16), "fp8+fp8")["0"].reason
+    assert "multiple of 16" in thinbit.quantize(mlp(40, 64).to(**BF16), "int8+int8")["0"].reason
 
 
 def test_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
@@ -143,7 +141,11 @@ def test_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 @pytest.mark.parametrize(
-    "case", ["run_small", "run_decoding", "run_families", "run_experts", "run_eight_bit", "run_denoising"]
+    "case",
+    [
+        *("run_small", "run_decoding", "run_families", "run_experts"),
+        *(pytest.param(case, marks=pytest.mark.hopper) for case in ("run_eight_bit", "run_denoising")),
+    ],
 )
 def test_clean_under_compute_sanitizer(tool, case):
     code, kernels = f"import hopper_cases; hopper_cases.{case}()", Path(thinbit.__file__).parent.rglob("*.cu")

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from hopper_cases import card
 from support import batch_for, mlp, relative, save_with_tokenizer, snapshot, tiny
 
 import thinbit
@@ -101,8 +102,11 @@ def test_autoquant_times_every_gpu_kernel_and_holds_its_budget():
     timings = [timing for entry in cache.entries() for timing in entry.timings]
     assert [timing for timing in timings if timing.retry] == []
     expected = {"triton_gemv", "triton_few_rows", "triton_widen", "triton_dynamic", "scaled_mm"}
-    if torch.cuda.get_device_capability() == (9, 0):
+    if card() == (9, 0):
         expected |= {"hopper_weight_only", "hopper_weight_only_3", "hopper_8bit", "hopper_8bit_2"}
+    else:
+        expected |= {"portable_weight_only", "portable_widen", "portable_8bit"}
+    expected -= {"scaled_mm"} if card() < (8, 9) else set()
     assert expected <= {timing.kernel for timing in timings if timing.microseconds}
 
 

@@ -9,6 +9,7 @@ from support import quantized_linear
 import thinbit
 from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm.kernel import Problem
+from thinbit.measure import cards
 
 KERNEL_OF = {
     scheme: kernel
@@ -28,6 +29,21 @@ CAST_FORMATS = [
     *("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "mxfp8:ceil", "mxfp6:ceil", "mxfp4:ceil", "nvfp4"),
     *("fp8", "fp8_e5m2", "fp8:tensor", "fp8:g128", "int8", "int8:tensor", "int8:g32"),
 ]
+
+
+def card():
+    return cards.capability(torch.device("cuda", 0))
+
+
+def on_this_card(kernel, scheme="int8"):
+    """What takes the place of an H100 kernel."""
+    if card() == (9, 0):
+        return kernel
+    if "2of4" in scheme:
+        return "reference"
+    if card() < (8, 9) and re.search(r"\+(mx)?fp8", scheme):
+        return "portable_grouped_no_fp8" if "grouped" in kernel else "portable_weight_only_no_fp8"
+    return kernel.replace("hopper", "portable").replace("int4_fp8", "rounded")
 
 
 def precision(scheme, dtype):
@@ -109,7 +125,7 @@ def run_small():
             _, layer = quantized_linear(1152, outputs, scheme, torch.bfloat16, device="cuda")
             for rows in (3, 70, 300, 2100):
                 layer(torch.randn(rows, 1152, device="cuda", dtype=torch.bfloat16))
-    _, layer = quantized_linear(200, 37, "int4:g32", torch.bfloat16, kernel="hopper_widen", device="cuda")
+    _, layer = quantized_linear(200, 37, "int4:g32", torch.bfloat16, kernel=on_this_card("hopper_widen"), device="cuda")
     layer(torch.randn(3, 200, device="cuda", dtype=torch.bfloat16))
     for name in ("mxfp6", "mxfp4", "nvfp4", "int8"):
         thinbit.encode(torch.randn(7, 96, device="cuda"), name).decode()

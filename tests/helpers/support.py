@@ -74,17 +74,21 @@ def quantize_with(layer, scheme, kernel):
     assert not kernel or plan[""].kernels == route, plan
 
 
+def as_multiplied(layer, x):
+    """x, rounded to the layer's activations. A card without FP8 leaves those in float."""
+    from thinbit.formats.encoding import encode_activations
+
+    scheme, in_float = layer.header.scheme, any(name.endswith("_no_fp8") for _, name in layer.header.route)
+    return encode_activations(x, scheme.activations).decode() if scheme.dynamic and not in_float else x
+
+
 def assert_is_product(y, layer, x, *, precision):
     """Element by element against float64 arithmetic on the rounded operands.
 
     `precision` is the relative error of one rounding inside the kernel. Independent roundings of the terms add up
     to about `precision` times their Euclidean norm.
     """
-    from thinbit.formats.encoding import encode_activations
-
-    scheme, rows = layer.header.scheme, x.reshape(-1, x.shape[-1])
-    weight = layer.encoded().decode().double()
-    rows = (encode_activations(rows, scheme.activations).decode() if scheme.dynamic else rows).double()
+    weight, rows = layer.encoded().decode().double(), as_multiplied(layer, x.reshape(-1, x.shape[-1])).double()
     product, bias = rows @ weight.T, 0 if layer.bias is None else layer.bias.double()
     spread = (rows.square() @ weight.square().T).sqrt()
     allowed = precision * (4 * spread + 2 * product.abs()) + torch.finfo(x.dtype).eps * (product + bias).abs() + 1e-7

@@ -69,9 +69,8 @@ def test_the_kernels_around_a_grouped_gemm_compile():
 
 @pytest.mark.parametrize("name", CAST_FORMATS)
 def test_quantizers_compile_for_every_gpu_that_they_claim(name):
-    for dtype, capability in zip(DTYPES, [(9, 0), (8, 9), (8, 0)], strict=True):
+    for dtype, architecture in zip(DTYPES, ["sm_90a", "sm_89", "sm_80"], strict=True):
         conversion = Conversion(parse(name).weights, 11008, dtype)
-        architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*max(capability, conversion.oldest_gpu))
         assert_compiles(conversion.quantize(), architecture)
         assert_compiles(conversion.dequantize(), architecture)
     assert_compiles(conversion.amax(), architecture)
@@ -105,8 +104,6 @@ def test_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
         ((9, 0), torch.float32, "int8", 256, "triton_gemv", "needs bfloat16 or float16"),
         ((9, 0), torch.float16, "int8+int8", 40, "triton_dynamic", "multiple of 16"),
         ((9, 0), torch.float16, "fp8:2of4+fp8", 64, "reference", "multiple of 128"),
-        ((8, 9), torch.bfloat16, "fp8", 256, "triton_gemv", "compute capability 9.0"),
-        ((8, 0), torch.bfloat16, "mxfp4", 256, "decoded", "dequantizes on every call"),
     ],
 )
 def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, scheme, inputs, kernel, why):

@@ -113,8 +113,7 @@ def bind_alone(epilogue: Epilogue, layer: nn.Linear, x: Tensor) -> Callable[[], 
 
 
 def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
-    on_hopper = torch.cuda.get_device_capability(like.device) == (9, 0)
-    if not (on_hopper and isinstance(table, QuantEmbedding) and table.header.layout == TILED.name):
+    if not (isinstance(table, QuantEmbedding) and table.header.layout == TILED.name):
         values: Tensor = table(ids)
         return values.contiguous()
     out = like.new_empty((len(ids), table.header.shape[1]))

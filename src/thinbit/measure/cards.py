@@ -41,6 +41,11 @@ def name_of(capability: Capability) -> str:
     return "sm_{}{}".format(*capability)
 
 
+def processors(device: torch.device) -> int:
+    """How many SMs it has."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 def sm_shared_bytes(device: torch.device) -> int:
     return _shared_kb(capability(device)) * 1024
 

@@ -14,6 +14,7 @@ from thinbit.kernels.gemm.kernel import Operand
 from thinbit.kernels.jit.launch import aligned, load, missing_tool
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.quantize.run import element_constants
+from thinbit.measure import cards
 
 MAX_WIDTH = 1 << 15
 ROW_DEPTH = 5
@@ -21,7 +22,7 @@ ROW_DEPTH = 5
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+    if device.type != "cuda" or cards.capability(device) != cards.HOPPER:
         return "need an H100 or H200"
     return "need bfloat16 or float16" if dtype not in (torch.bfloat16, torch.float16) else missing_tool()
 

@@ -138,6 +138,8 @@ class Kernel:
     """For one weight, even where the kernel is grouped."""
     refusal: Callable[[Problem], str | None] = lambda _: None
     """Why it cannot run a problem whose scheme it serves."""
+    suits: Callable[[Problem], bool] = lambda _: True
+    """Whether it is meant for the problem's card. Where it is not, nothing mentions it."""
     device: str | None = None
     """None runs anywhere."""
     layout: Layout = CANONICAL
@@ -147,16 +149,20 @@ class Kernel:
     """Sets `default_rows`, where that depends on the scheme."""
     default_above: int = 0
     """It is a default only above this many rows, and there it goes before the others."""
+    default_above_of: Callable[[Problem], int] | None = None
+    """Sets `default_above`, where that depends on the card."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
     source: Callable[[Problem, int, Epilogue | None], Source | None] | None = None
-    """What it would compile for an H100 at a count of rows, so that autoquant can compile many side by side."""
+    """What it would compile at a count of rows, so that autoquant can compile many side by side."""
     bind_grouped: Callable[[Problem], GroupedRun] | None = None
     """For a grouped GEMM, which runs all experts in one launch."""
     bind_fused: Callable[[Problem, Fusion], FusedRun | None] | None = None
     """For a kernel that takes epilogues. It gives None where this one does not suit the problem."""
     rounding: str | None = None
     """What it rounds beyond what the scheme says. Autoquant charges this to the error budget."""
+    float_activations: bool = False
+    """It runs the scheme as weight-only, for a card that cannot quantize its activations."""
 
     @property
     def grouped(self) -> bool:

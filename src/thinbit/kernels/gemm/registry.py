@@ -10,9 +10,11 @@ from thinbit.formats.stacked import on_meta
 from thinbit.kernels.gemm.cpu import entries as simd
 from thinbit.kernels.gemm.cpu import int4, int8, int8_columns
 from thinbit.kernels.gemm.kernel import FusedRun, Fusion, Kernel, Layout, Problem
+from thinbit.kernels.gemm.portable import entries as portable
 from thinbit.kernels.gemm.reference import DEQUANTIZED, REFERENCE
 from thinbit.kernels.gemm.sm90 import entries as hopper
 from thinbit.kernels.gemm.triton import entries as cuda
+from thinbit.kernels.jit import targets
 from thinbit.measure import cache
 
 # Without a measurement, the first kernel that can run a problem gets it.
@@ -25,6 +27,8 @@ KERNELS = {
         int4.KERNEL,
         hopper.GROUPED,
         *hopper.KERNELS,
+        *portable.GROUPED,
+        *portable.KERNELS,
         cuda.GEMV,
         cuda.FEW_ROWS,
         cuda.DEQUANTIZED,
@@ -45,8 +49,14 @@ Route = tuple[tuple[int | None, str], ...]
 def meant_for(problem: Problem) -> list[Kernel]:
     """The kernels for this device and scheme. Some may still refuse the problem."""
     kernels = [k for k in KERNELS.values() if k.device in (None, problem.device.type) and k.serves(problem.scheme)]
-    kernels = [kernel for kernel in kernels if problem.experts or not kernel.grouped]
-    return [replace(k, default_rows=k.default_rows_of(problem.scheme)) if k.default_rows_of else k for k in kernels]
+    kernels = [kernel for kernel in kernels if (problem.experts or not kernel.grouped) and kernel.suits(problem)]
+    return [_with_defaults(kernel, problem) for kernel in kernels]
+
+
+def _with_defaults(kernel: Kernel, problem: Problem) -> Kernel:
+    if kernel.default_rows_of:
+        kernel = replace(kernel, default_rows=kernel.default_rows_of(problem.scheme))
+    return replace(kernel, default_above=kernel.default_above_of(problem)) if kernel.default_above_of else kernel
 
 
 def able(problem: Problem) -> list[Kernel]:
@@ -65,8 +75,8 @@ def fusing_kernel(problem: Problem, route: Route, rows: int) -> Kernel | None:
     A float layer has an empty route.
     """
     if not route:
-        usable = problem.device.type == hopper.FLOAT.device and not hopper.FLOAT.refusal(problem)
-        return hopper.FLOAT if usable else None
+        kernel = _float_kernel(problem)
+        return kernel if kernel and not kernel.refusal(problem) else None
     own = KERNELS[kernel_at(route, rows)]
     able_here = [kernel for kernel in able(problem) if kernel.bind_fused and kernel.layout == own.layout]
     if not own.device or not able_here:
@@ -74,11 +84,17 @@ def fusing_kernel(problem: Problem, route: Route, rows: int) -> Kernel | None:
     return next((kernel for kernel in able_here if kernel.name == own.name), able_here[0])
 
 
+def _float_kernel(problem: Problem) -> Kernel | None:
+    if problem.device.type != "cuda":
+        return None
+    return hopper.FLOAT if hopper.FLOAT.suits(problem) else portable.FLOAT
+
+
 def why_unfused(problem: Problem, route: Route, rows: int) -> str:
     """For a layer that has no `fusing_kernel`."""
-    if problem.device.type != hopper.FLOAT.device:
+    if not (kernel := _float_kernel(problem)):
         return "fusing them needs a GPU"
-    if refusal := hopper.FLOAT.refusal(replace(problem, scheme=Scheme(FLOAT))):
+    if refusal := kernel.refusal(replace(problem, scheme=Scheme(FLOAT))):
         return f"fusing them {refusal}"
     return f"they are on {kernel_at(route, rows)}, which takes no epilogue"
 
@@ -160,15 +176,15 @@ def source_digest() -> str:
 
 
 def why_slow(problem: Problem, route: Route) -> str | None:
-    """Why a route lacks the device's first choice of kernel, or holds only those that dequantize on every call."""
+    """Why a route lacks the device's first choice of kernel, or the card gets less from it than others do."""
     if any(name not in KERNELS for _, name in route):  # in a model that an earlier version pickled
         route = choose_route(problem)
     if any(KERNELS[name].device for _, name in route):
         if problem.experts and problem.device.type == "cuda":
-            return None if KERNELS[route[0][1]].grouped else _why_expert_by_expert(problem)
+            return _card_note(problem, route) if KERNELS[route[0][1]].grouped else _why_expert_by_expert(problem)
         first = meant_for(problem)[0]
         refusal = first.refusal(problem)
-        return refusal and f"not on {first.name}: {refusal}"
+        return f"not on {first.name}: {refusal}" if refusal else _card_note(problem, route)
     for kernel in meant_for(problem):
         if kernel.device and kernel.default_rows != 0 and (refusal := kernel.refusal(problem)):
             return f"dequantizes on every call; {kernel.name}: {refusal}"
@@ -177,8 +193,19 @@ def why_slow(problem: Problem, route: Route) -> str | None:
     return f"dequantizes on every call; {problem.device.type} has no fast kernel for this scheme"
 
 
+def _card_note(problem: Problem, route: Route) -> str | None:
+    if problem.device.type != "cuda" or hopper.FLOAT.suits(problem):
+        return None
+    if any(KERNELS[name].float_activations for _, name in route):
+        return "runs as weight-only: this card has no FP8 instructions"
+    for kernel in meant_for(problem):
+        if kernel.default_above and (refusal := kernel.refusal(problem)):
+            return f"not on {kernel.name} above {kernel.default_above} rows: {refusal}"
+    return targets.substitution(problem.device)
+
+
 def _why_expert_by_expert(problem: Problem) -> str:
-    grouped = hopper.GROUPED
+    grouped = next((kernel for kernel in meant_for(problem) if kernel.grouped), hopper.GROUPED)
     refusal = grouped.refusal(problem) if grouped.serves(problem.scheme) else "takes no 2:4 weights"
     why = f"; {grouped.name}: {refusal}" if refusal else f", as the plan asks; {grouped.name} would not"
     return f"runs expert by expert, and waits for the GPU{why}"

@@ -21,6 +21,11 @@ TITLES = {
     "hopper_int4_fp8": "H100 int4 x FP8 GEMM",
     "hopper_rounded": "H100 16-bit GEMM on rounded inputs",
     "hopper_widen": "dequantizing, then cuBLAS",
+    "portable_grouped": "portable grouped GEMM",
+    "portable_weight_only": "portable weight-only GEMM",
+    "portable_8bit": "portable 8-bit GEMM",
+    "portable_rounded": "portable 16-bit GEMM on rounded inputs",
+    "portable_widen": "dequantizing, then cuBLAS",
     "triton_gemv": "Triton GEMV",
     "triton_few_rows": "Triton weight-only GEMM",
     "triton_widen": "dequantizing in Triton, then cuBLAS",
@@ -33,8 +38,8 @@ TITLES = {
 
 
 def title(name: str) -> str:
-    """A kernel's other tilings share its title. One that only an earlier version had keeps its name."""
-    return TITLES.get(re.sub(r"_\d$", "", name), name)
+    """A kernel's variants share its title. One that only an earlier version had keeps its name."""
+    return TITLES.get(re.sub(r"_(\d|no_fp8)$", "", name), name)
 
 
 def in_words(route: Route) -> str:

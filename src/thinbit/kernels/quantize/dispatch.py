@@ -57,8 +57,8 @@ def _refusal(
     conversion = Conversion(spec, shape[-1] if shape else 1, dtype)
     if reason := missing_tool() or conversion.refusal(quantizing=quantizing):
         return reason
-    if cards.capability(device) < conversion.oldest_gpu:
-        return "needs compute capability {}.{}".format(*conversion.oldest_gpu)
+    if cards.capability(device) < cards.OLDEST:
+        return "needs compute capability {}.{}".format(*cards.OLDEST)
     return None
 
 

@@ -50,17 +50,34 @@ DEVICE void divide(const Eight& eight, float divisor, float (&quotients)[8]) {
     }
 }
 
+// The exponent and mantissa of a small float, in the top bits. It rounds to nearest even, and saturates.
+template <int EXPONENT, int MANTISSA> DEVICE u32 rounded_fields(float value, float largest) {
+    // Adding and removing a multiple of the value's binade rounds it to the element's step there.
+    constexpr int OWN_BIAS = (1 << EXPONENT) / 2 - 1;
+    const float magnitude = fminf(fabsf(value), largest), magic = 1 << (23 - MANTISSA);
+    const float binade = fmaxf(as_float(as_bits(magnitude) & 0x7F800000), power_of_two(1 - OWN_BIAS));
+    const float rounded = fmaf(binade, -magic, fmaf(binade, magic, magnitude));
+    return as_bits(rounded * power_of_two(OWN_BIAS - 127)) << (9 - EXPONENT);
+}
+
+template <int EXPONENT> DEVICE u32 to_fp8(float value) {
+    return as_bits(value) >> 31 << 7 | rounded_fields<EXPONENT, 7 - EXPONENT>(value, EXPONENT == 5 ? 57344.0f : 448.0f) >> 25;
+}
+
+// The conversion instructions came with compute capability 8.9.
 template <int EXPONENT> DEVICE u32 to_fp8_pair(float low, float high) {
     u16 pair;
-    if constexpr (EXPONENT == 5) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    if constexpr (__CUDA_ARCH__ < 890) pair = to_fp8<EXPONENT>(low) | to_fp8<EXPONENT>(high) << 8;
+    else if constexpr (EXPONENT == 5) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     else asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
 template <int EXPONENT> DEVICE float from_fp8_pair(u16 pair, int half) {
     u32 halves;
-    if constexpr (EXPONENT == 5) asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    else asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    if constexpr (EXPONENT == 4) halves = e4m3_to_float16_pair(pair);
+    else if constexpr (__CUDA_ARCH__ < 890) halves = permute(pair, 0, 0x1404);
+    else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
     return to_float<true>(halves, half);
 }
 
@@ -80,11 +97,7 @@ DEVICE u64 to_codes(const float (&values)[8]) {
             codes = to_fp8_pair<EXPONENT_BITS>(four[0], four[1]) | to_fp8_pair<EXPONENT_BITS>(four[2], four[3]) << 16;
         } else {
             UNROLLED for (int i = 3; i >= 0; --i) {
-                // Adding and removing a multiple of the value's binade rounds it to the element's step there.
-                const float magnitude = fminf(fabsf(four[i]), LARGEST), magic = 1 << (23 - MANTISSA_BITS);
-                const float binade = fmaxf(as_float(as_bits(magnitude) & 0x7F800000), power_of_two(1 - BIAS));
-                const float rounded = fmaf(binade, -magic, fmaf(binade, magic, magnitude));
-                const u32 fields = as_bits(rounded * power_of_two(BIAS - 127)) << (9 - EXPONENT_BITS);
+                const u32 fields = rounded_fields<EXPONENT_BITS, MANTISSA_BITS>(four[i], LARGEST);
                 codes = __funnelshift_l(fields, __funnelshift_l(as_bits(four[i]), codes, 1), BITS - 1);
             }
         }

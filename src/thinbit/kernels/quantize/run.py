@@ -39,12 +39,6 @@ class Conversion:
     columns: int
     dtype: torch.dtype
 
-    @property
-    def oldest_gpu(self) -> tuple[int, int]:
-        """Converting to and from fp8 came with compute capability 8.9."""
-        form = self.spec.format
-        return (8, 9) if form.element in FP8_ELEMENTS or form.has_tensor_scale else (8, 0)
-
     def refusal(self, *, quantizing: bool) -> str | None:
         spec, form = self.spec, self.spec.format
         if (form.element, form.scale) not in SUPPORTED or spec.sparse or (quantizing and spec.cover == "block"):

@@ -13,6 +13,7 @@ from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.layout import TILED, tile_of
 from thinbit.kernels.jit.launch import missing_tool
 from thinbit.kernels.quantize.run import Conversion
+from thinbit.measure import cards
 
 DEQUANTIZED: dict[Element | None, tuple[ScaleType, ...]] = {
     INT8: ("float32",),
@@ -63,11 +64,15 @@ def _fake_quantized(scheme: Scheme) -> bool:
     return _tiles(scheme) and scheme.dynamic and not _eight_bit(scheme) and not _int4_fp8(scheme)
 
 
+def _suits(problem: Problem) -> bool:
+    return cards.capability(problem.device) == cards.HOPPER
+
+
 def _refusal(problem: Problem) -> str | None:
     scheme, inputs = problem.scheme, problem.shape[1]
     if missing := missing_tool():
         return missing
-    if torch.cuda.get_device_capability(problem.device) != (9, 0):
+    if not _suits(problem):
         return "needs compute capability 9.0, as in an H100 or H200"
     if problem.dtype not in (torch.bfloat16, torch.float16):
         return "needs bfloat16 or float16"
@@ -89,7 +94,7 @@ def _grouped_refusal(problem: Problem) -> str | None:
     return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
 
 
-_kernel = partial(Kernel, device="cuda", refusal=_refusal)
+_kernel = partial(Kernel, device="cuda", suits=_suits, refusal=_refusal)
 
 
 def _with_runners_up(

@@ -54,8 +54,7 @@ struct GemvTile {
 
     DEVICE float2 scales_at(const u8* from) {
         if constexpr (E4M3_SCALES) {
-            u32 pair;
-            asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(*reinterpret_cast<const u16*>(from)));
+            const u32 pair = e4m3_to_float16_pair(*reinterpret_cast<const u16*>(from));
             return {to_float<true>(pair, 0), to_float<true>(pair, 1)};
         }
         if constexpr (SCALE_BYTES == 4) return {*reinterpret_cast<const float*>(from), 0};

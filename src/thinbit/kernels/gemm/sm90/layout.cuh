@@ -13,17 +13,21 @@ struct PackedTile {
     Vector<u32, SCALE_WORDS ? SCALE_WORDS : 1> scales;  // its first row's, then its second's
     u32 zeros;                                          // a byte a group: the first row's in the low nibble
 
-    // READ_ONCE is for global memory.
-    template <bool READ_ONCE = false> __device__ void load(const u8* packed, int thread = threadIdx.x % 128) {
+    // From the sections of LANES threads: a whole tile's, or the quarter of one warp. READ_ONCE is for global memory.
+    template <int LANES, bool READ_ONCE = false> __device__ void read(const u8* codes, const u8* scales_and_zeros, int thread) {
         const int pair = thread / 4;
         UNROLLED for (int i = 0; i < WORDS / 4; ++i) {
-            const uint4* from = reinterpret_cast<const uint4*>(packed) + i * 128 + thread;
+            const uint4* from = reinterpret_cast<const uint4*>(codes) + i * LANES + thread;
             const uint4 loaded = READ_ONCE ? __ldcs(from) : *from;
             words[4 * i] = loaded.x, words[4 * i + 1] = loaded.y, words[4 * i + 2] = loaded.z, words[4 * i + 3] = loaded.w;
         }
-        if constexpr (GROUP > 0) scales = reinterpret_cast<const decltype(scales)*>(packed + CODE_BYTES)[pair];
+        if constexpr (GROUP > 0) scales = reinterpret_cast<const decltype(scales)*>(scales_and_zeros)[pair];
         using Zeros = typename Choice<SCALES == 1, u8, typename Choice<SCALES == 2, u16, u32>::Type>::Type;
-        zeros = ZERO_POINT ? reinterpret_cast<const Zeros*>(packed + CODE_BYTES + 128 * SCALE_WORDS)[pair] : SYMMETRIC_ZEROS;
+        zeros = ZERO_POINT ? reinterpret_cast<const Zeros*>(scales_and_zeros + LANES * SCALE_WORDS)[pair] : SYMMETRIC_ZEROS;
+    }
+
+    template <bool READ_ONCE = false> __device__ void load(const u8* packed, int thread = threadIdx.x % 128) {
+        read<128, READ_ONCE>(packed, packed + CODE_BYTES, thread);
         __syncwarp();  // one lane tells the rest of the multicast group that the warp is done
     }
 

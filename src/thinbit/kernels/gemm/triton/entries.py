@@ -9,8 +9,10 @@ from collections.abc import Callable
 
 import torch
 
+from thinbit.compat import aten
+from thinbit.errors import first_line
 from thinbit.formats.elements import E4M3, FP8_ELEMENTS, INT8, Element
-from thinbit.formats.schemes import Scheme
+from thinbit.formats.schemes import Scheme, parse
 from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
 from thinbit.measure import cards
 
@@ -38,6 +40,19 @@ def _refusal(problem: Problem) -> str | None:
     needed = (8, 9) if problem.scheme.weights.element in FP8_ELEMENTS else (8, 0)
     if cards.capability(problem.device) < needed:
         return f"needs compute capability {needed[0]}.{needed[1]}"
+    return None if cards.capability(problem.device) <= cards.HOPPER else _try_triton(problem.device)
+
+
+@functools.cache
+def _try_triton(device: torch.device) -> str | None:
+    """For a card that may be newer than Triton's assembler."""
+    try:
+        from thinbit.kernels.gemm.triton.activations import quantizer
+
+        with torch.cuda.device(device):
+            quantizer(parse("int8").weights, 128)(torch.zeros((1, 128), device=device))
+    except Exception as error:  # Triton's errors have no common base
+        return f"Triton cannot compile for this card ({first_line(error)})"
     return None
 
 
@@ -57,7 +72,23 @@ def _scaled_mm_refusal(problem: Problem) -> str | None:
         return "needs both sides scaled by row, or both by tensor"
     if scheme.accumulation == "acc32":
         return "cannot promote its accumulators every 32 values of K"
-    return _refusal(problem)
+    if refusal := _refusal(problem):
+        return refusal
+    if cards.capability(problem.device) == cards.HOPPER:
+        return None
+    return _try_scaled_mm(problem.device, by_row=scheme.weights.cover == "row", fast=scheme.accumulation == "fast")
+
+
+@functools.cache
+def _try_scaled_mm(device: torch.device, *, by_row: bool, fast: bool) -> str | None:
+    """Which of its forms a card has depends on PyTorch's version and build, and only a call tells."""
+    codes = torch.zeros((64, 64), dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    scales = torch.ones((64 if by_row else 1, 1), dtype=torch.float32, device=device)
+    try:
+        aten.scaled_mm(codes, codes.t(), scales, scales.view(1, -1), out_dtype=torch.bfloat16, use_fast_accum=fast)
+    except (RuntimeError, ValueError) as error:
+        return f"PyTorch refuses it on this card ({first_line(error)})"
+    return None
 
 
 def _weight_only(scheme: Scheme) -> bool:
@@ -83,5 +114,6 @@ SCALED_MM = _kernel(
     name="scaled_mm",
     serves=lambda scheme: _both(scheme, E4M3),
     refusal=_scaled_mm_refusal,
+    default_above_of=lambda problem: 0 if cards.capability(problem.device) == cards.HOPPER else 256,
     bind=_lazy("dynamic", "bind_scaled_mm"),
 )

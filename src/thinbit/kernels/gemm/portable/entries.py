@@ -1,0 +1,122 @@
+"""The portable kernels' entries in the registry: what each supports. An H100 has its own, and is offered none."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from thinbit.formats.elements import FP8_ELEMENTS
+from thinbit.formats.schemes import Scheme, for_activations
+from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
+from thinbit.kernels.gemm.portable import launch
+from thinbit.kernels.gemm.sm90.bind import bind_dequantized
+from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS, _eight_bit, _tiles, _weight_only
+from thinbit.kernels.gemm.sm90.layout import TILED
+from thinbit.kernels.jit.launch import missing_tool
+from thinbit.kernels.quantize.run import Conversion
+from thinbit.measure import cards
+
+MOST_ROWS = 256
+"""With more, dequantizing a weight once for cuBLAS is faster."""
+
+
+def _dense_eight_bit(scheme: Scheme) -> bool:
+    return _eight_bit(scheme) and not scheme.weights.sparse
+
+
+def _rounded(scheme: Scheme) -> bool:
+    return _tiles(scheme) and scheme.dynamic and not _eight_bit(scheme)
+
+
+def _fp8_activations(scheme: Scheme) -> bool:
+    return scheme.activations.format.element in FP8_ELEMENTS
+
+
+def _suits(problem: Problem) -> bool:
+    """Whether the kernels are meant for the card. Without FP8, their twins take FP8 activations."""
+    card = cards.capability(problem.device)
+    return card != cards.HOPPER and (card >= cards.FIRST_WITH_FP8 or not _fp8_activations(problem.scheme))
+
+
+def _lacks_fp8(problem: Problem) -> bool:
+    return cards.capability(problem.device) < cards.FIRST_WITH_FP8
+
+
+def _without_activations(scheme: Scheme) -> Scheme:
+    return Scheme(scheme.weights)
+
+
+def _refusal(problem: Problem) -> str | None:
+    scheme, inputs = problem.scheme, problem.shape[1]
+    if missing := missing_tool():
+        return missing
+    if cards.capability(problem.device) < cards.OLDEST:
+        return "needs compute capability 8.0"
+    if problem.dtype not in (torch.bfloat16, torch.float16):
+        return "needs bfloat16 or float16"
+    if not scheme.dynamic:
+        return None
+    if _eight_bit(scheme) and inputs % 16:  # cp.async needs every row of codes to start on 16 bytes
+        return "in_features must be a multiple of 16"
+    return Conversion(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
+
+
+def _grouped_refusal(problem: Problem) -> str | None:
+    activations = problem.scheme.activations
+    if problem.scheme.dynamic and (activations.cover == "tensor" or activations.format.scale == "e4m3"):
+        return "one scale would cover the activations of all experts"
+    if problem.experts > MAX_EXPERTS:
+        return f"takes at most {MAX_EXPERTS} experts"
+    return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
+
+
+def _kernel(name: str, multiplied: launch.Multiplied, **own: Any) -> Kernel:
+    binds = {each: partial(getattr(launch, each), multiplied) for each in ("bind", "bind_fused", "source")}
+    return Kernel(name=name, device="cuda", **{"suits": _suits, "refusal": _refusal, "layout": TILED, **binds, **own})
+
+
+def _with_float_activations(kernel: Kernel) -> Kernel:
+    """The twin of a weight-only kernel, for FP8 activations on a card that has no FP8."""
+
+    def adapted(function: Callable[..., Any] | None) -> Any:
+        if function is None:
+            return None
+        return lambda problem, *rest: function(replace(problem, scheme=_without_activations(problem.scheme)), *rest)
+
+    functions = ("bind", "bind_fused", "bind_grouped", "refusal", "source")
+    return replace(
+        kernel,
+        name=f"{kernel.name}_no_fp8",
+        serves=lambda scheme: _tiles(scheme) and _fp8_activations(scheme),
+        suits=_lacks_fp8,
+        float_activations=True,
+        **{name: adapted(getattr(kernel, name)) for name in functions},
+    )
+
+
+_WEIGHT_ONLY = _kernel("portable_weight_only", _without_activations, serves=_weight_only, default_rows=MOST_ROWS)
+_WIDEN = _kernel(
+    "portable_widen", _without_activations, serves=_weight_only, bind=bind_dequantized, bind_fused=None, source=None
+)
+_GROUPED = _kernel(
+    "portable_grouped",
+    _without_activations,
+    serves=_tiles,
+    refusal=_grouped_refusal,
+    bind_grouped=launch.bind_grouped,
+    bind_fused=None,
+    source=None,
+)
+# Plans store these names.
+GROUPED = (_GROUPED, _with_float_activations(_GROUPED))
+KERNELS = (
+    _WEIGHT_ONLY,
+    _WIDEN,
+    _kernel("portable_8bit", lambda scheme: scheme, serves=_dense_eight_bit, layout=CANONICAL),
+    _kernel("portable_rounded", _without_activations, serves=_rounded),
+    *map(_with_float_activations, (_WEIGHT_ONLY, _WIDEN)),
+)
+FLOAT = _kernel("portable_float", lambda scheme: scheme, serves=lambda scheme: scheme.is_float, layout=CANONICAL)
+"""Only for decoding's epilogues. Otherwise a float layer is left to cuBLAS."""

@@ -1,0 +1,184 @@
+"""From a problem to a function that runs it on the portable GEMM. Each is compiled when it is first needed."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from thinbit.arithmetic import cdiv, round_up
+from thinbit.formats.schemes import Scheme, for_activations
+from thinbit.kernels.gemm.kernel import Epilogue, Fusion, GroupedRun, Operand, Problem, Run, Weight
+from thinbit.kernels.gemm.portable import tilings
+from thinbit.kernels.gemm.portable.config import FRAGMENT_BYTES, Config, Tiling
+from thinbit.kernels.gemm.sm90.grouped.run import sorted_rows
+from thinbit.kernels.jit.launch import Function, aligned, load
+from thinbit.kernels.jit.source import Source
+from thinbit.kernels.quantize import run as quantizers
+from thinbit.kernels.quantize.run import Conversion
+from thinbit.measure import cards
+
+Multiplied = Callable[[Scheme], Scheme]
+"""From a layer's scheme to what the tensor cores multiply."""
+LONE_ROWS = 16
+"""Up to this many rows of experts each read their own expert, which costs less than sorting them."""
+PREFETCH = {"bytes": 0, "line_bytes": 64}
+_followers: dict[int, weakref.ref[Tensor]] = {}
+_last = [0]
+
+
+class Gemm:
+    """A `FusedRun`. `problem` says how x is quantized, and `config` what is multiplied."""
+
+    def __init__(self, problem: Problem, config: Config) -> None:
+        source = config.source()
+        assert source is not None, f"{config} does not fit in shared memory"
+        self.problem, self.config, self.source, self.splits = problem, config, source, config.splits
+        self.across = cdiv(problem.shape[0], config.tiling.block_n)
+
+    @functools.cached_property
+    def function(self) -> Function:
+        return load(self.source, self.problem.device)
+
+    @functools.cached_property
+    def prepare(self) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
+        """From a float matrix to what the mainloop reads, and its scales."""
+        problem, inputs = self.problem, self.problem.shape[1]
+        if not problem.scheme.dynamic:
+            return lambda x: (pad(x, (0, -inputs % 8)) if inputs % 8 else aligned(x), None)
+        spec = for_activations(problem.scheme.activations)
+        # In decoding, each row gets a scale of its own, as it would if its prompt ran alone.
+        if self.config.epilogue and spec.cover == "tensor":
+            spec = replace(spec, cover="row")
+        if not self.config.scheme.dynamic:
+            return lambda x: (quantizers.dequantize(quantizers.quantize(x, spec), x.dtype), None)
+        conversion = Conversion(spec, inputs, problem.dtype)
+        return quantizers.activation_quantizer(conversion, problem.device, interleaved=False)
+
+    def __call__(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> None:
+        self._launch(x, weights, y, epilogue, cdiv(len(y), self.config.tiling.block_m))
+
+    def grouped(self, x: Tensor, weight: Weight, ids: Tensor, y: Tensor) -> None:
+        if len(ids) <= LONE_ROWS:
+            self._launch(Operand(x), (weight,), y, {}, len(ids), ids=ids)
+        else:
+            order, groups = sorted_rows(ids, self.problem.experts, self.config.tiling.block_m)
+            self._launch(Operand(x), (weight,), y, {}, len(groups), order=order, groups=groups)
+
+    def _launch(
+        self, x: Operand, weights: Sequence[Weight], y: Tensor, epilogue: dict[str, Any], down: int, **routing: Tensor
+    ) -> None:
+        values, scales = self.prepare(x.values) if x.scales is None else (x.values, x.scales)
+        tiles, workspace = down * self.across, None
+        if self.splits > 1:
+            partial_words = self.splits * self.config.tiling.fragments * FRAGMENT_BYTES // 8
+            workspace = y.new_empty(round_up(tiles, 16) + tiles * partial_words, dtype=torch.int64)
+        gemm = {
+            "weights": [_matrix(*weight) for weight in weights],
+            "x": values,
+            "x_scales": scales,
+            "x_squares": x.squares,
+            "y": y,
+            "workspace": workspace,
+            **{name: routing.get(name) for name in ("ids", "order", "groups")},
+            "next": self._next(weights[0].parts[0], tiles * self.splits) if self.config.epilogue else None,
+            "rows": len(y),
+            "inputs": self.problem.shape[1],
+            "x_chunks": values.shape[1] * values.element_size() // 16,
+            "y_stride": y.stride(0),
+            "down": down,
+            "across": self.across,
+            "splits": self.splits,
+            "repeats": len(y) // len(values),
+            "epsilon": x.epsilon,
+        }
+        self.function(tiles * self.splits, gemm=gemm, epilogue=epilogue)
+
+    def _next(self, own: Tensor, blocks: int) -> dict[str, Any] | None:
+        if not PREFETCH["bytes"]:
+            return None
+        _followers[_last[0]], _last[0] = weakref.ref(own), own.data_ptr()
+        follower = _followers.get(own.data_ptr(), lambda: None)()
+        if follower is None:
+            return None
+        row_bytes, line = follower.nbytes // len(follower), PREFETCH["line_bytes"]
+        lines = min(row_bytes, PREFETCH["bytes"] // len(follower)) // line
+        first = max(0, blocks - self.function.resident_clusters)
+        return {
+            "data": follower,
+            "rows": len(follower),
+            "row_bytes": row_bytes,
+            "lines": lines,
+            "line_bytes": line,
+            "first_block": first,
+        }
+
+
+def _matrix(outputs: int, parts: Sequence[Tensor], bias: Tensor | None) -> dict[str, Any]:
+    scales = parts[1] if len(parts) > 1 else None
+    stride = scales is not None and scales.numel() > 1
+    return {"data": aligned(parts[0]), "scales": scales, "bias": bias, "outputs": outputs, "scale_stride": stride}
+
+
+_gemm = functools.cache(Gemm)
+
+
+def _choose(multiplied: Scheme, problem: Problem, rows: int, fusion: Fusion | None = None) -> Config:
+    device, fused = problem.device, (fusion.epilogue, fusion.weights) if fusion else (None, 1)
+    base = Config(multiplied, problem.dtype, cards.sm_shared_bytes(device), Tiling(8, 1, 1), *fused, problem.experts)
+    base = replace(base, aligned_y=bool(fusion) or problem.shape[0] % 4 == 0)
+    return tilings.choose(base, rows, problem.shape, cards.processors(device))
+
+
+def bind(multiplied: Multiplied, problem: Problem) -> Run:
+    outputs, problem = problem.shape[0], replace(problem, experts=0)
+
+    @functools.lru_cache(1024)
+    def gemm(rows: int) -> Gemm:
+        return _gemm(problem, _choose(multiplied(problem.scheme), problem, rows))
+
+    def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        rows = x.shape[0]
+        y = x.new_empty((rows, outputs))
+        gemm(rows)(Operand(x), (Weight(outputs, parts, bias),), y)
+        return y
+
+    return run
+
+
+def bind_fused(multiplied: Multiplied, problem: Problem, fusion: Fusion) -> Gemm | None:
+    epilogue = fusion.epilogue
+    if not epilogue.by_fragment or fusion.prologue or problem.dtype not in epilogue.dtypes:
+        return None
+    if fusion.rows > tilings.MOST_FUSED_ROWS or (problem.scheme.is_float and problem.shape[1] % 8):
+        return None
+    return _gemm(problem, _choose(multiplied(problem.scheme), problem, fusion.rows, fusion))
+
+
+def bind_grouped(problem: Problem) -> GroupedRun:
+    outputs, multiplied = problem.shape[0], Scheme(problem.scheme.weights)
+
+    @functools.lru_cache(1024)
+    def gemm(rows: int) -> Gemm:
+        """A group has room for 1.5 times the mean."""
+        slots = 1 if rows <= LONE_ROWS else min(max(8, cdiv(3 * rows, 2 * problem.experts)), rows)
+        return _gemm(problem, _choose(multiplied, problem, slots))
+
+    def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor) -> Tensor:
+        y = x.new_empty((len(ids), outputs))
+        gemm(len(ids)).grouped(x, Weight(outputs, parts, None), ids, y)
+        return y
+
+    return run
+
+
+def source(multiplied: Multiplied, problem: Problem, rows: int, epilogue: Epilogue | None = None) -> Source | None:
+    """Of the GEMM that `bind` runs for this count of rows, or that `bind_fused` runs with a decoding epilogue."""
+    if epilogue is None:
+        return _choose(multiplied(problem.scheme), replace(problem, experts=0), rows).source()
+    gemm = bind_fused(multiplied, problem, Fusion(epilogue, rows))
+    return gemm.source if gemm else None
