@@ -159,14 +159,15 @@ def bind_fused(multiplied: Multiplied, problem: Problem, fusion: Fusion) -> Gemm
     return _gemm(problem, _choose(multiplied(problem.scheme), problem, fusion.rows, fusion))
 
 
-def bind_grouped(problem: Problem) -> GroupedRun:
-    outputs, multiplied = problem.shape[0], Scheme(problem.scheme.weights)
+def grouped_config(problem: Problem, rows: int) -> Config:
+    """A group has room for 1.5 times the mean."""
+    slots = 1 if rows <= LONE_ROWS else min(max(8, cdiv(3 * rows, 2 * problem.experts)), rows)
+    return _choose(Scheme(problem.scheme.weights), problem, slots)
 
-    @functools.lru_cache(1024)
-    def gemm(rows: int) -> Gemm:
-        """A group has room for 1.5 times the mean."""
-        slots = 1 if rows <= LONE_ROWS else min(max(8, cdiv(3 * rows, 2 * problem.experts)), rows)
-        return _gemm(problem, _choose(multiplied, problem, slots))
+
+def bind_grouped(problem: Problem) -> GroupedRun:
+    outputs = problem.shape[0]
+    gemm = functools.lru_cache(1024)(lambda rows: _gemm(problem, grouped_config(problem, rows)))
 
     def run(x: Tensor, parts: Sequence[Tensor], ids: Tensor) -> Tensor:
         y = x.new_empty((len(ids), outputs))

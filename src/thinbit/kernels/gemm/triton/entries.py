@@ -62,7 +62,7 @@ def _dynamic_refusal(problem: Problem) -> str | None:
     return _refusal(problem)
 
 
-def _scaled_mm_refusal(problem: Problem) -> str | None:
+def _scaled_mm_limits(problem: Problem) -> str | None:
     scheme = problem.scheme
     if problem.dtype != torch.bfloat16:
         return "needs bfloat16"
@@ -72,10 +72,18 @@ def _scaled_mm_refusal(problem: Problem) -> str | None:
         return "needs both sides scaled by row, or both by tensor"
     if scheme.accumulation == "acc32":
         return "cannot promote its accumulators every 32 values of K"
-    if refusal := _refusal(problem):
-        return refusal
-    if cards.capability(problem.device) == cards.HOPPER:
-        return None
+    return _refusal(problem)
+
+
+def _scaled_mm_above(problem: Problem) -> int:
+    """With many rows, the vendor's GEMM goes before the portable one. An H100's own goes before both."""
+    return 0 if cards.capability(problem.device) == cards.HOPPER or _scaled_mm_limits(problem) else 256
+
+
+def _scaled_mm_refusal(problem: Problem) -> str | None:
+    scheme, limit = problem.scheme, _scaled_mm_limits(problem)
+    if limit or cards.capability(problem.device) == cards.HOPPER:
+        return limit
     return _try_scaled_mm(problem.device, by_row=scheme.weights.cover == "row", fast=scheme.accumulation == "fast")
 
 
@@ -114,6 +122,6 @@ SCALED_MM = _kernel(
     name="scaled_mm",
     serves=lambda scheme: _both(scheme, E4M3),
     refusal=_scaled_mm_refusal,
-    default_above_of=lambda problem: 0 if cards.capability(problem.device) == cards.HOPPER else 256,
+    default_above_of=_scaled_mm_above,
     bind=_lazy("dynamic", "bind_scaled_mm"),
 )

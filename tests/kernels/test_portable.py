@@ -1,0 +1,140 @@
+"""What can be checked of the portable GEMM, and of running as another card, without a GPU."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from hopper_cases import KERNEL_OF, assert_compiles, problem_of, some
+from hypothesis import given
+from hypothesis import strategies as st
+
+from thinbit import ThinbitError
+from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Fusion
+from thinbit.kernels.gemm.portable import entries, launch, tilings
+from thinbit.kernels.gemm.portable.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU
+from thinbit.kernels.gemm.triton import entries as triton
+from thinbit.kernels.jit import targets
+from thinbit.measure import cards
+
+pytest.importorskip("cuda.bindings")
+
+CUDA = torch.device("cuda", 0)
+CARDS = {(8, 0): 108, (8, 6): 82, (8, 9): 128, (10, 0): 148, (12, 0): 170}
+"""With the SMs of an A100, an RTX 3090, an RTX 4090, a B200 and an RTX 5090."""
+TRY_SCALED_MM = triton._try_scaled_mm.__wrapped__
+DENSE = [scheme for scheme in KERNEL_OF if "2of4" not in scheme]
+
+
+@pytest.fixture
+def use_card(monkeypatch):
+    def use(capability):
+        monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
+        monkeypatch.setattr(cards, "processors", lambda _: CARDS.get(capability, 132))
+
+    monkeypatch.delenv(cards.VARIABLE, raising=False)
+    for module in ("portable", "sm90", "triton"):
+        monkeypatch.setattr(f"thinbit.kernels.gemm.{module}.entries.missing_tool", lambda: None)
+    monkeypatch.setattr(triton, "_try_triton", lambda _: None)
+    monkeypatch.setattr(triton, "_try_scaled_mm", lambda *_, **__: None)
+    return use
+
+
+def sources_of(name, dtype):
+    """Of every kind of block that a model's layers get."""
+    for shape in ((4096, 4096), (28672, 4096), (1001, 1024)):
+        problem = problem_of(name, shape, dtype)
+        kernel = entries.FLOAT if name == "float" else registry.able(problem)[0]
+        for rows in (1, 3, 8, 16, 32, 64, 200, 4096):
+            yield from (kernel.source(problem, rows, each) for each in (None, NORM, SWIGLU, GEGLU, RESIDUAL))
+    for rows in (1, 40, 200, 300, 3000) if name != "float" else ():
+        yield launch.grouped_config(replace(problem, experts=8), rows).source()
+
+
+@pytest.mark.parametrize("card", CARDS, ids=cards.name_of)
+def test_it_compiles_for_every_card_without_spills(use_card, card):
+    use_card(card)
+    sources = {}
+    for turn, name in some(enumerate(["float", *DENSE]), 8, sum(card)):
+        own = dict.fromkeys(filter(None, sources_of(name, (torch.bfloat16, torch.float16)[(turn + card[1]) % 2])))
+        sources |= dict.fromkeys(some(own, 100, 7 * turn + card[0]))
+    for source in sources:
+        assert source.shared_bytes <= (cards.SHARED_KB[card] - 1) << 10
+        assert_compiles(source, cards.name_of(card))
+
+
+@given(
+    name=st.sampled_from(["float", "int4:g32:f32", "int8:g32", "mxfp6", "int8+int8", "fp8:block+fp8:block"]),
+    shape=st.tuples(st.integers(1, 300_000), st.integers(1, 2000) | st.integers(1, 65536)),
+    rows=st.integers(1, 70) | st.integers(1, 10_000),
+    card=st.sampled_from(list(CARDS)),
+    epilogue=st.sampled_from([None, SWIGLU, RESIDUAL]),
+)
+def test_any_shape_gets_a_tiling_that_fits_the_card(name, shape, rows, card, epilogue):
+    rows, room = min(rows, tilings.MOST_FUSED_ROWS) if epilogue else rows, cards.SHARED_KB[card] << 10
+    base = Config(problem_of(name).scheme, torch.float16, room, Tiling(8, 1, 1), epilogue)
+    config = tilings.choose(base, rows, shape, CARDS[card])
+    assert config.tiling.resident * (config.source().shared_bytes + 1024) <= room
+    assert 1 <= config.splits < 256 and (not epilogue or config.tiling.block_m >= rows)
+    assert epilogue is not SWIGLU or config.tiling.block_n % 32 == 0
+
+
+@pytest.mark.parametrize("card", CARDS, ids=cards.name_of)
+def test_every_dense_scheme_has_a_kernel_with_epilogues_and_one_for_experts(use_card, card):
+    use_card(card)
+    for name, experts in itertools.product(DENSE, (0, 8)):
+        if experts and ("+nvfp4" in name or (name.endswith(":tensor") and "+" in name)):
+            continue
+        problem = replace(problem_of(name, (512, 256)), experts=experts)
+        route = registry.choose_route(problem)
+        kernel, note = registry.KERNELS[route[0][1]], registry.why_slow(problem, route)
+        assert kernel.name.startswith("portable") and kernel.grouped == bool(experts), name
+        assert experts or kernel.bind_fused(problem, Fusion(SWIGLU, 4))
+        lacks_fp8 = card < (8, 9) and ("+fp8" in name or "+mxfp8" in name)
+        assert "runs as weight-only" in note if lacks_fp8 else note is None, name
+
+
+def test_an_h100_is_offered_none_of_them_unless_it_runs_as_another_card(use_card, monkeypatch):
+    use_card((9, 0))
+    problem, stored = problem_of("int4"), ((None, "hopper_weight_only"),)
+    assert not any("portable" in kernel.name for kernel in registry.meant_for(problem))
+    assert targets.architecture_of(CUDA) == "sm_90a" and cards.block_shared_bytes(CUDA) == 232448
+    monkeypatch.setenv(cards.VARIABLE, "sm_86")
+    assert [name for _, name in registry.choose_route(problem, stored)] == ["portable_weight_only", "portable_widen"]
+    assert targets.architecture_of(CUDA) == "sm_90 as sm_86" and cards.block_shared_bytes(CUDA) == 101376
+
+
+@pytest.mark.parametrize(("own", "wanted"), [((9, 0), "4090"), ((9, 0), "sm_75"), ((8, 9), "sm_80"), ((8, 0), "sm_89")])
+def test_a_card_cannot_run_as_one_that_has_more(use_card, monkeypatch, own, wanted):
+    use_card(own)
+    monkeypatch.setenv(cards.VARIABLE, wanted)
+    with pytest.raises(ThinbitError, match="choose from sm_8"):
+        cards.capability(CUDA)
+
+
+def test_a_card_that_nvrtc_does_not_know_gets_the_next_kernel_and_a_note(use_card, monkeypatch):
+    monkeypatch.setattr(targets, "_known", lambda: [(8, 0), (9, 0), (10, 0), (12, 0)])
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr(entries, "missing_tool", targets.unknown_card)
+    problem = problem_of("int4")
+    use_card((12, 1))
+    assert targets.architecture_of(CUDA) == "sm_120"
+    assert "does not know sm_121" in registry.why_slow(problem, registry.choose_route(problem))
+    use_card((13, 0))
+    assert registry.choose_route(problem) == ((None, "decoded"),)
+    assert "NVRTC that knows sm_130" in registry.why_slow(problem, ((None, "decoded"),))
+
+
+def test_a_vendor_call_that_the_card_refuses_gets_the_next_kernel_and_a_note(use_card, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Rowwise scaling is not currently supported on your device")
+
+    use_card((12, 0))
+    problem = problem_of("fp8+fp8")
+    assert registry.choose_route(problem)[-1] == (None, "scaled_mm")
+    monkeypatch.setattr(triton.aten, "scaled_mm", refuse)
+    monkeypatch.setattr(triton, "_try_scaled_mm", lambda _, **form: TRY_SCALED_MM(torch.device("cpu"), **form))
+    route = registry.choose_route(problem, ((None, "scaled_mm"),))
+    assert route == ((None, "portable_8bit"),) and "not currently supported" in registry.why_slow(problem, route)
