@@ -8,7 +8,7 @@ from hopper_cases import on_this_card, precision
 from support import MIXTURES, as_multiplied, batch_for, relative, tiny
 
 import thinbit
-from thinbit.formats.encoding import encode_weight
+from thinbit.formats.encoding import encode_activations, encode_weight
 from thinbit.formats.schemes import parse
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.gemm.sm90.grouped import eight_bit
@@ -63,6 +63,7 @@ def test_8_bit_groups_of_every_width(name):
         check(*stack_of(name, (12, *shape), torch.bfloat16), ids, repeats)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("name", "inner", "activation", "dtype"),
     [

@@ -183,7 +183,7 @@ class LinearBench:
         # The last rows of the weight are enough to catch a broken operator, and its edge tiles are among them.
         last = slice(-CHECKED_ROWS, None)
         tail = encoded.take(last)
-        scheme = Scheme(tail.spec, problem.scheme.activations)
+        scheme = Scheme(tail.spec) if kernel.float_activations else Scheme(tail.spec, problem.scheme.activations)
         reference = REFERENCE.bind(Problem(scheme, (tail.shape[0], tail.shape[1]), problem.dtype, problem.device))
         expected = reference(x, CANONICAL.pack(tail), layer.bias[last] if shape.bias else None).float()
         allowed = TOLERANCE * (expected.abs() + max(float(expected.abs().mean()), 1.0))

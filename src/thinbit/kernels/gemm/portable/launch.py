@@ -15,7 +15,7 @@ from thinbit.formats.schemes import Scheme, for_activations
 from thinbit.kernels.gemm.kernel import Epilogue, Fusion, GroupedRun, Operand, Problem, Run, Weight
 from thinbit.kernels.gemm.portable import tilings
 from thinbit.kernels.gemm.portable.config import FRAGMENT_BYTES, Config, Tiling
-from thinbit.kernels.gemm.sm90.grouped.run import sorted_rows
+from thinbit.kernels.gemm.sm90.grouped.sorting import sorted_rows
 from thinbit.kernels.jit.launch import Function, aligned, load
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.quantize import run as quantizers
