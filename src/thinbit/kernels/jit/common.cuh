@@ -101,11 +101,12 @@ DEVICE u64 cache_policy(bool read_once) {
 }
 
 // One thread's copy into shared memory. Unlike a load, it needs no room in L1 while it is on its way.
+// ptxas 13.0 can turn READ_ONCE's cache hint into an illegal instruction, so only the card that tests run on gets it.
 template <bool READ_ONCE = false, class Piece> DEVICE void cp_async(Piece* to, const Piece* from, bool exists = true) {
     const u32 address = __cvta_generic_to_shared(to), bytes = exists ? sizeof(Piece) : 0;  // the rest becomes zero
     if constexpr (sizeof(Piece) < 16)
         asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(sizeof(Piece)) : "memory");
-    else if constexpr (READ_ONCE)
+    else if constexpr (READ_ONCE && __CUDA_ARCH__ == 900)
         asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "l"(cache_policy(true)) : "memory");
     else
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");

@@ -132,8 +132,7 @@ struct Warp {
     }
 };
 
-// 16 bytes of a weight, or zeros. A block with few rows is the only one to read them, so they should not stay in L2.
+// 16 bytes of a weight, or zeros.
 DEVICE void copy_weight(u8* to, const u8* from, bool exists = true) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(exists ? 16 : 0), "l"(cache_policy(BLOCK_M <= 64 && !GROUPED)) : "memory");
+    cp_async(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from), exists);
 }
