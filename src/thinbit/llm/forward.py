@@ -76,9 +76,10 @@ class Ops(Protocol[Normed]):
     def add_experts(self, experts: Experts, x: Normed | Tensor, routed: Routed, to: Residual, /) -> Normed | Tensor: ...
 
 
-def forward(decoder: Decoder, ops: Ops[Normed], tokens: Tensor) -> Normed | Tensor:
-    """The head's input."""
-    hidden = ops.embed(decoder.embedding, tokens)
+def forward(decoder: Decoder, ops: Ops[Normed], tokens: Tensor, hidden: Tensor | None = None) -> Normed | Tensor:
+    """The head's input. `hidden` takes the place of the tokens' embeddings."""
+    if hidden is None:
+        hidden = ops.embed(decoder.embedding, tokens)
     if decoder.embedding_factor != 1:
         ops.scale(hidden, decoder.embedding_factor)
     embedding = decoder.per_layer_embedding

@@ -35,6 +35,7 @@ from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import LogitsProcessor, Sampling, checked_sampling
 from thinbit.llm.sampling import Request as Batch
 from thinbit.llm.scheduler import Scheduler
+from thinbit.llm.speculation.draft import NO_DRAFTS, Draft
 from thinbit.llm.text import Detokenizer, checked_stop
 from thinbit.llm.torch_backend import TorchBackend
 from thinbit.models.decoder import Decoder, UnsupportedError
@@ -73,6 +74,7 @@ class Generator:
             runs transformers' code, with a warning.
         tokenizer: Needed for `chat`. Its end token becomes one of the default stop tokens.
         kv_cache: "float" is the model's dtype. "fp8" quantizes keys and values, to about half of 16 bits' memory.
+        draft: What guesses tokens for speculative decoding: "ngram", "mtp", or a smaller model with the same tokenizer.
 
     Attributes:
         loop: What runs the model: "fused", "Llama", "CUDA graph" or "transformers".
@@ -81,7 +83,7 @@ class Generator:
 
     def __init__(self, model: nn.Module, tokenizer: Any = None, *, kv_cache: str = "float", draft: Any = None) -> None:
         self._model = cast(Any, unwrap(model))
-        self._tokenizer, self._draft = tokenizer, draft
+        self._tokenizer = tokenizer
         self._fp8_cache = kv_cache == "fp8"
         if kv_cache not in ("float", "fp8"):
             raise ThinbitError(f"kv_cache: got {kv_cache!r}. Give 'float' or 'fp8'.")
@@ -89,6 +91,7 @@ class Generator:
             raise ThinbitError(f"model: {type(self._model).__name__} cannot generate. Use AutoModelForCausalLM.")
         if self._model.config.is_encoder_decoder:
             raise ThinbitError("model: is an encoder-decoder, which continues no prompt. Call its own generate.")
+        self._draft = None if draft is None else Draft(draft, self._model)
         self.loop = TRANSFORMERS
         self.notes: tuple[str, ...] = ()
         self._fused: ReusedBackend | None = None
@@ -275,6 +278,8 @@ class Generator:
                 paged = self.loop in (FUSED, TORCH) and scheduling.is_faster(batch, repeatable=repeatable)
                 if drafts or paged or not batch.sampling.plain or not self._decode_if_it_fits(batch, rows):
                     self._schedule(batch, rows)
+                if self._draft and (batch.inputs or batch.sampling.processors):
+                    self._tell(*dict.fromkeys((*self.notes, NO_DRAFTS)))
             finally:
                 self._running = False
 
@@ -306,6 +311,7 @@ class Generator:
             scheduling.run(self._new_scheduler(None, scheduling.Sizes(), batch.inputs), requests, rows)
             return
         sizes, marks = scheduling.Sizes.of(requests, decoder.like.device), marks_of(self._model)
+        marks += self._draft.marks() if self._draft else ()
         kept, self._kept = self._kept, None
         if kept is None or kept.marks != marks or not kept.sizes.cover(sizes):
             kept = self._fused = None  # frees their memory first
@@ -319,9 +325,11 @@ class Generator:
         if decoder is None:
             scheduler = scheduling.own_scheduler(without_peft(self._model) if inputs else self._model, inputs)
             self.loop = TRANSFORMERS
-            self._tell(*self.notes, *scheduler.notes)
+            self._tell(*self.notes, *scheduler.notes, *([NO_DRAFTS] if self._draft else []))
         else:
-            scheduler = scheduling.paged_scheduler(self._model, decoder, sizes, None, fp8=self._fp8_cache)
+            drafter = self._draft.speculator(decoder) if self._draft else None
+            scheduler = scheduling.paged_scheduler(self._model, decoder, sizes, drafter, fp8=self._fp8_cache)
+            scheduler.notes += drafter.source.notes if drafter else ()
             self.notes = scheduler.notes
         return scheduler
 

@@ -103,7 +103,7 @@ def paged_scheduler(model: Any, decoder: Decoder, sizes: Sizes, drafter: Drafter
     capacity = capacity_for(decoder, tokens=tokens, running=running, length=length, fp8=fp8, draft_bytes=draft_bytes)
     try:
         with _running_on(device):
-            runner = open_runner(decoder, capacity, fp8_cache=fp8)
+            runner = open_runner(decoder, capacity, fp8_cache=fp8, keeps_hidden=bool(drafter and drafter.needs_hidden))
             if drafter:
                 drafter.attach(capacity)
         return Scheduler(runner, running, partial(_running_on, device), drafter)

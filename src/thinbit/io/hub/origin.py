@@ -53,6 +53,12 @@ class Origin:
             return {}
         return {key: shards[key] for key in keys}
 
+    def mtp_tensors(self, model: Any) -> dict[str, Tensor]:
+        """Those of the MTP head, whichever class the model was loaded as."""
+        apart = self.folder and self.folder / folders.UNUSED
+        shards = Shards([apart]) if apart and apart.is_file() else self._shards
+        return {key: shards[key] for key in shards if names.is_mtp(key, model.config)}
+
     def carry_files(self, folder: Path, *, tokenizer: bool = True) -> dict[str, Any]:
         """Returns the manifest's fields. Raises OSError."""
         carried: list[str] = []
