@@ -2,9 +2,13 @@
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import thinbit
+from thinbit.compat import inductor
+from thinbit.compat.tensors import tree_leaves
+from thinbit.compilation import recording
 
 
 class Block(nn.Module):
@@ -54,3 +58,39 @@ def operator_calls(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run()
     return [event.name.removeprefix("thinbit::") for event in profile.events() if event.name.startswith("thinbit::")]
+
+
+def without_code_generation(monkeypatch):
+    """Blocks go through Dynamo, and its graphs run as they are. Returns the list of those graphs."""
+    graphs = []
+    monkeypatch.setattr(inductor, "compile_graph", lambda graph, _: graphs.append(graph) or graph.forward)
+    return graphs
+
+
+class TracedGraph:
+    """Like a CUDA graph, it repeats operators on the tensors that it saw, and runs no Python of the model's."""
+
+    def __init__(self, call):
+        self.traced, self.replays = make_fx(lambda: self._keep(call()))(), 0
+
+    def _keep(self, output):
+        self.output = output
+        return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+
+    def replay(self):
+        self.replays += 1
+        for own, new in zip(self._keep(self.output), self.traced(), strict=True):
+            own.copy_(new)
+
+
+def with_traced_graphs(monkeypatch):
+    """Returns the list of the graphs that were made."""
+    graphs = []
+
+    def record(call, inputs, beside):
+        graphs.append(TracedGraph(call))
+        return recording.Recording(graphs[-1], inputs, graphs[-1].output, sum(each.nbytes for each in inputs))
+
+    monkeypatch.setattr(recording, "is_capturable", lambda _: True)
+    monkeypatch.setattr(recording, "record", record)
+    return graphs

@@ -1,0 +1,208 @@
+"""`thinbit.optimize` on a CPU, with stand-ins for code generation and CUDA graphs. A copy of a model is plain."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from compiling import Block, Stack, relative, with_traced_graphs, without_code_generation
+from torch import nn
+
+import thinbit
+from thinbit.compat import inductor
+from thinbit.compilation import replay
+from thinbit.compilation.attach import graph_count
+from thinbit.compilation.blocks import Code, find_blocks
+
+
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch):
+    with torch.no_grad():
+        yield without_code_generation(monkeypatch)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The blocks then skip Dynamo, to save its time."""
+    monkeypatch.setattr(Code, "__call__", lambda self, block, args, kwargs: block.forward(*args, **kwargs))
+    return with_traced_graphs(monkeypatch)
+
+
+def optimized(model=None, scheme=None):
+    model = (model or Stack()).eval()
+    thinbit.optimize(model, scheme)
+    return model
+
+
+def check(model, calls=3, tokens=5):
+    plain, inputs = copy.deepcopy(model), torch.randn(calls, 2, tokens, 64)
+    for x, y in zip(inputs, [model(x) for x in inputs], strict=True):
+        assert relative(y, plain(x)) < 1e-5
+
+
+def notes(model):
+    return " ".join(thinbit.Plan.of(model).notes)
+
+
+def test_blocks_share_their_code_and_nothing_else_changes(compiled, tmp_path):
+    model, settings = Stack(depth=3).eval(), torch._inductor.config.get_config_copy()
+    plain = copy.deepcopy(model)
+    plan = thinbit.optimize(model, "int8", inputs=[torch.randn(2, 5, 64)])
+    assert len(compiled) == 1 and "3 blocks (Block)" in str(plan)
+    thinbit.quantize(plain, "int8")
+    model.load_state_dict(plain.state_dict())
+    assert type(model) is Stack and torch._inductor.config.get_config_copy() == settings
+    check(model)
+    plan.save(tmp_path / "plan.json")
+    assert not thinbit.Plan.load(tmp_path / "plan.json").notes
+
+    with model.blocks[1].up.register_forward_hook(lambda module, args, y: 2 * y), pytest.warns(match="up has a hook"):
+        check(model)
+    check(model)
+    assert "hook" not in notes(model) and len(compiled) == 1
+    with torch.enable_grad(), pytest.warns(match="no_grad"):
+        model(torch.randn(2, 5, 64)).sum().backward()
+    assert model.blocks[0].first_norm.weight.grad is not None
+    assert not notes(thinbit.dequantize(model))
+
+
+def test_a_block_that_cannot_be_compiled_still_runs(monkeypatch):
+    def fail(graph, inputs):
+        raise RuntimeError("no C++ compiler")
+
+    model = optimized(nn.Sequential(nn.Linear(64, 64), nn.ReLU()))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(torch.randn(3, 7))
+    assert "cannot" not in notes(model)
+    monkeypatch.setattr(inductor, "compile_graph", fail)
+    with pytest.warns(match=r"Sequential cannot be compiled.*no C\+\+ compiler"):
+        check(model)
+    assert "cannot be compiled" in notes(model)
+
+
+def test_a_block_that_branches_on_its_values_is_compiled_in_pieces():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if x.sum() > 0 else -x
+
+    model = optimized(Branching(64, 64))
+    with pytest.warns(match="in pieces"):
+        check(model, calls=6)
+
+
+CHANGES = {
+    "weight in place": lambda model: model.blocks[0].up.weight.mul_(2),
+    "weight replaced": lambda model: setattr(model.norm, "weight", nn.Parameter(torch.randn(64))),
+    "weight's memory": lambda model: setattr(model.norm.bias, "data", torch.randn(64)),
+    "new bias": lambda model: setattr(model.blocks[0].offers, "bias", nn.Parameter(torch.randn(64))),
+    "attribute": lambda model: setattr(model.blocks[1], "factor", 3.0),
+    "module": lambda model: setattr(model, "norm", nn.Identity()),
+    "one more block": lambda model: model.blocks.append(Block().eval()),
+    "hook": lambda model: model.norm.register_forward_pre_hook(lambda module, args: (-args[0],)),
+    "hook on the model": lambda model: model.register_forward_hook(lambda module, args, y: -y),
+    "forward": lambda model: setattr(model.blocks[0].down, "forward", lambda x: x[..., :64]),
+    "quantized": lambda model: thinbit.quantize(model, "int4:g32"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_replay_is_never_stale(graphs, change):
+    model = optimized(Stack(depth=2))
+    check(model, calls=4)
+    assert [graph.replays for graph in graphs] == [2]
+    CHANGES[change](model)
+    with warnings.catch_warnings(action="ignore"):
+        check(model, calls=2)
+
+
+def test_graphs_are_bounded_and_idle_ones_give_way(graphs, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(replay, "IDLE_CALLS", 8)
+    model = optimized(nn.Linear(64, 8))
+    for tokens in (1, 2, 3):
+        check(model, calls=2, tokens=tokens)
+    assert len(graphs) == graph_count(model) == 2 and "2 other shapes" in notes(model)
+    check(model, calls=6, tokens=3)
+    assert (len(graphs), graph_count(model)) == (3, 2)
+    monkeypatch.setattr(replay, "MOST_BYTES", 3000)
+    check(model, calls=12, tokens=20)
+    assert "too large" in notes(model)
+    model.double()
+    assert graph_count(model) == 0
+
+
+class Counting(nn.Linear):
+    def __init__(self, effect):
+        super().__init__(64, 64)
+        self.register_buffer("total", torch.zeros(()))
+        self.effect, self.calls, self.seen = effect, 0, []
+
+    def forward(self, x):
+        self.effect(self, x)
+        return super().forward(x) + self.total + self.calls + len(self.seen)
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda model, x: model.total.add_(1),
+        lambda model, x: setattr(model, "calls", model.calls + 1),
+        lambda model, x: model.seen.append(1),
+        lambda model, x: x.mul_(2),
+    ],
+)
+def test_a_call_with_an_effect_has_it_once(graphs, effect):
+    model = optimized(Counting(effect))
+    plain = copy.deepcopy(model)
+    for x in torch.randn(6, 2, 64):
+        same = x.clone()
+        assert torch.equal(model(x), plain(same)) and torch.equal(x, same)
+    assert not graphs and "no CUDA graph" in notes(model)
+
+
+def test_a_transformers_model_keeps_its_outputs_and_follows_its_config(monkeypatch, compiled):
+    from transformers import BertConfig, BertModel
+
+    graphs = with_traced_graphs(monkeypatch)
+    config = BertConfig(vocab_size=9, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16)
+    config._attn_implementation = "eager"
+    model = optimized(BertModel(config))
+    plain, ids = copy.deepcopy(model), torch.randint(9, (2, 5))
+    for _ in range(5):
+        states = model(ids, output_hidden_states=True).hidden_states
+        torch.testing.assert_close(states, plain(ids, output_hidden_states=True).hidden_states)
+    assert graphs[-1].replays and len(compiled) == 1 and "pieces" not in notes(model)
+    with pytest.warns(match="outputs of its parts"):
+        torch.testing.assert_close(*(each(ids, output_attentions=True).attentions for each in (model, plain)))
+    assert [model(ids).hidden_states for _ in range(3)] == [None] * 3
+    model.config.output_hidden_states = True
+    assert len(model(ids).hidden_states) == 3
+
+
+def test_the_blocks_are_the_members_of_the_lists_that_repeat():
+    def layers(*inner):
+        return nn.Sequential(nn.Linear(2, 2), *inner)
+
+    staged = nn.Sequential(Stack(), Stack())
+    assert find_blocks(staged) == [*staged[0].blocks, *staged[1].blocks]
+    with_experts = nn.ModuleList(layers(nn.LayerNorm(2), nn.ModuleList([layers(), layers()])) for _ in range(2))
+    assert find_blocks(with_experts) == [*with_experts]
+    flat = layers(nn.Linear(2, 2))
+    assert find_blocks(flat) == [flat]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"scheme": "auto"}, "Pass inputs"),
+        ({"scheme": 8}, "expected a scheme"),
+        ({"scheme": "int9"}, "int9"),
+        ({"scheme": "int8", "budget": 0.1}, "'auto'"),
+        ({"scheme": "int8", "inputs": [torch.ones(3)]}, "the model fails on this"),
+    ],
+)
+def test_bad_arguments_leave_the_model_as_it_was(arguments, message):
+    model = Stack()
+    with pytest.raises(thinbit.ThinbitError, match=message):
+        thinbit.optimize(model, **arguments)
+    assert type(model.blocks[0].up) is nn.Linear and not notes(model)
