@@ -45,10 +45,24 @@ def test_defaults_shrink_to_the_context(tune, context, line, prompt, new):
         ("gpt2", {}, "--prompt-tokens 200 --new-tokens 57", "Lower --prompt-tokens or --new-tokens."),
         ("llama", {"max_position_embeddings": 1 << 24}, "--batch 4096 --new-tokens 9999999", "the KV cache takes"),
         ("llama", {}, "--batch 0", "--batch"),
-        ("bert", {}, "--batch 1", "--batch: float is an encoder"),
+        ("bert", {}, "--new-tokens 1", "--new-tokens: float is an encoder"),
+        ("bert", {}, "--prompt-tokens 9999", "Lower --prompt-tokens."),
     ],
 )
 def test_workload_is_refused_before_calibration(refusal, tmp_path, monkeypatch, kind, settings, line, words):
     monkeypatch.delattr("thinbit.recipes.tune.gather")
     save_with_tokenizer(tiny(kind, **settings), tmp_path / "float")
     assert words in refusal("tune", "float", "--out", "out", *line.split())
+
+
+def test_an_encoder_is_timed_on_the_batch_that_was_asked_for(tune, monkeypatch):
+    model, shapes = tiny("bert"), set()
+    forward = type(model).forward
+
+    def spy(self, input_ids=None, **options):
+        shapes.add(tuple(input_ids.shape))
+        return forward(self, input_ids, **options)
+
+    monkeypatch.setattr(type(model), "forward", spy)
+    assert "a batch of 3 texts of 21 tokens" in tune(model, "--batch 3 --prompt-tokens 21 --effort fast")
+    assert (3, 21) in shapes

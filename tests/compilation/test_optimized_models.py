@@ -206,3 +206,29 @@ def test_bad_arguments_leave_the_model_as_it_was(arguments, message):
     with pytest.raises(thinbit.ThinbitError, match=message):
         thinbit.optimize(model, **arguments)
     assert type(model.blocks[0].up) is nn.Linear and not notes(model)
+
+
+def test_auto_times_each_plan_as_it_will_run(graphs, scripted, monkeypatch):
+    def benchmark(call, setups, device, **_):
+        """As on a GPU that waits for the host: quantizing gains only in a replay."""
+        samples = {}
+        for name, setup in setups.items():
+            with setup():
+                call()
+                before = sum(graph.replays for graph in graphs)
+                call()
+                replayed = sum(graph.replays for graph in graphs) > before
+            samples[name] = [1.0 if name == "float" else 0.5 if replayed else 2.0] * 3
+        return samples
+
+    monkeypatch.setattr("thinbit.autotune.verify.benchmark", benchmark)
+    monkeypatch.setattr("thinbit.autotune.arguments.DEFAULT_SCHEMES", {"cpu": ("int8",)})
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)).eval()
+    plan = thinbit.optimize(model, "auto", inputs=[torch.randn(2, 5, 64)], budget=0.05)
+    assert {layer.scheme for layer in plan} == {"int8"} and plan.result.error <= 0.05
+    check(model)
+
+    model = nn.Linear(64, 64)
+    with pytest.raises(thinbit.ThinbitError, match="fails on this"):
+        thinbit.optimize(model, "auto", inputs=[torch.randn(3)])
+    assert not notes(model)

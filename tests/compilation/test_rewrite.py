@@ -78,8 +78,8 @@ def test_a_block_becomes_four_gemms(scheme):
         (1, None, True, True, False),
     ]
     assert "linear" not in calls and "erf" not in calls
-    # Once after each norm, in plain operators; after attention and the activation, by thinbit's kernel.
-    assert (len(calls.get("amax", ())), len(calls.get("quantize_rows", ()))) == ((2, 2) if "+" in scheme else (0, 0))
+    # After each norm, and after the copy of attention's result, in plain operators. After the epilogue, by a kernel.
+    assert (len(calls.get("amax", ())), len(calls.get("quantize_rows", ()))) == ((3, 1) if "+" in scheme else (0, 0))
 
 
 class Around(nn.Module):
@@ -104,7 +104,7 @@ def gelu_by_hand(x):
         (functional.silu, "silu"),
         (functional.relu, "relu"),
         (lambda x: x * torch.sigmoid(1.6 * x), None),
-        (lambda x: functional.gelu(x).clamp(-10, 10), None),
+        (lambda x: functional.gelu(x.clamp(-10, 10)), None),
         (lambda x: functional.relu(x) ** 2, None),
         (lambda x: functional.gelu(x) + x.sum(), None),
     ],
@@ -112,7 +112,7 @@ def gelu_by_hand(x):
 def test_an_activation_is_known_by_its_values(function, name):
     model = Around(lambda m, x: m.down(function(m.up(x))))
     found = [each[1] for each in gemms(rewritten(model, "int8", torch.randn(5, 64))) if each[1]]
-    assert found == ([name] if name else []) or function(torch.tensor(20.0)) == 10  # whose GELU may go first
+    assert found == ([name] if name else [])
 
 
 def test_with_many_rows_an_activation_is_stored_as_codes(monkeypatch):

@@ -177,3 +177,13 @@ def test_a_model_that_waits_for_the_gpu_still_runs():
         assert relative(model(x), plain(x)) < 0.01
     assert any("waits for the GPU" in note for note in thinbit.Plan.of(model).notes)
     assert graph_count(model) == 1  # of the module inside
+
+
+def test_auto_measures_the_compiled_model(monkeypatch):
+    monkeypatch.setattr("thinbit.autotune.arguments.DEFAULT_SCHEMES", {"cuda": ("fp8+fp8",)})
+    model = Stack(1024).to(CUDA, BF16).eval()
+    plain, inputs = copy.deepcopy(model), [*torch.randn(2, 8, 512, 1024, device=CUDA, dtype=BF16)]
+    plan = thinbit.optimize(model, "auto", inputs=inputs, budget=0.05)
+    assert plan.result.float_seconds and not any("failed" in note or "cannot" in note for note in plan.notes), plan
+    assert all(layer.float_microseconds for layer in plan), plan
+    assert relative(model(inputs[1]), plain(inputs[1])) < 0.05

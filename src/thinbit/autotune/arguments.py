@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from thinbit.autotune.capture import capture
 from thinbit.autotune.explain import why_cap_is_missed
 from thinbit.autotune.job import Job, Size
+from thinbit.autotune.optimized import compiled_gemms
 from thinbit.autotune.options import BETWEEN_SCHEMES, DEFAULT_SCHEMES, SMALL_SCHEMES, stored_bytes
 from thinbit.autotune.subject import Clock, Subject
 from thinbit.compat.tensors import tree_leaves
+from thinbit.compilation.attach import is_attached
 from thinbit.errors import ThinbitError
 from thinbit.formats.schemes import Scheme, parse
 from thinbit.measure.batches import Batch, Workload, batches_of, blaming, hold_out
@@ -103,6 +105,7 @@ def make_job(
             calibrating = _not_held_out(batches_of(model, calibration, "calibration"), held_out)
         called = check_batches(subject, batches if len(batches) > 1 else fit + held_out, tunable)
     run = inputs if callable(inputs) else partial(_run_all, batches)
+    optimized = is_attached(model)
     return Job(
         subject=subject,
         sites=sites,
@@ -112,6 +115,8 @@ def make_job(
         size=scope.size,
         workload=partial(workload or run, model),
         own_workload=workload is not None,
+        fused_step=compiled_gemms(tunable) if optimized and device.type == "cuda" else None,
+        optimized=optimized,
         fit=fit,
         held_out=held_out,
         reached={site for batch in fit for site in called[batch]},

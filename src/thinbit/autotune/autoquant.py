@@ -70,6 +70,7 @@ def autoquant(
         schemes: The schemes to choose from. The default is those with fast kernels on the model's device.
         skip: Whole dotted names or globs of modules to leave in float.
 
+    A model that `thinbit.optimize` has taken is measured as it then runs: compiled, and as CUDA graphs.
     If no plan is faster than float, the model stays in float and the plan says so. A call that fails leaves the
     model unchanged.
     """
@@ -97,11 +98,6 @@ def autoquant(
         budget = job.subject.metric.default_budget
     analysis = analyze(job, estimate_errors=budget != math.inf)
     return apply_decision(analysis, decide(analysis, budget))
-
-
-def tune_as_optimized(model: nn.Module, inputs: Any, *, budget: float | None, skip: Iterable[str] | str) -> Plan:
-    """`autoquant` for a model that `thinbit.optimize` will run."""
-    return autoquant(model, inputs, budget=BUDGET if budget is None else budget, skip=skip)
 
 
 def decide(analysis: Analysis, budget: float | None, *, cap_first: bool = False) -> Decision:
@@ -133,7 +129,7 @@ def _choose(analysis: Analysis, candidates: Candidates, budget: float | None) ->
         notes.append("Kept float: it fits, and nothing is more accurate.")
     elif not job.size.must_shrink and not is_faster(seconds[winner], seconds["float"]):
         if plans:
-            notes.append(explain.why_float_won(seconds["float"] / seconds[winner], job.subject.device))
+            notes.append(explain.why_float_won(seconds["float"] / seconds[winner], job))
         else:
             notes.append(explain.why_no_plan(analysis.space, cut_short=analysis.cut_short))
         winner = "float"

@@ -28,7 +28,8 @@ MAX_ROW_COUNTS = 4
 class FusedStep:
     """A workload's own way to run some layers, which their hooks do not show: joined, and with epilogues."""
 
-    rows: int
+    rows: int | None
+    """None stands for any count."""
     gemms: Sequence[tuple[Sequence[nn.Linear], Epilogue]]
     bind: Callable[[Epilogue, nn.Linear, Tensor], Callable[[], object]]
     """Gives the call that runs one layer so."""
@@ -42,10 +43,10 @@ class FusedStep:
         for layers, epilogue in self.gemms:
             if not all(layer in site_of for layer in layers):
                 continue
-            widths = [round_up(layer.out_features, JOINED_MULTIPLE) for layer in layers]
+            widths = [round_up(layer.out_features, JOINED_MULTIPLE if self.rows else 1) for layer in layers]
             for layer, width in zip(layers, widths, strict=True):
                 calls = usage[site_of[layer]]
-                for shape in [shape for shape in calls if shape.rows == self.rows and not shape.implementation]:
+                for shape in [shape for shape in calls if self.rows in (None, shape.rows) and not shape.implementation]:
                     joined = replace(shape, out_features=sum(widths), implementation=epilogue.name)
                     calls[joined] = calls.pop(shape) * width / sum(widths)
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Container, Sequence
 
-import torch
-
 from thinbit.autotune.job import Job, Size
 from thinbit.autotune.options import Menu, Option
 from thinbit.autotune.search import Space
@@ -43,8 +41,9 @@ def why_no_plan(space: Space, *, cut_short: bool) -> str:
     return "Kept float: no scheme is faster than float here, on the layers whose error can be measured."
 
 
-def why_float_won(speed: float, device: torch.device) -> str:
-    hint = " If the GPU waits for the host, pass a workload that replays a CUDA graph." if device.type == "cuda" else ""
+def why_float_won(speed: float, job: Job) -> str:
+    eager = job.subject.device.type == "cuda" and not job.optimized and not job.fused_step
+    hint = " If the GPU waits for the host, try thinbit.optimize(model, 'auto', inputs=...)." if eager else ""
     return f"Kept float: the best plan inside the budget is not faster as a whole ({speed:.2f}x float's speed).{hint}"
 
 

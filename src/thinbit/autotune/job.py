@@ -62,6 +62,8 @@ class Job:
     own_workload: bool = False
     """The workload's row counts, and so its kernels, may differ from those of the batches."""
     fused_step: FusedStep | None = None
+    optimized: bool = False
+    """The model runs as `thinbit.optimize` has it."""
     fit: Sequence[Batch]
     held_out: Sequence[Batch]
     reached: Container[Site]

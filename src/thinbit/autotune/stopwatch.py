@@ -65,6 +65,7 @@ class Stopwatch:
         for shape, scheme in itertools.product(shapes, schemes):
             problem = problem_of(shape, scheme, self.device)
             epilogue = self.fused_step.epilogue_of(shape) if self.fused_step else None
+            epilogue = epilogue if epilogue and epilogue.by_fragment else None  # otherwise it is the plain GEMM
             for kernel in registry.meant_for(problem):
                 compiles = kernel.source or kernel.layout == PANELS
                 if not compiles or kernel.refusal(problem) or self.cache.find(shape, str(scheme), kernel.name):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from thinbit.autotune.job import Job
+from thinbit.autotune.optimized import settled
 from thinbit.autotune.search import Assignment, Space, choices_of, margin
 from thinbit.measure.batches import same_random_numbers
 from thinbit.measure.divergence import Estimate
@@ -230,6 +231,9 @@ def time_plans(job: Job, plans: Mapping[str, Assignment], seconds_each: float = 
     with evaluating(subject.model):
         setups: dict[str, Setup] = {"float": contextlib.nullcontext}
         setups |= {name: subject.trial(choices_of(assignment)) for name, assignment in plans.items()}
+        if job.optimized:
+            with bar("Compiling the model"), same_random_numbers(subject.device):
+                setups = {name: settled(subject.model, job.workload, setup) for name, setup in setups.items()}
         allowed, limit = seconds_each * len(plans), subject.clock.left()
         with bar("Timing the whole model"), same_random_numbers(subject.device):
             return Rounds(benchmark(job.workload, setups, subject.device, allowed=allowed, limit=limit))

@@ -26,6 +26,11 @@ def highest_recompile_limit() -> AbstractContextManager[None]:
     return context
 
 
+def is_forced_eager() -> bool:
+    """By `torch.compiler.set_stance`. Dynamo must have been imported."""
+    return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
+
+
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 

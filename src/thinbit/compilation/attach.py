@@ -1,10 +1,11 @@
 """Giving a model the general fast path, and taking it back. No class, name or parameter changes."""
 
+import importlib
 from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from thinbit.compat.compiler import compiled_call, set_compiled_call
+from thinbit.compat.compiler import DYNAMO_MODULE, compiled_call, set_compiled_call
 from thinbit.compilation import attention as attentions
 from thinbit.compilation.blocks import CompiledBlock, Compiler, find_blocks
 from thinbit.compilation.notes import Notes
@@ -27,6 +28,7 @@ def attach(
         attention: Is traced in the place of each `scaled_dot_product_attention` in the blocks.
     """
     detach(model)
+    importlib.import_module(DYNAMO_MODULE)  # so that `measure.modes.uncompiled` takes effect
     notes, blocks = Notes(), find_blocks(model)
     compiler, shared = Compiler(notes, dynamic, attention or attentions.measured), Graphs(notes, enabled=graphs)
     compiled = {block: CompiledBlock(block, compiler) for block in blocks}
@@ -52,6 +54,13 @@ def detach(model: nn.Module) -> None:
             set_compiled_call(module, None)
             if isinstance(call, Replayer):
                 call.graphs.forget()
+
+
+def forget_calls(model: nn.Module) -> None:
+    """Whether each shape of call gets a graph is decided anew. Compiled code stays."""
+    for module in model.modules():
+        if isinstance(call := compiled_call(module), Replayer):
+            call.forget_calls()
 
 
 def is_attached(model: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.compat import inductor
-from thinbit.compat.compiler import call_uncompiled
+from thinbit.compat.compiler import call_uncompiled, is_forced_eager
 from thinbit.compat.tensors import is_tracing, tree_leaves
 from thinbit.compilation.complex_rope import as_real_arithmetic
 from thinbit.compilation.hooks import Hooked, read_hooks
@@ -141,7 +141,7 @@ class CompiledBlock:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block = self.module
-        if torch.compiler.is_compiling() or is_tracing():
+        if torch.compiler.is_compiling() or is_tracing() or is_forced_eager():
             return call_uncompiled(block, args, kwargs)
         with self._lock:
             # Dynamo's own guards pass over hooks that were added later.

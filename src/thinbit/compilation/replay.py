@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.compiler import call_uncompiled
+from thinbit.compat.compiler import call_uncompiled, is_forced_eager
 from thinbit.compat.tensors import TreeSpec, is_tracing, tree_flatten, tree_unflatten
 from thinbit.compilation import attention, recording
 from thinbit.compilation.blocks import CompiledBlock, records_gradients
@@ -144,7 +144,7 @@ class Replayer:
         self._alarms: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_tracing():
+        if torch.compiler.is_compiling() or is_tracing() or is_forced_eager():
             return call_uncompiled(self.module, args, kwargs)
         if _INSIDE.get() or records_gradients(self.module, (args, kwargs)):
             return self._run(args, kwargs)
@@ -164,6 +164,10 @@ class Replayer:
             self._note(obstacle)
         with attention.measuring() if recurs else contextlib.nullcontext():
             return self._run(args, kwargs)
+
+    def forget_calls(self) -> None:
+        self._forget()
+        self._shapes.clear()
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self.block(*args, **kwargs) if self.block else call_uncompiled(self.module, args, kwargs)

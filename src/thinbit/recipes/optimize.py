@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from thinbit import diffusion
-from thinbit.autotune.autoquant import tune_as_optimized
-from thinbit.compilation.attach import attach
+from thinbit.autotune.autoquant import BUDGET, autoquant
+from thinbit.autotune.optimized import optimized
+from thinbit.compilation.attach import attach, forget_calls
 from thinbit.errors import ThinbitError, refusing
 from thinbit.io.hub.pipeline_parts import is_pipeline
 from thinbit.llm import own_generate
@@ -50,7 +51,7 @@ def optimize(
         raise ThinbitError(f"scheme: expected a scheme's name, a Plan, None or 'auto', got {type(scheme).__name__}.")
     if budget is not None and scheme != AUTO:
         raise ThinbitError("budget: is what 'auto' chooses a plan by. Pass 'auto' as the scheme, or leave it out.")
-    if is_pipeline(model) or (scheme != AUTO and _is_diffusers_transformer(model)):
+    if is_pipeline(model) or _is_diffusers_transformer(model):
         return _optimize_diffusion(model, scheme, inputs, budget, skip)
     model = unwrap(model)
     if any(owner_of(module) is Owner.TRAINING for module in model.modules()):
@@ -61,11 +62,13 @@ def optimize(
 
     if scheme == AUTO:
         data = inputs if callable(inputs) else [batch.kwargs or batch.args for batch in batches]
-        notes = tune_as_optimized(model, data, budget=budget, skip=skip).notes
+        with optimized(model):
+            notes = autoquant(model, data, budget=BUDGET if budget is None else budget, skip=skip).notes
+        forget_calls(model)
     else:
         _check_runs(model, batches[:1])
         notes = () if scheme is None else quantize(model, scheme, skip=skip).notes
-    attach(model)
+        attach(model)
     notes = (*notes, *map(RunningNote, own_generate.attach(model)))
     with torch.no_grad():
         for batch in batches[:1] * WARM_UP_CALLS:
@@ -97,9 +100,12 @@ def _optimize_diffusion(
 ) -> Plan:
     if inputs is not None and is_pipeline(model):
         raise ThinbitError("inputs: a pipeline runs on prompts. Call thinbit.diffusion.optimize with prompts=[...].")
+    if callable(inputs) and scheme == AUTO:
+        raise ThinbitError("inputs: 'auto' needs a diffusers transformer's calls as batches, not as a function.")
     batches = _batches(inputs)  # type: ignore[arg-type]
     _check_runs(model, batches[:1])
-    plan = diffusion.optimize(model, scheme, skip=skip, **({} if budget is None else {"budget": budget}))
+    data = [batch.kwargs or batch.args for batch in batches] if scheme == AUTO and batches else None
+    plan = diffusion.optimize(model, scheme, skip=skip, budget=budget, inputs=data)
     with torch.no_grad():
         for batch in batches[:1] * WARM_UP_CALLS:
             batch.run(model)

@@ -13,6 +13,7 @@ from thinbit.autotune.arguments import Scope, make_job, make_scope, open_sites
 from thinbit.autotune.autoquant import applied, decide
 from thinbit.autotune.curve import survey
 from thinbit.autotune.pipeline import Analysis, Decision, analyze
+from thinbit.compilation.attach import attach
 from thinbit.diffusion import optimize
 from thinbit.diffusion.images import call_options, disable_binning, image_path, last_psnr
 from thinbit.errors import ThinbitError, first_line
@@ -34,7 +35,7 @@ from thinbit.progress import bar
 from thinbit.recipes.data import Data, gather
 from thinbit.recipes.effort import Effort
 from thinbit.recipes.job import Job, Saved, completed, component_bytes, save_pipeline, save_text_model
-from thinbit.recipes.workload import Decoding, Loops, Workload
+from thinbit.recipes.workload import Decoding, Encoding, Loops, Workload
 from thinbit.report import page
 
 PROMPT_TOKENS = 16
@@ -45,6 +46,8 @@ DATA_SHARE, SEARCH_SHARE = 0.45, 0.92
 """Of the time that is left: for the work that grows with the text, and for all that comes before saving."""
 WORKLOAD_SHARE = 0.02
 """Of the time that is left, for one run's decoding steps. It runs many times, and once in a slower loop."""
+COMPILING_SECONDS = 120
+"""With less time than this left, an encoder is timed uncompiled."""
 OWN_KERNELS = "The times are of thinbit's kernels. The server has its own, so measure its speed there."
 NOT_TIMED = "Nothing was timed. llama.cpp decodes as fast as it reads the file, so size took the place of time."
 LESS_TEXT = "The time limit allowed only {:,} tokens of text."
@@ -165,9 +168,11 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         amount = workload.batch * decoding.workload.new_tokens
     else:
         amount, decoding = sum(len(batch["input_ids"]) for batch in data.evaluation), None
+    encoding = None if opened.causal or for_gguf else _encoding(job, model, data, start)
+    amount = encoding.batch if encoding else amount
     share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
     seconds = _time_left(job, start, SEARCH_SHARE)
-    analysis, decision = _search(job, scope, data, decoding, metric, servable, share, seconds)
+    analysis, decision = _search(job, scope, data, decoding or encoding, metric, servable, share, seconds)
     bits = analysis.job.size.bits_of(decision.chosen.assignment)
 
     with bar("Saving"), applied(analysis, decision, lasting=job.report is None) as plan:
@@ -176,6 +181,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         loops = decoding.loops() if decoding else None
         saved = completed(job, save_text_model(opened, job, plan, float_bytes))
     about = loops.describe() if loops else [NOT_TIMED if for_gguf else f"Timed on {amount} texts."]
+    about = encoding.describe() if encoding else about
     about += [text.describe(data.tokens)] if text else []
     about += [REUSED] if analysis.job.subject.calibration.reused and decision.chosen.assignment else []
     about += [OWN_KERNELS, *saved.notes] if job.server and not for_gguf else saved.notes
@@ -196,6 +202,16 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         loops=loops,
         report_failure=failure,
     )
+
+
+def _encoding(job: TuneJob, model: Any, data: Data, start: float) -> Encoding | None:
+    """On a GPU, the model gets what `thinbit.optimize` would give it. None times the evaluation batches."""
+    on_gpu, left = model.device.type == "cuda", _time_left(job, start)
+    if not (on_gpu or job.batch or job.prompt_tokens):
+        return None
+    if on_gpu and not job.server and (left is None or left > COMPILING_SECONDS):
+        attach(model)
+    return Encoding(model, data.evaluation, job.batch, job.prompt_tokens)
 
 
 def _scope(job: TuneJob, model: Any) -> tuple[Scope, Servable | None]:
@@ -222,7 +238,7 @@ def _search(
     job: TuneJob,
     scope: Scope,
     data: Data,
-    decoding: Decoding | None,
+    workload: Decoding | Encoding | None,
     metric: Metric | str | None,
     servable: Servable | None,
     share: float,
@@ -233,13 +249,14 @@ def _search(
         scope,
         data.evaluation,
         metric=metric,
-        workload=decoding,
+        workload=workload,
         calibration=data.calibration,
         effort=job.effort if data.calibration else None,
         fold=job.fold,
         time_limit=seconds,
     )
-    tuning = replace(tuning, fused_step=decoding.fused_step if decoding else None, keeps_calibration=True)
+    step = workload.fused_step if isinstance(workload, Decoding) else tuning.fused_step
+    tuning = replace(tuning, fused_step=step, keeps_calibration=True)
     if servable:
         tuning = replace(tuning, siblings=servable.fused_groups([site for site in tuning.sites if not site.reason]))
     if job.saved_format == GGUF:
@@ -293,9 +310,9 @@ def _workload(job: TuneJob, opened: TextModel) -> Workload | None:
         device = opened.model.device
         default = Workload(prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS.get(device.type, NEW_TOKENS["cpu"]))
         return default.fit(opened.model, device, **sizes)
-    for name, value in sizes.items():
-        if value:
-            raise ThinbitError(f"`{name}`: {job.model} is an encoder, which generates nothing. It is timed on `text`.")
+    if job.new_tokens:
+        raise ThinbitError(f"`new_tokens`: {job.model} is an encoder, which generates nothing. Leave it out.")
+    Encoding.tokens_for(opened.model, job.prompt_tokens)
     return None
 
 

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 
 from thinbit.autotune.capture import FusedStep
+from thinbit.compilation.attach import is_attached
 from thinbit.errors import ThinbitError
 from thinbit.llm import cpu_layers
+from thinbit.llm.corpus import ENCODER_TOKENS
 from thinbit.llm.fused_layers import bind_alone, step_gemms
 from thinbit.llm.generator import FUSED, Generator, told_by_notes
 from thinbit.llm.kv_cache import cache_bytes
@@ -24,6 +27,8 @@ from thinbit.progress import bar
 from thinbit.report.tables import size
 
 FEWEST_TOKENS = 4
+FULL_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+"""So many keep the device busy with an encoder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +134,42 @@ class Decoding:
         with bar("Running the workload"):
             self()
         return self._generator.loop, self._generator.notes
+
+
+class Encoding:
+    """An encoder's workload: one batch without padding, of the tokens of real ones."""
+
+    def __init__(self, model: Any, batches: Sequence[dict[str, Any]], batch: int | None, tokens: int | None) -> None:
+        self._model, self.tokens = model, self.tokens_for(model, tokens)
+        self.batch = batch or max(1, FULL_BATCH_TOKENS.get(model.device.type, FULL_BATCH_TOKENS["cpu"]) // self.tokens)
+        width = getattr(model.config, "hidden_size", 1) * model.dtype.itemsize
+        check_fits("one hidden state", self.batch * self.tokens * width, model.device, "Lower `batch`.")
+        real = [each.get("attention_mask", torch.ones_like(each["input_ids"])).bool() for each in batches]
+        places = torch.arange(self.batch * self.tokens, device=model.device).view(self.batch, -1)
+        self._inputs = {}
+        for name in batches[0]:
+            values = torch.cat([each[name][mask] for each, mask in zip(batches, real, strict=True)])
+            self._inputs[name] = values[places % len(values)]
+
+    @staticmethod
+    def tokens_for(model: Any, tokens: int | None) -> int:
+        context = context_length(model) or 1 << 30
+        # RoBERTa's positions start after that of its padding.
+        tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+        padding = getattr(next(tables, None), "padding_idx", None)
+        context -= 0 if padding is None else padding + 1
+        if tokens and tokens > context:
+            raise ThinbitError(f"{tokens} tokens exceed the model's context of {context}. Lower `prompt_tokens`.")
+        return tokens or min(ENCODER_TOKENS, context)
+
+    def __call__(self, _: object = None) -> None:
+        self._model(**self._inputs)
+
+    def describe(self) -> list[str]:
+        timed = f"Timed on a batch of {self.batch} texts of {self.tokens} tokens"
+        if is_attached(self._model):
+            return [f"{timed}, compiled, and float too. For that speed, call thinbit.optimize(model) after loading it."]
+        return [f"{timed}, uncompiled."]
 
 
 def check_fits(what: str, nbytes: int, device: torch.device, advice: str) -> None:
