@@ -66,8 +66,8 @@ def assert_close(actual, expected, rounding):
 @pytest.mark.parametrize("one_row", [True, False])
 @pytest.mark.parametrize("scheme", FUSED)
 def test_fused_gemms_match_float64_on_ragged_shapes(scheme, one_row, either_gemm):
-    if "2of4" in scheme and card() != (9, 0):
-        pytest.skip("only Hopper's GEMM takes 2:4 weights")
+    if "2of4+fp8" in scheme and card() < (8, 9):
+        pytest.skip("needs FP8 instructions")
     width, inner = (1152, 384) if "+" in scheme else (1096, 200)
     count = 1 if one_row else (2, 8, 13, 17, 32)[FUSED.index(scheme) % 5]
     for dtype in (torch.bfloat16, torch.float16)[: 1 + (FUSED.index(scheme) % 2 == one_row)]:

@@ -39,9 +39,9 @@ def on_this_card(kernel, scheme="int8"):
     """What takes the place of an H100 kernel."""
     if card() == (9, 0):
         return kernel
-    if "2of4" in scheme:
-        return "reference"
     if card() < (8, 9) and re.search(r"\+(mx)?fp8", scheme):
+        if "2of4" in scheme:
+            return "reference"
         return "portable_grouped_no_fp8" if "grouped" in kernel else "portable_weight_only_no_fp8"
     return kernel.replace("hopper", "portable").replace("int4_fp8", "rounded")
 

@@ -49,7 +49,7 @@ def sources_of(name, dtype):
         kernel = entries.FLOAT if name == "float" else registry.able(problem)[0]
         for rows in (1, 3, 8, 16, 32, 64, 200, 4096):
             yield from (kernel.source(problem, rows, each) for each in (None, NORM, SWIGLU, GEGLU, RESIDUAL))
-    for rows in (1, 40, 200, 300, 3000) if name != "float" else ():
+    for rows in (1, 40, 200, 300, 3000) if name in DENSE else ():
         yield launch.grouped_config(replace(problem, experts=8), rows).source()
 
 
@@ -57,7 +57,9 @@ def sources_of(name, dtype):
 def test_it_compiles_for_every_card_without_spills(use_card, card):
     use_card(card)
     sources = {}
-    for turn, name in some(enumerate(["float", *DENSE]), 8, sum(card)):
+    for turn, name in some(
+        enumerate(["float", *DENSE, "int8:2of4+int8", *["fp8:2of4+fp8"] * (card >= (8, 9))]), 8, sum(card)
+    ):
         own = dict.fromkeys(filter(None, sources_of(name, (torch.bfloat16, torch.float16)[(turn + card[1]) % 2])))
         sources |= dict.fromkeys(some(own, 100, 7 * turn + card[0]))
     for source in sources:
@@ -66,7 +68,7 @@ def test_it_compiles_for_every_card_without_spills(use_card, card):
 
 
 @given(
-    name=st.sampled_from(["float", "int4:g32:f32", "int8:g32", "mxfp6", "int8+int8", "fp8:block+fp8:block"]),
+    name=st.sampled_from(["float", "int4:g32:f32", "int8:g32", "mxfp6", "int8:2of4+int8", "fp8:block+fp8:block"]),
     shape=st.tuples(st.integers(1, 300_000), st.integers(1, 2000) | st.integers(1, 65536)),
     rows=st.integers(1, 70) | st.integers(1, 10_000),
     card=st.sampled_from(list(CARDS)),

@@ -8,7 +8,7 @@
 #include "gemm/sm90/grouped/groups.cuh"
 
 struct Matrix {
-    const u8* data;
+    const u8 *data, *positions;  // the second for 2:4
     const float* scales;
     const u16* bias;
     int outputs;

@@ -82,7 +82,12 @@ class Config:
 
     @property
     def stage_k(self) -> int:
-        return 64 if self.scheme.is_float else 128
+        return 64 if self.scheme.is_float else 256 if self.scheme.weights.sparse else 128
+
+    @property
+    def x_row_bytes(self) -> int:
+        """In a stage."""
+        return self.stage_k * (1 if self.scheme.dynamic else 2)
 
     @property
     def stage_bytes(self) -> int:
@@ -91,7 +96,7 @@ class Config:
             codes, *extras = tile_of(self.scheme.weights).sections
             return round_up(256 * block_m + block_n // 16 * (codes // 4 + round_up(sum(extras) // 4, 16)), 128)
         scales = 4 * (block_n + round_up(block_m, 8)) if self.scheme.activations.group else 0
-        return round_up(128 * (block_m + block_n) + scales, 128)
+        return round_up(self.x_row_bytes * block_m + (128 + 32 * self.scheme.weights.sparse) * block_n + scales, 128)
 
     @property
     def stages(self) -> int:
@@ -110,7 +115,7 @@ class Config:
             **(layout_constants(self.scheme, self.dtype) if self.tiled else self._dense_constants()),
             **{name.upper(): value for name, value in tiling._replace(stages=stages)._asdict().items()},
             "STAGE_BYTES": self.stage_bytes,
-            "X_ROW_BYTES": 256 if self.tiled else 128,
+            "X_ROW_BYTES": self.x_row_bytes,
             "X_ROW_SCALES": self.scheme.dynamic and not group,
             "X_GROUP_SCALES": bool(group),
             "WEIGHTS": self.weights,
@@ -150,6 +155,7 @@ class Config:
         return {
             "FLOAT16": self.dtype == torch.float16,
             "INTEGER": weights.format.element == INT8,
+            "SPARSE": weights.sparse,
             "PROMOTE_STEPS": promote_steps(self.scheme) if self.scheme.dynamic else 0,
             "W_SCALE_ROWS": BLOCK if weights.cover == "block" else 1,
         }
@@ -160,4 +166,5 @@ class Config:
             return f"mma.sync.aligned.m16n8k16.row.col.f32.{wide}.{wide}.f32"
         w_type, x_type = (PTX_TYPES[spec.format.element] for spec in (self.scheme.weights, self.scheme.activations))
         accumulator = "s32" if w_type == "s8" else "f32"
-        return f"mma.sync.aligned.m16n8k32.row.col.{accumulator}.{w_type}.{x_type}.{accumulator}"
+        kind = "sp::ordered_metadata.sync.aligned.m16n8k64" if self.scheme.weights.sparse else "sync.aligned.m16n8k32"
+        return f"mma.{kind}.row.col.{accumulator}.{w_type}.{x_type}.{accumulator}"

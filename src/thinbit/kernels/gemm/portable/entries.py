@@ -22,10 +22,6 @@ MOST_ROWS = 256
 """With more, dequantizing a weight once for cuBLAS is faster."""
 
 
-def _dense_eight_bit(scheme: Scheme) -> bool:
-    return _eight_bit(scheme) and not scheme.weights.sparse
-
-
 def _rounded(scheme: Scheme) -> bool:
     return _tiles(scheme) and scheme.dynamic and not _eight_bit(scheme)
 
@@ -58,8 +54,10 @@ def _refusal(problem: Problem) -> str | None:
         return "needs bfloat16 or float16"
     if not scheme.dynamic:
         return None
-    if _eight_bit(scheme) and inputs % 16:  # cp.async needs every row of codes to start on 16 bytes
-        return "in_features must be a multiple of 16"
+    # cp.async needs every row of codes, and of 2:4 positions, to start on 16 bytes.
+    multiple = 128 if scheme.weights.sparse else 16 if _eight_bit(scheme) else 1
+    if inputs % multiple:
+        return f"in_features must be a multiple of {multiple}"
     return Conversion(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
 
 
@@ -114,7 +112,7 @@ GROUPED = (_GROUPED, _with_float_activations(_GROUPED))
 KERNELS = (
     _WEIGHT_ONLY,
     _WIDEN,
-    _kernel("portable_8bit", lambda scheme: scheme, serves=_dense_eight_bit, layout=CANONICAL),
+    _kernel("portable_8bit", lambda scheme: scheme, serves=_eight_bit, layout=CANONICAL),
     _kernel("portable_rounded", _without_activations, serves=_rounded),
     *map(_with_float_activations, (_WEIGHT_ONLY, _WIDEN)),
 )

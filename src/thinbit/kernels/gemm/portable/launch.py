@@ -78,7 +78,7 @@ class Gemm:
             partial_words = self.splits * self.config.tiling.fragments * FRAGMENT_BYTES // 8
             workspace = y.new_empty(round_up(tiles, 16) + tiles * partial_words, dtype=torch.int64)
         gemm = {
-            "weights": [_matrix(*weight) for weight in weights],
+            "weights": [_matrix(*weight, sparse=self.config.scheme.weights.sparse) for weight in weights],
             "x": values,
             "x_scales": scales,
             "x_squares": x.squares,
@@ -118,10 +118,11 @@ class Gemm:
         }
 
 
-def _matrix(outputs: int, parts: Sequence[Tensor], bias: Tensor | None) -> dict[str, Any]:
+def _matrix(outputs: int, parts: Sequence[Tensor], bias: Tensor | None, *, sparse: bool) -> dict[str, Any]:
     scales = parts[1] if len(parts) > 1 else None
     stride = scales is not None and scales.numel() > 1
-    return {"data": aligned(parts[0]), "scales": scales, "bias": bias, "outputs": outputs, "scale_stride": stride}
+    tensors = {"data": aligned(parts[0]), "positions": aligned(parts[-1]) if sparse else None, "scales": scales}
+    return tensors | {"bias": bias, "outputs": outputs, "scale_stride": stride}
 
 
 _gemm = functools.cache(Gemm)
