@@ -29,6 +29,7 @@ class Attention(StrEnum):
     torch = "torch"
     thinbit = "thinbit"
     eight_bit = "8bit"
+    fp8 = "fp8"
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -124,7 +125,7 @@ def diffusion(
     fuse: Annotated[bool | None, Option(help="The default is both.")] = None,
     compile: Annotated[bool | None, Option(help="The default is both on a GPU, and off on a CPU.")] = None,
     sparsify: Annotated[bool | None, Option(help="The default is both on a GPU, and off on a CPU.")] = None,
-    attention: Annotated[Attention, Option(help="thinbit and 8bit apply to the fused rows.")] = Attention.auto,
+    attention: Annotated[Attention, Option(help="thinbit, 8bit and fp8 apply to the fused rows.")] = Attention.auto,
     budget: Annotated[
         float | None, Option(callback=not_negative, help="Relative error, for auto. The default is 0.05.")
     ] = None,

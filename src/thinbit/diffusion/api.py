@@ -13,7 +13,7 @@ from thinbit.autotune.pipeline import write_plan
 from thinbit.autotune.search import choices_of
 from thinbit.autotune.subject import Clock
 from thinbit.diffusion import auto
-from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, has_fused_step
+from thinbit.diffusion.attach import ATTENTIONS, Switches, attach, attention_refusal, detach, renames_siblings
 from thinbit.diffusion.images import Comparison, ImageRequests, image_path, plan_images, record_psnr
 from thinbit.diffusion.target import Target, block_sites, open_target, sparse_twin, sparsified
 from thinbit.diffusion.watch import drop_leftover_forwards
@@ -84,10 +84,10 @@ def optimize(
     Args:
         scheme: One scheme for the blocks' layers, such as "fp8+fp8" or "float"; a `Plan`; or "auto", which measures.
             None keeps the layers as they are, as after `thinbit.load`.
-        fuse: Joins q/k/v. PixArt and FLUX.1 also get fused norms and quantization, and reuse prompt-only work.
-        compile: A CUDA graph for PixArt and FLUX.1, and `torch.compile` for other blocks. The default is on for CUDA.
+        fuse: Allows thinbit's attention, and joins q/k/v. PixArt and FLUX.1 get a fused step written for them.
+        compile: Compiles the blocks as `thinbit.optimize` does, or captures a fused step. The default is on for CUDA.
         sparsify: Prunes the blocks' weights to 2:4. "auto" does so only where the budget allows.
-        attention: "torch", "thinbit" or "8bit". "auto" takes the plan's, or else the fastest that keeps 16 bits.
+        attention: "torch", "thinbit", "8bit" or "fp8". "auto" takes the plan's, or else the fastest in 16 bits.
         text_encoder: A scheme for the pipeline's text encoders.
         skip: Whole dotted names or globs of the transformer's modules to leave in float.
         budget: For "auto": the most relative error at the transformer's output. The default is 0.05.
@@ -188,7 +188,7 @@ def _optimize_transformer(
     """Quantizes it and attaches its step. `undo` takes the layers back if it exits with an error."""
     scheme, search, skip = request.scheme, request.search, request.skip
     switches, notes = _with_attention(transformer, request)
-    undo.enter_context(_fusing_first(transformer, scheme, skip, fuse=switches.fuse))
+    undo.enter_context(_fusing_first(transformer, scheme, skip, switches))
     sites = block_sites(transformer, skip) if isinstance(scheme, str) else find_sites(transformer, skip)
     if search:
         recorded = images.record(transformer) if images and not search.batches else [search.batches or []]
@@ -212,8 +212,8 @@ def _optimize_transformer(
     if not search and chosen != plan.attention:  # what was measured no longer applies
         plan = Plan(plan.layers)
 
-    if switches.fuse and not has_fused_step(transformer):  # as `attach` would, but with a way back
-        undo.enter_context(fusing(transformer))
+    if renames_siblings(transformer, switches):
+        notes += ["Without compile, fuse only joins q/k/v.", *undo.enter_context(fusing(transformer))]
     notes += attach(transformer, switches)
     layers = describe(find_sites(transformer), plan).layers  # some may have been fused since
     return _Optimized(Plan(layers, plan.result, plan.notes, chosen), switches, notes)
@@ -273,10 +273,10 @@ def _encoder_note(name: str, model: nn.Module, scheme: str | None) -> str:
 
 
 def _fusing_first(
-    transformer: nn.Module, scheme: str | Plan | None, skip: Iterable[str] | str, *, fuse: bool
+    transformer: nn.Module, scheme: str | Plan | None, skip: Iterable[str] | str, switches: Switches
 ) -> AbstractContextManager[object]:
     """Where fusing renames layers, a plan needs their new names, and a scale for a whole tensor needs them joined."""
-    if scheme is None or (has_fused_step(transformer) and not isinstance(scheme, Plan)):
+    if scheme is None or not (renames_siblings(transformer, switches) or isinstance(scheme, Plan)):
         return nullcontext()
     first = set()
     for group in sibling_sites(transformer, find_sites(transformer, skip)):
@@ -285,9 +285,9 @@ def _fusing_first(
             children = tuple(site.name.rpartition(".")[2] for site in group)
             if f"{parent}.{SIBLINGS.get(children)}" in scheme:
                 first.add(group[0].name)
-        elif fuse and not any(site.reason for site in group):
+        elif not any(site.reason for site in group):
             first.add(group[0].name)
-    if first and not fuse:
+    if first and not switches.fuse:
         raise ThinbitError("fuse: is off, but the plan is for fused layers. Turn it on, or use another plan.")
     return fusing(transformer, lambda site: site.name in first)
 

@@ -3,26 +3,27 @@
 import inspect
 import types
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
 
-from thinbit.compat import compiler
 from thinbit.compat.diffusers import WRAPPED_FORWARD
 from thinbit.compat.modules import NoticesMoves
-from thinbit.diffusion import watch
+from thinbit.compilation import attach as compilation
+from thinbit.compilation.attention import measured
+from thinbit.diffusion import sdpa, watch
+from thinbit.diffusion.attention import MIN_FP8_TOKENS, OWN_CHOICES
 from thinbit.diffusion.flux import FluxStep
 from thinbit.diffusion.layers import can_join
 from thinbit.diffusion.pixart import PixArtStep
 from thinbit.diffusion.runner import Runner, UnsupportedCallError
 from thinbit.diffusion.step import Step, device_of
-from thinbit.diffusion.target import block_lists
-from thinbit.nn.fuse import fusing
 from thinbit.nn.patch import Owner, is_converted, patch, stock_class, unpatch, warn
 
-ATTENTIONS = ("auto", "torch", "thinbit", "8bit")
+ATTENTIONS = ("auto", "torch", *OWN_CHOICES)
 STEPS: dict[str, type[Step]] = {"PixArtTransformer2DModel": PixArtStep, "FluxTransformer2DModel": FluxStep}
 ATTRIBUTE = "_thinbit_speed"
 WHOLE_GRAPH = "thinbit's fused step replaces torch.compile. Leave that out, or optimize with fuse=False, compile=False"
@@ -38,23 +39,30 @@ class Switches:
 @dataclass
 class Attached:
     runner: Runner | None = None
-    compiled: list[nn.Module] = field(default_factory=list)
-    """The blocks that were given to torch.compile."""
+    switches: Switches = Switches(fuse=False, compile=False)  # noqa: RUF009
+    """Older pickles have none."""
 
 
 def has_fused_step(transformer: nn.Module) -> bool:
     return _step_of(transformer) is not None
 
 
-def attention_refusal(transformer: nn.Module, switches: Switches) -> str | None:
-    step = _step_of(transformer)
-    if switches.attention in ("auto", "torch"):
+def renames_siblings(transformer: nn.Module, switches: Switches) -> bool:
+    """Whether q/k/v become `qkv_fused`. A fused step and the compiler join them without that."""
+    return switches.fuse and not switches.compile and not has_fused_step(transformer)
+
+
+def attention_refusal(transformer: Any, switches: Switches) -> str | None:
+    if switches.attention not in OWN_CHOICES:
         return None
-    if step is None or not switches.fuse:
-        return "thinbit's attention kernels need PixArt or FLUX.1, and fuse=True"
-    if obstacle := watch.obstacle(transformer, step):
-        return obstacle
-    refusal = step.kernel_refusal(transformer)
+    if not switches.fuse:
+        return "thinbit's attention kernels need fuse=True"
+    step = _step_of(transformer)
+    if step and not watch.obstacle(transformer, step):
+        refusal = step.kernel_refusal(transformer)
+    else:
+        head = transformer.config.get("attention_head_dim")
+        refusal = sdpa.kernel_refusal(transformer.device, transformer.dtype, head if isinstance(head, int) else None)
     return f"thinbit's attention kernels {refusal}" if refusal else None
 
 
@@ -62,21 +70,16 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
     """Replaces whatever was attached before. Returns the plan's notes."""
     detach(transformer)
     step = _step_of(transformer)
-    attached = Attached()
+    attached = Attached(switches=switches)
     notes: list[str] = []
+    sdpa.attention_of(switches.attention).forget()
     if switches.fuse and step:
         attached.runner = Runner(step, switches.attention, switches.compile)
         notes += _step_notes(transformer, step, switches)
-    elif switches.fuse:
-        with fusing(transformer) as unfused:
-            notes.append(f"thinbit has no fused step for {type(transformer).__name__}, so fuse only joins q/k/v.")
-            notes += unfused
-    if switches.compile and not attached.runner:
-        blocks = [block for name in block_lists(transformer) for block in transformer.get_submodule(name).children()]
-        attached.compiled = [block for block in blocks if not compiler.is_compiled(block)]
-        for block in attached.compiled:
-            block.compile(dynamic=False)
-        notes.append(f"torch.compile takes {len(attached.compiled)} blocks at the first step, and at each new size.")
+    elif switches.compile:
+        notes += _compile_blocks(transformer, switches, graphs=True)
+    if switches.attention == "fp8":
+        notes.append(f"Attention runs in FP8 where it has at least {MIN_FP8_TOKENS:,} queries and as many keys.")
     vars(transformer)[ATTRIBUTE] = attached
     patch(transformer, Owner.DIFFUSION, _forward, _Moving)
     _rebind(transformer)
@@ -87,17 +90,23 @@ def attach(transformer: nn.Module, switches: Switches) -> list[str]:
 
 
 def detach(transformer: nn.Module) -> None:
-    attached: Attached | None = vars(transformer).pop(ATTRIBUTE, None)
-    if attached is not None:
-        for block in attached.compiled:
-            compiler.uncompile(block)
+    if vars(transformer).pop(ATTRIBUTE, None) is not None:
+        compilation.detach(transformer)
         unpatch(transformer, Owner.DIFFUSION)
         _rebind(transformer)
 
 
 def attention_timings(transformer: nn.Module) -> list[dict[str, Any]]:
-    runner = vars(transformer).get(ATTRIBUTE, Attached()).runner
-    return list(runner.step.attention.timings) if runner and runner.step else []
+    attached: Attached = vars(transformer).get(ATTRIBUTE, Attached())
+    if attached.runner and attached.runner.step:
+        return list(attached.runner.step.attention.timings)
+    return list(sdpa.attention_of(attached.switches.attention).timings) if attached.switches.fuse else []
+
+
+def _compile_blocks(transformer: nn.Module, switches: Switches, *, graphs: bool) -> list[str]:
+    own = switches.fuse and switches.attention != "torch"
+    attention = sdpa.replacement(switches.attention, measured) if own else scaled_dot_product_attention
+    return compilation.attach(transformer, graphs=graphs, attention=attention)
 
 
 class _Moving(NoticesMoves):
@@ -117,26 +126,32 @@ def _forward(base: Any) -> Callable[..., Any]:
     signature = inspect.signature(base.forward)
 
     @torch.compiler.disable(reason=WHOLE_GRAPH)  # type: ignore[untyped-decorator]
-    def fused(model: Any, runner: Runner, *arguments: Any, **options: Any) -> Any:
+    def fused(model: Any, attached: Attached, *arguments: Any, **options: Any) -> Any:
+        assert attached.runner
         call = signature.bind(model, *arguments, **options)
         call.apply_defaults()
         try:
-            output = runner(model, call.arguments)
+            output = attached.runner(model, call.arguments)
         except UnsupportedCallError as reason:
-            warn(f"{base.__name__} runs its own, slower forward, because {reason}.")
+            how = "own forward, with compiled blocks" if attached.switches.compile else "own, slower forward"
+            warn(f"{base.__name__} runs its {how}, because {reason}.")
         else:
             return Transformer2DModelOutput(sample=output) if call.arguments["return_dict"] else (output,)
-        return base.forward(model, *arguments, **options)
+        if attached.switches.compile and not compilation.is_attached(model):
+            _compile_blocks(model, attached.switches, graphs=False)  # a later call may take the step, which has its own
+        return own(model, attached.switches, *arguments, **options)
+
+    def own(model: Any, switches: Switches, *arguments: Any, **options: Any) -> Any:
+        if switches.attention not in OWN_CHOICES or torch.compiler.is_compiling() or compilation.is_attached(model):
+            return base.forward(model, *arguments, **options)
+        with sdpa.Replacing(switches.attention):
+            return base.forward(model, *arguments, **options)
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         attached = vars(self)[ATTRIBUTE] if is_converted(self) else Attached()
         if attached.runner:
-            return fused(self, attached.runner, *arguments, **options)
-        if not attached.compiled or torch.compiler.is_compiling():
-            return base.forward(self, *arguments, **options)
-        # Blocks whose plans differ compile one by one.
-        with compiler.highest_recompile_limit():
-            return base.forward(self, *arguments, **options)
+            return fused(self, attached, *arguments, **options)
+        return own(self, attached.switches, *arguments, **options)
 
     return forward
 

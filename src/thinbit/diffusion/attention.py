@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from thinbit.arithmetic import round_up
 from thinbit.kernels.attention.diffusion import MAX_HEAD, attend
+from thinbit.kernels.attention.diffusion_fp8 import attend_fp8
 from thinbit.measure.timing import microseconds
 
 TORCH_BACKENDS = {
@@ -18,8 +20,11 @@ TORCH_BACKENDS = {
     "FlashAttention": SDPBackend.FLASH_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-OWN_CHOICES = ("thinbit", "8bit")
+OWN_CHOICES = ("thinbit", "8bit", "fp8")
 """The values of `attention` that need thinbit's kernels."""
+FP8 = "thinbit, FP8"
+MIN_FP8_TOKENS = 2048
+"""With fewer queries or keys, quantizing q, k and v costs more than the FP8 matmuls save."""
 MIN_SPEEDUP = 1.03
 """A later backend must be this much faster, so that noise does not change an image's rounding between runs."""
 
@@ -54,7 +59,7 @@ class Heads:
     @property
     def quantizes(self) -> bool:
         """Whether `attend` can take `codes` and a `bound`."""
-        return self.backend in (_in_own_kernel, _in_eight_bits)
+        return self.backend in (_in_own_kernel, _in_eight_bits, _in_fp8)
 
     def attend(self, **output: Any) -> Tensor:
         return self.backend(*self.arguments, **output)
@@ -66,14 +71,30 @@ class Attention:
     def __init__(self, choice: str, *, own_kernel: bool) -> None:
         self.choice = choice
         self.own_kernel = own_kernel and choice != "torch"
-        self.chosen: dict[Shape, Backend] = {}
+        self.chosen: dict[object, Backend] = {}
         self.timings: list[dict[str, Any]] = []
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None = None) -> Heads:
         shape = (len(q), heads, q.shape[1], k.shape[1], q.shape[2] // heads, mask is not None, q.dtype, q.device)
-        if shape not in self.chosen:
-            self.chosen[shape] = self._fastest(shape, q, k, v, mask)
-        return Heads(self.chosen[shape], (q, k, v, heads, mask))
+        similar = (*shape[:2], *map(_rounded, shape[2:4]), *shape[4:], self._forced(q, k, mask))
+        if similar not in self.chosen:
+            if q.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be timed
+                first = next(iter(self._backends(q, k, v, heads, mask).values()), _in_torch)
+                return Heads(first, (q, k, v, heads, mask))
+            self.chosen[similar] = self._fastest(shape, q, k, v, mask)
+        return Heads(self.chosen[similar], (q, k, v, heads, mask))
+
+    def forget(self) -> None:
+        self.chosen.clear()
+        self.timings.clear()
+
+    def _forced(self, q: Tensor, k: Tensor, mask: Mask | None) -> str | None:
+        """8 bits go by a rule and not by timing, so that a plan's error is the same on every machine."""
+        if self.own_kernel and self.choice == "8bit" and mask is None and q.shape == k.shape:
+            return "thinbit, 8-bit"
+        if self.own_kernel and self.choice == "fp8" and min(q.shape[1], k.shape[1]) >= MIN_FP8_TOKENS:
+            return FP8
+        return None
 
     def _fastest(self, shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Backend:
         batch, heads, queries, keys, head = shape[:5]
@@ -95,8 +116,8 @@ class Attention:
         return backends[winner]
 
     def _backends(self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> dict[str, Backend]:
-        if self.own_kernel and self.choice == "8bit" and mask is None and q.shape == k.shape:
-            return {"thinbit, 8-bit": _in_eight_bits}
+        if forced := self._forced(q, k, mask):
+            return {forced: _in_fp8 if self.choice == "fp8" else _in_eight_bits}
         found: dict[str, Backend] = {"thinbit": _in_own_kernel} if self.own_kernel else {}
         if q.is_cuda and self.choice != "thinbit":
             cuda = torch.backends.cuda
@@ -117,6 +138,15 @@ def _in_own_kernel(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | Non
 
 
 _in_eight_bits = functools.partial(_in_own_kernel, eight_bit=True)
+
+
+def _in_fp8(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None, **options: Any) -> Tensor:
+    return attend_fp8(q, k, v, heads, mask.counts if mask else None, **options)
+
+
+def _rounded(tokens: int) -> int:
+    """Prompts of similar lengths share a choice, and so are not timed one by one."""
+    return tokens if tokens < 2 else round_up(tokens, 256)
 
 
 def _by_head(

@@ -17,6 +17,7 @@ from thinbit.autotune.search import is_faster
 from thinbit.autotune.subject import Clock
 from thinbit.autotune.verify import Verified
 from thinbit.diffusion.attach import Switches, attention_refusal, has_fused_step
+from thinbit.diffusion.attention import FP8
 from thinbit.diffusion.images import STEPS, spread
 from thinbit.diffusion.target import joined_sites
 from thinbit.diffusion.trials import Denoiser, Outcome, Trial
@@ -34,6 +35,8 @@ from thinbit.quantization.calibrate import Calibration
 BUDGET = 0.05
 SCHEMES = {"cpu": ("int8", "int8+int8"), "cuda": ("int8", "int8+int8", "fp8+fp8", "fp8+fp8:fast")}
 """Steps have thousands of rows, where only 8-bit GEMMs gain. int8 weights serve FLUX's modulation, with one row."""
+QUANTIZED_ATTENTION = {"fp8": "FP8 attention", "8bit": "8-bit attention"}
+"""The faster one first."""
 FIT_STEPS, HELD_OUT_STEPS = 6, 16
 PROMPT_ONLY = (".attn2.to_k", ".attn2.to_v")
 FUSED_ACTIVATIONS = ("fp8", "int8")
@@ -80,7 +83,7 @@ def search(
     job = Job(
         subject=subject,
         sites=sites,
-        siblings=joined_sites(tunable) if fused else [],
+        siblings=joined_sites(tunable) if fused or switches.compile else [],
         schemes=schemes,
         size=Size(transformer, tunable),
         workload=functools.partial(subject.run, steps.timed[0]),
@@ -88,7 +91,7 @@ def search(
         held_out=steps.held_out,
         reached=set(tunable),
     )
-    if fused and device.type == "cuda":
+    if (fused or switches.compile) and device.type == "cuda":
         job = replace(job, revise=_without_quantizing_inputs(device))
     with measuring(transformer, device):
         check_batches(subject, steps.fit + steps.held_out, ())
@@ -105,41 +108,41 @@ def search(
 
 
 def _trials(subject: Denoiser, analysis: Analysis, switches: Switches, budget: float) -> tuple[list[Trial], Candidates]:
-    """Float comes first. Each attention gets its own search, since 8 bits there use up part of the budget."""
-    variants = [switches]
-    eight_bit = replace(switches, attention="8bit")
-    if switches.attention == "auto" and attention_refusal(subject.model, eight_bit) is None:
-        variants.append(eight_bit)
+    """Float comes first. Quantized attention uses up part of the budget, so the first that fits gets its own search."""
+    others = [replace(switches, attention=name) for name in QUANTIZED_ATTENTION if switches.attention == "auto"]
     trials = []
     plans: dict[str, Verified] = {}
     bias: float | None = 1.0
     notes = []
-    for variant in variants:
-        subject.switches = variant
+    for variant in (switches, *(each for each in others if attention_refusal(subject.model, each) is None)):
+        subject.switches, asked = variant, variant is switches
         floor = subject.error({}, analysis.job.verifying).upper
-        if variant is switches or floor <= budget:
+        if not asked and variant.attention == "fp8" and FP8 not in subject.attention_backends:
+            continue  # its sequences are too short
+        if asked or floor <= budget:
             trials.append(Trial({}, variant))
         if floor > budget:
-            notes.append(_over_budget(variant, floor, budget, asked=variant is switches))
+            notes.append(_over_budget(variant, floor, budget, asked=asked))
             continue
         found = solve_and_verify(analysis, budget)
         trials += [Trial(plan.assignment, variant) for plan in found.plans.values()]
         plans |= found.plans
-        if variant is switches:
-            bias = found.bias
+        if not asked:
+            break
+        bias = found.bias
     return trials, Candidates(plans, budget, bias, notes)
 
 
 def _over_budget(switches: Switches, error: float, budget: float, *, asked: bool) -> str:
     """The note for a step whose error is too high even with float layers."""
-    if switches.attention != "8bit":
+    if switches.attention not in QUANTIZED_ATTENTION:
         return f"Rounding in the float step alone gives an error of up to {error:.3g}, over the budget."
     if asked:
         raise ThinbitError(
-            f"attention: '8bit' alone gives an error of up to {error:.3g}, over the budget of {budget:g}. "
-            "Raise the budget, or leave attention at 'auto'."
+            f"attention: '{switches.attention}' alone gives an error of up to {error:.3g}, over the budget of "
+            f"{budget:g}. Raise the budget, or leave attention at 'auto'."
         )
-    return f"8-bit attention was left out: alone it gives an error of up to {error:.3g}."
+    return f"{QUANTIZED_ATTENTION[switches.attention]} was left out: alone it gives an error of up to {error:.3g}."
 
 
 def _winner(outcomes: Mapping[Trial, Outcome], baseline: Trial, budget: float) -> tuple[Trial, list[str]]:
@@ -150,9 +153,10 @@ def _winner(outcomes: Mapping[Trial, Outcome], baseline: Trial, budget: float) -
     if not is_faster(outcomes[best].seconds, outcomes[baseline].seconds):
         speed = outcomes[baseline].seconds / outcomes[best].seconds
         return baseline, [f"Kept float: the best plan inside the budget is not faster ({speed:.2f}x float's speed)."]
-    if best.switches.attention != "8bit" and any(trial.switches.attention == "8bit" for trial in inside):
-        return best, ["8-bit attention was left out: inside the budget, the step is faster without it."]
-    return best, []
+    losers = ({trial.switches.attention for trial in inside} - {best.switches.attention}) & QUANTIZED_ATTENTION.keys()
+    return best, [
+        f"{QUANTIZED_ATTENTION[name]} was left out: inside the budget, the step is faster without it." for name in losers
+    ]
 
 
 def _without_quantizing_inputs(device: torch.device) -> Callable[[Site, Usage, Option], Option]:

@@ -20,6 +20,8 @@ JOINED = (
     ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
     ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
     ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
+    ("attention.to_q", "attention.to_k", "attention.to_v"),
+    ("feed_forward.w1", "feed_forward.w3"),
 )
 """Within a block, the layers whose input is quantized once if they share a scheme. All but proj_mlp are one GEMM."""
 MOVING_HOOKS = {"group_offloading": "group offloading", "layerwise_casting": "layerwise casting"}

@@ -12,7 +12,7 @@ from torch import nn
 from thinbit.autotune.search import Assignment, choices_of
 from thinbit.autotune.subject import Subject
 from thinbit.compat.diffusers import supports_checkpointing
-from thinbit.diffusion.attach import Switches, attach, detach, has_fused_step
+from thinbit.diffusion.attach import Switches, attach, attention_timings, detach
 from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.divergence import Estimate
 from thinbit.measure.modes import evaluating
@@ -43,6 +43,8 @@ class Denoiser(Subject):
 
     switches: Switches | None = None
     """What `error` attaches. None keeps the model's own forward."""
+    attention_backends: frozenset[str] = frozenset()
+    """Those that the last `error` with switches ran on."""
 
     @property
     def compares_whole_output(self) -> bool:
@@ -64,7 +66,9 @@ class Denoiser(Subject):
         references = [self.reference(batch) for batch in batches]
         # Compiling changes the time and not the arithmetic, and the search tries many plans.
         with self._running(choices, replace(self.switches, compile=False)):
-            return self._against(references, batches)
+            estimate = self._against(references, batches)
+            self.attention_backends = frozenset(each["backend"] for each in attention_timings(self.model))
+        return estimate
 
     def benchmark(
         self, trials: Sequence[Trial], batches: Sequence[Batch], image: Sequence[Batch]
@@ -88,11 +92,9 @@ class Denoiser(Subject):
 
     @contextmanager
     def _running(self, choices: Mapping[Site, Choice], switches: Switches) -> Iterator[None]:
-        # Other models are fused before the search: `detach` could not give their layers back.
-        fuse = switches.fuse and has_fused_step(self.model)
         with self.trial(choices)():
             try:
-                attach(self.model, replace(switches, fuse=fuse))
+                attach(self.model, switches)
                 yield
             finally:
                 detach(self.model)
