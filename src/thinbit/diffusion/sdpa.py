@@ -104,7 +104,7 @@ def _visible_first(visible: Tensor) -> tuple[Tensor, Tensor]:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, counts: Tensor | None, choice: str) -> Tensor:
     mask = None if counts is None else Mask.of(counts, k.shape[1], q.dtype)
-    with torch.cuda.device(q.device if q.is_cuda else None):
+    with torch.cuda.device(q.device if q.is_cuda else -1):
         return attention_of(choice)(*map(_for_tma, (q, k, v)), heads, mask).attend().contiguous()
 
 

@@ -1,0 +1,130 @@
+"""Transformers without a fused step: their attention, with stand-ins for the kernels, and their compiled blocks."""
+
+import copy
+
+import peft
+import pipelines
+import pytest
+import torch
+from support import relative
+from torch.nn.functional import scaled_dot_product_attention
+
+from thinbit import ThinbitError
+from thinbit.bench.diffusion_models import image_steps
+from thinbit.diffusion import attention, optimize, sdpa
+from thinbit.diffusion.attach import attention_timings
+from thinbit.kernels.attention import diffusion_fp8_reference
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """As on an H100. Returns the count of keys that each call of the 16-bit kernel attended to."""
+    calls = []
+
+    def attend(q, k, v, heads, counts=None):
+        calls.append([k.shape[1]] * len(k) if counts is None else counts.tolist())
+        rows = [[x.unflatten(1, (heads, -1)) for x in (q[i], k[i, :n], v[i, :n])] for i, n in enumerate(calls[-1])]
+        weights = [(torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5).softmax(2) for q, k, _ in rows]
+        return torch.stack([torch.einsum("hqk,khd->qhd", p, row[2]) for p, row in zip(weights, rows, strict=True)]).flatten(2)
+
+    monkeypatch.setattr(sdpa, "kernel_refusal", lambda *_: None)
+    monkeypatch.setattr(attention, "attend", attend)
+    monkeypatch.setattr(attention, "attend_fp8", diffusion_fp8_reference.attend_fp8)
+    monkeypatch.setattr(attention, "microseconds", lambda *_: 1.0)
+    monkeypatch.setattr(attention, "MIN_FP8_TOKENS", 64)
+    return calls
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Dynamo's graphs, which then run as they are."""
+    found = []
+    monkeypatch.setattr("thinbit.compat.inductor.compile_graph", lambda graph, _: found.append(graph) or graph.forward)
+    return found
+
+
+HOLES = torch.tensor([[1, 0, 0, 1, 1, 0, 1], [0, 0, 0, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1, 1]]).bool()[:, None, None]
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "options", "counts"),
+    [
+        (4, {}, [7, 7, 7]),
+        (2, {"enable_gqa": True, "scale": 8**-0.5}, [7, 7, 7]),
+        (4, {"attn_mask": HOLES}, [4, 1, 7]),
+        (4, {"attn_mask": HOLES[:1].expand(1, 4, 5, 7)}, [4, 4, 4]),
+        (4, {"attn_mask": HOLES.float()}, None),
+        (4, {"attn_mask": torch.ones(3, 1, 5, 7).triu().bool()}, None),
+        (4, {"is_causal": True}, None),
+        (4, {"scale": 1.0}, None),
+    ],
+)
+def test_the_replacement_computes_what_torch_does(kernels, key_heads, options, counts):
+    q, (k, v) = torch.randn(3, 4, 5, 8), torch.randn(2, 3, key_heads, 7, 8)
+    expected = scaled_dot_product_attention(q, k, v, **options)
+    with sdpa.Replacing("thinbit"):
+        torch.testing.assert_close(scaled_dot_product_attention(q, k, v, **options), expected)
+    assert kernels == ([counts] if counts else [])
+
+
+@pytest.mark.parametrize("name", ["flux2-klein", "z-image", "sd3.5-large", "wan", "hunyuan-video", "ltx-video"])
+def test_each_presets_attention_reaches_the_kernel(kernels, name):
+    model = pipelines.preset(name)
+    step = image_steps(model, 1, size=32, steps=1)[0]
+    expected = model(**step)[0][0]
+    optimize(model, "float", attention="thinbit")
+    assert relative(model(**step)[0][0], expected) < 1e-5 and len(kernels) >= 2
+
+
+def test_fp8_takes_only_long_sequences_and_is_refused_without_its_kernel(kernels, monkeypatch):
+    model = pipelines.preset("wan")
+    step = image_steps(model, 1, size=32, steps=1)[0]
+    step["encoder_hidden_states"] = step["encoder_hidden_states"][:, :20]
+    expected = model(**step)[0]
+    assert optimize(model, "float", attention="fp8").attention == "fp8"
+    assert 1e-5 < relative(model(**step)[0], expected) < 0.02
+    assert [each["backend"] for each in attention_timings(model)] == ["thinbit, FP8", "thinbit"]
+    monkeypatch.undo()
+    with pytest.raises(ThinbitError, match="'fp8' cannot run here .*need an H100"):
+        optimize(model, attention="fp8")
+
+
+@pytest.mark.parametrize(("budget", "chosen"), [(0.05, "fp8"), (1e-6, None)])
+def test_auto_takes_fp8_attention_inside_the_budget(kernels, scripted, monkeypatch, budget, chosen):
+    def step_seconds(transformer, image):
+        return 1.0 if transformer._thinbit_speed.switches.attention == "fp8" else 2.0
+
+    monkeypatch.setattr("thinbit.diffusion.trials.step_seconds", step_seconds)
+    monkeypatch.setattr("thinbit.diffusion.auto.QUANTIZED_ATTENTION", {"fp8": "FP8 attention"})
+    model = pipelines.preset("qwen-image")
+    plan = optimize(model, "auto", budget=budget, schemes="int8", inputs=image_steps(model, 1, size=32, steps=4))
+    assert plan.attention == chosen and plan.result.error <= budget
+    assert chosen or "FP8 attention was left out: alone" in str(plan)
+
+
+def test_compiled_blocks_take_a_lora_controlnet_a_mask_and_real_rope(kernels, graphs):
+    model = pipelines.preset("qwen-image")
+    step = image_steps(model, 2, size=32, steps=1)[0]
+    step["encoder_hidden_states_mask"] = torch.arange(128) < torch.tensor([[100], [17]])
+    step["controlnet_block_samples"] = [torch.randn(2, 4, 32)]
+    plain, names = copy.deepcopy(model), list(model.state_dict())
+    optimize(model, "float", compile=True)
+    assert list(model.state_dict()) == names
+    for each in (plain, model):
+        torch.manual_seed(0)
+        each.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_out.0"], init_lora_weights=False))
+    with torch.no_grad():
+        assert relative(model.eval()(**step)[0], plain.eval()(**step)[0]) < 1e-5
+    assert kernels == [[104, 21]] * 2
+    assert len(graphs) == 1 and "lora" in graphs[0].code and "view_as_complex" not in graphs[0].code
+
+
+def test_flux_with_controlnet_runs_compiled_blocks_and_then_its_step_again(graphs):
+    model = pipelines.preset("flux-dev")
+    step, residuals = image_steps(model, 1, size=32, steps=1)[0], {"controlnet_block_samples": [torch.randn(1, 4, 32)]}
+    expected, controlled = model(**step)[0], model(**step, **residuals)[0]
+    optimize(model, "float", compile=True)
+    assert relative(model(**step)[0], expected) < 1e-5 and not graphs
+    with pytest.warns(UserWarning, match="with compiled blocks, because the call has controlnet"):
+        assert relative(model(**step, **residuals)[0], controlled) < 1e-5
+    assert len(graphs) == 2 and relative(model(**step)[0], expected) < 1e-5

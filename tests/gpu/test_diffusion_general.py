@@ -1,0 +1,53 @@
+"""Compiled blocks with thinbit's attention, against the same quantized transformer without either."""
+
+import copy
+
+import pytest
+import torch
+from support import relative
+from torch.nn.functional import scaled_dot_product_attention
+
+import thinbit
+from thinbit.diffusion import optimize, sdpa
+from thinbit.diffusion.attach import attention_timings
+
+pipelines = pytest.importorskip("pipelines")
+pytestmark = pytest.mark.hopper
+
+
+@pytest.mark.parametrize(("choice", "tolerance"), [("thinbit", 0.005), ("auto", 0.005), ("fp8", 0.07)])
+def test_masked_and_grouped_attention_matches_float64(choice, tolerance):
+    q = torch.randn(2, 2100, 4, 128, device="cuda", dtype=torch.bfloat16).transpose(1, 2)
+    k, v = torch.randn(2, 2, 2, 2300, 128, device="cuda", dtype=torch.bfloat16)
+    options = {"attn_mask": torch.rand(2, 1, 1, 2300, device="cuda") < 0.7, "enable_gqa": True}
+    expected = scaled_dot_product_attention(q.double(), k.double(), v.double(), **options)
+    with sdpa.Replacing(choice):
+        assert relative(scaled_dot_product_attention(q, k, v, **options), expected) < tolerance
+    assert sdpa.attention_of(choice).timings
+
+
+@pytest.mark.parametrize(("name", "attention"), [("qwen-image", "fp8"), ("hunyuan-video", "thinbit"), ("flux-dev", "fp8")])
+@torch.no_grad()
+def test_compiled_blocks_match_the_quantized_model_also_with_a_lora(name, attention):
+    peft = pytest.importorskip("peft")
+    from thinbit.bench.diffusion_models import image_steps
+
+    model = pipelines.preset(name, torch.bfloat16, "cuda", head=128)
+    steps = image_steps(model, 1, size=192 if name == "hunyuan-video" else 768, steps=4)
+    optimize(model, "fp8+fp8", fuse=False, compile=False)
+    plain = copy.deepcopy(model)
+    optimize(model, attention=attention)
+    for step in steps:
+        assert relative(model(**step)[0], plain(**step)[0]) < 0.03
+    assert any(each["backend"].startswith("thinbit") for each in attention_timings(model))
+    if name != "hunyuan-video":
+        before = plain(**steps[0])[0]
+        for each in (plain, model):
+            torch.manual_seed(0)
+            config = peft.LoraConfig(r=8, lora_alpha=64, target_modules=["to_v", "to_out.0"], init_lora_weights=False)
+            each.add_adapter(config)
+            each.eval()
+        for step in steps:
+            assert relative(model(**step)[0], plain(**step)[0]) < 0.03
+        assert relative(plain(**steps[0])[0], before) > 0.03
+    assert not [note for note in thinbit.Plan.of(model).notes if "uncompiled" in note or "cannot be compiled" in note]
