@@ -42,7 +42,8 @@ def compile_blocks(model: torch.nn.Module, case: str) -> None:
 def kind_of(kernel: str) -> str:
     name = kernel.lower()
     if not name.startswith("triton") and any(
-        word in name for word in ("flash", "sdpa", "fmha", "diffusion_attention", "quantize_qk", "quantize_kv", "head_statistics")
+        word in name
+        for word in ("flash", "sdpa", "fmha", "diffusion_attention", "quantize_qk", "quantize_kv", "head_statistics")
     ):
         return "attention"
     return "GEMMs" if any(word in name for word in ("nvjet", "gemm", "cutlass", "eight_bit")) else "other"

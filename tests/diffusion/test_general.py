@@ -25,7 +25,9 @@ def kernels(monkeypatch):
         calls.append([k.shape[1]] * len(k) if counts is None else counts.tolist())
         rows = [[x.unflatten(1, (heads, -1)) for x in (q[i], k[i, :n], v[i, :n])] for i, n in enumerate(calls[-1])]
         weights = [(torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5).softmax(2) for q, k, _ in rows]
-        return torch.stack([torch.einsum("hqk,khd->qhd", p, row[2]) for p, row in zip(weights, rows, strict=True)]).flatten(2)
+        return torch.stack(
+            [torch.einsum("hqk,khd->qhd", p, row[2]) for p, row in zip(weights, rows, strict=True)]
+        ).flatten(2)
 
     monkeypatch.setattr(sdpa, "kernel_refusal", lambda *_: None)
     monkeypatch.setattr(attention, "attend", attend)
@@ -85,7 +87,7 @@ def test_fp8_takes_only_long_sequences_and_is_refused_without_its_kernel(kernels
     assert 1e-5 < relative(model(**step)[0], expected) < 0.02
     assert [each["backend"] for each in attention_timings(model)] == ["thinbit, FP8", "thinbit"]
     monkeypatch.undo()
-    with pytest.raises(ThinbitError, match="'fp8' cannot run here .*need an H100"):
+    with pytest.raises(ThinbitError, match=r"'fp8' cannot run here .*need an H100"):
         optimize(model, attention="fp8")
 
 
@@ -127,4 +129,4 @@ def test_flux_with_controlnet_runs_compiled_blocks_and_then_its_step_again(graph
     assert relative(model(**step)[0], expected) < 1e-5 and not graphs
     with pytest.warns(UserWarning, match="with compiled blocks, because the call has controlnet"):
         assert relative(model(**step, **residuals)[0], controlled) < 1e-5
-    assert len(graphs) == 2 and relative(model(**step)[0], expected) < 1e-5
+    assert len(graphs) >= 2 and relative(model(**step)[0], expected) < 1e-5

@@ -26,7 +26,9 @@ def test_masked_and_grouped_attention_matches_float64(choice, tolerance):
     assert sdpa.attention_of(choice).timings
 
 
-@pytest.mark.parametrize(("name", "attention"), [("qwen-image", "fp8"), ("hunyuan-video", "thinbit"), ("flux-dev", "fp8")])
+@pytest.mark.parametrize(
+    ("name", "attention"), [("qwen-image", "fp8"), ("hunyuan-video", "thinbit"), ("flux-dev", "fp8")]
+)
 @torch.no_grad()
 def test_compiled_blocks_match_the_quantized_model_also_with_a_lora(name, attention):
     peft = pytest.importorskip("peft")

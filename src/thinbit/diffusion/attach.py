@@ -39,7 +39,7 @@ class Switches:
 @dataclass
 class Attached:
     runner: Runner | None = None
-    switches: Switches = Switches(fuse=False, compile=False)  # noqa: RUF009
+    switches: Switches = Switches(fuse=False, compile=False)
     """Older pickles have none."""
 
 

@@ -155,7 +155,8 @@ def _winner(outcomes: Mapping[Trial, Outcome], baseline: Trial, budget: float) -
         return baseline, [f"Kept float: the best plan inside the budget is not faster ({speed:.2f}x float's speed)."]
     losers = ({trial.switches.attention for trial in inside} - {best.switches.attention}) & QUANTIZED_ATTENTION.keys()
     return best, [
-        f"{QUANTIZED_ATTENTION[name]} was left out: inside the budget, the step is faster without it." for name in losers
+        f"{QUANTIZED_ATTENTION[name]} was left out: inside the budget, the step is faster without it."
+        for name in losers
     ]
 
 

@@ -49,7 +49,7 @@ def replacement(choice: str, otherwise: Sdpa) -> Sdpa:
         if attn_mask is None:
             attended: Tensor = torch.ops.thinbit.diffusion_attention(q, k, v, heads, None, choice)
         else:
-            order, counts = _visible_first(attn_mask[:, 0, 0].expand(len(q), -1))
+            order, counts = _visible_first(attn_mask[:, 0, 0].expand(q.shape[0], -1))
             k, v = (x.gather(1, order[..., None].expand_as(x)) for x in (k, v))
             attended = torch.ops.thinbit.diffusion_attention(q, k, v, heads, counts.clamp(min=1), choice)
             attended = attended.where(counts[:, None, None] > 0, 0)
@@ -75,7 +75,7 @@ def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     if not (q.dim() == k.dim() == 4 and k.shape == v.shape and q.dtype == k.dtype == v.dtype):
         return False
     batch, heads, _, head = q.shape
-    if len(k) != batch or k.shape[3] != head or q.numel() == 0 or k.numel() == 0:
+    if k.shape[0] != batch or k.shape[3] != head or q.numel() == 0 or k.numel() == 0:
         return False
     if heads % k.shape[1] or (heads != k.shape[1] and not grouped):
         return False
