@@ -166,7 +166,9 @@ def training(capability):
 
 
 def prefill(capability):
-    from thinbit.kernels.attention import delta_rule, delta_rule_chunked, prefill
+    from thinbit.kernels.attention import delta_rule, delta_rule_chunked, paged_prefill, prefill
+    from thinbit.kernels.attention.decoder import Heads
+    from thinbit.kernels.attention.paging import Parts
     from thinbit.kernels.gemm.triton import grouped
 
     def empty(*shape, dtype=torch.bfloat16):
@@ -177,6 +179,12 @@ def prefill(capability):
     indices, floats = empty(2, dtype=torch.int32), empty(2, dtype=torch.float32)
     for size, sinks, cap in ((64, empty(8), 0.0), (128, None, 0.0), (256, None, 50.0), (512, None, 0.0)):
         prefill.attend(*[empty(99, 8, size)] * 3, indices, 128 if size < 512 else None, sinks, scale=0.1, soft_cap=cap)
+    paged_prefill.has_large_shared_memory = prefill.has_large_shared_memory
+    for size, scales, sinks, cap in ((128, None, None, 0.0), (256, floats, empty(8), 50.0), (512, None, None, 0.0)):
+        heads = Heads(count=8, kv_count=2, size=size, rotary_size=size, scale=0.1, dtype=torch.bfloat16, soft_cap=cap)
+        cache, x = empty(2, 8, dtype=torch.bfloat16 if scales is None else torch.uint8), empty(99, 8, size)
+        tensors = (cache, scales if scales is None else empty(2, 8, dtype=torch.float32), x, x if cap else None)
+        paged_prefill.attend(heads, *tensors, Parts(indices, indices), x, window=None, sinks=sinks)
     layer = delta_rule.Layer(empty(1), floats, empty(8192), *[empty(32)] * 3, 1e-6)
     delta_rule_chunked.prefill(delta_rule.Sizes(16, 32, 128, 128, 4), layer, empty(99, 12352), *[indices] * 3)
     grouped.sorted_rows = lambda *_: (indices, indices)

@@ -5,7 +5,7 @@ import torch
 from hopper_cases import assert_compiles, problem_of
 
 pytest.importorskip("cuda.bindings")
-from thinbit.kernels.attention import decoder, delta_rule
+from thinbit.kernels.attention import decoder, delta_rule, paged
 from thinbit.kernels.attention.decoder import Heads
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.elementwise.decoder import activation_source, add_norm_source
@@ -43,6 +43,17 @@ def test_attention_compiles_and_fits_every_gpu_that_it_claims(architecture, coun
 
 
 @pytest.mark.parametrize(
+    ("architecture", "size", "tiling", "several", "features"),
+    [("sm_90a", 128, (64, 4), False, {}), ("sm_89", 512, (32, 8), True, {"qk_norm": True, "gated": True})],
+)
+def test_paged_attention_compiles_and_fits(architecture, size, tiling, several, features):
+    heads = Heads(count=8, kv_count=2, size=size, rotary_size=size, scale=0.1, dtype=BF16, **features)
+    source = paged.source(heads, *tiling, several=several)
+    assert source.shared_bytes <= 99 << 10
+    assert_compiles(source, architecture)
+
+
+@pytest.mark.parametrize(
     ("architecture", "dtype", "activation", "sizes"),
     [("sm_90a", BF16, CLAMPED, (16, 32, 128, 128, 4)), ("sm_80", FP16, Activation("geglu"), (2, 6, 16, 32, 2))],
 )
@@ -52,6 +63,7 @@ def test_the_other_portable_kernels_compile(architecture, dtype, activation, siz
         add_norm_source(sizes[2] * 128, dtype, post_norm=True),
         add_norm_source(sizes[2] * 256, dtype),
         delta_rule.step_source(delta_rule.Sizes(*sizes), dtype),
+        delta_rule.step_source(delta_rule.Sizes(*sizes), dtype, paged=True, several=True),
         route_source(Routing(sizes[2], 8, normalized=dtype == BF16), dtype),
         sample.source(dtype),
         rows.change_source(dtype),

@@ -42,4 +42,4 @@ def test_prefill_kernels_match_float64_in_the_interpreter():
 @pytest.mark.parametrize("capability", some([90, 89], 2))
 def test_prefill_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import prefill; prefill({capability})").split())
-    assert compiled == {"_attend", "_convolve", "_prepare", "_scan", "_finish", "_grouped"}
+    assert compiled == {"_attend", "_attend_paged", "_convolve", "_prepare", "_scan", "_finish", "_grouped"}

@@ -27,7 +27,7 @@ def _cached(
 
 
 @triton.jit
-def _attend(
+def _attend_paged(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -102,7 +102,7 @@ def attend(
     width = triton.next_power_of_2(heads.size)
     block_m, block_n, warps, stages = (TILES if has_large_shared_memory(out.device) else SMALL_TILES)[max(width, 128)]
     launch(
-        _attend,
+        _attend_paged,
         (len(parts.fields) * heads.count, paging.PROMPT_TILE // block_m),
         *(rotated, *items.unbind(), *((None, None) if scales is None else scales.unbind())),
         *(gates, sinks, *parts, out),
@@ -116,6 +116,6 @@ def attend(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_D=width,
-        num_warps=warps,
+        num_warps=8 if heads.soft_cap or (scales is not None and width > 128) else warps,  # or they would spill
         num_stages=stages + (width <= 128),  # one goes to the page numbers
     )

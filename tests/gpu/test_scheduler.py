@@ -1,0 +1,84 @@
+import copy
+
+import pytest
+import torch
+from families import FAMILIES, build, random_prompts, with_lora
+from scheduled import Oracle, drive, logprob_errors, poisoned, tokens_of
+
+import thinbit
+from thinbit.llm import scheduling
+from thinbit.models.reading import read_decoder
+
+pytest.importorskip("cuda.bindings")
+import paged_cases
+
+from thinbit.llm import cuda_backend
+from thinbit.llm.cuda_paged import CudaRunner
+
+LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "block", "options"),
+    [
+        ("llama3", 0, LLAMA),
+        ("qwen3_5", 0, {}),
+        ("qwen3_5", 1, {"dtype": torch.float16}),
+        ("qwen3", 0, {"num_attention_heads": 14, "head_dim": 128, "fp8": True}),
+        ("gpt_oss", 0, {"sliding_window": 600}),
+        ("mistral", 0, {}),
+        ("olmo2", 0, {"dtype": torch.float16}),
+        ("gemma2", 1, {}),
+        ("gemma4_unified", 1, {"global_head_dim": 512}),
+    ],
+)
+def test_a_mixer_over_the_paged_cache_matches_torch(family, block, options):
+    errors = paged_cases.errors(family, block, "cuda", **options)
+    assert max(map(max, errors.values())) < (0.1 if options.get("fp8") else 0.03), errors
+
+
+def run(model, prompts, drafter=None, count=12):
+    sizes = scheduling.Sizes(running=48, tokens=4096)
+    scheduler = poisoned(scheduling.paged_scheduler(model, read_decoder(model), sizes, drafter, fp8=False))
+    assert type(scheduler.runner) is CudaRunner, scheduler.notes
+    generator = thinbit.Generator(model)
+    return drive(scheduler, [generator.request(prompt, count, logprobs=2) for prompt in prompts], every=1)
+
+
+def assert_close(model, outputs, limit):
+    """A router's near tie may give a few tokens another expert."""
+    exact = copy.deepcopy(model).float()
+    errors = torch.cat([logprob_errors(exact, each) for each in outputs]).abs()
+    assert errors.quantile(0.9) < limit
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_requests_that_join_between_steps_get_transformers_logits(family, monkeypatch):
+    monkeypatch.setattr(cuda_backend, "CHUNK_TOKENS", 256)
+    model, (shared, *prompts) = build(family).to("cuda", torch.float16), random_prompts(70, 1, 40, 600)
+    assert_close(model, run(model, [shared, *prompts, shared + prompts[1]]), 0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("llama3", "int4:g64"), ("qwen3_5_moe", "fp8"), ("qwen3_moe", "fp8+fp8"), ("qwen3", "lora")]
+)
+def test_many_sequences_with_drafts_on_quantized_weights(family, scheme):
+    model, prompts = build(family).to("cuda", torch.bfloat16), random_prompts(*range(3, 40))
+    if scheme == "lora":
+        model = with_lora(model)
+    else:
+        thinbit.quantize(model, scheme)
+    plain, limit = run(model, prompts, count=40), 0.3 if "+" in scheme else 0.1
+    assert_close(model, plain, limit)
+    oracle = Oracle({tuple(prompt): prompt + tokens_of(each) for prompt, each in zip(prompts, plain, strict=True)})
+    assert_close(model, run(model, prompts[:3], oracle, 40), limit)
+    assert 0 < oracle.accepted < oracle.drafted
+
+
+def test_warming_up_leaves_no_graph_to_capture():
+    generator = thinbit.Generator(build("llama3").to("cuda", torch.bfloat16))
+    scheduler = generator.scheduler(max_running=24, cache_tokens=8192)
+    scheduler.warm_up()
+    graphs = dict(scheduler.runner.graphs)
+    drive(scheduler, [generator.request(prompt, 30) for prompt in random_prompts(*range(1, 400, 9))], every=1)
+    assert scheduler.runner.graphs == graphs
