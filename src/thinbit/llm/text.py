@@ -31,6 +31,7 @@ class Detokenizer:
             else partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         )
         self._letter = list(tokenizer.encode("a", add_special_tokens=False))
+        self.bytes_of = cache(self._bytes_of)
 
     def stream(self, stop: Sequence[str] = (), *, after: Sequence[int] = ()) -> "TextStream":
         """`after` is a prompt that the text continues. Without it, many tokenizers drop a first space."""
@@ -47,7 +48,7 @@ class Detokenizer:
         """A model's vocabulary is often padded beyond its tokenizer's."""
         return token < self._size and token not in self._skipped
 
-    def bytes_of(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         """Of one token in the middle of a text, even if it is special, or only a part of a character."""
         if token >= self._size:
             return b""
