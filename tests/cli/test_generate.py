@@ -1,3 +1,4 @@
+import io
 import shlex
 import shutil
 
@@ -108,3 +109,84 @@ def test_out_of_memory_names_flags(refusal, models, monkeypatch):
 )
 def test_mistake_names_the_flag(refusal, models, line, words):
     assert words in refusal("generate", *shlex.split(line.format(**models)), "--prompt", "Hi")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeffHi \r\n\r\nGood, bye\r\n"),
+        ("a.jsonl", '"Hi"\n{}\n{"id": 2, "Prompt": "Good, bye", "answer": "left out"}'),
+        (
+            "a.json",
+            '[{"text": "Hi"}, {"messages": [{"from": "human", "value": "Good, bye"}, {"from": "gpt", "value": "a"}]}]',
+        ),
+        ("a.csv", "id;question;answer\n1;Hi;a\n;;\n2;Good, bye;b\n"),
+    ],
+)
+def test_a_file_of_prompts_is_answered_as_a_batch(generate, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    expected = generate("--prompt Hi --prompt 'Good, bye' --json", "chat")["answers"]
+    assert generate(f"--prompts {name} --json", "chat")["answers"] == expected
+
+
+def test_a_records_system_message_replaces_the_flags(generate, tmp_path):
+    (tmp_path / "a.csv").write_text("system,ask\nBe brief,Hi\n,Hi\n")
+    answers = generate("--prompts a.csv --field ask --system Talk --json", "chat")["answers"]
+    assert [each["prompt_tokens"] for each in answers] == [len(f"system:{x};user:Hi;") for x in ("Be brief", "Talk")]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "holds no prompt"),
+        ('{"prompt": "a"}\n{"prompt": "", "id": 2}', "line 2: has no prompt"),
+        ('{"ask": "a"}', "Its fields are 'ask'. Name those that hold the text with --field"),
+        (f"a\n\n{'b' * 3000}", "line 3: the prompt's 3000 tokens"),
+    ],
+)
+def test_a_fault_in_a_file_of_prompts_names_its_line(refusal, models, tmp_path, content, words):
+    (tmp_path / "a.txt").write_text(content)
+    assert words in refusal("generate", models["llama"], "--prompts", "a.txt")
+
+
+def piped(monkeypatch, text):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+
+
+def test_standard_input_is_one_prompt(generate, refusal, models, monkeypatch):
+    piped(monkeypatch, "Two\r\nlines\n")
+    assert generate("--json")["tokens"] == generate("--prompt 'Two\nlines' --json")["tokens"]
+    assert "no prompt" in refusal("generate", models["llama"])
+
+
+def test_a_stop_string_ends_each_kind_of_answer(generate, tmp_path):
+    (tmp_path / "a.txt").write_text("Hi")
+    text = generate("--prompt Hi --max-new-tokens 32 --json")["text"]
+    stop = next(each for each in text[3:] if each.isascii() and each.isalnum())
+    expected, flags = text.partition(stop)[0], f"--max-new-tokens 32 --stop {stop}"
+    alone, (listed,) = generate(f"--prompt Hi {flags} --json"), generate(f"--prompts a.txt {flags} --json")["answers"]
+    assert generate(f"--prompt Hi {flags}") == f"{expected}\n" and alone["text"] == listed["text"] == expected
+    assert alone["tokens"] == listed["tokens"] and len(alone["tokens"]) < 32
+
+
+def test_an_answer_follows_a_schema(generate, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": ["yes", "no"]}')
+    assert generate("--prompt Hi --json-schema schema.json") in ('"yes"\n', '"no"\n')
+
+
+def test_chat_remembers_until_it_is_cleared(generate, thinbit, models, monkeypatch):
+    first = generate("--prompt Hi --system S --json", "chat")["text"]
+    history = shlex.quote(f"system:S;user:Hi;assistant:{first};user:And\nyou?;")
+    second = generate(f"--prompt {history} --raw --json", "chat")["text"]
+    chat = ("chat", models["chat"], "--system", "S", "--max-new-tokens", "8")
+    piped(monkeypatch, "Hi\n\nAnd\\\nyou?\n/clear\nHi\n/exit\nunread\n")
+    assert thinbit(*chat) == f"{first}\n{second}\n{first}\n"
+    piped(monkeypatch, "Hi")
+    assert [each["content"] for each in thinbit(*chat, "--json")["messages"]] == ["S", "Hi", first]
+
+
+def test_chat_leaves_out_the_turns_that_no_longer_fit(thinbit, refusal, models, monkeypatch):
+    piped(monkeypatch, f"{'a' * 1100}\n{'b' * 1100}\n")
+    thinbit("chat", models["chat"], "--max-new-tokens", "2")
+    assert thinbit.err.count("first 2 messages no longer fit") == 1
+    assert "no chat template" in refusal("chat", models["llama"])

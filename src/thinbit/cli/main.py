@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Context, Option
 
-from thinbit.cli import bench, options
+from thinbit.cli import bench, generation, options
 from thinbit.cli.options import MAX_SIDE, Device, Json, Model, Precision, given, not_negative
 from thinbit.cli.output import failed, interrupted, with_flags
 from thinbit.cli.train_tune import train_tune
@@ -201,44 +201,9 @@ def evaluate(
     summaries.evaluated(model, result, notes).show(json)
 
 
-@app.command()
-def generate(
-    model: Model,
-    prompts: Annotated[list[str], Option("--prompt", help="The text to answer or continue. Repeat it for a batch.")],
-    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
-    images: Annotated[
-        list[Path] | None, Option("--image", metavar="FILE", help="For a vision-language model. Repeatable.")
-    ] = None,
-    base: Annotated[
-        str | None, Option(metavar="MODEL", help="For an adapter: its base model. The default is the one it names.")
-    ] = None,
-    max_new_tokens: Annotated[
-        int | None, Option(min=1, help="The default is 128, or what the model's context has room for.")
-    ] = None,
-    temperature: Annotated[float, Option(callback=not_negative, help="0 takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int | None, Option(min=1, help="Sample among this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(help="Sample among the likeliest tokens that reach this probability.")] = 1.0,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
-    stop_tokens: Annotated[
-        list[int] | None, Option("--stop-token", min=0, metavar="ID", help="Also ends an answer. Repeatable.")
-    ] = None,
-    kv_cache: options.Cache = options.KvCache.float,
-    raw: Annotated[bool, Option("--raw", help="Continue the prompt, without the model's chat template.")] = False,
-    device: Device = None,
-    dtype: Precision = None,
-    json: Json = False,
-) -> None:
-    """Generate text with a tuned or a float model, or with a peft adapter's folder.
-
-    Example: thinbit generate smol --prompt "Why is the sky blue?"
-    """
-    arguments = given(locals())
-    from thinbit.cli import summaries
-    from thinbit.recipes.generate import generate
-
-    summaries.generated(prompts, generate(**arguments, stream=not json)).show(json)
-
-
+app.command()(generation.generate)
+app.command()(generation.chat)
+app.command()(generation.serve)
 app.command()(train_tune)
 
 

@@ -17,6 +17,10 @@ MAX_SIDE = 1 << 24
 MAX_BATCH = 4096
 MAX_PIXELS = 1 << 14
 SIZE_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+ASSIGNMENTS = {
+    "call_options": ("--call-option", "guidance_scale=3.5"),
+    "template_arguments": ("--template-arg", "enable_thinking=false"),
+}
 
 
 class Dtype(StrEnum):
@@ -63,28 +67,29 @@ def not_negative(value: float | None) -> float | None:
 def given(parameters: dict[str, Any]) -> dict[str, Any]:
     """A command's `locals()` as its recipe's arguments, which have the same names. None keeps the recipe's default."""
     arguments = {name: value for name, value in parameters.items() if value is not None}
-    if "call_options" in arguments:
-        arguments["call_options"] = _call_options(arguments["call_options"])
+    for name, (flag, example) in ASSIGNMENTS.items():
+        if name in arguments:
+            arguments[name] = _assignments(arguments[name], flag, example)
     if arguments.pop("no_fold", False):
         arguments["fold"] = False
     return {name: value for name, value in arguments.items() if name not in ("json", "context")}
 
 
-def _call_options(texts: list[str]) -> dict[str, Any]:
+def _assignments(texts: list[str], flag: str, example: str) -> dict[str, Any]:
     """Parses each NAME=VALUE. A value is JSON, one of Python's three constants, or else text."""
     options: dict[str, Any] = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not name or not equals:
-            raise ThinbitError(f"--call-option: '{text}' is not NAME=VALUE, such as guidance_scale=3.5.")
+            raise ThinbitError(f"{flag}: '{text}' is not NAME=VALUE, such as {example}.")
         if name in options:
-            raise ThinbitError(f"--call-option: {name} is given twice. Keep one.")
+            raise ThinbitError(f"{flag}: {name} is given twice. Keep one.")
         try:
             options[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
         except ValueError:
             options[name] = value
         if json_safe(options[name]) != options[name]:
-            raise ThinbitError(f"--call-option: {value} is not a finite number. Give one.")
+            raise ThinbitError(f"{flag}: {value} is not a finite number. Give one.")
     return options
 
 

@@ -41,9 +41,9 @@ def interrupted() -> int:
     return failed("interrupted. Nothing was half-written, and timings measured so far are kept.", 130)
 
 
-RENAMED = {"max_new_tokens": "--new-tokens", "fold": "--no-fold"}
+RENAMED = {"max_new_tokens": "--new-tokens", "fold": "--no-fold", "chat_template_kwargs": "--template-arg"}
 """For a command that has no parameter or flag of the argument's name."""
-SUBJECTS = "ids|bits|skip|temperature|prompts|images|contexts|precisions|tokens|price|device|repo"
+SUBJECTS = "ids|bits|skip|temperature|prompts|images|contexts|precisions|tokens|price|device|repo|stop|draft"
 """Any other plain word before a colon may be the name of a folder or a layer."""
 NAME = re.compile(rf"`(\w+)`|^({SUBJECTS}|\w+_\w+)(?=:)|(?<= )(\w+_\w+)(?=[.,]?(?: |$))")
 KEYWORD = re.compile(r"(, or pass )?\b(\w+)=(?:True|'([\w-]+)'|([\[{]?\.\.\.[\]}]?))(?: to the [A-Z]\w+)?")

@@ -92,11 +92,11 @@ def evaluated(model: str, result: Evaluation, notes: list[str]) -> Output:
     return Output(lines, data | result.scores)
 
 
-def generated(prompts: list[str], result: Generation) -> Output:
-    """A single answer has no lines, since it was streamed."""
-    answers = list(zip(prompts, result.answers, strict=True))
+def generated(result: Generation, *, from_file: bool) -> Output:
+    """The answer to a single --prompt has no lines, since it was streamed."""
+    answers = list(zip(result.prompts, result.answers, strict=True))
     lines, data = [], asdict(result.answers[0])
-    if len(answers) > 1:
+    if len(answers) > 1 or from_file:
         lines = ["\n\n".join(f"> {prompt}\n{answer.text}" for prompt, answer in answers)]
         data = {"answers": [{"prompt": prompt, **asdict(answer)} for prompt, answer in answers]}
     data |= {"tokens_per_second": result.tokens_per_second, "loop": result.loop}

@@ -144,8 +144,8 @@ def _locate(name: str) -> tuple[str, Path]:
         _refuse_pipeline(name)
         if (folder / ADAPTER_CONFIG).is_file() and not (folder / huggingface.CONFIG).is_file():
             raise ThinbitError(
-                f"{name}: is an adapter, which only `thinbit generate` takes. Give its base model, or merge the two "
-                "with peft's merge_and_unload and save that."
+                f"{name}: is an adapter, which only `thinbit generate`, `chat` and `serve` take. Give its base model, "
+                "or merge the two with peft's merge_and_unload and save that."
             )
         if not (folder / huggingface.CONFIG).is_file():
             raise ThinbitError(f"{name}: has no {huggingface.CONFIG}. Give a model's folder or its hub name.")

@@ -1,31 +1,36 @@
 """Answers prompts with a language model, and times start-up, the first token and decoding apart."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers import TextStreamer
 
-from thinbit.errors import ThinbitError, refusing
+from thinbit.errors import ThinbitError, first_line, located, refusing, some
+from thinbit.files import as_path, read_json
 from thinbit.io.adapter import open_with_adapter
 from thinbit.io.data.chat import apply_template, has_template, in_parts
 from thinbit.io.data.images import read_image
-from thinbit.io.text_model import TextModel, open_processor
+from thinbit.io.data.prompts import Prompt, read_prompt_file
+from thinbit.io.text_model import TextModel, open_model, open_processor
 from thinbit.llm.generator import TRANSFORMERS, Generator, told_by_notes
+from thinbit.llm.prompts import chat_ids
 from thinbit.llm.rows import OnStep
+from thinbit.llm.text import Detokenizer, TextStream, checked_stop
 from thinbit.nn.plan import Plan
 from thinbit.progress import bar
 
 WARM_UP_STEPS = 3
 """A GPU loop compiles its prefill for the first token, and compiles and captures its decoding step for the second."""
 WITH_PREFILL = "The speed includes the prefill, since no decoding step could be timed by itself."
+DRAFT_KINDS = ("ngram", "mtp")
+"""Any other draft is a model's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +42,8 @@ class Answer:
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
+    prompts: list[str]
+    """Of a chat, the last message."""
     answers: list[Answer]
     startup_seconds: float
     """Loading the model, and on a GPU compiling kernels and capturing CUDA graphs."""
@@ -49,80 +56,170 @@ class Generation:
     notes: tuple[str, ...]
 
 
+class Timed(NamedTuple):
+    """Each prompt's new tokens. The times are of `time.perf_counter`."""
+
+    rows: list[list[int]]
+    ready: float
+    first_token: float
+    tokens_per_second: float
+    notes: tuple[str, ...]
+
+
+def open_generator(
+    model: str,
+    base: str | None = None,
+    draft: str | None = None,
+    kv_cache: str = "float",
+    device: str | None = None,
+    dtype: str | None = None,
+) -> tuple[TextModel, Generator]:
+    """`model` may be an adapter, and `base` then replaces the model that it names."""
+    opened = _causal(open_with_adapter(model, base, device, dtype), model)
+    options: dict[str, Any] = {"draft": draft} if draft in DRAFT_KINDS else {}
+    if draft is not None and not options:
+        with located("`draft`"):
+            smaller = _causal(open_model(draft, device, dtype), draft)
+        own, other = (each.tokenizer.get_vocab() for each in (opened, smaller))
+        if any(own.get(text, token) != token for text, token in other.items()):
+            raise ThinbitError(f"`draft`: {draft} has another tokenizer than {model}. Give a model of the same family.")
+        options["draft"] = smaller.model
+    with told_by_notes():
+        return opened, Generator(opened.model, opened.tokenizer, kv_cache=kv_cache, **options)
+
+
 def generate(
     model: str,
-    prompts: Sequence[str],
+    prompts: Sequence[str] = (),
     *,
+    prompt_file: Path | None = None,
+    fields: Sequence[str] = (),
     system: str | None = None,
+    template_arguments: Mapping[str, Any] | None = None,
     images: Sequence[Path] = (),
     base: str | None = None,
+    draft: str | None = None,
     raw: bool = False,
+    stop: Sequence[str] = (),
     stop_tokens: Sequence[int] = (),
+    json_schema: Path | None = None,
     kv_cache: str = "float",
     device: str | None = None,
     dtype: str | None = None,
     stream: bool = False,
     **options: Any,
 ) -> Generation:
-    """`model` may be an adapter, and `base` then replaces the model that it names.
-
-    `stream` prints a single prompt's answer as it comes. `options` go to `Generator.generate`.
-    """
-    for prompt in prompts:
-        _check_text("prompts", prompt)
+    """`stream` prints the answer to a single one of `prompts` as it comes. `options` go to `Generator.generate`."""
+    asked, notes = _read_prompts(prompts, prompt_file, fields)
+    stop, arguments = checked_stop(stop), template_arguments or {}
     if system is not None:
-        _check_text("system", system)
-    if system and raw:
-        raise ThinbitError("`system`: needs the chat template, which `raw` leaves out. Drop one of them.")
-    if images and len(prompts) > 1:
+        check_text("system", system)
+    if raw and (system or arguments):
+        name = "system" if system else "template_arguments"
+        raise ThinbitError(f"`{name}`: needs the chat template, which `raw` leaves out. Drop one of them.")
+    if images and (len(asked) > 1 or prompt_file):
         raise ThinbitError("`images`: go with one prompt. Run the command once for each.")
+    if json_schema is not None:
+        options["json_schema"] = read_json(as_path(json_schema))
     pictures = [read_image(path) for path in images]
+
     start = time.perf_counter()
-    opened = open_with_adapter(model, base, device, dtype)
-    if not opened.causal:
-        raise ThinbitError(
-            f"{model}: is not a causal language model, so it cannot generate. Use thinbit.load from Python."
-        )
+    opened, generator = open_generator(model, base, draft, kv_cache, device, dtype)
+    if arguments and not has_template(opened.tokenizer):
+        raise ThinbitError(f"`template_arguments`: {opened.name} has no chat template. Leave it out.")
     if pictures:
-        inputs = _process(opened, prompts[0], pictures, system, raw=raw)
+        inputs = _process(opened, asked[0].text, pictures, system, arguments, raw=raw)
         ids = inputs.pop("input_ids").tolist()
         options |= inputs
     else:
-        ids = [_tokenize(opened, prompt, system, raw=raw) for prompt in prompts]
-    stop = _with_end_tokens(opened, stop_tokens)
-    printer = TextStreamer(opened.tokenizer, skip_special_tokens=True) if stream and len(ids) == 1 else None
+        check_system(opened, system)
+        ids = [_tokenize(opened, prompt, system, arguments, raw=raw) for prompt in asked]
+    options["stop_tokens"] = _with_end_tokens(opened, stop_tokens)
+    detokenizer = Detokenizer(opened.tokenizer)
+    with opened.running(), told_by_notes():
+        if prompt_file:
+            timed = _run_queue(generator, ids, [prompt.place for prompt in asked], detokenizer, stop, options)
+        else:
+            printer = detokenizer.stream(stop) if stream and len(ids) == 1 else None
+            timed = _run_batch(opened, generator, ids, printer, options | ({"stop": stop} if stop else {}))
+    return Generation(
+        prompts=[prompt.text for prompt in asked],
+        answers=[
+            Answer(text=detokenizer.text(row, stop), tokens=row, prompt_tokens=len(prompt))
+            for row, prompt in zip(timed.rows, ids, strict=True)
+        ],
+        startup_seconds=timed.ready - start,
+        first_token_seconds=timed.first_token - timed.ready,
+        tokens_per_second=timed.tokens_per_second,
+        loop=generator.loop,
+        slow_layers=slow_layers(opened),
+        notes=tuple(dict.fromkeys((*notes, *opened.notes, *generator.notes, *timed.notes))),
+    )
+
+
+def slow_layers(opened: TextModel) -> list[str]:
+    return sorted({layer.reason for layer in Plan.of(opened.model) if layer.reason and layer.kernels})
+
+
+def _run_batch(
+    opened: TextModel, generator: Generator, ids: list[list[int]], printer: TextStream | None, options: dict[str, Any]
+) -> Timed:
     step_times = []
 
     def on_step(tokens: Tensor) -> None:
         step_times.append(time.perf_counter())
         if printer:
-            printer.put(tokens)
+            print(printer.add(tokens.tolist()), end="", flush=True)
 
-    with opened.running(), told_by_notes(), nullcontext() if len(ids) == 1 else bar("Generating"):
-        generator = Generator(opened.model, opened.tokenizer, kv_cache=kv_cache)
+    with nullcontext() if len(ids) == 1 else bar("Generating"):
         run = partial(generator.generate, ids, **options)
         # This loop may run prompts of unequal lengths one after another, and report all their steps at the end.
         steps_are_live = generator.loop != TRANSFORMERS or len({*map(len, ids)}) == 1
         if opened.model.device.type == "cuda" and steps_are_live:
-            warm_up(run)
+            warm_up(run if "json_schema" not in options else lambda stop_tokens, **rest: run(**rest))
         ready = time.perf_counter()
-        rows = run(stop_tokens=stop, streamer=OnStep(on_step))
+        rows = [row[len(prompt) :] for row, prompt in zip(run(streamer=OnStep(on_step)), ids, strict=True)]
     if printer:
-        printer.end()
-
-    answers = [_answer(opened, row, len(prompt)) for row, prompt in zip(rows, ids, strict=True)]
+        print(printer.finish(), flush=True)
     # The clock starts at the second token if it can, since some loops capture a CUDA graph for it in every call.
     skipped = min(2, len(step_times) - 1) if steps_are_live else 0
-    decoded = sum(len(answer.tokens[skipped:]) for answer in answers)
-    return Generation(
-        answers=answers,
-        startup_seconds=ready - start,
-        first_token_seconds=step_times[0] - ready,
-        tokens_per_second=decoded / (step_times[-1] - [ready, *step_times][skipped]),
-        loop=generator.loop,
-        slow_layers=sorted({layer.reason for layer in Plan.of(opened.model) if layer.reason and layer.kernels}),
-        notes=(*opened.notes, *generator.notes, *(() if skipped else (WITH_PREFILL,))),
-    )
+    speed = sum(len(row[skipped:]) for row in rows) / (step_times[-1] - [ready, *step_times][skipped])
+    return Timed(rows, ready, step_times[0], speed, () if skipped else (WITH_PREFILL,))
+
+
+def _run_queue(
+    generator: Generator,
+    ids: list[list[int]],
+    places: list[str],
+    detokenizer: Detokenizer,
+    stop: Sequence[str],
+    options: dict[str, Any],
+) -> Timed:
+    """Every prompt is checked before any runs, and a refusal names its place in the file."""
+    generator.request(ids[0][:1], **options | {"max_new_tokens": 0})  # a fault of the options is no prompt's
+    rows: list[list[int]] = [[] for _ in ids]
+    streams = [detokenizer.stream(stop) for _ in ids if stop]
+    with closing(generator.scheduler()) as scheduler, bar("Generating", len(ids)) as advance:
+        for row, (prompt, place) in enumerate(zip(ids, places, strict=True)):
+            with located(place):
+                scheduler.add(replace(generator.request(prompt, **options), row=row))
+        scheduler.warm_up()
+        ready, first_token = time.perf_counter(), 0.0
+        while scheduler.busy:
+            for output in scheduler.step():
+                row, first_token = output.request.row, first_token or time.perf_counter()
+                if output.error is not None:
+                    with located(places[row]):
+                        raise output.error
+                rows[row] += output.tokens
+                if stop:
+                    streams[row].add(output.tokens)
+                    del rows[row][streams[row].tokens :]
+                if output.finish or (stop and streams[row].stopped):
+                    scheduler.cancel(output.request)
+                    advance()
+    speed = sum(map(len, rows)) / (time.perf_counter() - ready)
+    return Timed(rows, ready, first_token, speed, (*scheduler.notes, WITH_PREFILL))
 
 
 class _WarmedUp(Exception):
@@ -142,30 +239,80 @@ def warm_up(run: Callable[..., object]) -> None:
         run(stop_tokens=(), streamer=OnStep(on_step))
 
 
-def _check_text(name: str, text: str) -> None:
+def check_text(name: str, text: str) -> None:
     if not text.strip():
         raise ThinbitError(f"`{name}`: is empty. Give some text.")
     if text != text.encode(errors="replace").decode():
         raise ThinbitError(f"`{name}`: is not text in this locale's encoding. Give it as UTF-8.")
 
 
-def _tokenize(opened: TextModel, prompt: str, system: str | None, *, raw: bool) -> list[int]:
-    tokenizer = opened.tokenizer
-    template = partial(apply_template, tokenizer) if has_template(tokenizer) and not raw else None
-    ids = (_templated(opened.name, template, prompt, system) or tokenizer(prompt))["input_ids"]
-    if not ids:
-        raise ThinbitError(f"{opened.name}: its tokenizer makes no tokens of this prompt. Give another, or pass `raw`.")
-    return list(ids)
+def check_system(opened: TextModel, system: str | None) -> None:
+    """Refuses a system message that would not reach the model."""
+    if system:
+        template = partial(apply_template, opened.tokenizer) if has_template(opened.tokenizer) else None
+        _templated(opened.name, template, "Hi", system)
 
 
-def _process(opened: TextModel, prompt: str, images: list[Image], system: str | None, *, raw: bool) -> dict[str, Any]:
+def _causal(opened: TextModel, name: str) -> TextModel:
+    if not opened.causal:
+        raise ThinbitError(
+            f"{name}: is not a causal language model, so it cannot generate. Use thinbit.load from Python."
+        )
+    return opened
+
+
+def _read_prompts(texts: Sequence[str], file: Path | None, fields: Sequence[str]) -> tuple[list[Prompt], list[str]]:
+    """And any notes on them."""
+    if bool(texts) == bool(file):
+        raise ThinbitError("give the text either as `prompts` or as `prompt_file`.")
+    if file:
+        prompts, unread = read_prompt_file(as_path(file), fields)
+        return prompts, [f"Fields that were not read: {some(unread)}."] if unread else []
+    if fields:
+        raise ThinbitError("`fields`: names the fields of a file. Give `prompt_file`, or leave it out.")
+    for text in texts:
+        check_text("prompts", text)
+    return list(map(Prompt.of, texts)), []
+
+
+def _tokenize(
+    opened: TextModel, prompt: Prompt, system: str | None, arguments: Mapping[str, Any], *, raw: bool
+) -> list[int]:
+    """A prompt's own system message replaces `system`."""
+    chat = [{"role": turn.role, "content": turn.content} for turn in prompt.turns]
+    if system and chat[0]["role"] != "system":
+        chat.insert(0, {"role": "system", "content": system})
+    with located(prompt.place) if prompt.place else nullcontext():
+        if has_template(opened.tokenizer) and not raw:
+            try:
+                ids = chat_ids(opened.tokenizer, chat, arguments)
+            except ThinbitError as error:
+                if error.__cause__ is None:
+                    raise
+                fault = f"{opened.name}: its chat template fails ({first_line(error.__cause__)})"
+                raise ThinbitError(f"{fault}. Pass `raw` to go without.") from error
+        elif len(chat) > 1:
+            raise ThinbitError("has several messages, which need a chat template. Give one text.")
+        else:
+            ids = list(opened.tokenizer(prompt.text)["input_ids"])
+        if not ids:
+            advice = "Give another, or pass `raw`."
+            raise ThinbitError(f"{opened.name}: its tokenizer makes no tokens of this prompt. {advice}")
+    return ids
+
+
+def _process(
+    opened: TextModel, prompt: str, images: list[Image], system: str | None, arguments: Mapping[str, Any], *, raw: bool
+) -> dict[str, Any]:
     """The ids of a prompt with images, and what else the model's forward needs."""
     processor = open_processor(opened)
     if has_template(opened.tokenizer) and not has_template(processor):
         processor.chat_template = getattr(opened.tokenizer, "chat_template", None)
 
     def template(chat: list[dict[str, Any]], **options: Any) -> Any:
-        return processor.apply_chat_template(in_parts(chat), tokenize=True, return_tensors="pt", **options)
+        return processor.apply_chat_template(
+            in_parts(chat), tokenize=True, return_tensors="pt", **options | dict(arguments)
+        )
 
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
     inputs = _templated(opened.name, template if has_template(processor) and not raw else None, parts, system)
@@ -206,9 +353,3 @@ def _with_end_tokens(opened: TextModel, stop_tokens: Sequence[int]) -> list[int]
     for own in (opened.model.generation_config.eos_token_id, opened.tokenizer.eos_token_id):
         tokens += [own] if isinstance(own, int) else own or []
     return tokens
-
-
-def _answer(opened: TextModel, row: list[int], prompt_tokens: int) -> Answer:
-    tokens = row[prompt_tokens:]
-    text = opened.tokenizer.decode(tokens, skip_special_tokens=True)
-    return Answer(text=text, tokens=tokens, prompt_tokens=prompt_tokens)
