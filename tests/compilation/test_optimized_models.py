@@ -232,3 +232,17 @@ def test_auto_times_each_plan_as_it_will_run(graphs, scripted, monkeypatch):
     with pytest.raises(thinbit.ThinbitError, match="fails on this"):
         thinbit.optimize(model, "auto", inputs=[torch.randn(3)])
     assert not notes(model)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_transposed_hidden_state_is_put_in_rows_unless_the_block_writes_to_it(writes):
+    class Adding(nn.Linear):
+        def forward(self, x):
+            return (x.mul_(2) if writes else x) + super().forward(x)
+
+    model, x = optimized(Adding(8, 8)), torch.randn(2, 8, 5).transpose(1, 2)
+    plain, same = copy.deepcopy(model), x.clone()
+    for _ in range(2):
+        y = model(x)
+        torch.testing.assert_close((y, x), (plain(same), same))
+    assert y.is_contiguous() != writes

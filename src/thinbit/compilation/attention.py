@@ -83,10 +83,11 @@ def measuring() -> Iterator[None]:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
-    call = Call(*(each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v)), mask, *options)  # type: ignore[call-arg]
+    operands: list[Any] = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in (q, k, v, mask)]
+    call = Call._make((*operands, *options))
     tensors = [(each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in call[:4] if each is not None]
     shape = (q.device, *tensors, *options)
-    unknown = shape not in TIMINGS and len(TIMINGS) < MOST_SHAPES and q.numel() and k.numel()
+    unknown = q.is_cuda and shape not in TIMINGS and len(TIMINGS) < MOST_SHAPES and q.numel() and k.numel()
     if unknown and _MEASURING.get() and not torch.cuda.is_current_stream_capturing():
         TIMINGS[shape] = _measure(call)
     return _kernel(next(iter(TIMINGS.get(shape, (DEFAULT,)))))(call)

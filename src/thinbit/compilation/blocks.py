@@ -86,6 +86,7 @@ class Code:
         self._source, self._variants = types.FunctionType(code, _forward.__globals__), 0
         self._backend = self._compile_graph
         self._whole = True
+        self._keeps_input: bool | None = None
         self._function: Callable[..., Any] | None = self._compiled()
 
     def __call__(self, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -93,7 +94,7 @@ class Code:
         if function is None:
             return block.forward(*args, **kwargs)
         try:
-            return function(block, args, kwargs)
+            return self._run(function, block, args, kwargs)
         except inductor.compiler_errors() as error:
             if is_out_of_memory(error.__cause__ or error.__context__):
                 raise
@@ -101,6 +102,22 @@ class Code:
         result = block.forward(*args, **kwargs)  # if the fault is the caller's, this raises torch's usual error
         if function is self._function:
             self._give_way(reason, in_backend=in_backend)
+        return result
+
+    def _run(self, function: Callable[..., Any], block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """After a convolution, the hidden state is transposed. Sums would keep it so through all blocks, and each
+        norm and epilogue would read it across its rows."""
+        x: Any = args[0] if args else None
+        transposed = type(x) is Tensor and not x.is_nested and x.dim() == 3 and x.stride(1) == 1 < x.stride(2)
+        is_stream = transposed and any(getattr(each, "in_features", 0) == x.shape[2] for each in block.modules())
+        if not is_stream or self._keeps_input is False:
+            return function(block, args, kwargs)
+        by_rows = x.contiguous()
+        result = function(block, (by_rows, *args[1:]), kwargs)
+        if self._keeps_input is None:
+            self._keeps_input = torch.equal(by_rows, x)
+            if not self._keeps_input:  # the block writes to its input
+                x.copy_(by_rows)
         return result
 
     def _give_way(self, reason: str, *, in_backend: bool) -> None:
