@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from thinbit.formats.schemes import Scheme, for_activations
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.elementwise.decoder import AddNorm, activate, add_norm
 from thinbit.kernels.gemm import lora
@@ -15,7 +16,10 @@ from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, Epilogue, Operand
 from thinbit.kernels.gemm.sm90.bind import gather_rows
 from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU, squares_for
 from thinbit.kernels.gemm.sm90.layout import TILED
+from thinbit.kernels.gemm.sm90.mainloops import is_eight_bit
+from thinbit.kernels.quantize.normed import add_norm_quantize
 from thinbit.llm.forward import Residual
+from thinbit.measure import cards
 from thinbit.models.decoder import Decoder, DeltaNet, DenseAndExperts, DenseFFN, Experts, RMSNorm
 from thinbit.models.lora import Adapted
 from thinbit.nn.fused import FusedGemm
@@ -52,7 +56,16 @@ class Deferred:
         return self.prologue.run()
 
 
-Normed = HalfNormed | Deferred | Tensor
+class Prequantized:
+    """A residual add and its norm, with the codes that a GEMM of `scheme` would make of that."""
+
+    def __init__(self, y: Tensor, to: Residual, scheme: Scheme) -> None:
+        operation = AddNorm(to.hidden, y, to.hidden, to.next_norm, to.post_norm, to.factor, to.scale)
+        self.finished, codes, scales = add_norm_quantize(operation, scheme.activations)
+        self.scheme, self.operand = scheme, Operand(codes, scales)
+
+
+Normed = HalfNormed | Deferred | Prequantized | Tensor
 
 
 def operand_of(x: Normed) -> Operand:
@@ -62,6 +75,13 @@ def operand_of(x: Normed) -> Operand:
 
 def finished(x: Normed) -> Tensor:
     return x if isinstance(x, Tensor) else x.finished
+
+
+def _like(x: Normed) -> Tensor:
+    """A tensor of x's shape and dtype, without running anything."""
+    if isinstance(x, Deferred):
+        return x.prologue.hidden
+    return x.hidden if isinstance(x, HalfNormed) else finished(x)
 
 
 def step_gemms(decoder: Decoder) -> list[tuple[Layers, Epilogue]]:
@@ -133,14 +153,12 @@ def project(layers: Layers, x: Normed, out: Tensor | None = None) -> Tensor:
     if adapters and isinstance(x, Deferred):  # they read it too
         x = x.finished
     gemms, operand = _bind([list(run) for _, run in itertools.groupby(_bases(layers), _scheme)], NORM, x)
-    rows = len(operand.values)
-    own_kernels = not adapters or (
-        rows <= FRAGMENT_ROWS and lora.takes([one for _, one in adapters], operand.values.dtype)
-    )
+    like = _like(x)
+    own_kernels = not adapters or (len(like) <= FRAGMENT_ROWS and lora.takes([one for _, one in adapters], like.dtype))
     if not own_kernels or any(gemm.obstacle for gemm in gemms):
         y = side_by_side(layers, finished(x))
         return y if out is None else out.copy_(y)
-    y = operand.values.new_empty((rows, columns[-1])) if out is None else out
+    y = like.new_empty((len(like), columns[-1])) if out is None else out
     for gemm, part in zip(gemms, y.split_with_sizes([gemm.outputs for gemm in gemms], 1), strict=True):
         gemm(operand, part)
     if adapters:
@@ -152,7 +170,7 @@ def gate_up(layers: Layers, activation: Activation, x: Normed) -> Tensor:
     if not any(isinstance(layer, Adapted) for layer in layers):
         (gemm,), operand = _bind([layers], GATED[activation.name], x)
         if not gemm.obstacle:
-            return gemm(operand)
+            return gemm(operand, _like(x).new_empty((len(operand.values), gemm.outputs)))
         if len(operand.values) > FRAGMENT_ROWS:
             return gate_up_apart(layers, activation, finished(x))
     return activate(activation, *project(layers, x).chunk(2, 1))
@@ -170,6 +188,8 @@ def add_linear(layer: nn.Linear, x: Tensor, to: Residual) -> Normed:
     gemm = FusedGemm((layer,), RESIDUAL, len(x)) if fits_epilogue(to) and not isinstance(layer, Adapted) else None
     if gemm is None or gemm.obstacle:
         y = project((layer,), x)
+        if len(y) > FRAGMENT_ROWS and to.next_norm and (scheme := _scheme_of_codes(layer, y)):
+            return Prequantized(y, to, scheme)
         return Deferred(y, to) if to.post_norm and len(y) == 1 else add(y, to)
     return add_in_epilogue(functools.partial(gemm, Operand(x)), to)
 
@@ -204,7 +224,17 @@ def _bind(groups: Sequence[Layers], epilogue: Epilogue, x: Normed) -> tuple[list
         if not any(gemm.obstacle for gemm in gemms):
             return gemms, Operand(x.prologue.hidden, prologue=x.prologue)
     operand = operand_of(x)
-    return [FusedGemm(layers, epilogue, len(operand.values)) for layers in groups], operand
+    gemms = [FusedGemm(layers, epilogue, len(operand.values)) for layers in groups]
+    takes_codes = isinstance(x, Prequantized) and all(gemm.scheme == x.scheme for gemm in gemms)
+    return gemms, x.operand if isinstance(x, Prequantized) and takes_codes else operand
+
+
+def _scheme_of_codes(layer: nn.Linear, y: Tensor) -> Scheme | None:
+    """The next GEMM most likely has the scheme of the one before it. None unless that would read 8-bit codes."""
+    gemm = FusedGemm(_bases([layer]), NORM, len(y))
+    whole_groups = y.shape[1] % (for_activations(gemm.scheme.activations).group or 16) == 0
+    on_hopper = not gemm.obstacle and cards.capability(y.device) == cards.HOPPER
+    return gemm.scheme if on_hopper and whole_groups and is_eight_bit(gemm.scheme) else None
 
 
 def _bases(layers: Layers) -> list[nn.Linear]:

@@ -29,6 +29,7 @@ class FusedGemm:
     def __init__(self, layers: Sequence[nn.Linear], epilogue: Epilogue, rows: int, *, prologue: bool = False) -> None:
         self.weights = [_weight(layer) for layer in layers]
         self.outputs = sum(weight.outputs for weight in self.weights) // (2 if epilogue.paired else 1)
+        self.scheme = _scheme(layers[0])
         self._run: FusedRun | None = None
         self.obstacle = self._bind(layers, Fusion(epilogue, rows, len(layers), prologue=prologue))
 
@@ -42,8 +43,6 @@ class FusedGemm:
         first = layers[0]
         if joining.obstacle(layers, joining.Join.POINTERS):
             return "q/k/v or gate/up differ in their schemes or dtypes"
-        if fusion.epilogue.by_fragment and fusion.rows > FRAGMENT_ROWS:
-            return f"the batch has more than {FRAGMENT_ROWS} rows"
         like = first.like if isinstance(first, QuantLinear) else first.weight
         shape = (sum(round_up(layer.out_features, JOINED_MULTIPLE) for layer in layers), first.in_features)
         problem = Problem(_scheme(first), shape, like.dtype, like.device)
@@ -56,6 +55,8 @@ class FusedGemm:
         if fusion.epilogue.paired and len(layers) == 1 and first.out_features % 128:
             return "gate and up are one layer, whose halves are not multiples of 64"
         self._run = registry.bind_fused(problem, _route(first), fusion)
+        if not self._run and fusion.epilogue.by_fragment and fusion.rows > FRAGMENT_ROWS:
+            return f"the batch has more than {FRAGMENT_ROWS} rows"
         return None if self._run else "the epilogue has no tiling for these weights at this many rows"
 
 

@@ -1,7 +1,7 @@
 """One compiled GEMM: a mainloop, a tiling and an epilogue, and how they share out an SM's shared memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from thinbit.arithmetic import cdiv, round_up
@@ -38,10 +38,6 @@ class Tiling(NamedTuple):
     def block_n(self) -> int:
         return 64 * self.warpgroups * self.tiles
 
-    @property
-    def box_rows(self) -> int:
-        return self.block_m if self.block_m % 64 else 64
-
     def work_tiles(self, rows: int, outputs: int) -> int:
         """How many tiles of y there are for clusters to take."""
         return cdiv(rows, self.block_m) * cdiv(outputs, self.block_n * self.multicast)
@@ -74,10 +70,43 @@ class Config:
     """gemv.cu takes the place of the scheme's mainloop."""
     prologue: bool = False
     """As in `Fusion`. Only a GEMV has one."""
+    options: tuple[tuple[str, int], ...] = ()
+    """Variants that are being measured."""
+
+    def option(self, name: str, default: int = 0) -> int:
+        return dict(self.options).get(name, default)
+
+    @property
+    def file(self) -> str:
+        if self.option("PROMOTING"):
+            return "promoting"
+        return "deferring" if self.option("DEFERRING") else "gemv" if self.gemv else self.mainloop.name
+
+    @property
+    def x_left(self) -> bool:
+        return self.file == "promoting" and self.mainloop.x_scales == "group"
+
+    @property
+    def box_rows(self) -> int:
+        """Of a box of y in shared memory, or 0 without any. Boxes may overlap, unless they are added to y."""
+        block_m = self.tiling.block_m
+        only_stores = not self.epilogue.by_fragment or self.epilogue.divides_by_rms
+        if self.reduces or not only_stores or not self.tiling.stores_by_tma(self.problem.shape[0]):
+            return 0
+        if self.epilogue.batched:
+            return block_m if block_m % 64 else 64
+        return min((64, 48, 32), key=lambda rows: round_up(block_m, rows))
 
     @property
     def mainloop(self) -> Mainloop:
         return mainloop_for(self.problem.scheme, self.problem.dtype)
+
+    @property
+    def reduces(self) -> bool:
+        """As REDUCES in pipeline.cuh. Otherwise the blocks are persistent."""
+        tiling = self.tiling
+        in_place = tiling.block_m > 32 and tiling.slices == 1 and (tiling.tiles == 2 or not self.epilogue.paired)
+        return tiling.split_k > 1 or (self.epilogue.by_fragment and not in_place)
 
     def source(self) -> Source | None:
         """None if the tiling does not fit in shared memory."""
@@ -85,9 +114,14 @@ class Config:
         if memory is None:
             return None
         shared_bytes, resident = memory.pop("SHARED_BYTES"), int(tiling.resident)
-        mma_rows = tiling.block_m // 2 if mainloop.promotes and tiling.block_m > 128 else tiling.block_m
+        right_rows = tiling.block_n if self.x_left else tiling.block_m
+        mma_rows = self.option("MMA_ROWS", right_rows // 2 if mainloop.promotes and right_rows > 128 else right_rows)
+        instruction = replace(mainloop.instruction, w_in_registers=True) if self.option("RS") else mainloop.instruction
+        macros = {"TRIP": 1, "ORDERED": 0, "LAG": 0, "INTERVAL": 2, **dict(self.options)} if self.options else {}
+        defined = "".join(f"#define OPT_{name} {value}\n" for name, value in macros.items())
         most_rows = {2: 128, 3: 64}.get(tiling.warpgroups, math.inf)
         moves_registers = resident == 1 and tiling.tiles * tiling.block_m > most_rows
+        moves_registers |= self.file != mainloop.name and not self.gemv and tiling.warpgroups > 1
         constants = {
             **mainloop.constants,
             **{name.upper(): getattr(tiling, name) for name in Tiling._fields[:6]},
@@ -102,21 +136,23 @@ class Config:
             "X_ROW_SCALES": mainloop.x_scales == "row",
             "X_GROUP_SCALES": mainloop.x_scales == "group",
             "MMA_ROWS": mma_rows,
+            "PARTIALS": self.option("PARTIALS", 1),
+            "LEFT_IN_REGISTERS": bool(self.option("RS")),
             "MOVES_REGISTERS": moves_registers,
         }
         return Source.of(
-            f"gemm/sm90/{'gemv' if self.gemv else mainloop.name}.cu",
+            f"gemm/sm90/{self.file}.cu",
             constants,
             threads=128 * tiling.warpgroups * tiling.slices + (128 if moves_registers else 32),
             shared_bytes=shared_bytes,
             cluster=tiling.split_k * tiling.multicast,
-            generated=f"{mainloop.instruction.function(mma_rows)}\n{include(self.epilogue)}",
+            generated=f"{defined}{instruction.function(mma_rows)}\n{include(self.epilogue)}",
         )
 
     def _shared_memory(self) -> dict[str, int] | None:
         """The sizes in pipeline.cuh's `Shared`: four stages if they fit, then boxes of y, then more stages."""
         mainloop, tiling, epilogue = self.mainloop, self.tiling, self.epilogue
-        (outputs, inputs), block_m, slices = self.problem.shape, tiling.block_m, tiling.slices
+        inputs, block_m, slices = self.problem.shape[1], tiling.block_m, tiling.slices
         w_bytes = tiling.block_n // 64 * mainloop.tile_bytes
         row_bytes = 256 * cdiv(inputs, 128 * tiling.split_k) if self.gemv else 0
         if self.gemv:
@@ -127,22 +163,30 @@ class Config:
             stage_counts = range(2 * slices, (MAX_DECODE_STAGES if epilogue.by_fragment else MAX_STAGES) + 1, slices)
 
         terms, partial_bytes = 1 + epilogue.paired, 0
-        if tiling.split_k > 1 or epilogue.by_fragment:
+        if self.reduces:
             fragments = cdiv(tiling.block_n * block_m // 128, terms * tiling.split_k)
             partial_bytes = fragments * terms * tiling.split_k * slices * 512
         reuses_stages = partial_bytes > 0 and block_m >= 32
-        boxes_in_tile = tiling.tiles * block_m // tiling.box_rows
-        box_counts = [n for n in (1, 2, 4) if boxes_in_tile % n == 0] if tiling.stores_by_tma(outputs) else [0]
+        box_rows = self.box_rows or block_m
+        box_counts = range(1, cdiv(tiling.tiles, terms) * cdiv(block_m, box_rows) + 1) if self.box_rows else [0]
+        lent_boxes = 0
+        if self.box_rows and self.option("BORROW"):
+            x_bytes, box_bytes = stage_bytes - w_bytes, box_rows * 128
+            in_w = w_bytes // box_bytes if mainloop.tile_bytes % 1024 == 0 else 0  # a swizzled box starts on 1024 bytes
+            lent_boxes = (x_bytes // box_bytes + in_w) // tiling.warpgroups
 
         def sizes(stages: int, boxes: int) -> dict[str, int]:
             scale_copies = {None: 0, "row": tiling.warpgroups * slices, "group": stages}[mainloop.x_scales]
             extra_bytes = (scale_copies + epilogue.divides_by_rms) * block_m * 4 + 16 * stages + 64
             extra_bytes += (0 if reuses_stages else partial_bytes) + self.prologue * 32 * tiling.warpgroups * slices
-            y_bytes = tiling.warpgroups * boxes * tiling.box_rows * 128
+            borrowed = min(boxes, lent_boxes)
+            y_bytes = tiling.warpgroups * (boxes - borrowed) * box_rows * 128
             return {
                 "STAGES": stages,
                 "BOXES": boxes,
-                "BOX_ROWS": tiling.box_rows,
+                "BORROWED_BOXES": borrowed,
+                "BORROWED_FOR": min(self.option("BORROW"), stages - 1),
+                "BOX_ROWS": box_rows,
                 "ROW_BYTES": row_bytes,
                 "X_SCALE_COPIES": scale_copies,
                 "PARTIALS_REUSE_STAGES": reuses_stages,
@@ -153,7 +197,8 @@ class Config:
         usable = [stages for stages in stage_counts if not reuses_stages or partial_bytes <= stages * stage_bytes]
         options = [sizes(stages, boxes) for stages in usable for boxes in box_counts]
         fitting = [each for each in options if each["SHARED_BYTES"] <= SM_SHARED_BYTES // tiling.resident - 1024]
-        return max(fitting, key=lambda each: (min(each["STAGES"], 4), each["BOXES"], each["STAGES"]), default=None)
+        depth = self.option("DEPTH", 4)
+        return max(fitting, key=lambda each: (min(each["STAGES"], depth), each["BOXES"], each["STAGES"]), default=None)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ TABLE = Path(__file__).with_name("decode_tilings.json")
 """{"FAMILY ROWS EPILOGUE KxN": a tiling's fields, joined by commas}"""
 ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
+MOST_ROWS = {"norm": 32, "swiglu": 32, "residual": 32}
+"""Past these, a GEMM and a separate norm or activation kernel are faster."""
 SMS = 132
 USABLE_SMS = {1: SMS, 2: SMS, 4: 124, 8: 112}
 """By the size of a cluster, which cannot span two of the GPU's GPCs."""
@@ -51,9 +53,21 @@ def has_gemv(scheme: Scheme) -> bool:
 def decode_config(problem: Problem, fusion: Fusion) -> Config | SmallConfig | None:
     """None for more rows than any tiling has, and for a prologue that does not pay."""
     if fusion.rows > ROWS[-1]:
-        return None
+        return tall_config(problem, fusion)
     config = small_config(problem, fusion) or pipelined_config(problem, fusion)
     return _with_prologue(config) if fusion.prologue else config
+
+
+def tall_config(problem: Problem, fusion: Fusion) -> Config | None:
+    """For more rows than the table has: the tiling of a plain GEMM, in which gate and up must meet."""
+    if fusion.rows > MOST_ROWS[measured_like(fusion.epilogue).name] or problem.scheme.is_float:
+        return None
+    tiling = tilings.tiling_for(problem, fusion.rows)
+    if fusion.epilogue.paired:
+        tiling = Tiling(128 if fusion.rows > 64 else 64, 2, 2, multicast=2, early_launch=1)
+        tiling = tiling.fitted(mainloop_for(problem.scheme, problem.dtype), problem.shape[1])
+    config = Config(problem, tiling, fusion.epilogue, fusion.weights)
+    return config if config.source() else None
 
 
 def _with_prologue(config: Config | SmallConfig) -> Config | None:

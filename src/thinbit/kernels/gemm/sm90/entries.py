@@ -6,11 +6,12 @@ from functools import partial
 import torch
 
 from thinbit.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, UINT4, Element
-from thinbit.formats.schemes import BLOCK, ScaleType, Scheme, for_activations
+from thinbit.formats.schemes import ScaleType, Scheme, for_activations
 from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Layout, Problem
 from thinbit.kernels.gemm.sm90 import bind
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.layout import TILED, tile_of
+from thinbit.kernels.gemm.sm90.mainloops import is_eight_bit
 from thinbit.kernels.jit.launch import missing_tool
 from thinbit.kernels.quantize.run import Conversion
 from thinbit.measure import cards
@@ -46,12 +47,7 @@ def _most_rows(scheme: Scheme) -> int | None:
     return None if light else 4096
 
 
-def _eight_bit(scheme: Scheme) -> bool:
-    weights, activations = scheme.weights, scheme.activations
-    elements = {weights.format.element, activations.format.element}
-    groups = (None,) if weights.sparse else (None, BLOCK)
-    scaled_alike = weights.group == activations.group and weights.format.scale == activations.format.scale == "float32"
-    return (elements == {INT8} or elements <= FP8) and scaled_alike and weights.group in groups
+_eight_bit = is_eight_bit
 
 
 def _int4_fp8(scheme: Scheme) -> bool:

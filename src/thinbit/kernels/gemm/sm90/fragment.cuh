@@ -21,7 +21,8 @@ struct Fragment {
 // The base of an epilogue for decoding. Its fields are its launch arguments. Whole warps call
 //     store(gemm, fragment, state, const float4 (&y)[TERMS])
 // once for each fragment, with the scales and the bias applied. y has one accumulator, or a paired epilogue's two,
-// such as gate and up. It may keep values in a `State` to hide their latency.
+// such as gate and up. It may keep values in a `State` to hide their latency. One that DIVIDES_BY_RMS only stores
+// its static `value(y)`, so that a tall tile can go through TMA instead.
 struct FragmentEpilogue {
     struct State {};
 

@@ -57,43 +57,78 @@ template <class Mainloop> DEVICE void produce(const Operands& gemm, const TileSc
     PipelineState<1> pipeline;
     for (int index = blockIdx.x / CLUSTER; index < tiles.count(); index += gridDim.x / CLUSTER) {
         const Work work = tiles[index];
-        for (int k = work.begin; k < work.end; ++k, pipeline.advance()) {
+        _Pragma("unroll 1") for (int k = work.begin; k < work.end; ++k, pipeline.advance()) {
             if (early > 0) --early;
             else pipeline.wait_until_empty(), copy_weights(work, k, pipeline.stage);
             copy_inputs(gemm, work, k, pipeline.stage);
         }
         if constexpr (REDUCES) break;
+        if constexpr (BORROWED_BOXES > 0) pipeline.wait_until_empty(), extras().full[pipeline.stage].arrive(true), pipeline.advance();
     }
     // The rest of the multicast group arrives on our barriers until it is done, so this block must outlive that.
     if constexpr (MULTICAST > 1)
         for (int stage = 0; stage < STAGES; ++stage, pipeline.advance()) pipeline.wait_until_empty();
 }
 
-// Runs a `FragmentEpilogue` on a block's tile. The consumer warps take the reduced fragments in turn.
+// Runs a `FragmentEpilogue` on a block's tile. The consumer warps take the reduced fragments in turn, or each its own.
 template <class Inner> struct ByFragment {
     static constexpr int TURNS = ceil_div(ceil_div(FRAGMENTS, SPLIT_K), CONSUMER_WARPS);
+    // The registers hold the states of HELD turns, and beside a tall tile's accumulators only after the mainloop.
+    static constexpr int HELD = TURNS < 8 ? TURNS : 8;
+    static constexpr bool EARLY = TILES * BLOCK_M <= 64 || (WARPGROUPS == 1 && RESIDENT == 1 && TILES * BLOCK_M <= 128);
     const Inner& inner;
-    typename Inner::State states[TURNS];
+    typename Inner::State states[HELD];
 
     __device__ ByFragment(const Inner& inner, const Operands& gemm, const Work& work, const Thread& thread) : inner(inner) {
-        UNROLLED for (int turn = 0; turn < TURNS; ++turn)
-            inner.prefetch(gemm, fragment_in(turn * CONSUMER_WARPS + thread.warp, gemm, work, thread), states[turn]);
+        UNROLLED for (int turn = 0; turn < (EARLY ? HELD : 0); ++turn) inner.prefetch(gemm, fragment(turn, gemm, work, thread), states[turn]);
+    }
+
+    DEVICE Fragment fragment(int turn, const Operands& gemm, const Work& work, const Thread& thread) {
+        if constexpr (!IN_PLACE) return fragment_in(turn * CONSUMER_WARPS + thread.warp, gemm, work, thread);
+        const WeightTile tile = own_tile(gemm, work, thread, turn * TERMS % TILES);
+        return {work.m + turn * TERMS / TILES * 8 + thread.column, tile.column + thread.row, tile.count - thread.row};
     }
 
     __device__ void load(const Operands& gemm, const Work& work, const Thread& thread, Scaling&) {
-        UNROLLED for (int turn = 0; turn < TURNS; ++turn)
-            inner.load(gemm, fragment_in(turn * CONSUMER_WARPS + thread.warp, gemm, work, thread), states[turn]);
+        UNROLLED for (int turn = 0; turn < (EARLY ? HELD : 0); ++turn) inner.load(gemm, fragment(turn, gemm, work, thread), states[turn]);
     }
 
-    template <class Values> __device__ void store(const Operands& gemm, const Work& work, const Thread& thread, Values values) {
-        scatter_partials(thread, values);
+    // TMA writes whole 16 bytes, and a box that hung over the end of one weight's columns would overwrite the next one's.
+    DEVICE bool takes_boxes(const Operands& gemm) {
+        bool aligned = u64(gemm.y) % 16 == 0 && gemm.y_stride % 8 == 0;
+        UNROLLED for (int i = 0; i < WEIGHTS; ++i) aligned &= gemm.weights[i].outputs % (PAIRED || i == WEIGHTS - 1 ? 8 : 64) == 0;
+        return aligned;
+    }
+
+    template <class Values> DEVICE void store_by_tma(const Operands& gemm, const Work& work, const Thread& thread, Values values) {
+        const auto finished = [=](int tile, int j) {
+            float4 y[TERMS];
+            UNROLLED for (int term = 0; term < TERMS; ++term) y[term] = values(tile + term, j);
+            return Inner::value(y);
+        };
+        const auto send = [&](int n, int top, const u8* box) { tma_store(gemm.y_map, weight_tile(gemm, n).column, work.m + top, box); };
+        store_boxes(work, thread, box_of_floats(thread, finished), send);
+    }
+
+    template <class Values> __device__ void store(const Operands& gemm, Work work, const Thread& thread, Values values) {
+        if constexpr (BLOCK_M > 32) work.m = unhoisted(work.m), work.n = unhoisted(work.n);
+        if constexpr (BOXES > 0)
+            if (takes_boxes(gemm)) return store_by_tma(gemm, work, thread, values);
+        if constexpr (!IN_PLACE) scatter_partials(thread, values);
         UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
             const int slot = turn * CONSUMER_WARPS + thread.warp;
-            if (slot >= own_fragments()) break;
+            if (!IN_PLACE && slot >= own_fragments()) break;
+            UNROLLED for (int later = turn; later < turn + HELD && later < TURNS; ++later) {
+                if (turn % HELD || (EARLY && turn == 0)) break;
+                inner.prefetch(gemm, fragment(later, gemm, work, thread), states[later % HELD]);
+                inner.load(gemm, fragment(later, gemm, work, thread), states[later % HELD]);
+            }
             float4 y[TERMS];
-            UNROLLED for (int term = 0; term < TERMS; ++term) y[term] = reduce(slot, term, thread);
-            inner.store(gemm, fragment_in(slot, gemm, work, thread), states[turn], y);
+            UNROLLED for (int term = 0; term < TERMS; ++term)
+                y[term] = IN_PLACE ? values(turn * TERMS % TILES + term, turn * TERMS / TILES) : reduce(slot, term, thread);
+            inner.store(gemm, fragment(turn, gemm, work, thread), states[turn % HELD], y);
         }
+        if constexpr (IN_PLACE && X_ROW_SCALES) warpgroup_sync(thread.group);  // before the next tile's scales replace these
     }
 };
 
@@ -122,20 +157,25 @@ template <class Mainloop> DEVICE void consume(const Arguments& args, const TileS
         typename Mainloop::Accumulator acc[TILES][ACCUMULATORS] = {};
         Mainloop::multiply(gemm, work, thread, pipeline, acc);
         if constexpr (X_ROW_SCALES) cp_async_wait(), warpgroup_sync(thread.warpgroup);
+        if constexpr (BORROWED_BOXES > 0) work.y_stage = pipeline.borrow();
         epilogue.store(gemm, work, thread, [&](int tile, int j) { return scaling(acc, tile, j, thread); });
         if constexpr (REDUCES) break;
     }
-    if constexpr (BOXES > 0) wait_until_boxes_are_read<0>();
+    if constexpr (BORROWED_BOXES > 0) pipeline.give_back();
+    else if constexpr (BOXES > 0) wait_until_boxes_are_read<0>();
 }
 
 template <class Mainloop> DEVICE void run_gemm(const Arguments& args) {
     const Operands& gemm = args.gemm;
     if (gemm.early_launch == 1) let_next_kernel_start();
-    const TileScheduler tiles(gemm);
     const Thread thread;
     if (thread.warp == CONSUMER_WARPS && elected()) {
         UNROLLED for (int stage = 0; stage < STAGES; ++stage)
+#if OPT_ONE_LANE
+            extras().full[stage].init(1), extras().empty[stage].init(WARPS * DEPTH * MULTICAST);
+#else
             extras().full[stage].init(1), extras().empty[stage].init(WARPS * DEPTH * (31 + MULTICAST));
+#endif
         if constexpr (SPLIT_K > 1) extras().partials_arrived.init(1);
         if constexpr (GEMV) extras().zeros = {};
         fence_barrier_init();
@@ -147,6 +187,7 @@ template <class Mainloop> DEVICE void run_gemm(const Arguments& args) {
     if (thread.warpgroup == WARPGROUPS * SLICES) {
         if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
         if (thread.warp == CONSUMER_WARPS && elected()) {
+            const TileScheduler tiles(gemm);
             if constexpr (GEMV) Mainloop::stream_weights(gemm, tiles[blockIdx.x / CLUSTER]);
             else produce<Mainloop>(gemm, tiles);
         }
@@ -154,7 +195,7 @@ template <class Mainloop> DEVICE void run_gemm(const Arguments& args) {
         if constexpr (PARTIALS_REUSE_STAGES && CLUSTER > 1) cluster_arrive(), cluster_wait();
     } else {
         if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 232 : 160));
-        consume<Mainloop>(args, tiles, thread);
+        consume<Mainloop>(args, TileScheduler(gemm), thread);
     }
 }
 

@@ -30,8 +30,10 @@ class Gemm:
         self.epilogue, self.instruction = config.epilogue, mainloop_for(problem.scheme, problem.dtype).instruction
         if isinstance(config, Config):
             self.tiling, self.blocks = config.tiling, 0
+            self.persistent, self.box_rows = not config.reduces, 16 if config.x_left else config.box_rows
         else:
             self.tiling, self.blocks = Tiling(8, 1, 1), config.blocks
+            self.persistent, self.box_rows = False, 0
         # In decoding, each row gets a scale of its own, as it would if its prompt ran alone.
         if self.epilogue.by_fragment and problem.scheme.activations.cover == "tensor":
             by_row = replace(problem.scheme.activations, cover="row")
@@ -64,11 +66,11 @@ class Gemm:
         rows = values.numel() // columns
         batch = rows // batch_rows if self.epilogue.batched else 1
         clusters = batch * tiling.work_tiles(rows // batch, self.outputs)
-        if tiling.split_k == 1 and not self.epilogue.by_fragment:  # the blocks are persistent
+        if self.persistent:
             clusters = min(clusters, self.function.resident_clusters)
         operands = {
             "x_map": tensor_map(values.data_ptr(), rows, columns, values.element_size(), min(rows, tiling.block_m)),
-            "y_map": self._y_map(y, rows) if tiling.stores_by_tma(self.outputs) else UNUSED_MAP,
+            "y_map": self._y_map(y, rows) if self.box_rows else UNUSED_MAP,
             "weights": [self._weight(*weight) for weight in weights],
             "x": values,
             "x_scales": scales,
@@ -87,10 +89,14 @@ class Gemm:
         return self.blocks or clusters * tiling.split_k * tiling.multicast, operands
 
     def _y_map(self, y: Tensor, rows: int) -> bytes:
+        if self.epilogue.by_fragment:  # y may be some of a matrix's columns; `takes_boxes` in gemm.cuh checks the same
+            if y.data_ptr() % 16 or y.stride(0) % 8:
+                return UNUSED_MAP
+            return strided_map(y.data_ptr(), 2, (y.shape[1], rows), (y.stride(0),), (64, self.box_rows), swizzled=True)
         if not self.epilogue.batched:
-            return tensor_map(y.data_ptr(), rows, self.outputs, 2, self.tiling.box_rows)
+            return tensor_map(y.data_ptr(), rows, self.outputs, 2, self.box_rows)
         sizes, strides = (self.outputs, y.shape[1], y.shape[0]), (y.stride(1), y.stride(0))
-        return strided_map(y.data_ptr(), y.element_size(), sizes, strides, (64, self.tiling.box_rows, 1), swizzled=True)
+        return strided_map(y.data_ptr(), y.element_size(), sizes, strides, (64, self.box_rows, 1), swizzled=True)
 
     def _weight(self, outputs: int, parts: Sequence[Tensor], bias: Tensor | None) -> dict[str, Any]:
         data, scales = aligned(parts[0]), parts[1] if len(parts) > 1 else None

@@ -77,6 +77,15 @@ def mainloop_for(scheme: Scheme, dtype: torch.dtype) -> Mainloop:
     )
 
 
+def is_eight_bit(scheme: Scheme) -> bool:
+    """The tensor cores multiply both sides' codes as they are stored."""
+    weights, activations = scheme.weights, scheme.activations
+    elements = {weights.format.element, activations.format.element}
+    groups = (None,) if weights.sparse else (None, BLOCK)
+    scaled_alike = weights.group == activations.group and weights.format.scale == activations.format.scale == "float32"
+    return (elements == {INT8} or elements <= {E4M3, E5M2}) and scaled_alike and weights.group in groups
+
+
 def promote_steps(scheme: Scheme) -> int:
     """How many wgmma instructions an 8-bit accumulator takes before it is promoted to float32. 0 is all of them."""
     if scheme.accumulation == "acc32":

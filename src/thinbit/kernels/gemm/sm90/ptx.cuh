@@ -81,6 +81,11 @@ DEVICE void tma_load_multicast(void* to, const TensorMap& from, int column, int 
 }
 
 DEVICE void tma_store(const TensorMap& to, int column, int row, const void* from) {
+#if OPT_EVICT
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
+                 "cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), "r"(row), "r"(shared_address(from)), "l"(cache_policy(true)) : "memory");
+    return;
+#endif
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  "cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
 }
@@ -112,6 +117,12 @@ DEVICE void store_transposed(void* to, u32 a, u32 b, u32 c, u32 d) {
                  "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+// The same, not transposed.
+DEVICE void store_fragments(void* to, u32 a, u32 b, u32 c, u32 d) {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+                 "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 // Four 8 x 8 fragments. Lane 8i + r gives the address of row r of the i-th.
 DEVICE void load_fragments(u32 (&to)[4], u32 address) {
     asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -123,6 +134,10 @@ struct Descriptor {
     u32 low;
 
     __device__ explicit Descriptor(const void* tile) : low((shared_address(tile) & 0x3FFFF) >> 4) {}
+    __device__ Descriptor after(u32 bytes) const {
+        Descriptor moved = *this;
+        return moved.low += bytes / 16, moved;
+    }
     __device__ u64 at(int byte) const { return u64(1 << 30 | 1024 >> 4) << 32 | (low + byte / 16); }
 };
 

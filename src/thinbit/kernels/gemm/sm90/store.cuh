@@ -25,28 +25,33 @@ struct Scaling {
             for (int m = threadIdx.x % 128; m < BLOCK_M; m += 128)
                 cp_async(&extras().x_scales[thread.warpgroup][m], gemm.x_scales + min(work.m + m, gemm.rows - 1));
         }
-        if constexpr (DIVIDES_BY_RMS) load_inverse_rms(gemm, thread);
+        if constexpr (DIVIDES_BY_RMS) load_inverse_rms(gemm, work, thread);
     }
 
     // Runs while the first stage of x is still on its way.
-    DEVICE void load_inverse_rms(const Operands& gemm, const Thread& thread) {
-        constexpr int ROWS = ceil_div(BLOCK_M, CONSUMER_WARPS);
+    DEVICE void load_inverse_rms(const Operands& gemm, const Work& work, const Thread& thread) {
+        constexpr int ROWS = BLOCK_M < 8 * CONSUMER_WARPS ? ceil_div(BLOCK_M, CONSUMER_WARPS) : 8;  // of a warp at once
+        if constexpr (!REDUCES) consumers_sync();  // the last tile's have been read
+        _Pragma("unroll 1") for (int top = 0; top < BLOCK_M; top += ROWS * CONSUMER_WARPS) load_inverse_rms<ROWS>(gemm, work, thread, top);
+        consumers_sync();
+    }
+
+    template <int ROWS> DEVICE void load_inverse_rms(const Operands& gemm, const Work& work, const Thread& thread, int top) {
         const int fours = gemm.x_squares ? squares_in_row(gemm.inputs) / 4 : 0;
         float sums[ROWS] = {};
         for (int first = thread.lane; first < fours; first += 64) {
             UNROLLED for (int i = 0; i < 2 * ROWS; ++i) {
-                const int m = i / 2 * CONSUMER_WARPS + thread.warp, index = first + i % 2 * 32;
+                const int m = work.m + top + i / 2 * CONSUMER_WARPS + thread.warp, index = first + i % 2 * 32;
                 const float4* from = reinterpret_cast<const float4*>(gemm.x_squares) + m * fours + index;
                 const float4 four = m < gemm.rows && index < fours ? __ldcg(from) : float4{};
                 sums[i / 2] += four.x + four.y + four.z + four.w;
             }
         }
         UNROLLED for (int i = 0; i < ROWS; ++i) {
-            const int m = i * CONSUMER_WARPS + thread.warp;
+            const int m = top + i * CONSUMER_WARPS + thread.warp;
             const float mean = __fdividef(sum_across_lanes(sums[i]), gemm.inputs);
             if (thread.lane == 0 && m < BLOCK_M) extras().inverse_rms[m] = gemm.x_squares ? rsqrtf(mean + gemm.epsilon) : 1.0f;
         }
-        consumers_sync();
     }
 
     // The thread's part of the fragment that holds rows 8j to 8j + 7 of a tile.
@@ -107,16 +112,26 @@ DEVICE float4 reduce(int slot, int term, const Thread& thread) {
     return total;
 }
 
+// Keeps the compiler from hoisting what depends on the value above the mainloop, which needs all the registers.
+DEVICE int unhoisted(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// Where BOX_ROWS does not divide BLOCK_M, the last box overlaps the one before it.
+constexpr int BOXES_ACROSS = ceil_div(TILES, TERMS), BOXES_IN_TILE = BOXES_ACROSS * ceil_div(BLOCK_M, BOX_ROWS);
+DEVICE int box_top(int box) { return min(box / BOXES_ACROSS * BOX_ROWS, BLOCK_M - BOX_ROWS); }
+
 // Boxes of BOX_ROWS x 64 are filled in shared memory. TMA stores them while the next tile starts.
 template <class Fill, class Send> DEVICE void store_boxes(const Work& work, const Thread& thread, Fill fill, Send send) {
     constexpr int HELD = BOXES ? BOXES : 1;
-    static_assert(!BOXES || TILES * BLOCK_M / BOX_ROWS % HELD == 0);
     const bool leader = threadIdx.x % 128 == 0;
-    UNROLLED for (int box = 0; box < TILES * BLOCK_M / BOX_ROWS; ++box) {
-        const int tile = box % TILES, top = box / TILES * BOX_ROWS;
-        u8* buffer = shared().y_box(thread.group, box % HELD);
-        if (leader) wait_until_boxes_are_read<HELD - 1>();
-        warpgroup_sync(thread.group);
+    UNROLLED for (int box = 0; box < BOXES_IN_TILE; ++box) {
+        const int tile = box % BOXES_ACROSS, top = box_top(box);
+        u8* buffer = shared().y_box(thread.group, box % HELD, work.y_stage);
+        if (leader && box == 0) wait_until_boxes_are_read<0>();
+        if (leader && box >= HELD) wait_until_boxes_are_read<HELD - 1>();
+        if (box == 0 || box >= HELD) warpgroup_sync(thread.group);
         fill(buffer, tile, top);
         fence_async_proxy();
         warpgroup_sync(thread.group);
@@ -124,23 +139,24 @@ template <class Fill, class Send> DEVICE void store_boxes(const Work& work, cons
     }
 }
 
-// Keeps the compiler from hoisting what depends on the value above the mainloop, which needs all the registers.
-DEVICE int unhoisted(int value) {
-    asm volatile("" : "+r"(value));
-    return value;
-}
-
-// A `Fill` that writes the values as 16-bit floats.
-template <class Values> DEVICE auto box_of_floats(const Thread& thread, Values values) {
+// A `Fill` that writes pairs(tile, j): a fragment's four values as 16-bit floats, in two words.
+template <class Pairs> DEVICE auto box_of_pairs(const Thread& thread, Pairs pairs) {
     const int lane = unhoisted(thread.lane), line = lane / 16 * 8 + lane % 8;
     const int offset = line * 128 + ((thread.warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
     return [=](u8* box, int tile, int top) {
         UNROLLED for (int m = 0; m < BOX_ROWS; m += 16) {
-            const float4 a = values(tile, (top + m) / 8), b = values(tile, (top + m) / 8 + 1);
-            store_transposed(box + m * 128 + offset, to_halves<FLOAT16>(a.x, a.y), to_halves<FLOAT16>(a.z, a.w),
-                             to_halves<FLOAT16>(b.x, b.y), to_halves<FLOAT16>(b.z, b.w));
+            const uint2 a = pairs(tile, (top + m) / 8), b = pairs(tile, (top + m) / 8 + 1);
+            store_transposed(box + m * 128 + offset, a.x, a.y, b.x, b.y);
         }
     };
+}
+
+// A `Fill` that writes the values as 16-bit floats.
+template <class Values> DEVICE auto box_of_floats(const Thread& thread, Values values) {
+    return box_of_pairs(thread, [=](int tile, int j) {
+        const float4 y = values(tile, j);
+        return uint2{to_halves<FLOAT16>(y.x, y.y), to_halves<FLOAT16>(y.z, y.w)};
+    });
 }
 
 // A `Send` for BATCHED, where y is [batch, rows, outputs].

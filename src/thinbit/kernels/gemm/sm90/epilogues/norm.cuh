@@ -2,5 +2,7 @@
 #include "gemm/sm90/fragment.cuh"
 
 struct Epilogue : FragmentEpilogue {
-    __device__ void store(const Operands& gemm, const Fragment& fragment, State&, const float4 (&y)[1]) const { fragment.store(gemm, gemm.y, y[0]); }
+    static __device__ float4 value(const float4 (&y)[1]) { return y[0]; }
+
+    __device__ void store(const Operands& gemm, const Fragment& fragment, State&, const float4 (&y)[1]) const { fragment.store(gemm, gemm.y, value(y)); }
 };
