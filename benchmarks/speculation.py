@@ -6,6 +6,8 @@ Usage: python benchmarks/speculation.py CASE [SCHEME]
     mtp      H100, Qwen3.5-9B and an MTP head with random weights: a drafting pass, over a plain step
     sampler  H100: 256 rows of 128,256 logits, each with its own settings
     ngram    SmolLM2-360M-Instruct with n-gram drafts, on the GPU if there is one
+    record   Writes the answers of `ngram` to the file that is given in the place of SCHEME
+    replay   H100: `ngram` where the weights are not at hand. Random ones take the steps, and that file gives the tokens
     model    SmolLM2-1.7B-Instruct drafted by SmolLM2-135M-Instruct, on the CPU
 
 A case prepares everything and returns a function that times it. The plain loop is that of a Generator without `draft`.
@@ -13,18 +15,22 @@ A case prepares everything and returns a function that times it. The plain loop 
 
 import functools
 import itertools
+import json
 import statistics
 import sys
 import time
 from array import array
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 import thinbit
 from thinbit.bench.decode import random_model
+from thinbit.kernels.sampling.rows import CudaRows
 from thinbit.llm.batch_sampler import BatchSampler, Query, SamplingState
 from thinbit.llm.pages import PAGE, Piece
 from thinbit.llm.rows import OnStep
@@ -176,6 +182,50 @@ def ngram(scheme: str = "bf16") -> Timing:
     return on_real_weights(f"360M {scheme} on {device},", model, "ngram", 256 if device == CUDA else 128, tasks)
 
 
+def record(file: str) -> Timing:
+    model = real_model("360M", "bf16", torch.device("cpu"))
+    tokenizer, found = transformers.AutoTokenizer.from_pretrained(model.name_or_path), {}
+    for task in (drafting.CHAT, drafting.REWRITING):
+        prompts = drafting.prompts_for(task, tokenizer)
+        rows = thinbit.Generator(model, tokenizer).generate(prompts, 256)
+        found[task] = [{"prompt": len(prompt), "tokens": row} for prompt, row in zip(prompts, rows, strict=True)]
+    Path(file).write_text(json.dumps({"config": model.config.to_dict(), "answers": found}))
+    return lambda: None
+
+
+def replay(file: str, scheme: str = "bf16") -> Timing:
+    """The sampler runs, and its tokens are then swapped for the recorded ones, which costs the device nothing."""
+    recorded, draw = json.loads(Path(file).read_text()), CudaRows.draw
+    model = random_model(transformers.LlamaConfig(**recorded["config"]), scheme, torch.bfloat16, CUDA)
+    plain, generator = thinbit.Generator(model), thinbit.Generator(model, draft="ngram")
+
+    def seconds(own: thinbit.Generator, prompt: int, tokens: list[int]) -> float:
+        times: list[float] = []
+        ids = torch.tensor(tokens, device=CUDA)
+
+        def draw_recorded(self: Any, logits: Any, settings: Any, positions: list[int]) -> Any:
+            draw(self, logits, settings, positions)
+            return (ids[positions[0] + 1 : positions[-1] + 2],) * 2
+
+        with mock.patch.object(CudaRows, "draw", draw_recorded):
+            clock = OnStep(lambda _: times.append(time.perf_counter()))
+            answer = own.generate(tokens[:prompt], len(tokens) - prompt, stop_tokens=(), streamer=clock)
+        assert own is plain or answer == tokens
+        return times[-1] - times[0]
+
+    def timing(show: Callable[..., None] = say) -> None:
+        for task, answers in recorded["answers"].items():
+            counts = generator._draft.counts
+            counts.steps = counts.drafted = counts.accepted = 0
+            base, own = (sum(seconds(each, **answer) for answer in answers) for each in (plain, generator))
+            tokens = sum(len(answer["tokens"]) - answer["prompt"] - 1 for answer in answers)
+            show(f"360M {scheme}, {task}: {base / own:.2f}x of {tokens / base:.0f} tokens/s.", counts)
+
+    for _ in range(2):
+        timing(lambda *_: None)
+    return timing
+
+
 def model(scheme: str = "int8", draft_scheme: str = "int8") -> Timing:
     cpu = torch.device("cpu")
     target, draft = real_model("1.7B", scheme, cpu), real_model("135M", draft_scheme, cpu)
@@ -183,7 +233,7 @@ def model(scheme: str = "int8", draft_scheme: str = "int8") -> Timing:
     return on_real_weights(name, target, draft, 96, (drafting.CHAT,))
 
 
-CASES: dict[str, Callable[..., Timing]] = {each.__name__: each for each in (verify, mtp, sampler, ngram, model)}
+CASES: dict[str, Any] = {each.__name__: each for each in (verify, mtp, sampler, ngram, record, replay, model)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in CASES:

@@ -89,6 +89,9 @@ def tune(
     new_tokens: Annotated[
         int | None, Option(min=1, max=MAX_SIDE, help="The default is 32 on a CPU and 128 on a GPU.")
     ] = None,
+    draft: Annotated[
+        str | None, Option(metavar="ngram|mtp|MODEL", help="Also measure what speculative decoding gains with this.")
+    ] = None,
     prompts: options.ImagePrompts = None,
     steps: options.Steps = None,
     height: options.Pixels = None,

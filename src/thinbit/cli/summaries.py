@@ -36,6 +36,7 @@ def tuned(job: TuneJob, tuned: TunedTextModel | TunedPipeline) -> Output:
         report = None if failure else job.report
         data |= {"bits": tuned.bits, "effort": tuned.effort, "report": report}
         data |= asdict(tuned.loops) if tuned.loops else NO_LOOPS
+        data |= {"draft": [*map(asdict, tuned.draft_gains)]} if job.draft else {}
         if tuned.bits:
             about.insert(0, f"{tuned.bits:.2f} bits a weight, over the layers that may be quantized.")
         if report:

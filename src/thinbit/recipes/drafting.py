@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from thinbit.errors import ThinbitError, located
 from thinbit.io.data.chat import has_template
+from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.prompts import chat_ids, context_length
 from thinbit.llm.rows import OnStep
+from thinbit.llm.speculation.draft import NAMES
+from thinbit.progress import bar
 
 QUESTIONS = (
     "Explain how a refrigerator keeps food cold.",
@@ -57,6 +61,22 @@ class Gain:
         )
 
 
+def open_draft(name: str | None, opened: TextModel, device: str | None, dtype: str | None) -> Any:
+    """A Generator's `draft`, from a command's. Any other name than "ngram" and "mtp" is a model's."""
+    if name is None or name in NAMES:
+        return name
+    with located("`draft`"):
+        smaller = open_model(name, device, dtype)
+    if not smaller.causal:
+        raise ThinbitError(f"`draft`: {name} is no language model. Give ngram, mtp, or a smaller model.")
+    own, other = (each.tokenizer.get_vocab() for each in (opened, smaller))
+    if any(own.get(text, token) != token for text, token in other.items()):
+        raise ThinbitError(
+            f"`draft`: {name} has another tokenizer than {opened.name}. Give a model of the same family."
+        )
+    return smaller.model
+
+
 def prompts_for(task: str, tokenizer: Any) -> list[list[int]]:
     texts = QUESTIONS if task == CHAT else [REWRITE.format(passage) for passage in PASSAGES]
     if has_template(tokenizer):
@@ -66,7 +86,7 @@ def prompts_for(task: str, tokenizer: Any) -> list[list[int]]:
 
 def gains(model: Any, tokenizer: Any, draft: Any, new_tokens: int, batch: int = 1) -> list[Gain]:
     """For each task that the model's context has room for. The first prompt only warms up."""
-    with told_by_notes():
+    with bar("Timing the draft"), told_by_notes():
         plain, drafting = Generator(model, tokenizer), Generator(model, tokenizer, draft=draft)
         found = []
         for task in (CHAT, REWRITING):
@@ -74,9 +94,15 @@ def gains(model: Any, tokenizer: Any, draft: Any, new_tokens: int, batch: int = 
             count = min(new_tokens, (context_length(model) or 1 << 30) - max(map(len, prompts)))
             if count > 1:
                 warm_up, timed = ([[prompt] * batch] for prompt in prompts)
-                timed_answers(plain, warm_up, 2), timed_answers(drafting, warm_up, count)
+                timed_answers(plain, warm_up, 2)
+                timed_answers(drafting, warm_up, count)
                 found += filter(None, [compare(task, plain, drafting, timed, count)])
     return found
+
+
+def describe(name: str, found: Sequence[Gain]) -> list[str]:
+    nothing = "not measured, since the answers end at once, or the context is too short"
+    return [f"Drafts by {name}, {gain}." for gain in found or [nothing]]
 
 
 def compare(

@@ -18,19 +18,18 @@ from thinbit.io.adapter import open_with_adapter
 from thinbit.io.data.chat import apply_template, has_template, in_parts
 from thinbit.io.data.images import read_image
 from thinbit.io.data.prompts import Prompt, read_prompt_file
-from thinbit.io.text_model import TextModel, open_model, open_processor
+from thinbit.io.text_model import TextModel, open_processor
 from thinbit.llm.generator import TRANSFORMERS, Generator, told_by_notes
 from thinbit.llm.prompts import chat_ids
 from thinbit.llm.rows import OnStep
 from thinbit.llm.text import Detokenizer, TextStream, checked_stop
 from thinbit.nn.plan import Plan
 from thinbit.progress import bar
+from thinbit.recipes.drafting import open_draft
 
 WARM_UP_STEPS = 3
 """A GPU loop compiles its prefill for the first token, and compiles and captures its decoding step for the second."""
 WITH_PREFILL = "The speed includes the prefill, since no decoding step could be timed by itself."
-DRAFT_KINDS = ("ngram", "mtp")
-"""Any other draft is a model's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +75,9 @@ def open_generator(
 ) -> tuple[TextModel, Generator]:
     """`model` may be an adapter, and `base` then replaces the model that it names."""
     opened = _causal(open_with_adapter(model, base, device, dtype), model)
-    options: dict[str, Any] = {"draft": draft} if draft in DRAFT_KINDS else {}
-    if draft is not None and not options:
-        with located("`draft`"):
-            smaller = _causal(open_model(draft, device, dtype), draft)
-        own, other = (each.tokenizer.get_vocab() for each in (opened, smaller))
-        if any(own.get(text, token) != token for text, token in other.items()):
-            raise ThinbitError(f"`draft`: {draft} has another tokenizer than {model}. Give a model of the same family.")
-        options["draft"] = smaller.model
+    drafter = open_draft(draft, opened, device, dtype)
     with told_by_notes():
-        return opened, Generator(opened.model, opened.tokenizer, kv_cache=kv_cache, **options)
+        return opened, Generator(opened.model, opened.tokenizer, kv_cache=kv_cache, draft=drafter)
 
 
 def generate(

@@ -27,7 +27,7 @@ from thinbit.nn.sites import model_bytes
 from thinbit.recipes.effort import Effort
 
 FOR_TEXT_MODELS = {"text", "dataset", "fields", "effort", "fold", "format", "server", "max_bytes", "bits", "report"}
-FOR_TEXT_MODELS |= {"batch", "prompt_tokens", "new_tokens", "metric", "embeddings"}
+FOR_TEXT_MODELS |= {"batch", "prompt_tokens", "new_tokens", "metric", "embeddings", "draft"}
 FOR_PIPELINES = {"text_encoder", "prompts", "steps", "height", "width", "call_options", "images"}
 SERVERS = {"vllm": COMPRESSED, "llama.cpp": GGUF}
 """The format of each."""

@@ -27,11 +27,13 @@ from thinbit.io.data.text import as_paths, read_text
 from thinbit.io.hub.embedding import read_pooling
 from thinbit.io.pipeline_source import open_pipeline
 from thinbit.io.text_model import TextModel, open_model
+from thinbit.llm.speculation.draft import Draft
 from thinbit.measure.divergence import Cosine, Metric
 from thinbit.nn.plan import ATTRIBUTE, Plan
 from thinbit.nn.record import dtype_name
 from thinbit.nn.sites import Site, find_sites, model_bytes
 from thinbit.progress import bar
+from thinbit.recipes import drafting
 from thinbit.recipes.data import Data, gather
 from thinbit.recipes.effort import Effort
 from thinbit.recipes.job import Job, Saved, completed, component_bytes, save_pipeline, save_text_model
@@ -48,6 +50,8 @@ WORKLOAD_SHARE = 0.02
 """Of the time that is left, for one run's decoding steps. It runs many times, and once in a slower loop."""
 COMPILING_SECONDS = 120
 """With less time than this left, an encoder is timed uncompiled."""
+DRAFT_SHARE, DRAFT_LENGTH = 0.3, 3
+"""What the search leaves of the time for a draft, whose answers have this many times the workload's new tokens."""
 OWN_KERNELS = "The times are of thinbit's kernels. The server has its own, so measure its speed there."
 NOT_TIMED = "Nothing was timed. llama.cpp decodes as fast as it reads the file, so size took the place of time."
 LESS_TEXT = "The time limit allowed only {:,} tokens of text."
@@ -69,6 +73,7 @@ class TuneJob(Job):
     batch: int | None = None
     prompt_tokens: int | None = None
     new_tokens: int | None = None
+    draft: str | None = None
     # For pipelines
     prompts: Sequence[str] | None = None
     steps: int | None = None
@@ -97,6 +102,7 @@ class TunedTextModel(Tuned):
     """None for an encoder."""
     report_failure: str | None
     """Why the report could not be written. The model is saved all the same."""
+    draft_gains: Sequence[drafting.Gain] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +153,7 @@ def _tune_pipeline(job: TuneJob, start: float) -> TunedPipeline:
 
 
 def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
-    for name in ("report", "batch", "prompt_tokens", "new_tokens"):
+    for name in ("report", "batch", "prompt_tokens", "new_tokens", "draft"):
         if job.saved_format == GGUF and getattr(job, name):
             raise ThinbitError(f"`{name}`: is about thinbit's speed, and nothing is timed for llama.cpp. Leave it out.")
     if job.report:
@@ -159,6 +165,9 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     for_gguf = job.saved_format == GGUF
     scope, servable = _scope(job, model)
     workload, metric = _workload(job, opened), _metric(job, opened)
+    draft = drafting.open_draft(job.draft, opened, job.device, job.dtype)
+    if draft is not None:
+        Draft(draft, model)  # refuses it before the search
 
     data = gather(opened, text, effort, seconds=_time_left(job, start, DATA_SHARE))
     if workload and data.ids is not None and not for_gguf:
@@ -171,7 +180,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     encoding = None if opened.causal or for_gguf else _encoding(job, model, data, start)
     amount = encoding.batch if encoding else amount
     share = OWN_TEXT_SHARE if opened.causal and not text else 1.0
-    seconds = _time_left(job, start, SEARCH_SHARE)
+    seconds = _time_left(job, start, SEARCH_SHARE - (DRAFT_SHARE if job.draft else 0))
     analysis, decision = _search(job, scope, data, decoding or encoding, metric, servable, share, seconds)
     bits = analysis.job.size.bits_of(decision.chosen.assignment)
 
@@ -180,8 +189,13 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         setattr(model, ATTRIBUTE, plan)
         loops = decoding.loops() if decoding else None
         saved = completed(job, save_text_model(opened, job, plan, float_bytes))
+        gains = []
+        if decoding and draft is not None:
+            timed = decoding.workload
+            gains = drafting.gains(model, opened.tokenizer, draft, DRAFT_LENGTH * timed.new_tokens, timed.batch)
     about = loops.describe() if loops else [NOT_TIMED if for_gguf else f"Timed on {amount} texts."]
     about = encoding.describe() if encoding else about
+    about += drafting.describe(job.draft, gains) if job.draft else []
     about += [text.describe(data.tokens)] if text else []
     about += [REUSED] if analysis.job.subject.calibration.reused and decision.chosen.assignment else []
     about += [OWN_KERNELS, *saved.notes] if job.server and not for_gguf else saved.notes
@@ -201,6 +215,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
         effort=effort,
         loops=loops,
         report_failure=failure,
+        draft_gains=gains,
     )
 
 
