@@ -9,7 +9,9 @@ import pytest
 import torch
 import transformers as hf
 from families import build, vision_language, with_lora, without_reader
+from support import save_with_tokenizer
 
+import thinbit
 from thinbit.llm import own_generate
 from thinbit.llm.generator import SlowLoopWarning
 
@@ -82,7 +84,6 @@ def test_rows_end_pad_and_stream_as_in_transformers(stock, fast, ends, criteria)
         {"inputs": IDS[1:2], "generation_config": hf.GenerationConfig(max_length=9, pad_token_id=0)},
     ],
 )
-@pytest.mark.xfail(raises=TypeError, strict=False)
 def test_options_give_the_tokens_of_transformers(stock, fast, options):
     assert torch.equal(fast.generate(**options), stock.generate(**options))
 
@@ -95,7 +96,6 @@ def test_sampling_follows_the_global_seed(fast):
     assert sample(1) == sample(1) != sample(2)
 
 
-@pytest.mark.xfail(raises=TypeError, strict=False)
 def test_scores_and_logits_are_returned(stock, fast):
     options = ONE | {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
     found, expected = (model.generate(**options, repetition_penalty=1.5) for model in (fast, stock))
@@ -127,6 +127,24 @@ def test_another_option_is_named_once_and_still_works(stock, shared, options, ca
         for _ in range(2):
             assert torch.equal(shared.generate(**options()), stock.generate(**options()))
     assert sum(each.category is SlowLoopWarning for each in told) == 1
+
+
+def test_a_pipeline_with_stop_strings_gives_the_same_text_after_optimize(stock, fast, tmp_path, monkeypatch):
+    model = copy.deepcopy(stock)
+    save_with_tokenizer(model, tmp_path)
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path)
+    pipeline = hf.pipeline("text-generation", model=model, tokenizer=tokenizer)
+    options = {
+        "max_new_tokens": 24,
+        "do_sample": False,
+        "return_full_text": False,
+    }
+    whole = pipeline("A fox", **options)[0]["generated_text"]
+    options |= {"stop_strings": [whole[5:7]], "tokenizer": tokenizer}
+    expected = pipeline("A fox", **options)
+    assert "fused loop" in str(thinbit.optimize(model))
+    monkeypatch.setattr(hf.GenerationMixin, "_update_model_kwargs_for_generation", None)
+    assert pipeline("A fox", **options) == expected and len(expected[0]["generated_text"]) < len(whole)
 
 
 def test_a_model_without_a_reader_says_so():

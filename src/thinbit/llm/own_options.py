@@ -31,7 +31,8 @@ ROW_BY_ROW = {
     *("TopHLogitsWarper", "TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper"),
 }
 """Processors whose result for a row depends neither on its place in the batch nor on the length of its padding."""
-SET_BY_GENERATE = {*CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "mm_encoder_outputs"}
+READ_BY_GENERATE = {*CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "mm_encoder_outputs"}
+READ_BY_GENERATE |= {"tokenizer", "assistant_tokenizer"}
 NEEDS_OWN_FORWARD = ("inputs_embeds", "position_ids", "mm_encoder_outputs")
 
 
@@ -72,11 +73,11 @@ def new_tokens(call: Decoding) -> int:
 
 def model_inputs(call: Decoding, given: Mapping[str, Any]) -> dict[str, Any]:
     """The mask, and what else a processor gave, such as `pixel_values`."""
-    inputs = {name: x for name, x in call.model_inputs.items() if name not in SET_BY_GENERATE and x is not None}
+    inputs = {name: x for name, x in call.model_inputs.items() if name not in READ_BY_GENERATE and x is not None}
     inputs = {name: x for name, x in inputs.items() if not (name.startswith("output_") and isinstance(x, bool))}
     if call.model_inputs.get("mm_encoder_outputs"):  # transformers has replaced the pixels with their encoding
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-        inputs |= {name: x for name, x in tensors.items() if name not in (*SET_BY_GENERATE, "inputs", "input_ids")}
+        inputs |= {name: x for name, x in tensors.items() if name not in (*READ_BY_GENERATE, "inputs", "input_ids")}
     return inputs | {"attention_mask": call.model_inputs.get("attention_mask")}
 
 
