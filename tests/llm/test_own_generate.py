@@ -139,6 +139,7 @@ def test_a_pipeline_with_stop_strings_gives_the_same_text_after_optimize(stock, 
         "do_sample": False,
         "return_full_text": False,
     }
+    options["suppress_tokens"] = [0, *range(95, 320)]  # leaves printable ASCII
     whole = pipeline("A fox", **options)[0]["generated_text"]
     options |= {"stop_strings": [whole[5:7]], "tokenizer": tokenizer}
     expected = pipeline("A fox", **options)
