@@ -1,6 +1,6 @@
 """Private state of diffusers' models and pipelines, and of the hooks that accelerate puts on them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,40 @@ def optional_components(kind: Any) -> list[str]:
 def hook_names(module: nn.Module) -> set[str]:
     """The hooks of diffusers that are on this module, such as "group_offloading"."""
     return set(getattr(vars(module).get("_diffusers_hook"), "hooks", ()))
+
+
+def _innermost_call(module: nn.Module) -> tuple[Any, str] | None:
+    """The object and attribute through which the hooks of diffusers call the module's own forward."""
+    first = next(iter(getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())), None)
+    name = "forward" if getattr(first, "original_forward", None) is None else "original_forward"
+    is_own = getattr(getattr(first, name, None), "__func__", None) is type(module).forward
+    return (first, name) if is_own and "forward" in vars(module) else None
+
+
+def is_wrapped_by_hooks(module: nn.Module) -> bool:
+    """As a block is by a cache, or by group offloading."""
+    return _innermost_call(module) is not None
+
+
+@contextmanager
+def inside_hooks(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """For a module that `is_wrapped_by_hooks`: they call `forward`, which sees the module without them."""
+    place = _innermost_call(module)
+    assert place
+    own = getattr(*place)
+
+    def bare(*arguments: Any, **options: Any) -> Any:
+        wrapped = vars(module).pop("forward")
+        try:
+            return forward(*arguments, **options)
+        finally:
+            vars(module)["forward"] = wrapped
+
+    setattr(*place, bare)
+    try:
+        yield
+    finally:
+        setattr(*place, own)
 
 
 def has_cpu_offload(model: nn.Module) -> bool:
