@@ -279,3 +279,22 @@ def test_chat_applies_the_template_and_streams_text(tmp_path):
     streamer = hf.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
     threading.Thread(target=generator.chat, args=("Hi", 9), kwargs={"streamer": streamer}).start()
     assert "".join(streamer) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": 0}], ids=["static", "scheduled"])
+def test_a_batch_of_chats_takes_tools_template_arguments_and_stop_strings(tmp_path, options):
+    model = build("llama2", vocab_size=95)  # its tokens are the printable ASCII characters
+    tokenizer = hf.AutoTokenizer.from_pretrained(save_with_tokenizer(model, tmp_path))
+    tokenizer.chat_template = "{{ tools[0].name if tools }}{{ 'T' if enable_thinking }}:{{ messages[0].content }}"
+    prompts = tokenizer(["fT:one", "fT:three"]).input_ids
+    answers = [tokenizer.decode(likeliest(model, prompt, 12)[len(prompt) :]) for prompt in prompts]
+    stop, generator = answers[0][5:7], Generator(model, tokenizer)
+    options = options | {"stop": stop, "stop_tokens": ()}
+    chats = ["one", [{"role": "user", "content": "three"}]]
+    texts = generator.chat(chats, 12, tools=[{"name": "f"}], enable_thinking=True, **options)
+    row = generator.generate(prompts[0], 12, **options)
+    if "logprobs" in options:
+        assert [each.token for each in row.logprobs] == row.output[6:] and len(texts.logprobs) == 2
+        texts, row = texts.output, row.output
+    assert texts == [answer.partition(stop)[0].replace("<end>", "") for answer in answers]
+    assert tokenizer.decode(row[6:]) == answers[0].partition(stop)[0] + stop

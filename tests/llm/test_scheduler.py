@@ -5,7 +5,17 @@ import os
 import pytest
 import torch
 from cpu_cases import needs_compiler
-from families import FAMILIES, LONG_ROPE, WITHOUT_READER, build, own_logits, random_prompts, with_lora, without_reader
+from families import (
+    FAMILIES,
+    LONG_ROPE,
+    WITHOUT_READER,
+    build,
+    own_logits,
+    random_prompts,
+    vision_language,
+    with_lora,
+    without_reader,
+)
 from scheduled import Oracle, drive, logprob_errors, poisoned, tokens_of
 
 import thinbit
@@ -221,3 +231,20 @@ def test_a_new_batch_size_drops_no_program_and_new_weights_reuse_no_prefix():
     assert programs.items() < generator._kept.scheduler.runner.graphs.items()
     expected = own_logits(model, result.output[:-1], 3).log_softmax(-1).amax(1)
     assert [each.logprob for each in result.logprobs] == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def test_a_model_without_a_reader_takes_a_long_list_in_groups(monkeypatch):
+    monkeypatch.setattr("thinbit.llm.transformers_loop.MOST_ROWS", 4)
+    monkeypatch.setattr("thinbit.llm.transformers_loop.GROUP_TOKENS", 30)
+    model, prompts, shapes = without_reader("gpt2"), random_prompts(3, 20, 7, 1, 9, 7), []
+    generator = thinbit.Generator(model)
+    expected = [generator.generate(prompt, 3) for prompt in prompts]
+    model.transformer.wte.register_forward_pre_hook(lambda _, given: shapes.append(given[0].numel()))
+    assert generator.generate(prompts, 3) == expected and max(shapes) <= 30
+
+
+def test_an_image_takes_the_options_that_need_the_scheduler():
+    model, inputs = vision_language("qwen3_5")
+    generator = thinbit.Generator(model)
+    expected = generator.generate(**inputs, max_new_tokens=5)
+    assert generator.generate(**inputs, max_new_tokens=5, logprobs=0).output.equal(expected)

@@ -17,10 +17,10 @@ from thinbit.llm.batch import Slots
 from thinbit.llm.cpu_ops import CpuOps
 from thinbit.llm.layout import Sections, Shape
 from thinbit.llm.paged_runner import PagedRunner
-from thinbit.llm.pages import PAGE, Capacity, Piece, new_table
+from thinbit.llm.pages import Capacity
 from thinbit.models.decoder import QKV, Attention, Decoder
 
-MAX_PROGRAMS = 48
+MAX_PROGRAMS = 96
 """The latest are kept, each with its activations."""
 SMALL_BYTES = 1 << 28
 """A smaller cache takes its memory from the system at once, so that the process does not grow while it fills."""
@@ -72,12 +72,6 @@ class CpuRunner(PagedRunner):
         cpu_layers.project(self.program, (decoder.head,), x, self.like.dtype, to)
         if decoder.logit_divisor != 1 or decoder.logit_cap:
             copy(self.program, to, to, 1 / decoder.logit_divisor, decoder.logit_cap or 0.0)
-
-    def warm_up(self) -> None:
-        table = new_table()
-        table.append(0)
-        for count in (2, 1) if self.capacity.length >= PAGE else ():
-            self.run([Piece([0] * count, 0, table)])
 
 
 class PagedCpuOps(CpuOps):

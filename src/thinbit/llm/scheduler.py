@@ -100,6 +100,10 @@ class Scheduler:
         """Compiles the kernels and captures the graphs that the first requests would wait for."""
         with self._context():
             self.runner.warm_up()
+        if not self.busy and self.max_length >= 4:
+            self.add(Request([0, 0], 2))
+            while self.busy:
+                self.step()
 
     def close(self) -> None:
         """Cancels every request."""

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,18 +17,31 @@ from thinbit.models.reading import check_rope
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""
 ROW_STEP = 0x9E3779B9
-"""Between the seeds of rows that run alone."""
+"""Between the seeds of rows that run apart."""
+MOST_ROWS, GROUP_ROWS, GROUP_TOKENS = 256, 64, 1 << 14
+"""A larger batch runs in groups, whose memory is bounded."""
 
 
 def run(model: Any, request: Request) -> None:
     """transformers' own `generate`, with thinbit's choice of each token."""
     inner = next((module for module in model.modules() if "generation_config" in vars(module)), model)
-    if len({*map(len, request.prompts)}) == 1 or _takes_padding(inner, request):
+    together = len({*map(len, request.prompts)}) == 1 or _takes_padding(inner, request)
+    if together and len(request.prompts) <= MOST_ROWS:
         _run_padded(model, request)
         return
-    rows = [_run_alone(model, request, row) for row in range(len(request.prompts))]
-    for step in itertools.zip_longest(*rows, fillvalue=0):
+    rows: dict[int, list[int]] = {}
+    for group in _groups(request, GROUP_ROWS if together else 1):
+        rows |= _run_group(model, request, group)
+    for step in itertools.zip_longest(*map(rows.__getitem__, range(len(rows))), fillvalue=0):
         request.emit(list(step))
+
+
+def _groups(request: Request, most: int) -> Iterator[list[int]]:
+    """Rows of similar lengths, with the longest first."""
+    order = sorted(range(len(request.prompts)), key=lambda row: len(request.prompts[row]))
+    while order:
+        count = GROUP_TOKENS // (len(request.prompts[order[-1]]) + request.new_tokens)
+        yield [order.pop() for _ in range(max(1, min(count, most, len(order))))]
 
 
 def _takes_padding(model: Any, request: Request) -> bool:
@@ -39,15 +53,19 @@ def _takes_padding(model: Any, request: Request) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
-def _run_alone(model: Any, request: Request, row: int) -> list[int]:
-    tokens: list[int] = []
+def _run_group(model: Any, request: Request, group: list[int]) -> dict[int, list[int]]:
+    tokens: dict[int, list[int]] = {row: [] for row in group}
+    going = set(group)
 
     def emit(step: list[int]) -> bool:
-        tokens.extend(step)
-        return step[0] not in request.stop and step[0] != NOT_FINITE
+        for row, token in zip(group, step, strict=True):
+            tokens[row].append(token)
+            if token in request.stop or token == NOT_FINITE:
+                going.discard(row)
+        return bool(going)
 
-    sampling = replace(request.sampling, seed=(request.sampling.seed + row * ROW_STEP) % 2**64)
-    _run_padded(model, replace(request, prompts=[request.prompts[row]], sampling=sampling, emit=emit))
+    sampling = replace(request.sampling, seed=(request.sampling.seed + group[0] * ROW_STEP) % 2**64)
+    _run_padded(model, replace(request, prompts=[request.prompts[row] for row in group], sampling=sampling, emit=emit))
     return tokens
 
 
