@@ -25,6 +25,15 @@ def defined(tree):
             yield node.attr
 
 
+def inherited(tree):
+    """The names of the files from which it takes base classes of thinbit's own."""
+    bases = {ast.unparse(base) for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for base in node.bases}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and bases & {alias.name for alias in node.names}:
+            file = ROOT.parent.joinpath(*node.module.split(".")).with_suffix(".py")
+            yield from defined(ast.parse(file.read_text())) if file.is_relative_to(ROOT) and file.exists() else ()
+
+
 def used(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
@@ -37,7 +46,7 @@ def used(tree):
 
 def foreign_private_names(source):
     tree = ast.parse(source)
-    return set(filter(PRIVATE.fullmatch, used(tree))) - set(defined(tree)) - DOCUMENTED
+    return set(filter(PRIVATE.fullmatch, used(tree))) - {*defined(tree), *inherited(tree)} - DOCUMENTED
 
 
 def test_only_compat_uses_private_names_that_it_does_not_define():

@@ -285,7 +285,7 @@ def test_chat_applies_the_template_and_streams_text(tmp_path):
 def test_a_batch_of_chats_takes_tools_template_arguments_and_stop_strings(tmp_path, options):
     model = build("llama2", vocab_size=95)  # its tokens are the printable ASCII characters
     tokenizer = hf.AutoTokenizer.from_pretrained(save_with_tokenizer(model, tmp_path))
-    tokenizer.chat_template = "{{ tools[0].name if tools }}{{ 'T' if enable_thinking }}:{{ messages[0].content }}"
+    tokenizer.chat_template = "{{ 'f' if tools }}{{ 'T' if enable_thinking }}:{{ messages[0].content }}"
     prompts = tokenizer(["fT:one", "fT:three"]).input_ids
     answers = [tokenizer.decode(likeliest(model, prompt, 12)[len(prompt) :]) for prompt in prompts]
     stop, generator = answers[0][5:7], Generator(model, tokenizer)

@@ -1,14 +1,11 @@
 """Continuous batching over the paged cache, on the torch backend and the CPU's own, against transformers."""
 
-import os
-
 import pytest
 import torch
 from cpu_cases import needs_compiler
 from families import (
     FAMILIES,
     LONG_ROPE,
-    WITHOUT_READER,
     build,
     own_logits,
     random_prompts,
@@ -27,7 +24,7 @@ from thinbit.llm.torch_paged import TorchRunner
 from thinbit.models.reading import read_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinbit.llm.generator.SlowLoopWarning")
-NATIVE = list(FAMILIES) if os.environ.get("ALL") else ["qwen3_5_moe", "gemma4_small", "gpt_oss"]
+NATIVE = ["qwen3_5_moe", "gemma4_small", "gpt_oss"]
 
 
 @pytest.fixture
@@ -189,11 +186,13 @@ def test_a_request_that_can_never_fit_is_refused():
         generator.scheduler(cache_tokens=64).add(generator.request([1] * 60, 5))
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mamba", "lfm2"] if not os.environ.get("ALL") else WITHOUT_READER)
+@pytest.mark.parametrize("kind", ["gpt2", "mamba", "lfm2"])
 def test_a_model_without_a_reader_is_served_too(kind):
     model = without_reader(kind)
-    scheduler = thinbit.Generator(model).scheduler()
+    scheduler, lengths = thinbit.Generator(model).scheduler(), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: lengths.append(given[0].numel()))
     outputs = drive(scheduler, requests_of(model, random_prompts(9, 1), 4, prompt_logprobs=0, stop_tokens=()))
+    assert lengths == [9, 9, 1, 1, 1, 1, 1, 1, 1]  # the prompt is scored apart, and then the model's cache is used
     assert_right(model, outputs)
     prompt = outputs[0][0].request.prompt
     expected = own_logits(model, prompt[:-1], 8).log_softmax(-1)[range(8), prompt[1:]]

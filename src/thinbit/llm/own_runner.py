@@ -12,7 +12,7 @@ from thinbit.llm.paged_runner import PassRunner
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.models.reading import without_peft
 
-CACHES = ("past_key_values", "cache_params", "state")
+CACHES = ("cache", "past_key_values", "cache_params", "state")
 """What transformers' models call theirs."""
 
 

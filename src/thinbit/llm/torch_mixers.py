@@ -31,7 +31,7 @@ class TorchMixers:
         """By block and slot, the keys and values that a span attends to. A later block may share them."""
 
     def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:
-        queries, kv = self._rotated(attention, qkv)
+        queries, kv = self.rotated(attention, qkv)
         layer = self.cache.attention[index]
         if self.slots is None:
             layer.write(self.rows, self.positions, kv)
@@ -43,7 +43,7 @@ class TorchMixers:
             mixed = torch.cat([self._attend_span(index, attention, span, q, new) for (span, q), (_, new) in spans])
         return (mixed if qkv.gates is None else mixed * qkv.gates.sigmoid()).flatten(1)
 
-    def _rotated(self, attention: Attention, qkv: QKV) -> tuple[Tensor, Tensor]:
+    def rotated(self, attention: Attention, qkv: QKV) -> tuple[Tensor, Tensor]:
         """The queries, and [token, keys or values, head, head size]."""
         queries, keys, values = qkv[:3]
         if attention.qk_norms:

@@ -48,7 +48,7 @@ class PagedTorchOps(TorchOps):
         )
 
     def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:
-        queries, kv = self._rotated(attention, qkv)
+        queries, kv = self.rotated(attention, qkv)
         layer = self.cache.attention[index]
         if attention.kv_source is None:
             layer.write(self.pages, self.positions, kv)
