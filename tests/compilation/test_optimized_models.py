@@ -94,6 +94,7 @@ CHANGES = {
     "weight in place": lambda model: model.blocks[0].up.weight.mul_(2),
     "weight replaced": lambda model: setattr(model.norm, "weight", nn.Parameter(torch.randn(64))),
     "weight's memory": lambda model: setattr(model.norm.bias, "data", torch.randn(64)),
+    "weight's strides": lambda model: setattr(model.blocks[0].asks.weight, "data", model.blocks[0].asks.weight.T),
     "new bias": lambda model: setattr(model.blocks[0].offers, "bias", nn.Parameter(torch.randn(64))),
     "attribute": lambda model: setattr(model.blocks[1], "factor", 3.0),
     "module": lambda model: setattr(model, "norm", nn.Identity()),
@@ -101,7 +102,7 @@ CHANGES = {
     "hook": lambda model: model.norm.register_forward_pre_hook(lambda module, args: (-args[0],)),
     "hook on the model": lambda model: model.register_forward_hook(lambda module, args, y: -y),
     "forward": lambda model: setattr(model.blocks[0].down, "forward", lambda x: x[..., :64]),
-    "quantized": lambda model: thinbit.quantize(model, "int4:g32"),
+    "quantized": lambda model: thinbit.quantize(model, "fp8+fp8", search=False, skip="blocks.1"),
 }
 
 

@@ -1,6 +1,6 @@
 """Below the public face of a tensor: pytrees, subclasses without storage, operators' schemas, and tracing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,16 @@ def storage_handle(tensor: Tensor) -> int:
 
 storage_users = torch._C._storage_Use_Count
 """From a handle: how many tensors and storage objects refer to the storage."""
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Given the same tensors, it tells quickly that their dtypes, devices, shapes and strides are what they are now.
+
+    It also says no for other reasons, such as a change of torch's modes. No tensor may be given twice.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
 
 def is_traced(x: Tensor, *, parameters: bool = False) -> bool:

@@ -191,7 +191,7 @@ class Replayer:
             self.graphs.follow(call.tensors[0].device)
             graph.start(call.tensors)
             output = graph.output()
-            if read[0].sees_no_change():
+            if read[0].has_same_rest():
                 return (output,)
         self._forget()
         return None

@@ -24,6 +24,7 @@ from thinbit.compat.modules import (
     own_parameters,
     submodules,
 )
+from thinbit.compat.tensors import layout_guard
 from thinbit.nn.layers import Shared
 from thinbit.nn.patch import Original
 from thinbit.nn.plan import Plan
@@ -74,7 +75,8 @@ class Watch:
         self._modules = submodules(block) if kind else list(block.modules())
         self._weights = [each for each in weights if kind or type(each) in PLAIN_TENSORS]
         self._kinds: list[Any] = [*dict.fromkeys(map(type, self._modules))]
-        hooks = [each for module in self._modules for each in (*forward_hooks(module), *backward_hooks(module))]
+        hooks = [each for module in self._modules for each in forward_hooks(module)]
+        hooks += [each for module in self._modules for each in backward_hooks(module) if kind]
         self._sized: list[Collection[object]] = [*map(vars, self._modules)]
         self._tables: list[Collection[object]] = [each.values() for each in hooks if each]
         self._empty: list[Collection[object]] = [each for each in hooks if not each]
@@ -99,23 +101,37 @@ class Watch:
                     self._add_contents(state[name], depth=1)
         self._held = self._objects()
         self._addresses = [*map(Tensor.data_ptr, self._weights)]
-        self._marks = self._values()
+        self._marks, self._layouts = self._values(), self._layouts_now()
+        self._guard = None if kind else layout_guard(self._weights)
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:
         """Sees all that the module and those inside it hold, but for the values in their tensors."""
         attributes = [each for inner in module.modules() for each in vars(inner).values() if type(each) is Tensor]
-        tensors = [*module.parameters(), *module.buffers(), *attributes]
-        return cls(module, None, None, [each for each in tensors if each.layout == torch.strided])
+        tensors = {id(each): each for each in (*module.parameters(), *module.buffers(), *attributes)}.values()
+        return cls(
+            module, None, None, [each for each in tensors if each.layout == torch.strided and not each.is_nested]
+        )
 
     def has_same_addresses(self) -> bool:
         """A small part of the check: the memory that the tensors had is still theirs."""
         return [*map(Tensor.data_ptr, self._weights)] == self._addresses
 
     def sees_no_change(self) -> bool:
+        return self.has_same_addresses() and self.has_same_rest()
+
+    def has_same_rest(self) -> bool:
         objects = self._objects()
         same = len(objects) == len(self._held) and all(map(operator.is_, objects, self._held))
-        return same and not any(self._empty) and self.has_same_addresses() and self._values() == self._marks
+        return same and not any(self._empty) and self._values() == self._marks and self._has_same_layouts()
+
+    def _has_same_layouts(self) -> bool:
+        if self._guard and self._guard(*self._weights):
+            return True
+        same = self._layouts_now() == self._layouts
+        if same and self._guard:
+            self._guard = layout_guard(self._weights)
+        return same
 
     def _add_contents(self, value: Any, depth: int) -> None:
         """Of a collection, or of an object such as a config."""
@@ -142,5 +158,7 @@ class Watch:
         ]
 
     def _values(self) -> list[object]:
-        weights = [*map(_DTYPE_AND_SHAPE, self._weights), *map(Tensor.stride, self._weights)]
-        return [has_global_forward_hooks(), has_global_backward_hooks(), *map(len, self._sized), *weights]
+        return [has_global_forward_hooks(), has_global_backward_hooks(), *map(len, self._sized)]
+
+    def _layouts_now(self) -> list[object]:
+        return [*map(_DTYPE_AND_SHAPE, self._weights), *map(Tensor.stride, self._weights)]
