@@ -28,7 +28,7 @@ def new_tokens(generator, prompts, count, **options):
 def test_a_draft_model_proposes_its_own_greedy_tokens_and_changes_none(family, monkeypatch):
     model, prompts, proposals = build(family), random_prompts(70, 1, 30), record_drafts(monkeypatch)
     generator = with_depth(model, draft := noisy_copy(model, 0.2), 4)
-    for _ in range(2):  # the second finds its prompts in both caches
+    for _ in range(2):  # the second finds its prompts in the draft's cache
         for prompt, tokens in zip(prompts, new_tokens(generator, prompts, 12), strict=True):
             assert len(tokens) == 12
             assert_continues(model, prompt, tokens, 1e-3)
