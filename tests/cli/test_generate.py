@@ -130,8 +130,10 @@ def test_a_file_of_prompts_is_answered_as_a_batch(generate, tmp_path, name, cont
 
 
 def test_a_records_system_message_replaces_the_flags(generate, tmp_path):
-    (tmp_path / "a.csv").write_text("system,ask\nBe brief,Hi\n,Hi\n")
-    answers = generate("--prompts a.csv --field ask --system Talk --json", "chat")["answers"]
+    (tmp_path / "a.csv").write_text("system,ask\nBe brief,Hi\n,\n,Hi\n")
+    result = generate("--prompts a.csv --field ask --system Talk --json", "chat")
+    answers = result["answers"]
+    assert "skipped: 1, from a.csv, line 3" in result["notes"][0]
     assert [each["prompt_tokens"] for each in answers] == [len(f"system:{x};user:Hi;") for x in ("Be brief", "Talk")]
 
 
@@ -139,6 +141,7 @@ def test_a_records_system_message_replaces_the_flags(generate, tmp_path):
     ("content", "words"),
     [
         ("", "holds no prompt"),
+        ('{"messages": [{"role": "usr", "content": "a"}]}', "the role 'usr'"),
         ('{"prompt": "a"}\n{"prompt": "", "id": 2}', "line 2: has no prompt"),
         ('{"ask": "a"}', "Its fields are 'ask'. Name those that hold the text with --field"),
         (f"a\n\n{'b' * 3000}", "line 3: the prompt's 3000 tokens"),

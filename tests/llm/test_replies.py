@@ -55,7 +55,7 @@ def test_each_form_of_calls(text):
         "[f(x) for x in y]",
         "[f(s=open('x'))]",
         '<tool_call>{"name": "f", "argu',
-        "<tool_call>no call</tool_call> and more",
+        "Say <tool_call>no call</tool_call> and more",
         "[TOOL_CALLS]no[TOOL_CALLS]call",
     ],
 )

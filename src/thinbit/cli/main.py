@@ -85,7 +85,9 @@ def tune(
     push_to_hub: options.PushToHub = None,
     private: options.Private = False,
     batch: options.Batch = None,
-    prompt_tokens: Annotated[int | None, Option(min=1, max=MAX_SIDE, help="The default is 16.")] = None,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, max=MAX_SIDE, help="The default is 16, or 256 for an encoder.")
+    ] = None,
     new_tokens: Annotated[
         int | None, Option(min=1, max=MAX_SIDE, help="The default is 32 on a CPU and 128 on a GPU.")
     ] = None,
@@ -109,7 +111,8 @@ def tune(
 
     Without --text, a language model is calibrated on text that it writes itself, and an encoder on a built-in sample.
     --bits without --budget gives the most accurate plan of that size. So does --max-size, if 0.02 is out of reach.
-    --batch, --prompt-tokens and --new-tokens describe the generation that a language model should be fast at.
+    --batch, --prompt-tokens and --new-tokens describe the generation that a language model should be fast at. The
+    first two also size an encoder's batch.
 
     A diffusers pipeline is evaluated on the steps that it takes for --prompt, --steps, --height and --width. Its
     --dtype defaults to bfloat16 on a GPU.

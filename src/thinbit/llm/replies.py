@@ -112,7 +112,7 @@ class TagParser:
         self._tools, self._openings = tools, CALL_TAGS if tools and not only_json else {}
         self._closing = open_reasoning(prompt) or ""
         self._part = Part.REASONING if self._closing else Part.START
-        self._text = self._opening = ""
+        self._text = self._opening = self._gap = ""
         self._searched = 0
         """Of a call's text, up to where no closing tag ends it."""
         self._after_tag = bool(self._closing)
@@ -136,7 +136,7 @@ class TagParser:
                 self._start(last)
             case Part.REASONING:
                 text, closed = self._take_until([self._closing], last)
-                reply.reasoning += text
+                reply.reasoning += text.rstrip() if closed else text
                 if closed:
                     self._part, self._after_tag = Part.ANSWER_START, True
             case Part.ANSWER_START:
@@ -147,9 +147,9 @@ class TagParser:
                 self._untagged_call(reply)
             case Part.CONTENT:
                 text, self._opening = self._take_until(self._openings, last)
-                reply.content += text
+                reply.content += text.rstrip() if self._opening else text
                 if self._opening:
-                    self._part, self._searched = Part.CALL, 0
+                    self._part, self._searched, self._gap = Part.CALL, 0, text[len(text.rstrip()) :]
             case Part.CALL:
                 self._call(reply, last)
         return self._part != before
@@ -173,7 +173,7 @@ class TagParser:
         if found := [(place, tag) for tag in tags if (place := self._text.find(tag)) >= 0]:
             tag = min(found)[1]
             text, _, self._text = self._text.partition(tag)
-            return text.rstrip(), tag
+            return text, tag
         text = self._text if last or not tags else self._text[: start_of_unfinished(self._text, tags)].rstrip()
         self._text = self._text[len(text) :]
         return text, ""
@@ -195,11 +195,12 @@ class TagParser:
                 self._part, self._after_tag = Part.CONTENT, True
                 return
         if last:
-            calls = parse_calls(self._text, self._tools)
-            reply.calls += calls
-            end = 0 if calls else self._text.find(closing) if closing in self._text else len(self._text)
-            reply.content += "" if calls else self._opening + self._text[:end]
-            self._part, self._text = Part.CONTENT, "" if calls else self._text[end:]
+            self._part = Part.CONTENT
+            if calls := parse_calls(self._text, self._tools):
+                reply.calls += calls
+                self._text = ""
+            else:
+                reply.content += self._gap + self._opening
 
 
 class TemplateParser:

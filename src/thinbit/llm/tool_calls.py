@@ -113,7 +113,7 @@ def _types(schema: object) -> Iterator[object]:
 
 def calls_schema(tools: Tools, or_else: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """One call of any of the tools, as `{"name": ..., "arguments": ...}`, or else JSON of the other schema."""
-    definitions = {f"tool{index}": {"type": "object", **schema} for index, schema in enumerate(tools.values())}
+    definitions = {f"tool{index}": _closed(schema) for index, schema in enumerate(tools.values())}
     choices: list[dict[str, Any]] = [
         {
             "type": "object",
@@ -127,6 +127,11 @@ def calls_schema(tools: Tools, or_else: Mapping[str, Any] | None = None) -> dict
         definitions["other"] = dict(or_else)
         choices.append({"$ref": "#/$defs/other"})
     return {"anyOf": choices, "$defs": {key: _moved(each, f"#/$defs/{key}") for key, each in definitions.items()}}
+
+
+def _closed(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A function takes no arguments but those that it lists, though JSON Schema's default allows any."""
+    return {"type": "object", **({"additionalProperties": False} if "properties" in parameters else {}), **parameters}
 
 
 def _moved(schema: Any, root: str) -> Any:

@@ -12,7 +12,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, first_line, located, refusing, some
+from thinbit.errors import ThinbitError, first_line, located, refusing
 from thinbit.files import as_path, read_json
 from thinbit.io.adapter import open_with_adapter
 from thinbit.io.data.chat import apply_template, has_template, in_parts
@@ -258,8 +258,7 @@ def _read_prompts(texts: Sequence[str], file: Path | None, fields: Sequence[str]
     if bool(texts) == bool(file):
         raise ThinbitError("give the text either as `prompts` or as `prompt_file`.")
     if file:
-        prompts, unread = read_prompt_file(as_path(file), fields)
-        return prompts, [f"Fields that were not read: {some(unread)}."] if unread else []
+        return read_prompt_file(as_path(file), fields)
     if fields:
         raise ThinbitError("`fields`: names the fields of a file. Give `prompt_file`, or leave it out.")
     for text in texts:

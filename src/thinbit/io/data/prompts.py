@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from thinbit.errors import ThinbitError, located
+from thinbit.errors import ThinbitError, located, some
 from thinbit.io.data.documents import TEXT_FIELDS, TURN_FIELDS, Turn, document_of
 from thinbit.io.data.records import Plain, read_path
 
 STANDARD_INPUT = Path("/dev/stdin")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Prompt(NamedTuple):
@@ -28,9 +29,10 @@ class Prompt(NamedTuple):
 
 
 def read_prompt_file(path: Path, fields: Sequence[str] = ()) -> tuple[list[Prompt], list[str]]:
-    """The prompts, and the fields that hold text but were not read. `-` is standard input."""
+    """The prompts, and notes on what was not read. `-` is standard input."""
     prompts: list[Prompt] = []
     unread: dict[str, None] = {}
+    empty: list[str] = []
     records = read_path(STANDARD_INPUT if str(path) == "-" else path)
     for (source, plain), group in itertools.groupby(records, lambda each: (each.source, isinstance(each.value, Plain))):
         if plain:
@@ -42,10 +44,14 @@ def read_prompt_file(path: Path, fields: Sequence[str] = ()) -> tuple[list[Promp
             with located(f"{source}, {place}"):
                 turns, others = _turns(value, fields)
             unread |= dict.fromkeys(others)
-            prompts += [Prompt(turns, f"{source}, {place}")] if turns else []
+            if turns:
+                prompts.append(Prompt(turns, f"{source}, {place}"))
+            else:
+                empty.append(f"{source}, {place}")
     if not prompts:
         raise ThinbitError(f"{path}: holds no prompt. Give one on each line.")
-    return prompts, list(unread)
+    notes = [f"Fields that were not read: {some(list(unread))}."] if unread else []
+    return prompts, notes + ([f"Empty records that were skipped: {len(empty)}, from {empty[0]}."] if empty else [])
 
 
 def _lines(text: str, source: str) -> Iterator[Prompt]:
@@ -65,6 +71,8 @@ def _turns(record: object, fields: Sequence[str]) -> tuple[tuple[Turn, ...], tup
         record |= {name: values[name] for name in map(str.lower, fields) if name in values}
     document = document_of(record, fields)
     turns = list(document.turns if document.is_chat else [Turn("user", document.text)])
+    for role in sorted({str(turn.role) for turn in turns} - set(ROLES)):
+        raise ThinbitError(f"has a message with the role {role!r}. Give one of {', '.join(ROLES)}.")
     while turns and turns[-1].role == "assistant":
         turns.pop()
     if not turns and (document.turns or document_of(list(values.values())).turns):
