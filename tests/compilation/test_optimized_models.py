@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from compiling import Block, Stack, relative, with_traced_graphs, without_code_generation
+from support import tiny
 from torch import nn
 
 import thinbit
@@ -247,3 +248,12 @@ def test_a_transposed_hidden_state_is_put_in_rows_unless_the_block_writes_to_it(
         y = model(x)
         torch.testing.assert_close((y, x), (plain(same), same))
     assert y.is_contiguous() != writes
+
+
+def test_a_decoder_is_compiled_once_for_an_empty_cache_and_fills_it(compiled):
+    model, ids = optimized(tiny("llama")), torch.randint(9, (2, 6))
+    expected = copy.deepcopy(model)(ids).logits
+    first = model(ids[:, :5])
+    rest = model(ids[:, 5:], past_key_values=first.past_key_values)
+    torch.testing.assert_close(torch.cat([first.logits, rest.logits], 1), expected)
+    assert len(compiled) == 1 and "reads a KV cache" in notes(model)

@@ -8,6 +8,7 @@ from compiling import Stack, operator_calls, quantized, relative
 from support import quantized_linear
 
 import thinbit
+from thinbit.compat import inductor
 from thinbit.compilation import attention, ops, recording
 from thinbit.compilation.attach import graph_count
 from thinbit.formats.encoding import encode_activations
@@ -187,3 +188,19 @@ def test_auto_measures_the_compiled_model(monkeypatch):
     assert plan.result.float_seconds and not any("failed" in note or "cannot" in note for note in plan.notes), plan
     assert all(layer.float_microseconds for layer in plan), plan
     assert relative(model(inputs[1]), plain(inputs[1])) < 0.05
+
+
+def test_a_decoders_blocks_share_their_code_and_fill_the_cache(monkeypatch):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    compiled, stock = [], inductor.compile_graph
+    monkeypatch.setattr(inductor, "compile_graph", lambda *arguments: compiled.append(1) or stock(*arguments))
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=3, **sizes)).to(CUDA, BF16).eval()
+    thinbit.optimize(model, "int8")
+    ids = torch.randint(512, (2, 65), device=CUDA)
+    for _ in range(3):
+        first = model(ids[:, :64])
+    rest = model(ids[:, 64:], past_key_values=first.past_key_values)
+    assert relative(torch.cat([first.logits, rest.logits], 1), copy.deepcopy(model)(ids).logits) < 0.02
+    assert len(compiled) == 1

@@ -16,6 +16,7 @@ from thinbit.compat.compiler import call_uncompiled, is_forced_eager
 from thinbit.compat.tensors import is_tracing, tree_leaves
 from thinbit.compilation.complex_rope import as_real_arithmetic
 from thinbit.compilation.hooks import Hooked, read_hooks
+from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
 from thinbit.compilation.notes import Notes
 from thinbit.errors import is_out_of_memory
 from thinbit.models.marks import Watch
@@ -23,7 +24,7 @@ from thinbit.nn.layers import Quantized
 
 CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 GRADIENTS = "gradients are recorded. Call the model under torch.no_grad() or torch.inference_mode()"
-KV_CACHE = "it gets a KV cache. Pass use_cache=False where none is needed"
+KV_CACHE = "it reads a KV cache. Pass use_cache=False where none is needed"
 _NUMBERS = itertools.count()
 
 
@@ -86,6 +87,7 @@ class Code:
         self._source, self._variants = types.FunctionType(code, _forward.__globals__), 0
         self._backend = self._compile_graph
         self._whole = True
+        self.defers_cache = True
         self._keeps_input: bool | None = None
         self._function: Callable[..., Any] | None = self._compiled()
 
@@ -103,6 +105,15 @@ class Code:
         if function is self._function:
             self._give_way(reason, in_backend=in_backend)
         return result
+
+    def deferring(self, block: nn.Module, call: Deferred) -> tuple[Any] | None:
+        """None if the block has to have the real cache."""
+        try:
+            output = self._run(self._function or self._source, block, call.args, call.kwargs)
+        except (*inductor.compiler_errors(), AttributeError, NotImplementedError):
+            return None
+        call.finish()
+        return (output,)
 
     def _run(self, function: Callable[..., Any], block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """After a convolution, the hidden state is transposed. Sums would keep it so through all blocks, and each
@@ -154,6 +165,7 @@ class CompiledBlock:
     def __init__(self, block: nn.Module, compiler: Compiler) -> None:
         self.module, self.compiler = block, compiler
         self._read: tuple[Watch, Hooked, Code] | None = None
+        self._index: int | None = None
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -164,14 +176,20 @@ class CompiledBlock:
             # Dynamo's own guards pass over hooks that were added later.
             if self._read is None or not self._read[0].sees_no_change():
                 self._read = Watch.of(block), read_hooks(block), self.compiler.code_for(block)
+                self._index = index_of(block)
             _, hooked, code = self._read
             if hooked.inner_recorders:  # no other thread may see them gone
                 return self._call(hooked, code, args, kwargs)
         return self._call(hooked, code, args, kwargs)
 
     def _call(self, hooked: Hooked, code: Code, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        block = self.module
+        block, deferred = self.module, None
         obstacle = hooked.obstacle or _call_obstacle(block, hooked, args, kwargs)
+        if not obstacle and (caches := [each for each in (*args, *kwargs.values()) if is_cache(each)]):
+            if code.defers_cache and len(caches) == 1 and Deferred.takes(caches[0], self._index):
+                deferred = Deferred(caches[0], self._index or 0, args, kwargs)
+            else:
+                obstacle = KV_CACHE
         note = obstacle and f"{code.name} runs uncompiled while {obstacle}."
         self.compiler.notes.set(self, note, warns=obstacle != KV_CACHE)
         if obstacle:
@@ -180,18 +198,21 @@ class CompiledBlock:
         try:
             for table, _ in idle:  # Dynamo cannot trace them
                 table.clear()
-            output = code(block, args, kwargs)
+            outputs = code.deferring(block, deferred) if deferred else (code(block, args, kwargs),)
         finally:
             for table, hooks in idle:
                 table.update(hooks)
+        if outputs is None:
+            output = call_uncompiled(block, args, kwargs)  # if the fault is the caller's, this raises
+            code.defers_cache = False
+            self.compiler.notes.set(self, f"{code.name} runs uncompiled while {KV_CACHE}.")
+            return output
         for hook in hooked.own_recorders:
-            hook(block, args, output)
-        return output
+            hook(block, args, outputs[0])
+        return outputs[0]
 
 
 def _call_obstacle(block: nn.Module, hooked: Hooked, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    if any(hasattr(type(each), "get_seq_length") for each in (*args, *kwargs.values())):
-        return KV_CACHE  # every block has its own index into it, and would be compiled by itself
     if hooked.is_recording():
         return "the outputs of its parts are asked for"
     return GRADIENTS if records_gradients(block, (args, kwargs)) else None
