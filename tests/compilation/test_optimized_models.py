@@ -11,7 +11,7 @@ from torch import nn
 
 import thinbit
 from thinbit.compat import inductor
-from thinbit.compilation import replay
+from thinbit.compilation import replay, variants
 from thinbit.compilation.attach import graph_count
 from thinbit.compilation.blocks import Code, find_blocks
 
@@ -254,6 +254,21 @@ def test_a_decoder_is_compiled_once_for_an_empty_cache_and_fills_it(compiled):
     model, ids = optimized(tiny("llama")), torch.randint(9, (2, 6))
     expected = copy.deepcopy(model)(ids).logits
     first = model(ids[:, :5])
-    rest = model(ids[:, 5:], past_key_values=first.past_key_values)
+    with warnings.catch_warnings(action="ignore"):  # the argument has another name in later versions
+        rest = model(ids[:, 5:], past_key_values=first.past_key_values)
     torch.testing.assert_close(torch.cat([first.logits, rest.logits], 1), expected)
     assert len(compiled) == 1 and "reads a KV cache" in notes(model)
+
+
+def test_more_kinds_of_call_are_compiled_than_dynamo_allows_one_function(compiled, monkeypatch):
+    class Choosing(nn.Linear):
+        def forward(self, x, name):
+            return getattr(torch, name)(super().forward(x))
+
+    monkeypatch.setattr(inductor, "recompile_limit", lambda: 1)
+    monkeypatch.setattr(variants, "MOST_FUNCTIONS", 2)
+    model, x = optimized(Choosing(2, 2)), torch.randn(2)
+    with pytest.warns(match="2 kinds of call"):
+        for name in ["sin", "cos", "exp"] * 2:
+            torch.testing.assert_close(model(x, name), model.forward(x, name))
+    assert len(compiled) == 2

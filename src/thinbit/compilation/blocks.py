@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from thinbit.compilation.complex_rope import as_real_arithmetic
 from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
 from thinbit.compilation.notes import Notes
+from thinbit.compilation.variants import MISSED, Variants
 from thinbit.errors import is_out_of_memory
 from thinbit.models.marks import Watch
 from thinbit.nn.layers import Quantized
@@ -25,7 +25,6 @@ from thinbit.nn.layers import Quantized
 CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 GRADIENTS = "gradients are recorded. Call the model under torch.no_grad() or torch.inference_mode()"
 KV_CACHE = "it reads a KV cache. Pass use_cache=False where none is needed"
-_NUMBERS = itertools.count()
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -59,10 +58,6 @@ def records_gradients(module: nn.Module, arguments: object) -> bool:
     return any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
 
 
-def _forward(block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return block.forward(*args, **kwargs)
-
-
 class Compiler:
     """One model's."""
 
@@ -79,70 +74,67 @@ class Compiler:
 
 
 class Code:
-    """Dynamo keeps compiled variants, their limit and which sizes vary for each code object. So this has its own."""
+    """That of the blocks which are alike."""
 
     def __init__(self, compiler: Compiler, name: str) -> None:
         self.compiler, self.name = compiler, name
-        code = _forward.__code__.replace(co_name=f"{name}_{next(_NUMBERS)}")
-        self._source, self._variants = types.FunctionType(code, _forward.__globals__), 0
-        self._backend = self._compile_graph
-        self._whole = True
         self.defers_cache = True
         self._keeps_input: bool | None = None
-        self._function: Callable[..., Any] | None = self._compiled()
+        self._variants: Variants | None = Variants(name, self._compile_graph, compiler.dynamic, whole=True)
 
     def __call__(self, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        function = self._function
-        if function is None:
-            return block.forward(*args, **kwargs)
+        variants = self._variants
         try:
-            return self._run(function, block, args, kwargs)
+            return self._run(block, args, kwargs)
         except inductor.compiler_errors() as error:
             if is_out_of_memory(error.__cause__ or error.__context__):
                 raise
             reason, in_backend = inductor.reason_of(error), inductor.is_from_backend(error)
         result = block.forward(*args, **kwargs)  # if the fault is the caller's, this raises torch's usual error
-        if function is self._function:
-            self._give_way(reason, in_backend=in_backend)
+        if variants and variants is self._variants:
+            in_pieces = variants.whole and not in_backend
+            dynamic = self.compiler.dynamic
+            self._variants = Variants(self.name, self._compile_graph, dynamic, whole=False) if in_pieces else None
+            how = (
+                "is compiled in pieces, with Python between them"
+                if in_pieces
+                else "cannot be compiled, and runs as it is"
+            )
+            self.compiler.notes.set(self, f"{self.name} {how} ({reason}).", warns=True)
         return result
 
     def deferring(self, block: nn.Module, call: Deferred) -> tuple[Any] | None:
         """None if the block has to have the real cache."""
         try:
-            output = self._run(self._function or self._source, block, call.args, call.kwargs)
+            output = self._run(block, call.args, call.kwargs)
         except (*inductor.compiler_errors(), AttributeError, NotImplementedError):
             return None
         call.finish()
         return (output,)
 
-    def _run(self, function: Callable[..., Any], block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run(self, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """After a convolution, the hidden state is transposed. Sums would keep it so through all blocks, and each
         norm and epilogue would read it across its rows."""
         x: Any = args[0] if args else None
         transposed = type(x) is Tensor and not x.is_nested and x.dim() == 3 and x.stride(1) == 1 < x.stride(2)
         is_stream = transposed and any(getattr(each, "in_features", 0) == x.shape[2] for each in block.modules())
         if not is_stream or self._keeps_input is False:
-            return function(block, args, kwargs)
+            return self._forward(block, args, kwargs)
         by_rows = x.contiguous()
-        result = function(block, (by_rows, *args[1:]), kwargs)
+        result = self._forward(block, (by_rows, *args[1:]), kwargs)
         if self._keeps_input is None:
             self._keeps_input = torch.equal(by_rows, x)
             if not self._keeps_input:  # the block writes to its input
                 x.copy_(by_rows)
         return result
 
-    def _give_way(self, reason: str, *, in_backend: bool) -> None:
-        if self._whole and not in_backend:
-            self._whole = False
-            self._function = self._compiled()
-            note = f"{self.name} is compiled in pieces, with Python between them ({reason})."
-        else:
-            self._function = None
-            note = f"{self.name} cannot be compiled, and runs as it is ({reason})."
-        self.compiler.notes.set(self, note, warns=True)
-
-    def _compiled(self) -> Callable[..., Any]:
-        return torch.compile(self._source, backend=self._backend, fullgraph=self._whole, dynamic=self.compiler.dynamic)
+    def _forward(self, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if variants := self._variants:
+            if (output := variants(block, args, kwargs)) is not MISSED:
+                return output
+            note = f"{self.name} was compiled for {variants.count} kinds of call. Any further kind runs uncompiled."
+            self.compiler.notes.set(self, note, warns=True)
+        return block.forward(*args, **kwargs)
 
     def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         for node in graph.graph.nodes:
@@ -150,13 +142,7 @@ class Code:
                 node.target = self.compiler.attention
         as_real_arithmetic(graph.graph)
         graph.recompile()
-        compiled = inductor.compile_graph(graph, inputs)
-        self._variants += 1
-        if self._whole and self._variants >= inductor.recompile_limit():
-            self._function = inductor.without_compiling(self._source)
-            note = f"{self.name} was compiled for {self._variants} kinds of call. Any further kind runs uncompiled."
-            self.compiler.notes.set(self, note, warns=True)
-        return compiled
+        return inductor.compile_graph(graph, inputs)
 
 
 class CompiledBlock:
