@@ -33,7 +33,9 @@ def plain_torch(device: torch.device) -> Iterator[None]:
     with (
         torch.inference_mode(not on_gpu),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast(device.type, enabled=False)
+        if torch.is_autocast_enabled(device.type)
+        else contextlib.nullcontext(),
         torch.cuda.device(device) if on_gpu else contextlib.nullcontext(),
     ):
         yield

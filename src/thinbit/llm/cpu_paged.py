@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from array import array
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -38,12 +39,13 @@ class CpuRunner(PagedRunner):
         self.program = Program()
         """The one that is being recorded."""
         self._tokens = self.inputs.new_zeros(self.max_tokens)
+        self._inputs = self.inputs.numpy()  # after a step the caches are cold, and torch's operators cost much more
         layers = itertools.chain(*self.cache.attention.values(), *self.cache.delta.values())
         tensors = [tensor for tensor in layers if tensor is not None]
         for tensor in tensors if sum(each.nbytes for each in tensors) <= SMALL_BYTES else ():
             tensor.zero_()
 
-    def ops(self, shape: Shape, inputs: Sections[Tensor]) -> "PagedCpuOps":
+    def ops(self, shape: Shape, inputs: Sections) -> "PagedCpuOps":
         return PagedCpuOps(self, shape, inputs)
 
     def replay(self, name: Hashable, call: Callable[[], object]) -> None:
@@ -58,8 +60,11 @@ class CpuRunner(PagedRunner):
 
     def read_tokens(self, sources: Tensor) -> Tensor:
         tokens = self._tokens[: len(sources)]
-        self.program.add_python(functools.partial(torch.index_select, self.inputs, 0, sources, out=tokens))
+        self.program.add_python(functools.partial(self._inputs.take, sources.numpy(), out=tokens.numpy()))
         return tokens
+
+    def upload(self, values: "array[int]", start: int) -> None:
+        self._inputs.data[start : start + len(values)] = values
 
     def gather(self, table: Tensor, rows: Tensor) -> Tensor:
         return copy(self.program, table, self.program.empty(len(rows), table.shape[1]), ids=rows)
@@ -75,7 +80,7 @@ class CpuRunner(PagedRunner):
 
 
 class PagedCpuOps(CpuOps):
-    def __init__(self, runner: CpuRunner, shape: Shape, inputs: Sections[Tensor]) -> None:
+    def __init__(self, runner: CpuRunner, shape: Shape, inputs: Sections) -> None:
         slots = Slots((), inputs.slots, inputs.bounds)
         super().__init__(runner.program, runner.cache, runner.rope, runner.like.dtype, inputs.positions, slots)
         self.inputs, self.splits = inputs, bool(shape.prompts)

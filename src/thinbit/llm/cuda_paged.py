@@ -1,23 +1,24 @@
 """Passes over a paged cache on thinbit's CUDA kernels. Each shape is a CUDA graph."""
 
 from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from thinbit.kernels.attention import decoder as kernels
 from thinbit.kernels.attention import delta_rule
+from thinbit.kernels.attention.decoder import Heads
 from thinbit.kernels.attention.paged import PagedAttention, extra_parts, split_counts
 from thinbit.kernels.attention.paging import Parts
-from thinbit.llm import fused_layers, layout
+from thinbit.llm import fused_layers
 from thinbit.llm.backend import finish_logits
 from thinbit.llm.batch import SHORT_PROMPT
 from thinbit.llm.cuda_backend import chunk_tokens, step_notes, widest
 from thinbit.llm.cuda_ops import FusedOps, heads_of
 from thinbit.llm.fused_layers import Normed
-from thinbit.llm.layout import COUNT, PADDING, SPLIT, SPLITS, START, Integers, Sections, Shape
+from thinbit.llm.layout import COUNT, PADDING, SPLIT, START, Part, Sections, Shape
 from thinbit.llm.paged_runner import PagedRunner, padded
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.measure.graphs import run_and_capture
@@ -49,19 +50,10 @@ class CudaRunner(PagedRunner):
         extra = extra_parts(self._heads, self.like.device, rows) if self._heads else 0
         return min(rows, self.max_logits + MOST_PADDING) + extra
 
-    def divide(self, shape: Shape, parts: Integers) -> Integers:
-        """The longest sequences go first, and each is split by its share of all keys."""
-        if self._heads is None:
-            return parts
-        parts = parts[np.argsort(-parts[:, START])]
-        keys = np.minimum(parts[:, START], self._window) if self._window else parts[:, START]
-        parts[:, SPLITS] = split_counts(
-            self._heads, self.like.device, shape.rows, int(parts[:, COUNT].max(initial=1)), keys
-        )
-        parts, parts[:, SPLIT] = layout.repeated(parts, parts[:, SPLITS])
-        return parts
+    def divide(self, shape: Shape, parts: list[Part]) -> list[Part]:
+        return split_parts(self._heads, self._window, self.like.device, shape.rows, parts) if self._heads else parts
 
-    def ops(self, shape: Shape, inputs: Sections[Tensor]) -> "PagedOps":
+    def ops(self, shape: Shape, inputs: Sections) -> "PagedOps":
         return PagedOps(self, shape, inputs)
 
     def replay(self, name: Hashable, call: Callable[[], object]) -> None:
@@ -102,10 +94,19 @@ class CudaRunner(PagedRunner):
         return reserve_and_call
 
 
+def split_parts(heads: Heads, window: int | None, device: torch.device, rows: int, parts: list[Part]) -> list[Part]:
+    """The longest sequences go first, and each is split by its share of all keys."""
+    parts.sort(key=itemgetter(START), reverse=True)
+    keys = [min(part[START], window) for part in parts] if window else [part[START] for part in parts]
+    counts = split_counts(heads, device, rows, max((part[COUNT] for part in parts), default=1), keys)
+    pairs = zip(parts, counts, strict=False)
+    return [(*part[:SPLIT], split, count, 0) for part, count in pairs for split in range(count)] + parts[len(counts) :]
+
+
 class PagedOps(FusedOps):
     """Prompts go first through each mixer, and the decoding kernel then fills the other rows of their result."""
 
-    def __init__(self, runner: CudaRunner, shape: Shape, inputs: Sections[Tensor]) -> None:
+    def __init__(self, runner: CudaRunner, shape: Shape, inputs: Sections) -> None:
         super().__init__(runner.cache, runner.rope, runner.like, inputs.positions)
         self.shape, self.inputs, self.kernels = shape, inputs, runner.attention
 

@@ -3,24 +3,23 @@
 import functools
 import itertools
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.attention.paging import PAGE, PART_FIELDS, PROMPT_TILE
 from thinbit.llm.pages import Piece
 
-Integers = NDArray[np.int32]
-Array = TypeVar("Array", Integers, Tensor)
-Divide = Callable[[Integers], Integers]
+Part = tuple[int, ...]
+"""Its PART_FIELDS."""
+Divide = Callable[[list[Part]], list[Part]]
 """From a part for each decoded piece to the parts that a backend's kernel wants."""
 PADDING = Piece((0,), 0, array("i", [0]))
 """A sequence of one token, in the page and slot that no other uses. So every row of a pass holds finite values."""
-ROW, COUNT, START, TABLE, ROPE_START, SPLIT, SPLITS = range(7)
+ROW, COUNT, START, SPLIT = map(PART_FIELDS.index, ("row", "count", "start", "split"))
 TABLE_SLACK = 2
 """The CPU's kernels look this far past a table's end, to prefetch."""
 
@@ -36,24 +35,24 @@ class Shape(NamedTuple):
     """The most pieces that are not decoded."""
 
 
-class Sections(NamedTuple, Generic[Array]):
-    ids: Array
-    sources: Array
+class Sections(NamedTuple):
+    ids: Tensor
+    sources: Tensor
     """Where each row's token lies in the whole array: in `ids`, or among the earlier step's, which come before it."""
-    positions: Array
+    positions: Tensor
     """For RoPE."""
-    pages: Array
-    slots: Array
-    bounds: Array
+    pages: Tensor
+    slots: Tensor
+    bounds: Tensor
     """The first row of every piece, and then the count of rows."""
-    decoded: Array
-    tiles: Array
+    decoded: Tensor
+    tiles: Tensor
     """The parts of the prompts."""
-    prompt_bounds: Array
-    prompt_slots: Array
+    prompt_bounds: Tensor
+    prompt_slots: Tensor
     """-1 outside the prompts, where `prompt_positions` is 0."""
-    prompt_positions: Array
-    tables: Array
+    prompt_positions: Tensor
+    tables: Tensor
 
 
 @functools.cache
@@ -65,7 +64,7 @@ def _slices(shape: Shape) -> list[slice]:
     return [*(slice(start, start + size) for start, size in zip(starts, sizes, strict=False)), slice(starts[-1], None)]
 
 
-def sections(shape: Shape, packed: Array) -> Sections[Array]:
+def sections(shape: Shape, packed: Tensor) -> Sections:
     found = Sections(*[packed[each] for each in _slices(shape)])
     return found._replace(**{name: getattr(found, name).reshape(-1, len(PART_FIELDS)) for name in ("decoded", "tiles")})
 
@@ -75,53 +74,50 @@ def packed_size(shape: Shape, pages: int) -> int:
     return int(_slices(shape)[-1].start) + pages + shape.rows + TABLE_SLACK
 
 
-def pack(pieces: Sequence[Piece], decoded: int, shape: Shape, earlier: int, divide: Divide) -> Integers:
+def pack(pieces: Sequence[Piece], decoded: int, shape: Shape, earlier: int, divide: Divide) -> "array[int]":
     """The first `decoded` pieces go to the decoding kernels. `earlier` integers come before the result."""
     real, ids = len(pieces), [token for piece in pieces for token in piece.tokens]
-    padding = shape.rows - len(ids)
-    tokens, starts, tables, slots, _, offsets = zip(*pieces, *[PADDING] * padding, strict=True)
-    joined = np.frombuffer(b"".join(tables), np.int32)
-    packed = np.zeros(packed_size(shape, len(joined) - padding), np.int32)
-    to = sections(shape, packed)
-    to.tables[: len(joined)] = joined
-
-    parts = np.zeros((len(tokens), len(PART_FIELDS)), np.int32)
-    parts[:, ROW] = [0, *itertools.accumulate(map(len, tokens[:-1]))]
-    parts[:, COUNT], parts[:, START], parts[:, ROPE_START] = [*map(len, tokens)], starts, offsets
-    parts[:, TABLE] = [0, *itertools.accumulate(map(len, tables[:-1]))]
-    parts[:, ROPE_START] += parts[:, START]
-    rows = parts if len(parts) == shape.rows else cut(parts, 1)
-
-    to.ids[: len(ids)] = ids
-    to.sources[:] = np.where(to.ids < 0, ~to.ids, rows[:, ROW] + earlier)
-    to.positions[:] = rows[:, ROPE_START]
-    to.pages[:] = joined[rows[:, TABLE] + rows[:, START] // PAGE]
-    to.slots[:] = [
-        slot for own, new in zip(slots, tokens, strict=True) for slot in (own if len(own) > 1 else [*own] * len(new))
-    ]
-    to.bounds[: len(parts)], to.bounds[len(parts) :] = parts[:, ROW], shape.rows
-    divided = divide(parts if decoded == real else np.concatenate((parts[:decoded], parts[real:])))
-    to.decoded[: len(divided)] = divided
+    tokens, padding = len(ids), shape.rows - len(ids)
+    parts: list[Part] = []
+    positions, pages, slots, tables = array("i"), array("i"), array("i"), array("i")
+    for own, start, table, own_slots, _, offset in itertools.chain(pieces, [PADDING] * padding):
+        count = len(own)
+        parts.append((len(pages), count, start, len(tables), start + offset, 0, 1, 0))
+        tables += table
+        if count == 1:
+            positions.append(start + offset)
+            pages.append(table[start // PAGE])
+            slots.append(own_slots[0])
+        else:
+            positions.extend(range(start + offset, start + offset + count))
+            pages.extend([table[position // PAGE] for position in range(start, start + count)])
+            slots.extend(own_slots if len(own_slots) > 1 else [own_slots[0]] * count)
+    ids += [0] * padding
+    sources = [~token if token < 0 else row for row, token in enumerate(ids, earlier)]
+    bounds = [part[ROW] for part in parts] + [shape.rows] * (shape.rows + 1 - len(parts))
+    values: list[Sequence[int]] = [ids, sources, positions, pages, slots, bounds]
+    values.append(_flat(divide(parts[:decoded] + parts[real:])))
     if shape.prompts:
-        tiles, own = cut(parts[decoded:real], PROMPT_TILE), slice(parts[decoded, ROW], len(ids))
-        to.tiles[: len(tiles)] = tiles[np.argsort(-tiles[:, START])]  # the longest go first
-        to.prompt_bounds[: real - decoded], to.prompt_bounds[real - decoded :] = parts[decoded:real, ROW], len(ids)
-        to.prompt_slots[:] = -1
-        to.prompt_slots[own], to.prompt_positions[own] = to.slots[own], to.positions[own]
-    return packed
+        first, ends = parts[decoded][ROW], [tokens] * (shape.prompts + 1 - (real - decoded))
+        tiles = sorted(cut(parts[decoded:real], PROMPT_TILE), key=itemgetter(START), reverse=True)
+        values += [_flat(tiles), bounds[decoded:real] + ends]
+        values += [[*[-1] * first, *slots[first:tokens], *[-1] * padding], [*[0] * first, *positions[first:tokens]]]
+
+    places = _slices(shape)
+    packed = array("i", bytes(4 * places[-1].start))
+    for place, section in zip(places, values, strict=False):
+        packed[place.start : place.start + len(section)] = array("i", section)
+    return packed + tables + array("i", [0] * TABLE_SLACK)
 
 
-def repeated(parts: Integers, counts: Integers) -> tuple[Integers, Integers]:
-    """Each part that many times, and which of its copies each is."""
-    copies = parts.repeat(counts, 0)
-    return copies, (np.arange(len(copies)) - (counts.cumsum() - counts).repeat(counts)).astype(np.int32)
-
-
-def cut(parts: Integers, most: int) -> Integers:
+def cut(parts: Iterable[Part], most: int) -> list[Part]:
     """Into parts of at most that many tokens."""
-    short, index = repeated(parts, (parts[:, COUNT] + most - 1) // most)
-    before = index * most
-    for field in (ROW, START, ROPE_START):
-        short[:, field] += before
-    short[:, COUNT] = np.minimum(short[:, COUNT] - before, most)
-    return short
+    return [
+        (row + before, min(count - before, most), start + before, table, rope_start + before, 0, 1, 0)
+        for row, count, start, table, rope_start, *_ in parts
+        for before in range(0, count, most)
+    ]
+
+
+def _flat(parts: Iterable[Part]) -> list[int]:
+    return list(itertools.chain.from_iterable(parts))

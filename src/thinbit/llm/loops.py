@@ -16,6 +16,7 @@ from thinbit.llm.backend import Backend, plain_torch
 from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.cuda_support import check_support
+from thinbit.llm.paged_backends import NoRoomError
 from thinbit.llm.request import Request
 from thinbit.llm.reused_backend import ReusedBackend, check_bounds
 from thinbit.llm.rows import Rows
@@ -99,8 +100,11 @@ class Loops:
         if len(batch.prompts) > 1 and not any(rows.tokens):
             return False
         # Raised out here, since the other error's traceback holds on to the memory.
+        raise self._out_of_memory(batch)
+
+    def _out_of_memory(self, batch: Batch) -> ThinbitError:
         smaller = "" if self._fp8_cache or self.loop not in (FUSED, TORCH) else FP8_ADVICE
-        raise ThinbitError(
+        return ThinbitError(
             f"out of memory on {self._model.device} for {len(batch.prompts)} prompt(s) of up to {batch.length} "
             f"tokens, new ones included. Lower max_new_tokens or the batch{smaller}."
         )
@@ -119,7 +123,10 @@ class Loops:
         kept, self._kept = self._kept, None
         if kept is None or kept.marks != marks or not kept.sizes.cover(sizes):
             kept = self._fused = None  # frees their memory first
-            kept = scheduling.Kept(self._new_scheduler(decoder, sizes, {}), sizes, marks)
+            with contextlib.suppress(NoRoomError):
+                kept = scheduling.Kept(self._new_scheduler(decoder, sizes, {}), sizes, marks)
+        if kept is None or kept.scheduler.max_length < batch.length:
+            raise self._out_of_memory(batch)
         self.notes = kept.scheduler.notes
         with kept.using(decoder) as scheduler:
             scheduling.run(scheduler, requests, rows)

@@ -24,6 +24,10 @@ ACTIVATION_BYTES, HEADROOM = 3 << 29, 0.04
 """What a GPU's cache leaves free: these bytes, and this share of all its memory."""
 
 
+class NoRoomError(ThinbitError):
+    """For a KV cache."""
+
+
 def open_runner(decoder: Decoder, capacity: Capacity, *, fp8_cache: bool = False, **options: Any) -> PagedRunner:
     """`options` are those of `PagedRunner`."""
     kind: type[PagedRunner] = TorchRunner
@@ -60,5 +64,5 @@ def capacity_for(decoder: Decoder, *, tokens: int, running: int, length: int, fp
     if of_page:
         pages = min(pages, (memory - (slots + 1) * of_slot) // of_page - 1)
     if pages < 1:
-        raise ThinbitError(f"out of memory on {decoder.like.device}: the model leaves no room for a KV cache.")
+        raise NoRoomError(f"out of memory on {decoder.like.device}: the model leaves no room for a KV cache.")
     return Capacity(pages, slots, min(length, pages * PAGE))

@@ -1,11 +1,12 @@
 """Forward passes over a paged KV cache. Their rows are padded to a few sizes, each of which has a graph."""
 
+import itertools
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from thinbit.kernels.attention.paging import MAX_DECODED
 from thinbit.llm import layout
 from thinbit.llm.forward import Ops, forward
 from thinbit.llm.kv_cache import KVCache
-from thinbit.llm.layout import Integers, Sections, Shape
+from thinbit.llm.layout import Part, Sections, Shape
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.llm.reused_backend import tensors_of
 from thinbit.models.decoder import Decoder
@@ -92,12 +93,11 @@ class PagedRunner(PassRunner):
         self.logits = like.new_full((self.max_logits, round_up(vocabulary, 16)), -torch.inf, dtype=dtype)[
             :, :vocabulary
         ]
-        self.chosen = like.new_zeros(self.max_logits, dtype=torch.int32)
-        """The rows of `hidden` that the head takes."""
         self._earlier = round_up(self.max_logits, 4)
         largest = Shape(self.max_tokens, 1, self.decoded_parts(self.max_tokens), self.max_prompts)
         tables = (self.max_logits + self.max_prompts) * cdiv(capacity.length, PAGE)
         self.inputs = like.new_zeros(self._earlier + layout.packed_size(largest, tables), dtype=torch.int32)
+        """An earlier step's tokens, or later the rows of `hidden` that the head takes. Then a pass's `Sections`."""
         self.graphs: dict[Hashable, Any] = {}
         """CUDA graphs, or the CPU's programs."""
         self.pieces: Sequence[Piece] = ()
@@ -114,7 +114,7 @@ class PagedRunner(PassRunner):
         return self._decoder
 
     @abstractmethod
-    def ops(self, shape: Shape, inputs: Sections[Tensor]) -> Ops[Any]: ...
+    def ops(self, shape: Shape, inputs: Sections) -> Ops[Any]: ...
 
     @abstractmethod
     def replay(self, name: Hashable, call: Callable[[], object]) -> None:
@@ -132,11 +132,16 @@ class PagedRunner(PassRunner):
     def read_tokens(self, sources: Tensor) -> Tensor:
         return self.inputs.index_select(0, sources)
 
+    def upload(self, values: "array[int]", start: int) -> None:
+        """Into `inputs`, without waiting for the device."""
+        host, to = torch.frombuffer(values, dtype=torch.int32), self.inputs[start : start + len(values)]
+        to.copy_(host.pin_memory() if to.is_cuda else host, non_blocking=to.is_cuda)
+
     def decoded_parts(self, rows: int) -> int:
         """The most that `divide` gives."""
         return rows
 
-    def divide(self, shape: Shape, parts: Integers) -> Integers:
+    def divide(self, shape: Shape, parts: list[Part]) -> list[Part]:
         return parts if shape.depth == 1 else layout.cut(parts, 1)
 
     def run(self, pieces: Sequence[Piece], earlier: Tensor | None = None) -> Tensor:
@@ -147,14 +152,14 @@ class PagedRunner(PassRunner):
         depth = min(rows, MAX_DECODED) if max(counts[:decoded], default=1) > 1 else 1
         shape = Shape(rows, depth, self.decoded_parts(rows), min(rows, self.max_prompts) if has_prompts else 0)
         packed = layout.pack(pieces, decoded, shape, self._earlier, partial(self.divide, shape))
-        self._upload(packed, self.inputs[self._earlier : self._earlier + len(packed)])
+        self.upload(packed, self._earlier)
         if earlier is not None:
             self.inputs[: len(earlier)].copy_(earlier)
         self.pieces = pieces
         self.replay(shape, partial(self._pass, shape))
         if not has_prompts:
             return self.logits[:tokens]
-        ends = np.cumsum(counts).tolist()
+        ends = itertools.accumulate(counts)
         return self.logits_of(
             [row for piece, end in zip(pieces, ends, strict=True) for row in range(end - piece.logits, end)]
         )
@@ -162,8 +167,8 @@ class PagedRunner(PassRunner):
     def logits_of(self, rows: Sequence[int]) -> Tensor:
         if rows:
             count = padded(len(rows), self.steps)
-            chosen = self.chosen[:count]
-            self._upload(np.array([*rows, *[rows[-1]] * (count - len(rows))], np.int32), chosen)
+            chosen = self.inputs[:count]
+            self.upload(array("i", [*rows, *[rows[-1]] * (count - len(rows))]), 0)
             self.replay(count, lambda: self.compute_logits(self.gather(self.hidden, chosen), self.logits[:count]))
         return self.logits[: len(rows)]
 
@@ -175,10 +180,6 @@ class PagedRunner(PassRunner):
     def _decodes(self, piece: Piece) -> bool:
         count = len(piece.tokens)
         return piece.logits == count <= MAX_DECODED and (not self.has_states or len(piece.slots) == count)
-
-    def _upload(self, values: Integers, to: Tensor) -> None:
-        host = torch.from_numpy(values)
-        to.copy_(host.pin_memory() if to.is_cuda else host, non_blocking=to.is_cuda)
 
     def _pass(self, shape: Shape) -> None:
         inputs = layout.sections(shape, self.inputs[self._earlier :])

@@ -13,7 +13,7 @@ from thinbit.errors import ThinbitError, is_out_of_memory
 from thinbit.kernels.jit.threads import safe_after_fork
 from thinbit.llm.backend import plain_torch
 from thinbit.llm.own_runner import OwnRunner
-from thinbit.llm.paged_backends import cache_memory, capacity_for, open_runner
+from thinbit.llm.paged_backends import NoRoomError, cache_memory, capacity_for, open_runner
 from thinbit.llm.paged_runner import PagedRunner
 from thinbit.llm.pages import PAGE
 from thinbit.llm.prompts import context_length
@@ -110,7 +110,7 @@ def paged_scheduler(model: Any, decoder: Decoder, sizes: Sizes, drafter: Drafter
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-    raise ThinbitError(f"out of memory on {device} for a KV cache of {capacity.pages * PAGE} tokens. Free some memory.")
+    raise NoRoomError(f"out of memory on {device} for a KV cache of {capacity.pages * PAGE} tokens. Free some memory.")
 
 
 def own_scheduler(model: Any, inputs: Mapping[str, Any]) -> Scheduler:

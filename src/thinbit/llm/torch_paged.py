@@ -24,7 +24,7 @@ class TorchRunner(PagedRunner):
     def rope(self) -> dict[str | None, Tensor]:
         return {kind: table.to(self.like.dtype) for kind, table in self.angles.items()}
 
-    def ops(self, shape: Shape, inputs: Sections[Tensor]) -> "PagedTorchOps":
+    def ops(self, shape: Shape, inputs: Sections) -> "PagedTorchOps":
         return PagedTorchOps(self, inputs)
 
     def replay(self, name: Hashable, call: Callable[[], object]) -> None:
@@ -38,7 +38,7 @@ class TorchRunner(PagedRunner):
 
 
 class PagedTorchOps(TorchOps):
-    def __init__(self, runner: TorchRunner, inputs: Sections[Tensor]) -> None:
+    def __init__(self, runner: TorchRunner, inputs: Sections) -> None:
         one_row = functools.partial(for_one_row, dtype=runner.like.dtype)
         super().__init__(runner.cache, runner.rope, one_row, inputs.positions, None)
         self.pieces, self.pages = runner.pieces, inputs.pages

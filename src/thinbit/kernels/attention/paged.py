@@ -1,12 +1,11 @@
 """Launches paged_attention.cu, and decides how many blocks share a sequence's keys."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
@@ -50,12 +49,13 @@ def extra_parts(heads: Heads, device: torch.device, rows: int | None = None) -> 
     return cdiv(_wanted_blocks(heads, device, rows), _units(heads, 1))
 
 
-def split_counts(heads: Heads, device: torch.device, rows: int, depth: int, keys: NDArray[np.int32]) -> Any:
-    """For sequences with that many keys. A longer one never gets fewer."""
-    shares = keys * (_wanted_blocks(heads, device, rows) // _units(heads, depth) / max(int(keys.sum()), 1))
+def split_counts(heads: Heads, device: torch.device, rows: int, depth: int, keys: Sequence[int]) -> list[int]:
+    """For sequences with that many keys, the most first. It leaves out those that stay whole."""
+    parts, total = _wanted_blocks(heads, device, rows) // _units(heads, depth), max(sum(keys), 1)
     # Large blocks have an SM each, and must not need a second wave.
-    rounded = np.ceil(shares) if _is_many(heads, device, rows) else shares + 1e-6
-    return np.minimum(np.maximum(rounded, 1), MAX_SPLITS).astype(np.int32)
+    rounding = total - 1 if _is_many(heads, device, rows) else 0
+    counts = (min((own * parts + rounding) // total, MAX_SPLITS) for own in keys)
+    return list(itertools.takewhile(lambda count: count > 1, counts))
 
 
 @functools.cache
