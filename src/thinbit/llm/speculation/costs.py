@@ -11,8 +11,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from thinbit.kernels.attention.paging import MAX_DECODED
 
 MAX_DEPTH = MAX_DECODED - 1
@@ -50,7 +48,7 @@ class Prices:
 
     rows: Sequence[int] = (0,)
     of_rows: Sequence[float] = (0.0,)
-    """Of that many drafts in a step."""
+    """Of that many drafts in a step. Counts between those are interpolated."""
     of_further_row: float = 0.0
     most_rows: float = math.inf
     """Steps grow gradually beyond those that were measured."""
@@ -60,17 +58,25 @@ class Prices:
 
     def best(self, chances: Sequence[float]) -> tuple[int, float]:
         """How many of the likeliest drafts to verify, and what that gains. `chances` are in any order."""
-        if not chances:
-            return 0, 0.0
-        most = int(min(len(chances), self.most_rows))
-        counts = np.arange(most + 1)
-        prices = np.interp(counts, self.rows, self.of_rows) + self.of_further_row * (counts - self.rows[-1]).clip(0)
-        gains = np.cumsum([0.0, *sorted(chances, reverse=True)[:most]]) - prices
-        count = most - int(gains[::-1].argmax())
-        return (count, float(gains[count])) if gains[count] > self.margin else (0, 0.0)
+        rows, prices = self.rows, self.of_rows
+        best, most, total, known = 0, 0.0, 0.0, 0
+        for count, chance in enumerate(sorted(chances, reverse=True), 1):
+            if count > self.most_rows:
+                break
+            if known + 1 < len(rows) and count > rows[known + 1]:
+                known += 1
+            slope = self.of_further_row
+            if known + 1 < len(rows):
+                slope = (prices[known + 1] - prices[known]) / (rows[known + 1] - rows[known])
+            total += chance
+            if (gain := total - prices[known] - slope * (count - rows[known])) >= most:
+                best, most = count, gain
+        return (best, most) if most > self.margin else (0, 0.0)
 
     def depths(self, chances: Sequence[Sequence[float]]) -> list[int]:
         """For each sequence. Its chances never rise."""
+        if len(chances) == 1:
+            return [self.best(chances[0])[0]]
         flat = [(-chance, index) for index, own in enumerate(chances) for chance in own]
         count, _ = self.best([-chance for chance, _ in flat])
         depths = collections.Counter(index for _, index in sorted(flat)[:count])
