@@ -164,14 +164,21 @@ def on_real_weights(name: str, model: Any, draft: Any, new_tokens: int, tasks: t
     plain, generator = thinbit.Generator(model, tokenizer), thinbit.Generator(model, tokenizer, draft=draft)
     batches = {task: [[prompt] for prompt in drafting.prompts_for(task, tokenizer)] for task in tasks}
     for task in tasks:
-        drafting.compare(task, plain, generator, batches[task][:1], new_tokens if model.device == CUDA else 32)
+        drafting.compare(
+            task,
+            plain,
+            generator,
+            generator._draft.counts,
+            batches[task][:1],
+            new_tokens if model.device == CUDA else 32,
+        )
     if model.device == CUDA:  # a graph for each count of rows, and for each prompt's length
         for task in tasks:
-            drafting.compare(task, plain, generator, batches[task], 2)
+            drafting.compare(task, plain, generator, generator._draft.counts, batches[task], 2)
 
     def timing() -> None:
         for task in tasks:
-            say(name, drafting.compare(task, plain, generator, batches[task][1:], new_tokens))
+            say(name, drafting.compare(task, plain, generator, generator._draft.counts, batches[task][1:], new_tokens))
 
     return timing
 
@@ -216,7 +223,7 @@ def replay(file: str, scheme: str = "bf16") -> Timing:
     def timing(show: Callable[..., None] = say) -> None:
         for task, answers in recorded["answers"].items():
             counts = generator._draft.counts
-            counts.steps = counts.drafted = counts.accepted = 0
+            counts.clear()
             base, own = (sum(seconds(each, **answer) for answer in answers) for each in (plain, generator))
             tokens = sum(len(answer["tokens"]) - answer["prompt"] - 1 for answer in answers)
             show(f"360M {scheme}, {task}: {base / own:.2f}x of {tokens / base:.0f} tokens/s.", counts)

@@ -14,6 +14,8 @@ from speculation_cases import ReferenceHead, assert_continues, assert_likeliest,
 import thinbit
 from thinbit.errors import ThinbitError
 from thinbit.llm.request import Request, Sequence
+from thinbit.llm.speculation.costs import Prices, StepCosts
+from thinbit.llm.speculation.model import ModelSource
 from thinbit.llm.speculation.ngram import MATCH_LENGTHS, NgramSource, longest_match
 from thinbit.llm.speculation.speculator import Counts, Speculator
 
@@ -103,6 +105,25 @@ def test_a_draft_model_may_change_between_calls_and_be_pickled(monkeypatch):
     assert generator.generate(prompts, 8) == expected
     assert_continues(draft, *proposals[0], 1e-3)
     assert pickle.loads(pickle.dumps(generator)).generate(prompts, 8) == expected
+
+
+def test_a_draft_model_that_is_wrong_is_dropped_and_tried_again(monkeypatch):
+    monkeypatch.setattr(StepCosts, "prices", lambda *_: Prices(of_further_row=0.15, margin=0.1))
+    model, prompts, proposals = build("smollm2", tie_word_embeddings=False), random_prompts(9), []
+    guess = ModelSource.guess
+    monkeypatch.setattr(ModelSource, "guess", lambda *given: proposals.append(len(given[1][0].tokens)) or guess(*given))
+    wrong, right = (thinbit.Generator(model, draft=each) for each in (build("llama2"), model))
+    tokens = wrong.generate(prompts, 120)
+    assert len(proposals) < 25 and proposals[-1] > 90 and wrong._draft.counts.drafted < 20
+    assert right.generate(prompts, 120) == tokens and right._draft.counts.steps < 30
+
+
+def test_a_request_with_a_processor_gets_no_drafts_and_a_warning():
+    model, lengths = build("llama2"), []
+    generator = with_depth(model, model, 3)
+    with pytest.warns(UserWarning, match="Nothing is drafted"):
+        generator.generate([1, 2], 5, logits_processor=lambda ids, scores: lengths.append(ids.shape[1]) or scores)
+    assert lengths == [2, 3, 4, 5, 6]
 
 
 def test_a_draft_model_may_have_a_shorter_context_and_fewer_tokens():

@@ -65,7 +65,8 @@ class Generator(Loops):
             raise ThinbitError("model: is an encoder-decoder, which continues no prompt. Call its own generate.")
         self._tokenizer = tokenizer
         self._detokenizers: dict[tuple[str, ...], Detokenizer] = {}
-        super().__init__(inner, None if draft is None else Draft(draft, inner), fp8_cache=kv_cache == "fp8")
+        checked = draft if draft is None or isinstance(draft, Draft) else Draft(draft, inner)
+        super().__init__(inner, checked, fp8_cache=kv_cache == "fp8")
 
     def generate(
         self,

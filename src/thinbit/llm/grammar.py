@@ -56,7 +56,7 @@ def json_grammar(schema: Any, tokenizer: Any, vocabulary: int, stop: Collection[
         if not isinstance(parsed, Mapping):
             raise ThinbitError(f"json_schema: got a {type(parsed).__name__}. {advice}")
         grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(parsed)), defaults=LAYOUT)  # type: ignore[arg-type]
-    matcher = LLMatcher(_tokens(tokenizer, vocabulary, tuple(sorted(stop))), grammar, log_level=0)
+    matcher = LLMatcher(_tokens(tokenizer, max(vocabulary, len(tokenizer)), tuple(sorted(stop))), grammar, log_level=0)
     if matcher.is_error():
         raise ThinbitError(f"json_schema: cannot be enforced ({_cause(matcher.get_error())}). Change the schema.")
     return Grammar(matcher, frozenset(stop))
@@ -68,7 +68,7 @@ def _tokens(tokenizer: Any, vocabulary: int, stop: tuple[int, ...]) -> Any:
     from llguidance.hf import from_tokenizer
 
     with explained("json_schema: llguidance cannot read the tokenizer", "Use one with a tokenizer.json."):
-        return from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), list(stop))
+        return from_tokenizer(tokenizer, vocabulary, list(stop))
 
 
 def _cause(error: str) -> str:

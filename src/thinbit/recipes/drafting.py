@@ -11,7 +11,8 @@ from thinbit.io.text_model import TextModel, open_model
 from thinbit.llm.generator import Generator, told_by_notes
 from thinbit.llm.prompts import chat_ids, context_length
 from thinbit.llm.rows import OnStep
-from thinbit.llm.speculation.draft import NAMES
+from thinbit.llm.speculation.draft import NAMES, Draft
+from thinbit.llm.speculation.speculator import Counts
 from thinbit.progress import bar
 
 QUESTIONS = (
@@ -84,7 +85,7 @@ def prompts_for(task: str, tokenizer: Any) -> list[list[int]]:
     return [tokenizer(f"{text}\n\nAnswer:")["input_ids"] for text in texts]
 
 
-def gains(model: Any, tokenizer: Any, draft: Any, new_tokens: int, batch: int = 1) -> list[Gain]:
+def gains(model: Any, tokenizer: Any, draft: Draft, new_tokens: int, batch: int = 1) -> list[Gain]:
     """For each task that the model's context has room for. The first prompt only warms up."""
     with bar("Timing the draft"), told_by_notes():
         plain, drafting = Generator(model, tokenizer), Generator(model, tokenizer, draft=draft)
@@ -96,7 +97,7 @@ def gains(model: Any, tokenizer: Any, draft: Any, new_tokens: int, batch: int = 
                 warm_up, timed = ([[prompt] * batch] for prompt in prompts)
                 timed_answers(plain, warm_up, 2)
                 timed_answers(drafting, warm_up, count)
-                found += filter(None, [compare(task, plain, drafting, timed, count)])
+                found += filter(None, [compare(task, plain, drafting, draft.counts, timed, count)])
     return found
 
 
@@ -106,12 +107,15 @@ def describe(name: str, found: Sequence[Gain]) -> list[str]:
 
 
 def compare(
-    task: str, plain: Generator, drafting: Generator, batches: Sequence[list[list[int]]], new_tokens: int
+    task: str,
+    plain: Generator,
+    drafting: Generator,
+    counts: Counts,
+    batches: Sequence[list[list[int]]],
+    new_tokens: int,
 ) -> Gain | None:
-    """The two take turns. None if the answers end with their first tokens."""
-    assert drafting._draft is not None
-    counts = drafting._draft.counts
-    counts.steps = counts.drafted = counts.accepted = 0
+    """The two take turns, and `counts` are the draft's. None if the answers end with their first tokens."""
+    counts.clear()
     runs = [[timed_answers(each, [prompts], new_tokens) for each in (plain, drafting)] for prompts in batches]
     (plain_tokens, plain_seconds), (tokens, seconds) = (
         map(sum, zip(*own, strict=True)) for own in zip(*runs, strict=True)

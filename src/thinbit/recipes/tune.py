@@ -165,9 +165,7 @@ def _tune_text_model(job: TuneJob, start: float) -> TunedTextModel:
     for_gguf = job.saved_format == GGUF
     scope, servable = _scope(job, model)
     workload, metric = _workload(job, opened), _metric(job, opened)
-    draft = drafting.open_draft(job.draft, opened, job.device, job.dtype)
-    if draft is not None:
-        Draft(draft, model)  # refuses it before the search
+    draft = Draft(drafting.open_draft(job.draft, opened, job.device, job.dtype), model) if job.draft else None
 
     data = gather(opened, text, effort, seconds=_time_left(job, start, DATA_SHARE))
     if workload and data.ids is not None and not for_gguf:

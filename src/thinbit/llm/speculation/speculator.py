@@ -17,6 +17,9 @@ class Counts:
     drafted: int = 0
     accepted: int = 0
 
+    def clear(self) -> None:
+        self.steps = self.drafted = self.accepted = 0
+
 
 class Speculator:
     """A `Drafter`, for one scheduler. With a `depth`, it drafts that many tokens whatever they cost."""
