@@ -31,6 +31,7 @@ def slowly(ids, scores):
 def test_each_bad_request_gets_its_error_and_harms_no_other(start):
     running = start(max_body=20_000, max_prompt_tokens=100, max_queue=8)
     before = running.client.completions.create(**SHORT).choices
+    deep = json.loads('{"a":' * 700 + "1" + "}" * 700)
     image = {"type": "image_url", "image_url": {"url": f"{running.server.url}/models"}}
     for path, body, status, param in [
         (TEXT, b"{", 400, None),
@@ -58,6 +59,7 @@ def test_each_bad_request_gets_its_error_and_harms_no_other(start):
         (CHAT, {"messages": [{"role": "user", "content": [image]}]}, 400, "messages.0.content"),
         (CHAT, HI | {"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template_kwargs"),
         (CHAT, HI | {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, 400, "tool_choice"),
+        (CHAT, HI | {"tools": [{"function": {"name": "f", "parameters": deep}}], "tool_choice": "required"}, 400, None),
         (CHAT, HI | {"response_format": BAD_SCHEMA}, 400, "response_format"),
     ]:
         found, answer = running.send(path, body)

@@ -22,6 +22,7 @@ from thinbit.io.text_model import TextModel, open_processor
 from thinbit.llm.generator import TRANSFORMERS, Generator, told_by_notes
 from thinbit.llm.prompts import chat_ids
 from thinbit.llm.rows import OnStep
+from thinbit.llm.scheduling import Sizes
 from thinbit.llm.text import Detokenizer, TextStream, checked_stop
 from thinbit.nn.plan import Plan
 from thinbit.progress import bar
@@ -130,7 +131,8 @@ def generate(
     detokenizer = Detokenizer(opened.tokenizer)
     with opened.running(), told_by_notes():
         if prompt_file:
-            timed = _run_queue(generator, ids, [prompt.place for prompt in asked], detokenizer, stop, options)
+            places = [prompt.place for prompt in asked]
+            timed = _run_queue(generator, opened.model.device, ids, places, detokenizer, stop, options)
         else:
             printer = detokenizer.stream(stop) if stream and len(ids) == 1 else None
             timed = _run_batch(opened, generator, ids, printer, options | ({"stop": stop} if stop else {}))
@@ -181,6 +183,7 @@ def _run_batch(
 
 def _run_queue(
     generator: Generator,
+    device: torch.device,
     ids: list[list[int]],
     places: list[str],
     detokenizer: Detokenizer,
@@ -191,10 +194,16 @@ def _run_queue(
     generator.request(ids[0][:1], **options | {"max_new_tokens": 0})  # a fault of the options is no prompt's
     rows: list[list[int]] = [[] for _ in ids]
     streams = [detokenizer.stream(stop) for _ in ids if stop]
-    with closing(generator.scheduler()) as scheduler, bar("Generating", len(ids)) as advance:
-        for row, (prompt, place) in enumerate(zip(ids, places, strict=True)):
+    requests = []
+    for row, (prompt, place) in enumerate(zip(ids, places, strict=True)):
+        with located(place):
+            requests.append(replace(generator.request(prompt, **options), row=row))
+    sizes = Sizes.of(requests, device)
+    scheduler = generator.scheduler(max_running=sizes.running, cache_tokens=sizes.tokens)
+    with closing(scheduler), bar("Generating", len(ids)) as advance:
+        for request, place in zip(requests, places, strict=True):
             with located(place):
-                scheduler.add(replace(generator.request(prompt, **options), row=row))
+                scheduler.add(request)
         scheduler.warm_up()
         ready, first_token = time.perf_counter(), 0.0
         while scheduler.busy:

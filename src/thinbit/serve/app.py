@@ -118,6 +118,8 @@ class Api:
             release()
             if isinstance(error, ApiError):
                 raise
+            if isinstance(error, RecursionError):
+                raise ApiError(400, "The request is nested too deeply.") from None
             log.exception("A request failed.")
             raise failure(error) from None
         return Completion(self._engine, self._name, fields, choices, release)

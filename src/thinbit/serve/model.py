@@ -35,6 +35,10 @@ class ServedModel:
         self._chat = ChatFormat(tokenizer) if has_template(tokenizer) else None
         self._end_tokens = list(generator.request([0], 1).stop_tokens)
         self.notes = [NO_CHAT] if self._chat is None else [] if self._chat.shows_tools else [NO_TOOLS]
+        try:
+            generator.request([0], 1, json_schema={})  # indexes the vocabulary, which would stall every stream later
+        except ThinbitError as error:
+            self.notes.append(f"A response_format or a forced tool call will be refused. {error}")
 
     def complete(self, fields: CompletionRequest) -> list[Choice]:
         if (fields.best_of or fields.n) != fields.n:
