@@ -14,7 +14,7 @@ from thinbit.llm.request import Output, Request
 from thinbit.llm.scheduler import Scheduler
 from thinbit.serve.protocol import ApiError
 
-SHORTEST_INTERVAL = 0.01
+SHORTEST_INTERVAL = 0.03
 INTERVAL_FOR_EACH_JOB = 0.0005
 """Seconds between two deliveries of tokens. For each, the event loop takes the GIL from the scheduler."""
 IDLE_SECONDS = 0.1
