@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from families import FAMILIES, build, random_prompts, with_lora
+from families import FAMILIES, build, random_prompts, with_lora, without_reader
 from scheduled import Oracle, drive, logprob_errors, poisoned, tokens_of
 
 import thinbit
@@ -82,3 +82,13 @@ def test_warming_up_leaves_no_graph_to_capture():
     graphs = dict(scheduler.runner.graphs)
     drive(scheduler, [generator.request(prompt, 30) for prompt in random_prompts(*range(1, 400, 9))], every=1)
     assert scheduler.runner.graphs == graphs
+
+
+@pytest.mark.filterwarnings("ignore::thinbit.llm.generator.SlowLoopWarning")
+def test_a_model_without_a_reader_is_served_by_its_captured_step():
+    model = without_reader("cohere2").cuda()
+    generator = thinbit.Generator(model)
+    scheduler = generator.scheduler()
+    assert scheduler.notes == (scheduling.ONE_AT_A_TIME,)
+    requests = [generator.request(prompt, 9, logprobs=2, stop_tokens=()) for prompt in random_prompts(12, 2)]
+    assert_close(model, drive(scheduler, requests), 0.01)

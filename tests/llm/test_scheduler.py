@@ -247,3 +247,11 @@ def test_an_image_takes_the_options_that_need_the_scheduler():
     generator = thinbit.Generator(model)
     expected = generator.generate(**inputs, max_new_tokens=5)
     assert generator.generate(**inputs, max_new_tokens=5, logprobs=0).output.equal(expected)
+
+
+def test_a_sequence_goes_on_past_the_captured_steps_cache(monkeypatch):
+    monkeypatch.setattr("thinbit.llm.own_runner.CAPTURED_TOKENS", 8)
+    model = without_reader("lfm2")
+    scheduler = scheduling.own_scheduler(model, {}, captures=True)
+    assert scheduler.notes == (scheduling.ONE_AT_A_TIME,)
+    assert_right(model, drive(scheduler, requests_of(model, random_prompts(5, 12, 2), stop_tokens=())))

@@ -75,12 +75,20 @@ class CapturedStep:
 
     def generate(self, model: Any, request: Request) -> None:
         model, sample = without_peft(model), sampler(request.sampling, self.tokens.device)
-        self.cache.reset()
-        tokens = sample(self._prefill(model, request.prompts))
+        tokens = sample(self.start(model, request.prompts))
         while request.emit(tokens.tolist()):
             self.tokens.copy_(tokens.clamp(min=0)[:, None])
-            self.graph.replay() if self.graph else self._step(model)
-            tokens = sample(self.logits)
+            tokens = sample(self.advance(model))
+
+    def start(self, model: Any, prompts: list[list[int]]) -> Tensor:
+        """The logits after the prompts. Here and in `advance`, the model is without peft's wrapper."""
+        self.cache.reset()
+        return self._prefill(model, prompts)
+
+    def advance(self, model: Any) -> Tensor:
+        """The logits after `tokens`."""
+        self.graph.replay() if self.graph else self._step(model)
+        return self.logits
 
     def _forward(self, model: Any, ids: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         cache = next(name for name in CACHE_ARGUMENTS if name in self.arguments)

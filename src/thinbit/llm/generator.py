@@ -210,7 +210,7 @@ class Generator(Loops):
         sizes = scheduling.Sizes(running=running, tokens=arguments.optional_count("cache_tokens", cache_tokens))
         with self._lock:
             self._fused = self._captured = self._kept = None
-            return self._new_scheduler(self._choose_loop(), sizes, {})
+            return self._new_scheduler(self._choose_loop(), sizes)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_detokenizers": {}}

@@ -132,9 +132,15 @@ class Loops:
             scheduling.run(scheduler, requests, rows)
         self._kept = kept if kept.is_small else None
 
-    def _new_scheduler(self, decoder: Decoder | None, sizes: scheduling.Sizes, inputs: Mapping[str, Any]) -> Scheduler:
+    def _new_scheduler(
+        self, decoder: Decoder | None, sizes: scheduling.Sizes, inputs: Mapping[str, Any] | None = None
+    ) -> Scheduler:
+        """`inputs` are those of the one call that it is for."""
         if decoder is None:
-            scheduler = scheduling.own_scheduler(without_peft(self._model) if inputs else self._model, inputs)
+            model = without_peft(self._model) if inputs else self._model
+            scheduler = scheduling.own_scheduler(
+                model, inputs or {}, captures=inputs is None and model.device.type == "cuda"
+            )
             self.loop = TRANSFORMERS
             self._tell(*self.notes, *scheduler.notes, *([NO_DRAFTS] if self._draft else []))
         else:

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
+from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.paged_runner import PassRunner
 from thinbit.llm.pages import PAGE, Capacity, Piece
-from thinbit.models.reading import without_peft
+from thinbit.llm.sampling import Request, Sampling
+from thinbit.models.reading import rope_limit, without_peft
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")
 """What transformers' models call theirs."""
+CAPTURED_TOKENS = 4096
+"""The length of the captured step's cache. Each length is compiled anew, so there is only one."""
 
 
 class OwnRunner(PassRunner):
@@ -26,20 +30,46 @@ class OwnRunner(PassRunner):
         self._model, self._inputs = model, inputs
         self._tokens: list[int] = []
         self._cache: dict[str, Any] = {}
-        self._takes = inspect.signature(without_peft(model).forward).parameters
+        self._inner = without_peft(model)
+        self._takes = inspect.signature(self._inner.forward).parameters
+        self._step: CapturedStep | None = None
+        self._step_length = self._start = 0
+        self._all: Tensor | None = None
+        """The logits of all the tokens, once they are asked for."""
 
     def run(self, pieces: Sequence[Piece], earlier: Tensor | None = None) -> Tensor:
         (piece,) = pieces
         self._tokens[piece.start :] = piece.tokens
+        self._start, self._all = piece.start, None
+        if self._step is None or len(self._tokens) > self._step_length:
+            logits = self._forward(piece)
+        elif piece.start and len(piece.tokens) == 1:
+            self._step.tokens.fill_(piece.tokens[0])
+            logits = self._step.advance(self._inner)
+        else:
+            self._cache = {}
+            logits = self._step.start(self._inner, [self._tokens])
+        return logits[: piece.logits].clone()
+
+    def capture(self) -> None:
+        """Gives shorter sequences a `CapturedStep`. Raises `UnsupportedError`."""
+        length = min(
+            CAPTURED_TOKENS, self.capacity.length, rope_limit(self._inner.config.get_text_config()) or CAPTURED_TOKENS
+        )
+        longest = Request(prompts=[[0]], new_tokens=length - 1, sampling=Sampling(), emit=bool)
+        signature(self._model, longest)
+        self._step, self._step_length = CapturedStep(self._model, longest), length
+        self.notes += self._step.notes
+
+    def _forward(self, piece: Piece) -> Tensor:
         # Many state-space layers take several tokens only from the start.
         cache = self._cache if piece.start and len(piece.tokens) == 1 else {}
-        self._cache, self._start = {}, piece.start
+        self._cache = {}
         keep = {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
         output = self._call(piece.tokens if cache else self._tokens, use_cache=True, **(cache or self._inputs), **keep)
         self._cache = {name: output[name] for name in CACHES if name in self._takes and output.get(name) is not None}
-        self._all: Tensor | None = None
         logits: Tensor = output["logits"][0, -1:]
-        return logits[: piece.logits].clone()
+        return logits
 
     def logits_of(self, rows: Sequence[int]) -> Tensor:
         if self._all is None:

@@ -21,7 +21,7 @@ from thinbit.llm.request import Drafter, Request
 from thinbit.llm.rows import Rows
 from thinbit.llm.sampling import Request as Batch
 from thinbit.llm.scheduler import Scheduler
-from thinbit.models.decoder import Decoder
+from thinbit.models.decoder import Decoder, UnsupportedError
 from thinbit.models.reading import rope_limit
 
 GPU_RUNNING, CPU_RUNNING = 512, 64
@@ -113,10 +113,16 @@ def paged_scheduler(model: Any, decoder: Decoder, sizes: Sizes, drafter: Drafter
     raise NoRoomError(f"out of memory on {device} for a KV cache of {capacity.pages * PAGE} tokens. Free some memory.")
 
 
-def own_scheduler(model: Any, inputs: Mapping[str, Any]) -> Scheduler:
-    """`inputs` go to the model with the prompt."""
+def own_scheduler(model: Any, inputs: Mapping[str, Any], *, captures: bool) -> Scheduler:
+    """`inputs` go to the model with the prompt. Capturing its step takes too long for a single call."""
     runner = OwnRunner(model, context_length(model) or UNKNOWN_CONTEXT, inputs)
     runner.notes = (ONE_AT_A_TIME,)
+    if captures:
+        try:
+            with plain_torch(model.device):
+                runner.capture()
+        except UnsupportedError as reason:
+            runner.notes += (f"Its step is not in a CUDA graph, which is slower still: {reason}.",)
     return Scheduler(runner, 1, partial(plain_torch, model.device))
 
 
