@@ -167,6 +167,7 @@ struct Queries {
     }
 
     __device__ void release(int index) const {
+        __syncwarp();  // every lane has read the tile's scales
         if constexpr (CLUSTER == 1) shared().empty[index].arrive(lane == 0);
         else shared().empty[index].arrive_in(lane % CLUSTER, lane < CLUSTER);
     }
