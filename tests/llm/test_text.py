@@ -47,6 +47,15 @@ def test_pieces_join_to_the_text_before_the_stop_string(tokenizer, text, stop):
     assert stream.stopped == bool(stop and stop[0] in text)
 
 
+@given(text=TEXTS, lost=st.integers(0, 40), size=st.integers(2, 6))
+def test_the_text_does_not_depend_on_how_tokens_are_grouped(tokenizer, text, lost, size):
+    tokens = [token for index, token in enumerate(tokenizer.encode(text)) if index != lost]
+    single, grouped = Detokenizer(tokenizer).stream(), Detokenizer(tokenizer).stream()
+    expected = "".join(single.add([token]) for token in tokens) + single.finish()
+    pieces = [grouped.add(tokens[start : start + size]) for start in range(0, len(tokens), size)]
+    assert ("".join(pieces) + grouped.finish(), grouped.tokens) == (expected, len(tokens))
+
+
 @given(text=TEXTS)
 def test_the_tokens_bytes_spell_the_text(tokenizer, text):
     spelt = b"".join(map(Detokenizer(tokenizer).bytes_of, tokenizer.encode(f"a{text}")))

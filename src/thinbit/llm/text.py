@@ -81,7 +81,9 @@ class TextStream:
 
     def add(self, tokens: Iterable[int]) -> str:
         """The text that these tokens make final."""
-        pieces = []
+        tokens, pieces = list(tokens), []
+        if len(tokens) > 1 and not self._stop and not self._pending and (text := self._whole_characters(tokens)):
+            return text
         for token in tokens:
             if self.stopped:
                 break
@@ -103,6 +105,16 @@ class TextStream:
             return ""
         text = self._before_stop(self._pending_text()) + self._held
         self._pending, self._held = [], ""
+        return text
+
+    def _whole_characters(self, tokens: list[int]) -> str:
+        """Takes several tokens in one decoding, unless their text might then depend on how they were grouped."""
+        shown = list(filter(self._detokenizer.shows, tokens))
+        text = self._detokenizer.decode(self._context + shown)
+        if REPLACEMENT in text or text == self._context_text or not text.startswith(self._context_text):
+            return ""
+        text, self.tokens = text[len(self._context_text) :], self.tokens + len(tokens)
+        self._context, self._context_text = shown, self._detokenizer.decode(shown)
         return text
 
     def _pending_text(self) -> str:

@@ -86,7 +86,7 @@ class TextChoice(Choice):
 
     def _add_token(self, token: int, logprobs: Logprobs | None) -> None:
         assert self._logprobs is not None
-        top = None
+        top: dict[str, float] | None = None
         if logprobs is not None:
             top = {}
             for each, value in (*logprobs.top.items(), (token, logprobs.logprob)):

@@ -4,12 +4,12 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from thinbit.llm.request import Output
+from thinbit.llm.request import Output, Request
 from thinbit.serve.choices import Choice, Json
 from thinbit.serve.engine import Engine, Job, failure, log
 from thinbit.serve.protocol import ApiError, ChatRequest, Common
@@ -77,7 +77,7 @@ class Completion(Response):
 
     async def _collect(self, job: Job) -> Json | ApiError:
         while self._open:
-            for output in await job.outputs():
+            for output in _joined(await job.outputs()):
                 self._take(output)
         return self._head | {"choices": [choice.whole() for choice in self._choices], "usage": self._usage()}
 
@@ -88,12 +88,8 @@ class Completion(Response):
         while self._open:
             deltas: list[Json] = []
             outputs = await job.outputs()
-            if self._engine.scheduler.running > CROWD:
-                for choice in dict.fromkeys(map(self._take, outputs)):
-                    deltas += choice.deltas() if choice else ()
-            else:
-                for choice in map(self._take, outputs):
-                    deltas += choice.deltas() if choice else ()
+            for choice in map(self._take, _joined(outputs) if self._engine.scheduler.running > CROWD else outputs):
+                deltas += choice.deltas() if choice else ()
             if not self._started:
                 self._started = True
                 await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
@@ -122,6 +118,19 @@ class Completion(Response):
             "total_tokens": prompt + new,
             "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in one_for_each_prompt)},
         }
+
+
+def _joined(outputs: Sequence[Output]) -> Iterator[Output]:
+    """One for each request."""
+    groups: dict[Request, list[Output]] = {}
+    for output in outputs:
+        groups.setdefault(output.request, []).append(output)
+    for group in groups.values():
+        yield group[-1]._replace(
+            tokens=[token for output in group for token in output.tokens],
+            logprobs=[each for output in group for each in output.logprobs or ()],
+            prompt_logprobs=group[0].prompt_logprobs,
+        )
 
 
 def _events(bodies: Sequence[Json]) -> bytes:

@@ -15,7 +15,7 @@ from thinbit.llm.scheduler import Scheduler
 from thinbit.serve.protocol import ApiError
 
 SHORTEST_INTERVAL = 0.03
-INTERVAL_FOR_EACH_JOB = 0.0005
+INTERVAL_FOR_EACH_JOB = 0.001
 """Seconds between two deliveries of tokens. For each, the event loop takes the GIL from the scheduler."""
 IDLE_SECONDS = 0.1
 log = logging.getLogger("thinbit.serve")
