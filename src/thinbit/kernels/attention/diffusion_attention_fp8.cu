@@ -30,9 +30,12 @@ constexpr u32 TOP_CODE = 126;  // 448, where the linear function's error is its 
 constexpr float HEADROOM = 16;  // how far a tile's maximum may pass the one that the accumulators are relative to
 constexpr int JOB_QUERIES = 64 * GROUPS * CLUSTER;
 
+using RowState = Vector<float, 2>;
+
 struct Shared {
     KeyTile tiles[STAGES];
     u8 q[GROUPS][64 * KEY_BYTES];
+    RowState rows[3][GROUPS * 128];
     Barrier full[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -85,6 +88,16 @@ template <int ROW_BYTES> DEVICE u64 step_of(const void* matrix, int step) {
     return u64((ROW_BYTES == 128 ? 1u : 2u) << 30 | 8 * ROW_BYTES / 16) << 32 | (Descriptor(matrix).low + 2 * step);
 }
 
+// Read anew where it is made. Or the compiler would compute addresses once for all jobs, and spill them.
+struct Thread {
+    u32 index, lane, line;
+
+    __device__ Thread() {
+        asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+        index %= 128, lane = index % 32, line = index / 32 * 16 + lane / 4;
+    }
+};
+
 // What turns a tile's sums into the accumulators' units.
 struct TileScales {
     float row_max[2], value;
@@ -92,13 +105,18 @@ struct TileScales {
 
 // One warpgroup's share of a job. Of every 8 columns a thread holds two, in a row and in the row 8 below.
 struct Queries {
-    const int group, lane;
+    const int group;
     Stage stage;
     u32 q[STEPS][4], weights[KEYS / 32][4];
-    float acc[HEAD / 2], row_max[2], row_sum[2], factors[2];
+    float acc[HEAD / 2], held[3][2];
 
-    __device__ Queries(int group) : group(group), lane(threadIdx.x % 32) {}
-    DEVICE int own_line() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
+    // With PARKS these are kept in shared memory, for lack of registers.
+    __device__ float (&state(int i))[2] { return PARKS ? shared().rows[i][threadIdx.x].at : held[i]; }
+    __device__ float (&row_max())[2] { return state(0); }
+    __device__ float (&row_sum())[2] { return state(1); }
+    __device__ float (&factors())[2] { return state(2); }
+
+    __device__ Queries(int group) : group(group) {}
 
     // Two groups take turns to start their MMAs. Or they can fall into step, and leave the tensor cores idle together.
     __device__ void wait_for_turn(bool due = true) const {
@@ -113,18 +131,20 @@ struct Queries {
     }
 
     __device__ void prefetch_queries(const Arguments& args, const Job& job) const {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(query_row(args, job, threadIdx.x % 128 / 2) + lane % 2 * (HEAD / 2)));
+        const Thread thread;
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(query_row(args, job, thread.index / 2) + thread.index % 2 * (HEAD / 2)));
     }
 
     // Of every 16 channels a thread takes four, as an MMA's left operand has them.
     __device__ void quantize_queries(const Arguments& args, const Job& job) {
+        const Thread thread;
         const float* balance = args.statistics[job.batch * args.heads + job.head].balance;
         float values[2][STEPS][8], amax[2] = {};
         UNROLLED for (int i = 0; i < 2 * STEPS; ++i) {
-            const int channel = 16 * i + lane % 4 * 4, inside = min(channel, HEAD - 4);
+            const int channel = 16 * i + thread.lane % 4 * 4, inside = min(channel, HEAD - 4);
             const auto by = *reinterpret_cast<const Vector<float, 4>*>(balance + inside);
             UNROLLED for (int row = 0; row < 2; ++row) {
-                const auto four = *reinterpret_cast<const Vector<u32, 2>*>(query_row(args, job, own_line() + 8 * row) + inside);
+                const auto four = *reinterpret_cast<const Vector<u32, 2>*>(query_row(args, job, thread.line + 8 * row) + inside);
                 UNROLLED for (int j = 0; j < 4; ++j) {  // past the head, the keys are zeros
                     const float value = values[row][i / 2][i % 2 * 4 + j] = to_float<FLOAT16>(four.at[j / 2], j % 2) * by.at[j];
                     amax[row] = larger(amax[row], fabsf(value));
@@ -133,7 +153,7 @@ struct Queries {
         }
         UNROLLED for (int row = 0; row < 2; ++row) {
             const float scale = scale_for(amax_across<4>(amax[row]), 127), factor = __fdividef(1, scale);
-            factors[row] = scale * args.factor;
+            factors()[row] = scale * args.factor;
             UNROLLED for (int step = 0; step < STEPS; ++step) {
                 UNROLLED for (int j = 0; j < 8; ++j) values[row][step][j] *= factor;
                 const u64 codes = to_codes(values[row][step]);
@@ -143,7 +163,7 @@ struct Queries {
         if constexpr (!Q_IN_REGISTERS) {
             warpgroup_sync(group);
             UNROLLED for (int i = 0; i < 4 * STEPS; ++i)
-                *reinterpret_cast<u32*>(shared().q[group] + swizzled<KEY_BYTES>(own_line() + i % 2 * 8, i / 2 * 16 + lane % 4 * 4)) = q[i / 4][i % 4];
+                *reinterpret_cast<u32*>(shared().q[group] + swizzled<KEY_BYTES>(thread.line + i % 2 * 8, i / 2 * 16 + thread.lane % 4 * 4)) = q[i / 4][i % 4];
             fence_async_proxy();
             warpgroup_sync(group);
         }
@@ -167,6 +187,7 @@ struct Queries {
     }
 
     __device__ void release(int index) const {
+        const int lane = threadIdx.x % 32;
         __syncwarp();  // every lane has read the tile's scales
         if constexpr (CLUSTER == 1) shared().empty[index].arrive(lane == 0);
         else shared().empty[index].arrive_in(lane % CLUSTER, lane < CLUSTER);
@@ -174,7 +195,7 @@ struct Queries {
 
     // The bits of an integer under 2^23 are those of a subnormal float, in units of the smallest. So one multiply-add scales it
     // and rounds it to an integer again, and a negative result reads as a negative integer.
-    __device__ TileScales scores_to_codes(int (&scores)[KEYS / 2], float2 scales) const {
+    __device__ TileScales scores_to_codes(int (&scores)[KEYS / 2], float2 scales) {
         TileScales tile = {{}, scales.y};
         int top[2];
         UNROLLED for (int row = 0; row < 2; ++row) {
@@ -187,7 +208,7 @@ struct Queries {
         }
         UNROLLED for (int i = 0; i < 4; ++i) top[i % 2] = max(top[i % 2], __shfl_xor_sync(~0u, top[i % 2], 1 + i / 2));
         UNROLLED for (int row = 0; row < 2; ++row) {
-            const float by = factors[row] * scales.x, slope = -8 * by;
+            const float by = factors()[row] * scales.x, slope = -8 * by;
             tile.row_max[row] = top[row] * by;
             UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
                 int& score = scores[i / 2 * 4 + 2 * row + i % 2];
@@ -213,10 +234,10 @@ struct Queries {
     }
 
     __device__ void make_room_for(const TileScales& tile) {
-        if (__any_sync(~0u, fmaxf(tile.row_max[0] - row_max[0], tile.row_max[1] - row_max[1]) > HEADROOM)) {
+        if (__any_sync(~0u, fmaxf(tile.row_max[0] - row_max()[0], tile.row_max[1] - row_max()[1]) > HEADROOM)) {
             UNROLLED for (int row = 0; row < 2; ++row) {
-                const float new_max = fmaxf(row_max[row], tile.row_max[row]), rescale = exp2_approx(row_max[row] - new_max);
-                row_max[row] = new_max, row_sum[row] *= rescale;
+                const float new_max = fmaxf(row_max()[row], tile.row_max[row]), rescale = exp2_approx(row_max()[row] - new_max);
+                row_max()[row] = new_max, row_sum()[row] *= rescale;
                 UNROLLED for (int i = 0; i < HEAD / 4; ++i) acc[i / 2 * 4 + 2 * row + i % 2] *= rescale;
             }
         }
@@ -224,8 +245,8 @@ struct Queries {
 
     __device__ void promote(const float (&sums)[HEAD / 2 + 4], const TileScales& tile) {
         UNROLLED for (int row = 0; row < 2; ++row) {
-            const float weight = exp2_approx(tile.row_max[row] - row_max[row]), by = weight * tile.value;
-            row_sum[row] = fmaf(sums[HEAD / 2 + 2 * row], weight, row_sum[row]);
+            const float weight = exp2_approx(tile.row_max[row] - row_max()[row]), by = weight * tile.value;
+            row_sum()[row] += sums[HEAD / 2 + 2 * row] * weight;
             UNROLLED for (int i = 0; i < HEAD / 4; ++i) acc[i / 2 * 4 + 2 * row + i % 2] += sums[i / 2 * 4 + 2 * row + i % 2] * by;
         }
     }
@@ -268,11 +289,11 @@ struct Queries {
     }
 
     __device__ void run(const Arguments& args, int index) {
-        int left = Job(args, index).tiles(args);
+        int left = __shfl_sync(~0u, Job(args, index).tiles(args), 0);
         quantize_queries(args, Job(args, index));
         if (const int next = index + gridDim.x / CLUSTER; next < Job::count(args)) prefetch_queries(args, Job(args, next));
         UNROLLED for (int i = 0; i < HEAD / 2; ++i) acc[i] = 0;
-        UNROLLED for (int row = 0; row < 2; ++row) row_max[row] = -1e38f, row_sum[row] = 0;
+        UNROLLED for (int row = 0; row < 2; ++row) row_max()[row] = -1e38f, row_sum()[row] = 0;
         if constexpr (OVERLAP) {
             TileScales tile = weigh_tile();
             _Pragma("unroll 1") for (; left > 1; --left) add_tile_and_weigh_next(tile);
@@ -282,9 +303,10 @@ struct Queries {
         }
         asm volatile("" : "+r"(index));  // or the job would stay in registers throughout
         const Job job(args, index);
-        const int query = job.first + group * 64 + own_line();
-        if constexpr (CODES) store_codes(args, job, query, lane, acc, row_sum);
-        else store_floats(args, job, query, lane, acc, row_sum);
+        const Thread thread;
+        const int query = job.first + group * 64 + thread.line;
+        if constexpr (CODES) store_codes(args, job, query, thread.lane, acc, row_sum());
+        else store_floats(args, job, query, thread.lane, acc, row_sum());
     }
 };
 

@@ -29,12 +29,13 @@ class Tiling(NamedTuple):
     turns: bool
     q_in_registers: bool
     saturates: bool
+    parks: bool = False
 
 
 def tiling_for(head: int) -> Tiling:
     if head <= 96:
         return Tiling(3, 1, overlap=False, turns=False, q_in_registers=False, saturates=False)
-    return Tiling(2, 1, overlap=True, turns=True, q_in_registers=False, saturates=False)
+    return Tiling(3, 1, overlap=False, turns=True, q_in_registers=False, saturates=False, parks=True)
 
 
 def attend_fp8(
@@ -86,7 +87,7 @@ def preparing_sources(head: int, dtype: torch.dtype) -> tuple[Source, Source]:
 
 @functools.cache
 def source(head: int, dtype: torch.dtype, tiling: Tiling, *, codes: bool) -> Source:
-    queries, stage = tiling.groups * 64 * _key_bytes(head), _tile_bytes(head) + 16
+    queries, stage = tiling.groups * (64 * _key_bytes(head) + 128 * 24), _tile_bytes(head) + 16
     stages = min(MAX_STAGES, (BLOCK_SHARED_BYTES - queries) // stage)
     scores = Instruction(w_type="s8", x_type="s8", w_in_registers=tiling.q_in_registers).function(KEYS)
     sums = Instruction(w_type="e4m3", x_type="e4m3", w_in_registers=True).function(head + 8)
