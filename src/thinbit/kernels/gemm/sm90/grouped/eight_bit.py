@@ -23,6 +23,7 @@ from thinbit.kernels.quantize.run import Conversion, activation_quantizer
 
 JOB_TILES = 4
 FEW_ROWS = 64
+PREFETCHED_STAGES = 0
 
 
 class Tiling(NamedTuple):
@@ -73,7 +74,12 @@ def can_gate(up: Problem, down: Problem, activation: Activation) -> bool:
 
 
 def gemm(
-    problem: Problem, x: Tensor, parts: Sequence[Tensor], rows: Rows, activation: Activation | None = None
+    problem: Problem,
+    x: Tensor,
+    parts: Sequence[Tensor],
+    rows: Rows,
+    activation: Activation | None = None,
+    next_tiles: Tensor | None = None,
 ) -> Tensor:
     """With an `activation`, the weight is gate and up, and the result is half as wide."""
     (outputs, inputs), count = problem.shape, len(rows.order)
@@ -89,6 +95,7 @@ def gemm(
         order=rows.order,
         groups=rows.groups,
         y=y,
+        next=_next_weight(parts[0], next_tiles),
         repeats=count // len(x),
         inputs=inputs,
         outputs=outputs,
@@ -96,6 +103,13 @@ def gemm(
         scale_stride=scales.stride(0),
     )
     return y
+
+
+def _next_weight(own: Tensor, tiles: Tensor | None) -> dict[str, Tensor | int] | None:
+    if tiles is None or tiles.shape[3] != own.shape[3] or not tiles.is_contiguous() or tiles.data_ptr() % 16:
+        return None
+    n_tiles, across = tiles.shape[1:3]
+    return {"tiles": tiles, "n_tiles": n_tiles, "across": across, "stages": min(across, PREFETCHED_STAGES)}
 
 
 @functools.cache
