@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from thinbit import ThinbitError
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Fusion
-from thinbit.kernels.gemm.portable import entries, launch, tilings
+from thinbit.kernels.gemm.portable import entries, tilings
 from thinbit.kernels.gemm.portable.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU
 from thinbit.kernels.gemm.triton import entries as triton
@@ -42,33 +42,32 @@ def use_card(monkeypatch):
     return use
 
 
-def sources_of(name, dtype):
-    """Of every kind of block that a model's layers get."""
-    for shape in ((4096, 4096), (28672, 4096), (1001, 1024)):
-        problem = problem_of(name, shape, dtype)
-        kernel = entries.FLOAT if name == "float" else registry.able(problem)[0]
-        for rows in (1, 3, 8, 16, 32, 64, 200, 4096):
-            yield from (kernel.source(problem, rows, each) for each in (None, NORM, SWIGLU, GEGLU, RESIDUAL))
-    for rows in (1, 40, 200, 300, 3000) if name in DENSE else ():
-        yield launch.grouped_config(replace(problem, experts=8), rows).source()
+def sources_of(name, card):
+    """Every tiling. The dtypes, epilogues, split-K and experts take turns."""
+    scheme = problem_of(name).scheme
+    uses = [{}, {"epilogue": SWIGLU, "weights": 2}, {"splits": 2, "aligned_y": False}, {"epilogue": RESIDUAL}]
+    uses += [{"epilogue": NORM, "weights": 3, "splits": 2}, {"epilogue": GEGLU, "splits": 2}]
+    uses += [{"experts": 8}] * (not scheme.dynamic and not scheme.is_float)
+    for turn, tiling in enumerate(itertools.chain(*tilings.TILINGS.values()), len(name) + sum(card)):
+        use = uses[turn % len(uses)] if tiling.block_m <= tilings.MOST_FUSED_ROWS else {}
+        dtype = (torch.bfloat16, torch.float16)[turn // len(uses) % 2]
+        config = Config(scheme, dtype, cards.SHARED_KB[card] << 10, tiling, **use)
+        if config in tilings.candidates(config, tiling.block_m):
+            yield config.source()
 
 
 @pytest.mark.parametrize("card", CARDS, ids=cards.name_of)
-def test_it_compiles_for_every_card_without_spills(use_card, card):
-    use_card(card)
-    sources = {}
-    for turn, name in some(
-        enumerate(["float", *DENSE, "int8:2of4+int8", *["fp8:2of4+fp8"] * (card >= (8, 9))]), 8, sum(card)
-    ):
-        own = dict.fromkeys(filter(None, sources_of(name, (torch.bfloat16, torch.float16)[(turn + card[1]) % 2])))
-        sources |= dict.fromkeys(some(own, 100, 7 * turn + card[0]))
-    for source in sources:
-        assert source.shared_bytes <= (cards.SHARED_KB[card] - 1) << 10
-        assert_compiles(source, cards.name_of(card))
+def test_it_compiles_for_every_card_without_spills(card):
+    names = [name for name, kernel in KERNEL_OF.items() if kernel in ("hopper_weight_only", "hopper_8bit")]
+    names = [name for name in ("float", *names) if card >= (8, 9) or "+fp8" not in name]
+    for turn, name in some(enumerate(names), 6, sum(card)):
+        for source in some(sources_of(name, card), 100, 11 * turn + card[0]):
+            assert source.shared_bytes <= (cards.SHARED_KB[card] - 1) << 10
+            assert_compiles(source, cards.name_of(card))
 
 
 @given(
-    name=st.sampled_from(["float", "int4:g32:f32", "int8:g32", "mxfp6", "int8:2of4+int8", "fp8:block+fp8:block"]),
+    name=st.sampled_from(["float", "int4:g32:f32", "int8:g32", "mxfp6", "fp8:2of4+fp8", "fp8:block+fp8:block"]),
     shape=st.tuples(st.integers(1, 300_000), st.integers(1, 2000) | st.integers(1, 65536)),
     rows=st.integers(1, 70) | st.integers(1, 10_000),
     card=st.sampled_from(list(CARDS)),

@@ -15,15 +15,6 @@ struct Matrix {
     int scale_stride;  // 0 if one scale covers the tensor
 };
 
-// The start of each of the rows of the weight that the next GEMM reads.
-struct NextWeight {
-    const u8* data;
-    int rows, row_bytes;
-    int lines;        // of each row
-    int line_bytes;
-    int first_block;  // those before it end too early to help
-};
-
 struct Problem {
     Matrix weights[WEIGHTS];
     const uint4* x;
@@ -34,7 +25,6 @@ struct Problem {
     const long long* ids;  // for GROUPED, if each row is a group of its own
     const int* order;      // otherwise, the rows and their groups
     const Group* groups;
-    NextWeight next;
     int rows, inputs;
     int x_chunks;  // how many 16 bytes a row of x has
     int y_stride;
@@ -132,7 +122,12 @@ struct Warp {
     }
 };
 
-// 16 bytes of a weight, or zeros.
-DEVICE void copy_weight(u8* to, const u8* from, bool exists = true) {
-    cp_async(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from), exists);
+// A cp.async under a predicate, since a branch would keep it apart from the MMAs. What does not exist becomes zeros.
+template <int BYTES = 16> DEVICE void copy_if(bool wanted, void* to, const void* from, bool exists = true) {
+#define COPY(cache)                                                                                                    \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async." cache ".shared.global [%1], [%2], %3, %4; }" ::   \
+                     "r"(int(wanted)), "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(exists ? BYTES : 0) : "memory")
+    if constexpr (BYTES == 16) COPY("cg");
+    else COPY("ca");
+#undef COPY
 }

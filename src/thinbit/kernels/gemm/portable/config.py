@@ -33,6 +33,8 @@ class Tiling(NamedTuple):
     """At most. It gets as many as fit."""
     resident: int = 1
     """How many blocks share an SM."""
+    interleave: bool = False
+    """Copies are issued between a stage's MMAs, and not before them."""
 
     @property
     def block_n(self) -> int:
@@ -83,6 +85,10 @@ class Config:
     @property
     def stage_k(self) -> int:
         return 64 if self.scheme.is_float else 256 if self.scheme.weights.sparse else 128
+
+    @property
+    def weight_bits(self) -> int:
+        return self.scheme.weights.element.bits if self.tiled else 1024 // self.stage_k
 
     @property
     def x_row_bytes(self) -> int:

@@ -50,30 +50,30 @@ struct Mainloop {
 
     DEVICE float row_scale(float stored) { return stored; }
 
-    __device__ void copy_weights(const Problem& gemm, const Warp& warp, u8* stage, int k) const {
+    __device__ void copy_weights(const Problem& gemm, const Warp& warp, u8* stage, int k, bool wanted) const {
         const bool inside = 8 * k + warp.lane % 8 < row_chunks(gemm);
         UNROLLED for (int i = 0; i < COPIED_STRIPS; ++i) {
             const u32 strip = warp.copied_strip(i);
-            if (BLOCK_STRIPS % SLICE_WARPS && strip >= BLOCK_STRIPS) break;
+            const bool own = wanted && (BLOCK_STRIPS % SLICE_WARPS == 0 || strip < BLOCK_STRIPS);
             UNROLLED for (int top = 0; top < 16; top += 4) {
                 const u32 row = top + warp.lane / 8;
                 u8* to = stage + X_BYTES + (16 * strip + row) * 128 + (warp.lane ^ row) % 8 * 16;
-                copy_weight(to, codes[i] + u32(top * row_chunks(gemm) * 16 + k * 128), inside && top < rows_left[i]);
+                copy_if(own, to, codes[i] + u32(top * row_chunks(gemm) * 16 + k * 128), inside && top < rows_left[i]);
             }
-            if constexpr (SPARSE) copy_weight(stage + POSITIONS + 512 * strip + 16 * warp.lane, positions[i] + 32 * k, 256 * k + warp.lane % 2 * 128 < gemm.inputs);
-            if (X_GROUP_SCALES && warp.lane < 16) cp_async(reinterpret_cast<float*>(stage + W_SCALES) + 16 * strip + warp.lane, group_scales[i] + k);
+            if constexpr (SPARSE) copy_if(own, stage + POSITIONS + 512 * strip + 16 * warp.lane, positions[i] + 32 * k, 256 * k + warp.lane % 2 * 128 < gemm.inputs);
+            if constexpr (X_GROUP_SCALES) copy_if<4>(own && warp.lane < 16, stage + W_SCALES + 64 * strip + 4 * warp.lane, group_scales[i] + k);
         }
     }
 
     // They are stored as [group][row], with the rows padded to a multiple of 256.
-    DEVICE void copy_x_scales(const Problem& gemm, const Block& block, u8* stage, int k) {
+    DEVICE void copy_x_scales(const Problem& gemm, const Block& block, u8* stage, int k, bool wanted) {
         const u32 m = threadIdx.x % (32 * SLICE_WARPS);
         static_assert(!X_GROUP_SCALES || BLOCK_M <= 32 * SLICE_WARPS);
         const float* from = gemm.x_scales + u64(k) * (ceil_div(gemm.rows, 256) * 256) + block.m + m;
-        if (m < 8 * BLOCK_EIGHTS) cp_async(reinterpret_cast<float*>(stage + X_SCALES) + m, from, int(m) < block.rows);
+        copy_if<4>(wanted && m < 8 * BLOCK_EIGHTS, stage + X_SCALES + 4 * m, from, int(m) < block.rows);
     }
 
-    template <class Accumulators> __device__ void multiply(const Warp& warp, const u8* stage, Accumulators& acc) const {
+    template <class Accumulators, class Refill> __device__ void multiply(const Warp& warp, const u8* stage, Accumulators& acc, Refill refill) const {
         constexpr int STEPS = PROMOTE_STEPS ? PROMOTE_STEPS : 4;
         const u32 lane = warp.lane, own_rows = shared_address(stage) + X_BYTES + (16 * warp.first_strip + lane % 16) * 128;
         u32 w[STRIPS][4][4], kept[STRIPS][4] = {};
@@ -108,6 +108,8 @@ struct Mainloop {
                     acc[i / 4][j][i % 4] += float(partial[i / 4][i % 4]) * scale;
                 }
             }
+            if (j == 0) refill(0);
+            if (j == (EIGHTS > 1)) refill(1);
         }
     }
 };

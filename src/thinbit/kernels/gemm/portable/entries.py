@@ -18,8 +18,8 @@ from thinbit.kernels.jit.launch import missing_tool
 from thinbit.kernels.quantize.run import Conversion
 from thinbit.measure import cards
 
-MOST_ROWS = 256
-"""With more, dequantizing a weight once for cuBLAS is faster."""
+MOST_ROWS = 512
+"""With more, dequantizing a weight once for cuBLAS is faster. Where that happens differs between cards."""
 
 
 def _rounded(scheme: Scheme) -> bool:

@@ -1,10 +1,9 @@
 """From a problem to a function that runs it on the portable GEMM. Each is compiled when it is first needed."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from thinbit.kernels.gemm.kernel import Epilogue, Fusion, GroupedRun, Operand, P
 from thinbit.kernels.gemm.portable import tilings
 from thinbit.kernels.gemm.portable.config import FRAGMENT_BYTES, Config, Tiling
 from thinbit.kernels.gemm.sm90.grouped.sorting import sorted_rows
+from thinbit.kernels.gemm.sm90.prepared import Prepared, PreparingRun
 from thinbit.kernels.jit.launch import Function, aligned, load
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.quantize import run as quantizers
@@ -26,9 +26,6 @@ Multiplied = Callable[[Scheme], Scheme]
 """From a layer's scheme to what the tensor cores multiply."""
 LONE_ROWS = 16
 """Up to this many rows of experts each read their own expert, which costs less than sorting them."""
-PREFETCH = {"bytes": 0, "line_bytes": 64}
-_followers: dict[int, weakref.ref[Tensor]] = {}
-_last = [0]
 
 
 class Gemm:
@@ -38,6 +35,7 @@ class Gemm:
         source = config.source()
         assert source is not None, f"{config} does not fit in shared memory"
         self.problem, self.config, self.source, self.splits = problem, config, source, config.splits
+        self.outputs, self.inputs = problem.shape
         self.across = cdiv(problem.shape[0], config.tiling.block_n)
 
     @functools.cached_property
@@ -62,6 +60,11 @@ class Gemm:
     def __call__(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> None:
         self._launch(x, weights, y, epilogue, cdiv(len(y), self.config.tiling.block_m))
 
+    def bound(self, x: Operand, weights: Sequence[Weight], y: Tensor) -> Callable[[], None]:
+        """The launch without split-K, for an x that is as the mainloop reads it. It holds only addresses."""
+        down = cdiv(len(y), self.config.tiling.block_m)
+        return self.function.bound(down * self.across, gemm=self._problem(x, weights, y, down), epilogue={})
+
     def grouped(self, x: Tensor, weight: Weight, ids: Tensor, y: Tensor) -> None:
         if len(ids) <= LONE_ROWS:
             self._launch(Operand(x), (weight,), y, {}, len(ids), ids=ids)
@@ -70,52 +73,44 @@ class Gemm:
             self._launch(Operand(x), (weight,), y, {}, len(groups), order=order, groups=groups)
 
     def _launch(
-        self, x: Operand, weights: Sequence[Weight], y: Tensor, epilogue: dict[str, Any], down: int, **routing: Tensor
+        self, x: Operand, weights: Sequence[Weight], y: Tensor, epilogue: dict[str, Any], down: int, **tensors: Tensor
     ) -> None:
-        values, scales = self.prepare(x.values) if x.scales is None else (x.values, x.scales)
-        tiles, workspace = down * self.across, None
+        if x.scales is None:
+            x = Operand(*self.prepare(x.values), x.squares, x.epsilon)
+        tiles = down * self.across
         if self.splits > 1:
             partial_words = self.splits * self.config.tiling.fragments * FRAGMENT_BYTES // 8
-            workspace = y.new_empty(round_up(tiles, 16) + tiles * partial_words, dtype=torch.int64)
-        gemm = {
+            tensors["workspace"] = y.new_empty(round_up(tiles, 16) + tiles * partial_words, dtype=torch.int64)
+        self.function(tiles * self.splits, gemm=self._problem(x, weights, y, down, **tensors), epilogue=epilogue)
+
+    def _problem(
+        self, x: Operand, weights: Sequence[Weight], y: Tensor, down: int, **tensors: Tensor
+    ) -> dict[str, Any]:
+        """The struct in block.cuh."""
+        return {
             "weights": [_matrix(*weight, sparse=self.config.scheme.weights.sparse) for weight in weights],
-            "x": values,
-            "x_scales": scales,
+            "x": x.values,
+            "x_scales": x.scales,
             "x_squares": x.squares,
             "y": y,
-            "workspace": workspace,
-            **{name: routing.get(name) for name in ("ids", "order", "groups")},
-            "next": self._next(weights[0].parts[0], tiles * self.splits) if self.config.epilogue else None,
-            "rows": len(y),
-            "inputs": self.problem.shape[1],
-            "x_chunks": values.shape[1] * values.element_size() // 16,
+            **{name: tensors.get(name) for name in ("workspace", "ids", "order", "groups")},
+            "rows": y.shape[0],
+            "inputs": self.inputs,
+            "x_chunks": x.values.shape[1] * x.values.element_size() // 16,
             "y_stride": y.stride(0),
             "down": down,
             "across": self.across,
             "splits": self.splits,
-            "repeats": len(y) // len(values),
+            "repeats": y.shape[0] // x.values.shape[0],
             "epsilon": x.epsilon,
         }
-        self.function(tiles * self.splits, gemm=gemm, epilogue=epilogue)
 
-    def _next(self, own: Tensor, blocks: int) -> dict[str, Any] | None:
-        if not PREFETCH["bytes"]:
-            return None
-        _followers[_last[0]], _last[0] = weakref.ref(own), own.data_ptr()
-        follower = _followers.get(own.data_ptr(), lambda: None)()
-        if follower is None:
-            return None
-        row_bytes, line = follower.nbytes // len(follower), PREFETCH["line_bytes"]
-        lines = min(row_bytes, PREFETCH["bytes"] // len(follower)) // line
-        first = max(0, blocks - self.function.resident_clusters)
-        return {
-            "data": follower,
-            "rows": len(follower),
-            "row_bytes": row_bytes,
-            "lines": lines,
-            "line_bytes": line,
-            "first_block": first,
-        }
+
+class _PreparingRun(PreparingRun):
+    def prepared(self, size: torch.Size) -> Prepared | None:
+        """Split-K needs a new workspace on every call, and rounded activations a second kernel."""
+        gemm = cast(Gemm, self._gemm_for(size[:-1].numel()))
+        return super().prepared(size) if gemm.splits == 1 and gemm.problem.scheme == gemm.config.scheme else None
 
 
 def _matrix(outputs: int, parts: Sequence[Tensor], bias: Tensor | None, *, sparse: bool) -> dict[str, Any]:
@@ -128,11 +123,11 @@ def _matrix(outputs: int, parts: Sequence[Tensor], bias: Tensor | None, *, spars
 _gemm = functools.cache(Gemm)
 
 
-def _choose(multiplied: Scheme, problem: Problem, rows: int, fusion: Fusion | None = None) -> Config:
+def _choose(multiplied: Scheme, problem: Problem, rows: int, fusion: Fusion | None = None, groups: int = 1) -> Config:
     device, fused = problem.device, (fusion.epilogue, fusion.weights) if fusion else (None, 1)
     base = Config(multiplied, problem.dtype, cards.sm_shared_bytes(device), Tiling(8, 1, 1), *fused, problem.experts)
     base = replace(base, aligned_y=bool(fusion) or problem.shape[0] % 4 == 0)
-    return tilings.choose(base, rows, problem.shape, cards.processors(device))
+    return tilings.choose(base, rows, problem.shape, cards.processors(device), groups)
 
 
 def bind(multiplied: Multiplied, problem: Problem) -> Run:
@@ -148,7 +143,7 @@ def bind(multiplied: Multiplied, problem: Problem) -> Run:
         gemm(rows)(Operand(x), (Weight(outputs, parts, bias),), y)
         return y
 
-    return run
+    return _PreparingRun(run, cast(Any, gemm))
 
 
 def bind_fused(multiplied: Multiplied, problem: Problem, fusion: Fusion) -> Gemm | None:
@@ -163,7 +158,8 @@ def bind_fused(multiplied: Multiplied, problem: Problem, fusion: Fusion) -> Gemm
 def grouped_config(problem: Problem, rows: int) -> Config:
     """A group has room for 1.5 times the mean."""
     slots = 1 if rows <= LONE_ROWS else min(max(8, cdiv(3 * rows, 2 * problem.experts)), rows)
-    return _choose(Scheme(problem.scheme.weights), problem, slots)
+    groups = rows if rows <= LONE_ROWS else min(rows, problem.experts)
+    return _choose(Scheme(problem.scheme.weights), problem, slots, groups=groups)
 
 
 def bind_grouped(problem: Problem) -> GroupedRun:

@@ -33,26 +33,26 @@ struct Mainloop {
 
     DEVICE float row_scale(float stored) { return GEMV ? gemv_scale(&stored) : accumulator_scale(stored); }
 
-    __device__ void copy_weights(const Problem&, const Warp& warp, u8* stage, int k) const {
+    __device__ void copy_weights(const Problem&, const Warp& warp, u8* stage, int k, bool wanted) const {
         UNROLLED for (int i = 0; i < COPIED_STRIPS; ++i) {
             const u32 strip = warp.copied_strip(i), lane = warp.lane;
-            if (BLOCK_STRIPS % SLICE_WARPS && strip >= BLOCK_STRIPS) break;
+            const bool own = wanted && (BLOCK_STRIPS % SLICE_WARPS == 0 || strip < BLOCK_STRIPS);
             const u8* tile = tiles[i] + k * TILE_BYTES;
             u8 *codes = stage + X_BYTES + strip * STRIP_CODES, *extras = stage + EXTRAS + strip * STRIP_EXTRAS;
             UNROLLED for (int vector = 0; vector < WORDS / 4; ++vector)
-                copy_weight(codes + vector * 512 + lane * 16, tile + (quarters[i] * 512 + lane * 16) + vector * 2048);
-            if (int(lane) < 2 * SCALE_WORDS) copy_weight(extras + lane * 16, tile + (quarters[i] * STRIP_SCALES + lane * 16) + CODE_BYTES);
-            if (ZERO_POINT && lane < SCALES) {
-                const uint2* zeros = reinterpret_cast<const uint2*>(tile + CODE_BYTES + 4 * STRIP_SCALES);
-                cp_async(reinterpret_cast<uint2*>(extras + STRIP_SCALES) + lane, zeros + (quarters[i] * SCALES + lane));
-            }
+                copy_if(own, codes + vector * 512 + lane * 16, tile + (quarters[i] * 512 + lane * 16) + vector * 2048);
+            if constexpr (GROUP > 0)
+                copy_if(own && int(lane) < 2 * SCALE_WORDS, extras + lane * 16, tile + (quarters[i] * STRIP_SCALES + lane * 16) + CODE_BYTES);
+            if constexpr (ZERO_POINT)
+                copy_if<8>(own && lane < SCALES, extras + STRIP_SCALES + lane * 8, tile + (quarters[i] * SCALES + lane) * 8 + CODE_BYTES + 4 * STRIP_SCALES);
         }
     }
 
     // Registers are indexed by constants, so each part of a stage has code of its own.
-    template <int PART = 0> __device__ void multiply(const Warp& warp, const u8* stage, float (&acc)[STRIPS][EIGHTS][4]) const {
+    template <int PART = 0, class Refill>
+    __device__ void multiply(const Warp& warp, const u8* stage, float (&acc)[STRIPS][EIGHTS][4], Refill refill) const {
         if constexpr (PART + 1 < PARTS) {
-            if (warp.k_rank % PARTS != PART) return multiply<PART + 1>(warp, stage, acc);
+            if (warp.k_rank % PARTS != PART) return multiply<PART + 1>(warp, stage, acc, refill);
         }
         PackedTile packed[STRIPS];
         UNROLLED for (int i = 0; i < STRIPS; ++i) {
@@ -67,6 +67,7 @@ struct Mainloop {
                 u32 w[4];
                 dequantize(packed[strip], 2 * q + half, row_scales[strip], w);
                 UNROLLED for (int j = 0; j < EIGHTS; ++j) warp_mma<FLOAT16>(acc[strip][j], w[0], w[1], w[2], w[3], x[j][2 * half], x[j][2 * half + 1]);
+                if (q == PART * 4 / PARTS && strip == 0) refill(half);
             }
         }
     }
