@@ -13,8 +13,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hopper") and cards.capability(CUDA) != cards.HOPPER:
         pytest.skip("needs an H100")
-    if item.get_closest_marker("fp8") and cards.capability(CUDA) < cards.FIRST_WITH_FP8:
-        pytest.skip("needs FP8 instructions")
+    if _has_fp8_cache(item) and cards.capability(CUDA) < cards.FIRST_WITH_FP8:
+        pytest.skip("an fp8 KV cache needs FP8 instructions")
+
+
+def _has_fp8_cache(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    options = [each for each in given.values() if isinstance(each, dict)]
+    in_options = any(each.get("fp8_cache") or each.get("fp8") for each in options)
+    return in_options or given.get("kv_cache") == "fp8" or "fp8_cache" in item.originalname
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):
     """The generated sequences, and their logits as [row, step, vocabulary]."""
     generator, seen = Generator(model, kv_cache=kv_cache), []
     sequences = generator.generate(prompts, STEPS)
-    assert generator.loop == "fused" and (not ON_HOPPER or len(generator.notes) == len(notes)), generator.notes
+    assert generator.loop == "fused" and len(generator.notes) == len(notes), generator.notes
     assert all(any(word in note for note in generator.notes) for word in notes), generator.notes
     with monkeypatch.context() as patch:
         patch.setattr(generator._fused, "steps_ahead", 0)

@@ -143,7 +143,7 @@ def test_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 @pytest.mark.parametrize(
     "case",
     [
-        *("run_small", "run_decoding", "run_families", "run_experts"),
+        *("run_small", "run_decoding", "run_families", "run_experts", "run_portable"),
         *(pytest.param(case, marks=pytest.mark.hopper) for case in ("run_eight_bit", "run_denoising")),
     ],
 )

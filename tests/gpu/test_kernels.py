@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hopper_cases import precision
+from hopper_cases import precision, skip_without_fp8
 from support import DTYPES, SCHEMES, assert_is_product, quantize_with, quantized_linear, relative
 from torch import nn
 
@@ -11,7 +11,7 @@ from thinbit.formats.schemes import parse
 CASES = [
     *(
         (kernel, scheme)
-        for kernel in ("triton_gemv", "triton_few_rows", "triton_widen")
+        for kernel in ("triton_gemv", "triton_few_rows")
         for scheme in ("int8", "fp8", "fp8_e5m2:tensor")
     ),
     *(
@@ -27,6 +27,7 @@ CASES = [
 def test_kernel_matches_float64_on_ragged_shapes(kernel, scheme, dtype):
     if kernel == "scaled_mm" and dtype != torch.bfloat16:
         pytest.skip("bfloat16 only")
+    skip_without_fp8(scheme)
     shapes = [(2064, 272, True), (1024, 128, False)] + ([] if kernel == "scaled_mm" else [(100, 37, True)])
     for inputs, outputs, bias in shapes:
         _, layer = quantized_linear(inputs, outputs, scheme, dtype, bias=bias, kernel=kernel, device="cuda")
@@ -40,6 +41,7 @@ def test_kernel_matches_float64_on_ragged_shapes(kernel, scheme, dtype):
 
 @pytest.mark.parametrize(("kernel", "scheme"), CASES[::2])
 def test_unaligned_input_graph_replay_and_non_finite_rows(kernel, scheme):
+    skip_without_fp8(scheme)
     _, layer = quantized_linear(256, 64, scheme, torch.bfloat16, kernel=kernel, device="cuda")
     x = torch.randn(4, 256, device="cuda", dtype=torch.bfloat16)
     expected = layer(x)
@@ -62,6 +64,7 @@ def test_unaligned_input_graph_replay_and_non_finite_rows(kernel, scheme):
 def test_activations_have_the_same_bits_as_on_the_cpu(name, dtype):
     from thinbit.kernels.gemm.triton.activations import quantizer
 
+    skip_without_fp8(name)
     x = (torch.randn(67, 5000) * torch.logspace(-4, 3, 67)[:, None]).to(dtype)
     x[3] = 0
     spec = parse(name).weights
@@ -97,6 +100,7 @@ def test_every_scheme_runs_at_its_usual_error(dtype):
 )
 @pytest.mark.parametrize(("weight", "value", "inputs"), [(0.01, 5, 128), (65504, 1, 1), (1e-5, 100, 128)])
 def test_float16_neither_overflows_nor_flushes(kernel, scheme, weight, value, inputs):
+    skip_without_fp8(scheme if kernel else "")
     layer = nn.Linear(128, 8, bias=False, dtype=torch.float16, device="cuda").requires_grad_(False)
     layer.weight.fill_(weight)
     x = torch.zeros(2, 128, device="cuda", dtype=torch.float16)

@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 from compiling import Stack, operator_calls, quantized, relative
-from support import quantized_linear
+from hopper_cases import card
+from support import as_multiplied, quantized_linear
 
 import thinbit
 from thinbit.compat import inductor
 from thinbit.compilation import attention, ops, recording
 from thinbit.compilation.attach import graph_count
-from thinbit.formats.encoding import encode_activations
 from thinbit.kernels.gemm.sm90.epilogues import ACTIVATE_FP8, ACTIVATIONS, ADD, STORE
 from thinbit.nn import ops as layer_ops
 
@@ -20,8 +20,8 @@ ROWS = [5, 128, 777, 4133]
 
 
 @pytest.fixture(autouse=True)
-def on_hopper(monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
+def on_hopper(request, monkeypatch):
+    if card() != (9, 0) and not request.node.originalname.startswith(("test_prepared", "test_bert")):
         pytest.skip("needs an H100")
     monkeypatch.setattr(recording, "HOST_SHARE", 0)  # another process may keep the GPU busy
     with torch.no_grad():
@@ -33,9 +33,7 @@ def layer_of(inputs, outputs, scheme, dtype=BF16, bias=True):
 
 
 def exact(layer, x):
-    scheme = layer.header.scheme
-    values = encode_activations(x, scheme.activations).decode() if scheme.dynamic else x
-    y = values.double() @ layer.encoded().decode().double().T
+    y = as_multiplied(layer, x).double() @ layer.encoded().decode().double().T
     return y if layer.bias is None else y + layer.bias.double()
 
 

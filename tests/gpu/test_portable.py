@@ -22,13 +22,13 @@ TILINGS = [
     Tiling(16, 2, 2, slices=2, parts=2),
     Tiling(32, 4, 2, slices=2),
     Tiling(64, 4, 4, parts=2),
-    Tiling(64, 2, 4, parts=4),
-    Tiling(128, 4, 2, warps_m=2),
+    Tiling(64, 2, 4, parts=4, interleave=True),
+    Tiling(128, 4, 2, warps_m=2, interleave=True),
 ]
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
-@pytest.mark.parametrize("scheme", ["int4", "fp8", "int8+int8", "fp8:block+fp8:block"])
+@pytest.mark.parametrize("scheme", ["int4", "fp8:block+fp8:block"])
 def test_tiling_matches_float64_with_and_without_split_k(scheme, tiling):
     if "+fp8" in scheme and card() < (8, 9):
         pytest.skip("needs FP8 instructions")
@@ -36,7 +36,7 @@ def test_tiling_matches_float64_with_and_without_split_k(scheme, tiling):
     problem = problem_of(scheme, (640, 2176))
     weight = Weight(640, (CANONICAL if "+" in scheme else TILED).pack(layer.encoded()), layer.bias)
     tiling = tiling._replace(parts=1, warps_m=tiling.warps_m * min(2, tiling.parts)) if "+" in scheme else tiling
-    config = Config(problem.scheme, problem.dtype, 100 << 10, tiling)
+    config = Config(problem.scheme, problem.dtype, (8, 9), tiling)
     for splits in (1, 3):
         x = torch.randn(9 * tiling.block_m + 1, 2176, **BF16)
         results = [torch.full((len(x), 640), torch.nan, **BF16) for _ in range(3)]

@@ -35,6 +35,13 @@ def card():
     return cards.capability(torch.device("cuda", 0))
 
 
+def skip_without_fp8(needs):
+    if "fp8" in needs and card() < (8, 9):
+        import pytest
+
+        pytest.skip("needs FP8 instructions")
+
+
 def on_this_card(kernel, scheme="int8"):
     """What takes the place of an H100 kernel."""
     if card() == (9, 0):
@@ -129,6 +136,39 @@ def run_small():
     layer(torch.randn(3, 200, device="cuda", dtype=torch.bfloat16))
     for name in ("mxfp6", "mxfp4", "nvfp4", "int8"):
         thinbit.encode(torch.randn(7, 96, device="cuda"), name).decode()
+    torch.cuda.synchronize()
+
+
+def run_portable():
+    """Each way in which the portable GEMM's warps and blocks meet, on any card."""
+    from thinbit.kernels.gemm.kernel import CANONICAL, Operand, Weight
+    from thinbit.kernels.gemm.portable.config import Config, Tiling
+    from thinbit.kernels.gemm.portable.launch import Gemm
+    from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, squares_for
+    from thinbit.kernels.gemm.sm90.layout import TILED
+
+    for scheme, tiling, options in (
+        ("int4:g32", Tiling(1, 1, 2, slices=2, stages=2), {"epilogue": RESIDUAL}),
+        ("mxfp6", Tiling(16, 2, 2, slices=2, parts=2, stages=2), {"epilogue": NORM, "splits": 2}),
+        ("fp8", Tiling(64, 2, 3, parts=4), {"splits": 3}),
+        ("int8:g128+int8:g128", Tiling(128, 4, 2, warps_m=2), {}),
+        ("int8:2of4+int8", Tiling(4, 2, 1, slices=4), {}),
+        ("int4", Tiling(32, 4, 2), {"experts": 1}),
+    ):
+        problem, rows = problem_of(scheme, (136, 1152)), max(1, tiling.block_m - 1)
+        problem = Problem(problem.scheme, problem.shape, problem.dtype, problem.device, options.get("experts", 0))
+        _, layer = quantized_linear(1152, 136, scheme, torch.bfloat16)
+        parts = [part.cuda() for part in (CANONICAL if "+" in scheme else TILED).pack(layer.encoded())]
+        gemm = Gemm(problem, Config(problem.scheme, problem.dtype, (8, 9), tiling, **options))
+        x, y = (torch.randn(rows, size).bfloat16().cuda() for size in (1152, 136))
+        weight, fields = Weight(136, parts, layer.bias.cuda()), {}
+        if options.get("epilogue") is RESIDUAL:
+            fields = {"norm_weight": weight.bias, "weighted": y.clone(), "squares": squares_for(y)}
+            fields |= {"factor": 1.0, "norm_offset": 0.0}
+        if problem.experts:
+            gemm.grouped(x, weight, (torch.arange(rows) % 2).cuda(), y)
+        else:
+            gemm(Operand(x, squares=squares_for(x).fill_(1)), [weight], y, **fields)
     torch.cuda.synchronize()
 
 

@@ -87,7 +87,6 @@ def main(capability):
     Launcher.__call__ = lambda *arguments: compile_instead(capability, *arguments)
     for scheme in ("int8", "fp8") if capability >= 89 else ("int8",):
         check("triton_gemv", scheme, 1)
-        check("triton_widen", scheme, 512, torch.float16)
         for rows in (16, 64):
             check("triton_few_rows", scheme, rows)
         for rows in (16, 64, 256, 4096):

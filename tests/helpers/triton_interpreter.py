@@ -66,7 +66,7 @@ def check_activations(name):
 
 def main():
     torch.manual_seed(0)
-    for kernel in ("triton_gemv", "triton_few_rows", "triton_widen"):
+    for kernel in ("triton_gemv", "triton_few_rows"):
         check_product(kernel, "int8", torch.float16, 1, 2100, 7)
         check_product(kernel, "fp8:tensor", torch.float32, 34, 48, 35)
     check_product("triton_dynamic", "int8+int8", torch.float16, 3, 300, 70)

@@ -51,7 +51,7 @@ def sources_of(name, card):
     for turn, tiling in enumerate(itertools.chain(*tilings.TILINGS.values()), len(name) + sum(card)):
         use = uses[turn % len(uses)] if tiling.block_m <= tilings.MOST_FUSED_ROWS else {}
         dtype = (torch.bfloat16, torch.float16)[turn // len(uses) % 2]
-        config = Config(scheme, dtype, cards.SHARED_KB[card] << 10, tiling, **use)
+        config = Config(scheme, dtype, card, tiling, **use)
         if config in tilings.candidates(config, tiling.block_m):
             yield config.source()
 
@@ -75,7 +75,7 @@ def test_it_compiles_for_every_card_without_spills(card):
 )
 def test_any_shape_gets_a_tiling_that_fits_the_card(name, shape, rows, card, epilogue):
     rows, room = min(rows, tilings.MOST_FUSED_ROWS) if epilogue else rows, cards.SHARED_KB[card] << 10
-    base = Config(problem_of(name).scheme, torch.float16, room, Tiling(8, 1, 1), epilogue)
+    base = Config(problem_of(name).scheme, torch.float16, card, Tiling(8, 1, 1), epilogue)
     config = tilings.choose(base, rows, shape, CARDS[card])
     assert config.tiling.resident * (config.source().shared_bytes + 1024) <= room
     assert 1 <= config.splits < 256 and (not epilogue or config.tiling.block_m >= rows)
@@ -105,6 +105,13 @@ def test_an_h100_is_offered_none_of_them_unless_it_runs_as_another_card(use_card
     monkeypatch.setenv(cards.VARIABLE, "sm_86")
     assert [name for _, name in registry.choose_route(problem, stored)] == ["portable_weight_only", "portable_widen"]
     assert targets.architecture_of(CUDA) == "sm_90 as sm_86" and cards.block_shared_bytes(CUDA) == 101376
+
+
+def test_a_plan_that_names_a_deleted_kernel_gets_the_default(use_card):
+    use_card((8, 0))
+    stored = ((1, "triton_gemv"), (64, "triton_few_rows"), (None, "triton_widen"))
+    assert registry.choose_route(problem_of("int8"), stored)[0][1] == "portable_weight_only"
+    assert registry.choose_route(problem_of("int8", dtype=torch.float32), stored) == (*stored[:2], (None, "decoded"))
 
 
 @pytest.mark.parametrize(("own", "wanted"), [((9, 0), "4090"), ((9, 0), "sm_75"), ((8, 9), "sm_80"), ((8, 0), "sm_89")])

@@ -17,7 +17,7 @@ def test_kernels_are_right_in_the_interpreter():
 @pytest.mark.parametrize("capability", some([80, 89, 90], 2))
 def test_kernels_compile_and_do_not_spill_on_the_h100(capability):
     compiled = set(python(f"from triton_compiler import main; main({capability})").split())
-    assert compiled == {"gemv", "few_rows", "dequantize", "quantize_rows", "dynamic_gemm", "quantize_tile"}
+    assert compiled == {"gemv", "few_rows", "quantize_rows", "dynamic_gemm", "quantize_tile"}
 
 
 def test_training_kernels_match_their_plain_twins_in_the_interpreter():

@@ -29,7 +29,7 @@ def emulated(device: torch.device) -> Capability | None:
     if wanted == own:
         return None
     # Blackwell's kernels use no instruction that Hopper lacks.
-    possible = [each for each, kb in SHARED_KB.items() if min(each, HOPPER) <= own and kb <= _shared_kb(own)]
+    possible = [each for each, kb in SHARED_KB.items() if min(each, HOPPER) <= own and kb <= shared_kb(own)]
     possible = [each for each in possible if each != HOPPER or own == HOPPER]
     if wanted not in possible:
         choices = ", ".join(map(name_of, possible)) or name_of(own)
@@ -47,7 +47,7 @@ def processors(device: torch.device) -> int:
 
 
 def sm_shared_bytes(device: torch.device) -> int:
-    return _shared_kb(capability(device)) * 1024
+    return shared_kb(capability(device)) * 1024
 
 
 def block_shared_bytes(device: torch.device) -> int:
@@ -55,5 +55,6 @@ def block_shared_bytes(device: torch.device) -> int:
     return sm_shared_bytes(device) - RESERVED_BYTES
 
 
-def _shared_kb(capability: Capability) -> int:
+def shared_kb(capability: Capability) -> int:
+    """Of an SM."""
     return SHARED_KB.get(capability, min(SHARED_KB.values()))

@@ -31,7 +31,6 @@ KERNELS = {
         *portable.KERNELS,
         cuda.GEMV,
         cuda.FEW_ROWS,
-        cuda.DEQUANTIZED,
         cuda.SCALED_MM,
         cuda.DYNAMIC,
         DEQUANTIZED,

@@ -28,7 +28,6 @@ TITLES = {
     "portable_widen": "dequantizing, then cuBLAS",
     "triton_gemv": "Triton GEMV",
     "triton_few_rows": "Triton weight-only GEMM",
-    "triton_widen": "dequantizing in Triton, then cuBLAS",
     "triton_dynamic": "Triton 8-bit GEMM",
     "scaled_mm": "PyTorch's FP8 GEMM",
     "decoded": "dequantizing, then PyTorch's GEMM",

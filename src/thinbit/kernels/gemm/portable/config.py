@@ -14,7 +14,7 @@ from thinbit.kernels.gemm.sm90.epilogues import NORM
 from thinbit.kernels.gemm.sm90.layout import tile_of
 from thinbit.kernels.gemm.sm90.mainloops import PTX_TYPES, layout_constants, promote_steps
 from thinbit.kernels.jit.source import Source
-from thinbit.measure.cards import RESERVED_BYTES
+from thinbit.measure.cards import RESERVED_BYTES, Capability, shared_kb
 
 FRAGMENT_BYTES = 512
 """Of 8 rows by 16 columns of accumulators."""
@@ -58,7 +58,7 @@ class Config:
     scheme: Scheme
     """What the tensor cores multiply: float, weight-only, or 8 bits on both sides."""
     dtype: torch.dtype
-    sm_shared_bytes: int
+    card: Capability
     tiling: Tiling
     epilogue: Epilogue | None = None
     """A `FragmentEpilogue`. None stores y."""
@@ -107,7 +107,7 @@ class Config:
     @property
     def stages(self) -> int:
         """0 if the tiling does not fit."""
-        tiling, room = self.tiling, self.sm_shared_bytes // self.tiling.resident - RESERVED_BYTES
+        tiling, room = self.tiling, shared_kb(self.card) * 1024 // self.tiling.resident - RESERVED_BYTES
         stages = min(tiling.stages, room // (tiling.slices * self.stage_bytes))
         return stages if stages >= 2 and self._finish_bytes(folds=self._folds(stages)) <= room else 0
 

@@ -125,7 +125,7 @@ _gemm = functools.cache(Gemm)
 
 def _choose(multiplied: Scheme, problem: Problem, rows: int, fusion: Fusion | None = None, groups: int = 1) -> Config:
     device, fused = problem.device, (fusion.epilogue, fusion.weights) if fusion else (None, 1)
-    base = Config(multiplied, problem.dtype, cards.sm_shared_bytes(device), Tiling(8, 1, 1), *fused, problem.experts)
+    base = Config(multiplied, problem.dtype, cards.capability(device), Tiling(8, 1, 1), *fused, problem.experts)
     base = replace(base, aligned_y=bool(fusion) or problem.shape[0] % 4 == 0)
     return tilings.choose(base, rows, problem.shape, cards.processors(device), groups)
 

@@ -8,7 +8,6 @@ from thinbit.arithmetic import cdiv
 from thinbit.formats.elements import INT8
 from thinbit.kernels.gemm.kernel import Shape
 from thinbit.kernels.gemm.portable.config import Config, Tiling
-from thinbit.kernels.gemm.sm90.mainloops import promote_steps
 
 MOST_FUSED_ROWS = 64
 MOST_SPLITS = 16
@@ -32,6 +31,7 @@ TILINGS = {
         Tiling(1, 1, 2, slices=8),
         Tiling(1, 1, 3, slices=8),
         Tiling(1, 1, 1, slices=8, resident=2),
+        Tiling(1, 2, 1, slices=4),
         Tiling(1, 1, 1, slices=4, resident=4),
         Tiling(1, 1, 2, slices=4, resident=2),
         Tiling(1, 1, 4, slices=2, resident=4),
@@ -76,13 +76,21 @@ def _is_valid(config: Config) -> bool:
     tiling, scheme = config.tiling, config.scheme
     if config.epilogue and config.epilogue.paired and tiling.block_n % 32:
         return False
-    # How many strips times rows a warp can accumulate without spills.
-    most = 256
-    if scheme.weights.sparse:
-        most = 64 if scheme.weights.element == INT8 else 32
-    elif config.tiled or (scheme.dynamic and promote_steps(scheme)):
-        most = 192
-    return (config.tiled or tiling.parts == 1) and tiling.strips * tiling.block_m // tiling.warps_m <= most
+    return (config.tiled or tiling.parts == 1) and tiling.strips * tiling.block_m // tiling.warps_m <= _most_held(
+        config
+    )
+
+
+def _most_held(config: Config) -> int:
+    """How many strips times rows a warp can accumulate without spills."""
+    tiling, scheme = config.tiling, config.scheme
+    fp8 = scheme.dynamic and scheme.weights.element != INT8
+    if fp8 and config.card[0] == 10:  # it runs an FP8 mma.sync as conversions and float16 MMAs
+        fits = tiling.resident == 1 and (tiling.strips == 1 or not scheme.weights.sparse)
+        return fits * (32 if scheme.weights.sparse else 64)
+    if scheme.weights.sparse or scheme.accumulation == "acc32":
+        return 64
+    return 192 if config.tiled or fp8 or scheme.activations.group else 256
 
 
 def _options(base: Config, rows: int, shape: Shape, processors: int) -> Iterator[Config]:

@@ -111,7 +111,6 @@ _kernel = functools.partial(Kernel, device="cuda", refusal=_refusal)
 
 GEMV = _kernel(name="triton_gemv", serves=_weight_only, bind=_lazy("gemv"), default_rows=1, timed_rows=8)
 FEW_ROWS = _kernel(name="triton_few_rows", serves=_weight_only, bind=_lazy("few_rows"), default_rows=64, timed_rows=256)
-DEQUANTIZED = _kernel(name="triton_widen", serves=_weight_only, bind=_lazy("dequantize"))
 DYNAMIC = _kernel(
     name="triton_dynamic",
     serves=lambda scheme: _both(scheme, INT8) or _both(scheme, *FP8_ELEMENTS),
