@@ -37,6 +37,13 @@ def test_row_kernels_compile_without_spills(width, dtype, scheme):
     assert_compiles(source("qk_norm_rope", width // 128 * 128, dtype, None, threads=128, HEAD=128, MOVES=True))
 
 
+def test_the_compiled_blocks_row_kernels_compile_without_spills():
+    for width, plain, dtype, scheme in ((12288, 3072, BF16, "fp8+fp8"), (MAX_WIDTH, 0, FP16, "int8+int8")):
+        assert_compiles(source("gate", width, dtype, for_activations(parse(scheme).activations), PLAIN=plain, UP=True))
+    for width, norm, table, is_complex in ((3072, 128, 128, True), (8192, 8192, 8192, False), (72, 0, 0, False)):
+        assert_compiles(source("norm_rope", width, BF16, None, threads=128, NORM=norm, TABLE=table, COMPLEX=is_complex))
+
+
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
 def test_each_tiling_for_many_rows_compiles_without_spills(scheme):
     for tiling in WAVE_COSTS:

@@ -46,7 +46,8 @@ def inside_hooks(module: nn.Module, forward: Callable[..., Any]) -> Iterator[Non
     """For a module that `is_wrapped_by_hooks`: they call `forward`, which sees the module without them."""
     place = _innermost_call(module)
     assert place
-    own = getattr(*place)
+    state, name = vars(place[0]), place[1]
+    own = state[name]
 
     def bare(*arguments: Any, **options: Any) -> Any:
         wrapped = vars(module).pop("forward")
@@ -55,11 +56,11 @@ def inside_hooks(module: nn.Module, forward: Callable[..., Any]) -> Iterator[Non
         finally:
             vars(module)["forward"] = wrapped
 
-    setattr(*place, bare)
+    state[name] = bare
     try:
         yield
     finally:
-        setattr(*place, own)
+        state[name] = own
 
 
 def has_cpu_offload(model: nn.Module) -> bool:

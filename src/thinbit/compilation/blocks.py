@@ -18,6 +18,7 @@ from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
 from thinbit.compilation.notes import Notes
 from thinbit.compilation.variants import MISSED, Variants
+from thinbit.compilation.rotary import fuse_norms_and_rope
 from thinbit.errors import is_out_of_memory
 from thinbit.models.marks import Watch
 from thinbit.nn.layers import Quantized
@@ -140,6 +141,7 @@ class Code:
         for node in graph.graph.nodes:
             if node.target is scaled_dot_product_attention:
                 node.target = self.compiler.attention
+        fuse_norms_and_rope(graph.graph)
         as_real_arithmetic(graph.graph)
         graph.recompile()
         return inductor.compile_graph(graph, inputs)

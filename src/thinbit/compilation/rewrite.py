@@ -16,7 +16,7 @@ from torch import fx
 from torch.fx import Node
 
 from thinbit.compat import inductor
-from thinbit.compilation import attention, ops
+from thinbit.compilation import attention, gated, ops
 from thinbit.compilation.ops import CODE_DTYPES, Layers, code_spec
 from thinbit.compilation.patterns import (
     CONVERT,
@@ -219,6 +219,9 @@ class Rewriter(Builder):
         if key not in self._codes:
             if is_in_memory(linear.x) and value(linear.x).is_contiguous() and not fusing:
                 pair = self.call(ops.quantize_rows, linear.x, linear.key)
+                self._codes[key] = Codes(*(self.call(operator.getitem, pair, index) for index in range(2)))
+            elif not fusing and (parts := gated.parts_of(linear.x)):
+                pair = self.call(gated.quantize_gated, *parts, linear.key)
                 self._codes[key] = Codes(*(self.call(operator.getitem, pair, index) for index in range(2)))
             else:
                 self._codes[key] = self._quantized(linear.x, linear.spec)

@@ -105,17 +105,7 @@ def _visible_first(visible: Tensor) -> tuple[Tensor, Tensor]:
 def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, counts: Tensor | None, choice: str) -> Tensor:
     mask = None if counts is None else Mask.of(counts, k.shape[1], q.dtype)
     with torch.cuda.device(q.device if q.is_cuda else -1):
-        return attention_of(choice)(*map(_for_tma, (q, k, v)), heads, mask).attend().contiguous()
-
-
-def _for_tma(x: Tensor) -> Tensor:
-    """Rows that start at multiples of 16 bytes. A dimension of size 1 may have any stride, so it gets a usual one."""
-    _, tokens, width = x.shape
-    token_stride = x.stride(1) if tokens > 1 else width
-    batch_stride = x.stride(0) if len(x) > 1 else tokens * token_stride
-    if x.stride(2) != 1 or x.data_ptr() % 16 or any(each % 8 or each == 0 for each in (batch_stride, token_stride)):
-        return x.new_empty(x.shape).copy_(x)
-    return x.as_strided(x.shape, (batch_stride, token_stride, 1))
+        return attention_of(choice)(*map(kernels.in_aligned_rows, (q, k, v)), heads, mask).attend().contiguous()
 
 
 # With a flexible layout, Inductor passes views of a joined q/k/v without copying them.

@@ -11,6 +11,7 @@ from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import Spec
 from thinbit.kernels.elementwise.diffusion_reference import Change, Norm
 from thinbit.kernels.gemm.kernel import Operand
+from thinbit.kernels.gemm.sm90.epilogues import ACTIVATIONS
 from thinbit.kernels.jit.launch import aligned, load, missing_tool
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.quantize.run import element_constants
@@ -79,6 +80,54 @@ def qk_norm_rope(
     code = source("qk_norm_rope", width, qkv[0].dtype, None, threads=128, HEAD=len(norms[0]), MOVES=bool(out))
     views = {"qkv": map(tokens_of, qkv), "out": map(tokens_of, out or qkv), "norms": [*map(aligned, norms)]}
     load(code, cos.device)(batch * tokens, **views, cos=aligned(cos), sin=aligned(sin), tokens=tokens, epsilon=eps)
+
+
+def gate(plain: Tensor | None, gates: Tensor, up: Tensor | None, activation: str, spec: Spec) -> Operand:
+    """Of matrices. `activation` is a key of `ACTIVATIONS`."""
+    left = 0 if plain is None else plain.shape[1]
+    width = left + gates.shape[1]
+    out = _allocate(gates[None], width, spec)
+    parts = {"plain": plain, "gate": gates, "up": up}
+    views = {name: None if x is None else in_aligned_rows(x[None]) for name, x in parts.items()}
+    load(source("gate", width, gates.dtype, spec, PLAIN=left, UP=up is not None), gates.device)(
+        len(gates),
+        **{name: tokens_of(x) for name, x in views.items()},
+        out={"values": out.values, "scales": out.scales},
+        activation=ACTIVATIONS[activation].fields,
+    )
+    return out
+
+
+def can_norm(size: int, width: int) -> bool:
+    """Whether `norm_rope` takes norms of this size in rows of this width."""
+    return size == width or (size.bit_count() == 1 and 8 <= size <= 256)
+
+
+def norm_rope(x: Tensor, out: Tensor, weight: Tensor | None, epsilon: float, tables: Sequence[Tensor]) -> None:
+    batch, tokens, width = x.shape
+    x, tables = in_aligned_rows(x), [*map(aligned, tables)]
+    sizes = {"NORM": 0 if weight is None else len(weight), "TABLE": tables[0].shape[2] if tables else 0}
+    load(source("norm_rope", width, x.dtype, None, threads=128, COMPLEX=len(tables) == 1, **sizes), x.device)(
+        batch * tokens,
+        x=tokens_of(x),
+        out=tokens_of(out),
+        weight=None if weight is None else aligned(weight),
+        cos=tables[0] if tables else None,
+        sin=tables[-1] if tables else None,
+        table_batch_rows=tokens if tables and len(tables[0]) > 1 else 0,
+        tokens=tokens,
+        epsilon=epsilon,
+    )
+
+
+def in_aligned_rows(x: Tensor) -> Tensor:
+    """Dense rows that start at multiples of 16 bytes. A dimension of size 1 may have any stride, and gets a usual one."""
+    batch, tokens, width = x.shape
+    token_stride = x.stride(1) if tokens > 1 else width
+    batch_stride = x.stride(0) if batch > 1 else tokens * token_stride
+    if x.stride(2) != 1 or x.data_ptr() % 16 or any(each % 8 or each == 0 for each in (batch_stride, token_stride)):
+        return x.new_empty(x.shape).copy_(x)
+    return x.as_strided(x.shape, (batch_stride, token_stride, 1))
 
 
 def weight_bound(parts: Sequence[Tensor], bias: Tensor | None, spec: Spec, dtype: torch.dtype, bound: Tensor) -> None:

@@ -66,5 +66,19 @@ def qk_norm_rope(
         out[2].copy_(qkv[2])
 
 
+def norm_rope(x: Tensor, out: Tensor, weight: Tensor | None, epsilon: float, tables: Sequence[Tensor]) -> None:
+    """RMS norm over groups of the weight's size, and then RoPE. The tables are [batch or 1, tokens, a divisor of the
+    width]: each value's cosine and sine, or one table in which each pair's alternate."""
+    y = _wide(x)
+    if weight is not None:
+        y = rms_norm(y.unflatten(-1, (-1, len(weight))), weight.shape, _wide(weight), epsilon).flatten(2)
+    if tables:
+        cos, sin = tables if len(tables) == 2 else (tables[0][..., i::2].repeat_interleave(2, -1) for i in range(2))
+        y = y.unflatten(-1, (-1, cos.shape[2]))
+        rotated = torch.stack((-y[..., 1::2], y[..., ::2]), -1).flatten(-2)
+        y = (y * cos[:, :, None] + rotated * sin[:, :, None]).flatten(2)
+    out.copy_(y)
+
+
 def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
