@@ -36,7 +36,7 @@ def with_shared_blocks(name: str, depth: float) -> torch.nn.Module:
         count = max(2, round(depth * len(whole.get_submodule(stack))))
         last = last if getattr(last, "context_pre_only", False) else first
         setattr(model, stack, torch.nn.ModuleList([*[first] * (count - 1), last]))
-    return model
+    return model.eval()
 
 
 class Case:

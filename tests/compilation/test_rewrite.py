@@ -12,7 +12,7 @@ from torch._inductor.fx_passes.post_grad import pass_patterns, view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from thinbit.compilation import attention, ops, rewrite
+from thinbit.compilation import attention, gated, ops, rewrite
 from thinbit.formats.encoding import encode_activations
 from thinbit.kernels.gemm.kernel import CANONICAL
 
@@ -143,6 +143,34 @@ def test_only_a_residual_of_the_results_shape_goes_into_the_epilogue(monkeypatch
     monkeypatch.setattr(rewrite, "GATED_ROWS", 4)
     calls = rewritten(Around(function), "int8", torch.randn(2, 4, 64), torch.randn(other))
     assert sum(each[2] for each in gemms(calls)) == fuses
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, a, b: functional.silu(a) * b, (False, True, "silu")),
+        (lambda x, a, b: torch.cat([x[:, :32], b[:, 32:] * gelu_by_hand(b[:, :32])], -1), (True, True, "gelu_tanh")),
+        (lambda x, a, b: torch.cat([x[:, :16], functional.gelu(a[:, 16:])], 1), (True, False, "gelu")),
+        (lambda x, a, b: torch.cat([x, functional.gelu(a[:2])]), None),
+        (lambda x, a, b: functional.silu(a) * b[:, :1], None),
+        (lambda x, a, b: torch.tanh(a) * b, None),
+    ],
+)
+def test_a_gated_activation_is_quantized_by_one_kernel(monkeypatch, function, expected):
+    def gate(plain, gates, up, name, spec):
+        y = ops.ACTIVATIONS[name].function(gates) * (1 if up is None else up)
+        parts = encode_activations(y if plain is None else torch.cat([plain, y], 1), spec).parts
+        return ops.Operand(parts["codes"], parts["scales"].view(torch.float32))
+
+    monkeypatch.setattr(gated.kernels, "refusal", lambda *_: None)
+    monkeypatch.setattr(gated.kernels, "gate", gate)
+    model = Around(lambda m, x: m.down(function(x, m.up(x), m.gate(x))))
+    model.gate = nn.Linear(64, 64)
+    calls = rewritten(model, "int8+int8", torch.randn(5, 64), tolerance=1e-3)
+    found = [
+        (each.args[0] is not None, each.args[2] is not None, each.args[3]) for each in calls.get("quantize_gated", ())
+    ]
+    assert found == ([expected] if expected else [])
 
 
 def test_a_float32_residual_stream_keeps_its_precision():

@@ -1,6 +1,8 @@
 """Transformers without a fused step: their attention, with stand-ins for the kernels, and their compiled blocks."""
 
 import copy
+import itertools
+from types import SimpleNamespace
 
 import peft
 import pipelines
@@ -11,9 +13,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit import ThinbitError
 from thinbit.bench.diffusion_models import image_steps
+from thinbit.compilation import rotary
 from thinbit.diffusion import attention, optimize, sdpa
 from thinbit.diffusion.attach import attention_timings
 from thinbit.kernels.attention import diffusion_fp8_reference
+from thinbit.kernels.elementwise import diffusion_reference
 
 
 @pytest.fixture
@@ -119,6 +123,76 @@ def test_compiled_blocks_take_a_lora_controlnet_a_mask_and_real_rope(kernels, gr
         assert relative(model.eval()(**step)[0], plain.eval()(**step)[0]) < 1e-5
     assert kernels == [[104, 21]] * 2
     assert len(graphs) == 1 and "lora" in graphs[0].code and "view_as_complex" not in graphs[0].code
+
+
+@pytest.fixture
+def rotations(monkeypatch):
+    """For each call of the norm and RoPE kernel: its tokens, the norm's size and its count of tables."""
+    calls = []
+
+    def norm_rope(x, out, weight, epsilon, tables):
+        calls.append((x.shape[1], 0 if weight is None else len(weight), len(tables)))
+        diffusion_reference.norm_rope(x, out, weight, epsilon, tables)
+
+    stand_in = SimpleNamespace(refusal=lambda *_: None, can_norm=rotary.kernels.can_norm, norm_rope=norm_rope)
+    monkeypatch.setattr(rotary, "kernels", stand_in)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("name", "two_calls"),
+    [
+        ("qwen-image", [(128, 16, 1), (4, 16, 1)]),
+        ("flux2-klein", [(512, 16, 2), (4, 16, 2)]),
+        ("wan", [(84, 32, 1)] * 2),
+    ],
+)
+def test_each_spelling_of_norm_and_rope_becomes_the_kernel(graphs, rotations, name, two_calls):
+    model = pipelines.preset(name)
+    for place, parameter in model.named_parameters():
+        if "norm_" in place and parameter.dim() == 1:
+            parameter.normal_(2, 1)
+    step = image_steps(model, 2, size=32, steps=1)[0]
+    expected = model(**step)[0]
+    optimize(model, "float", compile=True)
+    assert relative(model(**step)[0], expected) < 1e-6 and tuple(two_calls) in itertools.pairwise(rotations)
+
+
+@pytest.mark.parametrize("change", ["nothing", "sign", "table by head", "input in place"])
+def test_what_only_resembles_rope_is_left_alone(rotations, change):
+    def rope(x, cos, sin):
+        x = x.clone()
+        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+        rotated = torch.stack([odd, -even] if change == "sign" else [-odd, even], -1).flatten(3)
+        if change == "input in place":
+            x.mul_(2)
+        return x * cos + rotated * sin
+
+    def backend(graph, _):
+        rotary.fuse_norms_and_rope(graph.graph)
+        graph.recompile()
+        return graph.forward
+
+    inputs = torch.randn(2, 3, 3, 8), *torch.randn(2, *((1, 3) if change == "table by head" else (3, 1)), 8)
+    torch.testing.assert_close(torch.compile(rope, backend=backend, dynamic=False)(*inputs), rope(*inputs))
+    assert bool(rotations) == (change == "nothing")
+
+
+def test_blocks_stay_compiled_under_a_cache(graphs):
+    from diffusers.hooks import FirstBlockCacheConfig
+
+    plain = pipelines.preset("wan")
+    model, steps = copy.deepcopy(plain), image_steps(plain, 1, size=32, steps=2)
+    uncached = plain(**steps[1])[0]
+    optimize(model, "float", compile=True)
+    outputs = []
+    for each in (plain, model):
+        each.enable_cache(FirstBlockCacheConfig(threshold=9))
+        with each.cache_context("cond"):
+            outputs.append([each(**step)[0] for step in steps][1])
+    assert relative(outputs[1], outputs[0]) < 1e-5 < relative(uncached, outputs[0]) and len(graphs) == 1
+    model.disable_cache()
+    assert relative(model(**steps[1])[0], uncached) < 1e-5
 
 
 def test_flux_with_controlnet_runs_compiled_blocks_and_then_its_step_again(graphs):

@@ -40,6 +40,44 @@ def test_row_kernels_match_their_twins_and_their_codes_match_encode(width, dtype
         assert torch.equal(scales.flatten().cpu().view(torch.int32), expected["scales"].flatten())
 
 
+@pytest.mark.parametrize(
+    ("left", "width", "name", "dtype"), [(3072, 9216, "silu", torch.bfloat16), (0, 72, "gelu", torch.float16)]
+)
+def test_a_gated_activations_codes_match_float64(left, width, name, dtype):
+    from thinbit.kernels.elementwise import diffusion as rows
+
+    attended, gate, up = (3 * random(37, left + 2 * width, dtype=dtype)).split([left, width, width], 1)
+    for factor in (up, None):
+        activated = getattr(torch.nn.functional, name)(gate.double()) * (1 if factor is None else factor.double())
+        expected = torch.cat([attended.double(), activated], 1)
+        spec = for_activations(parse("int8+int8").activations)
+        codes, scales, *_ = rows.gate(attended if left else None, gate, factor, name, spec)
+        torch.testing.assert_close(scales[0].double() * 127, expected.abs().amax(1), rtol=0.01, atol=0)
+        assert (codes[0].view(torch.int8) - expected / scales[0, :, None]).abs().max() < 1.1
+
+
+@pytest.mark.parametrize(
+    ("width", "norm", "table", "tables", "batch"),
+    [
+        (3072, 128, 128, 2, 1),
+        (3840, 128, 128, 1, 3),
+        (1536, 1536, 128, 1, 1),
+        (2056, 2056, 2056, 2, 3),
+        (192, 0, 96, 2, 1),
+        (48, 16, 0, 0, 1),
+    ],
+)
+def test_norm_and_rope_match_their_twin(width, norm, table, tables, batch):
+    from thinbit.kernels.elementwise import diffusion as rows
+
+    x, weight = random(3, 37, 3 * width)[..., width : 2 * width], random(norm) if norm else None
+    angles = [random(batch, 41, table, dtype=torch.float32)[:, 4:] for _ in range(tables)]
+    results = torch.zeros(2, 3, 40, width, device=CUDA, dtype=x.dtype)
+    for ops, out in zip((rows, plain), results, strict=True):
+        ops.norm_rope(x, out[:, 2:39], weight, 0.1, angles)
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize(("heads", "head"), [(3, 16), (24, 128)])
 def test_rotated_heads_match_their_twin(heads, head):
     from thinbit.kernels.elementwise import diffusion as rows

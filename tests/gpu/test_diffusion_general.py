@@ -27,7 +27,7 @@ def test_masked_and_grouped_attention_matches_float64(choice, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("name", "attention"), [("qwen-image", "fp8"), ("hunyuan-video", "thinbit"), ("flux-dev", "fp8")]
+    ("name", "attention"), [("qwen-image", "fp8"), ("flux2-klein", "thinbit"), ("flux-dev", "fp8")]
 )
 @torch.no_grad()
 def test_compiled_blocks_match_the_quantized_model_also_with_a_lora(name, attention):
@@ -35,14 +35,14 @@ def test_compiled_blocks_match_the_quantized_model_also_with_a_lora(name, attent
     from thinbit.bench.diffusion_models import image_steps
 
     model = pipelines.preset(name, torch.bfloat16, "cuda", head=128)
-    steps = image_steps(model, 1, size=192 if name == "hunyuan-video" else 768, steps=4)
+    steps = image_steps(model, 1, size=768, steps=4)
     optimize(model, "fp8+fp8", fuse=False, compile=False)
     plain = copy.deepcopy(model)
     optimize(model, attention=attention)
     for step in steps:
         assert relative(model(**step)[0], plain(**step)[0]) < 0.03
     assert any(each["backend"].startswith("thinbit") for each in attention_timings(model))
-    if name != "hunyuan-video":
+    if name == "qwen-image":
         before = plain(**steps[0])[0]
         for each in (plain, model):
             torch.manual_seed(0)

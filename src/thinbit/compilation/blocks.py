@@ -12,13 +12,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.compat import inductor
 from thinbit.compat.compiler import call_uncompiled, is_forced_eager
+from thinbit.compat.diffusers import inside_hooks, is_wrapped_by_hooks
 from thinbit.compat.tensors import is_tracing, tree_leaves
 from thinbit.compilation.complex_rope import as_real_arithmetic
 from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
 from thinbit.compilation.notes import Notes
-from thinbit.compilation.variants import MISSED, Variants
 from thinbit.compilation.rotary import fuse_norms_and_rope
+from thinbit.compilation.variants import MISSED, Variants
 from thinbit.errors import is_out_of_memory
 from thinbit.models.marks import Watch
 from thinbit.nn.layers import Quantized
@@ -163,9 +164,13 @@ class CompiledBlock:
         with self._lock:
             # Dynamo's own guards pass over hooks that were added later.
             if self._read is None or not self._read[0].sees_no_change():
-                self._read = Watch.of(block), read_hooks(block), self.compiler.code_for(block)
+                hooks = read_hooks(block, wrapped=is_wrapped_by_hooks(block))
+                self._read = Watch.of(block), hooks, self.compiler.code_for(block)
                 self._index = index_of(block)
             _, hooked, code = self._read
+            if not hooked.obstacle and is_wrapped_by_hooks(block):  # diffusers' caches and offloading run around it
+                with inside_hooks(block, lambda *inner, **options: self._call(hooked, code, inner, options)):
+                    return block.forward(*args, **kwargs)
             if hooked.inner_recorders:  # no other thread may see them gone
                 return self._call(hooked, code, args, kwargs)
         return self._call(hooked, code, args, kwargs)

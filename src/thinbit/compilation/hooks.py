@@ -25,14 +25,15 @@ class Hooked:
         return bool(self.inner_outputs) and is_recording(self.inner_outputs)
 
 
-def read_hooks(root: nn.Module) -> Hooked:
+def read_hooks(root: nn.Module, *, wrapped: bool = False) -> Hooked:
+    """If it is `wrapped`, the caller runs what has replaced the root's own forward."""
     if has_global_forward_hooks():
         return Hooked(f"it {Alteration.GLOBAL_HOOK}")
     found = Hooked()
     for name, module in root.named_modules():
         before, after = forward_hooks(module)
         outputs = [recorded_output(hook) for hook in after.values()]
-        if has_instance_forward(module):
+        if has_instance_forward(module) and not (wrapped and module is root):
             return Hooked(f"{name or 'it'} {Alteration.FORWARD}")
         if None in outputs or not all(map(is_own_hook, before.values())):
             return Hooked(f"{name or 'it'} {Alteration.HOOK}")

@@ -47,9 +47,9 @@ def fuse_norms_and_rope(graph: fx.Graph) -> None:
     nodes = [*graph.nodes] if ENABLED else []
     fused: dict[Node, list[Part]] = {}
     for node in filter(_is_wanted, nodes):
-        if uncast(node) not in fused and (parts := _rotated_parts(node) or _joined_parts(node, fused)):
-            if _suits_kernel(parts, example(node)) and not _is_changed_meanwhile(parts, nodes, node):
-                fused[_replace(graph, node, parts)] = parts
+        parts = None if uncast(node) in fused else _rotated_parts(node) or _joined_parts(node, fused)
+        if parts and _suits_kernel(parts, example(node)) and not _is_changed_meanwhile(parts, nodes, node):
+            fused[_replace(graph, node, parts)] = parts
 
 
 def _is_wanted(node: Node) -> bool:

@@ -121,7 +121,7 @@ def norm_rope(x: Tensor, out: Tensor, weight: Tensor | None, epsilon: float, tab
 
 
 def in_aligned_rows(x: Tensor) -> Tensor:
-    """Dense rows that start at multiples of 16 bytes. A dimension of size 1 may have any stride, and gets a usual one."""
+    """Dense rows that start on 16 bytes. A dimension of size 1 may have any stride, and gets a usual one."""
     batch, tokens, width = x.shape
     token_stride = x.stride(1) if tokens > 1 else width
     batch_stride = x.stride(0) if batch > 1 else tokens * token_stride
