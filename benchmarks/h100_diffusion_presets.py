@@ -53,8 +53,6 @@ class Case:
                 thinbit.diffusion.optimize(self.model, scheme, attention=attention)
         self.output = self.model(**self.steps[0])[0][0].float().cpu()
         self.first_seconds = time.perf_counter() - start
-        for _ in range(3):
-            self.image()
         torch.cuda.empty_cache()
 
     def image(self) -> None:
@@ -69,6 +67,8 @@ class Case:
 
 def compare(name: str, cases: list[Case], rounds: int = 3) -> None:
     """The first case is the baseline."""
+    for case in [*cases, *cases]:  # a CUDA graph is captured at the second call
+        case.model(**case.steps[0])
     samples = [[seconds(case.image, CUDA) / len(case.steps) * 1e3 for case in cases] for _ in range(rounds)]
     times = [median(each) for each in zip(*samples, strict=True)]
     for case, milliseconds in zip(cases, times, strict=True):

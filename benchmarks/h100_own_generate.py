@@ -1,6 +1,6 @@
 """Llama-3.1-8B with random weights on an H100: its own `generate` after `thinbit.optimize`, beside `Generator`.
 
-Usage: python benchmarks/h100_own_generate.py [SCHEME]
+Usage: python benchmarks/h100_own_generate.py [SCHEME [PRESET]]
 
 32 prompt and 128 new tokens, by the wall clock. The cases take turns.
 """
@@ -35,8 +35,8 @@ OPTIONS = {
 }
 
 
-def prepare(scheme: str) -> dict[str, Callable[[], object]]:
-    model = random_model("llama-3.1-8b", scheme, torch.bfloat16, CUDA)
+def prepare(scheme: str = "fp8+fp8", name: str = "llama-3.1-8b") -> dict[str, Callable[[], object]]:
+    model = random_model(name, scheme, torch.bfloat16, CUDA)
     thinbit.optimize(model)
     ids, generator = torch.arange(100, 132, device=CUDA)[None], thinbit.Generator(model)
     plain = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
@@ -54,7 +54,7 @@ def compare(calls: dict[str, Callable[[], object]], rounds: int = 3) -> None:
 
 
 if __name__ == "__main__":
-    cases = prepare(sys.argv[1] if sys.argv[1:] else "fp8+fp8")
+    cases = prepare(*sys.argv[1:])
     for case in cases.values():
         case()
     compare(cases)
