@@ -7,6 +7,7 @@ from hopper_cases import assert_compiles, problem_of
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.attention import decoder, delta_rule, paged
 from thinbit.kernels.attention.decoder import Heads
+from thinbit.kernels.elementwise import upload
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.elementwise.decoder import activation_source, add_norm_source
 from thinbit.kernels.gemm import lora
@@ -64,6 +65,7 @@ def test_the_other_portable_kernels_compile(architecture, dtype, activation, siz
         add_norm_source(sizes[2] * 256, dtype),
         delta_rule.step_source(delta_rule.Sizes(*sizes), dtype),
         delta_rule.step_source(delta_rule.Sizes(*sizes), dtype, paged=True, several=True),
+        upload.SOURCE,
         route_source(Routing(sizes[2], 8, normalized=dtype == BF16), dtype),
         sample.source(dtype),
         rows.change_source(dtype),

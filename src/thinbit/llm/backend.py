@@ -26,6 +26,14 @@ def finish_logits(logits: Tensor, divisor: float, cap: float | None) -> None:
         logits.tanh_().mul_(cap)
 
 
+def is_plain(device: torch.device) -> bool:
+    """Whether `plain_torch` would change nothing."""
+    on_gpu = (kind := device.type) == "cuda"
+    if torch.is_grad_enabled() or torch.is_inference_mode_enabled() == on_gpu or torch.is_autocast_enabled(kind):
+        return False
+    return not on_gpu or torch.cuda.current_device() == device.index
+
+
 @contextlib.contextmanager
 def plain_torch(device: torch.device) -> Iterator[None]:
     """Without gradients or autocast. What a GPU's loop keeps between calls must not be inference tensors."""

@@ -1,8 +1,6 @@
 """Passes over a paged cache on thinbit's CPU kernels. Each shape is a program."""
 
-import functools
 import itertools
-from array import array
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -38,8 +36,6 @@ class CpuRunner(PagedRunner):
         self.notes = cpu_layers.notes(decoder)
         self.program = Program()
         """The one that is being recorded."""
-        self._tokens = self.inputs.new_zeros(self.max_tokens)
-        self._inputs = self.inputs.numpy()  # after a step the caches are cold, and torch's operators cost much more
         layers = itertools.chain(*self.cache.attention.values(), *self.cache.delta.values())
         tensors = [tensor for tensor in layers if tensor is not None]
         for tensor in tensors if sum(each.nbytes for each in tensors) <= SMALL_BYTES else ():
@@ -57,14 +53,6 @@ class CpuRunner(PagedRunner):
         if len(self.graphs) > MAX_PROGRAMS:
             del self.graphs[next(iter(self.graphs))]
         program.run()
-
-    def read_tokens(self, sources: Tensor) -> Tensor:
-        tokens = self._tokens[: len(sources)]
-        self.program.add_python(functools.partial(self._inputs.take, sources.numpy(), out=tokens.numpy()))
-        return tokens
-
-    def upload(self, values: "array[int]", start: int) -> None:
-        self._inputs.data[start : start + len(values)] = values
 
     def gather(self, table: Tensor, rows: Tensor) -> Tensor:
         return copy(self.program, table, self.program.empty(len(rows), table.shape[1]), ids=rows)

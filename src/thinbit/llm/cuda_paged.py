@@ -1,5 +1,6 @@
 """Passes over a paged cache on thinbit's CUDA kernels. Each shape is a CUDA graph."""
 
+from array import array
 from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import Any
@@ -7,24 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinbit.arithmetic import next_power_of_2
 from thinbit.kernels.attention import decoder as kernels
 from thinbit.kernels.attention import delta_rule
 from thinbit.kernels.attention.decoder import Heads
 from thinbit.kernels.attention.paged import PagedAttention, extra_parts, split_counts
-from thinbit.kernels.attention.paging import Parts
+from thinbit.kernels.attention.paging import MAX_DECODED, Parts
+from thinbit.kernels.elementwise.upload import uploader
 from thinbit.llm import fused_layers
 from thinbit.llm.backend import finish_logits
 from thinbit.llm.batch import SHORT_PROMPT
 from thinbit.llm.cuda_backend import chunk_tokens, step_notes, widest
 from thinbit.llm.cuda_ops import FusedOps, heads_of
 from thinbit.llm.fused_layers import Normed
-from thinbit.llm.layout import COUNT, PADDING, SPLIT, START, Part, Sections, Shape
+from thinbit.llm.layout import PADDING, SPLIT, START, Part, Sections, Shape
 from thinbit.llm.paged_runner import PagedRunner, padded
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.measure.graphs import run_and_capture
 from thinbit.models.decoder import QKV, Attention, Decoder, DeltaNet
 
 MOST_PADDING = 128
+DEPTHS = (6, 10, MAX_DECODED)
 
 
 class CudaRunner(PagedRunner):
@@ -42,16 +46,23 @@ class CudaRunner(PagedRunner):
         super().__init__(decoder, capacity, fp8_cache=fp8_cache, **options)
         self.rope = {kind: table.float().contiguous().unbind() for kind, table in self.angles.items()}
         kinds = {heads_of(each, like.dtype, fp8_cache=fp8_cache) for each in decoder.attentions}
-        most = extra_parts(self._heads, like.device) if self._heads else 0
+        most = max(extra_parts(self._heads, like.device, rows) for rows in (1, self.max_tokens)) if self._heads else 0
         self.attention = {heads: PagedAttention(heads, 2 * most, like.device) for heads in kinds}
         self.notes, self._captures = step_notes(decoder, 1)
 
-    def decoded_parts(self, rows: int) -> int:
-        extra = extra_parts(self._heads, self.like.device, rows) if self._heads else 0
-        return min(rows, self.max_logits + MOST_PADDING) + extra
+    def upload(self, values: "array[int]", to: Tensor, tokens: int = 0, earlier: Tensor | None = None) -> None:
+        uploader(to.device)(values, to, tokens, earlier)
+
+    def shape_of(self, rows: int, depth: int, sequences: int, prompts: int) -> Shape:
+        if depth > 1:
+            depth = min(rows, next(each for each in DEPTHS if each >= depth))
+        few = depth > 1 and rows <= MAX_DECODED  # then the list of parts is kept short, as latency counts
+        parts = min(rows, next_power_of_2(sequences) if few else self.max_logits + MOST_PADDING)
+        extra = extra_parts(self._heads, self.like.device, rows, depth) if self._heads else 0
+        return Shape(rows, depth, parts + extra, prompts)
 
     def divide(self, shape: Shape, parts: list[Part]) -> list[Part]:
-        return split_parts(self._heads, self._window, self.like.device, shape.rows, parts) if self._heads else parts
+        return split_parts(self._heads, self._window, self.like.device, shape, parts) if self._heads else parts
 
     def ops(self, shape: Shape, inputs: Sections) -> "PagedOps":
         return PagedOps(self, shape, inputs)
@@ -94,11 +105,11 @@ class CudaRunner(PagedRunner):
         return reserve_and_call
 
 
-def split_parts(heads: Heads, window: int | None, device: torch.device, rows: int, parts: list[Part]) -> list[Part]:
+def split_parts(heads: Heads, window: int | None, device: torch.device, shape: Shape, parts: list[Part]) -> list[Part]:
     """The longest sequences go first, and each is split by its share of all keys."""
     parts.sort(key=itemgetter(START), reverse=True)
     keys = [min(part[START], window) for part in parts] if window else [part[START] for part in parts]
-    counts = split_counts(heads, device, rows, max((part[COUNT] for part in parts), default=1), keys)
+    counts = split_counts(heads, device, shape.rows, shape.depth, keys)
     pairs = zip(parts, counts, strict=False)
     return [(*part[:SPLIT], split, count, 0) for part, count in pairs for split in range(count)] + parts[len(counts) :]
 

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
 
     rows: int
     depth: int
-    """The most tokens in a decoded piece."""
+    """1 if every decoded piece is one token. On a GPU, none has more than this."""
     decoded_parts: int
     prompts: int
     """The most pieces that are not decoded."""
@@ -37,8 +37,6 @@ class Shape(NamedTuple):
 
 class Sections(NamedTuple):
     ids: Tensor
-    sources: Tensor
-    """Where each row's token lies in the whole array: in `ids`, or among the earlier step's, which come before it."""
     positions: Tensor
     """For RoPE."""
     pages: Tensor
@@ -58,7 +56,7 @@ class Sections(NamedTuple):
 @functools.cache
 def _slices(shape: Shape) -> list[slice]:
     rows, fields, prompts = shape.rows, len(PART_FIELDS), shape.prompts
-    sizes = [*[rows] * 5, rows + 1, shape.decoded_parts * fields]
+    sizes = [*[rows] * 4, rows + 1, shape.decoded_parts * fields]
     sizes += [(rows // PROMPT_TILE + prompts) * fields, prompts + 1, rows, rows] if prompts else [0] * 4
     starts = [0, *itertools.accumulate(cdiv(size, 4) * 4 for size in sizes)]  # each on 16 bytes
     return [*(slice(start, start + size) for start, size in zip(starts, sizes, strict=False)), slice(starts[-1], None)]
@@ -71,11 +69,13 @@ def sections(shape: Shape, packed: Tensor) -> Sections:
 
 def packed_size(shape: Shape, pages: int) -> int:
     """`pages` is the length of all the page tables."""
-    return int(_slices(shape)[-1].start) + pages + shape.rows + TABLE_SLACK
+    return (
+        int(_slices(shape)[-1].start) + pages + shape.rows + TABLE_SLACK + 3
+    )  # it may be copied in pieces of 16 bytes
 
 
-def pack(pieces: Sequence[Piece], decoded: int, shape: Shape, earlier: int, divide: Divide) -> "array[int]":
-    """The first `decoded` pieces go to the decoding kernels. `earlier` integers come before the result."""
+def pack(pieces: Sequence[Piece], decoded: int, shape: Shape, divide: Divide) -> "array[int]":
+    """The first `decoded` pieces go to the decoding kernels."""
     real, ids = len(pieces), [token for piece in pieces for token in piece.tokens]
     tokens, padding = len(ids), shape.rows - len(ids)
     parts: list[Part] = []
@@ -93,9 +93,8 @@ def pack(pieces: Sequence[Piece], decoded: int, shape: Shape, earlier: int, divi
             pages.extend([table[position // PAGE] for position in range(start, start + count)])
             slots.extend(own_slots if len(own_slots) > 1 else [own_slots[0]] * count)
     ids += [0] * padding
-    sources = [~token if token < 0 else row for row, token in enumerate(ids, earlier)]
     bounds = [part[ROW] for part in parts] + [shape.rows] * (shape.rows + 1 - len(parts))
-    values: list[Sequence[int]] = [ids, sources, positions, pages, slots, bounds]
+    values: list[Sequence[int]] = [ids, positions, pages, slots, bounds]
     values.append(_flat(divide(parts[:decoded] + parts[real:])))
     if shape.prompts:
         first, ends = parts[decoded][ROW], [tokens] * (shape.prompts + 1 - (real - decoded))

@@ -1,5 +1,6 @@
 """Forward passes over a paged KV cache. Their rows are padded to a few sizes, each of which has a graph."""
 
+import ctypes
 import itertools
 from abc import ABC, abstractmethod
 from array import array
@@ -93,11 +94,11 @@ class PagedRunner(PassRunner):
         self.logits = like.new_full((self.max_logits, round_up(vocabulary, 16)), -torch.inf, dtype=dtype)[
             :, :vocabulary
         ]
-        self._earlier = round_up(self.max_logits, 4)
-        largest = Shape(self.max_tokens, 1, self.decoded_parts(self.max_tokens), self.max_prompts)
+        self.chosen = like.new_zeros(round_up(self.max_logits, 4), dtype=torch.int32)
+        """The rows of `hidden` that the head takes."""
+        largest = self.shape_of(self.max_tokens, 1, self.max_tokens, self.max_prompts)
         tables = (self.max_logits + self.max_prompts) * cdiv(capacity.length, PAGE)
-        self.inputs = like.new_zeros(self._earlier + layout.packed_size(largest, tables), dtype=torch.int32)
-        """An earlier step's tokens, or later the rows of `hidden` that the head takes. Then a pass's `Sections`."""
+        self.inputs = like.new_zeros(layout.packed_size(largest, tables), dtype=torch.int32)
         self.graphs: dict[Hashable, Any] = {}
         """CUDA graphs, or the CPU's programs."""
         self.pieces: Sequence[Piece] = ()
@@ -129,17 +130,21 @@ class PagedRunner(PassRunner):
     def gather(self, table: Tensor, rows: Tensor) -> Tensor:
         return table.index_select(0, rows)
 
-    def read_tokens(self, sources: Tensor) -> Tensor:
-        return self.inputs.index_select(0, sources)
+    def upload(self, values: "array[int]", to: Tensor, tokens: int = 0, earlier: Tensor | None = None) -> None:
+        """The first `tokens` values are ids, which may stand for `earlier` ones."""
+        if earlier is not None:
+            known = earlier.tolist()
+            values[:tokens] = array("i", [known[~token] if token < 0 else token for token in values[:tokens]])
+        if len(values) > len(to):
+            raise IndexError("the pass is larger than the runner's capacity")
+        if to.is_cpu:  # after a step the caches are cold, and torch's operators cost much more
+            ctypes.memmove(to.data_ptr(), values.buffer_info()[0], len(values) * values.itemsize)
+        else:
+            to[: len(values)] = torch.frombuffer(values, dtype=torch.int32)
 
-    def upload(self, values: "array[int]", start: int) -> None:
-        """Into `inputs`, without waiting for the device."""
-        host, to = torch.frombuffer(values, dtype=torch.int32), self.inputs[start : start + len(values)]
-        to.copy_(host.pin_memory() if to.is_cuda else host, non_blocking=to.is_cuda)
-
-    def decoded_parts(self, rows: int) -> int:
-        """The most that `divide` gives."""
-        return rows
+    def shape_of(self, rows: int, depth: int, sequences: int, prompts: int) -> Shape:
+        """For a pass in which that many sequences are decoded, with its padding."""
+        return Shape(rows, min(depth, 2), rows, prompts)
 
     def divide(self, shape: Shape, parts: list[Part]) -> list[Part]:
         return parts if shape.depth == 1 else layout.cut(parts, 1)
@@ -149,12 +154,9 @@ class PagedRunner(PassRunner):
         counts = [len(piece.tokens) for piece in pieces]
         tokens, has_prompts = sum(counts), decoded < len(pieces)
         rows = padded(tokens, self.prompt_steps if has_prompts else self.steps)
-        depth = min(rows, MAX_DECODED) if max(counts[:decoded], default=1) > 1 else 1
-        shape = Shape(rows, depth, self.decoded_parts(rows), min(rows, self.max_prompts) if has_prompts else 0)
-        packed = layout.pack(pieces, decoded, shape, self._earlier, partial(self.divide, shape))
-        self.upload(packed, self._earlier)
-        if earlier is not None:
-            self.inputs[: len(earlier)].copy_(earlier)
+        prompts = min(rows, self.max_prompts) if has_prompts else 0
+        shape = self.shape_of(rows, max(counts[:decoded], default=1), decoded + rows - tokens, prompts)
+        self.upload(layout.pack(pieces, decoded, shape, partial(self.divide, shape)), self.inputs, rows, earlier)
         self.pieces = pieces
         self.replay(shape, partial(self._pass, shape))
         if not has_prompts:
@@ -167,8 +169,8 @@ class PagedRunner(PassRunner):
     def logits_of(self, rows: Sequence[int]) -> Tensor:
         if rows:
             count = padded(len(rows), self.steps)
-            chosen = self.inputs[:count]
-            self.upload(array("i", [*rows, *[rows[-1]] * (count - len(rows))]), 0)
+            chosen = self.chosen[:count]
+            self.upload(array("i", [*rows, *[rows[-1]] * (count - len(rows))]), chosen)
             self.replay(count, lambda: self.compute_logits(self.gather(self.hidden, chosen), self.logits[:count]))
         return self.logits[: len(rows)]
 
@@ -182,8 +184,8 @@ class PagedRunner(PassRunner):
         return piece.logits == count <= MAX_DECODED and (not self.has_states or len(piece.slots) == count)
 
     def _pass(self, shape: Shape) -> None:
-        inputs = layout.sections(shape, self.inputs[self._earlier :])
-        x = self._forward(self.decoder, self.ops(shape, inputs), self.read_tokens(inputs.sources))
+        inputs = layout.sections(shape, self.inputs)
+        x = self._forward(self.decoder, self.ops(shape, inputs), inputs.ids)
         if shape.prompts or self._keeps_hidden:
             self.store_hidden(x, self.hidden[: shape.rows])
         if not shape.prompts:

@@ -44,10 +44,11 @@ class Scheduler:
         max_length: The most tokens of one request, new ones included.
         cache_tokens: How many the cache holds.
         notes: Why a part of it is not the fastest.
+        context: Sets torch's modes and device. Each step does, at less cost inside `with scheduler.context():`.
     """
 
     def __init__(self, runner: PassRunner, max_running: int, context: Context, drafter: Drafter | None = None) -> None:
-        self.runner, self._context, self._drafter = runner, context, drafter
+        self.runner, self.context, self._drafter = runner, context, drafter
         self.max_length, self.cache_tokens = runner.capacity.length, runner.capacity.pages * PAGE
         self.notes = runner.notes
         self.residents = Residents(runner, max_running, drafter)
@@ -98,7 +99,7 @@ class Scheduler:
 
     def warm_up(self) -> None:
         """Compiles the kernels and captures the graphs that the first requests would wait for."""
-        with self._context():
+        with self.context():
             self.runner.warm_up()
         if not self.busy and self.max_length >= 4:
             self.add(Request([0, 0], 2))
@@ -109,12 +110,12 @@ class Scheduler:
         """Cancels every request."""
         for request in list(self._sequences):
             self.cancel(request)
-        with self._context():
+        with self.context():
             self._read()
 
     def step(self) -> list[Output]:
         """Runs one pass. The result may be empty, as after a chunk of a prompt. An error ends only its request."""
-        with self._context():
+        with self.context():
             drafts = self._propose()
             step = self._plan(drafts)
             launched = bool(step.pieces) and self._try_launch(step)

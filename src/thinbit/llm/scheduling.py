@@ -10,8 +10,8 @@ import torch
 
 from thinbit.arithmetic import next_power_of_2, round_up
 from thinbit.errors import ThinbitError, is_out_of_memory
-from thinbit.kernels.jit.threads import safe_after_fork
-from thinbit.llm.backend import plain_torch
+from thinbit.kernels.jit.threads import is_forked, safe_after_fork
+from thinbit.llm.backend import is_plain, plain_torch
 from thinbit.llm.own_runner import OwnRunner
 from thinbit.llm.paged_backends import NoRoomError, cache_memory, capacity_for, open_runner
 from thinbit.llm.paged_runner import PagedRunner
@@ -128,7 +128,7 @@ def own_scheduler(model: Any, inputs: Mapping[str, Any], *, captures: bool) -> S
 
 def run(scheduler: Scheduler, requests: Sequence[Request], rows: Rows) -> None:
     """Request i fills row i. An error of one is that of the call."""
-    try:
+    with scheduler.context(), contextlib.closing(scheduler):
         for request in requests:
             scheduler.add(request)
         while scheduler.busy:
@@ -141,11 +141,14 @@ def run(scheduler: Scheduler, requests: Sequence[Request], rows: Rows) -> None:
                 if not rows.add(row, output.tokens, output.logprobs, output.prompt_logprobs):
                     scheduler.cancel(output.request)
             rows.stream()
-    finally:
-        scheduler.close()
+
+
+def _running_on(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """It costs little inside itself."""
+    return contextlib.nullcontext() if is_plain(device) and not is_forked() else _entering(device)
 
 
 @contextlib.contextmanager
-def _running_on(device: torch.device) -> Iterator[None]:
+def _entering(device: torch.device) -> Iterator[None]:
     with plain_torch(device), safe_after_fork():
         yield

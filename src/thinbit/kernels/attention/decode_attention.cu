@@ -50,13 +50,7 @@ extern "C" __global__ void __launch_bounds__(HEAD_SIZE <= 128 ? 320 : THREADS, H
         if (index >= QUERIES) break;
         const Head query = heads.query(head), key = heads.key(kv_head), value = heads.value(kv_head);
         query.store<HALF>(shared.queries[index]);
-        // The new token and the sink make one partial result.
-        const float sink = SINKS ? to_float<FLOAT16>(args.sinks[head], 0) * LOG2_E : NO_SCORE;
-        const float score = score_of(query.dot(key)), top = SINKS ? fmaxf(score, sink) : score, weight = SINKS ? exp2f(score - top) : 1.0f;
-        float2* own = shared.of_new_token[index];
-        if (threadIdx.x % 32 == 0) own[PAIRS] = {top, SINKS ? weight + exp2f(sink - top) : 1.0f};
-        UNROLLED for (int i = 0; i < 2 * TURNS; ++i)
-            if (lane_holds(i / 2)) own[pair_index(i)] = {value.values[2 * i] * weight, value.values[2 * i + 1] * weight};
+        start_partial(shared.of_new_token[index], score_of(query.dot(key)), value, args.sinks, head);
         if (index == 0 && split == 0 && head_group == 0) key.store_in_cache(layer, keys + new_place), value.store_in_cache(layer, values + new_place);
     }
     __syncthreads();

@@ -40,18 +40,19 @@ def _is_many(heads: Heads, device: torch.device, rows: int) -> bool:
     return rows * _units(heads, 1) > _sm_count(device)
 
 
-def _wanted_blocks(heads: Heads, device: torch.device, rows: int | None) -> int:
-    return _sm_count(device) * (BLOCKS_PER_SM if rows is None or _is_many(heads, device, rows) else 1)
+def _wanted_parts(heads: Heads, device: torch.device, rows: int, depth: int) -> int:
+    return _sm_count(device) * (BLOCKS_PER_SM if _is_many(heads, device, rows) else 1) // _units(heads, depth)
 
 
-def extra_parts(heads: Heads, device: torch.device, rows: int | None = None) -> int:
-    """The most that splitting adds, to a pass of that many rows or of any."""
-    return cdiv(_wanted_blocks(heads, device, rows), _units(heads, 1))
+def extra_parts(heads: Heads, device: torch.device, rows: int, depth: int = 1) -> int:
+    """The most that splitting adds. A block that has no work still needs its turn on an SM, so it is no more."""
+    parts = _wanted_parts(heads, device, rows, depth)
+    return parts if _is_many(heads, device, rows) else max(parts - 1, 0)
 
 
 def split_counts(heads: Heads, device: torch.device, rows: int, depth: int, keys: Sequence[int]) -> list[int]:
     """For sequences with that many keys, the most first. It leaves out those that stay whole."""
-    parts, total = _wanted_blocks(heads, device, rows) // _units(heads, depth), max(sum(keys), 1)
+    parts, total = _wanted_parts(heads, device, rows, depth), max(sum(keys), 1)
     # Large blocks have an SM each, and must not need a second wave.
     rounding = total - 1 if _is_many(heads, device, rows) else 0
     counts = (min((own * parts + rounding) // total, MAX_SPLITS) for own in keys)
@@ -62,8 +63,8 @@ def split_counts(heads: Heads, device: torch.device, rows: int, depth: int, keys
 def source(heads: Heads, tile_kb: int, warps: int, *, several: bool) -> Source:
     """With `several`, a sequence has up to MAX_DECODED tokens."""
     tokens = MAX_DECODED if several else 1
-    constants = {"PAGE": PAGE, "TOKENS": tokens}
-    new_bytes = 4 * tokens * heads.size  # the new keys and values
+    constants = {"PAGE": PAGE, "TOKENS": tokens, "COALESCED": heads.fills_lines}
+    new_bytes = 2 * tokens * (2 * heads.size + 4) + 16  # the new keys and values
     queries = _queries(heads, tokens)
     return softmax_source("paged_attention.cu", heads, tile_kb, queries, constants, warps=warps, extra_bytes=new_bytes)
 

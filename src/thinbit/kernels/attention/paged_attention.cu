@@ -2,7 +2,8 @@
 // to the cache. Bound by reading the cache once.
 //
 // A part's queries that share a KV head are counted by token and then by head. A block takes QUERIES of them, and one
-// split of the earlier keys. The first split also attends to the new tokens, which it has in shared memory.
+// split of the earlier keys. The first split also attends to the new tokens: to one in registers, and to several in shared
+// memory.
 #include "attention/paging.cuh"
 #include "attention/split_kv.cuh"
 
@@ -20,35 +21,24 @@ struct Arguments {
     int query_tiles, window;
 };
 
+constexpr int ROW_BYTES = HEAD_SIZE * ITEM_BYTES;
+
 struct PagedShared {
     Shared common;
-    u32 new_keys[TOKENS][PAIRS], new_values[TOKENS][PAIRS];
+    alignas(16) u8 new_items[TOKENS > 1 ? 2 * TOKENS : 1][ROW_BYTES];  // the keys and then the values, as in the cache
+    float new_scales[2 * TOKENS];
 };
-static_assert(sizeof(PagedShared) <= SHARED_BYTES);
+static_assert(sizeof(PagedShared) <= SHARED_BYTES && TOKENS <= 16);
 
-constexpr int QUERY_TURNS = ceil_div(QUERIES, WARPS);
-
-// The new tokens up to the query's own, and the sink, make one partial result.
-DEVICE void attend_to_new(const Arguments& args, PagedShared& shared, const Head& query, int index, int token, int head) {
-    const float sink = SINKS ? to_float<FLOAT16>(args.sinks[head], 0) * LOG2_E : NO_SCORE;
-    float scores[TOKENS], top = sink;
-    UNROLLED for (int i = 0; i < TOKENS; ++i) {
-        const float score = score_of(query.dot(Head::at(shared.new_keys[min(i, token)])));
-        scores[i] = i <= token && token - i < args.window ? score : NO_SCORE;
-        top = fmaxf(top, scores[i]);
-    }
-    Head sum = {};
-    float total = SINKS ? exp2f(sink - top) : 0.0f;
-    UNROLLED for (int i = 0; i < TOKENS; ++i) {
-        const float weight = exp2f(scores[i] - top);
-        const Head value = Head::at(shared.new_values[min(i, token)]);
-        total += weight;
-        UNROLLED for (int j = 0; j < 4 * TURNS; ++j) sum.values[j] += weight * value.values[j];
-    }
-    float2* own = shared.common.of_new_token[index];
-    if (threadIdx.x % 32 == 0) own[PAIRS] = {top, total};
-    UNROLLED for (int i = 0; i < 2 * TURNS; ++i)
-        if (lane_holds(i / 2)) own[pair_index(i)] = {sum.values[2 * i], sum.values[2 * i + 1]};
+// For the query of `token`, which sees no later one.
+DEVICE void attend_to_new(Softmax& softmax, const PagedShared& shared, const u32* query, int token, int last_token, int window) {
+    const auto own = [&](int i) { return min(softmax.own_key(0, i), last_token); };
+    const auto key = [&](int i) {
+        return Slice<4>(reinterpret_cast<const Slice<4>::Piece*>(shared.new_items[min(8 * i + softmax.g, last_token)]), softmax.t, 0);
+    };
+    const auto value = [&](int i) { return Slice<8>(reinterpret_cast<const Slice<8>::Piece*>(shared.new_items[TOKENS + own(i)]), softmax.g, 0); };
+    const auto scale = [&](int i) { return shared.new_scales[i / 4 * TOKENS + own(i % 4)]; };
+    softmax.update(query, key, value, scale, [&](int i) { return u32(token - softmax.own_key(0, i)) < window; });
 }
 
 // The bounds let a block of eight warps fit beside those of a GEMM.
@@ -75,51 +65,71 @@ extern "C" __global__ void __launch_bounds__(NARROW ? 320 : THREADS, NARROW ? 2 
     const int split_keys = ceil_div(ceil_div(seen, splits), 16) * 16, begin = oldest + split * split_keys;
     const u64 keys = layer.start(0, 0, kv_head), values = layer.start(1, 0, kv_head);
     const int* table = args.tables + part.table;
-    constexpr int BYTES = HEAD_SIZE * ITEM_BYTES;
-    Softmax softmax{layer.cache + keys * BYTES, layer.cache + values * BYTES, layer.scales + keys, layer.scales + values, 0, min(part.start, begin + split_keys), table};
+    Softmax softmax{layer.cache + keys * ROW_BYTES, layer.cache + values * ROW_BYTES, layer.scales + keys, layer.scales + values, 0, min(part.start, begin + split_keys), table};
     softmax.first_seen = part.start + token_of(softmax.g) + 1 - args.window;
     WarpStorage& storage = shared.warps[warp];
     softmax.look_up(begin + 16 * warp);
     UNROLLED for (int i = 0; i < STAGES; ++i) softmax.fetch(storage.tiles[i], begin + i * BLOCK_KEYS + 16 * warp);
 
-    // The last warps take the new keys and values, since the first have queries.
-    const int last_token = token_of(QUERIES), first_new = WARPS - 1 - warp;
-    const auto place_of = [&](int token) { return u64(table[(part.start + token) / PAGE]) * (KV_HEADS * PAGE) + (part.start + token) % PAGE; };
-    u64 place = place_of(min(first_new, last_token));
-    TokenHeads of_query(layer, args.projected, part.row + token_of(warp), part.rope_start + token_of(warp));
+    const int last_token = token_of(QUERIES);
+    const bool caches = split == 0 && first_query + QUERIES >= part.count * GROUP;  // the last tile has every token
+    const auto place_of = [&](int token) { return u32(table[(part.start + token) / PAGE]) * (KV_HEADS * PAGE) + (part.start + token) % PAGE; };
+    const auto heads_of = [&](int token) { return TokenHeads(layer, args.projected, part.row + token, part.rope_start + token); };
+    const int first_new = min(warp, last_token);
+    u32 place = place_of(first_new);
+    TokenHeads of_query = heads_of(token_of(warp)), of_new = heads_of(TOKENS == 1 ? 0 : first_new);
     wait_for_earlier_kernels();
 
     for (int item = threadIdx.x; GATED && item < own_queries * PAIRS; item += THREADS)
         cp_async(shared.gates + item, args.projected.query(part.row + token_of(item / PAIRS), head_of(item / PAIRS)) + PAIRS + item % PAIRS);
-    if constexpr (TOKENS == 1) of_query.sum_squares();
-    else of_query.sum_squares_in_warp();
-    const auto heads_of = [&](int token) {
-        if constexpr (TOKENS == 1) return of_query;
-        TokenHeads heads(layer, args.projected, part.row + token, part.rope_start + token);
-        heads.sum_squares_in_warp();
-        return heads;
-    };
-    Head queries[QUERY_TURNS];
-    UNROLLED for (int turn = 0; turn < QUERY_TURNS; ++turn) {
-        const int index = turn * WARPS + warp;
-        if (index < QUERIES) queries[turn] = (turn ? heads_of(token_of(index)) : of_query).query(head_of(index));
+    if constexpr (TOKENS == 1) {
+        of_query.sum_squares();
+        UNROLLED for (int turn = 0; turn < ceil_div(QUERIES, WARPS); ++turn) {
+            const int index = turn * WARPS + warp;
+            if (index >= QUERIES) break;
+            const Head query = of_query.query(head_of(index)), key = of_query.key(kv_head), value = of_query.value(kv_head);
+            query.store<HALF>(shared.queries[index]);
+            start_partial(shared.of_new_token[index], score_of(query.dot(key)), value, args.sinks, head_of(index));
+            if (index == 0 && caches) key.store_in_cache(layer, keys + place), value.store_in_cache(layer, values + place);
+        }
+    } else {
+        // All loads come before the first store, so that they are on their way together.
+        of_query.sum_squares_in_warp(), of_new.sum_squares_in_warp();
+        const auto summed = [&](int token) {
+            TokenHeads heads = heads_of(token);
+            heads.sum_squares_in_warp();
+            return heads;
+        };
+        const int second_new = min(warp + WARPS, last_token);
+        const TokenHeads of_second = summed(second_new);
+        const Head first[3] = {of_new.key(kv_head), of_new.value(kv_head), of_query.query(head_of(warp))};
+        const Head second[2] = {of_second.key(kv_head), of_second.value(kv_head)};
+        const auto store_new = [&](int token, const Head& key, const Head& value) {
+            const LayerCache in_shared{paged.new_items[0], paged.new_scales};
+            key.store_in_cache(in_shared, token), value.store_in_cache(in_shared, TOKENS + token);
+            if (!caches) return;
+            if (token >= WARPS) place = place_of(token);
+            key.store_in_cache(layer, keys + place), value.store_in_cache(layer, values + place);
+        };
+        if (warp <= last_token) store_new(warp, first[0], first[1]);
+        if (warp + WARPS <= last_token) store_new(second_new, second[0], second[1]);
+        _Pragma("unroll 1") for (int token = warp + 2 * WARPS; 2 * WARPS < TOKENS && split == 0 && token <= last_token; token += WARPS) {
+            const TokenHeads heads = summed(token);
+            store_new(token, heads.key(kv_head), heads.value(kv_head));
+        }
+        UNROLLED for (int turn = 0; turn < ceil_div(QUERIES, WARPS); ++turn) {
+            const int index = turn * WARPS + warp;
+            if (index >= QUERIES) break;
+            (turn ? summed(token_of(index)).query(head_of(index)) : first[2]).store<HALF>(shared.queries[index]);
+            start_partial(shared.of_new_token[index], NO_SCORE, Head{}, args.sinks, head_of(index));
+        }
     }
-    _Pragma("unroll 1") for (int token = first_new; split == 0 && token <= last_token; token += WARPS) {
-        const TokenHeads heads = heads_of(token);
-        const Head key = heads.key(kv_head), value = heads.value(kv_head);
-        key.store(paged.new_keys[token]), value.store(paged.new_values[token]);
-        if (first_query + QUERIES < part.count * GROUP) continue;  // the last tile has every token
-        if (token >= WARPS) place = place_of(token);
-        key.store_in_cache(layer, keys + place), value.store_in_cache(layer, values + place);
-    }
-    UNROLLED for (int turn = 0; turn < QUERY_TURNS; ++turn)
-        if (const int index = turn * WARPS + warp; index < QUERIES) queries[turn].store<HALF>(shared.queries[index]);
     __syncthreads();
-    UNROLLED for (int turn = 0; turn < QUERY_TURNS; ++turn)
-        if (const int index = turn * WARPS + warp; split == 0 && index < own_queries) attend_to_new(args, paged, queries[turn], index, token_of(index), head_of(index));
 
+    const u32* query = shared.queries[min(softmax.g, QUERIES - 1)];
+    if (TOKENS > 1 && split == 0 && warp == WARPS - 1) attend_to_new(softmax, paged, query, token_of(softmax.g), last_token, args.window);
     _Pragma("unroll 1") for (int first = begin + 16 * warp, round = 0; first < softmax.end; first += BLOCK_KEYS, ++round)
-        softmax.accumulate(storage.tiles[round % STAGES], first, shared.queries[min(softmax.g, QUERIES - 1)]);
+        softmax.accumulate(storage.tiles[round % STAGES], first, query);
     if constexpr (GATED) cp_async_wait();
     __syncwarp();
     softmax.store(storage.partial);

@@ -35,6 +35,10 @@ template <int LANES> struct Slice {
     __device__ Slice(const Staging& staging) {
         UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) pieces[i] = staging[i][threadIdx.x % 32];
     }
+    // From a row whose pieces have their index XORed with `swizzle`.
+    __device__ Slice(const Piece* row, int lane, int swizzle) {
+        UNROLLED for (int i = 0; i < BYTES / PIECE; ++i) pieces[i] = row[i * LANES / 8 * 8 + ((i * LANES % 8 + lane) ^ swizzle)];
+    }
     __device__ u32 word_of(int value) const {
         const int word = value * ITEM_BYTES / 4;
         return pieces[word / (PIECE / 4)].at[word % (PIECE / 4)];
@@ -52,6 +56,13 @@ template <class Slice> DEVICE u32 operand(const Slice& low, int i, const Slice& 
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7B807B80), "r"(0x80008000));  // times 2^120
     return pair;
 }
+
+// If COALESCED, a warp fetches whole lines of 128 bytes instead, which memory serves faster. The staging buffers then hold
+// the rows in order, and are swizzled so that neither slice's reads have bank conflicts.
+constexpr int ROW_PIECES = HEAD_SIZE * ITEM_BYTES / 16;
+static_assert(!COALESCED || ROW_PIECES % 8 == 0);
+DEVICE int key_swizzle(int row) { return row % 2 * 4; }
+DEVICE int value_swizzle(int row) { return row & 6; }
 
 // The 16 keys and values that a warp takes at a time.
 struct Tile {
@@ -101,10 +112,24 @@ struct Softmax {
         if (PAGE > 0 && first < end) next_page = __ldg(table + first / max(PAGE, 1));
     }
 
+    template <int (*SWIZZLE)(int)> __device__ void fetch_rows(void* to, const u8* head, int first) const {
+        using Piece = Vector<u32, 4>;
+        UNROLLED for (int i = 0; i < 4; ++i) {
+            const int row = 4 * i + lane / 8;
+            const Piece* from = reinterpret_cast<const Piece*>(head) + u64(u32(place_of(first + row))) * ROW_PIECES + lane % 8;
+            Piece* own = static_cast<Piece*>(to) + row * ROW_PIECES + (lane % 8 ^ SWIZZLE(row));
+            UNROLLED for (int line = 0; line < ROW_PIECES; line += 8) cp_async<true>(own + line, from + line);
+        }
+    }
+
     __device__ void fetch(Tile& to, int first) {
         if (first < end) {
-            UNROLLED for (int i = 0; i < 2; ++i) Slice<4>::fetch(to.keys[i], keys, place_of(first + 8 * i + g), t);
-            UNROLLED for (int i = 0; i < 4; ++i) Slice<8>::fetch(to.values[i], values, place_of(own_key(first, i)), g);
+            if constexpr (COALESCED) {
+                fetch_rows<key_swizzle>(to.keys, keys, first), fetch_rows<value_swizzle>(to.values, values, first);
+            } else {
+                UNROLLED for (int i = 0; i < 2; ++i) Slice<4>::fetch(to.keys[i], keys, place_of(first + 8 * i + g), t);
+                UNROLLED for (int i = 0; i < 4; ++i) Slice<8>::fetch(to.values[i], values, place_of(own_key(first, i)), g);
+            }
             UNROLLED for (int i = 0; i < (FP8 ? 8 : 0); ++i)
                 cp_async(&to.scales[i][lane], (i < 4 ? key_scales : value_scales) + place_of(own_key(first, i % 4)));
         }
@@ -112,9 +137,9 @@ struct Softmax {
         look_up(first + BLOCK_KEYS);
     }
 
-    __device__ void accumulate(Tile& tile, int first, const u32* query) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
-        const Slice<4> k[2] = {tile.keys[0], tile.keys[1]};
+    // With 16 keys. The functions give this lane's slices of those and of the values, its scales, and its mask.
+    template <class Key, class Value, class Scale, class Sees> __device__ void update(const u32* query, Key key, Value value, Scale scale, Sees sees) {
+        const Slice<4> k[2] = {key(0), key(1)};
         float scores[2][4] = {}, weights[4];
         UNROLLED for (int e = 0; e < HEAD_SIZE / 4; e += 4) {
             const uint2 q = *reinterpret_cast<const uint2*>(query + Slice<4>::place_of(e, t) / 2);
@@ -123,7 +148,7 @@ struct Softmax {
         }
         const float before = max_score;
         UNROLLED for (int i = 0; i < 4; ++i) {
-            weights[i] = sees(own_key(first, i)) ? score_of(scores[i / 2][i % 2] * (FP8 ? tile.scales[i][lane] : 1.0f)) : NO_SCORE;
+            weights[i] = sees(i) ? score_of(scores[i / 2][i % 2] * (FP8 ? scale(i) : 1.0f)) : NO_SCORE;
             max_score = fmaxf(max_score, weights[i]);
         }
         UNROLLED for (int step = 1; step < 4; step *= 2) max_score = fmaxf(max_score, __shfl_xor_sync(~0u, max_score, step));
@@ -131,9 +156,9 @@ struct Softmax {
         total *= rescale;
         UNROLLED for (int i = 0; i < 4; ++i) {
             total += weights[i] = exp2f(weights[i] - max_score);
-            if constexpr (FP8) weights[i] *= tile.scales[4 + i][lane];
+            if constexpr (FP8) weights[i] *= scale(4 + i);
         }
-        const Slice<8> v[4] = {tile.values[0], tile.values[1], tile.values[2], tile.values[3]};
+        const Slice<8> v[4] = {value(0), value(1), value(2), value(3)};
         const u32 low = to_halves<HALF>(weights[0], weights[1]), high = to_halves<HALF>(weights[2], weights[3]);
         UNROLLED for (int step = 0; step < STEPS; ++step) {
             const int e = 2 * step;
@@ -141,6 +166,19 @@ struct Softmax {
             warp_mma<HALF>(accumulators[step], operand(v[0], e, v[1], e), operand(v[0], e + 1, v[1], e + 1), operand(v[2], e, v[3], e),
                 operand(v[2], e + 1, v[3], e + 1), low, high);
         }
+    }
+
+    __device__ void accumulate(Tile& tile, int first, const u32* query) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+        if constexpr (COALESCED) __syncwarp();
+        const auto key = [&](int i) {
+            return COALESCED ? Slice<4>(&tile.keys[0][0][0] + (8 * i + g) * ROW_PIECES, t, key_swizzle(g)) : Slice<4>(tile.keys[i]);
+        };
+        const auto value = [&](int i) {
+            return COALESCED ? Slice<8>(&tile.values[0][0][0] + own_key(0, i) * ROW_PIECES, g, value_swizzle(2 * t)) : Slice<8>(tile.values[i]);
+        };
+        update(query, key, value, [&](int i) { return tile.scales[i][lane]; }, [&](int i) { return sees(own_key(first, i)); });
+        if constexpr (COALESCED) __syncwarp();
         fetch(tile, first + STAGES * BLOCK_KEYS);
     }
 
@@ -153,6 +191,15 @@ struct Softmax {
         }
     }
 };
+
+// A new token and the head's sink make one partial result. With NO_SCORE it has no weight beside any other.
+DEVICE void start_partial(float2* own, float score, const Head& value, const u16* sinks, int head) {
+    const float sink = SINKS ? to_float<FLOAT16>(sinks[head], 0) * LOG2_E : NO_SCORE;
+    const float top = SINKS ? fmaxf(score, sink) : score, weight = SINKS ? exp2f(score - top) : 1.0f;
+    if (threadIdx.x % 32 == 0) own[PAIRS] = {top, SINKS ? weight + exp2f(sink - top) : 1.0f};
+    UNROLLED for (int i = 0; i < 2 * TURNS; ++i)
+        if (lane_holds(i / 2)) own[pair_index(i)] = {value.values[2 * i] * weight, value.values[2 * i + 1] * weight};
+}
 
 struct Merged { float2 pair, max_and_total; };
 
