@@ -73,7 +73,7 @@ def candidates(base: Config, block_m: int) -> list[Config]:
 
 
 def _is_valid(config: Config) -> bool:
-    tiling, scheme = config.tiling, config.scheme
+    tiling = config.tiling
     if config.epilogue and config.epilogue.paired and tiling.block_n % 32:
         return False
     return (config.tiled or tiling.parts == 1) and tiling.strips * tiling.block_m // tiling.warps_m <= _most_held(
