@@ -9,9 +9,11 @@ from torch import fx
 
 from thinbit.errors import first_line
 
-PERSISTENT_COLUMNS = 8192
-"""A row of up to this many stays in registers, so that a norm and the quantization after it read it once.
-Inductor's own limit is 1024."""
+WIDE_ROWS = range(1025, 16385)
+"""A row of so many values stays in registers, as a narrower one does anyway. A norm and the quantization after it
+then read it once."""
+VALUES_IN_THREAD = 32
+SPECIAL_KERNELS = ("override_cooperative_reduction", "mix_order_reduction")
 
 
 def on_graphs_with(operator: Any, rewrite: Callable[[fx.Graph], None]) -> None:
@@ -27,24 +29,34 @@ def on_graphs_with(operator: Any, rewrite: Callable[[fx.Graph], None]) -> None:
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """What torch.compile's default backend does with one of Dynamo's graphs, but for the width of reductions."""
+    """What torch.compile's default backend does with one of Dynamo's graphs, but for reductions over wide rows."""
     from torch._inductor.choices import InductorChoices
+    from torch._inductor.codegen.triton import FixedTritonConfig
     from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.runtime.hints import ReductionHint
     from torch._inductor.virtualized import V
 
     class WideRows(InductorChoices):
-        @staticmethod
-        def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
-            columns = features.reduction_numel
-            fits = columns.is_number and columns <= PERSISTENT_COLUMNS
-            if fits and features.get_reduction_hint() == ReductionHint.INNER and not cooperative_reduction:
-                return True
-            return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction)
+        def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
+            if len(groups[0]) != 2 or any(map(kernel_kwargs.get, SPECIAL_KERNELS)) or not _reduces_wide_rows(features):
+                return kernel_kwargs
+            padded = 1 << (int(features.reduction_numel) - 1).bit_length()
+            config = {"XBLOCK": 1, "num_warps": min(16, padded // (32 * VALUES_IN_THREAD))}
+            return kernel_kwargs | {"override_persistent_reduction": True, "fixed_config": FixedTritonConfig(config)}
 
     with V.set_choices_handler(WideRows()):  # for this thread
         compiled: Any = compile_fx(graph, inputs)
     return compiled  # type: ignore[no-any-return]
+
+
+def _reduces_wide_rows(features: Any) -> bool:
+    """Inductor's own hint stops telling rows from columns once there are many rows."""
+    columns = features.reduction_numel
+    if not (features.is_reduction() and columns.is_number and int(columns) in WIDE_ROWS):
+        return False
+    if features.contains_op("scan") or features.contains_op("sort"):
+        return False
+    reads = [read for node in features.reduction_nodes() for read in node.read_writes.reads]
+    return all(read.stride1_for_last_dim() for read in reads if hasattr(read, "stride1_for_last_dim"))
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:

@@ -59,6 +59,8 @@ def measured(
     fixed = isinstance(query.shape[-1], int) and isinstance(scale, float | int | None) and isinstance(is_causal, bool)
     if dropout_p or not fixed or not is_measurable(*tensors):
         return sdpa(*tensors, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:  # torch would take three kernels for this
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
     factor = query.shape[-1] ** -0.5 if scale is None else float(scale)
     return OPERATOR(*(each.transpose(1, 2) for each in tensors), attn_mask, is_causal, factor, enable_gqa).transpose(
         1, 2

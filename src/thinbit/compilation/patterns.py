@@ -14,6 +14,7 @@ from thinbit.kernels.gemm.sm90.epilogues import ACTIVATIONS
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 VIEWS = {aten.reshape, aten.view, aten.permute, aten.expand, aten.squeeze, aten.unsqueeze, aten.alias, aten.slice}
+VIEWS |= {aten.select, aten.split, aten.split_with_sizes, aten.unbind}
 ELEMENTWISE = {aten.mul, aten.add, aten.sub, aten.div, aten.neg, aten.pow, aten.reciprocal, aten.erf, aten.tanh}
 ELEMENTWISE |= {aten.exp, aten.sigmoid, aten.relu, aten.gelu, aten.silu, aten.clone, CONVERT.overloadpacket}
 """What activations are written with, after torch's decompositions."""

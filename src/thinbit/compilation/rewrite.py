@@ -268,11 +268,18 @@ def read_in_place(graph: fx.Graph) -> None:
             return (node if found is inner else builder.call(node.target, found, *node.args[1:])), factor
         return node, 1.0
 
+    def by_tokens(node: Any) -> Node:
+        """The kernels give their result in q's order, and RoPE would store q and k with their heads outermost."""
+        by_heads = kind(node) is aten.permute and kind(node.args[0]) is not aten.permute and not is_in_memory(node)
+        return builder.call(aten.clone.default, node) if by_heads else node
+
     for node in [node for node in graph.nodes if node.target is attention.OPERATOR and not node.meta.get(DONE)]:
         *qkv, mask, causal, scale, grouped = node.args
         with graph.inserting_before(node):
             found, factors = zip(*(source(each, scalable=index < 2) for index, each in enumerate(qkv)), strict=True)
-            new = builder.call(node.target, *found, mask, causal, scale * math.prod(factors), grouped)
+            new = builder.call(
+                node.target, *map(by_tokens, found[:2]), found[2], mask, causal, scale * math.prod(factors), grouped
+            )
         new.meta[DONE] = True
         builder.substitute(node, new)
     builder.erase_replaced()

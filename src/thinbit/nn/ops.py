@@ -182,7 +182,7 @@ def register_operator(
 
 
 _linear_op = define("linear", "Tensor x, Tensor[] parts, Tensor? bias, str key, str revision=''", run, _fake_linear)
-REVISION = source_digest("compilation/*.py", "kernels/gemm/sm90/epilogues/*.py")
+REVISION = source_digest("compilation/*.py", "compat/inductor.py", "kernels/gemm/sm90/epilogues/*.py")
 """Inductor caches its code under the graph as it was before `compilation.rewrite`. This keeps older results out."""
 # Exported programs hold the operator's name.
 dequantize = define("decode", "Tensor[] parts, Tensor? rows, str key, ScalarType dtype", _dequantize, _fake_dequantize)
