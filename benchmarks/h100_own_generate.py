@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/h100_own_generate.py [SCHEME [PRESET]]
 
-32 prompt and 128 new tokens, by the wall clock. The cases take turns.
+32 prompt and 128 new tokens, by the wall clock.
 """
 
 import sys
@@ -47,14 +47,14 @@ def prepare(scheme: str = "fp8+fp8", name: str = "llama-3.1-8b") -> dict[str, Ca
 
 
 def compare(calls: dict[str, Callable[[], object]], rounds: int = 3) -> None:
-    samples = [[seconds(call, CUDA) for call in calls.values()] for _ in range(rounds)]
-    times = [median(each) for each in zip(*samples, strict=True)]
-    for name, time in zip(calls, times, strict=True):
-        print(f"{name:32}{NEW_TOKENS / time:7.1f} tok/s, {times[0] / time:.3f}x Generator", flush=True)
+    """Each case has a call to warm up, since the static loop and the scheduler free each other's KV cache."""
+    baseline = None
+    for name, call in calls.items():
+        call()
+        time = median(seconds(call, CUDA) for _ in range(rounds))
+        baseline = baseline or time
+        print(f"{name:32}{NEW_TOKENS / time:7.1f} tok/s, {baseline / time:.3f}x Generator", flush=True)
 
 
 if __name__ == "__main__":
-    cases = prepare(*sys.argv[1:])
-    for case in cases.values():
-        case()
-    compare(cases)
+    compare(prepare(*sys.argv[1:]))
