@@ -149,14 +149,19 @@ class Config:
             generated=f"{defined}{instruction.function(mma_rows)}\n{include(self.epilogue)}",
         )
 
+    def x_bytes(self, k_tiles: int) -> int:
+        """What a GEMV's block holds of x."""
+        return 256 * k_tiles
+
     def _shared_memory(self) -> dict[str, int] | None:
         """The sizes in pipeline.cuh's `Shared`: four stages if they fit, then boxes of y, then more stages."""
         mainloop, tiling, epilogue = self.mainloop, self.tiling, self.epilogue
         inputs, block_m, slices = self.problem.shape[1], tiling.block_m, tiling.slices
         w_bytes = tiling.block_n // 64 * mainloop.tile_bytes
-        row_bytes = 256 * cdiv(inputs, 128 * tiling.split_k) if self.gemv else 0
+        k_tiles = cdiv(inputs, 128 * tiling.split_k)
+        row_bytes = self.x_bytes(k_tiles) if self.gemv else 0
         if self.gemv:
-            stage_bytes, enough = slices * w_bytes, cdiv(row_bytes // 256, slices)
+            stage_bytes, enough = slices * w_bytes, cdiv(k_tiles, slices)
             stage_counts = range(min(2, enough), min(enough, MAX_DECODE_STAGES) + 1)
         else:
             stage_bytes = block_m * mainloop.stage_k * mainloop.x_item_bytes + w_bytes
@@ -199,6 +204,24 @@ class Config:
         fitting = [each for each in options if each["SHARED_BYTES"] <= SM_SHARED_BYTES // tiling.resident - 1024]
         depth = self.option("DEPTH", 4)
         return max(fitting, key=lambda each: (min(each["STAGES"], depth), each["BOXES"], each["STAGES"]), default=None)
+
+
+@dataclass(frozen=True)
+class RowsConfig(Config):
+    """gemv_rows.cu."""
+
+    gemv: bool = True
+    x_tiles: int = 0
+    """Each slice's buffers for x. 0 gives a block about as many in all, whatever its slices."""
+
+    @property
+    def file(self) -> str:
+        return "gemv_rows"
+
+    def x_bytes(self, k_tiles: int) -> int:
+        slices, block_m = self.tiling.slices, self.tiling.block_m
+        wanted = self.x_tiles or 2 + cdiv(48, slices * block_m)
+        return slices * min(wanted, cdiv(k_tiles, slices) + 1) * block_m * (256 + 16)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from thinbit.arithmetic import cdiv, round_up
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, Epilogue, Fusion, Problem
 from thinbit.kernels.gemm.sm90 import tilings
-from thinbit.kernels.gemm.sm90.config import Config, SmallConfig, Tiling
+from thinbit.kernels.gemm.sm90.config import Config, RowsConfig, SmallConfig, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, SWIGLU
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 
@@ -17,6 +17,8 @@ TABLE = Path(__file__).with_name("decode_tilings.json")
 """{"FAMILY ROWS EPILOGUE KxN": a tiling's fields, joined by commas}"""
 ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
+GEMV_ROWS = 1
+"""Up to this many, int4 takes gemv_rows.cu."""
 MOST_ROWS = {"norm": 32, "swiglu": 32, "residual": 32}
 """Past these, a GEMM and a separate norm or activation kernel are faster."""
 SMS = 132
@@ -54,7 +56,7 @@ def decode_config(problem: Problem, fusion: Fusion) -> Config | SmallConfig | No
     """None for more rows than any tiling has, and for a prologue that does not pay."""
     if fusion.rows > ROWS[-1]:
         return tall_config(problem, fusion)
-    config = small_config(problem, fusion) or pipelined_config(problem, fusion)
+    config = small_config(problem, fusion) or rows_config(problem, fusion) or pipelined_config(problem, fusion)
     return _with_prologue(config) if fusion.prologue else config
 
 
@@ -96,6 +98,15 @@ def small_config(problem: Problem, fusion: Fusion) -> SmallConfig | None:
         return None
     rows = 1 if fusion.rows == 1 else round_up(fusion.rows, 8)
     return SmallConfig(problem, fusion.epilogue, fusion.weights, rows, k_tiles=cdiv(inputs, 128 * 16))
+
+
+def rows_config(problem: Problem, fusion: Fusion) -> RowsConfig | None:
+    """For a few rows of int4: the GEMV's tiling, with a taller block."""
+    if not 1 < fusion.rows <= GEMV_ROWS or not has_gemv(problem.scheme) or family_of(problem.scheme) != "int4":
+        return None
+    tiling = pipelined_config(problem, fusion._replace(rows=1)).tiling._replace(block_m=round_up(fusion.rows, 8))
+    config = RowsConfig(problem, tiling, fusion.epilogue, fusion.weights)
+    return config if config.source() else None
 
 
 def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
