@@ -95,9 +95,8 @@ def in_vllm(folder: Path) -> list[list[int]]:
 def main(layer_types: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), layer_types)
-        theirs = in_vllm(Path(folder))
-        print("vLLM:", theirs, flush=True)
-        pairs = list(zip(in_thinbit(Path(folder)), theirs, strict=True))
+        ours = in_thinbit(Path(folder))  # first, since vLLM replaces transformers' config classes
+        pairs = list(zip(ours, in_vllm(Path(folder)), strict=True))
     for index in range(DEPTH + 1):
         count, pairs = len(pairs), [pair for pair in pairs if pair[0][index] == pair[1][index]]
         print(f"draft {index}" if index else "the model's token", f"is equal for {len(pairs)} of {count} prompts")

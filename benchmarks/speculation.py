@@ -22,6 +22,7 @@ import time
 from array import array
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -208,11 +209,11 @@ def replay(file: str, scheme: str = "bf16") -> Timing:
 
     def seconds(own: thinbit.Generator, prompt: int, tokens: list[int]) -> float:
         times: list[float] = []
-        ids = torch.tensor(tokens, device=CUDA)
+        ids = torch.tensor(tokens, device=CUDA).split(1)
 
         def draw_recorded(self: Any, logits: Any, settings: Any, positions: list[int]) -> Any:
-            draw(self, logits, settings, positions)
-            return (ids[positions[0] + 1 : positions[-1] + 2],) * 2
+            drawn, own = draw(self, logits, settings, positions), slice(positions[0] + 1, positions[-1] + 2)
+            return SimpleNamespace(tokens=ids[positions[0] + 1], read=lambda: drawn.read() and tokens[own])
 
         with mock.patch.object(CudaRows, "draw", draw_recorded):
             clock = OnStep(lambda _: times.append(time.perf_counter()))

@@ -45,6 +45,8 @@ def test_a_seed_gives_the_tokens_of_the_static_loop(place):
         ("json_schema", "{"),
         ("json_schema", [1]),
         ("json_schema", {"type": "colour"}),
+        ("json_schema", {"$ref": "#"}),
+        ("json_schema", {"type": "string", "pattern": "("}),
         ("json_schema", {"$ref": "#/$defs/missing"}),
     ],
     ids=str,

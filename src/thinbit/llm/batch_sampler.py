@@ -13,11 +13,13 @@ from torch import Tensor
 
 from thinbit.errors import ThinbitError, refusing
 from thinbit.kernels.sampling.base import Change, Settings
-from thinbit.kernels.sampling.rows import TorchRows, empty_logits, rows_for, to_device
+from thinbit.kernels.sampling.rows import Drawn, TorchRows, empty_logits, rows_for, to_device
 from thinbit.llm.logprobs import Logprobs, QueuedLogprobs, log_softmax
 from thinbit.llm.sampling import NOT_FINITE, NOT_FINITE_MESSAGE, Sampling
 
 NOTHING_LEFT = "no token has a finite logit. Check what logit_bias, logits_processor and json_schema rule out."
+FIRST_ROOM = 1024
+"""For new tokens, in a sequence's copy on the device. It grows as they come."""
 
 
 class SamplingState:
@@ -43,7 +45,7 @@ class SamplingState:
     def _bind(self, rows: TorchRows, logits: Tensor) -> None:
         sampling, device = self.sampling, logits.device
         if sampling.penalizes and self._sequence is None:
-            room = [0] * (self._new_tokens + 1)
+            room = [0] * (min(self._new_tokens, FIRST_ROOM) + 1)
             self._sequence = _ints([*self._prompt, *room], device)
         if sampling.logit_bias and self._bias is None:
             bias = torch.zeros(logits.shape[1], dtype=torch.float32, device="cpu")
@@ -106,27 +108,20 @@ class Sampled:
     """One step's tokens, which the device may still be working on."""
 
     def __init__(
-        self,
-        queries: Sequence[Query],
-        tokens: Tensor,
-        marked: Tensor,
-        logprobs: QueuedLogprobs | None,
-        errors: dict[int, Exception],
+        self, queries: Sequence[Query], drawn: Drawn, logprobs: QueuedLogprobs | None, errors: dict[int, Exception]
     ) -> None:
-        self.tokens = tokens
-        """For each row, on the device."""
-        self._queries, self._logprobs, self._errors = queries, logprobs, errors
-        self._marked = marked.to("cpu", non_blocking=marked.is_cuda)
-        self._done = torch.cuda.current_stream(marked.device).record_event() if marked.is_cuda else None
+        self._queries, self._drawn, self._logprobs, self._errors = queries, drawn, logprobs, errors
         self._choices: list[Choice] | None = None
+
+    @property
+    def tokens(self) -> Tensor:
+        """For each row, on the device. A later step may overwrite them once this object is gone."""
+        return self._drawn.tokens
 
     def read(self) -> list[Choice]:
         """Waits for the device, and gives a choice for each query."""
         if self._choices is None:
-            if self._done is not None:
-                self._done.synchronize()
-            self._choices = self._verify(self._marked.tolist())
-            self._queries = ()
+            self._choices, self._queries = self._verify(self._drawn.read()), ()
         return self._choices
 
     def _verify(self, drawn: list[int]) -> list[Choice]:
@@ -184,7 +179,7 @@ class BatchSampler:
             settings += [state._packed] * count
             positions += range(position, position + count)
 
-        logits = rows.prepare(logits[: len(positions)])
+        logits = rows.prepare(logits if logits.shape[0] == len(positions) else logits[: len(positions)])
         if reported:
             chosen = _ints(reported, logits.device)
             distributions = log_softmax(logits if len(reported) == len(logits) else logits[chosen])
@@ -195,12 +190,12 @@ class BatchSampler:
                 queries[index].state._process(logits[row : row + 1])
             except Exception as error:
                 errors[index] = error
-        tokens, marked = rows.draw(logits, settings, positions)
+        drawn = rows.draw(logits, settings, positions)
         logprobs = None
         if reported:
             top = max(query.state.sampling.logprobs or 0 for query in queries)
-            logprobs = QueuedLogprobs(distributions, tokens[chosen], top)
-        sampled = Sampled(queries, tokens, marked, logprobs, errors)
+            logprobs = QueuedLogprobs(distributions, drawn.tokens[chosen], top)
+        sampled = Sampled(queries, drawn, logprobs, errors)
         for query in queries:
             if query.state._on_host:
                 query.state._unread = sampled

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, explained
+from thinbit.errors import ThinbitError, explained, first_line
 
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """As `json.dumps` writes. Given free whitespace, a model may never stop writing it."""
@@ -45,7 +45,9 @@ def json_grammar(schema: Any, tokenizer: Any, vocabulary: int, stop: Collection[
     try:
         from llguidance import LLMatcher
     except ImportError:
-        raise ThinbitError("json_schema: needs llguidance. Run `pip install llguidance`.") from None
+        raise ThinbitError(
+            "json_schema: needs llguidance. Run `pip install llguidance`, or install thinbit[serve]."
+        ) from None
     if tokenizer is None:
         raise ThinbitError("json_schema: needs a tokenizer. Build the Generator as Generator(model, tokenizer).")
     if not stop:
@@ -57,8 +59,12 @@ def json_grammar(schema: Any, tokenizer: Any, vocabulary: int, stop: Collection[
             raise ThinbitError(f"json_schema: got a {type(parsed).__name__}. {advice}")
         grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(parsed)), defaults=LAYOUT)  # type: ignore[arg-type]
     matcher = LLMatcher(_tokens(tokenizer, max(vocabulary, len(tokenizer)), tuple(sorted(stop))), grammar, log_level=0)
-    if matcher.is_error():
-        raise ThinbitError(f"json_schema: cannot be enforced ({_cause(matcher.get_error())}). Change the schema.")
+    trial = matcher.deep_copy()
+    trial.compute_bitmask()  # a schema that no text follows fails only here
+    if trial.is_error():
+        raise ThinbitError(
+            f"json_schema: cannot be enforced, or no text follows it ({_cause(trial.get_error())}). Change the schema."
+        )
     return Grammar(matcher, frozenset(stop))
 
 
@@ -72,4 +78,5 @@ def _tokens(tokenizer: Any, vocabulary: int, stop: tuple[int, ...]) -> Any:
 
 
 def _cause(error: str) -> str:
-    return error.strip().partition("\n")[0]
+    """A fault in a regular expression takes several lines. The parser's state follows any."""
+    return first_line(ValueError(" ".join(error.partition("<state>")[0].split())))

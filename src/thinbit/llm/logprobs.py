@@ -27,9 +27,12 @@ class QueuedLogprobs:
         ids = torch.cat([tokens[:, None], ids], 1)
         values = torch.cat([distributions.gather(1, tokens[:, None]), values], 1)
         self._ids, self._values = (each.to("cpu", non_blocking=each.is_cuda) for each in (ids, values))
+        self._done = torch.cuda.current_stream(ids.device).record_event() if ids.is_cuda else None
 
     def read(self) -> list[Logprobs]:
-        """Once the device has done the work."""
+        """It waits for the device."""
+        if self._done is not None:
+            self._done.synchronize()
         rows = zip(self._ids.tolist(), self._values.tolist(), strict=True)
         return [Logprobs(ids[0], values[0], dict(zip(ids[1:], values[1:], strict=True))) for ids, values in rows]
 
@@ -46,6 +49,4 @@ def token_logprobs(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logp
     ids = to_device(torch.tensor(tokens, device="cpu"), logits.device)
     parts = zip(logits[: len(ids)].split(rows), ids.split(rows), strict=True)
     queued = [QueuedLogprobs(log_softmax(part), own, top) for part, own in parts]
-    if logits.is_cuda:
-        torch.cuda.current_stream(logits.device).synchronize()
     return [each for part in queued for each in part.read()]

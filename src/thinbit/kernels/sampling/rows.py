@@ -2,13 +2,13 @@
 
 import array
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from thinbit.arithmetic import cdiv, round_up
+from thinbit.arithmetic import cdiv, next_power_of_2, round_up
 from thinbit.kernels.jit import host, launch
 from thinbit.kernels.jit.program import Program
 from thinbit.kernels.jit.source import Source
@@ -18,6 +18,7 @@ from thinbit.kernels.sampling.base import Change, Settings, as_tensor
 ALIGNMENT = 16
 """The kernels take rows that are padded with -inf to a multiple of this."""
 CHANGE_THREADS = 1024
+FEWEST_ROWS, KEPT_LAUNCHES = 64, 64
 
 
 @functools.cache
@@ -35,6 +36,25 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
+class Drawn(Protocol):
+    """Each row's token."""
+
+    @property
+    def tokens(self) -> Tensor:
+        """On the device, with 0 where the logits are not finite. They stay for as long as this object does."""
+
+    def read(self) -> list[int]:
+        """It waits for the device. -1 marks logits that are not finite."""
+
+
+class _InTensors(NamedTuple):
+    tokens: Tensor
+    marked: Tensor
+
+    def read(self) -> list[int]:
+        return self.marked.tolist()
+
+
 class TorchRows:
     """Runs on any device and dtype."""
 
@@ -50,8 +70,8 @@ class TorchRows:
         for each in changes:
             reference.change(logits, each)
 
-    def draw(self, logits: Tensor, settings: Sequence[Any], positions: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The tokens that follow `positions`, twice: with 0 where the logits are not finite, and with -1."""
+    def draw(self, logits: Tensor, settings: Sequence[Any], positions: Sequence[int]) -> Drawn:
+        """The tokens that follow `positions`."""
         largest, tokens = logits.max(1)
         for row, (own, position) in enumerate(zip(settings, positions, strict=True)):
             if own.temperature:
@@ -61,41 +81,88 @@ class TorchRows:
         for row, (own, position) in enumerate(zip(settings, positions, strict=True)):
             if own.sequence is not None:
                 own.sequence[position + 1] = tokens[row]
-        return tokens, marked
+        return _InTensors(tokens, marked)
 
 
 class CpuRows(TorchRows):
+    """After a step, the caches are cold and each torch operator takes long. So buffers and programs are kept."""
+
     def __init__(self) -> None:
         self._library = host.library("sampling/sample.c")
         self._struct = self._library.struct("Settings")
-        self._weights = torch.empty(0, dtype=torch.float32, device="cpu")
+        self._room = (0, 0)
+        self._programs: dict[tuple[int, int], Program] = {}
 
     def prepare(self, logits: Tensor) -> Tensor:
-        return _padded(logits.float())
+        return _padded(logits if logits.dtype == torch.float32 else logits.float())
 
     def pack(self, settings: Settings) -> bytes:
         return self._struct.pack(settings._asdict())
 
-    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Sequence[int]) -> tuple[Tensor, Tensor]:
-        rows, size = len(logits), round_up(logits.shape[1], ALIGNMENT)
-        if len(self._weights) < rows * size:
-            self._weights = logits.new_empty(rows * size)
-        tokens, marked = logits.new_empty((2, rows), dtype=torch.int32)
-        fields: dict[str, Any] = {"logits": logits, "weights": self._weights, "tokens": tokens, "sampled": marked}
-        fields["settings"] = as_tensor(b"".join(settings))
-        fields["positions"] = torch.tensor(positions, dtype=torch.int32, device="cpu")
-        program = Program()
-        program.add(self._library["sample"], rows, size=size, **fields)
+    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Sequence[int]) -> Drawn:
+        rows, size = len(positions), round_up(logits.shape[1], ALIGNMENT)
+        if rows > self._room[0] or size != self._room[1]:
+            self._room, self._programs = (next_power_of_2(rows), size), {}
+            self._weights = logits.new_empty(self._room)
+            self._inputs = bytearray(self._room[0] * (self._struct.size + 4))
+            self._outputs = array.array("i", [0] * 2 * self._room[0])
+        if (program := self._programs.get(key := (logits.data_ptr(), rows))) is None:
+            if len(self._programs) >= KEPT_LAUNCHES:
+                self._programs.clear()
+            program = self._programs[key] = Program()
+            inputs = torch.frombuffer(self._inputs, dtype=torch.uint8)
+            fields: dict[str, Any] = {"settings": inputs, "positions": inputs[rows * self._struct.size :]}
+            fields["sampled"], fields["tokens"] = torch.frombuffer(self._outputs, dtype=torch.int32).chunk(2)
+            program.add(self._library["sample"], rows, size=size, logits=logits, weights=self._weights, **fields)
+        packed = _packed(settings, positions)
+        self._inputs[: len(packed)] = packed
         program.run()
-        return tokens.long(), marked
+        return _OnHost(self._outputs[:rows].tolist())
+
+
+class _OnHost:
+    def __init__(self, marked: list[int]) -> None:
+        self.read = marked.copy
+
+    @property
+    def tokens(self) -> Tensor:
+        return torch.tensor(self.read(), device="cpu").clamp(min=0)
+
+
+class _Buffers:
+    """What one launch of sample.cu needs until it has been read. It writes `marked` straight to the host's memory."""
+
+    def __init__(self, rows: int, inputs: Tensor) -> None:
+        self.tokens = inputs.new_empty(rows, dtype=torch.int64)
+        self.marked = torch.empty(rows, dtype=torch.int32, device="cpu", pin_memory=True)
+        self.inputs = torch.empty(len(inputs), dtype=torch.uint8, device="cpu", pin_memory=True)
+        self.marked_view, self.inputs_view = self.marked.numpy().data, self.inputs.numpy().data
+        self.done: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self.launches: dict[tuple[int, ...], tuple[Callable[[], None], Tensor]] = {}
+        """With the part of `tokens` that each fills."""
+
+
+class _Queued:
+    def __init__(self, buffers: _Buffers, tokens: Tensor, rows: int, free: list[_Buffers]) -> None:
+        self._buffers, self.tokens, self._rows, self._free = buffers, tokens, rows, free
+
+    def read(self) -> list[int]:
+        self._buffers.done.synchronize()
+        return self._buffers.marked_view[: self._rows].tolist()
+
+    def __del__(self) -> None:
+        self._free.append(self._buffers)
 
 
 class CudaRows(TorchRows):
+    """A small model's step is shorter than a dozen torch operators. So buffers and launches are kept."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._sample, self._change = sample.source(dtype, history=1), change_source(dtype)
         self._settings, self._changes = self._sample.struct("Settings"), self._change.struct("Change")
-        self._finished = torch.zeros(0, dtype=torch.int32, device=device)
-        self._largest = self._finished.long()
+        self._device, self._room = device, 0
+        self._expected = b""
+        """What the last launch leaves in `_inputs`: its settings, and the next positions."""
 
     def prepare(self, logits: Tensor) -> Tensor:
         return _padded(logits)
@@ -104,31 +171,52 @@ class CudaRows(TorchRows):
         return self._settings.pack(settings._asdict())
 
     def change(self, logits: Tensor, changes: Sequence[Change]) -> None:
-        packed = to_device(as_tensor(b"".join(self._changes.pack(each._asdict()) for each in changes)), logits.device)
+        packed = to_device(as_tensor(b"".join(self._changes.pack(each._asdict()) for each in changes)), self._device)
         vocabulary = logits.shape[1]
         parts = cdiv(vocabulary, 8 * CHANGE_THREADS)
         sizes = {"vectors": round_up(vocabulary, ALIGNMENT) // 8, "vocabulary": vocabulary, "parts": parts}
-        launch.load(self._change, logits.device)(len(changes) * parts, logits=logits, changes=packed, **sizes)
+        launch.load(self._change, self._device)(len(changes) * parts, logits=logits, changes=packed, **sizes)
 
-    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Sequence[int]) -> tuple[Tensor, Tensor]:
-        rows = len(logits)
-        if len(self._finished) < rows:
-            self._finished = self._finished.new_zeros(2 * rows)
-            self._largest = self._largest.new_empty((2 * rows, sample.PARTS))
-        packed = to_device(as_tensor(b"".join(settings) + array.array("i", positions).tobytes()), logits.device)
-        tokens, marked = self._largest.new_empty(rows), self._finished.new_empty(rows)
-        launch.load(self._sample, logits.device)(
-            rows * sample.PARTS,
+    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Sequence[int]) -> Drawn:
+        if (rows := len(positions)) > self._room:
+            self._allocate(max(FEWEST_ROWS, next_power_of_2(rows)))
+        buffers = self._free.pop() if self._free else _Buffers(self._room, self._inputs)
+        if (key := (logits.data_ptr(), *logits.shape)) not in buffers.launches:
+            if len(buffers.launches) >= KEPT_LAUNCHES:
+                buffers.launches.clear()
+            buffers.launches[key] = self._bind(logits, buffers), buffers.tokens[:rows]
+        run, tokens = buffers.launches[key]
+        packed, expected, self._expected = _packed(settings, positions), self._expected, b""
+        if packed != expected:
+            buffers.done.synchronize()  # they may have been dropped unread
+            buffers.inputs_view[: len(packed)] = packed
+            self._inputs.copy_(buffers.inputs, non_blocking=True)
+        run()
+        buffers.done.record()
+        self._expected = _packed(settings, [position + 1 for position in positions])
+        return _Queued(buffers, tokens, rows, self._free)
+
+    def _allocate(self, rows: int) -> None:
+        if self._room:
+            torch.cuda.current_stream().synchronize()  # torch does not know that a kernel writes to the pinned memory
+        self._finished = torch.zeros(rows, dtype=torch.int32, device=self._device)
+        self._largest = self._finished.new_empty((rows, sample.PARTS), dtype=torch.int64)
+        self._inputs = self._finished.new_empty(rows * (self._settings.size + 4), dtype=torch.uint8)
+        self._free: list[_Buffers] = []
+        self._room, self._expected = rows, b""
+
+    def _bind(self, logits: Tensor, buffers: _Buffers) -> Callable[[], None]:
+        return launch.load(self._sample, self._device).bound(
+            len(logits) * sample.PARTS,
             logits=logits,
-            settings=packed,
-            tokens=tokens,
-            positions=packed[rows * self._settings.size :],
-            history=marked,
+            settings=self._inputs,
+            tokens=buffers.tokens,
+            positions=self._inputs[len(logits) * self._settings.size :],
+            history=buffers.marked,
             largest=self._largest,
             finished=self._finished,
             vectors=round_up(logits.shape[1], ALIGNMENT) // 8,
         )
-        return tokens, marked
 
 
 def rows_for(logits: Tensor) -> TorchRows:
@@ -145,6 +233,10 @@ def _padded(logits: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     size = round_up(vocabulary, ALIGNMENT)
     in_place = logits.stride() == (size, 1) and logits.data_ptr() % 16 == 0
-    if in_place and logits.untyped_storage().nbytes() >= (logits.storage_offset() + rows * size) * logits.itemsize:
-        return logits
-    return empty_logits(rows, vocabulary, logits).copy_(logits)
+    if in_place and size > vocabulary:  # the last row needs its padding too
+        in_place = logits.untyped_storage().nbytes() >= (logits.storage_offset() + rows * size) * logits.itemsize
+    return logits if in_place else empty_logits(rows, vocabulary, logits).copy_(logits)
+
+
+def _packed(settings: Sequence[bytes], positions: Sequence[int]) -> bytes:
+    return b"".join(settings) + array.array("i", positions).tobytes()
