@@ -17,9 +17,11 @@ from thinbit.kernels.attention.delta_rule import HEAD_SIZES, Sizes
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.elementwise.decoder import activate, add_norm
 from thinbit.kernels.gemm import registry
+from thinbit.kernels.gemm.kernel import Fusion, Problem
 from thinbit.kernels.gemm.lora import Adapter
 from thinbit.kernels.gemm.sm90 import decode_tilings
 from thinbit.kernels.gemm.sm90.bind import gather_rows
+from thinbit.kernels.gemm.sm90.epilogues import RESIDUAL
 from thinbit.kernels.sampling.sample import Sampler
 from thinbit.llm import fused_layers
 from thinbit.llm.forward import Residual
@@ -312,6 +314,40 @@ def test_adapters_add_to_their_own_columns(rows, dtype):
         layers.append(Adapted(base, tuple(Adapter(a, b, 0.5) for a, b in pairs)) if pairs else base)
         expected.append(exact(base, x) + sum(0.5 * x.double() @ a.double().T @ b.double().T for a, b in pairs))
     assert_close(fused_layers.project(layers, x), torch.cat(expected, 1), 2**-7)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "rows", "width", "inner"),
+    [
+        ("int4:g128", torch.bfloat16, 5, 4096, 14336),
+        ("int4:g64:sym", torch.bfloat16, 9, 4096, 4096),
+        ("int4:g32", torch.float16, 16, 2184, 9000),
+        ("int4:g32:sym:f32", torch.bfloat16, 8, 2184, 9000),
+        ("int4:row", torch.float16, 2, 6152, 1096),
+    ],
+    ids=str,
+)
+def test_a_few_rows_of_int4_match_float64(scheme, dtype, rows, width, inner, monkeypatch):
+    """The rows are long enough for each of gemv_rows.cu's buffers of x to be used several times."""
+    monkeypatch.setattr(decode_tilings, "GEMV_ROWS", 16)
+    registry.bind_fused.cache_clear()
+    down, like = linear(inner, width, scheme, dtype), {"device": "cuda", "dtype": dtype}
+    problem = Problem(down.header.scheme, (width, inner), dtype, down.bias.device)
+    assert decode_tilings.decode_config(problem, Fusion(RESIDUAL, rows)).file == "gemv_rows"
+    x, hidden, rounding = torch.randn(rows, inner, **like), torch.randn(rows, width, **like), precision(scheme, dtype)
+    expected = hidden + exact(down, x)
+    normed = fused_layers.add_linear(down, x, Residual(hidden, RMSNorm(weight=torch.randn(width, **like), epsilon=0.1)))
+    assert_close(hidden, expected, rounding)
+
+    operand = fused_layers.operand_of(normed)
+    factor = 1.0 if operand.squares is None else (expected.square().mean(1, keepdim=True) + 0.1).rsqrt()
+    layers = [linear(width, 3072, scheme, dtype) for _ in range(2)]
+    gate, up = (exact(layer, operand.values, factor) for layer in layers)
+    assert_close(fused_layers.project(layers, normed), torch.cat([gate, up], 1), rounding)
+    y = fused_layers.gate_up(layers, SWIGLU, normed)
+    assert_close(y, silu(gate) * up, 3 * rounding)
+    assert torch.equal(y, fused_layers.gate_up(layers, SWIGLU, normed))
 
 
 def draw(logits, rounds=1, **settings):
