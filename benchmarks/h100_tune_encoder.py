@@ -23,7 +23,7 @@ CUDA = torch.device("cuda", 0)
 def tuned(name, text=None, schemes=None):
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder) / "tuned"
-        result = tune(TuneJob(model=name, out=out, dtype="bfloat16", text=text, schemes=schemes))
+        result = tune(TuneJob(model=name, out=out, dtype="bfloat16", text=text or (), schemes=schemes))
         model = thinbit.load(out, device=CUDA)
     plan = result.saved.plan
     print(f"Tuned in {result.elapsed:.0f} s.", dict(Counter(layer.scheme for layer in plan)), plan.result, flush=True)

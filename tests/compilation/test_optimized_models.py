@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import deque
 
 import pytest
 import torch
@@ -272,3 +273,14 @@ def test_more_kinds_of_call_are_compiled_than_dynamo_allows_one_function(compile
         for name in ["sin", "cos", "exp"] * 2:
             torch.testing.assert_close(model(x, name), model.forward(x, name))
     assert len(compiled) == 2
+
+
+def test_an_argument_of_the_users_own_type_gets_no_graph(graphs):
+    class Scaling(nn.Linear):
+        def forward(self, x, options):
+            return super().forward(x) * options[0]
+
+    model, x = optimized(Scaling(2, 2)), torch.randn(2)
+    for factor in range(4):  # torch looks inside a deque
+        assert torch.equal(model(x, deque([factor])), model.forward(x, [factor]))
+    assert "it gets a deque" in notes(model)

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class Compiler:
 
     def __init__(self, notes: Notes, dynamic: bool | None, attention: Callable[..., Tensor]) -> None:
         self.notes, self.dynamic, self.attention = notes, dynamic, attention
-        self._codes: dict[Hashable, Code] = {}
+        self._codes: dict[object, Code] = {}
 
     def code_for(self, block: nn.Module) -> "Code":
         modules = [(type(each), each.key if isinstance(each, Quantized) else None) for each in block.modules()]
@@ -107,9 +107,10 @@ class Code:
 
     def deferring(self, block: nn.Module, call: Deferred) -> tuple[Any] | None:
         """None if the block has to have the real cache."""
+        refusals: tuple[type[Exception], ...] = (*inductor.compiler_errors(), AttributeError, NotImplementedError)
         try:
             output = self._run(block, call.args, call.kwargs)
-        except (*inductor.compiler_errors(), AttributeError, NotImplementedError):
+        except refusals:
             return None
         call.finish()
         return (output,)

@@ -19,7 +19,7 @@ from thinbit.kernels.jit.launch import aligned
 from thinbit.kernels.quantize import run as quantizers
 from thinbit.nn import ops
 
-CODE_DTYPES: dict[Element | None, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, INT8: torch.int8}
+CODE_DTYPES: dict[Element, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, INT8: torch.int8}
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def addition_after(start: Node) -> Added | None:
     if not step or kind(step) is not aten.add or step.kwargs or not (residual := _other(step, node)):
         return None
     if value(residual).dtype != like.dtype and residual.target is CONVERT:
-        residual = residual.args[0]  # type: ignore[assignment]
+        residual = residual.args[0]
     end = step if value(step).dtype == like.dtype else _only_user(step)
     if not end or (end is not step and end.target is not CONVERT) or value(end).dtype != like.dtype:
         return None

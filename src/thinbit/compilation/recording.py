@@ -71,7 +71,7 @@ def _record(call: Callable[[], Any], inputs: Sequence[Tensor], beside: Recording
         release_idle_memory()
         before = torch.cuda.memory_reserved(device)
         with told_of_capture(capturing=capturing):
-            graph = capture_graph(lambda: outputs.append(call()), beside and beside.graph, release=False)
+            graph = capture_graph(lambda: outputs.append(call()), beside.graph if beside else None, release=False)
         nbytes = torch.cuda.memory_reserved(device) - before + sum(each.nbytes for each in inputs)
     graph.replay()
     check_same(outputs[0], expected)

@@ -56,7 +56,7 @@ class Arguments(NamedTuple):
         )
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> Any:
     kind = type(value)
     if isinstance(value, Tensor):
         return (kind, value.layout, value.dtype, value.device, None if value.is_nested else value.shape)
@@ -65,6 +65,14 @@ def _outline(value: Any) -> Hashable:
     if isinstance(value, dict):
         return (kind, *value, *map(_outline, value.values()))
     return (kind, value) if isinstance(value, PLAIN) else kind
+
+
+def _first_foreign(value: Any, device: torch.device) -> tuple[Any] | None:
+    """A value that the outline does not describe, or that a graph cannot take."""
+    if isinstance(value, tuple | list | dict):
+        parts = (_first_foreign(each, device) for each in (value.values() if isinstance(value, dict) else value))
+        return next(filter(None, parts), None)
+    return None if isinstance(value, PLAIN) or recording.is_dense(value, device) else (value,)
 
 
 @dataclass
@@ -157,7 +165,7 @@ class Replayer:
             if shape.recording and (output := self._replay(shape.recording, call)) is not None:
                 return output[0]
             tries = recurs and not shape.refusal and not shape.recording
-            obstacle = tries and self._obstacle(call, device)
+            obstacle = tries and self._obstacle((args, kwargs), device)
             if tries and not obstacle:
                 return self._run_and_record(shape, call, args, kwargs)
         if obstacle:
@@ -196,12 +204,11 @@ class Replayer:
         self._forget()
         return None
 
-    def _obstacle(self, call: Arguments, device: torch.device) -> str | None:
+    def _obstacle(self, arguments: object, device: torch.device) -> str | None:
         if not self.graphs.enabled:
             return "graphs are turned off"
-        for leaf in call.leaves:
-            if not (isinstance(leaf, PLAIN) or recording.is_dense(leaf, device)):
-                return f"it gets a {type(leaf).__name__}" + (f" on {leaf.device}" if isinstance(leaf, Tensor) else "")
+        for value in _first_foreign(arguments, device) or ():
+            return f"it gets a {type(value).__name__}" + (f" on {value.device}" if isinstance(value, Tensor) else "")
         if self._read is None or not self._read[0].sees_no_change():
             self._forget()
             self._read = self._read_module(device)

@@ -89,7 +89,8 @@ class Watch:
             state = vars(module)
             own = [*state][OF_EVERY_MODULE:]
             self._settings += [(state, name) for name in ("training", *own)]
-            for table in (own_parameters(module), own_children(module), *([] if kind else [own_buffers(module)])):
+            tables: list[dict[str, Any]] = [own_parameters(module), own_children(module), own_buffers(module)]
+            for table in tables[: 2 if kind else 3]:
                 if table:
                     self._tables.append(table.values())
                 else:
