@@ -284,3 +284,12 @@ def test_an_argument_of_the_users_own_type_gets_no_graph(graphs):
     for factor in range(4):  # torch looks inside a deque
         assert torch.equal(model(x, deque([factor])), model.forward(x, [factor]))
     assert "it gets a deque" in notes(model)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_training_mode_stops_a_graph_only_by_its_random_numbers(graphs, share):
+    model, x = optimized(nn.Sequential(nn.Linear(64, 64), nn.Dropout(share))).train(), torch.randn(64)
+    results = [model(x) for _ in range(4)]
+    assert len(graphs) == torch.equal(*results[2:]) == (not share)
+    check(model.eval())
+    assert len(graphs) == 1 + (not share)

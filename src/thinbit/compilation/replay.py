@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import random
 import threading
 import weakref
 from collections import OrderedDict
@@ -43,11 +44,16 @@ class Arguments(NamedTuple):
     """Equal for calls that differ only in their tensors' values."""
 
     @classmethod
-    def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "Arguments":
+    def of(cls, args: Sequence[Any], kwargs: dict[str, Any], *, training: bool) -> "Arguments":
         leaves, structure = tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         modes = (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda"))
-        return cls(leaves, structure, tensors, (_outline((args, kwargs)), *modes, torch.get_float32_matmul_precision()))
+        return cls(
+            leaves,
+            structure,
+            tensors,
+            (_outline((args, kwargs)), training, *modes, torch.get_float32_matmul_precision()),
+        )
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Any:
         rest = iter(tensors)
@@ -156,7 +162,7 @@ class Replayer:
             return call_uncompiled(self.module, args, kwargs)
         if _INSIDE.get() or records_gradients(self.module, (args, kwargs)):
             return self._run(args, kwargs)
-        call = Arguments.of(args, kwargs)
+        call = Arguments.of(args, kwargs, training=self.module.training)
         device = next((each.device for each in call.tensors if recording.is_capturable(each.device)), None)
         if device is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return self._run(args, kwargs)
@@ -222,8 +228,6 @@ class Replayer:
         tensors = [*module.parameters(), *module.buffers()]
         if not all(recording.is_dense(each, device) for each in tensors):
             hooked = Hooked(f"not all its weights are plain tensors on {device}")
-        elif any(each.training for each in module.modules()):
-            hooked = Hooked("it is in training mode. Call eval()")
         else:  # `.to("cpu")` frees the weights, and should free the graphs with them
             forget = weakref.WeakMethod(self._forget)
             self._alarms = [weakref.ref(each.untyped_storage(), lambda _: (forget() or int)()) for each in tensors]
@@ -243,11 +247,16 @@ class Replayer:
         def again() -> Any:
             return self._run(*call.with_tensors(inputs))
 
+        # In evaluation mode, some models draw a number that they do not use.
+        drawn = _random_state(device) if any(each.training for each in self.module.modules()) else None
         with _inside(), attention.measuring():
             output = self._run(args, kwargs)
             try:
                 recording.check_output(output, device)
-                if Arguments.of(args, kwargs).shape != call.shape or not all(map(_same_bits, touched, copies)):
+                if drawn and drawn != _random_state(device):
+                    raise NotCapturedError("it draws random numbers in training mode. Call eval()")
+                after = Arguments.of(args, kwargs, training=self.module.training)
+                if after.shape != call.shape or not all(map(_same_bits, touched, copies)):
                     raise NotCapturedError("it changes its arguments or its buffers")
                 if watch.sees_no_change():
                     self.graphs.record(shape, again, inputs)
@@ -277,6 +286,11 @@ def _inside() -> Iterator[None]:
         yield
     finally:
         _INSIDE.reset(token)
+
+
+def _random_state(device: torch.device) -> list[object]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return [random.getstate(), *(state.tolist() for state in states)]
 
 
 def _same_bits(one: Tensor, other: Tensor) -> bool:
