@@ -135,10 +135,11 @@ def _replace(graph: fx.Graph, node: Node, parts: Sequence[Part]) -> Node:
 def _traced(parts: Sequence[Any], sizes: Sequence[int]) -> Tensor:
     tensors, layout = [], []
     for x, norm, rope, before in parts:
-        tables = _tables(*rope, x.shape[1], sum(each.shape[1] for each in before), len(sizes) + 2) if rope else []
+        start = sum(each.shape[1] for each in before)
+        tables = _tables(rope[0], rope[1], x.shape[1], start, len(sizes) + 2) if rope else []
         tensors += [x.flatten(2), *(norm[:1] if norm else ()), *tables]
         layout.append([norm and norm[1], len(tables)])
-    return _OPERATOR(tensors, json.dumps(layout)).unflatten(2, sizes)
+    return torch.unflatten(_OPERATOR(tensors, json.dumps(layout)), 2, sizes)
 
 
 def _tables(tables: Sequence[Tensor], by_pair: bool, tokens: int, start: int, dimensions: int) -> list[Tensor]:

@@ -46,14 +46,15 @@ def replacement(choice: str, otherwise: Sdpa) -> Sdpa:
         if group > 1:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
+        attended: Tensor
         if attn_mask is None:
-            attended: Tensor = torch.ops.thinbit.diffusion_attention(q, k, v, heads, None, choice)
+            attended = torch.ops.thinbit.diffusion_attention(q, k, v, heads, None, choice)
         else:
             order, counts = _visible_first(attn_mask[:, 0, 0].expand(q.shape[0], -1))
             k, v = (x.gather(1, order[..., None].expand_as(x)) for x in (k, v))
             attended = torch.ops.thinbit.diffusion_attention(q, k, v, heads, counts.clamp(min=1), choice)
             attended = attended.where(counts[:, None, None] > 0, 0)
-        return attended.unflatten(2, (heads, -1)).transpose(1, 2)
+        return torch.unflatten(attended, 2, (heads, -1)).transpose(1, 2)
 
     return attention
 
@@ -105,7 +106,8 @@ def _visible_first(visible: Tensor) -> tuple[Tensor, Tensor]:
 def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, counts: Tensor | None, choice: str) -> Tensor:
     mask = None if counts is None else Mask.of(counts, k.shape[1], q.dtype)
     with torch.cuda.device(q.device if q.is_cuda else -1):
-        return attention_of(choice)(*map(kernels.in_aligned_rows, (q, k, v)), heads, mask).attend().contiguous()
+        q, k, v = map(kernels.in_aligned_rows, (q, k, v))
+        return attention_of(choice)(q, k, v, heads, mask).attend().contiguous()
 
 
 # With a flexible layout, Inductor passes views of a joined q/k/v without copying them.

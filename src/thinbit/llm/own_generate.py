@@ -24,8 +24,10 @@ from thinbit.llm.own_options import check_call, check_inputs, kind_of, model_inp
 from thinbit.llm.rows import OnStep
 from thinbit.models.decoder import UnsupportedError
 
-OTHER_LOOPS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate")
-OTHER_LOOPS += ("penalty_alpha", "dola_layers", "force_words_ids", "constraints", "num_beams", "cache_implementation")
+OTHER_LOOPS = (
+    *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate", "penalty_alpha"),
+    *("dola_layers", "force_words_ids", "constraints", "num_beams", "cache_implementation"),
+)
 """The options for which transformers leaves its greedy and sampling loop."""
 
 
@@ -196,7 +198,7 @@ class _Steps:
 
 def _output(model: Any, call: Decoding, given: Mapping[str, Any], steps: _Steps) -> Any:
     """Few callers read the cache, so the model's own forward fills it when one does."""
-    from transformers.generation import GenerateDecoderOnlyOutput
+    from transformers.generation.utils import GenerateDecoderOnlyOutput
 
     sequences, cache = steps.sequences(), call.cache
     if cache is not None:
