@@ -124,9 +124,12 @@ _gemm = functools.cache(Gemm)
 
 
 def _choose(multiplied: Scheme, problem: Problem, rows: int, fusion: Fusion | None = None, groups: int = 1) -> Config:
-    device, fused = problem.device, (fusion.epilogue, fusion.weights) if fusion else (None, 1)
-    base = Config(multiplied, problem.dtype, cards.capability(device), Tiling(8, 1, 1), *fused, problem.experts)
-    base = replace(base, aligned_y=bool(fusion) or problem.shape[0] % 4 == 0)
+    device = problem.device
+    base = Config(multiplied, problem.dtype, cards.capability(device), Tiling(8, 1, 1), experts=problem.experts)
+    if fusion:
+        base = replace(base, epilogue=fusion.epilogue, weights=fusion.weights)
+    else:
+        base = replace(base, aligned_y=problem.shape[0] % 4 == 0)
     return tilings.choose(base, rows, problem.shape, cards.processors(device), groups)
 
 
