@@ -56,6 +56,20 @@ def test_every_shipped_tiling(family, steps):
         assert_is_product(y, layer, x, precision=precision(family, x.dtype))
 
 
+@pytest.mark.parametrize(("scheme", "tiling"), hopper_cases.TALL_TILINGS, ids=str)
+def test_tall_tilings_in_less_than_a_wave_and_in_several(scheme, tiling):
+    """Under stream-K, a tile then has from one to four parts."""
+    for inputs, outputs, counts in ((1152, 4424, (70, 513, 850, 2100)), (512, 200, (300,))):
+        _, layer = quantized_linear(inputs, outputs, scheme, torch.bfloat16, device="cuda")
+        gemm = Gemm(Config(problem_of(scheme, (outputs, inputs)), tiling))
+        for rows in counts:
+            x, results = torch.randn(rows, inputs, **BF16), torch.full((3, rows, outputs), torch.nan, **BF16)
+            for y in results:
+                gemm(Operand(x), [Weight(outputs, layer.stored_parts(), layer.bias)], y)
+            assert_is_product(y, layer, x, precision=precision(scheme, x.dtype))
+            assert (results == y).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("scheme", [scheme for scheme in KERNEL_OF if "+" not in scheme])
 @pytest.mark.parametrize("kernel", ["hopper_weight_only", "hopper_widen"])

@@ -1,5 +1,7 @@
 """The decoding epilogues on tiles of more than 32 rows, in each way that a tile reaches them."""
 
+from functools import partial
+
 import pytest
 import torch
 from hopper_cases import precision, problem_of
@@ -22,12 +24,12 @@ INPUTS = 1152
 CASES = pytest.mark.parametrize(
     ("scheme", "rows", "tiling"),
     [
+        ("fp8:block+fp8:block", 250, Tiling(256, 2, 1, multicast=2, stream_k=True)),
         ("fp8+fp8", 250, Tiling(128, 2, 2, multicast=2)),
-        ("int4", 200, Tiling(104, 2, 2, multicast=2)),
+        ("int4", 200, Tiling(104, 2, 2, multicast=2, stream_k=True)),
         ("fp8+fp8", 100, Tiling(128, 2, 1, split_k=3, multicast=2)),
         ("fp8", 33, Tiling(64, 1, 2)),
         ("int8+int8", 256, Tiling(256, 2, 1, multicast=2)),
-        ("fp8:block+fp8:block", 130, Tiling(64, 2, 1)),
     ],
     ids=str,
 )
@@ -85,14 +87,11 @@ def test_norm_divides_joined_weights_by_the_rms(scheme, rows, tiling):
 @CASES
 def test_gate_and_up_meet(scheme, rows, tiling):
     x, factor = half_normed(rows)
-    for epilogue, activation, sizes in (
-        (SWIGLU, silu, (9992, 9992)),
-        (GEGLU, lambda gate: gelu(gate, approximate="tanh"), (640,)),
-    ):
-        launch, exact = bound(scheme, tiling, epilogue, sizes)
-        gate, up = exact(x.values, factor).chunk(2, 1)
-        for margin in (8, 3):
-            assert_writes_only(launch, x, activation(gate) * up, 4 * precision(scheme, torch.bfloat16), margin)
+    epilogue, activation = (GEGLU, partial(gelu, approximate="tanh")) if scheme == "fp8+fp8" else (SWIGLU, silu)
+    launch, exact = bound(scheme, tiling, epilogue, (19200,) if epilogue is GEGLU else (9992, 9992))
+    gate, up = exact(x.values, factor).chunk(2, 1)
+    for margin in (8, 3):
+        assert_writes_only(launch, x, activation(gate) * up, 4 * precision(scheme, torch.bfloat16), margin)
 
 
 @CASES

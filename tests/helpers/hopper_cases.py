@@ -9,6 +9,7 @@ from support import quantized_linear
 import thinbit
 from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.sm90.config import Tiling
 from thinbit.measure import cards
 
 KERNEL_OF = {
@@ -25,6 +26,16 @@ KERNEL_OF = {
     for scheme in schemes.split()
 }
 NATIVE = [scheme for scheme, kernel in KERNEL_OF.items() if kernel != "hopper_rounded"]
+TALL_TILINGS = [
+    ("int4:g128", Tiling(152, 2, 1, multicast=2, stream_k=True)),
+    ("fp8:block+fp8:block", Tiling(256, 2, 1, multicast=2, stream_k=True)),
+    ("fp8:block+fp8:block", Tiling(192, 3, 1, multicast=2)),
+    ("fp8+fp8", Tiling(128, 2, 2, stream_k=True)),
+    ("fp8+fp8:acc32", Tiling(192, 3, 1, multicast=2)),
+    ("int8+int8", Tiling(256, 2, 1, multicast=2, stream_k=True)),
+    ("mxfp6", Tiling(88, 3, 1, split_k=3)),
+]
+"""Each mainloop that the cost model tiles, and each way of sharing out K."""
 CAST_FORMATS = [
     *("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "mxfp8:ceil", "mxfp6:ceil", "mxfp4:ceil", "nvfp4"),
     *("fp8", "fp8_e5m2", "fp8:tensor", "fp8:g128", "int8", "int8:tensor", "int8:g32"),

@@ -147,6 +147,7 @@ def test_autoquant_compiles_ahead_the_very_gemms_that_it_will_load(monkeypatch):
 
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.measure.cards.processors", lambda _: 132)
     built, loaded = [], set()
     monkeypatch.setattr(compiler, "build", lambda source, _: built.append(source) or (b"code", ""))
     monkeypatch.setattr(bind, "_gemm", lambda config: loaded.add(config.source().text) or mock.Mock())

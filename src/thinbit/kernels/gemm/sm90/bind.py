@@ -24,13 +24,17 @@ from thinbit.kernels.quantize import run as quantizers
 _gemm = functools.cache(Gemm)
 
 
+def config_for(problem: Problem, rows: int, rank: int = 0) -> Config:
+    return Config(problem, tiling_for(problem, rows, rank))
+
+
 def bind(problem: Problem, *, rank: int = 0) -> Run:
     """`rank` counts down the likeliest tilings."""
     outputs = problem.shape[0]
 
     @functools.lru_cache(1024)
     def gemm(rows: int) -> Gemm:
-        return _gemm(Config(problem, tiling_for(problem, rows, rank)))
+        return _gemm(config_for(problem, rows, rank))
 
     def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         rows = x.shape[0]
@@ -44,7 +48,7 @@ def bind(problem: Problem, *, rank: int = 0) -> Run:
 def source(problem: Problem, rows: int, epilogue: Epilogue | None = None, *, rank: int = 0) -> Source | None:
     """Of the GEMM that `bind` runs for this count of rows, or that `bind_fused` runs with a decoding epilogue."""
     if epilogue is None:
-        return Config(problem, tiling_for(problem, rows, rank)).source()
+        return config_for(problem, rows, rank).source()
     config = decode_config(problem, Fusion(epilogue, rows))
     return config.source() if config else None
 
@@ -59,7 +63,7 @@ def bind_fused(problem: Problem, fusion: Fusion, *, rank: int = 0) -> Gemm | Non
     if (fusion.weights > 1 and epilogue != STORE) or problem.scheme.is_float:  # only the decoding kernels take those
         return None
 
-    tiling = tiling_for(problem, fusion.batch * fusion.rows, rank, batch=fusion.batch)
+    tiling = tiling_for(problem, fusion.batch * fusion.rows, rank, batch=fusion.batch, epilogue=epilogue)
     config = Config(problem, tiling, epilogue, fusion.weights)
     if epilogue.adjacent_outputs and (outputs % 16 or not config.mainloop.is_dense_by_row):
         return None

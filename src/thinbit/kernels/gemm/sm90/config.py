@@ -14,6 +14,8 @@ from thinbit.kernels.jit.source import Source
 SM_SHARED_BYTES = 228 * 1024
 """Each block on an SM also costs 1024 of them."""
 MAX_STAGES, MAX_DECODE_STAGES = 16, 32
+MOST_SHARES = 4
+"""Under stream-K, there are at most this many clusters for each tile that they share."""
 
 
 class Tiling(NamedTuple):
@@ -33,6 +35,8 @@ class Tiling(NamedTuple):
     one has asked for the last of its weights. A GEMV takes 1 or 2."""
     in_flight_kb: int = 0
     """For a GEMV: how much of the weight a block has on its way."""
+    stream_k: bool = False
+    """The tiles of the last wave are shared out along K, so that every SM has work to the end."""
 
     @property
     def block_n(self) -> int:
@@ -46,6 +50,11 @@ class Tiling(NamedTuple):
         """As many blocks, each only as tall as its share of `rows`: the tensor cores' time goes by height."""
         share = cdiv(rows, cdiv(rows, self.block_m))
         return self._replace(block_m=max(64, round_up(share, 16))) if self.block_m > 64 else self
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Of one block: a `WarpPartial` of stream_k.cuh for each consumer warp."""
+        return self.stream_k * (4 * self.block_m * self.block_n + 128 * 4 * self.warpgroups)
 
     def fitted(self, mainloop: Mainloop, inputs: int) -> "Tiling":
         """The nearest tiling that suits this mainloop and row length. Every part of K needs a stage."""
@@ -78,13 +87,19 @@ class Config:
 
     @property
     def file(self) -> str:
-        if self.option("PROMOTING"):
-            return "promoting"
-        return "deferring" if self.option("DEFERRING") else "gemv" if self.gemv else self.mainloop.name
+        mainloop, tiling = self.mainloop, self.tiling
+        tall = mainloop.promotes and mainloop.is_dense_by_row and tiling.block_m > 64 and tiling.resident == 1
+        return "gemv" if self.gemv else "promoting" if tall or self.x_left else mainloop.name
 
     @property
     def x_left(self) -> bool:
-        return self.file == "promoting" and self.mainloop.x_scales == "group"
+        """As in promoting.cu. It has its own way to store y, so it takes only epilogues that do nothing else."""
+        tiling, epilogue = self.tiling, self.epilogue
+        only_stores = epilogue == STORE or epilogue.divides_by_rms
+        whole_tiles = tiling.block_m % (64 * tiling.warpgroups) == 0 and tiling.block_m > 64 and tiling.resident == 1
+        paired_tiles = not epilogue.paired or tiling.block_n % 128 == 0
+        by_tma = tiling.stores_by_tma(self.problem.shape[0])
+        return self.mainloop.has_block_scales and only_stores and whole_tiles and paired_tiles and by_tma
 
     @property
     def box_rows(self) -> int:
@@ -105,8 +120,15 @@ class Config:
     def reduces(self) -> bool:
         """As REDUCES in pipeline.cuh. Otherwise the blocks are persistent."""
         tiling = self.tiling
-        in_place = tiling.block_m > 32 and tiling.slices == 1 and (tiling.tiles == 2 or not self.epilogue.paired)
+        has_both_terms = self.x_left or tiling.tiles == 2 or not self.epilogue.paired
+        in_place = tiling.block_m > 32 and tiling.slices == 1 and has_both_terms
         return tiling.split_k > 1 or (self.epilogue.by_fragment and not in_place)
+
+    @property
+    def stages(self) -> int:
+        """0 if the tiling does not fit in shared memory."""
+        memory = self._shared_memory()
+        return memory["STAGES"] if memory else 0
 
     def source(self) -> Source | None:
         """None if the tiling does not fit in shared memory."""
@@ -117,17 +139,20 @@ class Config:
         right_rows = tiling.block_n if self.x_left else tiling.block_m
         mma_rows = self.option("MMA_ROWS", right_rows // 2 if mainloop.promotes and right_rows > 128 else right_rows)
         instruction = replace(mainloop.instruction, w_in_registers=True) if self.option("RS") else mainloop.instruction
-        macros = {"TRIP": 1, "ORDERED": 0, "LAG": 0, "INTERVAL": 2, **dict(self.options)} if self.options else {}
+        macros = {"TRIP": 1, "ORDERED": 0, **dict(self.options)}
         defined = "".join(f"#define OPT_{name} {value}\n" for name, value in macros.items())
         most_rows = {2: 128, 3: 64}.get(tiling.warpgroups, math.inf)
         moves_registers = resident == 1 and tiling.tiles * tiling.block_m > most_rows
-        moves_registers |= self.file != mainloop.name and not self.gemv and tiling.warpgroups > 1
+        moves_registers |= self.file == "promoting" and tiling.warpgroups > 1
         constants = {
             **mainloop.constants,
             **{name.upper(): getattr(tiling, name) for name in Tiling._fields[:6]},
             **_epilogue_constants(self.epilogue, self.weights),
             **memory,
             "RESIDENT": resident,
+            "STREAM_K": tiling.stream_k,
+            "MOST_SHARES": MOST_SHARES,
+            "X_LEFT": self.x_left,
             "GEMV": self.gemv,
             "PROLOGUE_COLUMNS": self.problem.shape[1] if self.prologue else 0,
             "STAGE_K": mainloop.stage_k,
@@ -175,7 +200,7 @@ class Config:
         box_rows = self.box_rows or block_m
         box_counts = range(1, cdiv(tiling.tiles, terms) * cdiv(block_m, box_rows) + 1) if self.box_rows else [0]
         lent_boxes = 0
-        if self.box_rows and self.option("BORROW"):
+        if self.box_rows and self.option("BORROW", 1):
             x_bytes, box_bytes = stage_bytes - w_bytes, box_rows * 128
             in_w = w_bytes // box_bytes if mainloop.tile_bytes % 1024 == 0 else 0  # a swizzled box starts on 1024 bytes
             lent_boxes = (x_bytes // box_bytes + in_w) // tiling.warpgroups
@@ -184,13 +209,13 @@ class Config:
             scale_copies = {None: 0, "row": tiling.warpgroups * slices, "group": stages}[mainloop.x_scales]
             extra_bytes = (scale_copies + epilogue.divides_by_rms) * block_m * 4 + 16 * stages + 64
             extra_bytes += (0 if reuses_stages else partial_bytes) + self.prologue * 32 * tiling.warpgroups * slices
+            extra_bytes += 48 * tiling.stream_k
             borrowed = min(boxes, lent_boxes)
             y_bytes = tiling.warpgroups * (boxes - borrowed) * box_rows * 128
             return {
                 "STAGES": stages,
                 "BOXES": boxes,
                 "BORROWED_BOXES": borrowed,
-                "BORROWED_FOR": min(self.option("BORROW"), stages - 1),
                 "BOX_ROWS": box_rows,
                 "ROW_BYTES": row_bytes,
                 "X_SCALE_COPIES": scale_copies,

@@ -19,7 +19,7 @@ ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
 GEMV_ROWS = 1
 """Up to this many, int4 takes gemv_rows.cu."""
-MOST_ROWS = {"norm": 32, "swiglu": 32, "residual": 32}
+MOST_ROWS = {"norm": 4096, "swiglu": 4096, "residual": 32}
 """Past these, a GEMM and a separate norm or activation kernel are faster."""
 SMS = 132
 USABLE_SMS = {1: SMS, 2: SMS, 4: 124, 8: 112}
@@ -64,8 +64,8 @@ def tall_config(problem: Problem, fusion: Fusion) -> Config | None:
     """For more rows than the table has: the tiling of a plain GEMM, in which gate and up must meet."""
     if fusion.rows > MOST_ROWS[measured_like(fusion.epilogue).name] or problem.scheme.is_float:
         return None
-    tiling = tilings.tiling_for(problem, fusion.rows)
-    if fusion.epilogue.paired:
+    tiling = tilings.tiling_for(problem, fusion.rows, epilogue=fusion.epilogue)
+    if fusion.epilogue.paired and Config(problem, tiling, fusion.epilogue).reduces:
         tiling = Tiling(128 if fusion.rows > 64 else 64, 2, 2, multicast=2, early_launch=1)
         tiling = tiling.fitted(mainloop_for(problem.scheme, problem.dtype), problem.shape[1])
     config = Config(problem, tiling, fusion.epilogue, fusion.weights)

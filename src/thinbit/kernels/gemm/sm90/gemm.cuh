@@ -5,10 +5,12 @@
 // GEMV has `stream_weights` and the type `Input` in place of the first.
 #pragma once
 #include "gemm/sm90/store.cuh"
+#include "gemm/sm90/stream_k.cuh"
 
 struct Arguments {
     Operands gemm;
     Epilogue epilogue;
+    u8* workspace;  // for STREAM_K
 };
 
 // If x has fewer rows than a block, only those are copied. The rest hold anything, and their results are never stored.
@@ -39,24 +41,28 @@ DEVICE void copy_inputs(const Operands& gemm, const Work& work, int k, int stage
 }
 
 template <class Mainloop> DEVICE void produce(const Operands& gemm, const TileScheduler& tiles) {
+#if OPT_WEVICT
+    const u64 policy = cache_policy(true);
+#else
     const u64 policy = cache_policy(tiles.down == 1);
+#endif
     const auto copy_weights = [&](const Work& work, int k, int stage) {
         extras().full[stage].arrive_expecting(stage_bytes(gemm));
-        UNROLLED for (int tile = 0; tile < WARPGROUPS * TILES; ++tile)
+        // Beside three warpgroups, the producer's 32 registers cannot hold every tile's address.
+        _Pragma("unroll (WARPGROUPS == 3 ? 1 : 4)") for (int tile = 0; tile < WARPGROUPS * TILES; ++tile)
             Mainloop::copy_weights(gemm, shared().w(stage, tile), weight_tile(gemm, work.n + tile * 64), k, extras().full[stage], policy);
         if (BY_FRAGMENT && gemm.early_launch == 2 && k + 1 == work.end) let_next_kernel_start();
     };
     // Weights do not depend on the kernel before this one, so the pipeline fills with them while that still runs.
-    const Work first = tiles[blockIdx.x / CLUSTER];
-    int early = min(STAGES, first.end - first.begin);
-    _Pragma("unroll 1") for (int stage = 0; stage < early; ++stage) copy_weights(first, first.begin + stage, stage);
+    Work work = tiles.first();
+    int early = min(STAGES, work.end - work.begin);
+    _Pragma("unroll 1") for (int stage = 0; stage < early; ++stage) copy_weights(work, work.begin + stage, stage);
     prefetch(gemm.x_map);
     wait_for_earlier_kernels();
     if (gemm.early_launch == 0) let_next_kernel_start();
 
     PipelineState<1> pipeline;
-    for (int index = blockIdx.x / CLUSTER; index < tiles.count(); index += gridDim.x / CLUSTER) {
-        const Work work = tiles[index];
+    _Pragma("unroll 1") for (int turn = 0; tiles.find(turn, work); ++turn) {
         _Pragma("unroll 1") for (int k = work.begin; k < work.end; ++k, pipeline.advance()) {
             if (early > 0) --early;
             else pipeline.wait_until_empty(), copy_weights(work, k, pipeline.stage);
@@ -68,6 +74,13 @@ template <class Mainloop> DEVICE void produce(const Operands& gemm, const TileSc
     // The rest of the multicast group arrives on our barriers until it is done, so this block must outlive that.
     if constexpr (MULTICAST > 1)
         for (int stage = 0; stage < STAGES; ++stage, pipeline.advance()) pipeline.wait_until_empty();
+}
+
+// TMA writes whole 16 bytes, and a box that hung over the end of one weight's columns would overwrite the next one's.
+DEVICE bool takes_boxes(const Operands& gemm) {
+    bool aligned = u64(gemm.y) % 16 == 0 && gemm.y_stride % 8 == 0;
+    UNROLLED for (int i = 0; i < WEIGHTS; ++i) aligned &= gemm.weights[i].outputs % (PAIRED || i == WEIGHTS - 1 ? 8 : 64) == 0;
+    return aligned;
 }
 
 // Runs a `FragmentEpilogue` on a block's tile. The consumer warps take the reduced fragments in turn, or each its own.
@@ -91,13 +104,6 @@ template <class Inner> struct ByFragment {
 
     __device__ void load(const Operands& gemm, const Work& work, const Thread& thread, Scaling&) {
         UNROLLED for (int turn = 0; turn < (EARLY ? HELD : 0); ++turn) inner.load(gemm, fragment(turn, gemm, work, thread), states[turn]);
-    }
-
-    // TMA writes whole 16 bytes, and a box that hung over the end of one weight's columns would overwrite the next one's.
-    DEVICE bool takes_boxes(const Operands& gemm) {
-        bool aligned = u64(gemm.y) % 16 == 0 && gemm.y_stride % 8 == 0;
-        UNROLLED for (int i = 0; i < WEIGHTS; ++i) aligned &= gemm.weights[i].outputs % (PAIRED || i == WEIGHTS - 1 ? 8 : 64) == 0;
-        return aligned;
     }
 
     template <class Values> DEVICE void store_by_tma(const Operands& gemm, const Work& work, const Thread& thread, Values values) {
@@ -140,8 +146,8 @@ template <class Any> DEVICE decltype(auto) for_tile(const Any& epilogue, const O
 template <class Mainloop> DEVICE void consume(const Arguments& args, const TileScheduler& tiles, const Thread& thread) {
     const Operands& gemm = args.gemm;
     Pipeline pipeline{thread.slice / DEPTH};
-    for (int index = blockIdx.x / CLUSTER; index < tiles.count(); index += gridDim.x / CLUSTER) {
-        Work work = tiles[index];
+    Work work;
+    _Pragma("unroll 1") for (int turn = 0; tiles.find(turn, work); ++turn) {
         work.begin += thread.slice;
         Scaling scaling(Mainloop{}, gemm, work, thread);
         auto&& epilogue = for_tile(args.epilogue, gemm, work, thread);
@@ -158,7 +164,8 @@ template <class Mainloop> DEVICE void consume(const Arguments& args, const TileS
         Mainloop::multiply(gemm, work, thread, pipeline, acc);
         if constexpr (X_ROW_SCALES) cp_async_wait(), warpgroup_sync(thread.warpgroup);
         if constexpr (BORROWED_BOXES > 0) work.y_stage = pipeline.borrow();
-        epilogue.store(gemm, work, thread, [&](int tile, int j) { return scaling(acc, tile, j, thread); });
+        if (finishes_tile(args.workspace, tiles, work, thread, acc[0]))
+            epilogue.store(gemm, work, thread, [&](int tile, int j) { return scaling(acc, tile, j, thread); });
         if constexpr (REDUCES) break;
     }
     if constexpr (BORROWED_BOXES > 0) pipeline.give_back();
@@ -171,13 +178,10 @@ template <class Mainloop> DEVICE void run_gemm(const Arguments& args) {
     const Thread thread;
     if (thread.warp == CONSUMER_WARPS && elected()) {
         UNROLLED for (int stage = 0; stage < STAGES; ++stage)
-#if OPT_ONE_LANE
-            extras().full[stage].init(1), extras().empty[stage].init(WARPS * DEPTH * MULTICAST);
-#else
             extras().full[stage].init(1), extras().empty[stage].init(WARPS * DEPTH * (31 + MULTICAST));
-#endif
         if constexpr (SPLIT_K > 1) extras().partials_arrived.init(1);
         if constexpr (GEMV) extras().zeros = {};
+        if constexpr (STREAM_K) stream_k_share() = TileScheduler(gemm).share();
         fence_barrier_init();
     }
     __syncthreads();
@@ -188,7 +192,7 @@ template <class Mainloop> DEVICE void run_gemm(const Arguments& args) {
         if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
         if (thread.warp == CONSUMER_WARPS && elected()) {
             const TileScheduler tiles(gemm);
-            if constexpr (GEMV) Mainloop::stream_weights(gemm, tiles[blockIdx.x / CLUSTER]);
+            if constexpr (GEMV) Mainloop::stream_weights(gemm, tiles.first());
             else produce<Mainloop>(gemm, tiles);
         }
         __syncwarp();

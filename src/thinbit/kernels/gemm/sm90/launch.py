@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from thinbit.formats.schemes import for_activations
 from thinbit.kernels.gemm.kernel import Operand, Problem, Weight
-from thinbit.kernels.gemm.sm90.config import Config, SmallConfig, Tiling
+from thinbit.kernels.gemm.sm90.config import MOST_SHARES, Config, SmallConfig, Tiling
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 from thinbit.kernels.jit.launch import Function, aligned, load, strided_map, tensor_map
 from thinbit.kernels.quantize import run as quantizers
@@ -44,6 +45,11 @@ class Gemm:
     def function(self) -> Function:
         return load(self.source, self.problem.device)
 
+    @property
+    def workspace_bytes(self) -> int:
+        tiling = self.tiling
+        return tiling.workspace_bytes and tiling.workspace_bytes * tiling.multicast * self.function.resident_clusters
+
     @functools.cached_property
     def prepare(self) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
         return input_quantizer(self.problem)
@@ -52,12 +58,15 @@ class Gemm:
         """Codes in x are contiguous. Their rows start on 16 bytes, and so do those of a batched y."""
         values, scales = self.prepare(x.values) if x.scales is None else (x.values, x.scales)
         blocks, operands = self._launch(x, values, scales, weights, y)
-        self.function(blocks, gemm=operands, epilogue=epilogue)
+        workspace = y.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.tiling.stream_k else None
+        self.function(blocks, gemm=operands, epilogue=epilogue, workspace=workspace)
 
-    def bound(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> Callable[[], None]:
+    def bound(
+        self, x: Operand, weights: Sequence[Weight], y: Tensor, workspace: Tensor | None = None, /, **epilogue: Any
+    ) -> Callable[[], None]:
         """The launch, for aligned weights and an x that is as the mainloop reads it. It holds only their addresses."""
         blocks, operands = self._launch(x, x.values, x.scales, weights, y)
-        return self.function.bound(blocks, gemm=operands, epilogue=epilogue)
+        return self.function.bound(blocks, gemm=operands, epilogue=epilogue, workspace=workspace)
 
     def _launch(
         self, x: Operand, values: Tensor, scales: Tensor | None, weights: Sequence[Weight], y: Tensor
@@ -67,7 +76,7 @@ class Gemm:
         batch = rows // batch_rows if self.epilogue.batched else 1
         clusters = batch * tiling.work_tiles(rows // batch, self.outputs)
         if self.persistent:
-            clusters = min(clusters, self.function.resident_clusters)
+            clusters = min(clusters * (MOST_SHARES if tiling.stream_k else 1), self.function.resident_clusters)
         operands = {
             "x_map": tensor_map(values.data_ptr(), rows, columns, values.element_size(), min(rows, tiling.block_m)),
             "y_map": self._y_map(y, rows) if self.box_rows else UNUSED_MAP,

@@ -33,6 +33,11 @@ class Mainloop:
     """Its scales take so many registers that two large tiles a warpgroup would spill."""
 
     @property
+    def has_block_scales(self) -> bool:
+        """One scale covers 128 x 128 weights."""
+        return self.constants.get("W_SCALE_ROWS", 1) > 1
+
+    @property
     def is_dense_by_row(self) -> bool:
         """Both sides are 8-bit, with nothing but a scale for each row."""
         return self.x_scales == "row" and not self.instruction.w_in_registers and not self.instruction.sparse

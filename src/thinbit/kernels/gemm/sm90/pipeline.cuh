@@ -41,6 +41,7 @@ DEVICE int split_k_rank() { return blockIdx.x / MULTICAST % SPLIT_K; }
 // One block's tile of y: where it starts in x and in w, and its range of K in stages.
 struct Work {
     int m, n, begin, end;
+    int helpers;  // with STREAM_K, how many of the clusters before this one have the rest of K
     int y_stage;  // with BORROWED_BOXES, the stage that holds them
 };
 
@@ -48,42 +49,8 @@ DEVICE WeightTile own_tile(const Operands& gemm, const Work& work, const Thread&
     return weight_tile(gemm, work.n + (thread.group * TILES + tile) * 64);
 }
 
-// Consecutive tiles walk down a band of x before they move along w, so that the running blocks share both through L2.
-struct TileScheduler {
-#if OPT_BAND
-    static constexpr int BAND = OPT_BAND / BLOCK_M;
-#else
-    static constexpr int BAND = 2048 / BLOCK_M;
-#endif
-    int down, across, stages, last_m, batch_rows;
-
-    __device__ explicit TileScheduler(const Operands& gemm)
-        : down(BY_FRAGMENT && BLOCK_M <= 32 ? 1 : ceil_div(gemm.rows, BLOCK_M)), across(ceil_div(gemm.outputs, BLOCK_N * MULTICAST)),
-          stages(ceil_div(gemm.inputs, STAGE_K)), last_m(max(gemm.rows - BLOCK_M, 0)), batch_rows(gemm.batch_rows) {
-        if constexpr (BATCHED) down = gemm.rows / batch_rows * ceil_div(batch_rows, BLOCK_M);
-        // TMA is slow to fill rows past the end with zeros, so the last block overlaps the one before it. Not under
-        // the residual's epilogue, which adds to y.
-        if constexpr (X_GROUP_SCALES) last_m = ceil_div(last_m, 4) * 4;  // their copy must start on 16 bytes
-    }
-
-    __device__ int count() const { return down * across; }
-
-    __device__ Work operator[](int index) const {
-        int m = 0, n = index;
-        if (down > 1) {
-            const u32 band = u32(index) / (BAND * across), top = band * BAND, place = index - top * across;
-            const u32 height = min(BAND, int(down - top));
-            m = top + place % height;
-            n = band % 2 ? across - 1 - place / height : place / height;
-        }
-        const int rank = split_k_rank(), in_batch = ceil_div(batch_rows, BLOCK_M);
-        m = BATCHED ? m / in_batch * batch_rows + m % in_batch * BLOCK_M : BY_FRAGMENT && !DIVIDES_BY_RMS ? m * BLOCK_M : min(m * BLOCK_M, last_m);
-        return {m, (n * MULTICAST + multicast_rank()) * BLOCK_N, stages * rank / SPLIT_K, stages * (rank + 1) / SPLIT_K};
-    }
-};
-
 // A tall tile's fragments go to their epilogue as they are, if each is complete in one warp.
-constexpr bool IN_PLACE = BY_FRAGMENT && BLOCK_M > 32 && SPLIT_K * SLICES == 1 && TILES % TERMS == 0;
+constexpr bool IN_PLACE = BY_FRAGMENT && BLOCK_M > 32 && SPLIT_K * SLICES == 1 && (X_LEFT || TILES % TERMS == 0);
 // With REDUCES, accumulators are summed in (distributed) shared memory, and a block has only one tile.
 constexpr bool REDUCES = SPLIT_K > 1 || (BY_FRAGMENT && !IN_PLACE);
 constexpr int FRAGMENTS_ACROSS = WARPS * TILES / TERMS, FRAGMENTS = FRAGMENTS_ACROSS * BLOCK_M / 8;
@@ -107,6 +74,14 @@ struct Shared {
     __device__ u8* w(int stage, int tile) { return boxes + WARPGROUPS * OWN_BOXES * BOX_BYTES + (stage * WARPGROUPS * TILES + tile) * DEPTH * TILE_BYTES; }
 };
 
+// A cluster's work under stream-K: a part of one tile, its tiles of the whole waves, and the end of another tile.
+struct Share {
+    struct Piece {
+        int tile, begin, end, helpers;
+    } pieces[2];
+    int first_wave, after_waves, turns;
+};
+
 struct Extras {
     alignas(16) float x_scales[X_SCALE_COPIES ? X_SCALE_COPIES : 1][X_SCALE_COPIES ? BLOCK_M : 4];
     uint4 zeros;
@@ -114,10 +89,11 @@ struct Extras {
     Barrier full[STAGES], empty[STAGES], partials_arrived;
     float4 partials[REDUCES && !PARTIALS_REUSE_STAGES ? sizeof(Partials) / 16 : 1];
 };
-static_assert(sizeof(Extras) <= EXTRA_BYTES && sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Extras) + STREAM_K * sizeof(Share) <= EXTRA_BYTES && sizeof(Shared) == SHARED_BYTES);
 static_assert(!PARTIALS_REUSE_STAGES || sizeof(Partials) <= SHARED_BYTES - EXTRA_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
+DEVICE Share& stream_k_share() { return reinterpret_cast<Share*>(shared_memory + SHARED_BYTES)[-1]; }
 DEVICE Extras& extras() { return *reinterpret_cast<Extras*>(shared().extras); }
 
 // A position in the pipeline. The producer and each consumer warp keep their own.
@@ -125,25 +101,24 @@ template <int STEP> struct PipelineState {
     static_assert(STAGES % STEP == 0);
     int stage = 0;
     u32 parity = 0;
-    int borrowed = 0, due = 0;  // a stage that holds boxes of y, and after how many more it goes back
+    bool borrowing = false;  // the previous stage holds boxes of y
 
+    // The stage goes back at the end of the next one.
     __device__ int borrow() {
-        if (due > 0) give_back();
         wait_until_full();
-        borrowed = stage;
         advance();
-        due = BORROWED_FOR;
-        return borrowed;
+        borrowing = true;
+        return previous();
     }
     __device__ void give_back() {
         wait_until_boxes_are_read<0>();
         __syncwarp();
-        release(borrowed, threadIdx.x % 32);
-        due = 0;
+        release(previous(), threadIdx.x % 32);
+        borrowing = false;
     }
 
     __device__ void advance() {
-        if (BORROWED_BOXES > 0 && due > 0 && --due == 0) give_back();
+        if (BORROWED_BOXES > 0 && borrowing) give_back();
         if ((stage += STEP) >= STAGES) stage -= STAGES, parity ^= 1;
     }
     __device__ int previous() const { return stage - STEP + (stage < STEP ? STAGES : 0); }
@@ -152,11 +127,6 @@ template <int STEP> struct PipelineState {
 
     // Every lane of a slice releases the stage. Each warp also tells the rest of its multicast group, which writes to it.
     DEVICE void release(int stage, int lane, bool due = true) {
-#if OPT_ONE_LANE
-        if constexpr (MULTICAST > 1) extras().empty[stage].arrive_in(split_k_rank() * MULTICAST + lane % MULTICAST, due && lane < MULTICAST);
-        else extras().empty[stage].arrive(due && lane == 0);
-        return;
-#endif
         extras().empty[stage].arrive(due);
         if constexpr (MULTICAST > 1)
             extras().empty[stage].arrive_in(split_k_rank() * MULTICAST + lane % MULTICAST, due && lane < MULTICAST && lane != multicast_rank());

@@ -29,7 +29,8 @@ class Prepared:
         self._gemm, self._y_size = gemm, (*size[:-1], gemm.outputs)
         self._rows = size.numel() // gemm.inputs
         self._codes_bytes = round_up(size.numel(), 256) if gemm.problem.scheme.dynamic else 0
-        self._scratch_bytes = self._codes_bytes and self._codes_bytes + 4 * self._rows
+        self._workspace_start = self._codes_bytes and self._codes_bytes + round_up(4 * self._rows, 256)
+        self._scratch_bytes = self._workspace_start + gemm.workspace_bytes
         self._launches: dict[tuple[object, ...], Launches] = {}
 
     @staticmethod
@@ -62,8 +63,9 @@ class Prepared:
         if not all(each is None or each.is_contiguous() for each in (bias, *parts)):
             return ()
         weights, y = (Weight(gemm.outputs, parts, bias),), y.view(rows, -1)
-        if not self._scratch_bytes:
-            return (gemm.bound(Operand(x.view(rows, -1)), weights, y),)
+        workspace = scratch[self._workspace_start :] if gemm.workspace_bytes else None
+        if not self._codes_bytes:
+            return (gemm.bound(Operand(x.view(rows, -1)), weights, y, workspace),)
         scheme = gemm.problem.scheme
         codes, scales = scratch[: x.numel()].view(rows, -1), scratch[self._codes_bytes :].view(torch.float32)
         conversion = Conversion(for_activations(scheme.activations), gemm.inputs, x.dtype)
@@ -71,7 +73,7 @@ class Prepared:
         quantize = _quantizer(conversion, x.device, interleaved=tiled)
         return (
             quantize.bound(rows, values=x, codes=codes, scales=scales, tensor_amax=None),
-            gemm.bound(Operand(codes, scales), weights, y),
+            gemm.bound(Operand(codes, scales), weights, y, workspace),
         )
 
 

@@ -6,10 +6,9 @@
 // therefore on the left, so that a unit needs two scales of x and one of w.
 #include "gemm/sm90/gemm.cuh"
 
-constexpr bool X_LEFT = X_GROUP_SCALES;
 constexpr int LEFT_TILES = X_LEFT ? BLOCK_M / 64 / WARPGROUPS : TILES, RIGHT_ROWS = X_LEFT ? BLOCK_N : BLOCK_M;
 constexpr int PIECES = RIGHT_ROWS / MMA_ROWS, UNITS = LEFT_TILES * PIECES * 4 / PROMOTE_STEPS;
-constexpr int SCALE_SPAN = BLOCK_N % 128 ? 64 : 128;  // rows of w that surely share a scale
+constexpr int SCALE_SPAN = BLOCK_N % 128 || WEIGHTS > 1 || PAIRED ? 64 : 128;  // rows of w that surely share a scale
 constexpr int W_SCALES = X_LEFT ? BLOCK_N / SCALE_SPAN : 1;
 constexpr int TRIP = OPT_TRIP;
 static_assert(TRIP == 1 || PARTIALS == 1 || !LEFT_IN_REGISTERS);
@@ -45,7 +44,7 @@ struct Promoting {
         __device__ BlockScales(const Operands& gemm, const Work& work) {
             UNROLLED for (int i = 0; i < (X_LEFT ? W_SCALES : 0); ++i) {
                 const WeightTile tile = weight_tile(gemm, work.n + i * SCALE_SPAN);
-                next[i] = tile.weight.scales + tile.row(0) / 128 * ceil_div(gemm.inputs, 128);
+                next[i] = tile.weight.scales + tile.row(0) / 128 * ceil_div(gemm.inputs, 128) + work.begin;
                 of_w[i] = __ldg(next[i]++);
             }
         }
@@ -126,56 +125,86 @@ struct Promoting {
         load_left(pipeline.stage);
         int stages = work.end - work.begin;
         if constexpr (TRIP > 1) _Pragma("unroll 1") for (; stages > TRIP; stages -= TRIP) run_stages(TRIP, true);
-        _Pragma("unroll 1") for (; stages > 1; --stages) run_stages(1, true);
-        run_stages(1, false);
+        _Pragma("unroll 1") for (; stages > 0; --stages) run_stages(1, stages > 1);
     }
 };
 
+using RowAccumulators = float[LEFT_TILES][RIGHT_ROWS / 2];
+
+DEVICE void divide_and_add_bias(const Operands& gemm, const Work& work, const Thread& thread, RowAccumulators& acc) {
+    if (DIVIDES_BY_RMS && gemm.x_squares) {
+        UNROLLED for (int i = 0; i < LEFT_TILES * RIGHT_ROWS / 2; ++i) {
+            const int tile = i / (RIGHT_ROWS / 2), j = i % (RIGHT_ROWS / 2);
+            acc[tile][j] *= extras().inverse_rms[(thread.group * LEFT_TILES + tile) * 64 + thread.row + j / 2 % 2 * 8];
+        }
+    }
+    UNROLLED for (int n = 0; n < RIGHT_ROWS; n += 64) {
+        const WeightTile tile = weight_tile(gemm, unhoisted(work.n) + n);
+        if (!tile.weight.bias) continue;
+        UNROLLED for (int i = 0; i < 16; ++i) {
+            const float bias = to_float<FLOAT16>(tile.weight.bias[tile.row(i / 2 * 8 + thread.column + i % 2)], 0);
+            UNROLLED for (int j = 0; j < 2 * LEFT_TILES; ++j) acc[j / 2][n / 2 + i / 2 * 4 + j % 2 * 2 + i % 2] += bias;
+        }
+    }
+}
+
 // With x on the left a warp has 16 whole rows of each tile, which it stores by itself, in boxes of 64 columns.
-DEVICE void store_rows(const Operands& gemm, const Work& work, const Thread& thread, const float (&acc)[LEFT_TILES][RIGHT_ROWS / 2]) {
-    constexpr int ACROSS = RIGHT_ROWS / 64, HELD = BOXES ? BOXES : 1;
+template <class Any> DEVICE void store_rows(const Operands& gemm, const Work& work, const Thread& thread, const RowAccumulators& acc) {
+    constexpr int ACROSS = RIGHT_ROWS / 64 / TERMS, HELD = BOXES ? BOXES : 1;
     const int lane = unhoisted(thread.lane);
     UNROLLED for (int box = 0; box < LEFT_TILES * ACROSS; ++box) {
+        const auto pairs = [&](int j) {
+            float4 y[TERMS];
+            UNROLLED for (int term = 0; term < TERMS; ++term) {
+                const float* four = acc[box / ACROSS] + (box % ACROSS * TERMS + term) * 32 + j * 4;
+                y[term] = {four[0], four[1], four[2], four[3]};
+            }
+            if constexpr (BY_FRAGMENT) y[0] = Any::value(y);
+            return uint2{to_halves<FLOAT16>(y[0].x, y[0].y), to_halves<FLOAT16>(y[0].z, y[0].w)};
+        };
         u8* buffer = shared().y_box(thread.group, box % HELD, work.y_stage) + thread.warp % 4 * 16 * 128;
         if (box == 0) wait_until_boxes_are_read<0>();
         else if (box >= HELD) wait_until_boxes_are_read<HELD - 1>();
         __syncwarp();
         UNROLLED for (int j = 0; j < 4; ++j) {
-            const float* from = acc[box / ACROSS] + box % ACROSS * 32 + j * 8;
-            const auto pair = [&](int i) { return to_halves<FLOAT16>(from[2 * i], from[2 * i + 1]); };
-            store_fragments(buffer + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, pair(0), pair(1), pair(2), pair(3));
+            const uint2 a = pairs(2 * j), b = pairs(2 * j + 1);
+            store_fragments(buffer + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, a.x, a.y, b.x, b.y);
         }
         fence_async_proxy();
         __syncwarp();
         const int m = work.m + (thread.group * LEFT_TILES + box / ACROSS) * 64 + thread.warp % 4 * 16;
-        if (lane == 0) tma_store(gemm.y_map, work.n + box % ACROSS * 64, m, buffer);
+        const WeightTile tile = weight_tile(gemm, work.n + box % ACROSS * TERMS * 64);
+        if (!BY_FRAGMENT || takes_boxes(gemm)) {
+            if (lane == 0) tma_store(gemm.y_map, tile.column, m, buffer);
+        } else {
+            _Pragma("unroll 1") for (int i = lane; i < min(16, gemm.rows - m) * 64; i += 32) {
+                const u16 value = reinterpret_cast<const u16*>(buffer)[i ^ i / 64 % 8 * 8];
+                if (i % 64 < tile.count) gemm.y[u64(m + i / 64) * gemm.y_stride + tile.column + i % 64] = value;
+            }
+            fence_async_proxy();
+        }
     }
 }
 
 struct PromotingRows : Promoting {};
 
-// Every scale is applied on promotion, so the accumulators start as the bias and end as y.
+// Every scale is applied on promotion.
 template <> __device__ __forceinline__ void consume<PromotingRows>(const Arguments& args, const TileScheduler& tiles, const Thread& thread) {
     const Operands& gemm = args.gemm;
     Pipeline pipeline;
+    Work work;
     wait_for_earlier_kernels();
-    for (int index = blockIdx.x / CLUSTER; index < tiles.count(); index += gridDim.x / CLUSTER) {
-        Work work = tiles[index];
-        float acc[LEFT_TILES][RIGHT_ROWS / 2] = {};
-        UNROLLED for (int n = 0; n < RIGHT_ROWS; n += 64) {
-            const WeightTile tile = weight_tile(gemm, work.n + n);
-            if (!tile.weight.bias) continue;
-            UNROLLED for (int i = 0; i < 16; ++i) {
-                const float bias = to_float<FLOAT16>(tile.weight.bias[tile.row(i / 2 * 8 + thread.column + i % 2)], 0);
-                UNROLLED for (int j = 0; j < 2 * LEFT_TILES; ++j) acc[j / 2][n / 2 + i / 2 * 4 + j % 2 * 2 + i % 2] = bias;
-            }
-        }
+    _Pragma("unroll 1") for (int turn = 0; tiles.find(turn, work); ++turn) {
+        if (DIVIDES_BY_RMS && gemm.x_squares) Scaling::load_inverse_rms(gemm, work, thread);
+        RowAccumulators acc = {};
         Promoting::multiply(gemm, work, thread, pipeline, acc);
         if constexpr (BORROWED_BOXES > 0) work.y_stage = pipeline.borrow();
-        store_rows(gemm, work, thread, acc);
+        if (!finishes_tile(args.workspace, tiles, work, thread, acc[0])) continue;
+        divide_and_add_bias(gemm, work, thread, acc);
+        store_rows<Epilogue>(gemm, work, thread, acc);
     }
     if constexpr (BORROWED_BOXES > 0) pipeline.give_back();
-    wait_until_boxes_are_read<0>();
+    else wait_until_boxes_are_read<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) promoting(const __grid_constant__ Arguments args) {

@@ -44,6 +44,12 @@ struct Barrier {
                      : "memory");
     }
     __device__ void wait(u32 parity) {
+#if OPT_BOUNDED
+        asm volatile("{ .reg .pred p; .reg .u32 a, b; mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done; mov.u32 a, %%globaltimer_hi;"
+                     "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done; mov.u32 b, %%globaltimer_hi; sub.u32 b, b, a;"
+                     "setp.lt.u32 p, b, 2; @p bra again; trap; done: }" :: "r"(shared_address(this)), "r"(parity) : "memory");
+        return;
+#endif
         asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::
                          "r"(shared_address(this)), "r"(parity) : "memory");
     }

@@ -10,6 +10,7 @@
 struct Arguments {
     Operands gemm;
     Epilogue epilogue;
+    u8* workspace;  // unused: the launcher is gemm.cuh's
 };
 
 constexpr int FRAGMENTS = ceil_div(ROWS, 8), WARPS = THREADS / 32 - FRAGMENTS;

@@ -18,7 +18,7 @@ struct Scaling {
     __device__ void load(const Operands& gemm, const Work& work, const Thread& thread) {
         UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
             const WeightTile tile = own_tile(gemm, work, thread, i / 2);
-            const u16* biases = work.begin == 0 ? tile.weight.bias : nullptr;
+            const u16* biases = STREAM_K || work.begin == 0 ? tile.weight.bias : nullptr;
             bias[i / 2][i % 2] = biases ? to_float<FLOAT16>(biases[tile.row(thread.output(i % 2))], 0) : 0.0f;
         }
         if constexpr (X_ROW_SCALES) {
@@ -89,11 +89,11 @@ template <class Values> DEVICE void scatter_partials(const Thread& thread, Value
         const u32 tile = thread.group * TILES + i % TILES;
         const u32 fragment = i / TILES * FRAGMENTS_ACROSS + tile / TERMS * 4 + thread.warp % 4;
         float4* to = &partials()[fragment / SPLIT_K][tile % TERMS][split_k_rank() * SLICES + thread.slice][thread.lane];
-        if constexpr (CLUSTER > 1)
+        if constexpr (SPLIT_K > 1)
             send(fragment % SPLIT_K * MULTICAST + multicast_rank(), to, values(i % TILES, i / TILES), extras().partials_arrived);
         else *to = values(i % TILES, i / TILES);
     }
-    if constexpr (CLUSTER > 1) extras().partials_arrived.wait(0);
+    if constexpr (SPLIT_K > 1) extras().partials_arrived.wait(0);
     else consumers_sync();
 }
 

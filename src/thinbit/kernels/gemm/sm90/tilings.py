@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterable
@@ -11,9 +12,12 @@ import torch
 
 from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import Scheme
-from thinbit.kernels.gemm.kernel import Problem
+from thinbit.kernels.gemm.kernel import Epilogue, Problem
+from thinbit.kernels.gemm.sm90 import cost_model
 from thinbit.kernels.gemm.sm90.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.epilogues import STORE
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for, promote_steps
+from thinbit.measure import cards
 
 TABLE = Path(__file__).with_name("tilings.json")
 """{family: {"KxN": a tiling for each of ROWS, as its fields joined by commas, with spaces between tilings}}"""
@@ -40,9 +44,12 @@ def family_of(scheme: Scheme) -> str:
     return "fp8:2of4+fp8" if scheme.weights.sparse else "fp8+fp8" if promote_steps(scheme) else "fp8+fp8:fast"
 
 
-def tiling_for(problem: Problem, rows: int, rank: int = 0, *, batch: int = 1) -> Tiling:
+def tiling_for(problem: Problem, rows: int, rank: int = 0, *, batch: int = 1, epilogue: Epilogue = STORE) -> Tiling:
     """`rank` counts down the likeliest tilings. Each entry of the batch has an equal share of the rows."""
     mainloop = mainloop_for(problem.scheme, problem.dtype)
+    is_modelled = mainloop.name == "weight_only" or mainloop.has_block_scales
+    if rows > 128 and is_modelled and (best := modelled(problem, rows // batch, batch, epilogue)):
+        return best[: rank + 1][-1]
     if rank == 0 and rows > WAVE_ROWS and mainloop.is_dense_by_row and min(problem.shape) >= 1024:
         processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
         return fewest_waves(rows, problem.shape[0], processors, promotes=mainloop.promotes, batch=batch)
@@ -57,6 +64,29 @@ def ranked(problem: Problem, step: int) -> list[Tiling]:
     mainloop = mainloop_for(problem.scheme, problem.dtype)
     tilings = [shapes[measured][step].fitted(mainloop, inputs) for measured in most_alike(shapes, outputs, inputs)]
     return [tiling for tiling in dict.fromkeys(tilings) if Config(problem, tiling).source()]
+
+
+@functools.lru_cache(4096)
+def modelled(problem: Problem, rows: int, batch: int, epilogue: Epilogue) -> list[Tiling]:
+    """The three tilings that the cost model expects to be fastest. `rows` are those of each entry of the batch."""
+    (outputs, inputs), mainloop = problem.shape, mainloop_for(problem.scheme, problem.dtype)
+    stages, processors = cdiv(inputs, mainloop.stage_k), cards.processors(problem.device)
+    rates = cost_model.WEIGHT_ONLY if mainloop.x_item_bytes == 2 else cost_model.EIGHT_BIT
+    step = 64 if mainloop.has_block_scales else 32 if epilogue.batched else 16 if mainloop.promotes else 8
+
+    def time(tiling: Tiling) -> float:
+        tiles = batch * tiling.work_tiles(rows, outputs)
+        return cost_model.microseconds(tiling, rates, tiles=tiles, stages=stages, processors=processors)
+
+    def suits(tiling: Tiling) -> bool:
+        config = Config(problem, tiling, epilogue)
+        if mainloop.has_block_scales and not (config.x_left and (tiling.block_m != 192 or not tiling.stream_k)):
+            return False  # the scales of x are padded to 256 rows, which a last block of 192 could pass
+        if (epilogue.batched and tiling.split_k > 1) or (epilogue.paired and config.reduces):
+            return False
+        return config.stages >= 3
+
+    return [*itertools.islice(filter(suits, sorted(cost_model.candidates(mainloop, rows, stages, step), key=time)), 3)]
 
 
 def fewest_waves(rows: int, outputs: int, processors: int, *, promotes: bool, batch: int = 1) -> Tiling:
