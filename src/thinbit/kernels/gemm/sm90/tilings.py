@@ -13,7 +13,7 @@ import torch
 from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import Epilogue, Problem
-from thinbit.kernels.gemm.sm90 import cost_model
+from thinbit.kernels.gemm.sm90 import cost_model, small_tilings
 from thinbit.kernels.gemm.sm90.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import STORE
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for, promote_steps
@@ -47,6 +47,10 @@ def family_of(scheme: Scheme) -> str:
 def tiling_for(problem: Problem, rows: int, rank: int = 0, *, batch: int = 1, epilogue: Epilogue = STORE) -> Tiling:
     """`rank` counts down the likeliest tilings. Each entry of the batch has an equal share of the rows."""
     mainloop = mainloop_for(problem.scheme, problem.dtype)
+    if rank == 0 and mainloop.is_dense_by_row and rows in small_tilings.ROWS and not epilogue.by_fragment:
+        processors = cards.processors(problem.device)
+        if small := small_tilings.small_tiling(rows, problem.shape, processors, batch, batched=epilogue.batched):
+            return small
     is_modelled = mainloop.name == "weight_only" or mainloop.has_block_scales
     if rows > 128 and is_modelled and (best := modelled(problem, rows // batch, batch, epilogue)):
         return best[: rank + 1][-1]
