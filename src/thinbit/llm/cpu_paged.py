@@ -17,6 +17,7 @@ from thinbit.llm.cpu_ops import CpuOps
 from thinbit.llm.layout import Sections, Shape
 from thinbit.llm.paged_runner import PagedRunner
 from thinbit.llm.pages import Capacity
+from thinbit.llm.reused_backend import RopeTables
 from thinbit.models.decoder import QKV, Attention, Decoder
 
 MAX_PROGRAMS = 96
@@ -32,7 +33,7 @@ class CpuRunner(PagedRunner):
 
     def __init__(self, decoder: Decoder, capacity: Capacity, **options: Any) -> None:
         super().__init__(decoder, capacity, **options)
-        self.rope = {kind: table.float().contiguous().unbind() for kind, table in self.angles.items()}
+        self.rope: RopeTables = {kind: table.float().contiguous().unbind() for kind, table in self.angles.items()}
         self.notes = cpu_layers.notes(decoder)
         self.program = Program()
         """The one that is being recorded."""

@@ -24,6 +24,7 @@ from thinbit.llm.fused_layers import Normed
 from thinbit.llm.layout import PADDING, SPLIT, START, Part, Sections, Shape
 from thinbit.llm.paged_runner import PagedRunner, padded
 from thinbit.llm.pages import PAGE, Capacity, Piece
+from thinbit.llm.reused_backend import RopeTables
 from thinbit.measure.graphs import run_and_capture
 from thinbit.models.decoder import QKV, Attention, Decoder, DeltaNet
 
@@ -41,10 +42,10 @@ class CudaRunner(PagedRunner):
         self.max_tokens = chunk_tokens(decoder)
         # One list of parts serves all layers, so it is made for those that see the most keys.
         longest = max(decoder.attentions, key=lambda each: each.window or capacity.length, default=None)
-        self._heads = longest and heads_of(longest, like.dtype, fp8_cache=fp8_cache)
-        self._window = longest and longest.window
+        self._heads = heads_of(longest, like.dtype, fp8_cache=fp8_cache) if longest else None
+        self._window = longest.window if longest else None
         super().__init__(decoder, capacity, fp8_cache=fp8_cache, **options)
-        self.rope = {kind: table.float().contiguous().unbind() for kind, table in self.angles.items()}
+        self.rope: RopeTables = {kind: table.float().contiguous().unbind() for kind, table in self.angles.items()}
         kinds = {heads_of(each, like.dtype, fp8_cache=fp8_cache) for each in decoder.attentions}
         most = max(extra_parts(self._heads, like.device, rows) for rows in (1, self.max_tokens)) if self._heads else 0
         self.attention = {heads: PagedAttention(heads, 2 * most, like.device) for heads in kinds}
@@ -124,7 +125,7 @@ class PagedOps(FusedOps):
     def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:
         inputs, (heads, layer) = self.inputs, self.attention_layer(index, attention)
         out = self.like.new_empty((self.shape.rows, heads.count * heads.size))
-        reach = {"window": attention.window, "sinks": attention.sinks}
+        reach: dict[str, Any] = {"window": attention.window, "sinks": attention.sinks}
         if self.shape.prompts:
             from thinbit.kernels.attention import paged_prefill
 

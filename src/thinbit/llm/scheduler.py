@@ -148,7 +148,9 @@ class Scheduler:
         while self._suspects and self._suspects[0] not in residents.running:
             self._suspects.popleft()
         alone = [self._suspects.popleft()] if self._suspects else []
-        preemptions, prompts, decoding = residents.preemptions, [], []
+        preemptions = residents.preemptions
+        prompts: list[Sequence] = []
+        decoding: list[Sequence] = []
         for sequence in alone or list(residents.running):
             if residents.preemptions > preemptions and sequence not in residents.running:
                 continue
