@@ -112,7 +112,7 @@ def prepare(name, scheme="fp8+fp8", *, whole=True):
 
 def prepare_host():
     layers = {"float": nn.Linear(1024, 1024, device=CUDA, dtype=torch.bfloat16)}
-    for scheme in ("fp8+fp8", "int8+int8", "fp8", "int4", "fp8:block+fp8:block"):
+    for scheme in ("fp8+fp8", "int8+int8", "fp8", "int4", "fp8:block+fp8:block", "fp8:tensor+fp8:tensor"):
         layers[scheme] = copy.deepcopy(layers["float"])
         thinbit.quantize(layers[scheme], scheme)
     x = floats(128, 1024)(1)

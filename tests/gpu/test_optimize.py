@@ -84,12 +84,13 @@ def test_an_activation_is_stored_as_codes_with_a_scale_for_each_row(rows):
     torch.testing.assert_close(codes.double() / inverse, expected, rtol=0.07, atol=0.01)
 
 
-@pytest.mark.parametrize("scheme", ["fp8+fp8", "int4:g128"])
+@pytest.mark.parametrize("scheme", ["fp8+fp8", "int4:g128", "fp8:block+fp8:block", "fp8:tensor+fp8:tensor"])
 def test_prepared_launches_follow_the_input_and_the_bias(scheme):
     layer = layer_of(1024, 1064, scheme)
     assert layer_ops._prepared(layer.key, torch.Size((2, 64, 1024)), BF16, 0)
     for turn in range(6):
         x = torch.randn(2 * 64 * 1024 + 1, device=CUDA, dtype=BF16)[turn % 2 :][: 2 * 64 * 1024].view(2, 64, 1024)
+        x.mul_(0.5**turn)
         layer.bias.data = torch.randn(1064, device=CUDA, dtype=torch.float32 if turn == 4 else BF16)
         assert_near(layer(x).flatten(0, 1), exact(layer, x.flatten(0, 1)))
 

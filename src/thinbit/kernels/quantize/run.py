@@ -1,6 +1,7 @@
 """The quantize and dequantize kernels: their formats, sources and launches. A CUDA graph can capture all of them."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -145,6 +146,44 @@ def activation_quantizer(
         return codes, scales
 
     return quantize
+
+
+class ActivationLaunches:
+    """What `activation_quantizer` does to one shape of x, as launches that write into one buffer of `nbytes`."""
+
+    def __init__(self, conversion: Conversion, rows: int, device: torch.device, *, interleaved: bool) -> None:
+        self._conversion, self._rows = conversion, rows
+        self._kernel = _gemm_quantizer(conversion, device, interleaved=interleaved)
+        group = conversion.spec.group
+        self._scales = (conversion.columns // group, round_up(rows, PADDED_ROWS)) if group else (rows,)
+        self._scales_start = round_up(rows * conversion.columns, 256)
+        self._amax_start = self._scales_start + 4 * math.prod(self._scales)
+        self.nbytes = round_up(self._amax_start + 4, 256)
+        has_amax = rows > 1 and conversion.spec.cover == "tensor"
+        self.amax = slice(self._amax_start, self._amax_start + 4) if has_amax else None
+        """Its bytes in the buffer, which must be zeroed before the launches."""
+
+    def bound(self, x: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, list[Callable[[], None]]]:
+        """The codes, their scales, and the launches. x is aligned."""
+        rows, vectors = self._rows, x.numel() // 8
+        codes = buffer[: x.numel()].view(rows, -1)
+        scales = buffer[self._scales_start : self._amax_start].view(torch.float32).view(self._scales)
+        outputs = {"values": x, "codes": codes, "scales": scales}
+        if self._conversion.spec.group:
+            blocks = cdiv(vectors, THREADS * DEPTH["quantize"])
+            return codes, scales, [self._kernel.bound(blocks, vectors=vectors, tensor_scale=None, **outputs)]
+        amax, launches = buffer[self.amax] if self.amax else None, []
+        if self.amax:
+            kernel = _kernel(Conversion.amax, self._conversion, x.device)
+            launches.append(
+                kernel.bound(cdiv(vectors, THREADS * DEPTH["amax"]), values=x, result=amax, vectors=vectors)
+            )
+        return codes, scales, [*launches, self._kernel.bound(rows, tensor_amax=amax, **outputs)]
+
+
+@functools.cache
+def _gemm_quantizer(conversion: Conversion, device: torch.device, *, interleaved: bool) -> Function:
+    return load(conversion.quantize(feeds_gemm=True, interleaved=interleaved), device)
 
 
 @functools.cache

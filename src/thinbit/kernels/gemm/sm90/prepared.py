@@ -4,19 +4,16 @@ In eager mode, packing them costs the host more than all of a float layer does. 
 addresses, and those recur, since torch's allocator hands out the same memory in every pass through a model.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from thinbit.arithmetic import round_up
 from thinbit.formats.schemes import for_activations
 from thinbit.kernels.gemm.kernel import Operand, Run, Weight
 from thinbit.kernels.gemm.sm90.launch import Gemm
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
-from thinbit.kernels.jit.launch import Function, load
-from thinbit.kernels.quantize.run import Conversion
+from thinbit.kernels.quantize.run import ActivationLaunches, Conversion
 
 MOST_LAUNCHES = 1024
 Launches = tuple[Callable[[], None], ...]
@@ -28,16 +25,20 @@ class Prepared:
     def __init__(self, gemm: Gemm, size: torch.Size) -> None:
         self._gemm, self._y_size = gemm, (*size[:-1], gemm.outputs)
         self._rows = size.numel() // gemm.inputs
-        self._codes_bytes = round_up(size.numel(), 256) if gemm.problem.scheme.dynamic else 0
-        self._workspace_start = self._codes_bytes and self._codes_bytes + round_up(4 * self._rows, 256)
+        problem, self._quantizer = gemm.problem, None
+        if problem.scheme.dynamic:
+            conversion = Conversion(for_activations(problem.scheme.activations), gemm.inputs, problem.dtype)
+            tiled = mainloop_for(problem.scheme, problem.dtype).instruction.w_in_registers
+            self._quantizer = ActivationLaunches(conversion, self._rows, problem.device, interleaved=tiled)
+        self._workspace_start = self._quantizer.nbytes if self._quantizer else 0
+        self._zeroed = self._quantizer and self._quantizer.amax
         self._scratch_bytes = self._workspace_start + gemm.workspace_bytes
         self._launches: dict[tuple[object, ...], Launches] = {}
 
     @staticmethod
     def serves(gemm: Gemm) -> bool:
-        """Otherwise x needs a pass of torch's, or has scales in another layout."""
-        scheme = gemm.problem.scheme
-        return for_activations(scheme.activations).cover == "row" if scheme.dynamic else gemm.inputs % 8 == 0
+        """Otherwise x needs padding."""
+        return gemm.inputs % 8 == 0
 
     def __call__(self, x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         """x is contiguous. None if some tensor would have to be converted or copied first."""
@@ -50,6 +51,8 @@ class Prepared:
             if len(self._launches) >= MOST_LAUNCHES:
                 self._launches.clear()
             launches = self._launches[key] = self._bind(x, parts, bias, y, scratch)
+        if self._zeroed:
+            scratch[self._zeroed].zero_()
         for launch in launches:
             launch()
         return y if launches else None
@@ -64,22 +67,10 @@ class Prepared:
             return ()
         weights, y = (Weight(gemm.outputs, parts, bias),), y.view(rows, -1)
         workspace = scratch[self._workspace_start :] if gemm.workspace_bytes else None
-        if not self._codes_bytes:
+        if self._quantizer is None:
             return (gemm.bound(Operand(x.view(rows, -1)), weights, y, workspace),)
-        scheme = gemm.problem.scheme
-        codes, scales = scratch[: x.numel()].view(rows, -1), scratch[self._codes_bytes :].view(torch.float32)
-        conversion = Conversion(for_activations(scheme.activations), gemm.inputs, x.dtype)
-        tiled = mainloop_for(scheme, x.dtype).instruction.w_in_registers
-        quantize = _quantizer(conversion, x.device, interleaved=tiled)
-        return (
-            quantize.bound(rows, values=x, codes=codes, scales=scales, tensor_amax=None),
-            gemm.bound(Operand(codes, scales), weights, y, workspace),
-        )
-
-
-@functools.cache
-def _quantizer(conversion: Conversion, device: torch.device, *, interleaved: bool) -> Function:
-    return load(conversion.quantize(feeds_gemm=True, interleaved=interleaved), device)
+        codes, scales, launches = self._quantizer.bound(x, scratch)
+        return (*launches, gemm.bound(Operand(codes, scales), weights, y, workspace))
 
 
 class PreparingRun:
