@@ -124,7 +124,8 @@ def checked_sampling(
 
 
 def _number(name: str, value: Any, lowest: float, highest: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not lowest <= value <= highest:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not lowest <= value <= highest:
         raise ThinbitError(f"{name}: got {value!r}. Give a number from {lowest:g} to {highest:g}.")
     return float(value)
 

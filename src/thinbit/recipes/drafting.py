@@ -89,7 +89,7 @@ def gains(model: Any, tokenizer: Any, draft: Draft, new_tokens: int, batch: int 
     """For each task that the model's context has room for. The first prompt only warms up."""
     with bar("Timing the draft"), told_by_notes():
         plain, drafting = Generator(model, tokenizer), Generator(model, tokenizer, draft=draft)
-        found = []
+        found: list[Gain] = []
         for task in (CHAT, REWRITING):
             prompts = prompts_for(task, tokenizer)[:2]
             count = min(new_tokens, (context_length(model) or 1 << 30) - max(map(len, prompts)))
@@ -103,7 +103,7 @@ def gains(model: Any, tokenizer: Any, draft: Draft, new_tokens: int, batch: int 
 
 def describe(name: str, found: Sequence[Gain]) -> list[str]:
     nothing = "not measured, since the answers end at once, or the context is too short"
-    return [f"Drafts by {name}, {gain}." for gain in found or [nothing]]
+    return [f"Drafts by {name}, {gain}." for gain in [*map(str, found)] or [nothing]]
 
 
 def compare(

@@ -137,7 +137,7 @@ class _Buffers:
         self.marked = torch.empty(rows, dtype=torch.int32, device="cpu", pin_memory=True)
         self.inputs = torch.empty(len(inputs), dtype=torch.uint8, device="cpu", pin_memory=True)
         self.marked_view, self.inputs_view = self.marked.numpy().data, self.inputs.numpy().data
-        self.done: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self.done: Any = torch.cuda.Event()
         self.launches: dict[tuple[int, ...], tuple[Callable[[], None], Tensor]] = {}
         """With the part of `tokens` that each fills."""
 

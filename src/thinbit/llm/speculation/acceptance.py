@@ -22,6 +22,8 @@ class Guess(NamedTuple):
 class Acceptance:
     """For each kind of guess, the chance that it is right once those before it were."""
 
+    rates: list[float]
+
     def __init__(self, prior: "Acceptance | Sequence[float]") -> None:
         """A sequence's own starts from that of all sequences, and adds to it."""
         self._shared = prior if isinstance(prior, Acceptance) else None

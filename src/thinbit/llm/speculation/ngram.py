@@ -71,9 +71,9 @@ class NgramSource(Source):
         for sequence in sequences:
             if sequence not in self._contexts:
                 self._contexts[sequence] = Context(self._shared)
-            start, *lists = self._contexts[sequence].guess(sequence.tokens)
+            start, tokens, kinds, chances = self._contexts[sequence].guess(sequence.tokens)
             ahead = slice(sequence.awaited, sequence.awaited + room_for_drafts(sequence, prices))
-            guesses.append(Guess(start + sequence.awaited, *(each[ahead] for each in lists)))  # type: ignore[arg-type]
+            guesses.append(Guess(start + sequence.awaited, tokens[ahead], kinds[ahead], chances[ahead]))
         return guesses
 
     def release(self, sequence: Sequence) -> None:
