@@ -67,7 +67,7 @@ class HashRunner(PassRunner):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_every_request_gets_its_own_tokens(seed, monkeypatch):
-    monkeypatch.setattr("thinbit.llm.residents.HORIZON", 1)
+    monkeypatch.setattr("thinbit.llm.residents.Residents._has_room", lambda _, __, free: free >= 0)
     monkeypatch.setattr("thinbit.llm.scheduler.RECOVERY_STEPS", 9)
     draw = random.Random(seed)
     stems = [draw.choices(range(VOCABULARY), k=100) for _ in range(3)]
