@@ -46,7 +46,7 @@ def kind_of(kernel: str) -> str:
         for word in ("flash", "sdpa", "fmha", "diffusion_attention", "quantize_qk", "quantize_kv", "head_statistics")
     ):
         return "attention"
-    return "GEMMs" if any(word in name for word in ("nvjet", "gemm", "cutlass", "eight_bit")) else "other"
+    return "GEMMs" if any(word in name for word in ("nvjet", "gemm", "cutlass", "eight_bit", "promoting")) else "other"
 
 
 def serve(pipe, name: str, case: str, batches: list[int]) -> None:

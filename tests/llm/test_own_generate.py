@@ -88,6 +88,14 @@ def test_options_give_the_tokens_of_transformers(stock, fast, options):
     assert torch.equal(fast.generate(**options), stock.generate(**options))
 
 
+@pytest.mark.parametrize(("inputs", "minimum"), [(BATCH, 10), (ONE, 7), (ONE, 3)])
+def test_an_end_token_before_the_minimum_length_is_replaced(stock, fast, inputs, minimum):
+    options = inputs | {"min_new_tokens": minimum, "eos_token_id": int(stock.generate(**inputs)[0, 10])}
+    expected, found = Recorder(), Recorder()
+    assert torch.equal(fast.generate(**options, streamer=found), stock.generate(**options, streamer=expected))
+    assert found.events == expected.events
+
+
 def test_sampling_follows_the_global_seed(fast):
     def sample(seed):
         torch.manual_seed(seed)

@@ -12,8 +12,6 @@ from thinbit.formats.schemes import for_activations
 from thinbit.kernels.elementwise import diffusion as kernels
 from thinbit.nn import ops
 
-ENABLED = True
-
 
 class Gated(NamedTuple):
     """[plain, activation(gate) * up], side by side."""
@@ -37,7 +35,7 @@ def parts_of(x: Node) -> Gated | None:
     for activated, up in [*products, (x, None)]:
         if found := _activation_before(activated):
             parts = Gated(plain, found[0], up, found[1])  # type: ignore[arg-type]
-            return parts if ENABLED and _suits_kernel(parts, like) else None
+            return parts if _suits_kernel(parts, like) else None
     return None
 
 

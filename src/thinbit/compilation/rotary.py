@@ -28,7 +28,6 @@ from thinbit.compilation.rotary_patterns import (
 from thinbit.kernels.elementwise import diffusion as kernels
 from thinbit.nn.ops import register_operator
 
-ENABLED = True
 MAX_WIDTH = 8192
 
 
@@ -44,7 +43,7 @@ class Part(NamedTuple):
 
 def fuse_norms_and_rope(graph: fx.Graph) -> None:
     """In one of Dynamo's graphs. What nothing reads any more is dropped by the next stage."""
-    nodes = [*graph.nodes] if ENABLED else []
+    nodes = [*graph.nodes]
     fused: dict[Node, list[Part]] = {}
     for node in filter(_is_wanted, nodes):
         parts = None if uncast(node) in fused else _rotated_parts(node) or _joined_parts(node, fused)

@@ -20,7 +20,15 @@ from thinbit.compat.transformers import CACHE_NAMES, Decoding, fill_on_first_use
 from thinbit.errors import ThinbitError
 from thinbit.llm import transformers_loop
 from thinbit.llm.generator import FUSED, TRANSFORMERS, Generator, SlowLoopWarning, told_by_notes
-from thinbit.llm.own_options import check_call, check_inputs, kind_of, model_inputs, new_tokens, sampling_arguments
+from thinbit.llm.own_options import (
+    check_call,
+    check_inputs,
+    greedy_minimum,
+    kind_of,
+    model_inputs,
+    new_tokens,
+    sampling_arguments,
+)
 from thinbit.llm.rows import OnStep
 from thinbit.models.decoder import UnsupportedError
 
@@ -33,6 +41,10 @@ OTHER_LOOPS = (
 
 class _StoppedError(Exception):
     """Every row has met a stopping criterion."""
+
+
+class _EarlyEndError(Exception):
+    """A row has chosen an end token before its minimum length."""
 
 
 def attach(model: nn.Module) -> list[str]:
@@ -121,7 +133,18 @@ class Generate:
         sampling = sampling_arguments(call, count, steps.record if records else None)
         vocabulary = model.get_input_embeddings().weight.shape[0]
         stop = [token for token in steps.ends if 0 <= token < vocabulary]
-        generator.generate(call.ids, count, stop_tokens=stop, streamer=OnStep(steps.add), **sampling, **inputs)
+        run = functools.partial(generator.generate, stop_tokens=stop, streamer=OnStep(steps.add))
+        if len(inputs) == 1 and not records and (minimum := greedy_minimum(call, steps.ends)):
+            # The plain loop is faster, and gives the same tokens until it chooses an end token too early.
+            steps.minimum = minimum
+            with contextlib.suppress(_EarlyEndError):
+                run(call.ids, count, **inputs)
+                return
+            steps.minimum, mask = 0, inputs["attention_mask"]
+            inputs["attention_mask"] = (
+                None if mask is None else nn.functional.pad(mask, (0, len(steps.tokens)), value=1)
+            )
+        run(steps.sequences(), count - len(steps.tokens), **sampling, **inputs)
 
     def _tell(self, reason: str) -> None:
         if reason not in self._told:
@@ -154,6 +177,8 @@ class _Steps:
             each for each in call.criteria if kind_of(each) not in ("EosTokenCriteria", "MaxLengthCriteria")
         ]
         self.checked = call.ids
+        self.minimum = 0
+        """Of the new tokens before an end token, for a loop that does not know of it."""
         self.stream = None
         if (
             self.criteria and call.ids.is_cuda
@@ -167,6 +192,8 @@ class _Steps:
 
     def add(self, step: Tensor) -> None:
         tokens = step.tolist()
+        if len(self.tokens) < self.minimum and not self.ends.isdisjoint(tokens):
+            raise _EarlyEndError
         if self.pads:
             tokens = [token if is_open else self.padding for token, is_open in zip(tokens, self.open, strict=True)]
         self.tokens.append(tokens)
@@ -179,6 +206,8 @@ class _Steps:
             raise _StoppedError
 
     def sequences(self) -> Tensor:
+        if not self.tokens:
+            return self.call.ids
         return torch.cat((self.call.ids, torch.tensor(self.tokens, device=self.call.ids.device).T), 1)
 
     def kept(self, name: str) -> tuple[Tensor, ...] | None:

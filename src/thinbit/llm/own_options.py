@@ -113,6 +113,14 @@ def sampling_arguments(
     return arguments
 
 
+def greedy_minimum(call: Decoding, ends: set[int]) -> int:
+    """The least count of new tokens, if that is all that sets the call apart from plain greedy search. Otherwise 0."""
+    if call.config.do_sample or any(kind_of(each) not in MINIMUM_LENGTHS for each in call.processors):
+        return 0
+    lengths = [_minimum_length(call, each) for each in call.processors]
+    return max([0, *lengths]) if all({*each.eos_token_id.tolist()} == ends for each in call.processors) else 0
+
+
 def _take_warpers(processors: list[Any]) -> dict[str, Any]:
     taken = {}
     for kind, name in reversed(WARPERS.items()):
