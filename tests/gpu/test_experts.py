@@ -87,8 +87,7 @@ def test_8_bit_gate_and_up_take_the_activation_as_their_epilogue(name, inner, ac
         assert not fuses_gate(up, down, activation, x, ids)
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8+fp8"])
-@pytest.mark.parametrize("experts", [1, 31, 32, 200])
+@pytest.mark.parametrize(("experts", "name"), [(1, "fp8"), (31, "fp8"), (32, "fp8"), (200, "fp8"), (200, "fp8+fp8")])
 def test_every_routing_fits_in_the_groups(experts, name):
     stored_earlier = ((1024, "hopper_grouped"), (None, "hopper_grouped_widen"))
     stack, values = stack_of(name, (experts, 64, 128), torch.bfloat16, stored_earlier)

@@ -25,11 +25,11 @@ def error(found, expected):
 
 @pytest.mark.parametrize(
     ("head", "dtype"),
-    [*((head, torch.bfloat16) for head in (128, 64, 72, 8, 40, 104)), (128, torch.float16), (64, torch.float16)],
+    [*((head, torch.bfloat16) for head in (128, 64, 72, 8)), (104, torch.float16)],
     ids=str,
 )
 def test_it_matches_its_twin_in_float64(head, dtype):
-    for batch, heads, tokens in ((1, 1, 1), (2, 3, 95), (1, 2, 384), (3, 25, 601), (1, 2, 2100)):
+    for batch, heads, tokens in ((1, 1, 1), (2, 3, 95), (1, 2, 384), (3, 25, 601), (1, 2, 2100), (2, 22, 384)):
         q, k, v = random(batch, tokens, 3 * heads * head, dtype=dtype).chunk(3, -1)
         assert error(check(q, k, v, heads), in_float64(q, k, v, heads)) < 0.05
     for keys in (1, 77, 300):

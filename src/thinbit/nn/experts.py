@@ -112,7 +112,7 @@ def gated(up: QuantStack, down: QuantStack, activation: Activation, x: Tensor, i
     """A row for each id. Both GEMMs share one sort, and the activation is the epilogue of the first."""
     with torch.cuda.device(x.device):
         rows = eight_bit.Rows.of(up.problem, ids.long().contiguous())
-        inner = eight_bit.gemm(up.problem, x, up.stored_parts(), rows, activation, down.stored_parts()[0])
+        inner = eight_bit.gemm(up.problem, x, up.stored_parts(), rows, activation)
         return eight_bit.gemm(down.problem, inner, down.stored_parts(), rows)
 
 

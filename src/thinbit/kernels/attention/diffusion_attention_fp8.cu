@@ -1,9 +1,9 @@
 // softmax(q @ k.T * factor) @ v with both matmuls in 8 bits: queries and keys in int8, weights and values in e4m3. Bound by
 // the tensor cores.
 //
-// Blocks are persistent. One thread copies the tiles of quantize_kv.cu into a multi-stage pipeline, which a CLUSTER of blocks
-// shares by multicast. Each of GROUPS consumer warpgroups quantizes 64 queries and keeps them. With OVERLAP, a group starts
-// its next scores together with the values' MMA.
+// Blocks are persistent. One thread copies the tiles of quantize_kv.cu into a multi-stage pipeline, which a CLUSTER of two
+// shares by multicast. Each of GROUPS consumer warpgroups quantizes 64 queries and keeps them. Three groups hide each other's
+// softmax. Two have the registers to start their next scores together with the values' MMA.
 //
 // At this rate the exponentials would take as long as the MMAs, so there are none: an e4m3 code is nearly 8 times its value's
 // logarithm, so a weight's code is a linear function of its score. That is within 4% of the exponential, besides the 4% of
@@ -30,12 +30,9 @@ constexpr u32 TOP_CODE = 126;  // 448, where the linear function's error is its 
 constexpr float HEADROOM = 16;  // how far a tile's maximum may pass the one that the accumulators are relative to
 constexpr int JOB_QUERIES = 64 * GROUPS * CLUSTER;
 
-using RowState = Vector<float, 2>;
-
 struct Shared {
     KeyTile tiles[STAGES];
     u8 q[GROUPS][64 * KEY_BYTES];
-    RowState rows[3][GROUPS * 128];
     Barrier full[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -107,24 +104,10 @@ struct TileScales {
 struct Queries {
     const int group;
     Stage stage;
-    u32 q[STEPS][4], weights[KEYS / 32][4];
-    float acc[HEAD / 2], held[3][2];
-
-    // With PARKS these are kept in shared memory, for lack of registers.
-    __device__ float (&state(int i))[2] { return PARKS ? shared().rows[i][threadIdx.x].at : held[i]; }
-    __device__ float (&row_max())[2] { return state(0); }
-    __device__ float (&row_sum())[2] { return state(1); }
-    __device__ float (&factors())[2] { return state(2); }
+    u32 weights[KEYS / 32][4];
+    float acc[HEAD / 2], row_max[2], row_sum[2], factors[2];
 
     __device__ Queries(int group) : group(group) {}
-
-    // Two groups take turns to start their MMAs. Or they can fall into step, and leave the tensor cores idle together.
-    __device__ void wait_for_turn(bool due = true) const {
-        if (TURNS && due) asm volatile("bar.sync %0, 256;" ::"r"(8 + group) : "memory");
-    }
-    __device__ void pass_turn(bool due = true) const {
-        if (TURNS && due) asm volatile("bar.arrive %0, 256;" ::"r"(8 + (group + 1) % GROUPS) : "memory");
-    }
 
     __device__ const u16* query_row(const Arguments& args, const Job& job, int line) const {
         return reinterpret_cast<const u16*>(args.q.row(job.batch, min(job.first + group * 64 + line, args.queries - 1))) + job.head * HEAD;
@@ -135,11 +118,12 @@ struct Queries {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(query_row(args, job, thread.index / 2) + thread.index % 2 * (HEAD / 2)));
     }
 
-    // Of every 16 channels a thread takes four, as an MMA's left operand has them.
+    // Of every 16 channels a thread takes four.
     __device__ void quantize_queries(const Arguments& args, const Job& job) {
         const Thread thread;
         const float* balance = args.statistics[job.batch * args.heads + job.head].balance;
         float values[2][STEPS][8], amax[2] = {};
+        u32 q[STEPS][4];
         UNROLLED for (int i = 0; i < 2 * STEPS; ++i) {
             const int channel = 16 * i + thread.lane % 4 * 4, inside = min(channel, HEAD - 4);
             const auto by = *reinterpret_cast<const Vector<float, 4>*>(balance + inside);
@@ -153,29 +137,24 @@ struct Queries {
         }
         UNROLLED for (int row = 0; row < 2; ++row) {
             const float scale = scale_for(amax_across<4>(amax[row]), 127), factor = __fdividef(1, scale);
-            factors()[row] = scale * args.factor;
+            factors[row] = scale * args.factor;
             UNROLLED for (int step = 0; step < STEPS; ++step) {
                 UNROLLED for (int j = 0; j < 8; ++j) values[row][step][j] *= factor;
                 const u64 codes = to_codes(values[row][step]);
                 q[step][row] = codes, q[step][2 + row] = codes >> 32;
             }
         }
-        if constexpr (!Q_IN_REGISTERS) {
-            warpgroup_sync(group);
-            UNROLLED for (int i = 0; i < 4 * STEPS; ++i)
-                *reinterpret_cast<u32*>(shared().q[group] + swizzled<KEY_BYTES>(thread.line + i % 2 * 8, i / 2 * 16 + thread.lane % 4 * 4)) = q[i / 4][i % 4];
-            fence_async_proxy();
-            warpgroup_sync(group);
-        }
+        warpgroup_sync(group);
+        UNROLLED for (int i = 0; i < 4 * STEPS; ++i)
+            *reinterpret_cast<u32*>(shared().q[group] + swizzled<KEY_BYTES>(thread.line + i % 2 * 8, i / 2 * 16 + thread.lane % 4 * 4)) = q[i / 4][i % 4];
+        fence_async_proxy();
+        warpgroup_sync(group);
     }
 
-    template <class Scores> __device__ void start_scores(Scores& scores) {
+    __device__ void start_scores(int (&scores)[KEYS / 2]) {
         mma_begin();
-        UNROLLED for (int step = 0; step < STEPS; ++step) {
-            const u64 k = step_of<KEY_BYTES>(shared().tiles[stage.index].k, step);
-            if constexpr (Q_IN_REGISTERS) mma(scores, q[step], k, step > 0);
-            else mma(scores, step_of<KEY_BYTES>(shared().q[group], step), k, 0, step > 0);
-        }
+        UNROLLED for (int step = 0; step < STEPS; ++step)
+            mma(scores, step_of<KEY_BYTES>(shared().q[group], step), step_of<KEY_BYTES>(shared().tiles[stage.index].k, step), 0, step > 0);
         mma_commit();
     }
 
@@ -186,16 +165,15 @@ struct Queries {
         mma_commit();
     }
 
+    // Every lane has read the tile's scales, and so arrives. Each warp also tells the cluster's other block, which writes here.
     __device__ void release(int index) const {
-        const int lane = threadIdx.x % 32;
-        __syncwarp();  // every lane has read the tile's scales
-        if constexpr (CLUSTER == 1) shared().empty[index].arrive(lane == 0);
-        else shared().empty[index].arrive_in(lane % CLUSTER, lane < CLUSTER);
+        shared().empty[index].arrive(true);
+        if constexpr (CLUSTER == 2) shared().empty[index].arrive_in(blockIdx.x % 2 ^ 1, threadIdx.x % 32 == 0);
     }
 
     // The bits of an integer under 2^23 are those of a subnormal float, in units of the smallest. So one multiply-add scales it
     // and rounds it to an integer again, and a negative result reads as a negative integer.
-    __device__ TileScales scores_to_codes(int (&scores)[KEYS / 2], float2 scales) {
+    __device__ TileScales scores_to_codes(int (&scores)[KEYS / 2], float2 scales) const {
         TileScales tile = {{}, scales.y};
         int top[2];
         UNROLLED for (int row = 0; row < 2; ++row) {
@@ -208,13 +186,11 @@ struct Queries {
         }
         UNROLLED for (int i = 0; i < 4; ++i) top[i % 2] = max(top[i % 2], __shfl_xor_sync(~0u, top[i % 2], 1 + i / 2));
         UNROLLED for (int row = 0; row < 2; ++row) {
-            const float by = factors()[row] * scales.x, slope = -8 * by;
+            const float by = factors[row] * scales.x, slope = -8 * by;
             tile.row_max[row] = top[row] * by;
             UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
                 int& score = scores[i / 2 * 4 + 2 * row + i % 2];
-                const float below = as_float(top[row] - score);
-                if constexpr (SATURATES) asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=r"(score) : "f"(below), "f"(slope), "f"(as_float(TOP_CODE)));
-                else score = as_bits(fmaf(below, slope, as_float(TOP_CODE)));
+                score = as_bits(fmaf(as_float(top[row] - score), slope, as_float(TOP_CODE)));
             }
         }
         return tile;
@@ -223,21 +199,16 @@ struct Queries {
     __device__ void pack_weights(const int (&codes)[KEYS / 2]) {
         UNROLLED for (int i = 0; i < KEYS / 8; ++i) {
             const int* four = codes + i / 2 * 8 + i % 2 * 2;
-            if constexpr (SATURATES) {
-                const auto pair = [&](int j) { return as_bits(fmaf(as_float(four[j + 1]), 256.0f, as_float(four[j]))); };
-                weights[i / 4][i % 4] = permute(pair(0), pair(4), 0x5410);
-            } else {
-                asm("{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, high; }"
-                    : "=r"(weights[i / 4][i % 4]) : "r"(four[0]), "r"(four[1]), "r"(four[4]), "r"(four[5]));
-            }
+            asm("{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, high; }"
+                : "=r"(weights[i / 4][i % 4]) : "r"(four[0]), "r"(four[1]), "r"(four[4]), "r"(four[5]));
         }
     }
 
     __device__ void make_room_for(const TileScales& tile) {
-        if (__any_sync(~0u, fmaxf(tile.row_max[0] - row_max()[0], tile.row_max[1] - row_max()[1]) > HEADROOM)) {
+        if (__any_sync(~0u, fmaxf(tile.row_max[0] - row_max[0], tile.row_max[1] - row_max[1]) > HEADROOM)) {
             UNROLLED for (int row = 0; row < 2; ++row) {
-                const float new_max = fmaxf(row_max()[row], tile.row_max[row]), rescale = exp2_approx(row_max()[row] - new_max);
-                row_max()[row] = new_max, row_sum()[row] *= rescale;
+                const float new_max = fmaxf(row_max[row], tile.row_max[row]), rescale = exp2_approx(row_max[row] - new_max);
+                row_max[row] = new_max, row_sum[row] *= rescale;
                 UNROLLED for (int i = 0; i < HEAD / 4; ++i) acc[i / 2 * 4 + 2 * row + i % 2] *= rescale;
             }
         }
@@ -245,8 +216,8 @@ struct Queries {
 
     __device__ void promote(const float (&sums)[HEAD / 2 + 4], const TileScales& tile) {
         UNROLLED for (int row = 0; row < 2; ++row) {
-            const float weight = exp2_approx(tile.row_max[row] - row_max()[row]), by = weight * tile.value;
-            row_sum()[row] += sums[HEAD / 2 + 2 * row] * weight;
+            const float weight = exp2_approx(tile.row_max[row] - row_max[row]), by = weight * tile.value;
+            row_sum[row] += sums[HEAD / 2 + 2 * row] * weight;
             UNROLLED for (int i = 0; i < HEAD / 4; ++i) acc[i / 2 * 4 + 2 * row + i % 2] += sums[i / 2 * 4 + 2 * row + i % 2] * by;
         }
     }
@@ -254,7 +225,7 @@ struct Queries {
     __device__ TileScales weigh_tile() {
         int scores[KEYS / 2];
         shared().full[stage.index].wait(stage.parity);
-        wait_for_turn(!OVERLAP), start_scores(scores), pass_turn(!OVERLAP);
+        start_scores(scores);
         const float2 scales = shared().tiles[stage.index].scales();
         mma_wait<0>(), pin(scores);
         const TileScales tile = scores_to_codes(scores, scales);
@@ -275,7 +246,7 @@ struct Queries {
         const int before = stage.index;
         stage.advance();
         shared().full[stage.index].wait(stage.parity);
-        wait_for_turn(), start_scores(scores), start_sums(sums, before), pass_turn();
+        start_scores(scores), start_sums(sums, before);
         const float2 scales = shared().tiles[stage.index].scales();
         mma_wait<1>(), pin(scores);
         const TileScales next = scores_to_codes(scores, scales);
@@ -293,8 +264,8 @@ struct Queries {
         quantize_queries(args, Job(args, index));
         if (const int next = index + gridDim.x / CLUSTER; next < Job::count(args)) prefetch_queries(args, Job(args, next));
         UNROLLED for (int i = 0; i < HEAD / 2; ++i) acc[i] = 0;
-        UNROLLED for (int row = 0; row < 2; ++row) row_max()[row] = -1e38f, row_sum()[row] = 0;
-        if constexpr (OVERLAP) {
+        UNROLLED for (int row = 0; row < 2; ++row) row_max[row] = -1e38f, row_sum[row] = 0;
+        if constexpr (GROUPS == 2) {
             TileScales tile = weigh_tile();
             _Pragma("unroll 1") for (; left > 1; --left) add_tile_and_weigh_next(tile);
             add_tile(tile);
@@ -305,15 +276,15 @@ struct Queries {
         const Job job(args, index);
         const Thread thread;
         const int query = job.first + group * 64 + thread.line;
-        if constexpr (CODES) store_codes(args, job, query, thread.lane, acc, row_sum());
-        else store_floats(args, job, query, thread.lane, acc, row_sum());
+        if constexpr (CODES) store_codes(args, job, query, thread.lane, acc, row_sum);
+        else store_floats(args, job, query, thread.lane, acc, row_sum);
     }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) diffusion_attention_fp8(const __grid_constant__ Arguments args) {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (threadIdx.x == 0) {
-        UNROLLED for (int i = 0; i < STAGES; ++i) shared().full[i].init(1), shared().empty[i].init(4 * GROUPS * CLUSTER);
+        UNROLLED for (int i = 0; i < STAGES; ++i) shared().full[i].init(1), shared().empty[i].init(GROUPS * (128 + 4 * (CLUSTER - 1)));
         fence_barrier_init();
     }
     __syncthreads();
@@ -324,11 +295,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) diffusion_attention_fp8
         if (threadIdx.x / 32 == 4 * GROUPS && elected()) copy_tiles(args);
         if constexpr (CLUSTER > 1) __syncwarp(), cluster_arrive(), cluster_wait();
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 240 : GROUPS == 3 ? 160 : 112));
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 240 : 160));
         Queries queries(group);
-        queries.pass_turn(group == GROUPS - 1);
         for (int index = blockIdx.x / CLUSTER; index < Job::count(args); index += gridDim.x / CLUSTER) queries.run(args, index);
-        queries.wait_for_turn(group == 0);
         // No block may leave while another can still arrive at its barriers.
         if constexpr (CLUSTER > 1) cluster_arrive(), cluster_wait();
     }

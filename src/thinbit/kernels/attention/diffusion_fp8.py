@@ -25,17 +25,19 @@ class Tiling(NamedTuple):
 
     groups: int
     cluster: int
-    overlap: bool
-    turns: bool
-    q_in_registers: bool
-    saturates: bool
-    parks: bool = False
+
+    def jobs(self, queries: int) -> int:
+        """For one head."""
+        return cdiv(queries, 64 * self.groups * self.cluster)
 
 
-def tiling_for(head: int) -> Tiling:
+def tiling_for(head: int, heads: int, queries: int, processors: int) -> Tiling:
+    """`heads` counts those of the whole batch. Multicast gains about 3%, unless its larger jobs take a further wave."""
     if head <= 96:
-        return Tiling(3, 1, overlap=False, turns=False, q_in_registers=False, saturates=False)
-    return Tiling(3, 1, overlap=False, turns=True, q_in_registers=False, saturates=False, parks=True)
+        return Tiling(3, 1)
+    return min(
+        Tiling(2, 2), Tiling(2, 1), key=lambda each: cdiv(heads * each.jobs(queries), processors // each.cluster)
+    )
 
 
 def attend_fp8(
@@ -57,11 +59,11 @@ def attend_fp8(
     measure, quantize = (load(each, q.device) for each in preparing_sources(head, q.dtype))
     measure(batch * heads, qk=map(tokens_of, (q, k)), queries=queries, **common)
     quantize(2 * len(tiles), kv=map(tokens_of, (k, v)), tiles=tiles, **common)
-    tiling = tiling_for(head)
+    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
+    tiling = tiling_for(head, batch * heads, queries, processors)
     kernel = load(source(head, q.dtype, tiling, codes=codes is not None), q.device)
-    jobs = batch * heads * cdiv(queries, 64 * tiling.groups * tiling.cluster)
     kernel(
-        min(jobs, kernel.resident_clusters) * tiling.cluster,
+        min(batch * heads * tiling.jobs(queries), kernel.resident_clusters) * tiling.cluster,
         q=tokens_of(q),
         tiles=tiles,
         out=out,
@@ -87,9 +89,9 @@ def preparing_sources(head: int, dtype: torch.dtype) -> tuple[Source, Source]:
 
 @functools.cache
 def source(head: int, dtype: torch.dtype, tiling: Tiling, *, codes: bool) -> Source:
-    queries, stage = tiling.groups * (64 * _key_bytes(head) + 128 * 24), _tile_bytes(head) + 16
+    queries, stage = tiling.groups * 64 * _key_bytes(head), _tile_bytes(head) + 16
     stages = min(MAX_STAGES, (BLOCK_SHARED_BYTES - queries) // stage)
-    scores = Instruction(w_type="s8", x_type="s8", w_in_registers=tiling.q_in_registers).function(KEYS)
+    scores = Instruction(w_type="s8", x_type="s8", w_in_registers=False).function(KEYS)
     sums = Instruction(w_type="e4m3", x_type="e4m3", w_in_registers=True).function(head + 8)
     constants = {name.upper(): value for name, value in tiling._asdict().items()}
     return Source.of(

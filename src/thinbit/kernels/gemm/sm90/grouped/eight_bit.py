@@ -23,22 +23,21 @@ from thinbit.kernels.quantize.run import Conversion, activation_quantizer
 
 JOB_TILES = 4
 FEW_ROWS = 64
-PREFETCHED_STAGES = 0
+WIDTH_STEP = 32
+"""The instruction for a group covers a multiple of this many rows."""
 
 
 class Tiling(NamedTuple):
-    """A group has at most `slots` rows, and its instruction is a multiple of `width_step` wide."""
+    """A group has at most `slots` rows."""
 
     slots: int
-    width_step: int
     streams: bool
     """Most weights are read once, so they need not stay in L2."""
-    fences: bool = True
 
 
 def tiling_for(problem: Problem, rows: int) -> Tiling:
     slots = 64 if problem.scheme.accumulation == "acc32" else 128  # it keeps more of the weight in registers
-    return Tiling(slots, 32, streams=4 * rows <= 3 * slots * problem.experts)
+    return Tiling(slots, streams=4 * rows <= 3 * slots * problem.experts)
 
 
 class Rows(NamedTuple):
@@ -74,12 +73,7 @@ def can_gate(up: Problem, down: Problem, activation: Activation) -> bool:
 
 
 def gemm(
-    problem: Problem,
-    x: Tensor,
-    parts: Sequence[Tensor],
-    rows: Rows,
-    activation: Activation | None = None,
-    next_tiles: Tensor | None = None,
+    problem: Problem, x: Tensor, parts: Sequence[Tensor], rows: Rows, activation: Activation | None = None
 ) -> Tensor:
     """With an `activation`, the weight is gate and up, and the result is half as wide."""
     (outputs, inputs), count = problem.shape, len(rows.order)
@@ -95,7 +89,6 @@ def gemm(
         order=rows.order,
         groups=rows.groups,
         y=y,
-        next=_next_weight(parts[0], next_tiles),
         repeats=count // len(x),
         inputs=inputs,
         outputs=outputs,
@@ -103,13 +96,6 @@ def gemm(
         scale_stride=scales.stride(0),
     )
     return y
-
-
-def _next_weight(own: Tensor, tiles: Tensor | None) -> dict[str, Tensor | int] | None:
-    if tiles is None or tiles.shape[3] != own.shape[3] or not tiles.is_contiguous() or tiles.data_ptr() % 16:
-        return None
-    n_tiles, across = tiles.shape[1:3]
-    return {"tiles": tiles, "n_tiles": n_tiles, "across": across, "stages": min(across, PREFETCHED_STAGES)}
 
 
 @functools.cache
@@ -122,9 +108,10 @@ def source(scheme: Scheme, dtype: torch.dtype, experts: int, tiling: Tiling, act
     constants |= layout | (activation or Activation()).constants()
     constants |= {"EXPERTS": experts, "STAGES": stages, "BAND": BAND, "GATED": activation is not None}
     constants |= {"PROMOTE_STEPS": promote_steps(scheme), "BLOCK_SCALES": scheme.weights.cover == "block"}
+    constants["WIDTH_STEP"] = WIDTH_STEP
     w_type, x_type = (PTX_TYPES[side.format.element] for side in (scheme.weights, scheme.activations))
     instruction = Instruction(w_type=w_type, x_type=x_type, w_in_registers=True)
-    widths = range(tiling.width_step, tiling.slots + 1, tiling.width_step)
+    widths = range(WIDTH_STEP, tiling.slots + 1, WIDTH_STEP)
     return Source.of(
         "gemm/sm90/grouped/many_rows_8bit.cu",
         constants,

@@ -12,12 +12,6 @@
 #include "gemm/sm90/ptx.cuh"
 #include "elementwise/activation.cuh"
 
-// The weight of the next GEMM on the same groups, and how many stages of each block's first job to bring into L2.
-struct NextWeight {
-    const u8* tiles;
-    int n_tiles, across, stages;
-};
-
 struct Arguments {
     const u8* tiles;
     const float* row_scales;
@@ -26,7 +20,6 @@ struct Arguments {
     const int* order;
     const Group* groups;
     u16* y;
-    NextWeight next;
     int repeats, inputs, outputs, group_count;
     int scale_stride;  // of x's, from one 128 columns to the next
 };
@@ -71,17 +64,6 @@ DEVICE int columns_of_y(const Arguments& args) { return args.outputs / (GATED ? 
 DEVICE int tile_at(const Arguments& args, int span, int i) {
     const int tiles = ceil_div(columns_of_y(args), 64);
     return GATED ? i % 2 * tiles + min(2 * span + i / 2, tiles - 1) : min(4 * span + i, tiles - 1);
-}
-
-// Memory would otherwise be idle while the last jobs end and their results are quantized.
-DEVICE void prefetch_next_weight(const Arguments& args, int i) {
-    const NextWeight& next = args.next;
-    const u32 spans = ceil_div(next.n_tiles, 4), index = blockIdx.x / BAND / spans * BAND + blockIdx.x % BAND, tile = blockIdx.x / BAND % spans * 4 + i;
-    if (index >= args.group_count || tile >= next.n_tiles) return;
-    const Group group = args.groups[index];
-    if (group.count == 0 || group.expert == EXPERTS) return;
-    const u8* from = next.tiles + (u64(group.expert) * next.n_tiles + tile) * next.across * TILE_BYTES;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(next.stages * TILE_BYTES) : "memory");
 }
 
 // BAND groups take the same weight rows together, so that an expert with several is read from memory once.
@@ -133,7 +115,6 @@ DEVICE void produce(const Arguments& args) {
             asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
         }
     }
-    if (args.next.stages && lane == 0) prefetch_next_weight(args, warp);
     shared().empty[stage.index].wait(stage.parity ^ 1);
     if (thread == 0) shared().extras[stage.index].job = {};
     shared().full[stage.index].arrive(true), shared().full[stage.index].arrive(lane == 0);
@@ -160,7 +141,7 @@ template <int ROWS> struct Consumer {
         PackedTile packed;
         u32 codes[2][4][4];
         packed.load(shared().w[stage][2 * warpgroup]);
-        if constexpr (FENCES) fence_async_proxy();
+        fence_async_proxy();  // between cp.async and wgmma
         UNROLLED for (int tile = 0; tile < 2; ++tile) {
             separate_rows(packed, codes[tile]);
             if constexpr (PROMOTE_STEPS == 0) {
@@ -221,7 +202,7 @@ template <int ROWS> struct Consumer {
         fence_async_proxy();  // TMA writes there next
     }
 
-    __device__ void release(Stage& stage) const { __syncwarp(), shared().empty[stage.index].arrive(lane == 0), stage.advance(); }
+    __device__ void release(Stage& stage) const { shared().empty[stage.index].arrive(true), stage.advance(); }
 
     __device__ void run(const Arguments& args, const Job& job, Stage& stage) {
         _Pragma("unroll 1") for (int left = job.has_expert ? ceil_div(args.inputs, 128) : 1;;) {
@@ -256,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) many_rows_8bit(const __
     const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (threadIdx.x == 0) {
         // Each of the producer's threads arrives when its copies have landed, and each of its warps announces a tile.
-        UNROLLED for (int i = 0; i < STAGES; ++i) shared().full[i].init(128 + 4), shared().empty[i].init(8);
+        UNROLLED for (int i = 0; i < STAGES; ++i) shared().full[i].init(128 + 4), shared().empty[i].init(256);
         fence_barrier_init();
     }
     __syncthreads();
