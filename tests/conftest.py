@@ -18,10 +18,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a child's idle threads would spin on the other workers' cores
 
 
+@pytest.fixture(scope="session")
+def compiled_kernels(tmp_path_factory):
+    """One folder for all the workers of a run, and for the processes that they start."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path_factory, monkeypatch):
+def isolated(tmp_path_factory, monkeypatch, compiled_kernels):
     """Each test has its own timing cache and the same random numbers."""
-    monkeypatch.setenv("THINBIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "kernels").symlink_to(compiled_kernels)
+    monkeypatch.setenv("THINBIT_CACHE_DIR", str(cache))
     torch.manual_seed(0)
 
 
