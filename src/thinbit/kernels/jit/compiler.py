@@ -9,13 +9,13 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from thinbit.kernels.jit import binaries
-from thinbit.kernels.jit.source import files, files_digest
+from thinbit.kernels.jit.source import files, with_includes
 
 MAX_THREADS = 16
 
 
 def cubin(source: str, architecture: str) -> bytes:
-    key = (source, architecture, nvrtc.nvrtcVersion()[1:], files_digest())
+    key = (source, architecture, nvrtc.nvrtcVersion()[1:], with_includes(source))
     return binaries.cached(key, lambda: build(source, architecture)[0])
 
 
