@@ -1,6 +1,7 @@
 """`thinbit.optimize` on a GPU: its epilogues against float64, and compiled and replayed models against plain ones."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hopper_cases import card
 from support import as_multiplied, quantized_linear
 
 import thinbit
+from thinbit.compat import inductor
 from thinbit.compilation import attention, ops, recording
 from thinbit.compilation.attach import graph_count
 from thinbit.kernels.gemm.sm90.epilogues import ACTIVATE_FP8, ACTIVATIONS, ADD, STORE
@@ -108,13 +110,25 @@ def test_every_measured_attention_agrees_with_float64(tokens):
         torch.testing.assert_close(attention._kernel(name)(call).double(), expected, rtol=0.01, atol=0.01)
 
 
-def test_a_query_whose_keys_are_all_masked_gets_what_torch_gives_it():
+def test_a_query_whose_keys_are_all_masked_gets_zeros():
     q, k, v = torch.randn(3, 2, 4, 128, 64, device=CUDA, dtype=BF16)
     mask = torch.rand(2, 1, 128, 128, device=CUDA) > 0.5
     mask[0, 0, 5] = False
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    expected[0, :, 5] = 0  # what torch gives there depends on its backend
     with attention.measuring():
         torch.testing.assert_close(attention.measured(q, k, v, mask), expected, rtol=0.02, atol=0.02)
+
+
+def test_wide_rows_compile_with_an_index_that_depends_on_the_row_alone():
+    def normed(text, image, weights):
+        return torch.nn.functional.layer_norm(torch.cat([text, image], 1) * weights[:, None, None], (3072,))
+
+    inputs = [torch.randn(size, device=CUDA) for size in ((3, 7, 3072), (3, 100, 3072), 3)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "thinbit")
+        y = torch.compile(normed, backend=inductor.compile_graph)(*inputs)
+    torch.testing.assert_close(y, normed(*inputs), rtol=1e-4, atol=1e-4)
 
 
 def test_the_users_own_torch_compile_fuses():

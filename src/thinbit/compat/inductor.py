@@ -1,5 +1,6 @@
 """Adding a pass to Inductor, and the private parts of the graphs that it works on."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +13,7 @@ from thinbit.errors import first_line
 WIDE_ROWS = range(1025, 16385)
 """A row of so many values stays in registers, as a narrower one does anyway. A norm and the quantization after it
 then read it once."""
-VALUES_IN_THREAD = 32
+VALUES_IN_THREAD = 64
 SPECIAL_KERNELS = ("override_cooperative_reduction", "mix_order_reduction")
 
 
@@ -35,16 +36,32 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.virtualized import V
 
+    class OneRow(FixedTritonConfig):
+        """Code is written for up to two rows a block, and run with one. Written for one, it would drop the rows'
+        axis, which torch 2.11 cannot do for every index."""
+
+        def __getitem__(self, item: str) -> int:
+            return 2 if item == "XBLOCK" else self.config[item]
+
+    changed = []
+
     class WideRows(InductorChoices):
         def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
             if len(groups[0]) != 2 or any(map(kernel_kwargs.get, SPECIAL_KERNELS)) or not _reduces_wide_rows(features):
                 return kernel_kwargs
             padded = 1 << (int(features.reduction_numel) - 1).bit_length()
             config = {"XBLOCK": 1, "num_warps": min(16, padded // (32 * VALUES_IN_THREAD))}
-            return kernel_kwargs | {"override_persistent_reduction": True, "fixed_config": FixedTritonConfig(config)}
+            changed.append(config)
+            return kernel_kwargs | {"override_persistent_reduction": True, "fixed_config": OneRow(config)}
 
-    with V.set_choices_handler(WideRows()):  # for this thread
-        compiled: Any = compile_fx(graph, inputs)
+    try:
+        with V.set_choices_handler(WideRows()):  # for this thread
+            compiled: Any = compile_fx(graph, inputs)
+    except Exception as error:
+        if not changed:
+            raise
+        warnings.warn(f"thinbit: wide norms get Inductor's slower kernels ({reason_of(error)}).", stacklevel=1)
+        compiled = compile_fx(graph, inputs)
     return compiled  # type: ignore[no-any-return]
 
 
