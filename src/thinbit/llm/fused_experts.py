@@ -59,8 +59,12 @@ def add_grouped(experts: Experts, x: Tensor, routed: Routed, to: Residual) -> Te
 def _each_row(experts: Experts, x: Tensor, ids: Tensor) -> Tensor:
     """The results of a token's experts, before down's bias."""
     first, second, activation = experts.gate_up, experts.down, experts.activation
-    quantized = isinstance(first, QuantStack) and isinstance(second, QuantStack)
-    if quantized and experts.gate_up_bias is None and fuses_gate(first, second, activation, x, ids):
+    if (
+        isinstance(first, QuantStack)
+        and isinstance(second, QuantStack)
+        and experts.gate_up_bias is None
+        and fuses_gate(first, second, activation, x, ids)
+    ):
         return gated(first, second, activation, x, ids)
     gate, up = activation.split(_grouped_gemm(first, x, ids))
     inner = activate(activation, gate, up, experts.gate_up_bias, ids)
