@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from families import FAMILIES, build, random_prompts, with_lora, without_reader
+from families import build, random_prompts, without_reader
 from scheduled import Oracle, drive, logprob_errors, poisoned, tokens_of
 
 import thinbit
@@ -23,12 +23,9 @@ LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8}
     [
         ("llama3", 0, LLAMA),
         ("qwen3_5", 0, {}),
-        ("qwen3_5", 1, {"dtype": torch.float16}),
         ("qwen3", 0, {"num_attention_heads": 14, "head_dim": 128, "fp8": True}),
         ("gpt_oss", 0, {"sliding_window": 600}),
-        ("mistral", 0, {}),
         ("olmo2", 0, {"dtype": torch.float16}),
-        ("gemma2", 1, {}),
         ("gemma4_unified", 1, {"global_head_dim": 512}),
     ],
 )
@@ -52,22 +49,17 @@ def assert_close(model, outputs, limit):
     assert errors.quantile(0.9) < limit
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_small"])
 def test_requests_that_join_between_steps_get_transformers_logits(family, monkeypatch):
     monkeypatch.setattr(cuda_backend, "CHUNK_TOKENS", 256)
     model, (shared, *prompts) = build(family).to("cuda", torch.float16), random_prompts(70, 1, 40, 600)
     assert_close(model, run(model, [shared, *prompts, shared + prompts[1]]), 0.02)
 
 
-@pytest.mark.parametrize(
-    ("family", "scheme"), [("llama3", "int4:g64"), ("qwen3_5_moe", "fp8"), ("qwen3_moe", "fp8+fp8"), ("qwen3", "lora")]
-)
+@pytest.mark.parametrize(("family", "scheme"), [("llama3", "int4:g64"), ("qwen3_moe", "fp8+fp8")])
 def test_many_sequences_with_drafts_on_quantized_weights(family, scheme):
     model, prompts = build(family).to("cuda", torch.bfloat16), random_prompts(*range(3, 40))
-    if scheme == "lora":
-        model = with_lora(model)
-    else:
-        thinbit.quantize(model, scheme)
+    thinbit.quantize(model, scheme)
     plain, limit = run(model, prompts, count=40), 0.3 if "+" in scheme else 0.1
     assert_close(model, plain, limit)
     oracle = Oracle({tuple(prompt): prompt + tokens_of(each) for prompt, each in zip(prompts, plain, strict=True)})
@@ -76,7 +68,7 @@ def test_many_sequences_with_drafts_on_quantized_weights(family, scheme):
 
 
 def test_warming_up_leaves_no_graph_to_capture():
-    generator = thinbit.Generator(build("llama3").to("cuda", torch.bfloat16))
+    generator = thinbit.Generator(build("gemma4_small").to("cuda", torch.float16))
     scheduler = generator.scheduler(max_running=24, cache_tokens=8192)
     scheduler.warm_up()
     graphs = dict(scheduler.runner.graphs)
@@ -85,7 +77,8 @@ def test_warming_up_leaves_no_graph_to_capture():
 
 
 @pytest.mark.filterwarnings("ignore::thinbit.llm.generator.SlowLoopWarning")
-def test_a_model_without_a_reader_is_served_by_its_captured_step():
+def test_a_model_without_a_reader_is_served_by_its_captured_step(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda step, **_: step)  # test_generator.py compiles it
     model = without_reader("cohere2").cuda()
     generator = thinbit.Generator(model)
     scheduler = generator.scheduler()

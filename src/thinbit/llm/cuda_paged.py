@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Hashable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -11,8 +12,7 @@ from torch import Tensor
 from thinbit.arithmetic import next_power_of_2
 from thinbit.kernels.attention import decoder as kernels
 from thinbit.kernels.attention import delta_rule
-from thinbit.kernels.attention.decoder import Heads
-from thinbit.kernels.attention.paged import PagedAttention, extra_parts, split_counts
+from thinbit.kernels.attention.paged import PagedAttention, extra_parts, splitter
 from thinbit.kernels.attention.paging import MAX_DECODED, Parts
 from thinbit.kernels.elementwise.upload import uploader
 from thinbit.llm import fused_layers
@@ -21,7 +21,7 @@ from thinbit.llm.batch import SHORT_PROMPT
 from thinbit.llm.cuda_backend import chunk_tokens, step_notes, widest
 from thinbit.llm.cuda_ops import FusedOps, heads_of
 from thinbit.llm.fused_layers import Normed
-from thinbit.llm.layout import PADDING, SPLIT, START, Part, Sections, Shape
+from thinbit.llm.layout import PADDING, SPLIT, START, Divide, Part, Sections, Shape
 from thinbit.llm.paged_runner import PagedRunner, padded
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.llm.reused_backend import RopeTables
@@ -62,8 +62,10 @@ class CudaRunner(PagedRunner):
         extra = extra_parts(self._heads, self.like.device, rows, depth) if self._heads else 0
         return Shape(rows, depth, parts + extra, prompts)
 
-    def divide(self, shape: Shape, parts: list[Part]) -> list[Part]:
-        return split_parts(self._heads, self._window, self.like.device, shape, parts) if self._heads else parts
+    def divider(self, shape: Shape) -> Divide:
+        if self._heads is None:
+            return list
+        return partial(split_parts, splitter(self._heads, self.like.device, shape.rows, shape.depth), self._window)
 
     def ops(self, shape: Shape, inputs: Sections) -> "PagedOps":
         return PagedOps(self, shape, inputs)
@@ -106,11 +108,10 @@ class CudaRunner(PagedRunner):
         return reserve_and_call
 
 
-def split_parts(heads: Heads, window: int | None, device: torch.device, shape: Shape, parts: list[Part]) -> list[Part]:
+def split_parts(splits: Callable[[list[int]], list[int]], window: int | None, parts: list[Part]) -> list[Part]:
     """The longest sequences go first, and each is split by its share of all keys."""
     parts.sort(key=itemgetter(START), reverse=True)
-    keys = [min(part[START], window) for part in parts] if window else [part[START] for part in parts]
-    counts = split_counts(heads, device, shape.rows, shape.depth, keys)
+    counts = splits([min(part[START], window) for part in parts] if window else [part[START] for part in parts])
     pairs = zip(parts, counts, strict=False)
     return [(*part[:SPLIT], split, count, 0) for part, count in pairs for split in range(count)] + parts[len(counts) :]
 

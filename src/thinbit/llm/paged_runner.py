@@ -16,7 +16,7 @@ from thinbit.kernels.attention.paging import MAX_DECODED
 from thinbit.llm import layout
 from thinbit.llm.forward import Ops, forward
 from thinbit.llm.kv_cache import KVCache
-from thinbit.llm.layout import Part, Sections, Shape
+from thinbit.llm.layout import Divide, Sections, Shape
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.llm.reused_backend import tensors_of
 from thinbit.models.decoder import Decoder
@@ -101,6 +101,8 @@ class PagedRunner(PassRunner):
         self.inputs = like.new_zeros(layout.packed_size(largest, tables), dtype=torch.int32)
         self.graphs: dict[Hashable, Any] = {}
         """CUDA graphs, or the CPU's programs."""
+        self._prepared: dict[Hashable, tuple[Shape, Divide, Tensor]] = {}
+        """For the small passes. With drafts, the device waits for all that the host does before a pass."""
         self.pieces: Sequence[Piece] = ()
         """Of the pass that is running."""
 
@@ -146,21 +148,25 @@ class PagedRunner(PassRunner):
         """For a pass in which that many sequences are decoded, with its padding."""
         return Shape(rows, min(depth, 2), rows, prompts)
 
-    def divide(self, shape: Shape, parts: list[Part]) -> list[Part]:
-        return parts if shape.depth == 1 else layout.cut(parts, 1)
+    def divider(self, shape: Shape) -> Divide:
+        return list if shape.depth == 1 else partial(layout.cut, most=1)
 
     def run(self, pieces: Sequence[Piece], earlier: Tensor | None = None) -> Tensor:
-        decoded = next((index for index, piece in enumerate(pieces) if not self._decodes(piece)), len(pieces))
-        counts = [len(piece.tokens) for piece in pieces]
+        counts, decoded = [len(piece.tokens) for piece in pieces], 0
+        for piece, count in zip(pieces, counts, strict=True):
+            if piece.logits != count or count > MAX_DECODED or (self.has_states and len(piece.slots) != count):
+                break
+            decoded += 1
         tokens, has_prompts = sum(counts), decoded < len(pieces)
-        rows = padded(tokens, self.prompt_steps if has_prompts else self.steps)
-        prompts = min(rows, self.max_prompts) if has_prompts else 0
-        shape = self.shape_of(rows, max(counts[:decoded], default=1), decoded + rows - tokens, prompts)
-        self.upload(layout.pack(pieces, decoded, shape, partial(self.divide, shape)), self.inputs, rows, earlier)
+        key = (tokens, max(counts[:decoded] or [1]), decoded, has_prompts)
+        shape, divide, logits = prepared = self._prepared.get(key) or self._prepare(*key)
+        if tokens <= MAX_DECODED and not has_prompts:
+            self._prepared[key] = prepared
+        self.upload(layout.pack(pieces, decoded, shape, divide), self.inputs, shape.rows, earlier)
         self.pieces = pieces
         self.replay(shape, partial(self._pass, shape))
         if not has_prompts:
-            return self.logits[:tokens]
+            return logits
         ends = itertools.accumulate(counts)
         return self.logits_of(
             [row for piece, end in zip(pieces, ends, strict=True) for row in range(end - piece.logits, end)]
@@ -179,9 +185,10 @@ class PagedRunner(PassRunner):
             for tensor in layer:
                 tensor[target] = tensor[source]
 
-    def _decodes(self, piece: Piece) -> bool:
-        count = len(piece.tokens)
-        return piece.logits == count <= MAX_DECODED and (not self.has_states or len(piece.slots) == count)
+    def _prepare(self, tokens: int, depth: int, decoded: int, has_prompts: bool) -> tuple[Shape, Divide, Tensor]:
+        rows = padded(tokens, self.prompt_steps if has_prompts else self.steps)
+        shape = self.shape_of(rows, depth, decoded + rows - tokens, min(rows, self.max_prompts) if has_prompts else 0)
+        return shape, self.divider(shape), self.logits[:tokens]
 
     def _pass(self, shape: Shape) -> None:
         inputs = layout.sections(shape, self.inputs)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from thinbit.llm.residents import Residents
 
 RECOVERY_STEPS = 256
 """Running out of memory halves the tokens of a pass. They double again after this many steps."""
+FEW_SEQUENCES = 16
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
@@ -115,16 +117,28 @@ class Scheduler:
 
     def step(self) -> list[Output]:
         """Runs one pass. The result may be empty, as after a chunk of a prompt. An error ends only its request."""
-        with self.context():
-            drafts = self._propose()
-            step = self._plan(drafts)
-            launched = bool(step.pieces) and self._try_launch(step)
-            self._read()
-            self._queued = step if launched else None
-            if drafts or not self.runner.runs_ahead:
-                self._read()
+        # A large step makes thousands of objects, without cycles. Collecting among them would soon start a full
+        # collection, which takes as long as many steps.
+        collecting = len(self._sequences) > FEW_SEQUENCES and gc.isenabled()
+        try:
+            if collecting:
+                gc.disable()
+            with self.context():
+                self._step()
+        finally:
+            if collecting:
+                gc.enable()
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def _step(self) -> None:
+        drafts = self._propose()
+        step = self._plan(drafts)
+        launched = bool(step.pieces) and self._try_launch(step)
+        self._read()
+        self._queued = step if launched else None
+        if drafts or not self.runner.runs_ahead:
+            self._read()
 
     def _propose(self) -> dict[Sequence, list[int]]:
         def decoding() -> list[Sequence]:

@@ -51,11 +51,6 @@ class Heads:
         """torch's FlashAttention has none of these."""
         return bool(self.soft_cap) or self.sinks or self.size > 256
 
-    @property
-    def fills_lines(self) -> bool:
-        """Whether a cached head is whole lines of 128 bytes."""
-        return self.size * (1 if self.fp8_cache else 2) % 128 == 0
-
     def constants(self) -> dict[str, bool | int | float]:
         named = ("rotary_size", "qk_norm", "norms_span_heads", "norm_offset", "normed_values", "gated")
         return {name.upper(): getattr(self, name) for name in named} | {
@@ -103,7 +98,10 @@ def block_queries(heads: Heads, tokens: int = 1) -> int:
 
 @functools.cache
 def decode_source(heads: Heads, tile_kb: int) -> Source:
-    return softmax_source("decode_attention.cu", heads, tile_kb, block_queries(heads), {"PAGE": 0, "COALESCED": False})
+    lines = heads.size >= 128 and not heads.norms_span_heads  # it takes registers, which those others lack
+    return softmax_source(
+        "decode_attention.cu", heads, tile_kb, block_queries(heads), {"PAGE": 0, "WHOLE_LINES": lines}
+    )
 
 
 def softmax_source(

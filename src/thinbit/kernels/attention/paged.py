@@ -1,8 +1,7 @@
 """Launches paged_attention.cu, and decides how many blocks share a sequence's keys."""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,9 @@ from thinbit.measure.device import has_large_shared_memory
 
 MANY_KB, MANY_WARPS = 64, 4
 """With more blocks than SMs, they are this small, so that one's start and end overlap with others' reads."""
-BLOCKS_PER_SM = 4
+FEWEST_KEYS = 128
+"""Of a split."""
+BLOCKS_PER_SM = 6
 """Those blocks' keys are split until there are this many."""
 
 
@@ -50,20 +51,27 @@ def extra_parts(heads: Heads, device: torch.device, rows: int, depth: int = 1) -
     return parts if _is_many(heads, device, rows) else max(parts - 1, 0)
 
 
-def split_counts(heads: Heads, device: torch.device, rows: int, depth: int, keys: Sequence[int]) -> list[int]:
-    """For sequences with that many keys, the most first. It leaves out those that stay whole."""
-    parts, total = _wanted_parts(heads, device, rows, depth), max(sum(keys), 1)
-    # Large blocks have an SM each, and must not need a second wave.
-    rounding = total - 1 if _is_many(heads, device, rows) else 0
-    counts = (min((own * parts + rounding) // total, MAX_SPLITS) for own in keys)
-    return list(itertools.takewhile(lambda count: count > 1, counts))
+def splitter(heads: Heads, device: torch.device, rows: int, depth: int) -> Callable[[Sequence[int]], list[int]]:
+    """From sequences' counts of keys, the most first, to their splits. It leaves out those that stay whole."""
+    parts, many = _wanted_parts(heads, device, rows, depth), _is_many(heads, device, rows)
+
+    def counts(keys: Sequence[int]) -> list[int]:
+        total, found = sum(keys) or 1, []
+        rounding = total - 1 if many else 0  # large blocks have an SM each, and must not need a second wave
+        for own in keys:
+            if (count := min((own * parts + rounding) // total, MAX_SPLITS, own // FEWEST_KEYS + 1)) < 2:
+                break
+            found.append(count)
+        return found
+
+    return counts
 
 
 @functools.cache
 def source(heads: Heads, tile_kb: int, warps: int, *, several: bool) -> Source:
     """With `several`, a sequence has up to MAX_DECODED tokens."""
     tokens = MAX_DECODED if several else 1
-    constants = {"PAGE": PAGE, "TOKENS": tokens, "COALESCED": heads.fills_lines}
+    constants = {"PAGE": PAGE, "TOKENS": tokens, "WHOLE_LINES": True}
     new_bytes = 2 * tokens * (2 * heads.size + 4) + 16  # the new keys and values
     queries = _queries(heads, tokens)
     return softmax_source("paged_attention.cu", heads, tile_kb, queries, constants, warps=warps, extra_bytes=new_bytes)

@@ -57,10 +57,10 @@ template <class Slice> DEVICE u32 operand(const Slice& low, int i, const Slice& 
     return pair;
 }
 
-// If COALESCED, a warp fetches whole lines of 128 bytes instead, which memory serves faster. The staging buffers then hold
-// the rows in order, and are swizzled so that neither slice's reads have bank conflicts.
+// With WHOLE_LINES, if a row is lines of 128 bytes, a warp fetches those instead, which is half again as fast. The staging
+// buffers then hold the rows in order, and are swizzled so that neither slice's reads have bank conflicts.
 constexpr int ROW_PIECES = HEAD_SIZE * ITEM_BYTES / 16;
-static_assert(!COALESCED || ROW_PIECES % 8 == 0);
+constexpr bool COALESCED = WHOLE_LINES && ROW_PIECES % 8 == 0;
 DEVICE int key_swizzle(int row) { return row % 2 * 4; }
 DEVICE int value_swizzle(int row) { return row & 6; }
 
