@@ -1,6 +1,6 @@
 """The kernels of other cards beside Marlin and cuBLAS, and Llama-3.1-8B decoding on them.
 
-Usage: THINBIT_GPU_ARCH=sm_89 python benchmarks/portable.py [gemm] [decode]   (Marlin needs vLLM's wheel)
+Usage: THINBIT_GPU_ARCH=sm_89 python benchmarks/portable.py [marlin] [decode] [others]   (Marlin needs vLLM's wheel)
 
 On a card other than an H100, leave the variable out. GEMMs are in microseconds, summed over the model's four shapes.
 Marlin gets the faster of its int4 with and without zero points. Decoding's limit is the time that one kernel takes to
@@ -27,7 +27,7 @@ from thinbit.recipes.workload import Workload
 CUDA = torch.device("cuda", 0)
 SHAPES = list(LINEAR["llama-3.1-8b"].cases)
 ROWS = (1, 16, 64, 8192)
-SCHEMES = ("int4", "fp8", "mxfp4", "nvfp4", "int8+int8", "fp8+fp8", "fp8:block+fp8:block")
+OTHERS = ("mxfp4", "nvfp4", "int8+int8", "fp8+fp8", "fp8:block+fp8:block")
 MARLIN = {"int4": ("uint4", "uint4b8"), "fp8": ("float8_e4m3fn",)}
 
 
@@ -72,17 +72,17 @@ def layers_of(shape, schemes):
 
 
 @torch.no_grad()
-def gemms(schemes=SCHEMES, counts=ROWS, rounds=5):
+def gemms(schemes):
     sums = defaultdict(float)
     for shape in SHAPES:
         layers = layers_of(shape, schemes)
-        for rows in counts:
+        for rows in ROWS:
             x = random(rows, shape[0])
             calls = {name: [partial(each, x) for each in copies] for name, copies in layers.items()}
-            for name, time in in_turns(calls, CUDA, rounds=rounds).items():
+            for name, time in in_turns(calls, CUDA, rounds=3).items():
                 sums[name, rows] += time
     for scheme in schemes:
-        for rows in counts:
+        for rows in ROWS:
             own, line = sums[scheme, rows], f"{scheme:22}{rows:5} rows"
             line += f"{own:9.1f} us, {sums['float', rows] / own:.2f}x cuBLAS bf16 ({sums['float', rows]:.1f})"
             if peer := min(sums[name, rows] for name in MARLIN.get(scheme, [None])):
@@ -103,11 +103,13 @@ def decode(scheme, limit):
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["gemm", "decode"]
+    parts = sys.argv[1:] or ["marlin", "decode", "others"]
     print(name_of(CUDA), flush=True)
-    if "gemm" in parts:
-        gemms()
+    if "marlin" in parts:
+        gemms(list(MARLIN))
     if "decode" in parts:
         limit = reading_speed()
         for scheme in MARLIN:
             decode(scheme, limit)
+    if "others" in parts:
+        gemms(OTHERS)

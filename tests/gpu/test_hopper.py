@@ -91,6 +91,7 @@ def test_overlapping_layers_give_the_same_bits_in_a_graph_and_on_two_streams(sch
     layers = [quantized_linear(2048, 2048, scheme, torch.bfloat16, device="cuda")[1] for _ in range(3)] * 4
     model, inputs, expected = nn.Sequential(*layers), torch.randn(2, rows, 2048, **BF16), []
     graph, static = torch.cuda.CUDAGraph(), torch.zeros_like(inputs[0])
+    nn.functional.linear(static, static)  # cuBLAS, which other cards take for many rows, cannot start in a capture
     with torch.cuda.graph(graph):  # the first call, so the kernels load during the capture
         replayed = model(static)
     for x in inputs:
@@ -169,5 +170,5 @@ def test_clean_under_compute_sanitizer(tool, case):
     paths = os.pathsep.join([str(Path(hopper_cases.__file__).parent), *sys.path])
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": paths}
     command = ["compute-sanitizer", *options.split(), sys.executable, "-c", code]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False, timeout=400)
     assert result.returncode == 0 and "SUMMARY: 0" in result.stdout, result.stdout[:3000] + result.stderr[-2000:]

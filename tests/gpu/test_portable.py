@@ -22,8 +22,8 @@ TILINGS = [
     Tiling(16, 2, 2, slices=2, parts=2),
     Tiling(32, 4, 2, slices=2),
     Tiling(64, 4, 4, parts=2),
-    Tiling(64, 2, 4, parts=4, interleave=True),
-    Tiling(128, 4, 2, warps_m=2, interleave=True),
+    Tiling(64, 2, 4, parts=4),
+    Tiling(128, 4, 2, warps_m=2),
 ]
 
 

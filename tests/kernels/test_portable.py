@@ -97,6 +97,35 @@ def test_every_dense_scheme_has_a_kernel_with_epilogues_and_one_for_experts(use_
         assert "runs as weight-only" in note if lacks_fp8 else note is None, name
 
 
+@pytest.mark.parametrize("name", ["int4", "int8+int8", "fp8:block+fp8:block", "int8:2of4+int8"])
+def test_a_prepared_call_launches_what_a_plain_one_does(use_card, monkeypatch, name):
+    launched = []
+
+    class Function:
+        def __init__(self, source, _):
+            self.source = source
+
+        def __call__(self, blocks, **arguments):
+            self.source.arguments.pack(arguments)
+            if gemm := arguments.get("gemm"):
+                sizes = {key: getattr(value, "nbytes", value) for key, value in gemm.items() if key != "weights"}
+                launched.append((blocks, sizes))
+
+        def bound(self, blocks, **arguments):
+            return lambda: self(blocks, **arguments)
+
+    use_card((8, 9))
+    for module in ("gemm.portable.launch", "quantize.run"):
+        monkeypatch.setattr(f"thinbit.kernels.{module}.load", Function)
+    problem = replace(problem_of(name, (1024, 8192)), device=torch.device("meta"))
+    run = registry.able(problem_of(name))[0].bind(problem)
+    for rows in (1, 64):
+        x, parts = torch.zeros(rows, 8192, dtype=torch.bfloat16), [torch.zeros(64)] * 3
+        assert run(x, parts, None).shape == run.prepared(x.shape)(x, parts, None).shape == (rows, 1024)
+        assert launched[-1] == launched[-2]
+    assert len(launched) == 4 and launched[-1][1]["workspace"]
+
+
 def test_an_h100_is_offered_none_of_them_unless_it_runs_as_another_card(use_card, monkeypatch):
     use_card((9, 0))
     problem, stored = problem_of("int4"), ((None, "hopper_weight_only"),)

@@ -122,7 +122,7 @@ struct Warp {
     }
 };
 
-// A cp.async under a predicate, since a branch would keep it apart from the MMAs. What does not exist becomes zeros.
+// A cp.async under a predicate, which costs less than a branch. What does not exist becomes zeros.
 template <int BYTES = 16> DEVICE void copy_if(bool wanted, void* to, const void* from, bool exists = true) {
 #define COPY(cache)                                                                                                    \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async." cache ".shared.global [%1], [%2], %3, %4; }" ::   \

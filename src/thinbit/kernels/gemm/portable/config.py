@@ -33,8 +33,6 @@ class Tiling(NamedTuple):
     """At most. It gets as many as fit."""
     resident: int = 1
     """How many blocks share an SM."""
-    interleave: bool = False
-    """Copies are issued between a stage's MMAs, and not before them."""
 
     @property
     def block_n(self) -> int:

@@ -50,11 +50,11 @@ struct Mainloop {
 
     DEVICE float row_scale(float stored) { return stored; }
 
-    __device__ void copy_weights(const Problem& gemm, const Warp& warp, u8* stage, int k, bool wanted) const {
+    __device__ void copy_weights(const Problem& gemm, const Warp& warp, u8* stage, int k) const {
         const bool inside = 8 * k + warp.lane % 8 < row_chunks(gemm);
         UNROLLED for (int i = 0; i < COPIED_STRIPS; ++i) {
             const u32 strip = warp.copied_strip(i);
-            const bool own = wanted && (BLOCK_STRIPS % SLICE_WARPS == 0 || strip < BLOCK_STRIPS);
+            const bool own = BLOCK_STRIPS % SLICE_WARPS == 0 || strip < BLOCK_STRIPS;
             UNROLLED for (int top = 0; top < 16; top += 4) {
                 const u32 row = top + warp.lane / 8;
                 u8* to = stage + X_BYTES + (16 * strip + row) * 128 + (warp.lane ^ row) % 8 * 16;
@@ -66,14 +66,14 @@ struct Mainloop {
     }
 
     // They are stored as [group][row], with the rows padded to a multiple of 256.
-    DEVICE void copy_x_scales(const Problem& gemm, const Block& block, u8* stage, int k, bool wanted) {
+    DEVICE void copy_x_scales(const Problem& gemm, const Block& block, u8* stage, int k) {
         const u32 m = threadIdx.x % (32 * SLICE_WARPS);
         static_assert(!X_GROUP_SCALES || BLOCK_M <= 32 * SLICE_WARPS);
         const float* from = gemm.x_scales + u64(k) * (ceil_div(gemm.rows, 256) * 256) + block.m + m;
-        copy_if<4>(wanted && m < 8 * BLOCK_EIGHTS, stage + X_SCALES + 4 * m, from, int(m) < block.rows);
+        copy_if<4>(m < 8 * BLOCK_EIGHTS, stage + X_SCALES + 4 * m, from, int(m) < block.rows);
     }
 
-    template <class Accumulators, class Refill> __device__ void multiply(const Warp& warp, const u8* stage, Accumulators& acc, Refill refill) const {
+    template <class Accumulators> __device__ void multiply(const Warp& warp, const u8* stage, Accumulators& acc) const {
         constexpr int STEPS = PROMOTE_STEPS ? PROMOTE_STEPS : 4;
         const u32 lane = warp.lane, own_rows = shared_address(stage) + X_BYTES + (16 * warp.first_strip + lane % 16) * 128;
         u32 w[STRIPS][4][4], kept[STRIPS][4] = {};
@@ -108,8 +108,6 @@ struct Mainloop {
                     acc[i / 4][j][i % 4] += float(partial[i / 4][i % 4]) * scale;
                 }
             }
-            if (j == 0) refill(0);
-            if (j == (EIGHTS > 1)) refill(1);
         }
     }
 };

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from thinbit.kernels.gemm.kernel import Epilogue, Fusion, GroupedRun, Operand, P
 from thinbit.kernels.gemm.portable import tilings
 from thinbit.kernels.gemm.portable.config import FRAGMENT_BYTES, Config, Tiling
 from thinbit.kernels.gemm.sm90.grouped.sorting import sorted_rows
-from thinbit.kernels.gemm.sm90.prepared import Prepared, PreparingRun
+from thinbit.kernels.gemm.sm90.prepared import PreparingRun
 from thinbit.kernels.jit.launch import Function, aligned, load
 from thinbit.kernels.jit.source import Source
 from thinbit.kernels.quantize import run as quantizers
@@ -58,12 +58,16 @@ class Gemm:
         return quantizers.activation_quantizer(conversion, problem.device, interleaved=False)
 
     def __call__(self, x: Operand, weights: Sequence[Weight], y: Tensor, /, **epilogue: Any) -> None:
-        self._launch(x, weights, y, epilogue, cdiv(len(y), self.config.tiling.block_m))
+        self._launch(x, weights, y, epilogue, self.down(len(y)))
 
-    def bound(self, x: Operand, weights: Sequence[Weight], y: Tensor) -> Callable[[], None]:
-        """The launch without split-K, for an x that is as the mainloop reads it. It holds only addresses."""
-        down = cdiv(len(y), self.config.tiling.block_m)
-        return self.function.bound(down * self.across, gemm=self._problem(x, weights, y, down), epilogue={})
+    def workspace_bytes(self, rows: int) -> int:
+        """For split-K: a counter for each tile, and then the blocks' accumulators. It may hold anything."""
+        tiles = self.down(rows) * self.across
+        partials = tiles * self.splits * self.config.tiling.fragments * FRAGMENT_BYTES
+        return 8 * round_up(tiles, 16) + partials if self.splits > 1 else 0
+
+    def down(self, rows: int) -> int:
+        return cdiv(rows, self.config.tiling.block_m)
 
     def grouped(self, x: Tensor, weight: Weight, ids: Tensor, y: Tensor) -> None:
         if len(ids) <= LONE_ROWS:
@@ -77,14 +81,13 @@ class Gemm:
     ) -> None:
         if x.scales is None:
             x = Operand(*self.prepare(x.values), x.squares, x.epsilon)
-        tiles = down * self.across
         if self.splits > 1:
-            partial_words = self.splits * self.config.tiling.fragments * FRAGMENT_BYTES // 8
-            tensors["workspace"] = y.new_empty(round_up(tiles, 16) + tiles * partial_words, dtype=torch.int64)
-        self.function(tiles * self.splits, gemm=self._problem(x, weights, y, down, **tensors), epilogue=epilogue)
+            tensors["workspace"] = y.new_empty(self.workspace_bytes(len(y)), dtype=torch.uint8)
+        blocks = down * self.across * self.splits
+        self.function(blocks, gemm=self.arguments(x, weights, y, down, **tensors), epilogue=epilogue)
 
-    def _problem(
-        self, x: Operand, weights: Sequence[Weight], y: Tensor, down: int, **tensors: Tensor
+    def arguments(
+        self, x: Operand, weights: Sequence[Weight], y: Tensor, down: int, **tensors: Tensor | None
     ) -> dict[str, Any]:
         """The struct in block.cuh."""
         return {
@@ -106,11 +109,19 @@ class Gemm:
         }
 
 
-class _PreparingRun(PreparingRun):
-    def prepared(self, size: torch.Size) -> Prepared | None:
-        """Split-K needs a new workspace on every call, and rounded activations a second kernel."""
-        gemm = cast(Gemm, self._gemm_for(size[:-1].numel()))
-        return super().prepared(size) if gemm.splits == 1 and gemm.problem.scheme == gemm.config.scheme else None
+class _AtRows:
+    """A GEMM at one count of rows, whose launches `Prepared` packs once."""
+
+    def __init__(self, gemm: Gemm, rows: int) -> None:
+        self._gemm, self._down, self.workspace_bytes = gemm, gemm.down(rows), gemm.workspace_bytes(rows)
+        self.problem, self.outputs, self.inputs = gemm.problem, gemm.outputs, gemm.inputs
+
+    def bound(
+        self, x: Operand, weights: Sequence[Weight], y: Tensor, workspace: Tensor | None, /
+    ) -> Callable[[], None]:
+        gemm, down = self._gemm, self._down
+        arguments = gemm.arguments(x, weights, y, down, workspace=workspace)
+        return gemm.function.bound(down * gemm.across * gemm.splits, gemm=arguments, epilogue={})
 
 
 def _matrix(outputs: int, parts: Sequence[Tensor], bias: Tensor | None, *, sparse: bool) -> dict[str, Any]:
@@ -146,7 +157,8 @@ def bind(multiplied: Multiplied, problem: Problem) -> Run:
         gemm(rows)(Operand(x), (Weight(outputs, parts, bias),), y)
         return y
 
-    return _PreparingRun(run, cast(Any, gemm))
+    rounds_x = multiplied(problem.scheme) != problem.scheme
+    return run if rounds_x else PreparingRun(run, lambda rows: _AtRows(gemm(rows), rows))
 
 
 def bind_fused(multiplied: Multiplied, problem: Problem, fusion: Fusion) -> Gemm | None:

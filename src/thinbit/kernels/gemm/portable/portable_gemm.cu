@@ -13,9 +13,6 @@ struct Arguments {
 constexpr bool EARLY = __CUDA_ARCH__ >= 900 && !GROUPED;
 // A lone warp refills a stage as soon as it has read it. Several do so after the next barrier.
 constexpr int AHEAD = SLICE_WARPS == 1 ? STAGES : STAGES - 1;
-static_assert(!INTERLEAVE || (AHEAD < STAGES && !GEMV));
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // A thread's share of the copies of x. In a stage, the 16 bytes c of row m lie at c ^ (m % 8).
 struct Input {
@@ -30,13 +27,13 @@ struct Input {
             gathered[i] = u32(block.y_row(gemm, min(int(first_row) + i * ROWS, block.rows - 1))) / gemm.repeats * gemm.x_chunks;
     }
 
-    __device__ void copy(const Problem& gemm, const Block& block, u8* stage, int k, bool wanted) const {
+    __device__ void copy(const Problem& gemm, const Block& block, u8* stage, int k) const {
         const int rows = k * STAGE_CHUNKS + chunk < gemm.x_chunks ? block.rows : 0;
         UNROLLED for (int i = 0; i < PASSES; ++i) {
             const int m = first_row + i * ROWS;
             uint4* to = reinterpret_cast<uint4*>(stage) + m * STAGE_CHUNKS + (chunk ^ u32(m) % 8);
             const u32 offset = (GROUPED ? gathered[GROUPED ? i : 0] : i * ROWS * gemm.x_chunks) + k * STAGE_CHUNKS;
-            copy_if(wanted && (BLOCK_M % ROWS == 0 || m < BLOCK_M), to, x + offset, m < rows);
+            copy_if(BLOCK_M % ROWS == 0 || m < BLOCK_M, to, x + offset, m < rows);
         }
     }
 };
@@ -82,21 +79,18 @@ template <class Loop> DEVICE void run_gemm(const Arguments& args) {
     const Input input(gemm, block);
     u8* const stages = shared_memory + warp.slice * (STAGES * STAGE_BYTES);
     const int first = block.begin + warp.slice;
-    const auto copy_weights = [&](int stage, int k) { mainloop.copy_weights(gemm, warp, stages + stage * STAGE_BYTES, k, k < block.end); };
-    const auto copy_x = [&](int stage, int k) {
-        input.copy(gemm, block, stages + stage * STAGE_BYTES, k, k < block.end);
-        if constexpr (X_GROUP_SCALES) Loop::copy_x_scales(gemm, block, stages + stage * STAGE_BYTES, k, k < block.end);
-    };
     const auto fill = [&](int stage, int k, bool weights) {
         if (k < block.end) {
-            if (weights) copy_weights(stage, k);
-            copy_x(stage, k);
+            if (weights) mainloop.copy_weights(gemm, warp, stages + stage * STAGE_BYTES, k);
+            input.copy(gemm, block, stages + stage * STAGE_BYTES, k);
+            if constexpr (X_GROUP_SCALES) Loop::copy_x_scales(gemm, block, stages + stage * STAGE_BYTES, k);
         }
-        commit_copies();
+        asm volatile("cp.async.commit_group;" ::: "memory");
     };
 
     constexpr int FIRST_STAGES = EARLY ? AHEAD : 1;
-    _Pragma("unroll 1") for (int stage = 0; stage < FIRST_STAGES; ++stage) copy_weights(stage, first + stage * SLICES);
+    _Pragma("unroll 1") for (int stage = 0; stage < FIRST_STAGES && first + stage * SLICES < block.end; ++stage)
+        mainloop.copy_weights(gemm, warp, stages + stage * STAGE_BYTES, first + stage * SLICES);
     if constexpr (EARLY) wait_for_earlier_kernels();
     let_next_kernel_start();
     // Memory serves requests in order, so these small ones go before most of the pipeline's.
@@ -113,12 +107,9 @@ template <class Loop> DEVICE void run_gemm(const Arguments& args) {
         asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
         warp.sync_slice();
         const int free = AHEAD == STAGES ? stage : stage ? stage - 1 : STAGES - 1, next = k + AHEAD * SLICES;
-        const auto between_mmas = [&](int turn) {
-            if constexpr (INTERLEAVE) turn ? (copy_x(free, next), commit_copies()) : copy_weights(free, next);
-        };
-        if constexpr (AHEAD < STAGES && !INTERLEAVE) fill(free, next, true);
+        if constexpr (AHEAD < STAGES) fill(free, next, true);
         if constexpr (GEMV) mainloop.multiply_row(warp, stages + stage * STAGE_BYTES, acc);
-        else mainloop.multiply(warp, stages + stage * STAGE_BYTES, acc, between_mmas);
+        else mainloop.multiply(warp, stages + stage * STAGE_BYTES, acc);
         if constexpr (AHEAD == STAGES) __syncwarp(), fill(free, next, true);
     }
     if constexpr (GEMV) Loop::sum_columns(acc);

@@ -33,10 +33,10 @@ struct Mainloop {
 
     DEVICE float row_scale(float stored) { return GEMV ? gemv_scale(&stored) : accumulator_scale(stored); }
 
-    __device__ void copy_weights(const Problem&, const Warp& warp, u8* stage, int k, bool wanted) const {
+    __device__ void copy_weights(const Problem&, const Warp& warp, u8* stage, int k) const {
         UNROLLED for (int i = 0; i < COPIED_STRIPS; ++i) {
             const u32 strip = warp.copied_strip(i), lane = warp.lane;
-            const bool own = wanted && (BLOCK_STRIPS % SLICE_WARPS == 0 || strip < BLOCK_STRIPS);
+            const bool own = BLOCK_STRIPS % SLICE_WARPS == 0 || strip < BLOCK_STRIPS;
             const u8* tile = tiles[i] + k * TILE_BYTES;
             u8 *codes = stage + X_BYTES + strip * STRIP_CODES, *extras = stage + EXTRAS + strip * STRIP_EXTRAS;
             UNROLLED for (int vector = 0; vector < WORDS / 4; ++vector)
@@ -49,10 +49,9 @@ struct Mainloop {
     }
 
     // Registers are indexed by constants, so each part of a stage has code of its own.
-    template <int PART = 0, class Refill>
-    __device__ void multiply(const Warp& warp, const u8* stage, float (&acc)[STRIPS][EIGHTS][4], Refill refill) const {
+    template <int PART = 0> __device__ void multiply(const Warp& warp, const u8* stage, float (&acc)[STRIPS][EIGHTS][4]) const {
         if constexpr (PART + 1 < PARTS) {
-            if (warp.k_rank % PARTS != PART) return multiply<PART + 1>(warp, stage, acc, refill);
+            if (warp.k_rank % PARTS != PART) return multiply<PART + 1>(warp, stage, acc);
         }
         PackedTile packed[STRIPS];
         UNROLLED for (int i = 0; i < STRIPS; ++i) {
@@ -67,7 +66,6 @@ struct Mainloop {
                 u32 w[4];
                 dequantize(packed[strip], 2 * q + half, row_scales[strip], w);
                 UNROLLED for (int j = 0; j < EIGHTS; ++j) warp_mma<FLOAT16>(acc[strip][j], w[0], w[1], w[2], w[3], x[j][2 * half], x[j][2 * half + 1]);
-                if (q == PART * 4 / PARTS && strip == 0) refill(half);
             }
         }
     }

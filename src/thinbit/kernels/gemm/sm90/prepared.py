@@ -5,18 +5,33 @@ addresses, and those recur, since torch's allocator hands out the same memory in
 """
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from thinbit.formats.schemes import for_activations
-from thinbit.kernels.gemm.kernel import Operand, Run, Weight
-from thinbit.kernels.gemm.sm90.launch import Gemm
+from thinbit.kernels.gemm.kernel import Operand, Problem, Run, Weight
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
 from thinbit.kernels.quantize.run import ActivationLaunches, Conversion
 
 MOST_LAUNCHES = 1024
 Launches = tuple[Callable[[], None], ...]
+
+
+class Gemm(Protocol):
+    """What this needs of the H100's launcher, and of the portable one."""
+
+    problem: Problem
+    outputs: int
+    inputs: int
+
+    @property
+    def workspace_bytes(self) -> int: ...
+
+    def bound(
+        self, x: Operand, weights: Sequence[Weight], y: Tensor, workspace: Tensor | None, /
+    ) -> Callable[[], None]: ...
 
 
 class Prepared:
