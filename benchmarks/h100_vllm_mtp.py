@@ -3,7 +3,8 @@
 Usage: python benchmarks/h100_vllm_mtp.py [LAYER_TYPE...]
 
 For each prompt, both give the model's first token and the three drafts after it. In bfloat16, a near tie may go
-either way, and every later draft then differs. A wrong head agrees once in a thousand.
+either way, and every later draft then differs. A wrong head agrees once in a thousand. The model has two layers,
+the second with full attention. `linear_attention full_attention` takes vLLM a minute longer to compile.
 """
 
 import os
@@ -106,4 +107,4 @@ def main(layer_types: list[str]) -> None:
 
 if __name__ == "__main__":
     os.environ.update(ENVIRONMENT, VLLM_USE_V2_MODEL_RUNNER="0")
-    main(sys.argv[1:] or ["linear_attention", "full_attention"])
+    main(sys.argv[1:] or ["full_attention"] * 2)

@@ -28,8 +28,16 @@ from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import JOINED_MULTIPLE, Epilogue, Fusion, Problem
 from thinbit.kernels.gemm.sm90 import decode_tilings
-from thinbit.kernels.gemm.sm90.config import Config, Tiling
-from thinbit.kernels.gemm.sm90.decode_tilings import ROWS, SMS, TABLE, has_gemv, measured_like, small_config
+from thinbit.kernels.gemm.sm90.config import Config, RowsConfig, Tiling
+from thinbit.kernels.gemm.sm90.decode_tilings import (
+    ROWS,
+    SMS,
+    TABLE,
+    has_gemv,
+    has_gemv_rows,
+    measured_like,
+    small_config,
+)
 from thinbit.kernels.jit import compiler
 from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.fused_layers import step_gemms
@@ -113,6 +121,10 @@ def gemms_of(case: str) -> list[Gemm]:
 
 
 def config_of(problem: Problem, fusion: Fusion, tiling: Tiling) -> Config:
+    if has_gemv_rows(problem.scheme, fusion.rows):
+        return RowsConfig(
+            problem, tiling._replace(in_flight_kb=tiling.in_flight_kb or 36), fusion.epilogue, fusion.weights
+        )
     return Config(problem, tiling, fusion.epilogue, fusion.weights, fusion.rows == 1 and has_gemv(problem.scheme))
 
 
@@ -217,7 +229,8 @@ def measure(case: str, listed: dict[str, list[list[float]]]) -> dict[str, str]:
     choices = {gemm: [Tiling(*fields) for fields in listed[gemm.key(family)]] for gemm in gemms_of(case)}
     timer = Timer(case)
     before = timer()
-    search(timer, choices, chosen, gemv=rows == "1" and has_gemv(parse(family)))
+    streams = (rows == "1" and has_gemv(parse(family))) or has_gemv_rows(parse(family), int(rows))
+    search(timer, choices, chosen, gemv=streams)
     print(f"{case}: from {before:.1f} to {timer():.1f} us a block", flush=True)
     decode_tilings.pipelined_config = shipped
     return {gemm.key(family): ",".join(map(str, tiling)) for gemm, tiling in chosen.items()}

@@ -322,16 +322,14 @@ def test_adapters_add_to_their_own_columns(rows, dtype):
     [
         ("int4:g128", torch.bfloat16, 5, 4096, 14336),
         ("int4:g64:sym", torch.bfloat16, 9, 4096, 4096),
-        ("int4:g32", torch.float16, 16, 2184, 9000),
+        ("int4:g32", torch.float16, 16, 4096, 14336),
         ("int4:g32:sym:f32", torch.bfloat16, 8, 2184, 9000),
         ("int4:row", torch.float16, 2, 6152, 1096),
     ],
     ids=str,
 )
-def test_a_few_rows_of_int4_match_float64(scheme, dtype, rows, width, inner, monkeypatch):
+def test_a_few_rows_of_int4_match_float64(scheme, dtype, rows, width, inner):
     """The rows are long enough for each of gemv_rows.cu's buffers of x to be used several times."""
-    monkeypatch.setattr(decode_tilings, "GEMV_ROWS", 16)
-    registry.bind_fused.cache_clear()
     down, like = linear(inner, width, scheme, dtype), {"device": "cuda", "dtype": dtype}
     problem = Problem(down.header.scheme, (width, inner), dtype, down.bias.device)
     assert decode_tilings.decode_config(problem, Fusion(RESIDUAL, rows)).file == "gemv_rows"

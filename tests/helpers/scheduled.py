@@ -48,7 +48,7 @@ def logprob_errors(model, outputs):
 class Oracle:
     """A drafter that knows the answers, and spoils some of its drafts."""
 
-    needs_hidden, page_bytes = False, 0
+    needs_hidden, page_bytes, graphed_counts = False, 0, ()
 
     def __init__(self, answers, most=6):
         self.answers, self.most, self.random, self.accepted, self.drafted = answers, most, random.Random(0), 0, 0

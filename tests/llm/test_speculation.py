@@ -118,6 +118,13 @@ def test_a_draft_model_that_is_wrong_is_dropped_and_tried_again(monkeypatch):
     assert right.generate(prompts, 120) == tokens and right._draft.counts.steps < 30
 
 
+@pytest.mark.parametrize("family", ["llama2", "qwen3_5"])
+def test_steps_that_are_captured_ahead_change_no_token(family, monkeypatch):
+    monkeypatch.setattr("thinbit.llm.speculation.draft.NgramSource", lambda graphed: NgramSource(graphed=True))
+    model, prompts = build(family), [[4, 5, 6] * 4]
+    assert with_depth(model, "ngram", 3).generate(prompts, 9) == thinbit.Generator(model).generate(prompts, 9)
+
+
 def test_a_request_with_a_processor_gets_no_drafts_and_a_warning():
     model, lengths = build("llama2"), []
     generator = with_depth(model, model, 3)
@@ -159,9 +166,9 @@ def test_the_longest_match_is_found(text):
     assert length == min(MATCH_LENGTHS[-1], max(map(common, range(len(text))))) <= common(end) and end < len(text)
 
 
-def simulate(text, prompt, cost, batch=1):
+def simulate(text, prompt, cost, batch=1, graphed=False):
     """Plays a text whose steps take `cost(rows)`. Returns the speed-up, and each step's depth."""
-    speculator, depths, total = Speculator(NgramSource(), Counts()), [], 0.0
+    speculator, depths, total = Speculator(NgramSource(graphed=graphed), Counts()), [], 0.0
     sequences = [Sequence(Request(text[:prompt], len(text) - prompt)) for _ in range(batch)]
     while running := [each for each in sequences if len(each.tokens) < len(text)]:
         drafts = speculator.propose(running) if speculator.wants_to_draft(running) else [[] for _ in running]
@@ -187,6 +194,8 @@ def test_the_depth_follows_acceptance_cost_and_batch():
 
     alone = simulate(copied, 600, bound_by_memory)
     assert alone.gain > 4 and max(alone.depths) == 15
+    few = simulate(copied, 600, bound_by_memory, graphed=True)
+    assert set(few.depths) <= {0, 1, 3, 5, 7, 11, 15} and few.gain > 0.9 * alone.gain
     assert 1.3 < simulate(copied, 600, bound_by_memory, 8).gain < alone.gain
     assert simulate(copied, 600, bound_by_memory, 32).gain > 0.97
     assert simulate(copied, 600, lambda rows: rows).gain > 0.97

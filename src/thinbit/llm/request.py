@@ -91,6 +91,10 @@ class Drafter(Protocol):
     def page_bytes(self) -> int:
         """What its own cache takes for each page."""
 
+    @property
+    def graphed_counts(self) -> tuple[int, ...]:
+        """Any counts of drafts that it keeps to. A lone sequence's steps with those are captured ahead."""
+
     def attach(self, capacity: Capacity, /) -> None: ...
 
     def wants_to_draft(self, decoding: list[Sequence], /) -> bool:

@@ -12,6 +12,7 @@ from thinbit.arithmetic import next_power_of_2, round_up
 from thinbit.errors import ThinbitError, is_out_of_memory
 from thinbit.kernels.jit.threads import is_forked, safe_after_fork
 from thinbit.llm.backend import is_plain, plain_torch
+from thinbit.llm.layout import PADDING
 from thinbit.llm.own_runner import OwnRunner
 from thinbit.llm.paged_backends import NoRoomError, cache_memory, capacity_for, open_runner
 from thinbit.llm.paged_runner import PagedRunner
@@ -106,11 +107,21 @@ def paged_scheduler(model: Any, decoder: Decoder, sizes: Sizes, drafter: Drafter
             runner = open_runner(decoder, capacity, fp8_cache=fp8, keeps_hidden=bool(drafter and drafter.needs_hidden))
             if drafter:
                 drafter.attach(capacity)
+                _capture_drafts(runner, drafter.graphed_counts)
         return Scheduler(runner, running, partial(_running_on, device), drafter)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
     raise NoRoomError(f"out of memory on {device} for a KV cache of {capacity.pages * PAGE} tokens. Free some memory.")
+
+
+def _capture_drafts(runner: PagedRunner, counts: Sequence[int]) -> None:
+    """While no sequence has a slot. Otherwise the first use of each count would stall an answer."""
+    capacity = runner.capacity
+    for rows in (count + 1 for count in counts):
+        if rows <= capacity.length and (rows <= capacity.slots or not runner.has_states):
+            slots = range(1, rows + 1) if runner.has_states else (0,)
+            runner.run([PADDING._replace(tokens=[0] * rows, slots=slots, logits=rows)])
 
 
 def own_scheduler(model: Any, inputs: Mapping[str, Any], *, captures: bool) -> Scheduler:

@@ -8,7 +8,7 @@ import collections
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from thinbit.kernels.attention.paging import MAX_DECODED
@@ -55,6 +55,8 @@ class Prices:
     of_second: float = 0.0
     margin: float = -math.inf
     depth: int = MAX_DEPTH
+    skipped: Collection[int] = ()
+    """Counts of drafts that a step never has."""
 
     def best(self, chances: Sequence[float]) -> tuple[int, float]:
         """How many of the likeliest drafts to verify, and what that gains. `chances` are in any order."""
@@ -69,7 +71,7 @@ class Prices:
             if known + 1 < len(rows):
                 slope = (prices[known + 1] - prices[known]) / (rows[known + 1] - rows[known])
             total += chance
-            if (gain := total - prices[known] - slope * (count - rows[known])) >= most:
+            if (gain := total - prices[known] - slope * (count - rows[known])) >= most and count not in self.skipped:
                 best, most = count, gain
         return (best, most) if most > self.margin else (0, 0.0)
 
@@ -86,8 +88,8 @@ class Prices:
 class StepCosts:
     """Of the steps for one size of batch. Those with drafts are kept as multiples of a plain step."""
 
-    def __init__(self) -> None:
-        self._plain = Recent()
+    def __init__(self, skipped: Collection[int] = ()) -> None:
+        self._skipped, self._plain = skipped, Recent()
         self._drafted: dict[int, tuple[Recent, int]] = {}
         """By the count of drafts, with the step in which it was last measured."""
         self._steps = self._plain_step = 0
@@ -131,4 +133,5 @@ class StepCosts:
             most_rows=2 * rows[-1] + max(3, batch),
             of_second=of_step / plain,
             margin=MARGIN * batch,
+            skipped=self._skipped,
         )

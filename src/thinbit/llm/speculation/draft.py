@@ -52,7 +52,7 @@ class Draft:
     def speculator(self, target: Decoder) -> Speculator:
         source: Source
         if self._drafter is None:
-            source = NgramSource()
+            source = NgramSource(graphed=target.like.is_cuda)
         elif isinstance(self._drafter, MTPHead):
             source = MTPSource(self._drafter.predictor(target))
         else:

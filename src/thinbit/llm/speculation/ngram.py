@@ -11,6 +11,8 @@ MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
 """The shortest of each kind of match. The search ends at the last."""
 PRIOR = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
 LEAST_CHANCE = 0.02
+GRAPHED_COUNTS = (1, 3, 5, 7, 11, MAX_DEPTH)
+"""The drafts of a step on a GPU, where each count needs a graph that takes as long to capture as dozens of steps."""
 KINDS = [bisect.bisect_right(MATCH_LENGTHS, length) - 1 for length in range(MATCH_LENGTHS[-1] + MAX_DEPTH + 2)]
 
 
@@ -58,7 +60,8 @@ class Context:
 
 
 class NgramSource(Source):
-    def __init__(self) -> None:
+    def __init__(self, *, graphed: bool = False) -> None:
+        self.graphed_counts = GRAPHED_COUNTS if graphed else ()
         self._shared = Acceptance(PRIOR)
         self._contexts: dict[Sequence, Context] = {}
 

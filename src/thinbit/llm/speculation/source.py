@@ -15,6 +15,7 @@ class Source(ABC):
 
     needs_hidden = False
     page_bytes = 0
+    graphed_counts: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
     """Once it is attached: why a part of it is not the fastest."""
 

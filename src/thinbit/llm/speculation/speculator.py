@@ -3,6 +3,7 @@
 import collections
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from thinbit.llm.request import Sequence
 from thinbit.llm.speculation.costs import Prices, StepCosts, bucket
@@ -28,7 +29,9 @@ class Speculator:
         self.source, self.counts, self.depth = source, counts, depth
         self.needs_hidden, self.page_bytes = source.needs_hidden, source.page_bytes
         self.attach, self.saw, self.release = source.attach, source.saw, source.release
-        self._costs: dict[int, StepCosts] = collections.defaultdict(StepCosts)
+        self.graphed_counts = graphed = source.graphed_counts
+        skipped = set(range(1, max(graphed, default=0))) - set(graphed)
+        self._costs: dict[int, StepCosts] = collections.defaultdict(partial(StepCosts, skipped))
         self._prices = Prices()
         self._drafting_seconds: float | None = None
 

@@ -236,16 +236,15 @@ class RowsConfig(Config):
     """gemv_rows.cu."""
 
     gemv: bool = True
-    x_tiles: int = 0
-    """Each slice's buffers for x. 0 gives a block about as many in all, whatever its slices."""
 
     @property
     def file(self) -> str:
         return "gemv_rows"
 
     def x_bytes(self, k_tiles: int) -> int:
+        """Each slice has a few tiles of it, with padded rows. Their count was measured to matter little."""
         slices, block_m = self.tiling.slices, self.tiling.block_m
-        wanted = self.x_tiles or 2 + cdiv(48, slices * block_m)
+        wanted = 2 + cdiv(48, slices * block_m)
         return slices * min(wanted, cdiv(k_tiles, slices) + 1) * block_m * (256 + 16)
 
 

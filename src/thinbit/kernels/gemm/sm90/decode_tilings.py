@@ -17,7 +17,7 @@ TABLE = Path(__file__).with_name("decode_tilings.json")
 """{"FAMILY ROWS EPILOGUE KxN": a tiling's fields, joined by commas}"""
 ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
-GEMV_ROWS = 1
+GEMV_ROWS = 16
 """Up to this many, int4 takes gemv_rows.cu."""
 MOST_ROWS = {"norm": 4096, "swiglu": 4096, "residual": 32}
 """Past these, a GEMM and a separate norm or activation kernel are faster."""
@@ -52,11 +52,15 @@ def has_gemv(scheme: Scheme) -> bool:
     return not scheme.dynamic and not scheme.is_float
 
 
+def has_gemv_rows(scheme: Scheme, rows: int) -> bool:
+    return 1 < rows <= GEMV_ROWS and has_gemv(scheme) and family_of(scheme) == "int4"
+
+
 def decode_config(problem: Problem, fusion: Fusion) -> Config | SmallConfig | None:
     """None for more rows than any tiling has, and for a prologue that does not pay."""
     if fusion.rows > ROWS[-1]:
         return tall_config(problem, fusion)
-    config = small_config(problem, fusion) or rows_config(problem, fusion) or pipelined_config(problem, fusion)
+    config = small_config(problem, fusion) or pipelined_config(problem, fusion)
     return _with_prologue(config) if fusion.prologue else config
 
 
@@ -74,7 +78,7 @@ def tall_config(problem: Problem, fusion: Fusion) -> Config | None:
 
 def _with_prologue(config: Config | SmallConfig) -> Config | None:
     """Each block repeats the prologue and holds its row in registers, so the blocks must be few, and the row short."""
-    if not (isinstance(config, Config) and config.gemv):
+    if not (isinstance(config, Config) and config.file == "gemv"):
         return None
     (outputs, inputs), tiling = config.problem.shape, config.tiling
     waves = cdiv(tiling.work_tiles(1, outputs) * tiling.split_k, SMS * int(tiling.resident))
@@ -100,23 +104,35 @@ def small_config(problem: Problem, fusion: Fusion) -> SmallConfig | None:
     return SmallConfig(problem, fusion.epilogue, fusion.weights, rows, k_tiles=cdiv(inputs, 128 * 16))
 
 
-def rows_config(problem: Problem, fusion: Fusion) -> RowsConfig | None:
-    """For a few rows of int4: the GEMV's tiling, with a taller block."""
-    if not 1 < fusion.rows <= GEMV_ROWS or not has_gemv(problem.scheme) or family_of(problem.scheme) != "int4":
+def _rows_config(problem: Problem, fusion: Fusion) -> RowsConfig | None:
+    """A shape that was not measured takes the GEMV's tiling, which beats wgmma only up to 8 rows."""
+    if not has_gemv_rows(problem.scheme, fusion.rows):
         return None
-    tiling = pipelined_config(problem, fusion._replace(rows=1)).tiling._replace(block_m=round_up(fusion.rows, 8))
-    config = RowsConfig(problem, tiling, fusion.epilogue, fusion.weights)
+    rows = round_up(fusion.rows, 8)
+    tiling = _measured(problem, fusion.epilogue, rows)
+    if tiling is None and rows == 8:
+        tiling = _measured(problem, fusion.epilogue, 1) or _evenest(problem, fusion.epilogue, 1)
+    if tiling is None:
+        return None
+    mainloop = mainloop_for(problem.scheme, problem.dtype)
+    crowded = tiling.tiles == 2 and tiling.slices > 1 and tiling.slices * tiling.resident >= (6 if rows == 8 else 4)
+    if crowded and (
+        mainloop.constants["GROUP"] < 128 or mainloop.constants["SCALE_BYTES"] == 4
+    ):  # its scales would spill
+        tiling = tiling._replace(slices=tiling.slices - 1)
+    config = RowsConfig(problem, tiling.fitted(mainloop, problem.shape[1]), fusion.epilogue, fusion.weights)
     return config if config.source() else None
 
 
 def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
     """The tiling that was measured for this shape, or else the one that fills the GPU most evenly."""
-    (outputs, inputs), mainloop = problem.shape, mainloop_for(problem.scheme, problem.dtype)
+    if few := _rows_config(problem, fusion):
+        return few
     rows = next(count for count in ROWS if count >= fusion.rows)
-    shapes = measured_tilings()[family_of(problem.scheme), rows, measured_like(fusion.epilogue).name]
-    is_head = outputs > HEAD_OUTPUTS and measured_like(fusion.epilogue) is NORM
-    tiling = shapes.get(MEASURED_HEAD if is_head else (inputs, outputs)) or _evenest(problem, fusion.epilogue, rows)
-    tiling = tiling.fitted(mainloop, inputs)
+    # Where gemv_rows.cu serves, the table's tilings are its own.
+    tiling = None if has_gemv_rows(problem.scheme, rows) else _measured(problem, fusion.epilogue, rows)
+    tiling = tiling or _evenest(problem, fusion.epilogue, rows)
+    tiling = tiling.fitted(mainloop_for(problem.scheme, problem.dtype), problem.shape[1])
     # A long row, or a format with larger tiles than its family's, may need the whole SM, and then fewer slices.
     configs = [
         Config(problem, tiling._replace(resident=resident, slices=slices), fusion.epilogue, fusion.weights, gemv)
@@ -124,6 +140,13 @@ def pipelined_config(problem: Problem, fusion: Fusion) -> Config:
         for resident, slices in ((tiling.resident, tiling.slices), (1, tiling.slices), (1, 1))
     ]
     return next(config for config in configs if config.source())
+
+
+def _measured(problem: Problem, epilogue: Epilogue, rows: int) -> Tiling | None:
+    outputs, inputs = problem.shape
+    is_head = outputs > HEAD_OUTPUTS and measured_like(epilogue) is NORM
+    shapes = measured_tilings()[family_of(problem.scheme), rows, measured_like(epilogue).name]
+    return shapes.get(MEASURED_HEAD if is_head else (inputs, outputs))
 
 
 def _evenest(problem: Problem, epilogue: Epilogue, rows: int) -> Tiling:
