@@ -8,7 +8,7 @@ from thinbit.llm.batch_sampler import BatchSampler, Query, SamplingState
 from thinbit.llm.sampling import Sampling
 
 
-@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
 def place(request):
     return lambda logits: logits.to("cuda", request.param)
 

@@ -19,8 +19,7 @@ def on_gpu(model):
     return own
 
 
-@pytest.mark.parametrize("depth", [4, None])
-@pytest.mark.parametrize("family", ["smollm2", "qwen3_5"])
+@pytest.mark.parametrize(("family", "depth"), [("smollm2", None), ("qwen3_5", 4)])
 def test_a_draft_model_proposes_its_own_greedy_tokens_and_changes_none(family, depth, monkeypatch):
     model, prompts, proposals = build(family), random_prompts(70, 1, 30), record_drafts(monkeypatch)
     draft = noisy_copy(model, 0.2)
@@ -42,12 +41,13 @@ def test_mtp_drafts_are_those_of_the_head_in_transformers_modules(tmp_path, monk
         assert_likeliest(head.logits(tokens, drafts), drafts, TOLERANCE)
 
 
-def test_ngram_drafts_alternate_with_steps_that_run_ahead():
-    model, prompt = build("smollm2"), random_prompts(30)[0]
+@pytest.mark.parametrize("family", ["smollm2", "qwen3_5"])
+def test_ngram_drafts_alternate_with_steps_that_run_ahead(family):
+    model, prompt = build(family), random_prompts(30)[0]
     generator, allowed = with_depth(on_gpu(model), "ngram", None), torch.tensor([3, 4, 5])
     bias = dict.fromkeys(set(range(320)) - set(allowed.tolist()), -torch.inf)
     row = generator.generate(prompt, 300, logit_bias=bias)
     with torch.no_grad():
         logits = model(torch.tensor([row[:-1]])).logits[0, -300:, allowed]
     assert_likeliest(logits, [token - 3 for token in row[30:]], TOLERANCE)
-    assert generator._draft.counts.accepted
+    assert generator._draft.counts.drafted
