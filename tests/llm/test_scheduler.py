@@ -210,9 +210,9 @@ def test_generate_gives_the_prompts_logprobs_across_chunks(count, in_torch):
 
 
 def test_many_prompts_run_within_a_small_memory_and_stream_as_a_batch(in_torch, monkeypatch):
-    model, prompts, steps = build("llama2"), random_prompts(*range(1, 41)), []
+    model, prompts, steps = build("llama2"), random_prompts(*range(1, 71)), []
     generator = thinbit.Generator(model)
-    expected = generator.generate(prompts[:20], 3) + generator.generate(prompts[20:], 3)
+    expected = generator.generate(prompts[:35], 3) + generator.generate(prompts[35:], 3)
     monkeypatch.setattr("thinbit.llm.paged_backends.cache_memory", lambda _: 12 * 32 * 2048)
     assert generator.generate(prompts, 3, streamer=thinbit.llm.rows.OnStep(steps.append)) == expected
     assert generator._kept.scheduler.cache_tokens < 400

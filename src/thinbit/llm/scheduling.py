@@ -32,7 +32,9 @@ CPU_TOKENS = 1 << 15
 UNKNOWN_CONTEXT = 1 << 17
 SMALLEST = 4096
 """A cache for one call has at least this many tokens, so that later calls can keep it and its graphs."""
-STATIC_ROWS, RAGGED_ROWS = 256, 32
+FEWEST_RUNNING = 32
+STATIC_ROWS, RAGGED_ROWS = 256, 64
+"""The most prompts that stay a static batch: if all end together, and if they may not."""
 ONE_AT_A_TIME = "Requests run one at a time, through the model's own forward."
 
 
@@ -48,7 +50,7 @@ class Sizes:
     def of(cls, requests: Sequence[Request], device: torch.device) -> "Sizes":
         lengths = sorted(round_up(request.length, PAGE) for request in requests)[-most_running(device) :]
         tokens, length = (max(SMALLEST, next_power_of_2(each)) for each in (sum(lengths), lengths[-1]))
-        return cls(running=max(RAGGED_ROWS, next_power_of_2(len(lengths))), tokens=tokens, length=length)
+        return cls(running=max(FEWEST_RUNNING, next_power_of_2(len(lengths))), tokens=tokens, length=length)
 
     def cover(self, other: "Sizes") -> bool:
         return all(own >= vars(other)[name] for name, own in vars(self).items())

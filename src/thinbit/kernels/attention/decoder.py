@@ -98,7 +98,8 @@ def block_queries(heads: Heads, tokens: int = 1) -> int:
 
 @functools.cache
 def decode_source(heads: Heads, tile_kb: int) -> Source:
-    lines = heads.size >= 128 and not heads.norms_span_heads  # it takes registers, which those others lack
+    # Whole lines take more registers, and a block must fit beside those of a GEMM without spilling.
+    lines = heads.size == 128 and heads.group > 1 and not (heads.fp8_cache or heads.norms_span_heads)
     return softmax_source(
         "decode_attention.cu", heads, tile_kb, block_queries(heads), {"PAGE": 0, "WHOLE_LINES": lines}
     )

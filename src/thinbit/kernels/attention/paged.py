@@ -18,7 +18,7 @@ MANY_KB, MANY_WARPS = 64, 4
 """With more blocks than SMs, they are this small, so that one's start and end overlap with others' reads."""
 FEWEST_KEYS = 128
 """Of a split."""
-BLOCKS_PER_SM = 6
+BLOCKS_PER_SM = 8
 """Those blocks' keys are split until there are this many."""
 
 
