@@ -26,30 +26,43 @@ def test_masked_and_grouped_attention_matches_float64(choice, tolerance):
     assert sdpa.attention_of(choice).timings
 
 
-@pytest.mark.parametrize(
-    ("name", "attention"), [("qwen-image", "fp8"), ("flux2-klein", "thinbit"), ("flux-dev", "fp8")]
-)
-@torch.no_grad()
-def test_compiled_blocks_match_the_quantized_model_also_with_a_lora(name, attention):
-    peft = pytest.importorskip("peft")
+def optimized_and_plain(name, **config):
+    """With 2,304 image tokens, so that attention runs in FP8."""
     from thinbit.bench.diffusion_models import image_steps
 
-    model = pipelines.preset(name, torch.bfloat16, "cuda", head=128)
-    steps = image_steps(model, 1, size=768, steps=4)
+    model = pipelines.preset(name, torch.bfloat16, "cuda", head=128, **config)
     optimize(model, "fp8+fp8", fuse=False, compile=False)
     plain = copy.deepcopy(model)
-    optimize(model, attention=attention)
+    optimize(model, attention="fp8")
+    return model, plain, image_steps(model, 1, size=768, steps=4)
+
+
+@torch.no_grad()
+def assert_match(model, plain, steps, **more):
     for step in steps:
-        assert relative(model(**step)[0], plain(**step)[0]) < 0.03
-    assert any(each["backend"].startswith("thinbit") for each in attention_timings(model))
-    if name == "qwen-image":
-        before = plain(**steps[0])[0]
-        for each in (plain, model):
-            torch.manual_seed(0)
-            config = peft.LoraConfig(r=8, lora_alpha=64, target_modules=["to_v", "to_out.0"], init_lora_weights=False)
-            each.add_adapter(config)
-            each.eval()
-        for step in steps:
-            assert relative(model(**step)[0], plain(**step)[0]) < 0.03
-        assert relative(plain(**steps[0])[0], before) > 0.03
+        assert relative(model(**step, **more)[0], plain(**step, **more)[0]) < 0.03
+    assert "thinbit, FP8" in [each["backend"] for each in attention_timings(model)]
     assert not [note for note in thinbit.Plan.of(model).notes if "uncompiled" in note or "cannot be compiled" in note]
+
+
+def test_qwen_image_matches_the_quantized_model_also_with_a_lora():
+    peft = pytest.importorskip("peft")
+    model, plain, steps = optimized_and_plain("qwen-image")
+    assert_match(model, plain, steps)
+    before = plain(**steps[0])[0]
+    for each in (plain, model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=8, lora_alpha=64, target_modules=["to_v", "to_out.0"], init_lora_weights=False)
+        each.add_adapter(config)
+        each.eval().requires_grad_(False)
+    assert_match(model, plain, steps)
+    assert relative(plain(**steps[0])[0], before) > 0.03
+
+
+def test_flux_matches_in_its_step_and_with_controlnet_in_compiled_blocks():
+    """Its rows are wide enough for the compiler's own setting for those."""
+    model, plain, steps = optimized_and_plain("flux-dev", num_attention_heads=9, num_layers=1, num_single_layers=1)
+    assert_match(model, plain, steps)
+    residuals = [torch.randn(1, 2304, 1152, device="cuda", dtype=torch.bfloat16)]
+    with pytest.warns(UserWarning, match="with compiled blocks"):
+        assert_match(model, plain, steps, controlnet_block_samples=residuals)

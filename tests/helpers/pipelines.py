@@ -97,7 +97,7 @@ def wan():
     return _finish(pipeline, torch.float32)
 
 
-def preset(name, dtype=torch.float32, device="cpu", head=16):
+def preset(name, dtype=torch.float32, device="cpu", head=16, **config):
     """The transformer of a preset of `bench diffusion`, with two narrow blocks of each kind."""
     from thinbit.bench.diffusion_models import build
 
@@ -123,7 +123,7 @@ def preset(name, dtype=torch.float32, device="cpu", head=16):
         "hunyuan-video": size | {"num_single_layers": 2, "text_embed_dim": 32, "rope_axes_dim": axes},
         "ltx-video": size | {"cross_attention_dim": 2 * head, "caption_channels": 32},
     }
-    return build(name, device, dtype, **configs[name])
+    return build(name, device, dtype, **configs[name] | config)
 
 
 def call_options(pipeline):

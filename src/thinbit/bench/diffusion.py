@@ -123,7 +123,7 @@ def run(results: Results, **options: Any) -> None:
 def _settings(job: Job, device: torch.device) -> list[Setting]:
     """Those that share weights are neighbours, unfused first. A search takes long, so "auto" gets one setting."""
     if job.attention in OWN_CHOICES and job.fuse is False:
-        raise ThinbitError(f"`attention`: {job.attention} comes with fusing. Leave `fuse` on.")
+        raise ThinbitError(f"`attention`: {job.attention} is part of the fused step or blocks. Leave `fuse` on.")
     names = [name.strip().lower() for name in job.schemes]
     schemes = [name if name == AUTO else str(presets.scheme_of(name)) for name in names]
     if job.sparsify:
