@@ -5,17 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from thinbit.formats.elements import FP8_ELEMENTS
-from thinbit.formats.schemes import Scheme, for_activations
+from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import CANONICAL, Kernel, Problem
 from thinbit.kernels.gemm.portable import launch
 from thinbit.kernels.gemm.sm90.bind import bind_dequantized
-from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS, _eight_bit, _tiles, _weight_only
+from thinbit.kernels.gemm.sm90.entries import experts_refusal, is_tiled, is_weight_only, operands_refusal
 from thinbit.kernels.gemm.sm90.layout import TILED
+from thinbit.kernels.gemm.sm90.mainloops import is_eight_bit
 from thinbit.kernels.jit.launch import missing_tool
-from thinbit.kernels.quantize.run import Conversion
 from thinbit.measure import cards
 
 MOST_ROWS = 512
@@ -23,7 +21,7 @@ MOST_ROWS = 512
 
 
 def _rounded(scheme: Scheme) -> bool:
-    return _tiles(scheme) and scheme.dynamic and not _eight_bit(scheme)
+    return is_tiled(scheme) and scheme.dynamic and not is_eight_bit(scheme)
 
 
 def _fp8_activations(scheme: Scheme) -> bool:
@@ -45,29 +43,11 @@ def _without_activations(scheme: Scheme) -> Scheme:
 
 
 def _refusal(problem: Problem) -> str | None:
-    scheme, inputs = problem.scheme, problem.shape[1]
     if missing := missing_tool():
         return missing
     if cards.capability(problem.device) < cards.OLDEST:
         return "needs compute capability 8.0"
-    if problem.dtype not in (torch.bfloat16, torch.float16):
-        return "needs bfloat16 or float16"
-    if not scheme.dynamic:
-        return None
-    # cp.async needs every row of codes, and of 2:4 positions, to start on 16 bytes.
-    multiple = 128 if scheme.weights.sparse else 16 if _eight_bit(scheme) else 1
-    if inputs % multiple:
-        return f"in_features must be a multiple of {multiple}"
-    return Conversion(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
-
-
-def _grouped_refusal(problem: Problem) -> str | None:
-    activations = problem.scheme.activations
-    if problem.scheme.dynamic and (activations.cover == "tensor" or activations.format.scale == "e4m3"):
-        return "one scale would cover the activations of all experts"
-    if problem.experts > MAX_EXPERTS:
-        return f"takes at most {MAX_EXPERTS} experts"
-    return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
+    return operands_refusal(problem, reads_codes=is_eight_bit(problem.scheme))
 
 
 def _kernel(name: str, multiplied: launch.Multiplied, **own: Any) -> Kernel:
@@ -87,22 +67,22 @@ def _with_float_activations(kernel: Kernel) -> Kernel:
     return replace(
         kernel,
         name=f"{kernel.name}_no_fp8",
-        serves=lambda scheme: _tiles(scheme) and _fp8_activations(scheme),
+        serves=lambda scheme: is_tiled(scheme) and _fp8_activations(scheme),
         suits=_lacks_fp8,
         float_activations=True,
         **{name: adapted(getattr(kernel, name)) for name in functions},
     )
 
 
-_WEIGHT_ONLY = _kernel("portable_weight_only", _without_activations, serves=_weight_only, default_rows=MOST_ROWS)
+_WEIGHT_ONLY = _kernel("portable_weight_only", _without_activations, serves=is_weight_only, default_rows=MOST_ROWS)
 _WIDEN = _kernel(
-    "portable_widen", _without_activations, serves=_weight_only, bind=bind_dequantized, bind_fused=None, source=None
+    "portable_widen", _without_activations, serves=is_weight_only, bind=bind_dequantized, bind_fused=None, source=None
 )
 _GROUPED = _kernel(
     "portable_grouped",
     _without_activations,
-    serves=_tiles,
-    refusal=_grouped_refusal,
+    serves=is_tiled,
+    refusal=lambda problem: experts_refusal(problem, _refusal),
     bind_grouped=launch.bind_grouped,
     bind_fused=None,
     source=None,
@@ -112,7 +92,7 @@ GROUPED = (_GROUPED, _with_float_activations(_GROUPED))
 KERNELS = (
     _WEIGHT_ONLY,
     _WIDEN,
-    _kernel("portable_8bit", lambda scheme: scheme, serves=_eight_bit, layout=CANONICAL),
+    _kernel("portable_8bit", lambda scheme: scheme, serves=is_eight_bit, layout=CANONICAL),
     _kernel("portable_rounded", _without_activations, serves=_rounded),
     *map(_with_float_activations, (_WEIGHT_ONLY, _WIDEN)),
 )

@@ -31,13 +31,13 @@ MAX_EXPERTS = 4000
 """Their counts must fit in the shared memory of the block that sorts rows."""
 
 
-def _tiles(scheme: Scheme) -> bool:
+def is_tiled(scheme: Scheme) -> bool:
     weights = scheme.weights
     return weights.format.scale in DEQUANTIZED.get(weights.format.element, ()) and not weights.sparse
 
 
-def _weight_only(scheme: Scheme) -> bool:
-    return _tiles(scheme) and not scheme.dynamic
+def is_weight_only(scheme: Scheme) -> bool:
+    return is_tiled(scheme) and not scheme.dynamic
 
 
 def _most_rows(scheme: Scheme) -> int | None:
@@ -47,9 +47,6 @@ def _most_rows(scheme: Scheme) -> int | None:
     return None if light else 4096
 
 
-_eight_bit = is_eight_bit
-
-
 def _int4_fp8(scheme: Scheme) -> bool:
     weights, activations = scheme.weights, scheme.activations
     int4 = weights.format.element == UINT4 and weights.format.scale == "bfloat16" and not weights.sparse
@@ -57,7 +54,7 @@ def _int4_fp8(scheme: Scheme) -> bool:
 
 
 def _fake_quantized(scheme: Scheme) -> bool:
-    return _tiles(scheme) and scheme.dynamic and not _eight_bit(scheme) and not _int4_fp8(scheme)
+    return is_tiled(scheme) and scheme.dynamic and not is_eight_bit(scheme) and not _int4_fp8(scheme)
 
 
 def _suits(problem: Problem) -> bool:
@@ -65,29 +62,35 @@ def _suits(problem: Problem) -> bool:
 
 
 def _refusal(problem: Problem) -> str | None:
-    scheme, inputs = problem.scheme, problem.shape[1]
     if missing := missing_tool():
         return missing
     if not _suits(problem):
         return "needs compute capability 9.0, as in an H100 or H200"
+    return operands_refusal(problem, reads_codes=not _fake_quantized(problem.scheme))
+
+
+def operands_refusal(problem: Problem, *, reads_codes: bool) -> str | None:
+    """For the portable GEMM too. `reads_codes` is whether quantized activations reach the tensor cores as they are."""
+    scheme, inputs = problem.scheme, problem.shape[1]
     if problem.dtype not in (torch.bfloat16, torch.float16):
         return "needs bfloat16 or float16"
     if not scheme.dynamic:
         return None
-    # TMA needs every row of codes, and of 2:4 positions, to start on 16 bytes.
-    multiple = 1 if _fake_quantized(scheme) else 128 if scheme.weights.sparse else 16
+    # TMA and cp.async need every row of codes, and of 2:4 positions, to start on 16 bytes.
+    multiple = 1 if not reads_codes else 128 if scheme.weights.sparse else 16
     if inputs % multiple:
         return f"in_features must be a multiple of {multiple}"
     return Conversion(for_activations(scheme.activations), inputs, problem.dtype).refusal(quantizing=True)
 
 
-def _grouped_refusal(problem: Problem) -> str | None:
+def experts_refusal(problem: Problem, refusal: Callable[[Problem], str | None]) -> str | None:
+    """Of a grouped GEMM, given that of the same kernels for one weight."""
     activations = problem.scheme.activations
     if problem.scheme.dynamic and (activations.cover == "tensor" or activations.format.scale == "e4m3"):
         return "one scale would cover the activations of all experts"
     if problem.experts > MAX_EXPERTS:
         return f"takes at most {MAX_EXPERTS} experts"
-    return _refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
+    return refusal(problem) or ("in_features must be a multiple of 16" if problem.shape[1] % 16 else None)
 
 
 _kernel = partial(Kernel, device="cuda", suits=_suits, refusal=_refusal)
@@ -112,16 +115,16 @@ def _with_runners_up(
 
 # Plans store these names.
 KERNELS = (
-    *_with_runners_up("hopper_weight_only", _weight_only, TILED, _most_rows),
-    *_with_runners_up("hopper_8bit", _eight_bit, CANONICAL),
+    *_with_runners_up("hopper_weight_only", is_weight_only, TILED, _most_rows),
+    *_with_runners_up("hopper_8bit", is_eight_bit, CANONICAL),
     *_with_runners_up("hopper_int4_fp8", _int4_fp8, TILED),
     _kernel(name="hopper_rounded", serves=_fake_quantized, layout=TILED, bind=bind.bind_fake_quantized),
-    _kernel(name="hopper_widen", serves=_weight_only, layout=TILED, bind=bind.bind_dequantized),
+    _kernel(name="hopper_widen", serves=is_weight_only, layout=TILED, bind=bind.bind_dequantized),
 )
 GROUPED = _kernel(
     name="hopper_grouped",
-    serves=_tiles,
-    refusal=_grouped_refusal,
+    serves=is_tiled,
+    refusal=partial(experts_refusal, refusal=_refusal),
     layout=TILED,
     bind=bind.bind,
     bind_grouped=grouped.bind,
