@@ -8,6 +8,7 @@
 // A 16-bit tile is boxes of 64 swizzled columns, and TMA pads the head with zeros. With EIGHT_BIT the
 // queries and keys are int8 from quantize_qk.cu. With CODES the result is fp8: no mean of values passes their bound.
 #include "attention/diffusion_store.cuh"
+#include "gemm/sm90/stage.cuh"
 
 struct Arguments {
     TensorMap maps[3];
@@ -31,15 +32,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
-
-struct Stage {
-    int stage = 0;
-    u32 parity = 0;
-
-    __device__ void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
 
 // Neighbouring jobs share a head, and so its keys in L2.
 struct Job {
@@ -73,10 +65,10 @@ DEVICE void copy_tiles(const Arguments& args) {
     for (int index = blockIdx.x; index < Job::count(args); index += gridDim.x, parity ^= 1) {
         const Job job(args, index);
         for (int key = 0; key < job.keys; key += KEYS, next.advance()) {
-            shared().empty[0][next.stage].wait(next.parity ^ 1);
-            copy_tile<1>(shared().k[next.stage], args, job, key, shared().full[0][next.stage]);
-            shared().empty[1][next.stage].wait(next.parity ^ 1);
-            copy_tile<2>(shared().v[next.stage], args, job, key, shared().full[1][next.stage]);
+            shared().empty[0][next.index].wait(next.parity ^ 1);
+            copy_tile<1>(shared().k[next.index], args, job, key, shared().full[0][next.index]);
+            shared().empty[1][next.index].wait(next.parity ^ 1);
+            copy_tile<2>(shared().v[next.index], args, job, key, shared().full[1][next.index]);
             _Pragma("unroll 1") for (int group = 0; key == 0 && group < GROUPS; ++group) {
                 shared().q_empty[group].wait(parity ^ 1);
                 copy_tile<0>(shared().q[group], args, job, job.first + group * 64, shared().q_full[group]);
@@ -116,11 +108,11 @@ struct Queries {
         if (GROUPS == 2 && due) asm volatile("bar.arrive %0, 256;" ::"r"(4 - group) : "memory");
     }
 
-    __device__ void wait_for_keys() const { shared().full[0][keys.stage].wait(keys.parity); }
+    __device__ void wait_for_keys() const { shared().full[0][keys.index].wait(keys.parity); }
 
     __device__ void start_scores() {
         const Tile<64, EIGHT_BIT> q(shared().q[group]);
-        const Tile<KEYS, EIGHT_BIT> k(shared().k[keys.stage]);
+        const Tile<KEYS, EIGHT_BIT> k(shared().k[keys.index]);
         mma_begin();
         UNROLLED for (int step = 0; step < STEPS; ++step) mma(scores, q.along(step), k.along(step), 0, step > 0);
         mma_commit();
@@ -129,14 +121,14 @@ struct Queries {
     template <int PENDING> __device__ void finish_scores() { mma_wait<PENDING>(), pin(scores); }
 
     __device__ void release_keys(bool last) {
-        shared().empty[0][keys.stage].arrive(lane == 0);
+        shared().empty[0][keys.index].arrive(lane == 0);
         if (last) shared().q_empty[group].arrive(lane == 0);
         keys.advance();
     }
 
     __device__ void start_pv() {
-        shared().full[1][values.stage].wait(values.parity);
-        const Tile<KEYS, false> v(shared().v[values.stage]);
+        shared().full[1][values.index].wait(values.parity);
+        const Tile<KEYS, false> v(shared().v[values.index]);
         pin(acc);
         UNROLLED for (int step = 0; step < KEYS / 16; ++step) pin(weights[step]);
         mma_begin();
@@ -146,7 +138,7 @@ struct Queries {
 
     __device__ void finish_pv() {
         mma_wait<0>(), pin(acc);
-        shared().empty[1][values.stage].arrive(lane == 0);
+        shared().empty[1][values.index].arrive(lane == 0);
         values.advance();
     }
 

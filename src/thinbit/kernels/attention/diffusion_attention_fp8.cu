@@ -13,6 +13,7 @@
 // tensor cores keep about 14 bits of an accumulator, so each tile's result is promoted to float32.
 #include "attention/diffusion_fp8.cuh"
 #include "attention/diffusion_store.cuh"
+#include "gemm/sm90/stage.cuh"
 
 struct Arguments {
     Tokens q;
@@ -37,15 +38,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
-
-struct Stage {
-    int index = 0;
-    u32 parity = 0;
-
-    __device__ void advance() {
-        if (++index == STAGES) index = 0, parity ^= 1;
-    }
-};
 
 // Neighbouring jobs share a head, and so its tiles in L2.
 struct Job {

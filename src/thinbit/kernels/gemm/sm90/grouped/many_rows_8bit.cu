@@ -11,6 +11,7 @@
 #include "gemm/sm90/layout.cuh"
 #include "gemm/sm90/ptx.cuh"
 #include "elementwise/activation.cuh"
+#include "gemm/sm90/stage.cuh"
 
 struct Arguments {
     const u8* tiles;
@@ -48,15 +49,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && SLOTS * 128 <= 2 * TILE_BYTES);
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
-
-struct Stage {
-    int index = 0;
-    u32 parity = 0;
-
-    __device__ void advance() {
-        if (++index == STAGES) index = 0, parity ^= 1;
-    }
-};
 
 DEVICE int columns_of_y(const Arguments& args) { return args.outputs / (GATED ? 2 : 1); }
 
