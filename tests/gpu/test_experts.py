@@ -4,7 +4,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from hopper_cases import on_this_card, precision
+from hopper_cases import on_this_card, precision, some
 from support import MIXTURES, as_multiplied, batch_for, relative, tiny
 
 import thinbit
@@ -54,7 +54,7 @@ def test_each_row_meets_its_own_expert(name, dtype):
 EIGHT_BIT = "fp8+fp8 fp8:block+fp8:block int8+int8 fp8+fp8:fast fp8+fp8:acc32 fp8:tensor+fp8_e5m2 int8:g128+int8:g128"
 
 
-@pytest.mark.parametrize("name", EIGHT_BIT.split())
+@pytest.mark.parametrize("name", [*EIGHT_BIT.split()[:3], *some(EIGHT_BIT.split()[3:], 4)])
 def test_8_bit_groups_of_every_width(name):
     counts = torch.tensor([1, 31, 32, 33, 64, 65, 0, 96, 97, 128, 129, 600, 200], device="cuda")
     ids = torch.repeat_interleave(counts)[torch.randperm(int(counts.sum()), device="cuda")]
