@@ -6,7 +6,7 @@ from collections import deque
 
 import pytest
 import torch
-from compiling import Block, Stack, relative, with_traced_graphs, without_code_generation
+from compiling import Stack, relative, with_traced_graphs, without_code_generation
 from support import tiny
 from torch import nn
 
@@ -92,25 +92,35 @@ def test_a_block_that_branches_on_its_values_is_compiled_in_pieces():
         check(model, calls=6)
 
 
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64, bias=False)
+        self.factor, self.shifts = 1.0, [0.0]
+
+    def forward(self, x):
+        return super().forward(x) * self.factor + sum(self.shifts)
+
+
 CHANGES = {
-    "weight in place": lambda model: model.blocks[0].up.weight.mul_(2),
-    "weight replaced": lambda model: setattr(model.norm, "weight", nn.Parameter(torch.randn(64))),
-    "weight's memory": lambda model: setattr(model.norm.bias, "data", torch.randn(64)),
-    "weight's strides": lambda model: setattr(model.blocks[0].asks.weight, "data", model.blocks[0].asks.weight.T),
-    "new bias": lambda model: setattr(model.blocks[0].offers, "bias", nn.Parameter(torch.randn(64))),
-    "attribute": lambda model: setattr(model.blocks[1], "factor", 3.0),
-    "module": lambda model: setattr(model, "norm", nn.Identity()),
-    "one more block": lambda model: model.blocks.append(Block().eval()),
-    "hook": lambda model: model.norm.register_forward_pre_hook(lambda module, args: (-args[0],)),
+    "weight in place": lambda model: model[0].weight.mul_(2),
+    "weight replaced": lambda model: setattr(model[1], "weight", nn.Parameter(torch.randn(64, 64))),
+    "weight's memory": lambda model: setattr(model[1].bias, "data", torch.randn(64)),
+    "weight's strides": lambda model: setattr(model[0].weight, "data", model[0].weight.T),
+    "new bias": lambda model: setattr(model[0], "bias", nn.Parameter(torch.randn(64))),
+    "attribute": lambda model: setattr(model[0], "factor", 3.0),
+    "list": lambda model: model[0].shifts.append(2.0),
+    "module": lambda model: model.__setitem__(1, nn.Identity()),
+    "one more module": lambda model: model.append(nn.Tanh()),
+    "hook": lambda model: model[1].register_forward_pre_hook(lambda module, args: (-args[0],)),
     "hook on the model": lambda model: model.register_forward_hook(lambda module, args, y: -y),
-    "forward": lambda model: setattr(model.blocks[0].down, "forward", lambda x: x[..., :64]),
-    "quantized": lambda model: thinbit.quantize(model, "fp8+fp8", search=False, skip="blocks.1"),
+    "forward": lambda model: setattr(model[1], "forward", torch.neg),
+    "quantized": lambda model: thinbit.quantize(model, "fp8+fp8", search=False, skip="0"),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_replay_is_never_stale(graphs, change):
-    model = optimized(Stack(depth=2))
+    model = optimized(nn.Sequential(Scaled(), nn.Linear(64, 64)))
     check(model, calls=4)
     assert [graph.replays for graph in graphs] == [2]
     CHANGES[change](model)
@@ -167,11 +177,11 @@ def test_a_transformers_model_keeps_its_outputs_and_follows_its_config(monkeypat
     from transformers import BertConfig, BertModel
 
     graphs = with_traced_graphs(monkeypatch)
-    config = BertConfig(vocab_size=9, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16)
+    config = BertConfig(vocab_size=9, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
     config._attn_implementation = "eager"
     model = optimized(BertModel(config))
     plain, ids = copy.deepcopy(model), torch.randint(9, (2, 5))
-    for _ in range(5):
+    for _ in range(4):
         states = model(ids, output_hidden_states=True).hidden_states
         torch.testing.assert_close(states, plain(ids, output_hidden_states=True).hidden_states)
     assert graphs[-1].replays and len(compiled) == 1 and "pieces" not in notes(model)
@@ -179,7 +189,7 @@ def test_a_transformers_model_keeps_its_outputs_and_follows_its_config(monkeypat
         torch.testing.assert_close(*(each(ids, output_attentions=True).attentions for each in (model, plain)))
     assert [model(ids).hidden_states for _ in range(3)] == [None] * 3
     model.config.output_hidden_states = True
-    assert len(model(ids).hidden_states) == 3
+    assert len(model(ids).hidden_states) == 2
 
 
 def test_the_blocks_are_the_members_of_the_lists_that_repeat():

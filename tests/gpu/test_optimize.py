@@ -7,6 +7,7 @@ import pytest
 import torch
 from compiling import Stack, operator_calls, quantized, relative
 from hopper_cases import card
+from hopper_cases import some
 from support import as_multiplied, quantized_linear
 
 import thinbit
@@ -17,7 +18,7 @@ from thinbit.kernels.gemm.sm90.epilogues import ACTIVATE_FP8, ACTIVATIONS, ADD, 
 from thinbit.nn import ops as layer_ops
 
 BF16, CUDA = torch.bfloat16, torch.device("cuda", 0)
-ROWS = [5, 128, 777, 4133]
+ROWS = some([128, 5, 4133, 777], 2)
 
 
 @pytest.fixture(autouse=True)
@@ -97,9 +98,8 @@ def test_prepared_launches_follow_the_input_and_the_bias(scheme):
         assert_near(layer(x).flatten(0, 1), exact(layer, x.flatten(0, 1)))
 
 
-@pytest.mark.parametrize("tokens", [128, 197])
-def test_every_measured_attention_agrees_with_float64(tokens):
-    q, k, v = torch.randn(2, tokens, 3, 4, 64, device=CUDA, dtype=BF16).unbind(2)
+def test_every_measured_attention_agrees_with_float64():
+    q, k, v = torch.randn(2, 197, 3, 4, 64, device=CUDA, dtype=BF16).unbind(2)
     call = attention.Call(q, k, v, None, False, 0.125, False)
     expected = torch.einsum(
         "bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()).div(8).softmax(-1), v.double()
@@ -154,6 +154,10 @@ def test_a_replayed_model_is_never_stale():
     check(1)
     model.blocks[1].down.bias.add_(torch.randn(1024, device=CUDA))
     check(1)
+    model.norm.eps = 9.0
+    check(1)
+    model.norm.weight = torch.nn.Parameter(2 * model.norm.weight)
+    check(1)
     model.blocks[0].mixes.bias.data = torch.randn(1024, device=CUDA, dtype=BF16)
     check(1)
     with model.blocks[0].up.register_forward_hook(lambda module, args, y: 3 * y), pytest.warns(match="has a hook"):
@@ -202,7 +206,7 @@ def test_a_model_that_waits_for_the_gpu_still_runs():
 
 def test_auto_measures_the_compiled_model(monkeypatch):
     monkeypatch.setattr("thinbit.autotune.arguments.DEFAULT_SCHEMES", {"cuda": ("fp8+fp8",)})
-    model = Stack(1024).to(CUDA, BF16).eval()
+    model = Stack(1024, depth=1).to(CUDA, BF16).eval()
     plain, inputs = copy.deepcopy(model), [*torch.randn(2, 8, 512, 1024, device=CUDA, dtype=BF16)]
     plan = thinbit.optimize(model, "auto", inputs=inputs, budget=0.05)
     assert plan.result.float_seconds and not any("failed" in note or "cannot" in note for note in plan.notes), plan

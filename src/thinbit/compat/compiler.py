@@ -17,6 +17,8 @@ INDUCTOR_PRELOADS = (
     "torch._inductor.compile_fx",
 )
 """What takes seconds before a process's first compilation. The two keys are digests of whole libraries."""
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+"""Changes with every write to the dictionary. Dynamo's own guards rely on it."""
 
 
 def highest_recompile_limit() -> AbstractContextManager[None]:

@@ -4,14 +4,14 @@ import enum
 import operator
 import sys
 from collections.abc import Collection, Sequence
-from itertools import chain, starmap
+from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.compiler import COMPILED_CALL
+from thinbit.compat.compiler import COMPILED_CALL, dict_version
 from thinbit.compat.modules import (
     PLAIN_TENSORS,
     add_fingerprint,
@@ -75,34 +75,24 @@ class Watch:
         self._modules = submodules(block) if kind else list(block.modules())
         self._weights = [each for each in weights if kind or type(each) in PLAIN_TENSORS]
         self._kinds: list[Any] = [*dict.fromkeys(map(type, self._modules))]
-        hooks = [each for module in self._modules for each in forward_hooks(module)]
-        hooks += [each for module in self._modules for each in backward_hooks(module) if kind]
-        self._sized: list[Collection[object]] = [*map(vars, self._modules)]
-        self._tables: list[Collection[object]] = [each.values() for each in hooks if each]
-        self._empty: list[Collection[object]] = [each for each in hooks if not each]
-        self._settings: list[tuple[dict[str, object], str]] = []
-        self._seen: set[int] = set()
-        if kind:
-            self._tables += (own_children(block).values(), vars(config).values())
-            self._settings.append((vars(sys.modules[kind.__module__]), "apply_rotary_pos_emb"))
+        self._home = sys.modules[kind.__module__] if kind else None
+        self._dicts: list[dict[Any, Any]] = [own_children(block), vars(config)] if kind else []
+        self._collections: list[Collection[object]] = []
+        seen: set[int] = set()
         for module in self._modules:
             state = vars(module)
-            own = [*state][OF_EVERY_MODULE:]
-            self._settings += [(state, name) for name in ("training", *own)]
-            tables: list[dict[str, Any]] = [own_parameters(module), own_children(module), own_buffers(module)]
-            for table in tables[: 2 if kind else 3]:
-                if table:
-                    self._tables.append(table.values())
-                else:
-                    self._empty.append(table)
-            for name in own:
+            self._dicts += (state, own_parameters(module), own_children(module), *forward_hooks(module))
+            self._dicts += backward_hooks(module) if kind else [own_buffers(module)]
+            for name in [*state][OF_EVERY_MODULE:]:
                 if kind is None and name != COMPILED_CALL:
-                    self._add_contents(state[name], depth=DEPTH)
+                    self._add_contents(state[name], DEPTH, seen)
                 elif type(state[name]) in (dict, list, Shared):
-                    self._add_contents(state[name], depth=1)
-        self._held = self._objects()
+                    self._add_contents(state[name], 1, seen)
+        self._empty = [each for each in self._dicts if not each]
+        self._dicts = [each for each in self._dicts if each]
+        self._held, self._values, self._versions = self._objects(), self._dict_values(), self._dict_versions()
         self._addresses = [*map(Tensor.data_ptr, self._weights)]
-        self._marks, self._layouts = self._values(), self._layouts_now()
+        self._layouts = self._layouts_now()
         self._guard = None if kind else layout_guard(self._weights)
 
     @classmethod
@@ -114,17 +104,23 @@ class Watch:
             module, None, None, [each for each in tensors if each.layout == torch.strided and not each.is_nested]
         )
 
+    def sees_no_change(self) -> bool:
+        return self.has_same_addresses() and self.has_same_rest()
+
     def has_same_addresses(self) -> bool:
         """A small part of the check: the memory that the tensors had is still theirs."""
         return [*map(Tensor.data_ptr, self._weights)] == self._addresses
 
-    def sees_no_change(self) -> bool:
-        return self.has_same_addresses() and self.has_same_rest()
-
     def has_same_rest(self) -> bool:
-        objects = self._objects()
-        same = len(objects) == len(self._held) and all(map(operator.is_, objects, self._held))
-        return same and not any(self._empty) and self._values() == self._marks and self._has_same_layouts()
+        same = _are_same(self._objects(), self._held) and not any(self._empty)
+        return same and self._has_same_dicts() and self._has_same_layouts()
+
+    def _has_same_dicts(self) -> bool:
+        versions = self._dict_versions()
+        if versions != self._versions and not _are_same(self._dict_values(), self._values):
+            return False
+        self._versions = versions
+        return True
 
     def _has_same_layouts(self) -> bool:
         if self._guard and self._guard(*self._weights):
@@ -134,32 +130,41 @@ class Watch:
             self._guard = layout_guard(self._weights)
         return same
 
-    def _add_contents(self, value: Any, depth: int) -> None:
+    def _add_contents(self, value: Any, depth: int, seen: set[int]) -> None:
         """Of a collection, or of an object such as a config."""
-        if not depth or id(value) in self._seen or isinstance(value, OPAQUE):
+        if not depth or id(value) in seen or isinstance(value, OPAQUE):
             return
-        self._seen.add(id(value))
+        seen.add(id(value))
         if isinstance(value, list | set | tuple):
-            table: Collection[object] = value
-        elif isinstance(value, dict) or isinstance(getattr(value, "__dict__", None), dict):
-            table = (value if isinstance(value, dict) else vars(value)).values()
+            items: Collection[object] = value
+            self._collections += [] if isinstance(value, tuple) else [value, [value]]  # the second marks its end
+        elif isinstance(table := value if isinstance(value, dict) else getattr(value, "__dict__", None), dict):
+            items = table.values()
+            self._dicts.append(table)
         else:
             return
-        if not isinstance(value, tuple):
-            self._tables.append(table)
-        for each in table if len(table) <= MOST_ITEMS else ():
-            self._add_contents(each, depth - 1)
+        for each in items if len(items) <= MOST_ITEMS else ():
+            self._add_contents(each, depth - 1, seen)
 
     def _objects(self) -> list[object]:
         return [
-            *chain.from_iterable(self._tables),
-            *starmap(dict.get, self._settings),
+            *chain.from_iterable(self._collections),
             *map(type, self._modules),
             *[each.forward for each in self._kinds],
+            self._home and self._home.apply_rotary_pos_emb,
+            has_global_forward_hooks(),
+            has_global_backward_hooks(),
         ]
 
-    def _values(self) -> list[object]:
-        return [has_global_forward_hooks(), has_global_backward_hooks(), *map(len, self._sized)]
+    def _dict_values(self) -> list[object]:
+        return [*chain.from_iterable(map(dict.values, self._dicts))]
+
+    def _dict_versions(self) -> list[int]:
+        return [*map(dict_version, self._dicts)]
 
     def _layouts_now(self) -> list[object]:
         return [*map(_DTYPE_AND_SHAPE, self._weights), *map(Tensor.stride, self._weights)]
+
+
+def _are_same(ones: Sequence[object], others: Sequence[object]) -> bool:
+    return len(ones) == len(others) and all(map(operator.is_, ones, others))
