@@ -6,8 +6,7 @@ import warnings
 import pytest
 import torch
 from compiling import Stack, operator_calls, quantized, relative
-from hopper_cases import card
-from hopper_cases import some
+from hopper_cases import card, some
 from support import as_multiplied, quantized_linear
 
 import thinbit

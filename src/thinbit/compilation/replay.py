@@ -238,10 +238,13 @@ class Replayer:
         assert self._read is not None
         watch, touched = self._read[0], [*call.tensors, *self.module.buffers()]
         device, shape.tries = call.tensors[0].device, shape.tries + 1
-        if sum(each.nbytes for each in touched) > _most_bytes(device):
+        copies: list[Tensor] = []
+        if sum(each.nbytes for each in touched) <= _most_bytes(device):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                copies = [each.detach().clone() for each in touched]
+        if not copies:
             shape.refusal = self._note("its inputs and buffers are too large")
             return self._run(args, kwargs)
-        copies = [each.detach().clone() for each in touched]
         inputs = copies[: len(call.tensors)]
 
         def again() -> Any:

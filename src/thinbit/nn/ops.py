@@ -196,7 +196,7 @@ class _WithGradient(torch.autograd.Function):
         ctx.key = key
         ctx.save_for_backward(*parts)
         # The result is a view of the kernel's matrix, and autograd would refuse to let callers change it in place.
-        return _linear_op(x, parts, bias, key).detach()
+        return _linear_op(x, parts, bias, key, REVISION).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
