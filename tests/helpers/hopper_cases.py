@@ -8,8 +8,9 @@ from support import quantized_linear
 
 import thinbit
 from thinbit.formats.schemes import parse
-from thinbit.kernels.gemm.kernel import Problem
-from thinbit.kernels.gemm.sm90.config import Tiling
+from thinbit.kernels.gemm.kernel import Operand, Problem, Weight
+from thinbit.kernels.gemm.sm90.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.launch import Gemm
 from thinbit.measure import cards
 
 KERNEL_OF = {
@@ -143,6 +144,8 @@ def run_small():
             _, layer = quantized_linear(1152, outputs, scheme, torch.bfloat16, device="cuda")
             for rows in (3, 70, 300, 2100):
                 layer(torch.randn(rows, 1152, device="cuda", dtype=torch.bfloat16))
+    if cards.capability(torch.device("cuda", 0)) == cards.HOPPER:
+        run_tall()
     _, layer = quantized_linear(200, 37, "int4:g32", torch.bfloat16, kernel=on_this_card("hopper_widen"), device="cuda")
     layer(torch.randn(3, 200, device="cuda", dtype=torch.bfloat16))
     for name in ("mxfp6", "mxfp4", "nvfp4", "int8"):
@@ -181,6 +184,25 @@ def run_portable():
         else:
             gemm(Operand(x, squares=squares_for(x).fill_(1)), [weight], y, **fields)
     torch.cuda.synchronize()
+
+
+def run_tall():
+    """Stream-K and a borrowed stage over several tiles a block, and a layer's epilogues above 32 rows."""
+    from thinbit.kernels.elementwise.activation import Activation
+    from thinbit.llm import fused_layers
+    from thinbit.llm.forward import Residual
+    from thinbit.models.decoder import RMSNorm
+
+    like = {"device": "cuda", "dtype": torch.bfloat16}
+    for scheme, tiling in TALL_TILINGS[:4]:
+        _, layer = quantized_linear(512, 4424, scheme, torch.bfloat16, device="cuda")
+        gemm, weight = Gemm(Config(problem_of(scheme, (4424, 512)), tiling)), Weight(4424, layer.stored_parts(), None)
+        gemm(Operand(torch.randn(850, 512, **like)), [weight], torch.empty(850, 4424, **like))
+    for scheme, rows in (("int4", 50), ("fp8:block+fp8:block", 150)):
+        _, layer = quantized_linear(256, 256, scheme, torch.bfloat16, device="cuda")
+        x, hidden = torch.randn(2, rows, 256, **like)
+        normed = fused_layers.add_linear(layer, x, Residual(hidden, RMSNorm(weight=x[0], epsilon=0.1)))
+        fused_layers.gate_up([layer, layer], Activation(), normed)
 
 
 def run_experts():

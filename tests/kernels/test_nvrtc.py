@@ -1,6 +1,7 @@
 """What can be checked of the CUDA C++ kernels without a GPU."""
 
 import itertools
+import math
 from unittest import mock
 
 import pytest
@@ -11,16 +12,24 @@ from hypothesis import strategies as st
 
 from thinbit.formats.schemes import for_activations, parse
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import Problem
-from thinbit.kernels.gemm.sm90.config import Config
+from thinbit.kernels.gemm.kernel import Fusion, Problem
+from thinbit.kernels.gemm.sm90.bind import config_for
+from thinbit.kernels.gemm.sm90.config import MOST_SHARES, Config
+from thinbit.kernels.gemm.sm90.decode_tilings import decode_config
 from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
+from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, STORE, SWIGLU
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.mainloops import dequantizer, mainloop_for
-from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings, ranked
+from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings, ranked, tiling_for
 from thinbit.kernels.quantize.run import DTYPES, Conversion
 
 pytest.importorskip("cuda.bindings")
 from thinbit.kernels.jit import compiler
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    monkeypatch.setattr("thinbit.measure.cards.processors", lambda _: 132)
 
 
 @pytest.mark.parametrize("family", measured_tilings())
@@ -29,16 +38,41 @@ def test_every_shipped_tiling_compiles_without_spills(family):
         assert_compiles(Config(problem_of(family), tiling).source())
 
 
-@pytest.mark.parametrize("name", ["fp8", "mxfp6", "nvfp4", "int4:g32"])
-def test_shortened_tilings_compile_without_spills(name):
-    tilings = {
-        ranked(problem_of(name, (outputs, 4096)), ROWS.index(256))[0].shortened(rows)
-        for outputs in (4096, 28672)
-        for rows in (150, 190, 220)
-    }
-    assert {tiling.block_m for tiling in tilings} - {64, 128, 256}
-    for tiling in some(sorted(tilings), 3):
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "int4:g32", "fp8+fp8", "fp8:block+fp8:block"])
+def test_modelled_tilings_compile_without_spills(name, h100):
+    shapes, counts = ((4096, 14336), (28672, 4096)), (150, 256, 300, 600, 2048)
+    tilings = {tiling_for(problem_of(name, shape), rows) for shape in shapes for rows in counts}
+    for tiling in some(sorted(tilings), 5):
         assert_compiles(Config(problem_of(name), tiling).source())
+
+
+@pytest.mark.parametrize("name", ["int4", "fp8+fp8", "fp8:block+fp8:block"])
+def test_the_cost_model_keeps_most_sms_busy_to_the_end(name, h100):
+    """Work that is useful, over what the busiest SM does on each of the 132."""
+    for rows, (inputs, outputs) in itertools.product((256, 384, 640, 1100, 2048), ((14336, 4096), (5120, 34816))):
+        tiling = tiling_for(problem_of(name, (outputs, inputs)), rows)
+        blocks = tiling.work_tiles(rows, outputs) * tiling.multicast * tiling.split_k
+        waves = blocks / 132 if tiling.stream_k else math.ceil(blocks / 132)
+        assert rows * outputs / (132 * waves * tiling.block_m * tiling.block_n / tiling.split_k) > 0.8, tiling
+
+
+@given(
+    name=st.sampled_from(NATIVE),
+    epilogue=st.sampled_from([STORE, NORM, SWIGLU, RESIDUAL]),
+    rows=st.integers(33, 300) | st.integers(33, 9000),
+    tiles=st.integers(1, 600),
+    sixteens=st.integers(1, 40) | st.integers(1, 2000),
+)
+def test_any_count_of_rows_gets_a_tiling_that_can_run(name, epilogue, rows, tiles, sixteens):
+    problem = problem_of(name, (128 * tiles, 16 * sixteens))
+    with mock.patch("thinbit.measure.cards.processors", return_value=132):
+        config = config_for(problem, rows) if epilogue is STORE else decode_config(problem, Fusion(epilogue, rows))
+    if config is not None:
+        tiling, stages = config.tiling, math.ceil(16 * sixteens / config.mainloop.stage_k)
+        assert config.source() and stages >= (MOST_SHARES if tiling.stream_k else tiling.split_k * tiling.slices)
+        assert epilogue is STORE or tiling.block_m > 32
+        if config.mainloop.x_scales == "group" and (tiling.stream_k or epilogue is RESIDUAL):
+            assert 256 % tiling.block_m == 0  # or else the last block's scales could lie past their padding
 
 
 @pytest.mark.parametrize("name", NATIVE)
@@ -138,7 +172,7 @@ def test_experts_get_the_grouped_kernel_or_a_reason(monkeypatch, scheme, inputs,
     assert why in reason if why else (route, reason) == (((None, "hopper_grouped"),), None)
 
 
-def test_autoquant_compiles_ahead_the_very_gemms_that_it_will_load(monkeypatch):
+def test_autoquant_compiles_ahead_the_very_gemms_that_it_will_load(monkeypatch, h100):
     from thinbit.autotune import capture
     from thinbit.autotune.stopwatch import Stopwatch
     from thinbit.autotune.subject import Clock
@@ -147,7 +181,6 @@ def test_autoquant_compiles_ahead_the_very_gemms_that_it_will_load(monkeypatch):
 
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
-    monkeypatch.setattr("thinbit.measure.cards.processors", lambda _: 132)
     built, loaded = [], set()
     monkeypatch.setattr(compiler, "build", lambda source, _: built.append(source) or (b"code", ""))
     monkeypatch.setattr(bind, "_gemm", lambda config: loaded.add(config.source().text) or mock.Mock())

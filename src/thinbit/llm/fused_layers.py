@@ -171,7 +171,7 @@ def gate_up(layers: Layers, activation: Activation, x: Normed) -> Tensor:
         (gemm,), operand = _bind([layers], GATED[activation.name], x)
         if not gemm.obstacle:
             return gemm(operand, _like(x).new_empty((len(operand.values), gemm.outputs)))
-        if len(operand.values) > FRAGMENT_ROWS:
+        if len(operand.values) > FRAGMENT_ROWS and FusedGemm(layers, NORM, len(operand.values)).obstacle:
             return gate_up_apart(layers, activation, finished(x))
     return activate(activation, *project(layers, x).chunk(2, 1))
 

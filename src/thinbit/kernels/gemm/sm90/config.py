@@ -1,7 +1,7 @@
 """One compiled GEMM: a mainloop, a tiling and an epilogue, and how they share out an SM's shared memory."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from thinbit.arithmetic import cdiv, round_up
@@ -46,11 +46,6 @@ class Tiling(NamedTuple):
         """How many tiles of y there are for clusters to take."""
         return cdiv(rows, self.block_m) * cdiv(outputs, self.block_n * self.multicast)
 
-    def shortened(self, rows: int) -> "Tiling":
-        """As many blocks, each only as tall as its share of `rows`: the tensor cores' time goes by height."""
-        share = cdiv(rows, cdiv(rows, self.block_m))
-        return self._replace(block_m=max(64, round_up(share, 16))) if self.block_m > 64 else self
-
     @property
     def workspace_bytes(self) -> int:
         """Of one block: a `WarpPartial` of stream_k.cuh for each consumer warp."""
@@ -79,11 +74,6 @@ class Config:
     """gemv.cu takes the place of the scheme's mainloop."""
     prologue: bool = False
     """As in `Fusion`. Only a GEMV has one."""
-    options: tuple[tuple[str, int], ...] = ()
-    """Variants that are being measured."""
-
-    def option(self, name: str, default: int = 0) -> int:
-        return dict(self.options).get(name, default)
 
     @property
     def file(self) -> str:
@@ -135,12 +125,11 @@ class Config:
         mainloop, tiling, memory = self.mainloop, self.tiling, self._shared_memory()
         if memory is None:
             return None
+        assert tiling.slices == 1 or self.reduces, f"nothing would add up the slices of {tiling}"
+        assert not (tiling.stream_k and self.reduces), f"stream-K needs persistent blocks, unlike {tiling}"
         shared_bytes, resident = memory.pop("SHARED_BYTES"), int(tiling.resident)
         right_rows = tiling.block_n if self.x_left else tiling.block_m
-        mma_rows = self.option("MMA_ROWS", right_rows // 2 if mainloop.promotes and right_rows > 128 else right_rows)
-        instruction = replace(mainloop.instruction, w_in_registers=True) if self.option("RS") else mainloop.instruction
-        macros = {"TRIP": 1, "ORDERED": 0, **dict(self.options)}
-        defined = "".join(f"#define OPT_{name} {value}\n" for name, value in macros.items())
+        mma_rows = right_rows // 2 if mainloop.promotes and right_rows > 128 else right_rows
         most_rows = {2: 128, 3: 64}.get(tiling.warpgroups, math.inf)
         moves_registers = resident == 1 and tiling.tiles * tiling.block_m > most_rows
         moves_registers |= self.file == "promoting" and tiling.warpgroups > 1
@@ -161,8 +150,6 @@ class Config:
             "X_ROW_SCALES": mainloop.x_scales == "row",
             "X_GROUP_SCALES": mainloop.x_scales == "group",
             "MMA_ROWS": mma_rows,
-            "PARTIALS": self.option("PARTIALS", 1),
-            "LEFT_IN_REGISTERS": bool(self.option("RS")),
             "MOVES_REGISTERS": moves_registers,
         }
         return Source.of(
@@ -171,7 +158,7 @@ class Config:
             threads=128 * tiling.warpgroups * tiling.slices + (128 if moves_registers else 32),
             shared_bytes=shared_bytes,
             cluster=tiling.split_k * tiling.multicast,
-            generated=f"{defined}{instruction.function(mma_rows)}\n{include(self.epilogue)}",
+            generated=f"{mainloop.instruction.function(mma_rows)}\n{include(self.epilogue)}",
         )
 
     def x_bytes(self, k_tiles: int) -> int:
@@ -200,7 +187,7 @@ class Config:
         box_rows = self.box_rows or block_m
         box_counts = range(1, cdiv(tiling.tiles, terms) * cdiv(block_m, box_rows) + 1) if self.box_rows else [0]
         lent_boxes = 0
-        if self.box_rows and self.option("BORROW", 1):
+        if self.box_rows:
             x_bytes, box_bytes = stage_bytes - w_bytes, box_rows * 128
             in_w = w_bytes // box_bytes if mainloop.tile_bytes % 1024 == 0 else 0  # a swizzled box starts on 1024 bytes
             lent_boxes = (x_bytes // box_bytes + in_w) // tiling.warpgroups
@@ -227,8 +214,7 @@ class Config:
         usable = [stages for stages in stage_counts if not reuses_stages or partial_bytes <= stages * stage_bytes]
         options = [sizes(stages, boxes) for stages in usable for boxes in box_counts]
         fitting = [each for each in options if each["SHARED_BYTES"] <= SM_SHARED_BYTES // tiling.resident - 1024]
-        depth = self.option("DEPTH", 4)
-        return max(fitting, key=lambda each: (min(each["STAGES"], depth), each["BOXES"], each["STAGES"]), default=None)
+        return max(fitting, key=lambda each: (min(each["STAGES"], 4), each["BOXES"], each["STAGES"]), default=None)
 
 
 @dataclass(frozen=True)

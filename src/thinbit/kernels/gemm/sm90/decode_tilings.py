@@ -19,8 +19,8 @@ ROWS = (1, 8, 16, FRAGMENT_ROWS)
 """A call takes the tiling of the first count that is not below its own."""
 GEMV_ROWS = 16
 """Up to this many, int4 takes gemv_rows.cu."""
-MOST_ROWS = {"norm": 4096, "swiglu": 4096, "residual": 32}
-"""Past these, a GEMM and a separate norm or activation kernel are faster."""
+MOST_ROWS = {NORM: (4096, 4096), SWIGLU: (128, 4096), RESIDUAL: (64, FRAGMENT_ROWS)}
+"""With float and with quantized activations. Past the lower ones, a separate kernel for the epilogue is faster."""
 SMS = 132
 USABLE_SMS = {1: SMS, 2: SMS, 4: 124, 8: 112}
 """By the size of a cluster, which cannot span two of the GPU's GPCs."""
@@ -65,15 +65,13 @@ def decode_config(problem: Problem, fusion: Fusion) -> Config | SmallConfig | No
 
 
 def tall_config(problem: Problem, fusion: Fusion) -> Config | None:
-    """For more rows than the table has: the tiling of a plain GEMM, in which gate and up must meet."""
-    if fusion.rows > MOST_ROWS[measured_like(fusion.epilogue).name] or problem.scheme.is_float:
+    """For more rows than the table has: the tiling of a plain GEMM. Gate and up must meet in one warp's registers."""
+    limits = MOST_ROWS[measured_like(fusion.epilogue)]
+    if fusion.rows > limits[problem.scheme.dynamic] or problem.scheme.is_float:
         return None
     tiling = tilings.tiling_for(problem, fusion.rows, epilogue=fusion.epilogue)
-    if fusion.epilogue.paired and Config(problem, tiling, fusion.epilogue).reduces:
-        tiling = Tiling(128 if fusion.rows > 64 else 64, 2, 2, multicast=2, early_launch=1)
-        tiling = tiling.fitted(mainloop_for(problem.scheme, problem.dtype), problem.shape[1])
     config = Config(problem, tiling, fusion.epilogue, fusion.weights)
-    return config if config.source() else None
+    return config if config.stages and not (fusion.epilogue.paired and config.reduces) else None
 
 
 def _with_prologue(config: Config | SmallConfig) -> Config | None:

@@ -41,11 +41,7 @@ DEVICE void copy_inputs(const Operands& gemm, const Work& work, int k, int stage
 }
 
 template <class Mainloop> DEVICE void produce(const Operands& gemm, const TileScheduler& tiles) {
-#if OPT_WEVICT
-    const u64 policy = cache_policy(true);
-#else
     const u64 policy = cache_policy(tiles.down == 1);
-#endif
     const auto copy_weights = [&](const Work& work, int k, int stage) {
         extras().full[stage].arrive_expecting(stage_bytes(gemm));
         // Beside three warpgroups, the producer's 32 registers cannot hold every tile's address.
@@ -112,7 +108,7 @@ template <class Inner> struct ByFragment {
             UNROLLED for (int term = 0; term < TERMS; ++term) y[term] = values(tile + term, j);
             return Inner::value(y);
         };
-        const auto send = [&](int n, int top, const u8* box) { tma_store(gemm.y_map, weight_tile(gemm, n).column, work.m + top, box); };
+        const auto send = [&](int n, int top, const u8* box) { send_box(gemm, weight_tile(gemm, n).column, work.m + top, box); };
         store_boxes(work, thread, box_of_floats(thread, finished), send);
     }
 

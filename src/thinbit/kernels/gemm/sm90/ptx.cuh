@@ -44,12 +44,6 @@ struct Barrier {
                      : "memory");
     }
     __device__ void wait(u32 parity) {
-#if OPT_BOUNDED
-        asm volatile("{ .reg .pred p; .reg .u32 a, b; mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done; mov.u32 a, %%globaltimer_hi;"
-                     "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done; mov.u32 b, %%globaltimer_hi; sub.u32 b, b, a;"
-                     "setp.lt.u32 p, b, 2; @p bra again; trap; done: }" :: "r"(shared_address(this)), "r"(parity) : "memory");
-        return;
-#endif
         asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::
                          "r"(shared_address(this)), "r"(parity) : "memory");
     }
@@ -87,13 +81,13 @@ DEVICE void tma_load_multicast(void* to, const TensorMap& from, int column, int 
 }
 
 DEVICE void tma_store(const TensorMap& to, int column, int row, const void* from) {
-#if OPT_EVICT
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
-                 "cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), "r"(row), "r"(shared_address(from)), "l"(cache_policy(true)) : "memory");
-    return;
-#endif
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  "cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
+}
+
+DEVICE void tma_store(const TensorMap& to, int column, int row, const void* from, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
+                 "cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), "r"(row), "r"(shared_address(from)), "l"(policy) : "memory");
 }
 
 // To a tensor of three dimensions. What lies outside it is dropped.

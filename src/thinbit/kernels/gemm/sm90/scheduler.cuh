@@ -8,11 +8,7 @@
 // evenly. A cluster's share may hold the end of one tile and a part of the next. It takes that part first and the end
 // last, by when the other parts of its tile have arrived.
 struct TileScheduler {
-#if OPT_BAND
-    static constexpr int BAND = OPT_BAND / BLOCK_M;
-#else
     static constexpr int BAND = 2048 / BLOCK_M;
-#endif
     // TMA is slow to fill rows past the end with zeros, so the last block overlaps the one before it. Not where that
     // would add to y twice, or store two sums of different orders.
     static constexpr bool OVERLAPS = !STREAM_K && (!BY_FRAGMENT || DIVIDES_BY_RMS);

@@ -118,6 +118,11 @@ DEVICE int unhoisted(int value) {
     return value;
 }
 
+// A y that L2 cannot keep for the next kernel should not push x and w out of it.
+DEVICE void send_box(const Operands& gemm, int column, int row, const u8* box) {
+    tma_store(gemm.y_map, column, row, box, cache_policy(u64(gemm.rows) * gemm.y_stride > 16 << 20));
+}
+
 // Where BOX_ROWS does not divide BLOCK_M, the last box overlaps the one before it.
 constexpr int BOXES_ACROSS = ceil_div(TILES, TERMS), BOXES_IN_TILE = BOXES_ACROSS * ceil_div(BLOCK_M, BOX_ROWS);
 DEVICE int box_top(int box) { return min(box / BOXES_ACROSS * BOX_ROWS, BLOCK_M - BOX_ROWS); }
@@ -174,7 +179,7 @@ DEVICE void store_tile(const Operands& gemm, const Work& work, const Thread& thr
         _Pragma("unroll 2") for (int slot = thread.warp; slot < own_fragments(); slot += CONSUMER_WARPS)
             fragment_in(slot, gemm, work, thread).store(gemm, gemm.y, finish(reduce(slot, 0, thread)));
     } else if constexpr (BOXES > 0) {
-        const auto send = [&](int column, int top, const u8* box) { tma_store(gemm.y_map, column, work.m + top, box); };
+        const auto send = [&](int column, int top, const u8* box) { send_box(gemm, column, work.m + top, box); };
         store_boxes(work, thread, box_of_floats(thread, finished), send);
     } else {
         UNROLLED for (int i = 0; i < TILES * BLOCK_M / 8; ++i) {

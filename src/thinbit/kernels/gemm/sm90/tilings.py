@@ -8,8 +8,6 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-
 from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import Epilogue, Problem
@@ -23,11 +21,11 @@ TABLE = Path(__file__).with_name("tilings.json")
 """{family: {"KxN": a tiling for each of ROWS, as its fields joined by commas, with spaces between tilings}}"""
 ROWS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 """A call takes the tiling of the first count that is not below its own, or else of the last."""
-WAVE_ROWS = 2048
+MEMORY_BOUND_ROWS, WAVE_ROWS = 128, 2048
 WAVE_COSTS = {
-    Tiling(256, 2, 1, multicast=2, early_launch=1): (1.0, 1.08),
-    Tiling(224, 2, 1, multicast=2, early_launch=1): (1.05, 1.1),
-    Tiling(192, 3, 1, multicast=2, early_launch=1): (1.01, 1.03),
+    Tiling(256, 2, 1, multicast=2, early_launch=1): (1.0, 1.0),
+    Tiling(224, 2, 1, multicast=2, early_launch=1): (1.05, 1.05),
+    Tiling(192, 3, 1, multicast=2, early_launch=1): (1.01, 1.035),
     Tiling(128, 3, 1, multicast=2, early_launch=1): (1.11, 1.11),
 }
 """An 8-bit GEMM's relative time for each result on an H100, without and with promotion of its accumulators."""
@@ -51,15 +49,22 @@ def tiling_for(problem: Problem, rows: int, rank: int = 0, *, batch: int = 1, ep
         processors = cards.processors(problem.device)
         if small := small_tilings.small_tiling(rows, problem.shape, processors, batch, batched=epilogue.batched):
             return small
-    is_modelled = mainloop.name == "weight_only" or mainloop.has_block_scales
-    if rows > 128 and is_modelled and (best := modelled(problem, rows // batch, batch, epilogue)):
+    if _is_modelled(problem, rows, epilogue) and (best := modelled(problem, rows // batch, batch, epilogue)):
         return best[: rank + 1][-1]
     if rank == 0 and rows > WAVE_ROWS and mainloop.is_dense_by_row and min(problem.shape) >= 1024:
-        processors = torch.cuda.get_device_properties(problem.device).multi_processor_count
+        processors = cards.processors(problem.device)
         return fewest_waves(rows, problem.shape[0], processors, promotes=mainloop.promotes, batch=batch)
-    tiling = ranked(problem, bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1))[: rank + 1][-1]
-    short = tiling if problem.scheme.dynamic else tiling.shortened(rows)
-    return short if Config(problem, short).source() else tiling
+    return ranked(problem, bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1))[: rank + 1][-1]
+
+
+def _is_modelled(problem: Problem, rows: int, epilogue: Epilogue) -> bool:
+    """The table has no tilings for block scales, for `acc32`, or in which gate and up meet."""
+    family = cost_model.family_of(mainloop_for(problem.scheme, problem.dtype))
+    if family is None or epilogue.paired:
+        return family is not None
+    if family == "block scales" or problem.scheme.accumulation == "acc32":
+        return rows > MEMORY_BOUND_ROWS
+    return MEMORY_BOUND_ROWS < rows <= WAVE_ROWS and not epilogue.batched
 
 
 def ranked(problem: Problem, step: int) -> list[Tiling]:
@@ -75,20 +80,22 @@ def modelled(problem: Problem, rows: int, batch: int, epilogue: Epilogue) -> lis
     """The three tilings that the cost model expects to be fastest. `rows` are those of each entry of the batch."""
     (outputs, inputs), mainloop = problem.shape, mainloop_for(problem.scheme, problem.dtype)
     stages, processors = cdiv(inputs, mainloop.stage_k), cards.processors(problem.device)
-    rates = cost_model.WEIGHT_ONLY if mainloop.x_item_bytes == 2 else cost_model.EIGHT_BIT
-    step = 64 if mainloop.has_block_scales else 32 if epilogue.batched else 16 if mainloop.promotes else 8
+    family = cost_model.family_of(mainloop)
+    assert family is not None
+    rates, step = cost_model.RATES[family], {"weight-only": 8, "row scales": 32, "block scales": 64}[family]
 
     def time(tiling: Tiling) -> float:
         tiles = batch * tiling.work_tiles(rows, outputs)
-        return cost_model.microseconds(tiling, rates, tiles=tiles, stages=stages, processors=processors)
+        expected = cost_model.microseconds(tiling, rates, tiles=tiles, stages=stages, processors=processors)
+        return expected * cost_model.handicap(tiling)
 
     def suits(tiling: Tiling) -> bool:
         config = Config(problem, tiling, epilogue)
         if mainloop.has_block_scales and not (config.x_left and (tiling.block_m != 192 or not tiling.stream_k)):
             return False  # the scales of x are padded to 256 rows, which a last block of 192 could pass
-        if (epilogue.batched and tiling.split_k > 1) or (epilogue.paired and config.reduces):
+        if epilogue.batched and (tiling.split_k > 1 or tiling.stream_k or tiling.block_m > rows):
             return False
-        return config.stages >= 3
+        return config.stages >= 3 and not (config.reduces and (epilogue.paired or tiling.stream_k))
 
     return [*itertools.islice(filter(suits, sorted(cost_model.candidates(mainloop, rows, stages, step), key=time)), 3)]
 
