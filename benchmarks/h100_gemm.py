@@ -216,9 +216,11 @@ SECTIONS = {"fp8": row_wise, "block": block, "acc32": acc32, "weight-only": weig
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", choices=[*SECTIONS, []], metavar="SECTION")
+    parser.add_argument("sections", nargs="*", metavar="SECTION")
     parser.add_argument("--seconds", type=float, default=0.5)
     arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"{', '.join(sorted(unknown))}: the sections are {', '.join(SECTIONS)}.")
     with torch.no_grad():
         for section in arguments.sections or SECTIONS:
             for comparison in SECTIONS[section]():

@@ -1,14 +1,14 @@
 """A model of a GEMM's time in each tiling, for row counts at which the tensor cores bound it.
 
 The time is that of the busiest SM: its whole waves of tiles, and then the last wave's tile or its share of those under
-stream-K. benchmarks/tune_tilings.py measures and fits the rates.
+stream-K. benchmarks/tune_cost_model.py measures and fits the rates.
 """
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from thinbit.arithmetic import cdiv, round_up
+from thinbit.arithmetic import cdiv
 from thinbit.kernels.gemm.sm90.config import MOST_SHARES, Tiling
 from thinbit.kernels.gemm.sm90.mainloops import Mainloop
 
@@ -78,16 +78,23 @@ def handicap(tiling: Tiling) -> float:
 
 
 def candidates(mainloop: Mainloop, rows: int, stages: int, step: int) -> Iterator[Tiling]:
-    """Heights are multiples of `step`, each as low as its count of blocks allows."""
+    """Only the most useful block has a height for every `step` rows. That halves the kernels, at a cost of 0.5%."""
+    coarse = max(step, 32)
     for (warpgroups, tiles), tallest in _tallest(mainloop).items():
-        heights = {round_up(cdiv(rows, cdiv(rows, most)), step) for most in range(64, tallest + 1, step)}
-        for height in sorted({max(64, height) for height in heights}):
+        fine = _heights(rows, range(128 + step, tallest + 1, step)) if (warpgroups, tiles) == (2, 1) else set()
+        heights = _heights(rows, range(64, tallest + 1, coarse))
+        for height in sorted(heights | fine):
             tiling = Tiling(height, warpgroups, tiles, multicast=2, early_launch=1)
             yield tiling
-            if warpgroups > 1:
+            if warpgroups > 1 and height in heights:
                 yield from (tiling._replace(split_k=parts, multicast=1) for parts in (2, 3, 4) if stages >= 2 * parts)
             if stages >= 2 * MOST_SHARES and rows <= STREAM_K_ROWS:
                 yield tiling._replace(stream_k=True)
+
+
+def _heights(rows: int, allowed: range) -> set[int]:
+    """For each count of blocks, the lowest that covers the rows."""
+    return set({cdiv(rows, height): height for height in reversed(allowed)}.values())
 
 
 def _tallest(mainloop: Mainloop) -> dict[tuple[int, int], int]:

@@ -82,7 +82,9 @@ def modelled(problem: Problem, rows: int, batch: int, epilogue: Epilogue) -> lis
     stages, processors = cdiv(inputs, mainloop.stage_k), cards.processors(problem.device)
     family = cost_model.family_of(mainloop)
     assert family is not None
-    rates, step = cost_model.RATES[family], {"weight-only": 8, "row scales": 32, "block scales": 64}[family]
+    rates = cost_model.RATES[family]
+    whole_tiles = mainloop.has_block_scales or problem.scheme.accumulation == "acc32"
+    step = 64 if whole_tiles else 32 if problem.scheme.dynamic else 8
 
     def time(tiling: Tiling) -> float:
         tiles = batch * tiling.work_tiles(rows, outputs)
