@@ -52,7 +52,7 @@ def microseconds(tiling: Tiling, rates: Rates, *, tiles: int, stages: int, proce
     """For `tiles` tiles of y, each `stages` deep."""
     width, size = tiling.block_n // 64, tiling.split_k * tiling.multicast
     area, clusters = tiling.block_m / 256 * width, int(processors * USABLE_SHARE[size]) // size
-    stage = ((rates.multiply * area) ** 3 + (rates.feed * width + rates.stage) ** 3) ** (1 / 3)
+    stage = math.cbrt((rates.multiply * area) ** 3 + (rates.feed * width + rates.stage) ** 3)  # a smooth maximum
     ending = area * (rates.store + rates.reduce * (tiling.split_k > 1))
     depth, (waves, left) = cdiv(stages, tiling.split_k), divmod(tiles, clusters)
     time = LAUNCH + waves * (depth * stage + ending) + rates.share * tiling.stream_k

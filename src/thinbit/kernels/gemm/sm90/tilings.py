@@ -129,5 +129,5 @@ def measured_tilings() -> dict[str, dict[tuple[int, int], list[Tiling]]]:
     for family, shapes in json.loads(TABLE.read_bytes()).items():
         for name, text in shapes.items():
             inputs, outputs = map(int, name.split("x"))
-            result.setdefault(family, {})[inputs, outputs] = [Tiling(*map(int, t.split(","))) for t in text.split()]
+            result.setdefault(family, {})[inputs, outputs] = [Tiling(*json.loads(f"[{t}]")) for t in text.split()]
     return result
