@@ -1,8 +1,11 @@
 """`thinbit.optimize` on a CPU, with stand-ins for code generation and CUDA graphs. A copy of a model is plain."""
 
 import copy
+import random
 import warnings
+import weakref
 from collections import deque
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -92,13 +95,21 @@ def test_a_block_that_branches_on_its_values_is_compiled_in_pieces():
         check(model, calls=6)
 
 
+@dataclass(slots=True)
+class Settings:
+    power: int = 1
+
+
 class Scaled(nn.Linear):
+    sign = 1
+
     def __init__(self):
         super().__init__(64, 64, bias=False)
         self.factor, self.shifts = 1.0, [0.0]
+        self.settings = Settings()
 
     def forward(self, x):
-        return super().forward(x) * self.factor + sum(self.shifts)
+        return self.sign * super().forward(x) ** self.settings.power * self.factor + sum(self.shifts)
 
 
 CHANGES = {
@@ -108,6 +119,8 @@ CHANGES = {
     "weight's strides": lambda model: setattr(model[0].weight, "data", model[0].weight.T),
     "new bias": lambda model: setattr(model[0], "bias", nn.Parameter(torch.randn(64))),
     "attribute": lambda model: setattr(model[0], "factor", 3.0),
+    "slot": lambda model: setattr(model[0].settings, "power", 2),
+    "class attribute": lambda model: setattr(Scaled, "sign", -Scaled.sign),
     "list": lambda model: model[0].shifts.append(2.0),
     "module": lambda model: model.__setitem__(1, nn.Identity()),
     "one more module": lambda model: model.append(nn.Tanh()),
@@ -303,3 +316,42 @@ def test_training_mode_stops_a_graph_only_by_its_random_numbers(graphs, share):
     assert len(graphs) == torch.equal(*results[2:]) == (not share)
     check(model.eval())
     assert len(graphs) == 1 + (not share)
+
+
+def test_a_tensor_that_is_passed_twice_stays_one_tensor(graphs):
+    class Comparing(nn.Linear):
+        def forward(self, x, other):
+            return super().forward(x) * (1 if x is other else 2)
+
+    model, x = optimized(Comparing(2, 2)), torch.randn(2)
+    for other in [x] * 3 + [x.clone()] * 3:
+        assert torch.equal(model(x, other), model.forward(x, other))
+    assert len(graphs) == 2
+
+
+def test_pythons_random_numbers_are_not_frozen(graphs):
+    model = optimized(Counting(lambda model, x: random.random()))
+    check(model)
+    assert not graphs and "draws random numbers" in notes(model)
+
+
+def test_a_nested_tensor_keeps_its_block_uncompiled(compiled):
+    model = optimized(nn.Linear(4, 4))
+    with pytest.warns(match="nested"):
+        y = model(torch.nested.as_nested_tensor([torch.ones(2, 4), torch.ones(1, 4)]))
+    assert torch.allclose(y[1], model.forward(torch.ones(1, 4))) and not compiled
+
+
+def test_copies_run_their_own_layers(graphs):
+    assert not notes(copy.deepcopy(optimized(nn.LSTM(2, 2))))
+    replica, x = optimized(nn.Sequential(nn.Linear(2, 2)))._replicate_for_data_parallel(), torch.randn(2)
+    replica._modules["0"] = nn.Identity()
+    assert torch.equal(replica(x), x)
+
+
+def test_quantizing_later_frees_the_float_weight(graphs):
+    model = optimized(nn.Sequential(nn.Linear(64, 64)))
+    model(torch.randn(64))
+    weight = weakref.ref(model[0].weight)
+    thinbit.quantize(model, "fp8+fp8", search=False)
+    assert weight() is None

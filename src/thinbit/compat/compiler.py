@@ -1,6 +1,7 @@
 """The private state of torch.compile: Dynamo's and Inductor's."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -44,6 +45,13 @@ def compiled_call(module: nn.Module) -> Any:
 
 def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     module._compiled_call_impl = call
+
+
+def called_module(default: nn.Module) -> nn.Module:
+    """For a compiled call to ask. It is another module if that got the call in a copy of its attributes, as
+    DataParallel's replicas do."""
+    caller = sys._getframe(2).f_locals.get("self")
+    return caller if isinstance(caller, nn.Module) else default
 
 
 def call_uncompiled(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -40,7 +40,7 @@ def attach(
             set_compiled_call(module, Replayer(module, shared, compiled.get(module)))
 
     names = ", ".join(dict.fromkeys(type(block).__name__ for block in blocks))
-    what = "The model is" if model in compiled else f"{len(blocks)} blocks ({names}) are"
+    what = f"{len(blocks)} blocks ({names}) are" if len(blocks) > 1 else f"{names} is"
     notes.set("blocks", f"{what} compiled at the first call.")
     if graphs:
         notes.set("graphs", f"On a GPU, calls of up to {MOST_GRAPHS} recurring shapes replay a CUDA graph.")
@@ -57,9 +57,9 @@ def detach(model: nn.Module) -> None:
 
 
 def forget_calls(model: nn.Module) -> None:
-    """Whether each shape of call gets a graph is decided anew. Compiled code stays."""
+    """Whether each shape of call gets a graph is decided anew. Compiled code stays, and no weight is held."""
     for module in model.modules():
-        if isinstance(call := compiled_call(module), Replayer):
+        if isinstance(call := compiled_call(module), Replayer | CompiledBlock):
             call.forget_calls()
 
 

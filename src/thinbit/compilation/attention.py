@@ -86,7 +86,7 @@ def measuring() -> Iterator[None]:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
     operands: list[Any] = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in (q, k, v, mask)]
-    call = Call._make((*operands, *options))
+    call = Call(*operands, *options)
     tensors = [(each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in call[:4] if each is not None]
     shape = (q.device, *tensors, *options)
     unknown = q.is_cuda and shape not in TIMINGS and len(TIMINGS) < MOST_SHAPES and q.numel() and k.numel()

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.compat import inductor
-from thinbit.compat.compiler import call_uncompiled, is_forced_eager
+from thinbit.compat.compiler import call_uncompiled, called_module, is_forced_eager
 from thinbit.compat.diffusers import inside_hooks, is_wrapped_by_hooks
 from thinbit.compat.tensors import is_tracing, tree_leaves
 from thinbit.compilation.complex_rope import as_real_arithmetic
@@ -162,6 +162,8 @@ class CompiledBlock:
         block = self.module
         if torch.compiler.is_compiling() or is_tracing() or is_forced_eager():
             return call_uncompiled(block, args, kwargs)
+        if (called := called_module(block)) is not block:
+            return call_uncompiled(called, args, kwargs)
         with self._lock:
             # Dynamo's own guards pass over hooks that were added later.
             if self._read is None or not self._read[0].sees_no_change():
@@ -175,6 +177,13 @@ class CompiledBlock:
             if hooked.inner_recorders:  # no other thread may see them gone
                 return self._call(hooked, code, args, kwargs)
         return self._call(hooked, code, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module with its own `__getstate__` does not leave this behind, so its copy gets None."""
+        return type(None), ()
+
+    def forget_calls(self) -> None:
+        self._read = None
 
     def _call(self, hooked: Hooked, code: Code, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         block, deferred = self.module, None
@@ -207,6 +216,9 @@ class CompiledBlock:
 
 
 def _call_obstacle(block: nn.Module, hooked: Hooked, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    if any(each.is_nested or each.layout != torch.strided for each in tensors):
+        return "it gets a nested or sparse tensor"  # Dynamo's guards would abort the process
     if hooked.is_recording():
         return "the outputs of its parts are asked for"
     return GRADIENTS if records_gradients(block, (args, kwargs)) else None

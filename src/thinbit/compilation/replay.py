@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.compiler import call_uncompiled, is_forced_eager
+from thinbit.compat.compiler import call_uncompiled, called_module, is_forced_eager
 from thinbit.compat.tensors import TreeSpec, is_tracing, tree_flatten, tree_unflatten
 from thinbit.compilation import attention, recording
 from thinbit.compilation.blocks import CompiledBlock, records_gradients
@@ -47,12 +47,14 @@ class Arguments(NamedTuple):
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any], *, training: bool) -> "Arguments":
         leaves, structure = tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        first: dict[int, int] = {}
+        aliases = tuple(first.setdefault(id(each), index) for index, each in enumerate(tensors))
         modes = (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda"))
         return cls(
             leaves,
             structure,
             tensors,
-            (_outline((args, kwargs)), training, *modes, torch.get_float32_matmul_precision()),
+            (_outline((args, kwargs)), aliases, training, *modes, torch.get_float32_matmul_precision()),
         )
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Any:
@@ -160,6 +162,8 @@ class Replayer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_tracing() or is_forced_eager():
             return call_uncompiled(self.module, args, kwargs)
+        if (called := called_module(self.module)) is not self.module:
+            return call_uncompiled(called, args, kwargs)
         if _INSIDE.get() or records_gradients(self.module, (args, kwargs)):
             return self._run(args, kwargs)
         call = Arguments.of(args, kwargs, training=self.module.training)
@@ -179,7 +183,13 @@ class Replayer:
         with attention.measuring() if recurs else contextlib.nullcontext():
             return self._run(args, kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module with its own `__getstate__` does not leave this behind, so its copy gets None."""
+        return type(None), ()
+
     def forget_calls(self) -> None:
+        if self.block:
+            self.block.forget_calls()
         self._forget()
         self._shapes.clear()
 
@@ -241,7 +251,8 @@ class Replayer:
         copies: list[Tensor] = []
         if sum(each.nbytes for each in touched) <= _most_bytes(device):
             with contextlib.suppress(torch.OutOfMemoryError):
-                copies = [each.detach().clone() for each in touched]
+                clones = {id(each): each.detach().clone() for each in touched}
+                copies = [clones[id(each)] for each in touched]
         if not copies:
             shape.refusal = self._note("its inputs and buffers are too large")
             return self._run(args, kwargs)
@@ -250,14 +261,14 @@ class Replayer:
         def again() -> Any:
             return self._run(*call.with_tensors(inputs))
 
-        # In evaluation mode, some models draw a number that they do not use.
-        drawn = _random_state(device) if any(each.training for each in self.module.modules()) else None
+        training = any(each.training for each in self.module.modules())
+        drawn = _random_state(device, training=training)
         with _inside(), attention.measuring():
             output = self._run(args, kwargs)
             try:
                 recording.check_output(output, device)
-                if drawn and drawn != _random_state(device):
-                    raise NotCapturedError("it draws random numbers in training mode. Call eval()")
+                if drawn != _random_state(device, training=training):
+                    raise NotCapturedError("it draws random numbers" + " in training mode. Call eval()" * training)
                 after = Arguments.of(args, kwargs, training=self.module.training)
                 if after.shape != call.shape or not all(map(_same_bits, touched, copies)):
                     raise NotCapturedError("it changes its arguments or its buffers")
@@ -291,8 +302,10 @@ def _inside() -> Iterator[None]:
         _INSIDE.reset(token)
 
 
-def _random_state(device: torch.device) -> list[object]:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+def _random_state(device: torch.device, *, training: bool) -> list[object]:
+    """In evaluation mode, some models draw a number from torch's CPU generator that they do not use."""
+    states = [torch.get_rng_state()] if training else []
+    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
     return [random.getstate(), *(state.tolist() for state in states)]
 
 

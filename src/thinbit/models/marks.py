@@ -1,9 +1,10 @@
 """Noticing that a model has changed, in a fraction of the time that reading it takes."""
 
+import dataclasses
 import enum
 import operator
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, Self
@@ -36,6 +37,8 @@ OF_EVERY_MODULE = len(vars(nn.Module()))
 DEPTH, MOST_ITEMS = 3, 128
 """How far `Watch` follows an attribute into the collections and objects that it holds."""
 OPAQUE = (nn.Module, Tensor, type, ModuleType, FunctionType, MethodType, enum.Enum, Original, Plan)
+STOCK = ("builtins", "torch.", "thinbit.", "transformers.", "diffusers.")
+"""Any other class's own attributes are watched too."""
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
@@ -78,6 +81,8 @@ class Watch:
         self._home = sys.modules[kind.__module__] if kind else None
         self._dicts: list[dict[Any, Any]] = [own_children(block), vars(config)] if kind else []
         self._collections: list[Collection[object]] = []
+        bases = dict.fromkeys(base for each in self._kinds for base in each.__mro__ if not kind)
+        self._collections += [vars(base).values() for base in bases if not base.__module__.startswith(STOCK)]
         seen: set[int] = set()
         for module in self._modules:
             state = vars(module)
@@ -141,6 +146,9 @@ class Watch:
         elif isinstance(table := value if isinstance(value, dict) else getattr(value, "__dict__", None), dict):
             items = table.values()
             self._dicts.append(table)
+        elif dataclasses.is_dataclass(value):  # with slots
+            items = _Fields(value)
+            self._collections.append(items)
         else:
             return
         for each in items if len(items) <= MOST_ITEMS else ():
@@ -164,6 +172,22 @@ class Watch:
 
     def _layouts_now(self) -> list[object]:
         return [*map(_DTYPE_AND_SHAPE, self._weights), *map(Tensor.stride, self._weights)]
+
+
+class _Fields:
+    """A live view of a dataclass's values."""
+
+    def __init__(self, value: Any) -> None:
+        self._value, self._names = value, [field.name for field in dataclasses.fields(value)]
+
+    def __iter__(self) -> Iterator[object]:
+        return (getattr(self._value, name, None) for name in self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, item: object) -> bool:
+        return item in iter(self)
 
 
 def _are_same(ones: Sequence[object], others: Sequence[object]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinbit.compilation.attach import forget_calls
 from thinbit.errors import ThinbitError
 from thinbit.measure.batches import Workload, batches_of, blaming
 from thinbit.measure.device import checked_device
@@ -60,6 +61,7 @@ def quantize(
     best = checked_effort(effort, has_data=calibration is not None) is Effort.best
     model, skip = unwrap(model), listed(skip)
     sites = find_sites(model, skip, embeddings=embeddings)
+    forget_calls(model)  # an optimized model would keep its float weights alive
     wanted = match(scheme, sites)
     choices, notes = choose(wanted)
     stored_notes: list[str] = []

@@ -49,10 +49,15 @@ def optimize(
     """
     if scheme is not None and not isinstance(scheme, str | Plan):
         raise ThinbitError(f"scheme: expected a scheme's name, a Plan, None or 'auto', got {type(scheme).__name__}.")
+    scheme = AUTO if isinstance(scheme, str) and scheme.strip().lower() == AUTO else scheme
+    if skip and scheme is None:
+        raise ThinbitError("skip: names layers to leave in float. Pass a scheme too, or leave it out.")
     if budget is not None and scheme != AUTO:
         raise ThinbitError("budget: is what 'auto' chooses a plan by. Pass 'auto' as the scheme, or leave it out.")
     if is_pipeline(model) or _is_diffusers_transformer(model):
         return _optimize_diffusion(model, scheme, inputs, budget, skip)
+    if not isinstance(model, nn.Module) and isinstance(getattr(model, "model", None), nn.Module):
+        raise ThinbitError(f"model: is a {type(model).__name__}, which holds a module. Pass its `.model`.")
     model = unwrap(model)
     if any(owner_of(module) is Owner.TRAINING for module in model.modules()):
         raise ThinbitError(f"model: was converted by {Owner.TRAINING.value}. Convert it back to 'bf16' first.")
