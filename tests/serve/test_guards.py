@@ -59,11 +59,13 @@ def test_each_bad_request_gets_its_error_and_harms_no_other(start):
         (CHAT, {"messages": [{"role": "user", "content": [image]}]}, 400, "messages.0.content"),
         (CHAT, HI | {"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template_kwargs"),
         (CHAT, HI | {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, 400, "tool_choice"),
-        (CHAT, HI | {"tools": [{"function": {"name": "f", "parameters": deep}}], "tool_choice": "required"}, 400, None),
         (CHAT, HI | {"response_format": BAD_SCHEMA}, 400, "response_format"),
     ]:
         found, answer = running.send(path, body)
         assert (found, answer["error"]["param"], answer["error"]["type"]) == (status, param, "invalid_request_error")
+    # What refuses it first depends on the recursion limit, which torch.compile raises.
+    nested = {"tools": [{"function": {"name": "f", "parameters": deep}}], "tool_choice": "required"}
+    assert running.send(CHAT, HI | nested)[0] == 400
     assert running.client.completions.create(**SHORT, n=8).choices[:1] == before
 
 

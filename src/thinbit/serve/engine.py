@@ -76,8 +76,10 @@ class Engine:
         try:
             while time.monotonic() < self._deadline:
                 try:
-                    self._turn()
-                    continue
+                    with self.scheduler.context():  # a step costs less inside it
+                        while time.monotonic() < self._deadline:
+                            self._turn()
+                    return
                 except Exception as error:
                     log.exception("The scheduler failed, and starts anew.")
                     self._fail_all(failure(error))
