@@ -298,3 +298,11 @@ def test_a_batch_of_chats_takes_tools_template_arguments_and_stop_strings(tmp_pa
         texts, row = texts.output, row.output
     assert texts == [answer.partition(stop)[0].replace("<end>", "") for answer in answers]
     assert tokenizer.decode(row[6:]) == answers[0].partition(stop)[0] + stop
+
+
+def test_a_special_tokens_text_is_a_stop_string_too(tmp_path):
+    model = build("llama2", vocab_size=95)
+    generator = Generator(model, hf.AutoTokenizer.from_pretrained(save_with_tokenizer(model, tmp_path)))
+    options = {"stop_tokens": (), "logit_bias": {0: 100}}
+    assert generator.generate([5], 3, **options) == [5, 0, 0, 0]
+    assert generator.generate([5], 3, stop="<end>", **options) == [5, 0]

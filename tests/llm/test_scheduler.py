@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from cpu_cases import needs_compiler
 from families import (
     FAMILIES,
@@ -255,3 +256,25 @@ def test_a_sequence_goes_on_past_the_captured_steps_cache(monkeypatch):
     scheduler = scheduling.own_scheduler(model, {}, captures=True)
     assert scheduler.notes == (scheduling.ONE_AT_A_TIME,)
     assert_right(model, drive(scheduler, requests_of(model, random_prompts(5, 12, 2), stop_tokens=())))
+
+
+def test_a_request_that_could_fill_the_cache_lets_others_in(in_torch):
+    model = build("llama2")
+    scheduler, generator = scheduler_of(model), thinbit.Generator(model)
+    scheduler.add(generator.request([1, 2], scheduler.max_length - 2))
+    scheduler.add(generator.request([3], 5))
+    scheduler.step()
+    assert scheduler.running == 2
+
+
+def test_misuse_is_refused_by_name():
+    generator = thinbit.Generator(build("llama2"))
+    by_row = transformers.PrefixConstrainedLogitsProcessor(lambda row, _: [10 + row], 1)
+    for call, words in (
+        (lambda: generator.request([1], stop="x"), "only ids"),
+        (lambda: generator.request([1], temprature=1), "Did you mean 'temperature'"),
+        (lambda: generator.scheduler(cache_tokens=64).add([1, 2]), "generator.request"),
+        (lambda: generator.generate([[1], [2]], 1, logits_processor=by_row), "every row for the first"),
+    ):
+        with pytest.raises(thinbit.ThinbitError, match=words):
+            call()

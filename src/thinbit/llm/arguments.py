@@ -1,14 +1,25 @@
 """A call's length and its special tokens, from the user's arguments and the model's defaults."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
 
-from thinbit.errors import ThinbitError
+from thinbit.errors import ThinbitError, suggestion
 from thinbit.llm.prompts import context_length, is_integer
+from thinbit.llm.text import special_tokens
 
 NEW_TOKENS = 128
+REQUEST_OPTIONS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "stop_tokens", "logit_bias", "logits_processor", "json_schema"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs"),
+)
+BY_ROW = {
+    "PrefixConstrainedLogitsProcessor",
+    "EncoderRepetitionPenaltyLogitsProcessor",
+    "EncoderNoRepeatNGramLogitsProcessor",
+}
+"""transformers' processors that tell a batch's rows apart by their index."""
 
 
 def vocabulary_of(model: Any) -> int:
@@ -42,6 +53,29 @@ def stop_tokens(model: Any, tokenizer: Any, given: Any, vocabulary: int) -> list
     if given is not None and len(valid) < len(tokens):
         raise ThinbitError(f"stop_tokens: got {given!r}. Give token ids from 0 to {vocabulary - 1}.")
     return valid
+
+
+def special_stops(tokenizer: Any, strings: Collection[str]) -> set[int]:
+    """The special tokens among stop strings. They leave no text in which those could be found."""
+    if not strings or tokenizer is None:
+        return set()
+    return {token for token, text in special_tokens(tokenizer).items() if text in strings}
+
+
+def check_request_options(names: Iterable[str]) -> None:
+    for name in names:
+        if name == "stop":
+            raise ThinbitError(
+                "stop: a scheduler knows only ids. Give stop_tokens, or cancel the request at the string."
+            )
+        if name not in REQUEST_OPTIONS:
+            raise ThinbitError(f"{name}: is no option of a request.{suggestion(name, REQUEST_OPTIONS)}")
+
+
+def check_processors(processors: Iterable[object], rows: int) -> None:
+    for name in (type(each).__name__ for each in processors):
+        if name in BY_ROW and rows > 1:
+            raise ThinbitError(f"logits_processor: {name} would take every row for the first. Give one prompt a call.")
 
 
 def padding_token(model: Any, tokenizer: Any, vocabulary: int) -> int:

@@ -127,6 +127,8 @@ class Generator(Loops):
             inputs = read_inputs(without_peft(self._model), inputs, prompts, attention_mask)
             count = arguments.new_tokens(self._model, prompts, max_new_tokens)
             ends = set(arguments.stop_tokens(self._model, self._tokenizer, stop_tokens, vocabulary))
+            strings = checked_stop(stop)
+            ends |= arguments.special_stops(self._tokenizer, strings)
             sampling = self._sampling(
                 ends,
                 *(temperature, top_k, top_p, seed),
@@ -140,7 +142,7 @@ class Generator(Loops):
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
             )
-            strings = checked_stop(stop)
+            arguments.check_processors(sampling.processors, len(prompts))
             texts = [self._detokenizer().stream(strings, after=prompt) for prompt in prompts] if strings else []
             padding = arguments.padding_token(self._model, self._tokenizer, vocabulary)
             rows = Rows(len(prompts), count, ends, padding, streamer, texts)
@@ -191,6 +193,7 @@ class Generator(Loops):
         **options: Any,
     ) -> Request:
         """One prompt for a `scheduler`, with the sampling options of `generate`. It takes no stop strings."""
+        arguments.check_request_options(options)
         vocabulary = arguments.vocabulary_of(self._model)
         prompts = read_prompts(ids, None, vocabulary)
         if len(prompts) > 1:

@@ -11,6 +11,8 @@ from thinbit.llm.request import Drafter, Sequence
 
 HORIZON = 128
 """Admission leaves room for this many more tokens of each sequence that may stop at any time."""
+FURTHEST_SHARE = 64
+"""For one without stop tokens it looks further, but only by this fraction of the cache: it may still be cancelled."""
 
 
 class Residents:
@@ -119,7 +121,8 @@ class Residents:
             return False
         sequences = [*self.running, newcomer]
         left = np.array([each.length - len(each.tokens) for each in sequences])
-        growth = np.where([bool(each.request.stop_tokens) for each in sequences], np.minimum(left, HORIZON), left)
+        further = max(HORIZON, self._runner.capacity.pages * PAGE // FURTHEST_SHARE)
+        growth = np.minimum(left, [HORIZON if each.request.stop_tokens else further for each in sequences])
         if growth.sum() // PAGE + len(sequences) <= free:
             return True
         order = growth.argsort()

@@ -80,6 +80,8 @@ class Scheduler:
         return self.residents.pages.free * PAGE
 
     def add(self, request: Request) -> None:
+        if not isinstance(request, Request):
+            raise ThinbitError(f"request: got a {type(request).__name__}. Make one with generator.request(ids, ...).")
         if request.length > self.max_length:
             raise ThinbitError(
                 f"the prompt's {len(request.prompt)} tokens and {request.max_new_tokens} new ones exceed the "

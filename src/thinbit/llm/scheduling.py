@@ -114,7 +114,10 @@ def paged_scheduler(model: Any, decoder: Decoder, sizes: Sizes, drafter: Drafter
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-    raise NoRoomError(f"out of memory on {device} for a KV cache of {capacity.pages * PAGE} tokens. Free some memory.")
+    raise NoRoomError(
+        f"out of memory on {device} for a KV cache of {capacity.pages * PAGE} tokens and {running} running sequences. "
+        "Lower cache_tokens or max_running, or free some memory."
+    )
 
 
 def _capture_drafts(runner: PagedRunner, counts: Sequence[int]) -> None:
