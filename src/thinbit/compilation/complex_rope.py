@@ -1,6 +1,7 @@
 """RoPE in complex numbers, as real arithmetic. Inductor generates no code for those, so nothing would fuse with it."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -14,7 +15,8 @@ def as_real_arithmetic(graph: fx.Graph) -> None:
         product = node.args[0] if node.args else None
         if not (isinstance(product, fx.Node) and product.target in MULTIPLICATIONS and len(product.args) == 2):
             continue
-        for viewed, turns in (product.args, product.args[::-1]):
+        factors: tuple[Any, ...] = product.args
+        for viewed, turns in (factors, factors[::-1]):
             if _is_complex(viewed) and _is_complex(turns) and _is_only_read_by(viewed, product, node):
                 node.target, node.args = _multiply, (viewed.args[0], turns)
                 graph.erase_node(product)
