@@ -178,6 +178,19 @@ def test_what_only_resembles_rope_is_left_alone(rotations, change):
     assert bool(rotations) == (change == "nothing")
 
 
+def test_compiled_blocks_load_a_state_dict_with_fused_layers(graphs):
+    source, model = pipelines.preset("qwen-image"), pipelines.preset("qwen-image")
+    source.transformer_blocks[0].attn.to_v.weight.neg_()
+    optimize(source, "int8", compile=False)
+    optimize(model, "int8", compile=True)
+    names = list(model.state_dict())
+    model.load_state_dict(model.state_dict())
+    assert list(model.state_dict()) == names != list(source.state_dict())
+    model.load_state_dict(source.state_dict())
+    step = image_steps(model, 1, size=32, steps=1)[0]
+    assert relative(model(**step)[0], source(**step)[0]) < 1e-5
+
+
 def test_blocks_stay_compiled_under_a_cache(graphs):
     from diffusers.hooks import FirstBlockCacheConfig
 

@@ -176,6 +176,21 @@ def test_a_later_lora_and_an_image_stay_in_the_loop(stock, fast):
     assert torch.equal(model.generate(**inputs, max_new_tokens=6), expected)
 
 
+def test_a_peft_model_takes_the_loop_until_its_cache_would_be_stale(stock, fast, monkeypatch):
+    model = with_lora(copy.deepcopy(stock), task_type="CAUSAL_LM")
+    expected = model.generate(**ONE)
+    assert "fused loop" in str(thinbit.optimize(model))
+    monkeypatch.setattr(hf.GenerationMixin, "_update_model_kwargs_for_generation", None)
+    output = model.generate(**ONE, return_dict_in_generate=True)
+    assert torch.equal(output.sequences, expected)
+    with model.disable_adapter(), pytest.raises(thinbit.ThinbitError, match="has changed since"):
+        output[-1].get_seq_length()
+    with torch.no_grad():
+        model.get_input_embeddings().weight.neg_()
+    with pytest.raises(thinbit.ThinbitError, match="has changed since"):
+        output[-1].get_seq_length()
+
+
 def test_a_copy_has_its_own_weights_and_del_frees_them(stock, fast):
     twin = copy.deepcopy(fast)
     twin.lm_head.weight.data.neg_()

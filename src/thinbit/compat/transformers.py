@@ -153,8 +153,12 @@ def fill_on_first_use(cache: Any, fill: Callable[[Any], object]) -> None:
     kind = type(cache)
 
     def filled(self: Any) -> Any:
-        self.__class__ = kind
-        fill(self)
+        waiting, self.__class__ = type(self), kind
+        try:
+            fill(self)
+        except ThinbitError:  # it must not pass for an empty cache
+            self.__class__ = waiting
+            raise
         return self
 
     members = {

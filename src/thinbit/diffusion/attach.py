@@ -2,7 +2,8 @@
 
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from thinbit.diffusion.layers import can_join
 from thinbit.diffusion.pixart import PixArtStep
 from thinbit.diffusion.runner import Runner, UnsupportedCallError
 from thinbit.diffusion.step import Step, device_of
+from thinbit.nn.fuse import SIBLINGS, fusing
 from thinbit.nn.patch import Owner, is_converted, patch, stock_class, unpatch, warn
 
 ATTENTIONS = ("auto", "torch", *OWN_CHOICES)
@@ -114,6 +116,14 @@ class _Moving(NoticesMoves):
         """Graphs hold the weights, which would stay on the GPU after `.to("cpu")`."""
         if runner := vars(self)[ATTRIBUTE].runner:
             runner.forget()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
+        """One with `qkv_fused` layers, as `optimize` makes them without `compile`, fuses these here too."""
+        names = {f".{name}." for name in SIBLINGS.values()}
+        parents = {key.partition(name)[0] for key in state_dict for name in names if name in key}
+        model: Any = self
+        with fusing(model, lambda site: site.name.rpartition(".")[0] in parents) if parents else nullcontext():
+            return super().load_state_dict(state_dict, *arguments, **options)  # type: ignore[misc]
 
 
 _Renamed = _Moving

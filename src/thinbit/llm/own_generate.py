@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinbit.compat.modules import add_fingerprint
 from thinbit.compat.transformers import CACHE_NAMES, Decoding, fill_on_first_use, generate_with_loop
 from thinbit.errors import ThinbitError
 from thinbit.llm import transformers_loop
@@ -31,12 +32,14 @@ from thinbit.llm.own_options import (
 )
 from thinbit.llm.rows import OnStep
 from thinbit.models.decoder import UnsupportedError
+from thinbit.models.reading import without_peft
 
 OTHER_LOOPS = (
     *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate", "penalty_alpha"),
     *("dola_layers", "force_words_ids", "constraints", "num_beams", "cache_implementation"),
 )
 """The options for which transformers leaves its greedy and sampling loop."""
+ADAPTER_SWITCHES = ("active_adapters", "disable_adapters")
 
 
 class _StoppedError(Exception):
@@ -49,20 +52,22 @@ class _EarlyEndError(Exception):
 
 def attach(model: nn.Module) -> list[str]:
     """Returns the plan's notes. A model that continues no prompts stays as it is."""
+    model = without_peft(model)
     can_generate = getattr(model, "can_generate", None)
     if not (can_generate and can_generate()) or getattr(model.config, "is_encoder_decoder", False):
         return []
     detach(model)
-    if "generate" in vars(model):
-        return ["Its generate is replaced, and so keeps its own loop."]
+    if "generate" in vars(model) or not hasattr(type(model), "can_generate"):
+        return ["Its generate is replaced or wrapped, as by prompt tuning, and so keeps its own loop."]
     generate = vars(model)["generate"] = Generate(model)
     generator = generate.generator(model)
     return ["generate and pipeline run the fused loop."] if generator.loop == FUSED else list(generator.notes)
 
 
 def detach(model: nn.Module) -> None:
-    if isinstance(vars(model).get("generate"), Generate):
-        del vars(model)["generate"]
+    state = vars(without_peft(model))
+    if isinstance(state.get("generate"), Generate):
+        del state["generate"]
 
 
 class Generate:
@@ -76,6 +81,7 @@ class Generate:
         self._twin: Any = object.__new__(type(model))
         self._generator: Generator | None = None
         self._told: set[str] = set()
+        self.__name__, self.__doc__ = "generate", type(model).generate.__doc__
         self.__signature__ = inspect.signature(types.MethodType(type(model).generate, self._twin))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,7 +120,8 @@ class Generate:
         except ThinbitError as reason:
             if steps.tokens:
                 raise
-            self._tell(str(reason))
+            refusal = f"thinbit's refuses the call ({str(reason).partition('. ')[0]})"
+            self._tell(str(reason) if isinstance(reason, UnsupportedError) else refusal)
         if not steps.tokens:
             return call.stock_loop()
         if call.streamer is not None:
@@ -233,14 +240,32 @@ def _output(model: Any, call: Decoding, given: Mapping[str, Any], steps: _Steps)
     if cache is not None:
         name = next(name for name in CACHE_NAMES if name in call.model_inputs)
         fill_on_first_use(
-            cache, functools.partial(_fill, model, name, sequences[:, :-1].clone(), model_inputs(call, given))
+            cache,
+            functools.partial(
+                _fill, model, _fingerprint(model), name, sequences[:, :-1].clone(), model_inputs(call, given)
+            ),
         )
     key = next(each.name for each in dataclasses.fields(GenerateDecoderOnlyOutput) if each.name in CACHE_NAMES)
     parts: dict[str, Any] = {"sequences": sequences, "scores": steps.kept("scores"), "logits": steps.kept("logits")}
     return GenerateDecoderOnlyOutput(**parts, **{key: cache})
 
 
-def _fill(model: Any, name: str, ids: Tensor, inputs: Mapping[str, Any], cache: Any) -> None:
+def _fingerprint(model: nn.Module) -> list[object]:
+    """Changes with the weights, and with which adapters are on."""
+    marks: list[object] = []
+    for module in model.modules():
+        add_fingerprint(module, marks)
+        if isinstance(scaling := vars(module).get("scaling"), dict):
+            marks.append(repr([scaling, *(getattr(module, name, None) for name in ADAPTER_SWITCHES)]))
+    return marks
+
+
+def _fill(model: Any, marks: list[object], name: str, ids: Tensor, inputs: Mapping[str, Any], cache: Any) -> None:
+    if _fingerprint(model) != marks:
+        raise ThinbitError(
+            "the cache that generate returned is filled at its first use, and the model has changed since. "
+            "Use it before the change, or pass generate a cache of your own."
+        )
     known = inspect.signature(model.forward).parameters
     arguments = {"input_ids": ids, **{key: x for key, x in inputs.items() if x is not None}}
     for key, x in arguments.items():
