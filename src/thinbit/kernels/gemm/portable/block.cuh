@@ -108,12 +108,6 @@ struct Warp {
     // Which of the block's strips is the i-th that it copies. It may be past the last.
     __device__ u32 copied_strip(int i) const { return in_slice * COPIED_STRIPS + i; }
 
-    __device__ void sync_slice() const {
-        if constexpr (SLICE_WARPS == 1) __syncwarp();
-        else if constexpr (SLICES == 1) __syncthreads();
-        else asm volatile("bar.sync %0, %1;" ::"r"(slice + 1), "n"(SLICE_WARPS * 32) : "memory");
-    }
-
     // Its j-th eight rows of x, and the q-th 64 bytes of those in a stage: the right operands of two MMAs.
     __device__ void load_x(u32 (&to)[4], const u8* stage, int j, int q) const {
         const u32 row = lane % (BLOCK_M < 8 ? BLOCK_M : 8);

@@ -103,9 +103,14 @@ template <class Loop> DEVICE void run_gemm(const Arguments& args) {
     if constexpr (SPLIT_K) counter.mark();
 
     typename Loop::Accumulator acc[STRIPS][EIGHTS][4] = {};
-    _Pragma("unroll 1") for (int k = first, stage = 0; k < block.end; k += SLICES, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+    // Slices of several warps share the block's barrier, so all take as many turns as the first.
+    constexpr bool IN_STEP = SLICE_WARPS > 1 && SLICES > 1;
+    const int end = block.end + (IN_STEP ? warp.slice : 0);
+    _Pragma("unroll 1") for (int k = first, stage = 0; k < end; k += SLICES, stage = stage + 1 == STAGES ? 0 : stage + 1) {
         asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
-        warp.sync_slice();
+        if constexpr (SLICE_WARPS == 1) __syncwarp();
+        else __syncthreads();
+        if (IN_STEP && k >= block.end) continue;
         const int free = AHEAD == STAGES ? stage : stage ? stage - 1 : STAGES - 1, next = k + AHEAD * SLICES;
         if constexpr (AHEAD < STAGES) fill(free, next, true);
         if constexpr (GEMV) mainloop.multiply_row(warp, stages + stage * STAGE_BYTES, acc);
