@@ -94,11 +94,11 @@ class QuantStack(Quantized):
 
 def fuses_gate(up: QuantStack, down: QuantStack, activation: Activation, x: Tensor, ids: Tensor) -> bool:
     """Whether `gated` can stand in for calling both stacks."""
-    if not x.is_cuda or x.shape[1:] != up.header.shape[1:] or torch.is_autocast_enabled("cuda"):
+    if not x.is_cuda or {type(up), type(down)} != {QuantStack} or torch.is_autocast_enabled("cuda"):
         return False
-    return eight_bit.can_gate(up.problem, down.problem, activation) and all(
-        type(stack) is QuantStack
-        and not stack.updates
+    fits = x.shape[1:] == up.header.shape[1:] and eight_bit.can_gate(up.problem, down.problem, activation)
+    return fits and all(
+        not stack.updates
         and not alteration(stack, backward=False)
         and (stack.like.dtype, stack.like.device, ids.device) == (x.dtype, x.device, x.device)
         and eight_bit.takes(stack.problem, len(ids))
