@@ -29,7 +29,7 @@ def error(found, expected):
     ids=str,
 )
 def test_it_matches_its_twin_in_float64(head, dtype):
-    for batch, heads, tokens in ((1, 1, 1), (2, 3, 95), (1, 2, 384), (3, 25, 601), (1, 2, 2100), (2, 22, 384)):
+    for batch, heads, tokens in ((1, 1, 1), (2, 3, 95), (1, 2, 384), (3, 25, 601), (2, 22, 384), (1, 2, 2100)):
         q, k, v = random(batch, tokens, 3 * heads * head, dtype=dtype).chunk(3, -1)
         assert error(check(q, k, v, heads), in_float64(q, k, v, heads)) < 0.05
     for keys in (1, 77, 300):

@@ -43,17 +43,11 @@ def test_the_twin_never_reads_keys_past_the_count():
     assert torch.equal(found[1:], attend_fp8(q[1:], k[1:, :130], v[1:, :130], 2)) and found.isfinite().all()
 
 
-def test_attention_multicasts_unless_that_takes_a_further_wave():
-    """24 heads of 33 blocks are 6 waves of 132. In pairs they are 17, which makes 7."""
-    assert [diffusion_fp8.tiling_for(128, 24, queries, 132).cluster for queries in (4096, 4224)] == [2, 1]
-
-
 @pytest.mark.parametrize("head", [128, 64, *some(range(72, 128, 8), 7), *some(range(8, 64, 8), 7)])
 def test_attention_compiles_without_spills(head):
     pytest.importorskip("cuda.bindings")
     for dtype, codes in some([(BF16, False), (BF16, True), (FP16, False)], 3, head // 8 + 2):
-        for tiling in {diffusion_fp8.tiling_for(head, 24, queries, 132) for queries in (4224, 4608)}:
-            assert_compiles(diffusion_fp8.source(head, dtype, tiling, codes=codes))
+        assert_compiles(diffusion_fp8.source(head, dtype, codes=codes))
         for source in diffusion_fp8.preparing_sources(head, dtype):
             assert_compiles(source)
 

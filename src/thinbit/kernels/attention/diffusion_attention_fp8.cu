@@ -1,9 +1,9 @@
 // softmax(q @ k.T * factor) @ v with both matmuls in 8 bits: queries and keys in int8, weights and values in e4m3. Bound by
 // the tensor cores.
 //
-// Blocks are persistent. One thread copies the tiles of quantize_kv.cu into a multi-stage pipeline, which a CLUSTER of two
-// shares by multicast. Each of GROUPS consumer warpgroups quantizes 64 queries and keeps them. Three groups hide each other's
-// softmax. Two have the registers to start their next scores together with the values' MMA.
+// Blocks are persistent. One thread copies the tiles of quantize_kv.cu into a multi-stage pipeline. Each of GROUPS consumer
+// warpgroups quantizes 64 queries and keeps them. Three groups hide each other's softmax. Two have the registers to start their
+// next scores together with the values' MMA.
 //
 // At this rate the exponentials would take as long as the MMAs, so there are none: an e4m3 code is nearly 8 times its value's
 // logarithm, so a weight's code is a linear function of its score. That is within 4% of the exponential, besides the 4% of
@@ -29,7 +29,7 @@ struct Arguments {
 
 constexpr u32 TOP_CODE = 126;  // 448, where the linear function's error is its mean
 constexpr float HEADROOM = 16;  // how far a tile's maximum may pass the one that the accumulators are relative to
-constexpr int JOB_QUERIES = 64 * GROUPS * CLUSTER;
+constexpr int JOB_QUERIES = 64 * GROUPS;
 
 struct Shared {
     KeyTile tiles[STAGES];
@@ -45,7 +45,7 @@ struct Job {
 
     __device__ Job(const Arguments& args, u32 index) {
         const u32 down = ceil_div(args.queries, JOB_QUERIES);
-        first = index % down * JOB_QUERIES + blockIdx.x % CLUSTER * 64 * GROUPS;
+        first = index % down * JOB_QUERIES;
         head = index / down % args.heads, batch = index / down / args.heads;
     }
     __device__ int tiles(const Arguments& args) const { return ceil_div(args.key_counts ? args.key_counts[batch] : args.keys, KEYS); }
@@ -53,21 +53,15 @@ struct Job {
 };
 
 DEVICE void copy_tiles(const Arguments& args) {
-    constexpr int BYTES = sizeof(KeyTile) / CLUSTER;
-    const int own = blockIdx.x % CLUSTER * BYTES;
     Stage next;
-    for (int index = blockIdx.x / CLUSTER; index < Job::count(args); index += gridDim.x / CLUSTER) {
+    for (int index = blockIdx.x; index < Job::count(args); index += gridDim.x) {
         const Job job(args, index);
-        const u8* from = reinterpret_cast<const u8*>(args.tiles + u64(job.batch * args.heads + job.head) * ceil_div(args.keys, KEYS)) + own;
-        _Pragma("unroll 1") for (int left = job.tiles(args); left > 0; --left, from += sizeof(KeyTile), next.advance()) {
+        const KeyTile* from = args.tiles + u64(job.batch * args.heads + job.head) * ceil_div(args.keys, KEYS);
+        _Pragma("unroll 1") for (int left = job.tiles(args); left > 0; --left, ++from, next.advance()) {
             Barrier& landed = shared().full[next.index];
-            u8* to = reinterpret_cast<u8*>(&shared().tiles[next.index]) + own;
             shared().empty[next.index].wait(next.parity ^ 1);
             landed.arrive_expecting(sizeof(KeyTile));
-            if constexpr (CLUSTER == 1) bulk_copy(to, from, BYTES, landed, cache_policy(false));
-            else
-                asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
-                                 "r"(shared_address(to)), "l"(from), "r"(BYTES), "r"(shared_address(&landed)), "h"(u16((1 << CLUSTER) - 1)) : "memory");
+            bulk_copy(&shared().tiles[next.index], from, sizeof(KeyTile), landed, cache_policy(false));
         }
     }
 }
@@ -157,11 +151,8 @@ struct Queries {
         mma_commit();
     }
 
-    // Every lane has read the tile's scales, and so arrives. Each warp also tells the cluster's other block, which writes here.
-    __device__ void release(int index) const {
-        shared().empty[index].arrive(true);
-        if constexpr (CLUSTER == 2) shared().empty[index].arrive_in(blockIdx.x % 2 ^ 1, threadIdx.x % 32 == 0);
-    }
+    // Every lane has read the tile's scales, and so arrives.
+    __device__ void release(int index) const { shared().empty[index].arrive(true); }
 
     // The bits of an integer under 2^23 are those of a subnormal float, in units of the smallest. So one multiply-add scales it
     // and rounds it to an integer again, and a negative result reads as a negative integer.
@@ -254,7 +245,7 @@ struct Queries {
     __device__ void run(const Arguments& args, int index) {
         int left = __shfl_sync(~0u, Job(args, index).tiles(args), 0);
         quantize_queries(args, Job(args, index));
-        if (const int next = index + gridDim.x / CLUSTER; next < Job::count(args)) prefetch_queries(args, Job(args, next));
+        if (const int next = index + gridDim.x; next < Job::count(args)) prefetch_queries(args, Job(args, next));
         UNROLLED for (int i = 0; i < HEAD / 2; ++i) acc[i] = 0;
         UNROLLED for (int row = 0; row < 2; ++row) row_max[row] = -1e38f, row_sum[row] = 0;
         if constexpr (GROUPS == 2) {
@@ -276,21 +267,17 @@ struct Queries {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) diffusion_attention_fp8(const __grid_constant__ Arguments args) {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (threadIdx.x == 0) {
-        UNROLLED for (int i = 0; i < STAGES; ++i) shared().full[i].init(1), shared().empty[i].init(GROUPS * (128 + 4 * (CLUSTER - 1)));
+        UNROLLED for (int i = 0; i < STAGES; ++i) shared().full[i].init(1), shared().empty[i].init(GROUPS * 128);
         fence_barrier_init();
     }
     __syncthreads();
-    if constexpr (CLUSTER > 1) cluster_arrive(), cluster_wait();
     wait_for_earlier_kernels();
     if (group == GROUPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
         if (threadIdx.x / 32 == 4 * GROUPS && elected()) copy_tiles(args);
-        if constexpr (CLUSTER > 1) __syncwarp(), cluster_arrive(), cluster_wait();
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 240 : 160));
         Queries queries(group);
-        for (int index = blockIdx.x / CLUSTER; index < Job::count(args); index += gridDim.x / CLUSTER) queries.run(args, index);
-        // No block may leave while another can still arrive at its barriers.
-        if constexpr (CLUSTER > 1) cluster_arrive(), cluster_wait();
+        for (int index = blockIdx.x; index < Job::count(args); index += gridDim.x) queries.run(args, index);
     }
 }

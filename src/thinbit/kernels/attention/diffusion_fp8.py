@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,24 +19,9 @@ from thinbit.kernels.quantize.run import element_constants
 MAX_STAGES = 6
 
 
-class Tiling(NamedTuple):
-    """diffusion_attention_fp8.cu explains the fields."""
-
-    groups: int
-    cluster: int
-
-    def jobs(self, queries: int) -> int:
-        """For one head."""
-        return cdiv(queries, 64 * self.groups * self.cluster)
-
-
-def tiling_for(head: int, heads: int, queries: int, processors: int) -> Tiling:
-    """`heads` counts those of the whole batch. Multicast gains about 3%, unless its larger jobs take a further wave."""
-    if head <= 96:
-        return Tiling(3, 1)
-    return min(
-        Tiling(2, 2), Tiling(2, 1), key=lambda each: cdiv(heads * each.jobs(queries), processors // each.cluster)
-    )
+def _groups(head: int) -> int:
+    """Consumer warpgroups, as many as the registers allow."""
+    return 3 if head <= 96 else 2
 
 
 def attend_fp8(
@@ -59,11 +43,9 @@ def attend_fp8(
     measure, quantize = (load(each, q.device) for each in preparing_sources(head, q.dtype))
     measure(batch * heads, qk=map(tokens_of, (q, k)), queries=queries, **common)
     quantize(2 * len(tiles), kv=map(tokens_of, (k, v)), tiles=tiles, **common)
-    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
-    tiling = tiling_for(head, batch * heads, queries, processors)
-    kernel = load(source(head, q.dtype, tiling, codes=codes is not None), q.device)
+    kernel = load(source(head, q.dtype, codes=codes is not None), q.device)
     kernel(
-        min(batch * heads * tiling.jobs(queries), kernel.resident_clusters) * tiling.cluster,
+        min(batch * heads * cdiv(queries, 64 * _groups(head)), kernel.resident_clusters),
         q=tokens_of(q),
         tiles=tiles,
         out=out,
@@ -88,18 +70,17 @@ def preparing_sources(head: int, dtype: torch.dtype) -> tuple[Source, Source]:
 
 
 @functools.cache
-def source(head: int, dtype: torch.dtype, tiling: Tiling, *, codes: bool) -> Source:
-    queries, stage = tiling.groups * 64 * _key_bytes(head), _tile_bytes(head) + 16
+def source(head: int, dtype: torch.dtype, *, codes: bool) -> Source:
+    groups = _groups(head)
+    queries, stage = groups * 64 * _key_bytes(head), _tile_bytes(head) + 16
     stages = min(MAX_STAGES, (BLOCK_SHARED_BYTES - queries) // stage)
     scores = Instruction(w_type="s8", x_type="s8", w_in_registers=False).function(KEYS)
     sums = Instruction(w_type="e4m3", x_type="e4m3", w_in_registers=True).function(head + 8)
-    constants = {name.upper(): value for name, value in tiling._asdict().items()}
     return Source.of(
         "attention/diffusion_attention_fp8.cu",
-        element_constants(dtype) | constants | {"HEAD": head, "STAGES": stages, "CODES": codes},
-        threads=128 * (tiling.groups + 1),
+        element_constants(dtype) | {"GROUPS": groups, "HEAD": head, "STAGES": stages, "CODES": codes},
+        threads=128 * (groups + 1),
         shared_bytes=queries + stages * stage,
-        cluster=tiling.cluster,
         generated=f"{scores}\n{sums}",
     )
 
