@@ -7,6 +7,7 @@ import pydantic
 import pytest
 import torch
 from support import tiny
+from tokenizers.processors import TemplateProcessing
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 HI = [{"role": "user", "content": "Hi"}]
@@ -157,3 +158,20 @@ def test_tools_are_written_out_for_a_template_that_knows_none(start, tokenizer):
     assert '"name": "clock"' in tools and "knows no tools" in running.server.notes[-1]
     expected = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>;user:<tool_response>12</tool_response>;'
     assert rest == f"assistant:{expected}"
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_offsets_point_into_an_echo_with_special_tokens(start, tokenizer, adds_bos):
+    tokenizer = copy.deepcopy(tokenizer)
+    if adds_bos:
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
+    create = start(tokenizer=tokenizer).client.completions.create
+    (choice,) = create(prompt="<end>é b<end>c", echo=True, logprobs=0, **GREEDY | {"max_tokens": 1}).choices
+    assert choice.logprobs.text_offset == [0] * adds_bos + [0, 5, 5, 6, 7, 8, 13, 14]
+
+
+def test_a_stop_string_may_be_a_special_token(start, tokenizer):
+    running = start()
+    say(running, tokenizer, "a<end>b")
+    result = running.client.completions.create(prompt="a", stop="<end>", extra_body={"ignore_eos": True}, **GREEDY)
+    assert (result.choices[0].text, result.choices[0].finish_reason) == ("a", "stop")

@@ -49,6 +49,13 @@ def test_each_bad_request_gets_its_error_and_harms_no_other(start):
         (TEXT, {"prompt": ["a"] * 3, "n": 3}, 400, "n"),
         (TEXT, {"prompt": "a", "logit_bias": {"999": 1}}, 400, "logit_bias"),
         (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
+        (TEXT, {"prompt": "a", "min_tokens": 10}, 400, "min_tokens"),
+        (TEXT, {"prompt": "a", "prompt_logprobs": 0}, 400, "prompt_logprobs"),
+        (TEXT, {"prompt": "a", "skip_special_tokens": False}, 400, "skip_special_tokens"),
+        (TEXT, {"prompt": "a", "max_completion_tokens": 99}, 400, "max_completion_tokens"),
+        (CHAT, HI | {"echo": True}, 400, "echo"),
+        (CHAT, HI | {"add_generation_prompt": False}, 400, "add_generation_prompt"),
+        (CHAT, HI | {"ignore_eos": True, "response_format": {"type": "json_object"}}, 400, "ignore_eos"),
         (TEXT, {"prompt": "a", "model": "other"}, 404, "model"),
         (TEXT, {"prompt": "a" * 20_000}, 413, None),
         (TEXT, iter([b" " * 15_000] * 2), 413, None),
@@ -63,6 +70,9 @@ def test_each_bad_request_gets_its_error_and_harms_no_other(start):
     ]:
         found, answer = running.send(path, body)
         assert (found, answer["error"]["param"], answer["error"]["type"]) == (status, param, "invalid_request_error")
+    defaults = {"min_tokens": 0, "bad_words": [], "skip_special_tokens": True, "prompt_logprobs": None, "echo": False}
+    continued = {"continue_final_message": True, "add_generation_prompt": False, "max_tokens": 1}
+    assert running.send(CHAT, HI | defaults | continued)[0] == 200
     # What refuses it first depends on the recursion limit, which torch.compile raises.
     nested = {"tools": [{"function": {"name": "f", "parameters": deep}}], "tool_choice": "required"}
     assert running.send(CHAT, HI | nested)[0] == 400

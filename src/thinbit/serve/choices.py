@@ -58,11 +58,17 @@ class Choice(ABC):
 
 class TextChoice(Choice):
     def __init__(
-        self, index: int, request: Request, detokenizer: Detokenizer, stop: Sequence[str], echo: str | None
+        self,
+        index: int,
+        request: Request,
+        detokenizer: Detokenizer,
+        stop: Sequence[str],
+        echo: str | None,
+        offsets: Sequence[int] = (),
     ) -> None:
-        """`echo` is the prompt's text, if the choice starts with it."""
+        """`echo` is the prompt's text, if the choice starts with it, and `offsets` are its tokens', if known."""
         super().__init__(index, request, detokenizer.stream(stop, after=request.prompt), detokenizer.bytes_of)
-        self._shows, self._echo = detokenizer.shows, echo
+        self._shows, self._echo, self._offsets = detokenizer.shows, echo, offsets
         self._texts: list[str] = []
         self._offset = 0
         self._logprobs = self._no_logprobs()
@@ -80,7 +86,9 @@ class TextChoice(Choice):
         first = next(filter(self._shows, self.request.prompt), None)
         added_space = first is not None and self._bytes_of(first).startswith(b" ") and not text.startswith(" ")
         self._offset = -added_space
-        for token, each in zip(self.request.prompt, [None, *logprobs], strict=True):
+        for place, (token, each) in enumerate(zip(self.request.prompt, [None, *logprobs], strict=True)):
+            if self._offsets:
+                self._offset = self._offsets[place]
             self._add_token(token, each)
         self._offset = len(text)
 

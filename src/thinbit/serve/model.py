@@ -8,6 +8,7 @@ from typing import Any
 
 from thinbit.errors import ThinbitError
 from thinbit.io.data.chat import has_template
+from thinbit.llm.arguments import special_stops
 from thinbit.llm.generator import Generator
 from thinbit.llm.request import Request
 from thinbit.llm.text import Detokenizer
@@ -50,9 +51,10 @@ class ServedModel:
         for prompt in fields.prompts:
             ids = self._tokenize(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
             count = self._new_tokens(ids, fields.max_tokens, COMPLETION_TOKENS, "prompt")
+            offsets = self._offsets(prompt, fields) if isinstance(prompt, str) else []
             for request in self._requests(fields, ids, count, options, names):
                 echo = None if not fields.echo else prompt if isinstance(prompt, str) else self._detokenizer.text(ids)
-                choices.append(TextChoice(len(choices), request, self._detokenizer, fields.stop, echo))
+                choices.append(TextChoice(len(choices), request, self._detokenizer, fields.stop, echo, offsets))
         return choices
 
     def chat(self, fields: ChatRequest) -> list[Choice]:
@@ -89,6 +91,19 @@ class ServedModel:
         self._check_size(text, "prompt")
         return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
+    def _offsets(self, text: str, fields: CompletionRequest) -> list[int]:
+        """Where the echoed tokens start. Their own text cannot tell: special ones may be typed or added."""
+        if not fields.echo or fields.logprobs is None or not getattr(self._tokenizer, "is_fast", False):
+            return []
+        encoded = self._tokenizer(
+            text, add_special_tokens=fields.add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
+        offsets, reached = [], 0
+        for start, end in encoded["offset_mapping"]:  # a span may lack its first space, and an added token has none
+            offsets.append(min(start, reached) if end > start else reached)
+            reached = max(reached, end)
+        return offsets
+
     def _check_size(self, text: str, param: str) -> None:
         """Megabytes take seconds to tokenize, and the start of a text is enough to tell that it is far too long."""
         length = CHARACTERS_A_TOKEN * self._max_prompt
@@ -118,8 +133,12 @@ class ServedModel:
         self, fields: Common, ids: list[int], count: int, options: dict[str, Any], names: dict[str, str]
     ) -> list[Request]:
         """One for each of the `n` choices."""
+        ends = [*fields.stop_token_ids, *special_stops(self._tokenizer, fields.stop)]
+        if fields.ignore_eos and not ends and options["json_schema"] is not None:
+            message = f"ignore_eos: leaves no token to end the JSON of {names['json_schema']}. Drop one of them."
+            raise ApiError(400, message, param="ignore_eos")
         options = options | {
-            "stop_tokens": [*fields.stop_token_ids, *(() if fields.ignore_eos else self._end_tokens)],
+            "stop_tokens": [*ends, *(() if fields.ignore_eos else self._end_tokens)],
             "repetition_penalty": fields.repetition_penalty,
             "presence_penalty": fields.presence_penalty,
             "frequency_penalty": fields.frequency_penalty,

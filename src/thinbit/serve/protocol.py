@@ -19,12 +19,36 @@ UNSUPPORTED = {
     "web_search_options": "This server makes no requests of its own.",
     "use_beam_search": "Sample with n instead.",
     "chat_template": "The model's own template is used.",
+    "min_tokens": "ignore_eos gives exactly max_tokens.",
+    "bad_words": "Ban their tokens with logit_bias.",
+    "allowed_token_ids": "Favour them with logit_bias.",
+    "include_stop_str_in_output": "The text ends before the stop string.",
+    "skip_special_tokens": "Ask for logprobs, which list the tokens.",
+    "add_generation_prompt": "Use continue_final_message, or /v1/completions.",
+    "truncate_prompt_tokens": "Shorten the prompt.",
+    "prompt_logprobs": "Ask /v1/completions for echo and logprobs.",
+    "prompt_embeds": "Give text or token ids.",
+    "documents": "Give them in chat_template_kwargs, or in a message.",
+    "thinking_token_budget": "Use reasoning_effort or max_tokens.",
+    **dict.fromkeys(("include_reasoning", "repetition_detection", "logprob_token_ids"), "Leave it out."),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_token_offsets"), "Leave it out."),
+    **dict.fromkeys(("return_prompt_text", "return_assistant_tokens_mask", "logits_processors"), "Leave it out."),
     **dict.fromkeys(
         ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar"),
         "Give a JSON schema in response_format.",
     ),
 }
 """Ignoring one of these would give another answer than the client asked for."""
+ON_BY_DEFAULT = ("skip_special_tokens", "add_generation_prompt", "include_reasoning")
+ZERO_COUNTS = ("prompt_logprobs", "thinking_token_budget")
+ENDPOINT_FIELDS = {
+    "/v1/completions": ("echo", "add_special_tokens"),
+    "/v1/chat/completions": (
+        *("tools", "max_completion_tokens", "top_logprobs", "reasoning_effort"),
+        *("chat_template_kwargs", "continue_final_message"),
+    ),
+}
+"""The other endpoint refuses them."""
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[StrictInt, Field(ge=0, le=MOST_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=LONGEST_STOP_STRING)]
@@ -187,8 +211,9 @@ def parse(kind: type[Parsed], body: bytes) -> Parsed:
         raise ApiError(400, f"The body is not valid JSON in UTF-8 ({str(error)[:QUOTED_CHARACTERS]}).") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    for name, advice in UNSUPPORTED.items():
-        if fields.get(name):
+    elsewhere = {name: f"Only {path} takes it." for path, names in ENDPOINT_FIELDS.items() for name in names}
+    for name, advice in (UNSUPPORTED | elsewhere).items():
+        if name not in kind.model_fields and _changes_the_answer(name, fields):
             raise ApiError(400, f"{name}: is not supported. {advice}", param=name, code="unsupported_parameter")
     try:
         return kind.model_validate(fields)
@@ -198,3 +223,11 @@ def parse(kind: type[Parsed], body: bytes) -> Parsed:
     path = [str(step) for step in first["loc"] if "[" not in str(step) and step not in ("str", "int")]
     param = ".".join(path)[:QUOTED_CHARACTERS]
     raise ApiError(400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param=param)
+
+
+def _changes_the_answer(name: str, fields: dict[str, Any]) -> bool:
+    """Many clients send every field, with its default."""
+    value = fields.get(name)
+    if value is None or (name == "add_generation_prompt" and not value and fields.get("continue_final_message")):
+        return False
+    return name in ZERO_COUNTS or bool(value) != (name in ON_BY_DEFAULT)
