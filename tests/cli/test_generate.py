@@ -1,10 +1,12 @@
 import io
+import os
 import shlex
 import shutil
 
 import pytest
 import torch
 from support import save_with_tokenizer, tiny
+from transformers import AutoTokenizer
 
 START = ["startup_seconds", "first_token_seconds"]
 TEMPLATES = {
@@ -100,6 +102,7 @@ def test_out_of_memory_names_flags(refusal, models, monkeypatch):
         ("{llama} --system Brief", "no chat template"),
         ("{deaf} --system Brief", "ignores it"),
         ("{chat} --system Brief --raw", "Drop one"),
+        ("{chat} --template-arg enable_thinkng=false", "--template-arg: the chat template has no variable"),
         ("{chat} --system ''", "--system: is empty"),
         ("{gpt2} --kv-cache fp8", "--kv-cache: fp8 needs"),
         ("{gpt2} --max-new-tokens 999", "lower --max-new-tokens."),
@@ -120,6 +123,8 @@ def test_mistake_names_the_flag(refusal, models, line, words):
             "a.json",
             '[{"text": "Hi"}, {"messages": [{"from": "human", "value": "Good, bye"}, {"from": "gpt", "value": "a"}]}]',
         ),
+        ("a.json", '{"question": ["Hi", "Good, bye"], "answer": ["a", "b"]}'),
+        ("a.json", '[{"role": "user", "content": "Hi"}, {"role": "user", "content": "Good, bye"}]'),
         ("a.csv", "id;question;answer\n1;Hi;a\n;;\n2;Good, bye;b\n"),
     ],
 )
@@ -143,6 +148,9 @@ def test_a_records_system_message_replaces_the_flags(generate, tmp_path):
         ("", "holds no prompt"),
         ('{"messages": [{"role": "usr", "content": "a"}]}', "the role 'usr'"),
         ('{"prompt": "a"}\n{"prompt": "", "id": 2}', "line 2: has no prompt"),
+        ('[{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]', "is one message of a chat"),
+        ('[{"from": "human", "value": "u", "text": "u"},\n{"from": "gpt", "text": "a"}]', "line 2: is one message"),
+        ('{"instruction": ["a", "b"], "input": ["c", "d"]}', "holds several lists"),
         ('{"ask": "a"}', "Its fields are 'ask'. Name those that hold the text with --field"),
         (f"a\n\n{'b' * 3000}", "line 3: the prompt's 3000 tokens"),
     ],
@@ -193,3 +201,50 @@ def test_chat_leaves_out_the_turns_that_no_longer_fit(thinbit, refusal, models, 
     thinbit("chat", models["chat"], "--max-new-tokens", "2")
     assert thinbit.err.count("first 2 messages no longer fit") == 1
     assert "no chat template" in refusal("chat", models["llama"])
+
+
+def test_a_named_list_holds_a_prompt_in_each_item(generate, tmp_path):
+    (tmp_path / "a.json").write_text('{"prompts": ["a", "b"]}')
+    result = generate("--prompts a.json --field prompts --json")
+    assert [each["prompt"] for each in result["answers"]] == ["a", "b"] and "a prompt each" in result["notes"][0]
+
+
+@pytest.mark.parametrize("flags", [(), ("--field", "question")])
+def test_a_piped_table_is_refused(refusal, models, flags):
+    reading, writing = os.pipe()
+    with os.fdopen(reading), os.fdopen(writing, "w") as pipe:
+        pipe.write("id,question,answer\n1,a,x\n")
+        pipe.close()
+        assert "ends in .csv" in refusal("generate", models["llama"], "--prompts", f"/dev/fd/{reading}", *flags)
+
+
+def test_piped_text_beside_a_prompt_gets_a_note_and_stays_in_the_pipe(generate, monkeypatch):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "wb", buffering=0) as pipe:
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert generate("--prompt Hi --json")["notes"] == []
+        pipe.write(b"An article\n")
+        assert "Standard input was not read" in generate("--prompt Hi --json")["notes"][0]
+        assert stdin.readline() == "An article\n"
+
+
+def test_chat_reads_a_file_from_notepad(thinbit, refusal, models, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfhi\r\na\\\r\nb\r\n"), newline="\n"))
+    messages = thinbit("chat", models["chat"], "--max-new-tokens", "2", "--json")["messages"]
+    assert [each["content"] for each in messages[::2]] == ["hi", "a\nb"] and "cut at --max-new-tokens" in thinbit.err
+    assert "Did you mean 'enable_thinking'" in refusal("chat", models["chat"], "--template-arg", "enable_thinkng=0")
+
+
+def test_a_stop_string_may_be_a_special_token(generate, thinbit, models, tmp_path, monkeypatch):
+    tokens = generate("--prompt Hi --json", "chat")["tokens"]
+    tokenizer = AutoTokenizer.from_pretrained(shutil.copytree(models["chat"], tmp_path / "special"))
+    place = next(place for place, token in enumerate(tokens) if tokenizer.decode(token) not in "user:Hi;")
+    stop = tokenizer.convert_ids_to_tokens(tokens[place])
+    tokenizer.add_tokens([stop], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "special")
+    (tmp_path / "a.txt").write_text("Hi")
+    flags = ("special", f"--stop={stop}", "--max-new-tokens", "8", "--json")
+    assert thinbit("generate", *flags, "--prompts", "a.txt")["answers"][0]["tokens"] == tokens[: place + 1]
+    piped(monkeypatch, "Hi")
+    thinbit("chat", *flags)
+    assert f"[{place + 1} tokens" in thinbit.err

@@ -1,5 +1,6 @@
 """The commands that run a language model: `generate`, `chat` and `serve`."""
 
+import contextlib
 import dataclasses
 import json as json_text
 import sys
@@ -32,6 +33,7 @@ MinP = Annotated[float | None, Option(help="Sample among the tokens with this sh
 Repetition = Annotated[float | None, Option(help="Above 1, a token that has occurred is less likely.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="An answer ends before this text. Repeatable.")]
 MOST_SEED = 2**63 - 1
+UNREAD_INPUT = "Standard input was not read. To answer it, leave out --prompt and --prompts. --system can instruct."
 
 
 def generate(
@@ -41,7 +43,9 @@ def generate(
     ] = None,
     prompt_file: Annotated[
         Path | None,
-        Option("--prompts", metavar="FILE", help="One prompt a line, or JSON, CSV or Parquet. - is standard input."),
+        Option(
+            "--prompts", metavar="FILE", help="One prompt a line, or JSON, CSV or Parquet. - reads piped lines or JSON."
+        ),
     ] = None,
     fields: options.Fields = None,
     system: System = None,
@@ -83,7 +87,10 @@ def generate(
     from thinbit.cli import summaries
     from thinbit.recipes.generate import generate
 
-    summaries.generated(generate(**arguments, stream=not json), from_file=prompt_file is not None).show(json)
+    result = generate(**arguments, stream=not json)
+    if str(prompt_file) not in ("-", "/dev/stdin") and _has_unread_input():
+        result = dataclasses.replace(result, notes=(*result.notes, UNREAD_INPUT))
+    summaries.generated(result, from_file=prompt_file is not None).show(json)
 
 
 def chat(
@@ -169,6 +176,17 @@ def serve(
         Output([line], {}, remarks=() if json else [f"{server.loop} loop", *server.notes]).show(as_json=False)
 
     serve(settings=settings, on_ready=on_ready, **arguments)
+
+
+def _has_unread_input() -> bool:
+    """Takes none of it, and never waits: it may belong to a shell's loop, or be a pipe that nobody closes."""
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        import fcntl
+        import termios
+
+        if sys.stdin is not None and not sys.stdin.isatty():
+            return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _piped_prompt() -> str:

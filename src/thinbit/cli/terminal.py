@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import signal
 import sys
 import threading
@@ -57,6 +58,8 @@ def _messages(interactive: bool) -> Iterator[str]:
     if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` its line editing and history
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)
     lines: list[str] = []
     while True:
         try:
@@ -67,7 +70,7 @@ def _messages(interactive: bool) -> Iterator[str]:
             yield "\n".join(lines).strip()
             return
         except UnicodeError:
-            raise ThinbitError("standard input: is not text in this locale's encoding. Give it as UTF-8.") from None
+            raise ThinbitError("standard input: cannot be read as UTF-8 text. Convert it.") from None
         lines.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
             yield "\n".join(lines).strip()

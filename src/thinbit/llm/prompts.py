@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinbit.errors import ThinbitError, refusing
+from thinbit.errors import ThinbitError, refusing, suggestion
 from thinbit.io.data.chat import apply_template, has_template
 
 Ids = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
@@ -124,11 +124,24 @@ def split_template_arguments(
     """The template's arguments among `chat`'s options, and the rest, which `others` and any misspelt name stay in."""
     rest = dict(options)
     arguments = dict(rest.pop("chat_template_kwargs", None) or {})
-    words = set(re.findall(r"\w+", str(getattr(tokenizer, "chat_template", "")))) | COMMON_TEMPLATE_ARGUMENTS
-    for name in (rest.keys() & words) - set(others):
+    for name in (rest.keys() & _template_words(tokenizer)) - set(others):
         if (value := rest.pop(name)) is not None:
             arguments[name] = value
     return arguments, rest
+
+
+def check_template_arguments(tokenizer: Any, names: Collection[str]) -> None:
+    """A template ignores a name that it does not use, such as a misspelt one."""
+    words = _template_words(tokenizer)
+    for name in sorted(set(names) - words):
+        advice = suggestion(name, words) or " Leave it out."
+        raise ThinbitError(f"`template_arguments`: the chat template has no variable '{name}'.{advice}")
+
+
+def _template_words(tokenizer: Any) -> set[str]:
+    source = getattr(tokenizer, "chat_template", "")
+    text = " ".join(source.values()) if isinstance(source, Mapping) else str(source)
+    return set(re.findall(r"\w+", text)) | COMMON_TEMPLATE_ARGUMENTS
 
 
 def shows_tools(tokenizer: Any) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 from thinbit.errors import ThinbitError
 from thinbit.io.data.chat import has_template
+from thinbit.llm.arguments import special_stops
 from thinbit.llm.generator import told_by_notes
-from thinbit.llm.prompts import chat_ids
+from thinbit.llm.prompts import chat_ids, check_template_arguments
 from thinbit.llm.replies import Reply, ReplyFormat
 from thinbit.llm.text import checked_stop
 from thinbit.recipes.generate import check_system, check_text, open_generator
@@ -47,10 +48,12 @@ class Conversation:
             self._tokenizer = opened.tokenizer
             if not has_template(self._tokenizer):
                 raise ThinbitError(f"{model}: has no chat template. `thinbit generate` continues a text with it.")
+            check_template_arguments(self._tokenizer, self._arguments)
             check_system(opened, system)
             self._system = [{"role": "system", "content": system}] if system else []
             self._turns: list[dict[str, str]] = []
-            self._generator.request(self._ids([{"role": "user", "content": "Hi"}]), 0, **sampling)  # checks them
+            checked = self._generator.request(self._ids([{"role": "user", "content": "Hi"}]), 0, **sampling)
+            self._sampling["stop_tokens"] = [*checked.stop_tokens, *special_stops(self._tokenizer, self._stop)]
             self._scheduler = self._generator.scheduler(max_running=1)
         self._scheduler.warm_up()
         self._format = ReplyFormat(self._tokenizer)
@@ -87,7 +90,8 @@ class Conversation:
         yield (reply := parser.add(stream.finish(), last=True))
         self._turns += [question, {"role": "assistant", "content": content + reply.content}]
         self.remarks = [f"{count} tokens, {count / (time.perf_counter() - start):.1f} tokens/s"]
-        self.remarks += ["The answer was cut at its most tokens."] * (finish == "length" and not stream.stopped)
+        limit = "--max-new-tokens" if self._most and self._most < room else "the end of the context"
+        self.remarks += [f"The answer was cut at {limit}."] * (finish == "length" and not stream.stopped)
         self.remarks += [f"The first {dropped} messages no longer fit the context, and were left out."] * bool(dropped)
 
     def _ids(self, turns: list[dict[str, str]]) -> list[int]:

@@ -19,8 +19,9 @@ from thinbit.io.data.chat import apply_template, has_template, in_parts
 from thinbit.io.data.images import read_image
 from thinbit.io.data.prompts import Prompt, read_prompt_file
 from thinbit.io.text_model import TextModel, open_processor
+from thinbit.llm.arguments import special_stops
 from thinbit.llm.generator import TRANSFORMERS, Generator, told_by_notes
-from thinbit.llm.prompts import chat_ids
+from thinbit.llm.prompts import chat_ids, check_template_arguments
 from thinbit.llm.rows import OnStep
 from thinbit.llm.scheduling import Sizes
 from thinbit.llm.text import Detokenizer, TextStream, checked_stop
@@ -125,9 +126,10 @@ def generate(
         ids = inputs.pop("input_ids").tolist()
         options |= inputs
     else:
+        check_template_arguments(opened.tokenizer, arguments)
         check_system(opened, system)
         ids = [_tokenize(opened, prompt, system, arguments, raw=raw) for prompt in asked]
-    options["stop_tokens"] = _with_end_tokens(opened, stop_tokens)
+    options["stop_tokens"] = _with_end_tokens(opened, [*stop_tokens, *special_stops(opened.tokenizer, stop)])
     detokenizer = Detokenizer(opened.tokenizer)
     with opened.running(), told_by_notes():
         if prompt_file:
@@ -308,6 +310,7 @@ def _process(
     processor = open_processor(opened)
     if has_template(opened.tokenizer) and not has_template(processor):
         processor.chat_template = getattr(opened.tokenizer, "chat_template", None)
+    check_template_arguments(processor, arguments)
 
     def template(chat: list[dict[str, Any]], **options: Any) -> Any:
         return processor.apply_chat_template(
