@@ -16,7 +16,8 @@ def arguments(name, function):
     yield name
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         default = "" if each.default is each.empty else f"={each.default!r}"
-        yield f"{name}({'*' if each.kind is each.KEYWORD_ONLY else place}, {each.name}{default})"
+        place = {each.KEYWORD_ONLY: "*", each.VAR_KEYWORD: "**"}.get(each.kind, place)
+        yield f"{name}({place}, {each.name}{default})"
 
 
 def flags(name, command):
