@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -19,6 +20,8 @@ from thinbit.serve.protocol import ApiError, ChatRequest, CompletionRequest, Par
 from thinbit.serve.settings import Settings
 
 BODY_SECONDS = 60
+PREPARING_THREADS = 2
+"""A slow request leaves the other one free. They are few, since a tokenizer caches megabytes of words in each."""
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
@@ -39,6 +42,7 @@ class Api:
     def __init__(self, name: str, model: ServedModel, engine: Engine, settings: Settings) -> None:
         self._name, self._model, self._engine, self._settings = name, model, engine, settings
         self._created = int(time.time())
+        self._preparing = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
         self._admitted = 0
         """Sequences that are being tokenized, wait or run."""
 
@@ -113,7 +117,7 @@ class Api:
         self._admitted += count
         release = partial(self._release, count)
         try:
-            choices = await asyncio.to_thread(prepare, fields)
+            choices = await asyncio.get_running_loop().run_in_executor(self._preparing, prepare, fields)
         except Exception as error:
             release()
             if isinstance(error, ApiError):
