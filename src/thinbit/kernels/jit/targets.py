@@ -7,6 +7,9 @@ import torch
 from thinbit.measure import cards
 from thinbit.measure.cards import Capability
 
+JETSONS = ((8, 7), (10, 1))
+"""Their code runs on no other card."""
+
 
 def architecture_of(device: torch.device) -> str:
     """For `compiler.cubin`."""
@@ -36,7 +39,8 @@ def substitution(device: torch.device) -> str | None:
 
 def _nearest_known(own: Capability) -> Capability | None:
     """A cubin also runs on the later minor versions of its architecture."""
-    return max((each for each in _known() if each[0] == own[0] and each <= own), default=None)
+    earlier = (each for each in _known() if each[0] == own[0] and each <= own)
+    return max((each for each in earlier if each == own or each not in JETSONS), default=None)
 
 
 @functools.cache
