@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -127,6 +128,15 @@ def test_copies_are_independent_and_stay_tied(duplicate):
     expected, other = model(**batch).logits, duplicate(model)
     assert other.lm_head.codes is other.model.embed_tokens.codes is not model.lm_head.codes
     assert torch.equal(other(**batch).logits, expected)
+
+
+@pytest.mark.parametrize("kernel", ["triton_widen", "triton_dynamic"])
+def test_an_unpickled_layer_names_the_kernels_that_it_runs(kernel):
+    layer, x = quantized_linear(64, 32, "fp8+fp8")[1], torch.randn(3, 64)
+    header, expected = layer.header, layer(x)
+    layer._shared.key = replace(header, route=((None, kernel),)).key
+    loaded = pickle.loads(pickle.dumps(layer))
+    assert loaded.header == header and torch.equal(loaded(x), expected)
 
 
 @pytest.mark.parametrize("scheme", FAMILIES)

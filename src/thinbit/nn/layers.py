@@ -169,10 +169,11 @@ class Quantized(CustomState, CustomMove):
             super().register_parameter(name, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A layer that was laid out for kernels which this machine lacks is laid out again."""
+        """A layer that names kernels which this machine lacks gets this machine's, and their layout."""
         super().__setstate__(state)
-        layout = registry.layout_of(registry.choose_route(self.problem, self.header.route))
-        if layout.name != self.header.layout and all(part.device == self._like.device for part in self.stored_parts()):
+        header, route = self.header, registry.choose_route(self.problem, self.header.route)
+        stale = registry.layout_of(route).name != header.layout or (route != header.route and not self._like.is_meta)
+        if stale and all(part.device == self._like.device for part in self.stored_parts()):
             self.move(lambda tensor: tensor, lambda _: None)
         self._freeze()
 
