@@ -43,6 +43,7 @@ from thinbit.llm.cuda_backend import CudaBackend
 from thinbit.llm.fused_layers import step_gemms
 from thinbit.llm.runner import Runner
 from thinbit.llm.sampling import Request, Sampling
+from thinbit.measure.graphs import capture_graph
 from thinbit.models import presets
 from thinbit.models.reading import read_decoder
 
@@ -180,11 +181,9 @@ class Timer:
 
     def __call__(self) -> float:
         """Microseconds a block, averaged over the contexts."""
-        backend, graph, total = self.runner.backend, torch.cuda.CUDAGraph(), 0.0
+        backend, total = self.runner.backend, 0.0
         registry.bind_fused.cache_clear()
-        graph.capture_begin(pool=self.graph and self.graph.pool())
-        self.runner.step()
-        graph.capture_end()
+        graph = capture_graph(self.runner.step, self.graph, release=False)
         self.graph, events = graph, [torch.cuda.Event(enable_timing=True) for _ in range(5)]
         with gpu_turn():
             for tokens, weight in self.contexts.items():
