@@ -143,7 +143,7 @@ def test_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
 def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, scheme, inputs, kernel, why):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
     monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
-    monkeypatch.setattr("thinbit.kernels.gemm.triton.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.probes.missing_tool", lambda: None)
     problem = Problem(parse(scheme), (64, inputs), dtype, torch.device("cuda", 0))
     route = registry.choose_route(problem)
     reason = registry.why_slow(problem, route)
@@ -165,7 +165,7 @@ def test_registry_says_what_a_card_cannot_run(monkeypatch, capability, dtype, sc
 def test_experts_get_the_grouped_kernel_or_a_reason(monkeypatch, scheme, inputs, stored, why):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
-    monkeypatch.setattr("thinbit.kernels.gemm.triton.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.probes.missing_tool", lambda: None)
     problem = Problem(parse(scheme), (64, inputs), torch.bfloat16, torch.device("cuda", 0), 8)
     route = registry.choose_route(problem, stored)
     reason = registry.why_slow(problem, stored or route)

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,21 +11,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from thinbit import ThinbitError
+from thinbit.kernels import probes, training_backend
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Fusion
 from thinbit.kernels.gemm.portable import entries, tilings
 from thinbit.kernels.gemm.portable.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU
-from thinbit.kernels.gemm.triton import entries as triton
 from thinbit.kernels.jit import targets
+from thinbit.llm import cuda_support
 from thinbit.measure import cards
+from thinbit.models.decoder import UnsupportedError
 
 pytest.importorskip("cuda.bindings")
 
 CUDA = torch.device("cuda", 0)
 CARDS = {(8, 0): 108, (8, 6): 82, (8, 9): 128, (10, 0): 148, (12, 0): 170}
 """With the SMs of an A100, an RTX 3090, an RTX 4090, a B200 and an RTX 5090."""
-TRY_SCALED_MM = triton._try_scaled_mm.__wrapped__
+TRY_SCALED_MM = probes._try_scaled_mm.__wrapped__
 DENSE = [scheme for scheme in KERNEL_OF if "2of4" not in scheme]
 
 
@@ -35,10 +38,10 @@ def use_card(monkeypatch):
         monkeypatch.setattr(cards, "processors", lambda _: CARDS.get(capability, 132))
 
     monkeypatch.delenv(cards.VARIABLE, raising=False)
-    for module in ("portable", "sm90", "triton"):
-        monkeypatch.setattr(f"thinbit.kernels.gemm.{module}.entries.missing_tool", lambda: None)
-    monkeypatch.setattr(triton, "_try_triton", lambda _: None)
-    monkeypatch.setattr(triton, "_try_scaled_mm", lambda *_, **__: None)
+    for module in ("gemm.portable.entries", "gemm.sm90.entries", "probes"):
+        monkeypatch.setattr(f"thinbit.kernels.{module}.missing_tool", lambda: None)
+    monkeypatch.setattr(probes, "_try_triton", lambda _: None)
+    monkeypatch.setattr(probes, "_try_scaled_mm", lambda *_, **__: None)
     return use
 
 
@@ -171,7 +174,42 @@ def test_a_vendor_call_that_the_card_refuses_gets_the_next_kernel_and_a_note(use
     use_card((12, 0))
     problem = problem_of("fp8+fp8")
     assert registry.choose_route(problem)[-1] == (None, "scaled_mm")
-    monkeypatch.setattr(triton.aten, "scaled_mm", refuse)
-    monkeypatch.setattr(triton, "_try_scaled_mm", lambda _, **form: TRY_SCALED_MM(torch.device("cpu"), **form))
+    monkeypatch.setattr(probes.aten, "scaled_mm", refuse)
+    monkeypatch.setattr(probes, "_try_scaled_mm", lambda _, **form: TRY_SCALED_MM(torch.device("cpu"), **form))
     route = registry.choose_route(problem, ((None, "scaled_mm"),))
     assert route == ((None, "portable_8bit"),) and "not currently supported" in registry.why_slow(problem, route)
+
+
+@pytest.mark.parametrize(("own", "target"), [((10, 3), "sm_100"), ((10, 1), "sm_101"), ((8, 8), "sm_86")])
+def test_only_a_jetson_gets_a_jetsons_code(use_card, monkeypatch, own, target):
+    monkeypatch.setattr(targets, "_known", lambda: [(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 1), (12, 0)])
+    use_card(own)
+    assert targets.architecture_of(CUDA) == target
+
+
+def test_a_layer_that_the_vendors_gemm_does_not_take_says_so(use_card):
+    use_card((8, 9))
+    taken, refused = problem_of("fp8+fp8"), problem_of("fp8+fp8", dtype=torch.float16)
+    assert "scaled_mm" not in (registry.why_slow(taken, registry.choose_route(taken)) or "")
+    assert registry.choose_route(refused) == ((None, "portable_8bit"),)
+    assert "scaled_mm above 256 rows: needs bfloat16" in registry.why_slow(refused, registry.choose_route(refused))
+
+
+@pytest.mark.parametrize("probe", ["_try_triton", "_try_scaled_mm"])
+def test_training_is_emulated_on_a_card_that_its_tools_refuse(use_card, monkeypatch, probe):
+    why_emulated = training_backend.why_emulated.__wrapped__
+    use_card((12, 1))
+    assert why_emulated(CUDA) is None
+    monkeypatch.setattr(probes, probe, lambda *_, **__: "too new")
+    assert why_emulated(CUDA) == "too new"
+
+
+def test_the_fused_loop_refuses_what_needs_triton_on_a_card_that_triton_does_not_know(use_card, monkeypatch):
+    decoder = mock.Mock(like=mock.Mock(device=CUDA, dtype=torch.bfloat16), parts=[])
+    monkeypatch.setattr(cuda_support, "missing_tool", lambda: None)
+    monkeypatch.setattr("torch.backends.cuda.is_flash_attention_available", lambda: True)
+    monkeypatch.setattr(probes, "_try_triton", lambda _: "too new")
+    use_card((12, 1))
+    cuda_support.check_support(decoder, fp8_cache=False)
+    with pytest.raises(UnsupportedError, match="too new"):
+        cuda_support.check_support(decoder, fp8_cache=False, paged=True)

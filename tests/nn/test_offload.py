@@ -49,7 +49,7 @@ def test_a_hook_on_a_gpu_replaces_only_the_hosts_default_kernel(monkeypatch, off
     pytest.importorskip("cuda.bindings")
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr("thinbit.kernels.gemm.sm90.entries.missing_tool", lambda: None)
-    monkeypatch.setattr("thinbit.kernels.gemm.triton.entries.missing_tool", lambda: None)
+    monkeypatch.setattr("thinbit.kernels.probes.missing_tool", lambda: None)
     _, layer = quantized_linear(128, 64, scheme, torch.bfloat16, kernel=planned)
     weights = accelerate.utils.PrefixedDataset(layer.state_dict(), "")
     layer._hf_hook = accelerate.hooks.AlignDevicesHook("cuda:0", offload=offload, weights_map=weights)

@@ -184,3 +184,21 @@ def test_the_calls_of_scaled_mm_give_the_same_products(monkeypatch, recipe, dtyp
         expected = step(layer, x, grad)
         monkeypatch.setattr("thinbit.kernels.gemm.training.why_emulated", lambda _: None)
         torch.testing.assert_close(step(layer, x, grad), expected, rtol=0.01, atol=0.005)
+
+
+def test_a_card_that_refuses_row_scales_gets_the_same_products_and_a_note(monkeypatch):
+    def by_tensor_only(a, b, scale_a, scale_b, *rest, **options):
+        assert scale_a.numel() == scale_b.numel() == 1
+        return torch._scaled_mm(a, b, scale_a, scale_b, *rest, **options)
+
+    layer, x, grad = converted(40, 50, "fp8:row"), torch.randn(7, 40), torch.randn(7, 50)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = step(layer, x, grad)
+        for module in ("kernels.gemm.training", "train.conversion"):
+            monkeypatch.setattr(f"thinbit.{module}.why_emulated", lambda _: None)
+            monkeypatch.setattr(f"thinbit.{module}.why_scaled_afterwards", lambda _: "too new")
+        monkeypatch.setattr("thinbit.kernels.gemm.training.scaled_mm", by_tensor_only)
+        torch.testing.assert_close(step(layer, x, grad), expected, rtol=0.01, atol=0.005)
+    for recipe, noted in (("fp8:row", True), ("fp8", False)):
+        notes = thinbit.train.convert(torch.nn.Linear(64, 64), recipe, min_features=16).notes
+        assert any("too new" in note for note in notes) == noted

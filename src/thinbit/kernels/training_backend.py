@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from thinbit.kernels.gemm.triton.entries import missing_tool
+from thinbit.kernels.probes import why_no_scaled_mm, why_no_triton
 from thinbit.measure import cards
 
 
@@ -20,7 +20,13 @@ def why_emulated(device: torch.device) -> str | None:
         return "needs an NVIDIA GPU"
     if cards.capability(device) < (8, 9):
         return "needs compute capability 8.9"
-    return missing_tool()
+    return why_no_triton(device) or why_no_scaled_mm(device, by_row=False, fast=True)
+
+
+@functools.cache
+def why_scaled_afterwards(device: torch.device) -> str | None:
+    """Why row scales are applied in a pass of their own, after the GEMM."""
+    return why_no_scaled_mm(device, by_row=True, fast=True) or why_no_scaled_mm(device, by_row=True, fast=False)
 
 
 @torch.compiler.assume_constant_result

@@ -7,8 +7,8 @@ from thinbit.kernels.attention.decoder import MAX_HEAD_SIZE
 from thinbit.kernels.attention.delta_rule import HEAD_SIZES
 from thinbit.kernels.elementwise.decoder import MAX_COLUMNS
 from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
-from thinbit.kernels.gemm.triton import entries as triton
 from thinbit.kernels.jit.launch import missing_tool
+from thinbit.kernels.probes import why_no_triton
 from thinbit.llm.cuda_ops import heads_of
 from thinbit.llm.fused_experts import MAX_TOP_K
 from thinbit.measure import cards
@@ -24,12 +24,12 @@ def check_support(decoder: Decoder, *, fp8_cache: bool, paged: bool = False) -> 
     if like.dtype not in (torch.bfloat16, torch.float16):
         raise UnsupportedError("needs bfloat16 or float16")
     if paged:
-        _need_triton()
+        _need_triton(like.device)
     for part in decoder.parts:
-        _check_part(part, like.dtype, fp8_cache=fp8_cache)
+        _check_part(part, like.dtype, like.device, fp8_cache=fp8_cache)
 
 
-def _check_part(part: object, dtype: torch.dtype, *, fp8_cache: bool) -> None:
+def _check_part(part: object, dtype: torch.dtype, device: torch.device, *, fp8_cache: bool) -> None:
     if isinstance(part, RMSNorm):
         _check_widths(part.weight.shape[0], most=MAX_COLUMNS)
         _check_dense(part.weight)
@@ -47,13 +47,13 @@ def _check_part(part: object, dtype: torch.dtype, *, fp8_cache: bool) -> None:
             )
         if len({(norm.epsilon, norm.offset) for norm in part.qk_norms}) > 1:
             raise UnsupportedError("needs the norms of queries and keys to share their epsilon")
-        if triton.missing_tool() and heads_of(part, dtype, fp8_cache=fp8_cache).prefills_in_triton:
-            _need_triton()
+        if why_no_triton(device) and heads_of(part, dtype, fp8_cache=fp8_cache).prefills_in_triton:
+            _need_triton(device)
     elif isinstance(part, DeltaNet):
         if part.key_size not in HEAD_SIZES or part.value_size not in HEAD_SIZES:
             raise UnsupportedError(f"needs DeltaNet heads whose sizes are among {HEAD_SIZES}")
         _check_dense(part.convolution)
-        _need_triton()
+        _need_triton(device)
     elif isinstance(part, Experts):
         if part.top_k > MAX_TOP_K or part.router.out_features > MAX_EXPERTS:
             raise UnsupportedError(f"takes at most {MAX_TOP_K} of {MAX_EXPERTS} experts")
@@ -62,7 +62,7 @@ def _check_part(part: object, dtype: torch.dtype, *, fp8_cache: bool) -> None:
             _check_dense(
                 *(w if w.is_contiguous() else w.mT for w in (part.gate_up, part.down) if isinstance(w, Tensor))
             )
-            _need_triton()
+            _need_triton(device)
         _check_widths(part.inner_size)
 
 
@@ -78,6 +78,6 @@ def _check_dense(*tensors: Tensor | None) -> None:
         raise UnsupportedError("needs the weights of norms and experts to be contiguous, and to start on 16 bytes")
 
 
-def _need_triton() -> None:
-    if missing := triton.missing_tool():
+def _need_triton(device: torch.device) -> None:
+    if missing := why_no_triton(device):
         raise UnsupportedError(f"has Triton kernels for this model ({missing})")

@@ -11,7 +11,7 @@ from torch import nn
 from thinbit.arithmetic import cdiv
 from thinbit.compat.modules import own_children
 from thinbit.errors import ThinbitError
-from thinbit.kernels.training_backend import has_fp8, why_emulated
+from thinbit.kernels.training_backend import has_fp8, why_emulated, why_scaled_afterwards
 from thinbit.models.decoder import Layers, UnsupportedError
 from thinbit.models.families import BLOCK_SUFFIX, FAMILIES, MODEL_SUFFIX, trains_fused
 from thinbit.nn.convert import keep_calls, release_calls
@@ -301,6 +301,8 @@ def _recipe_notes(recipe: Recipe, converted: list[Site]) -> list[str]:
     for device in sorted({site.weight.device for site in converted if not site.weight.is_meta}, key=str):
         if fault := why_emulated(device):
             notes.append(f"On {device} the recipe is emulated in plain torch, which is slower than float32 ({fault}).")
+        elif recipe.is_fp8 and not recipe.is_by_tensor and (fault := why_scaled_afterwards(device)):
+            notes.append(f"On {device} row scales are applied after each GEMM, which is slower: {fault}.")
     return notes
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv, next_power_of_2, round_up
 from thinbit.compat.aten import flash_attention
-from thinbit.kernels.gemm.triton.entries import missing_tool as missing_triton
 from thinbit.kernels.jit.launch import load
 from thinbit.kernels.jit.source import Source
+from thinbit.kernels.probes import why_no_triton
 from thinbit.measure.device import has_large_shared_memory
 
 MAX_HEAD_SIZE = 512
@@ -171,7 +171,7 @@ def attend(
     the queries are the last tokens of one sequence.
     """
     k, v = kv.unbind(1)
-    if heads.prefills_in_triton or (len(k) >= TRITON_KEYS and not missing_triton()):
+    if heads.prefills_in_triton or (len(k) >= TRITON_KEYS and not why_no_triton(q.device)):
         from thinbit.kernels.attention import prefill
 
         return prefill.attend(

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.formats.elements import Element, round_to_grid
-from thinbit.kernels.gemm.triton.entries import missing_tool
 from thinbit.kernels.jit import host
 from thinbit.kernels.jit.program import Program, array
+from thinbit.kernels.probes import why_no_triton
 
 TASK_ROWS = 128
 
@@ -30,7 +30,7 @@ def quantize_columns(
     """
     if targets.is_cpu and host.missing_tool() is None:
         _on_cpu(element, kept, targets=targets, lower=lower, columns=columns, errors=errors, scale=scale, zero=zero)
-    elif targets.is_cuda and missing_tool() is None:
+    elif targets.is_cuda and why_no_triton(targets.device) is None:
         from thinbit.kernels.quantize.gptq_triton import launch
 
         with torch.cuda.device(targets.device):

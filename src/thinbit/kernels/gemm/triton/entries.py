@@ -2,17 +2,13 @@
 
 import functools
 import importlib
-import importlib.util
-import os
-import shutil
 from collections.abc import Callable
 
 import torch
 
-from thinbit.compat import aten
-from thinbit.errors import first_line
 from thinbit.formats.elements import E4M3, FP8_ELEMENTS, INT8, Element
-from thinbit.formats.schemes import Scheme, parse
+from thinbit.formats.schemes import Scheme
+from thinbit.kernels import probes
 from thinbit.kernels.gemm.kernel import Kernel, Problem, Run
 from thinbit.measure import cards
 
@@ -23,36 +19,14 @@ def _lazy(module: str, function: str = "bind") -> Callable[[Problem], Run]:
     return lambda problem: getattr(importlib.import_module(f"{__package__}.{module}"), function)(problem)
 
 
-@functools.cache
-def missing_tool() -> str | None:
-    if torch.version.hip or importlib.util.find_spec("triton") is None:
-        return "needs an NVIDIA GPU and Triton"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler to build its launcher"
-    return None
-
-
 def _refusal(problem: Problem) -> str | None:
-    if missing := missing_tool():
+    if missing := probes.why_no_triton(problem.device):
         return missing
     if problem.dtype == torch.float64:
         return "does not compute in float64"
     needed = (8, 9) if problem.scheme.weights.element in FP8_ELEMENTS else (8, 0)
     if cards.capability(problem.device) < needed:
         return f"needs compute capability {needed[0]}.{needed[1]}"
-    return None if cards.capability(problem.device) <= cards.HOPPER else _try_triton(problem.device)
-
-
-@functools.cache
-def _try_triton(device: torch.device) -> str | None:
-    """For a card that may be newer than Triton's assembler."""
-    try:
-        from thinbit.kernels.gemm.triton.activations import quantizer
-
-        with torch.cuda.device(device):
-            quantizer(parse("int8").weights, 128)(torch.zeros((1, 128), device=device))
-    except Exception as error:  # Triton's errors have no common base
-        return f"Triton cannot compile for this card ({first_line(error)})"
     return None
 
 
@@ -62,41 +36,27 @@ def _dynamic_refusal(problem: Problem) -> str | None:
     return _refusal(problem)
 
 
-def _scaled_mm_limits(problem: Problem) -> str | None:
+def _scaled_mm_lacks(scheme: Scheme) -> str | None:
+    if scheme.weights.cover != scheme.activations.cover:
+        return "needs both sides scaled by row, or both by tensor"
+    return "cannot promote its accumulators every 32 values of K" if scheme.accumulation == "acc32" else None
+
+
+def _scaled_mm_above(problem: Problem) -> int:
+    """With many rows, the vendor's GEMM goes before the portable one. An H100's own goes before both."""
+    return 0 if cards.capability(problem.device) == cards.HOPPER or _scaled_mm_lacks(problem.scheme) else 256
+
+
+def _scaled_mm_refusal(problem: Problem) -> str | None:
     scheme = problem.scheme
     if problem.dtype != torch.bfloat16:
         return "needs bfloat16"
     if problem.shape[0] % 16 or problem.shape[1] % 16:
         return "in_features and out_features must be multiples of 16"
-    if scheme.weights.cover != scheme.activations.cover:
-        return "needs both sides scaled by row, or both by tensor"
-    if scheme.accumulation == "acc32":
-        return "cannot promote its accumulators every 32 values of K"
-    return _refusal(problem)
-
-
-def _scaled_mm_above(problem: Problem) -> int:
-    """With many rows, the vendor's GEMM goes before the portable one. An H100's own goes before both."""
-    return 0 if cards.capability(problem.device) == cards.HOPPER or _scaled_mm_limits(problem) else 256
-
-
-def _scaled_mm_refusal(problem: Problem) -> str | None:
-    scheme, limit = problem.scheme, _scaled_mm_limits(problem)
-    if limit or cards.capability(problem.device) == cards.HOPPER:
-        return limit
-    return _try_scaled_mm(problem.device, by_row=scheme.weights.cover == "row", fast=scheme.accumulation == "fast")
-
-
-@functools.cache
-def _try_scaled_mm(device: torch.device, *, by_row: bool, fast: bool) -> str | None:
-    """Which of its forms a card has depends on PyTorch's version and build, and only a call tells."""
-    codes = torch.zeros((64, 64), dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
-    scales = torch.ones((64 if by_row else 1, 1), dtype=torch.float32, device=device)
-    try:
-        aten.scaled_mm(codes, codes.t(), scales, scales.view(1, -1), out_dtype=torch.bfloat16, use_fast_accum=fast)
-    except (RuntimeError, ValueError) as error:
-        return f"PyTorch refuses it on this card ({first_line(error)})"
-    return None
+    if refusal := _scaled_mm_lacks(scheme) or _refusal(problem):
+        return refusal
+    by_row, fast = scheme.weights.cover == "row", scheme.accumulation == "fast"
+    return probes.why_no_scaled_mm(problem.device, by_row=by_row, fast=fast)
 
 
 def _weight_only(scheme: Scheme) -> bool:
