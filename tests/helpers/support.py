@@ -227,7 +227,7 @@ class ScriptedTimes:
         monkeypatch.setattr("thinbit.autotune.stopwatch.copies_for_cold_cache", lambda *_: 1)
         monkeypatch.setattr("thinbit.autotune.verify.benchmark", self.benchmark)
 
-    def experts_microseconds(self, calls, device):
+    def experts_microseconds(self, calls, device, beside=None):
         layer = calls[0].func.__self__
         scheme = str(layer.up.header.scheme) if hasattr(layer, "up") else "float"
         self.timed.append((tuple(calls[0].args[0].shape), "experts", scheme))

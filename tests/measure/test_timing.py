@@ -85,6 +85,18 @@ def test_a_benchmark_leaves_out_the_graph_capture_that_follows_each_swap_of_weig
     assert {name: set(times) for name, times in samples.items()} == {"float": {0.5}, "int8": {0.125}}
 
 
+@pytest.mark.parametrize("known", [None, 300.0])
+def test_a_process_that_interrupts_every_turn_does_not_change_a_cpus_timing(monkeypatch, known):
+    now, calls = [0.0], itertools.count(1)
+    monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: now[0]))
+
+    def call(seconds):
+        now[0] += seconds + (0.004 if next(calls) % 10 == 0 else 0)
+
+    beside = known and timing.Yardstick([partial(call, 150e-6)], known)
+    assert timing.microseconds([partial(call, 50e-6)], CPU, beside=beside) == pytest.approx(100 if known else 50)
+
+
 def test_a_benchmark_out_of_time_still_samples_each_setup_three_times():
     samples = timing.benchmark(lambda: None, dict.fromkeys("ab", contextlib.nullcontext), CPU, allowed=0)
     assert [len(times) for times in samples.values()] == [3, 3]

@@ -18,7 +18,7 @@ from thinbit.kernels.gemm.kernel import Kernel, Problem
 from thinbit.kernels.gemm.reference import REFERENCE
 from thinbit.measure.cache import Shape
 from thinbit.measure.graphs import waiting_refused
-from thinbit.measure.timing import Call, microseconds
+from thinbit.measure.timing import Call, Yardstick, microseconds
 from thinbit.nn.experts import convert_experts
 from thinbit.nn.layers import Stored
 from thinbit.nn.sites import Site
@@ -39,16 +39,19 @@ class ExpertsBench:
         return replace(shape, rows=self.shape.rows) == self.shape
 
     def time_float(self, shape: Shape) -> float:
-        return self._time(self.site.owner, shape)
+        return self._time(self.float_calls(shape))
 
-    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float:
+    def float_calls(self, shape: Shape) -> list[Call]:
+        return self._calls(self.site.owner, shape)
+
+    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel, beside: Yardstick | None) -> float:
         checked = min(shape.rows, 128 if kernel.grouped else 2)  # a grouped kernel has other code for many rows
         layer = self._layer(problem.scheme, kernel)
         call = self._call(replace(shape, rows=checked))
         expected = self._layer(problem.scheme, REFERENCE).forward(*call).float()
         if not (layer.forward(*call) - expected).norm() <= TOLERANCE * expected.norm():
             raise ArithmeticError("its result differs from the reference kernel's")
-        return self._time(layer, shape)
+        return self._time(self._calls(layer, shape), beside)
 
     def _layer(self, scheme: Scheme, kernel: Kernel) -> nn.Module:
         dtype = self.site.weight.dtype
@@ -62,12 +65,14 @@ class ExpertsBench:
         convert_experts(layer, stacks, dtype)
         return layer
 
-    def _time(self, layer: nn.Module, shape: Shape) -> float:
+    def _calls(self, layer: nn.Module, shape: Shape) -> list[Call]:
         count = min(ROUTINGS, math.ceil(shape.experts / (shape.rows * shape.chosen)))
-        calls = [functools.partial(layer.forward, *self._call(shape)) for _ in range(count)]
+        return [functools.partial(layer.forward, *self._call(shape)) for _ in range(count)]
+
+    def _time(self, calls: list[Call], beside: Yardstick | None = None) -> float:
         if self.device.type == "cuda" and _syncs(calls[0]):
             return microseconds(calls, self.device, graph=False)
-        return microseconds(calls, self.device)
+        return microseconds(calls, self.device, beside=beside)
 
     def _call(self, shape: Shape) -> tuple[Any, ...]:
         x = torch.randn(shape.rows, shape.in_features, generator=self.generator, device="cpu")

@@ -123,15 +123,24 @@ class Stopwatch:
         try:
             if kernel and (refusal := _refusal(kernel, layers[0], shape, problem)):
                 return replace(timing, refusal=refusal)
-            if isinstance(self._bench, LinearBench) and (known := self._known.get((shape, "float", FLOAT_KERNEL))):
-                self._bench.float_microseconds[shape] = known.microseconds
-            time = self._bench.time_kernel(shape, problem, kernel) if kernel else self._bench.time_float(shape)
+            bench = self._bench
+            if kernel:
+                time = bench.time_kernel(shape, problem, kernel, self._yardstick(bench, shape))
+            else:
+                time = bench.time_float(shape)
         except Exception as error:  # one broken kernel must not end the search
             failure = f"{type(error).__name__}: {first_line(error)}"
             self.failures.setdefault(timing.kernel, failure)
             return replace(timing, refusal=failure, retry=True)
         self.timed += 1
         return replace(timing, microseconds=time)
+
+    def _yardstick(self, bench: "LinearBench | ExpertsBench", shape: Shape) -> Yardstick | None:
+        """On a CPU, kernels are timed in turns with the float layer, and relative to its time."""
+        known = self._known.get((shape, "float", FLOAT_KERNEL))
+        if self.device.type != "cpu" or not known or not known.microseconds:
+            return None
+        return Yardstick(bench.float_calls(shape), known.microseconds)
 
 
 def _refusal(kernel: Kernel, layer: Site, shape: Shape, problem: Problem) -> str | None:
@@ -154,8 +163,6 @@ class LinearBench:
     def __init__(self, shape: Shape, device: torch.device, fused_step: FusedStep | None) -> None:
         self.shape, self.device, self.fused_step = shape, device, fused_step
         self.generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(0)
-        self.float_microseconds: dict[Shape, float | None] = {}
-        """On a CPU, kernels are timed in turns with the float layer, and relative to this."""
         self._encoded: dict[Spec, Encoded] = {}
         self._floats: dict[Shape, list[Call]] = {}
 
@@ -170,9 +177,9 @@ class LinearBench:
         return self._random(self.shape.out_features, self.shape.in_features).mul_(self.shape.in_features**-0.5)
 
     def time_float(self, shape: Shape) -> float:
-        return microseconds(self._float_calls(shape), self.device)
+        return microseconds(self.float_calls(shape), self.device)
 
-    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel) -> float:
+    def time_kernel(self, shape: Shape, problem: Problem, kernel: Kernel, beside: Yardstick | None) -> float:
         spec = problem.scheme.weights
         if spec not in self._encoded:
             self._encoded[spec] = encode_weight(self.weight, spec)
@@ -190,11 +197,9 @@ class LinearBench:
         allowed = TOLERANCE * (expected.abs() + max(float(expected.abs().mean()), 1.0))
         if not ((layer(x)[:, last].float() - expected).abs() <= allowed).all():
             raise ArithmeticError("its result differs from the reference kernel's")
-        known = self.float_microseconds.get(shape) if self.device.type == "cpu" else None
-        beside = Yardstick(self._float_calls(shape), known) if known else None
         return microseconds(self._calls(shape, layer, x), self.device, beside=beside)
 
-    def _float_calls(self, shape: Shape) -> list[Call]:
+    def float_calls(self, shape: Shape) -> list[Call]:
         if shape not in self._floats:
             self._floats.clear()
             layer = self._layer(shape, self.weight.t().contiguous().t() if shape.transposed else self.weight)

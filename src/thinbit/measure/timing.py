@@ -141,18 +141,30 @@ def _call_all(calls: Iterable[Call]) -> None:
 
 
 def _host_microseconds(calls: Sequence[Call], device: torch.device, beside: Yardstick | None) -> float:
-    def timer(calls: Sequence[Call]) -> Callable[[], float]:
-        cycle = itertools.cycle(calls)
-        next(cycle)()
-        count = math.ceil(SAMPLE_SECONDS / max(seconds(next(cycle), device), 1e-6))
-        return lambda: seconds(partial(_call_all, itertools.islice(cycle, count)), device) * 1e6 / count
-
-    own, known = timer(calls), timer(beside.calls) if beside else None
-    samples: list[float] = []
+    sides = [calls, beside.calls] if beside else [calls]
+    turns = [_host_turn(each, device) for each in sides]
+    samples: list[list[float]] = [[] for _ in sides]
     start = time.perf_counter()
-    while len(samples) < 3 or time.perf_counter() - start < HOST_SECONDS:
-        samples.append(own() * beside.microseconds / known() if beside and known else own())
-    return statistics.median(samples)
+    for index in itertools.count():
+        if index >= MIN_ROUNDS and time.perf_counter() - start >= HOST_SECONDS:
+            break
+        for own, turn in zip(samples, turns, strict=True):
+            own += turn()
+    medians = [statistics.median(each) for each in samples]
+    return medians[0] * (beside.microseconds / medians[1] if beside else 1e6)
+
+
+def _host_turn(calls: Sequence[Call], device: torch.device) -> Callable[[], list[float]]:
+    """Runs calls for about `SAMPLE_SECONDS`, and gives samples of one call's seconds.
+
+    A CPU's calls are timed singly, so that another process spoils only those that it interrupts. A GPU's overlap.
+    """
+    cycle = itertools.cycle(calls)
+    next(cycle)()
+    count = math.ceil(SAMPLE_SECONDS / max(seconds(next(cycle), device), 1e-6))
+    if device.type == "cpu":
+        return lambda: [seconds(call, device) for call in itertools.islice(cycle, count)]
+    return lambda: [seconds(partial(_call_all, itertools.islice(cycle, count)), device) / count]
 
 
 def _graph_microseconds(calls: Sequence[Call], device: torch.device, seconds_each: float, replays: int) -> float:
