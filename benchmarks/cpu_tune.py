@@ -1,9 +1,10 @@
 """`thinbit tune` on a CPU: its time and memory, then the result's speed and error beside the float models.
 
-Usage: python benchmarks/cpu_tune.py MODEL UNSEEN_TEXT
+Usage: python benchmarks/cpu_tune.py MODEL UNSEEN_TEXT [COLD_RUNS]
+
+The results of several runs from an empty cache decode in turns, so that the machine's drift does not set them apart.
 """
 
-import itertools
 import json
 import os
 import resource
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -18,14 +20,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import thinbit
+from thinbit.measure.timing import interleave
 
 WINDOWS, WINDOW = 8, 512
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 64, 5
+PROMPT_TOKENS, NEW_TOKENS = 16, 64
+ROUNDS = {"thinbit generate": 41, "transformers' generate": 5}
 
 
-def tune(name: str, work: Path) -> None:
-    command = [sys.executable, "-m", "thinbit", "tune", name, "--out", str(work / "tuned"), "--json"]
-    for run in ("first", "second"):
+def tune(name: str, work: Path, runs: list[str]) -> None:
+    for run in runs:
+        command = [sys.executable, "-m", "thinbit", "tune", name, "--out", str(work / run), "--json"]
         start = time.monotonic()
         result = json.loads(subprocess.check_output(command, env=os.environ | {"THINBIT_CACHE_DIR": str(work)}))
         peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
@@ -65,27 +69,30 @@ def mean_kl(reference: AutoModelForCausalLM, model: AutoModelForCausalLM, window
 
 
 @torch.inference_mode()
-def compare(name: str, tuned: Path, text: str) -> None:
+def compare(name: str, tuned: dict[str, Path], text: str) -> None:
     models = {
         "float32": AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         "as loaded": AutoModelForCausalLM.from_pretrained(name),
-        "tuned": thinbit.load(tuned),
-    }
+    } | {label: thinbit.load(path) for label, path in tuned.items()}
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     windows = ids.unfold(0, WINDOW, len(ids) // WINDOWS)[:WINDOWS]
-    prompt, cases = windows[:1, :PROMPT_TOKENS], list(itertools.product(LOOPS, models))
-    rounds = [
-        {(loop, label): tokens_per_second(loop, models[label], prompt) for loop, label in cases}
-        for _ in range(ROUNDS + 1)
-    ][1:]
-    for loop, label in cases:
-        speed, gain = median(r[loop, label] for r in rounds), median(r[loop, "tuned"] / r[loop, label] for r in rounds)
-        print(f"{loop}, {label} ({models[label].dtype}): {speed:.1f} tokens/s; tuned is {gain:.2f}x", flush=True)
-    print(f"KL against float32 on unseen text: {mean_kl(models['float32'], models['tuned'], windows):.4f}")
+    for loop in LOOPS:
+        timers = {
+            label: partial(tokens_per_second, loop, models[label], windows[:1, :PROMPT_TOKENS]) for label in models
+        }
+        speeds = {label: samples[1:] for label, samples in interleave(timers, rounds=ROUNDS[loop] + 1).items()}
+        for label, own in speeds.items():
+            gain = median(first / each for first, each in zip(speeds["tuned 1"], own, strict=True))
+            print(f"{loop}, {label} ({models[label].dtype}): {median(own):.1f} tokens/s; tuned 1 is {gain:.2f}x")
+    for label in tuned:
+        print(f"{label}: KL against float32 on unseen text: {mean_kl(models['float32'], models[label], windows):.4f}")
 
 
 if __name__ == "__main__":
-    model_name, text_file = sys.argv[1:]
+    model_name, text_file, *cold_runs = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
-        tune(model_name, Path(folder))
-        compare(model_name, Path(folder) / "tuned", Path(text_file).read_text(encoding="utf-8"))
+        works = [Path(folder) / str(run + 1) for run in range(int(cold_runs[0]) if cold_runs else 1)]
+        for work in works:
+            tune(model_name, work, ["cold", "warm"] if work == works[-1] else ["cold"])
+        tuned = {f"tuned {work.name}": work / "cold" for work in works}
+        compare(model_name, tuned, Path(text_file).read_text(encoding="utf-8"))
