@@ -1,3 +1,4 @@
+import copy
 import csv
 import re
 import shlex
@@ -100,6 +101,17 @@ def test_size_alone_gives_up_the_default_budget_but_not_a_given_one(thinbit, ref
     command = shlex.split("tune float --out out --text text.txt --effort fast --max-size 150kB")
     assert "--max-size: no plan" in refusal(*command, "--budget", "1e-9")
     assert "most accurate plan that fits" in thinbit(*command)
+
+
+def test_the_budget_beside_a_mixed_plan_leads_to_that_plan(scripted):
+    torch.manual_seed(0)
+    model, batches = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(12))), list(torch.randn(4, 32, 128))
+    analysis = analyze(make_job(model, batches), every_option=True)
+    mixed = [point for point in survey(analysis, decide(analysis, 1e-3)).points if point.role == "mixed"]
+    assert len(mixed) >= 2
+    for point in mixed:
+        result = library.autoquant(copy.deepcopy(model), batches, **point.arguments).result
+        assert (result.bytes, result.error) == (point.bytes, pytest.approx(point.error))
 
 
 def test_names_stay_text_in_the_report(scripted):

@@ -4,15 +4,13 @@ import decimal
 import math
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from torch import nn
-
 from thinbit.autotune.options import Kind
-from thinbit.autotune.pipeline import Analysis, Decision
+from thinbit.autotune.pipeline import Analysis, Decision, solve_and_verify
 from thinbit.autotune.search import Assignment, Space
-from thinbit.autotune.verify import AIM, measure_error, time_plans
+from thinbit.autotune.verify import Verified, measure_error, time_plans
 from thinbit.kernels.gemm.cpu.entries import GROUPED, INT16
 from thinbit.kernels.gemm.titles import title
 from thinbit.measure.cache import Entry
@@ -20,7 +18,7 @@ from thinbit.nn.fuse import sibling_sites
 from thinbit.progress import bar
 
 ERROR_SHARES = (1.0, 0.3, 0.1, 0.03, 0.01)
-"""Of the fastest plan's predicted error."""
+"""The other budgets, as shares of the fastest plan's predicted error."""
 SIZE_SHARES = (1.0, 0.96, 0.9, 0.8)
 """Of the most bytes that can be saved."""
 SECONDS_EACH = 3.0
@@ -52,37 +50,54 @@ class Findings:
     """Other plans, for which time ran out."""
 
 
+@dataclass(frozen=True)
+class Other:
+    """A plan that was not chosen."""
+
+    role: Role
+    label: str
+    arguments: Mapping[str, object]
+    assignment: Assignment | None = None
+    budget: float | None = None
+    """Without an assignment, the plan is whichever the autotuner finds for this."""
+
+
 def survey(analysis: Analysis, decision: Decision, share: float = 1.0) -> Findings:
     """The model must be float, and the analysis needs `every_option`. Plans get `share` of a given budget."""
     job, space, chosen = analysis.job, analysis.space, decision.chosen
     subject, tuned_seconds, float_seconds = job.subject, decision.seconds, decision.float_seconds
     assert tuned_seconds and float_seconds
+    shown = [chosen.assignment]
 
-    def point(role: Role, label: str, assignment: Assignment) -> Point:
-        size = job.size.float_bytes - Space.saved_bytes(assignment)
-        if assignment == chosen.assignment:
-            return Point(role, label, chosen.error, float_seconds / tuned_seconds, size)
-        error, rounds = measure_error(job, assignment), time_plans(job, {"plan": assignment}, SECONDS_EACH)
-        arguments: dict[str, object]
-        if role == "uniform":
-            arguments = {"scheme": next(iter(assignment.values())).kind.scheme, "budget": math.inf}
-        elif not job.size.must_shrink:
-            arguments = {"budget": _rounded_up(error.upper / share / AIM)}
-        elif job.size.bits is None:
-            arguments = {"max_size": size}
+    def size_of(assignment: Assignment) -> int:
+        return job.size.float_bytes - Space.saved_bytes(assignment)
+
+    def measured(other: Other) -> Iterator[Point]:
+        if other.assignment is None:
+            plan = solve_and_verify(analysis, other.budget).plans.get("mixed")
+            if plan is None or plan.assignment in shown:
+                return
+        elif other.assignment == chosen.assignment:
+            yield replace(points[1], role=other.role, label=other.label)
+            return
         else:
-            arguments = {"bits": _rounded_up(job.size.bits_of(assignment) or 0, 3)}
-        return Point(role, label, error.value, rounds.seconds("float") / rounds.seconds("plan"), size, arguments)
+            plan = Verified(other.assignment, measure_error(job, other.assignment).value)
+        shown.append(plan.assignment)
+        rounds = time_plans(job, {"plan": plan.assignment}, SECONDS_EACH)
+        speed = rounds.seconds("float") / rounds.seconds("plan")
+        yield Point(other.role, other.label, plan.error, speed, size_of(plan.assignment), other.arguments)
 
     points = [Point("float", "float", 0.0, 1.0, job.size.float_bytes)]
     if chosen.assignment:
-        points.append(point("chosen", "chosen", chosen.assignment))
-    others = list(_others(subject.model, space, chosen.assignment))
+        points.append(
+            Point("chosen", "chosen", chosen.error, float_seconds / tuned_seconds, size_of(chosen.assignment))
+        )
+    others = list(_others(analysis, decision, share))
     with bar("Measuring other plans for the report", len(others)) as advance:
         longest = 0.0
         while others and subject.clock.left() > longest:
             start = time.monotonic()
-            points.append(point(*others.pop(0)))
+            points += measured(others.pop(0))
             longest = max(longest, time.monotonic() - start)
             advance()
     errors: dict[str, dict[str, float]] = {site.name: {} for site in space.menus}
@@ -94,22 +109,28 @@ def survey(analysis: Analysis, decision: Decision, share: float = 1.0) -> Findin
     return Findings(points, errors, analysis.stopwatch.entries(), subject.metric.power, len(others))
 
 
-def _others(model: nn.Module, space: Space, chosen: Assignment) -> Iterator[tuple[Role, str, Assignment]]:
-    """Each scheme on every layer. Then the fastest plans for other budgets, or the best of other sizes under a cap."""
-    menus = space.menus
-    siblings = sibling_sites(model, list(menus))
-    free = Space(menus, siblings, math.inf)
+def _others(analysis: Analysis, decision: Decision, share: float) -> Iterator[Other]:
+    """Each scheme on every layer. Then the plans for other budgets, or the best of other sizes under a cap."""
+    job, space = analysis.job, analysis.space
+    siblings = sibling_sites(job.subject.model, list(space.menus))
+    free = Space(space.menus, siblings, math.inf)
     for assignment in free.uniform():
-        yield "uniform", _name(next(iter(assignment.values())).kind), assignment
-    if space.spare_bytes < 0:
-        most = space.most_saved_bytes()
-        mixed = [Space(menus, siblings, -most * share).most_accurate() for share in SIZE_SHARES]
-    else:
-        most_error = free.error(free.best(math.inf) or {})
-        mixed = [free.best(most_error * share) for share in ERROR_SHARES]
+        kind = next(iter(assignment.values())).kind
+        yield Other("uniform", _name(kind), {"scheme": kind.scheme, "budget": math.inf}, assignment)
+    if not job.size.must_shrink:
+        most_error = free.error(free.best(math.inf) or {}) * (decision.candidates.bias or 1.0)
+        errors = [(most_error * each) ** (1 / job.subject.metric.power) for each in ERROR_SHARES]
+        for budget in (_rounded_up(error / share) for error in errors if error > 0):
+            yield Other("mixed", "mixed", {"budget": budget}, budget=budget * share)
+        return
+    most = space.most_saved_bytes()
+    mixed = [Space(space.menus, siblings, -most * each).most_accurate() for each in SIZE_SHARES]
     for index, plan in enumerate(mixed):
-        if plan and plan not in (chosen, *mixed[:index], *free.uniform()):
-            yield "mixed", "mixed", plan
+        if plan and plan not in (decision.chosen.assignment, *mixed[:index], *free.uniform()):
+            if job.size.bits is None:
+                yield Other("mixed", "mixed", {"max_size": job.size.float_bytes - Space.saved_bytes(plan)}, plan)
+            else:
+                yield Other("mixed", "mixed", {"bits": _rounded_up(job.size.bits_of(plan) or 0, 3)}, plan)
 
 
 def _rounded_up(value: float, digits: int = 2) -> float:
