@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 OURS, PEER = "#1b6ca8", "#e08a3c"
 PANELS = {
-    ("Decoding at batch 1 on an H100\ntokens/s, more is better", "vLLM", "{:,.0f}"): {
+    ("Decoding at batch 1 on an H100, random weights\ntokens/s, more is better", "vLLM", "{:,.0f}"): {
         "gpt-oss-20b, mxfp4": (890, 331),
         "Qwen3-30B-A3B, FP8": (595, 236),
         "Gemma 3 12B, int4": (377, 153),
@@ -23,7 +23,7 @@ PANELS = {
         "Granite 1B MoE, 4 bits": (114, 54),
         "SmolLM2-1.7B, 4 bits": (31.2, 21.3),
     },
-    ("Training in FP8 on an H100\nthousand tokens/s, more is better", "compiled bf16", "{:,.0f}"): {
+    ("Training in FP8 on an H100, random weights\nthousand tokens/s, more is better", "compiled bf16", "{:,.0f}"): {
         "500M Llama, 48 x 1024": (202.2, 135.3),
         "500M Llama, 8 x 1024": (165.4, 119.9),
         "Qwen3-0.6B, 4 x 2048": (109.6, 90.1),
