@@ -184,7 +184,7 @@ def write_plan(analysis: Analysis, decision: Decision) -> Plan:
     if not job.held_out:
         notes.append("The input that chose the plan also verified it. Give two or more batches to hold one out.")
     if analysis.cut_short:
-        notes.append("The time limit cut the search short. Timings are cached, so another run gets further.")
+        notes.append("The time limit cut the search short. Raise it to get further. Timings so far are cached.")
     return Plan(tuple(rows), result, (*notes, *candidates.notes, *decision.notes))
 
 
