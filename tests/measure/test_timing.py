@@ -97,6 +97,18 @@ def test_a_process_that_interrupts_every_turn_does_not_change_a_cpus_timing(monk
     assert timing.microseconds([partial(call, 50e-6)], CPU, beside=beside) == pytest.approx(100 if known else 50)
 
 
+def test_a_gpus_calls_that_cannot_be_captured_share_one_wait(monkeypatch):
+    now = [0.0]
+
+    def spend(seconds, *_):
+        now[0] += seconds
+
+    monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(timing, "synchronize", partial(spend, 20e-6))
+    time = timing.microseconds([partial(spend, 50e-6)], torch.device("cuda"), graph=False)
+    assert time == pytest.approx(50, rel=0.01)
+
+
 def test_a_benchmark_out_of_time_still_samples_each_setup_three_times():
     samples = timing.benchmark(lambda: None, dict.fromkeys("ab", contextlib.nullcontext), CPU, allowed=0)
     assert [len(times) for times in samples.values()] == [3, 3]
