@@ -173,10 +173,14 @@ def test_ctrl_c_is_one_line_and_keeps_the_timings(models, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_signal_waits_for_an_import_that_would_swallow_it(tmp_path, name):
-    (tmp_path / "greedy.py").write_text(
-        f"import signal, time\ntry:\n signal.raise_signal(signal.{name}); time.sleep(0.1)\nexcept BaseException: pass"
-    )
+@pytest.mark.parametrize(
+    ("module", "use"),
+    [("try: SEND\nexcept BaseException: pass", ""), ("class Finalized:\n def __del__(_): SEND", "greedy.Finalized()")],
+    ids=["import", "finalizer"],
+)
+def test_a_signal_outlasts_code_that_would_swallow_it(tmp_path, name, module, use):
+    send = f"signal.raise_signal(signal.{name}); time.sleep(0.1)"
+    (tmp_path / "greedy.py").write_text("import signal, time\n" + module.replace("SEND", send))
     code = f"""
 import signal, time
 from thinbit.cli import signals
@@ -185,6 +189,7 @@ signals.install()
 sys.path.append(sys.argv[1])
 try:
     import greedy
+    {use}
     for _ in range(500):
         time.sleep(0.01)
 except KeyboardInterrupt:
