@@ -67,10 +67,8 @@ def survey(analysis: Analysis, decision: Decision, share: float = 1.0) -> Findin
     job, space, chosen = analysis.job, analysis.space, decision.chosen
     subject, tuned_seconds, float_seconds = job.subject, decision.seconds, decision.float_seconds
     assert tuned_seconds and float_seconds
+    tuned = Point("chosen", "chosen", chosen.error, float_seconds / tuned_seconds, job.size.bytes_of(chosen.assignment))
     shown = [chosen.assignment]
-
-    def size_of(assignment: Assignment) -> int:
-        return job.size.float_bytes - Space.saved_bytes(assignment)
 
     def measured(other: Other) -> Iterator[Point]:
         if other.assignment is None:
@@ -78,20 +76,18 @@ def survey(analysis: Analysis, decision: Decision, share: float = 1.0) -> Findin
             if plan is None or plan.assignment in shown:
                 return
         elif other.assignment == chosen.assignment:
-            yield replace(points[1], role=other.role, label=other.label)
+            yield replace(tuned, role=other.role, label=other.label)
             return
         else:
             plan = Verified(other.assignment, measure_error(job, other.assignment).value)
         shown.append(plan.assignment)
         rounds = time_plans(job, {"plan": plan.assignment}, SECONDS_EACH)
         speed = rounds.seconds("float") / rounds.seconds("plan")
-        yield Point(other.role, other.label, plan.error, speed, size_of(plan.assignment), other.arguments)
+        yield Point(other.role, other.label, plan.error, speed, job.size.bytes_of(plan.assignment), other.arguments)
 
     points = [Point("float", "float", 0.0, 1.0, job.size.float_bytes)]
     if chosen.assignment:
-        points.append(
-            Point("chosen", "chosen", chosen.error, float_seconds / tuned_seconds, size_of(chosen.assignment))
-        )
+        points.append(tuned)
     others = list(_others(analysis, decision, share))
     with bar("Measuring other plans for the report", len(others)) as advance:
         longest = 0.0
@@ -128,7 +124,7 @@ def _others(analysis: Analysis, decision: Decision, share: float) -> Iterator[Ot
     for index, plan in enumerate(mixed):
         if plan and plan not in (decision.chosen.assignment, *mixed[:index], *free.uniform()):
             if job.size.bits is None:
-                yield Other("mixed", "mixed", {"max_size": job.size.float_bytes - Space.saved_bytes(plan)}, plan)
+                yield Other("mixed", "mixed", {"max_size": job.size.bytes_of(plan)}, plan)
             else:
                 yield Other("mixed", "mixed", {"bits": _rounded_up(job.size.bits_of(plan) or 0, 3)}, plan)
 

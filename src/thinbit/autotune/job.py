@@ -39,6 +39,9 @@ class Size:
     def must_shrink(self) -> bool:
         return self.spare_bytes < 0
 
+    def bytes_of(self, assignment: Assignment) -> int:
+        return self.float_bytes - Space.saved_bytes(assignment)
+
     def bits_of(self, assignment: Assignment) -> float | None:
         """The mean size of a weight that may be quantized, as the cap counts it. The model must still be float."""
         if not self.tunable_weights:
