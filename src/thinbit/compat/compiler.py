@@ -34,10 +34,6 @@ def is_forced_eager() -> bool:
     return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None
-
-
 def compiled_call(module: nn.Module) -> Any:
     """What a call of the module goes to, hooks and all, if not to torch. Copies and pickles leave it behind."""
     return module._compiled_call_impl
@@ -56,11 +52,6 @@ def called_module(default: nn.Module) -> nn.Module:
 
 def call_uncompiled(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return module._call_impl(*args, **kwargs)
-
-
-def uncompile(module: nn.Module) -> None:
-    """Undoes `module.compile()`."""
-    module._compiled_call_impl = None
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -67,12 +67,6 @@ def is_attached(model: nn.Module) -> bool:
     return isinstance(compiled_call(model), Replayer)
 
 
-def notes_of(model: nn.Module) -> list[str]:
-    """Also says what could not be compiled or captured so far."""
-    call = compiled_call(model)
-    return call.graphs.notes.all() if isinstance(call, Replayer) else []
-
-
 def graph_count(model: nn.Module) -> int:
     call = compiled_call(model)
     return sum(bool(shape.recording) for shape in call.graphs.recorded) if isinstance(call, Replayer) else 0
