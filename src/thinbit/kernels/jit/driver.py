@@ -53,12 +53,7 @@ class LoadedFunction:
     def bound(self, blocks: int, /, **arguments: Any) -> Callable[[], None]:
         argument = ctypes.c_char_p(self.pack(arguments))
         config, function, index, start = self.config, self.function, self.index, driver.cuLaunchKernelEx
-
-        def launch() -> None:
-            if start(config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)[0]:
-                _call(start, config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)
-
-        return launch
+        return lambda: _call(start, config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)
 
     @functools.cached_property
     def resident_clusters(self) -> int:
