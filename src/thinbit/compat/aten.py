@@ -1,6 +1,8 @@
 """torch's private operators, and what it knows of the CPU and of CUDA streams."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,6 +88,15 @@ def cpu_has_avx512_bf16() -> bool:
 def current_device() -> int:
     """For a process that has used CUDA. The public way checks that first."""
     return torch._C._cuda_getDevice()
+
+
+def allocator(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """`torch.empty`, for a caller whose GPU is the current one. There it skips the dispatcher, as Inductor's code does."""
+    if device.type != "cuda":
+        return functools.partial(torch.empty, size, dtype=dtype, device=device)
+    strides = tuple(math.prod(size[index + 1 :]) for index in range(len(size)))
+    guards: Any = torch._C._dynamo.guards
+    return functools.partial(guards._empty_strided_cuda, tuple(size), strides, dtype)
 
 
 def raw_stream(device_index: int) -> int:

@@ -5,7 +5,8 @@ struct Arguments {
     const Eight* values;
     u64* codes;
     float* scales;
-    const float* tensor_amax;  // if given, every row uses it as its amax
+    const float* partials;  // of amax.cu. If there are any, every row uses the whole tensor's amax
+    u32 partial_count;
 };
 
 constexpr int VECTORS = COLUMNS / 8, DEPTH = ceil_div(VECTORS, THREADS);
@@ -17,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Argume
     const u64 start = u64(blockIdx.x) * VECTORS;
     Eight vectors[DEPTH];
     UNROLLED for (int i = 0; i < DEPTH; ++i) vectors[i] = args.values[start + min(i * THREADS + threadIdx.x, VECTORS - 1)];
-    float amax = args.tensor_amax ? *args.tensor_amax : 0;
+    float amax = 0;
+    for (u32 i = threadIdx.x; i < args.partial_count; i += THREADS) amax = larger(amax, args.partials[i]);
     UNROLLED for (int i = 0; i < DEPTH; ++i) amax = larger(amax, amax_of(vectors[i]));
     amax = amax_across<32>(amax);
     if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ MAX_ROW = 1 << 16
 THREADS = 256
 DEPTH = {"quantize": 2, "dequantize": 1, "amax": 8}
 """How many loads a thread has in flight."""
+MOST_AMAX_BLOCKS = 256
+"""Enough to keep the memory busy. Each gives a partial result, which every row of the quantize kernel reads."""
 GPTQ_TILE = 32
 """How many columns one step of GPTQ's inner loop quantizes."""
 
@@ -107,13 +110,13 @@ def quantize(x: Tensor, spec: Spec) -> Encoded:
     conversion = Conversion(spec, columns, x.dtype)
     kernel = _kernel(Conversion.quantize, conversion, x.device)
     if spec.group is None:
-        amax = _amax(conversion, x) if spec.cover == "tensor" else None
+        partials = _partial_amaxes(conversion, x) if spec.cover == "tensor" else None
         scales = x.new_empty((rows, 1), dtype=torch.int32)
-        kernel(rows, values=x, codes=parts["codes"], scales=scales, tensor_amax=amax)
-        parts["scales"] = scales if amax is None else scales[:1].clone()
+        kernel(rows, values=x, codes=parts["codes"], scales=scales, **_partial_fields(partials))
+        parts["scales"] = scales if partials is None else scales[:1].clone()
         return Encoded(spec, shape, parts)
     if spec.format.has_tensor_scale:
-        parts["tensor_scale"] = tensor_scale(_amax(conversion, x), spec.element).view(torch.int32)
+        parts["tensor_scale"] = tensor_scale(_partial_amaxes(conversion, x).amax(), spec.element).view(torch.int32)
     _run_flat(kernel, "quantize", x, parts)
     return Encoded(spec, shape, parts)
 
@@ -140,9 +143,9 @@ def activation_quantizer(
             scales = x.new_empty((conversion.columns // spec.group, round_up(rows, PADDED_ROWS)), dtype=torch.float32)
             _run_flat(kernel, "quantize", x, {"codes": codes, "scales": scales})
         else:
-            amax = _amax(conversion, x) if rows > 1 and spec.cover == "tensor" else None
+            partials = _partial_amaxes(conversion, x) if rows > 1 and spec.cover == "tensor" else None
             scales = x.new_empty(rows, dtype=torch.float32)
-            kernel(rows, values=x, codes=codes, scales=scales, tensor_amax=amax)
+            kernel(rows, values=x, codes=codes, scales=scales, **_partial_fields(partials))
         return codes, scales
 
     return quantize
@@ -157,28 +160,26 @@ class ActivationLaunches:
         group = conversion.spec.group
         self._scales = (conversion.columns // group, round_up(rows, PADDED_ROWS)) if group else (rows,)
         self._scales_start = round_up(rows * conversion.columns, 256)
-        self._amax_start = self._scales_start + 4 * math.prod(self._scales)
-        self.nbytes = round_up(self._amax_start + 4, 256)
+        self._scales_end = self._scales_start + 4 * math.prod(self._scales)
         has_amax = rows > 1 and conversion.spec.cover == "tensor"
-        self.amax = slice(self._amax_start, self._amax_start + 4) if has_amax else None
-        """Its bytes in the buffer, which must be zeroed before the launches."""
+        self._amax_blocks = _amax_blocks(rows * conversion.columns) if has_amax else 0
+        self.nbytes = round_up(self._scales_end + 4 * self._amax_blocks, 256)
 
     def bound(self, x: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, list[Callable[[], None]]]:
         """The codes, their scales, and the launches. x is aligned."""
         rows, vectors = self._rows, x.numel() // 8
         codes = buffer[: x.numel()].view(rows, -1)
-        scales = buffer[self._scales_start : self._amax_start].view(torch.float32).view(self._scales)
+        scales = buffer[self._scales_start : self._scales_end].view(torch.float32).view(self._scales)
         outputs = {"values": x, "codes": codes, "scales": scales}
         if self._conversion.spec.group:
             blocks = cdiv(vectors, THREADS * DEPTH["quantize"])
             return codes, scales, [self._kernel.bound(blocks, vectors=vectors, tensor_scale=None, **outputs)]
-        amax, launches = buffer[self.amax] if self.amax else None, []
-        if self.amax:
+        partials, launches = None, []
+        if self._amax_blocks:
+            partials = buffer[self._scales_end :][: 4 * self._amax_blocks].view(torch.float32)
             kernel = _kernel(Conversion.amax, self._conversion, x.device)
-            launches.append(
-                kernel.bound(cdiv(vectors, THREADS * DEPTH["amax"]), values=x, result=amax, vectors=vectors)
-            )
-        return codes, scales, [*launches, self._kernel.bound(rows, tensor_amax=amax, **outputs)]
+            launches.append(kernel.bound(len(partials), values=x, partials=partials, vectors=vectors))
+        return codes, scales, [*launches, self._kernel.bound(rows, **outputs, **_partial_fields(partials))]
 
 
 @functools.cache
@@ -197,8 +198,15 @@ def _run_flat(kernel: Function, direction: str, values: Tensor, parts: dict[str,
     kernel(cdiv(vectors, THREADS * DEPTH[direction]), values=values, vectors=vectors, **stored)
 
 
-def _amax(conversion: Conversion, x: Tensor) -> Tensor:
-    amax, vectors = x.new_zeros((), dtype=torch.float32), x.numel() // 8
-    kernel = _kernel(Conversion.amax, conversion, x.device)
-    kernel(cdiv(vectors, THREADS * DEPTH["amax"]), values=x, result=amax, vectors=vectors)
-    return amax
+def _amax_blocks(values: int) -> int:
+    return min(MOST_AMAX_BLOCKS, cdiv(values, 8 * THREADS * DEPTH["amax"]))
+
+
+def _partial_amaxes(conversion: Conversion, x: Tensor) -> Tensor:
+    partials = x.new_empty(_amax_blocks(x.numel()), dtype=torch.float32)
+    _kernel(Conversion.amax, conversion, x.device)(len(partials), values=x, partials=partials, vectors=x.numel() // 8)
+    return partials
+
+
+def _partial_fields(partials: Tensor | None) -> dict[str, Any]:
+    return {"partials": partials, "partial_count": 0 if partials is None else len(partials)}

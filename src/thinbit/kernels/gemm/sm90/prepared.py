@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from thinbit.compat.aten import allocator
 from thinbit.formats.schemes import for_activations
 from thinbit.kernels.gemm.kernel import Operand, Problem, Run, Weight
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for
@@ -38,7 +39,7 @@ class Prepared:
     """For the layers of one problem. The current device must be x's."""
 
     def __init__(self, gemm: Gemm, size: torch.Size) -> None:
-        self._gemm, self._y_size = gemm, (*size[:-1], gemm.outputs)
+        self._gemm = gemm
         self._rows = size.numel() // gemm.inputs
         problem, self._quantizer = gemm.problem, None
         if problem.scheme.dynamic:
@@ -46,8 +47,9 @@ class Prepared:
             tiled = mainloop_for(problem.scheme, problem.dtype).instruction.w_in_registers
             self._quantizer = ActivationLaunches(conversion, self._rows, problem.device, interleaved=tiled)
         self._workspace_start = self._quantizer.nbytes if self._quantizer else 0
-        self._zeroed = self._quantizer and self._quantizer.amax
         self._scratch_bytes = self._workspace_start + gemm.workspace_bytes
+        self._new_y = allocator((*size[:-1], gemm.outputs), problem.dtype, problem.device)
+        self._new_scratch = allocator((self._scratch_bytes,), torch.uint8, problem.device)
         self._launches: dict[tuple[object, ...], Launches] = {}
 
     @staticmethod
@@ -57,8 +59,8 @@ class Prepared:
 
     def __call__(self, x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         """x is contiguous. None if some tensor would have to be converted or copied first."""
-        y = x.new_empty(self._y_size)
-        scratch = x.new_empty(self._scratch_bytes, dtype=torch.uint8) if self._scratch_bytes else y
+        y = self._new_y()
+        scratch = self._new_scratch() if self._scratch_bytes else y
         of_bias = None if bias is None else (bias.data_ptr(), bias.dtype, bias.shape, bias.stride())
         key = (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), of_bias, *map(Tensor.data_ptr, parts))
         launches = self._launches.get(key)
@@ -66,8 +68,6 @@ class Prepared:
             if len(self._launches) >= MOST_LAUNCHES:
                 self._launches.clear()
             launches = self._launches[key] = self._bind(x, parts, bias, y, scratch)
-        if self._zeroed:
-            scratch[self._zeroed].zero_()
         for launch in launches:
             launch()
         return y if launches else None
