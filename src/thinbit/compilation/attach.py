@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from thinbit.compat.compiler import DYNAMO_MODULE, compiled_call, set_compiled_call
 from thinbit.compilation import attention as attentions
 from thinbit.compilation.blocks import CompiledBlock, Compiler, find_blocks
+from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
 from thinbit.compilation.replay import MOST_GRAPHS, Graphs, Replayer
 from thinbit.nn.plan import RUNNING_NOTES
@@ -50,7 +51,7 @@ def attach(
 
 def detach(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(call := compiled_call(module), Replayer | CompiledBlock):
+        if isinstance(call := compiled_call(module), ModuleCall):
             set_compiled_call(module, None)
             if isinstance(call, Replayer):
                 call.graphs.forget()
@@ -59,7 +60,7 @@ def detach(model: nn.Module) -> None:
 def forget_calls(model: nn.Module) -> None:
     """Whether each shape of call gets a graph is decided anew. Compiled code stays, and no weight is held."""
     for module in model.modules():
-        if isinstance(call := compiled_call(module), Replayer | CompiledBlock):
+        if isinstance(call := compiled_call(module), ModuleCall):
             call.forget_calls()
 
 

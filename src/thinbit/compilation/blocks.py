@@ -11,12 +11,13 @@ from torch import Tensor, fx, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.compat import inductor
-from thinbit.compat.compiler import call_uncompiled, called_module, is_forced_eager
+from thinbit.compat.compiler import call_uncompiled
 from thinbit.compat.diffusers import inside_hooks, is_wrapped_by_hooks
-from thinbit.compat.tensors import is_tracing, tree_leaves
+from thinbit.compat.tensors import tree_leaves
 from thinbit.compilation.complex_rope import as_real_arithmetic
 from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
+from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
 from thinbit.compilation.rotary import fuse_norms_and_rope
 from thinbit.compilation.variants import MISSED, Variants
@@ -149,21 +150,18 @@ class Code:
         return inductor.compile_graph(graph, inputs)
 
 
-class CompiledBlock:
-    """Takes the place of the block's call."""
+class CompiledBlock(ModuleCall):
+    """Runs the block's compiled code, unless a hook or an argument is in the way."""
 
     def __init__(self, block: nn.Module, compiler: Compiler) -> None:
-        self.module, self.compiler = block, compiler
+        super().__init__(block)
+        self.compiler = compiler
         self._read: tuple[Watch, Hooked, Code] | None = None
         self._index: int | None = None
         self._lock = threading.RLock()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         block = self.module
-        if torch.compiler.is_compiling() or is_tracing() or is_forced_eager():
-            return call_uncompiled(block, args, kwargs)
-        if (called := called_module(block)) is not block:
-            return call_uncompiled(called, args, kwargs)
         with self._lock:
             # Dynamo's own guards pass over hooks that were added later.
             if self._read is None or not self._read[0].sees_no_change():
@@ -177,10 +175,6 @@ class CompiledBlock:
             if hooked.inner_recorders:  # no other thread may see them gone
                 return self._call(hooked, code, args, kwargs)
         return self._call(hooked, code, args, kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A module with its own `__getstate__` does not leave this behind, so its copy gets None."""
-        return type(None), ()
 
     def forget_calls(self) -> None:
         self._read = None

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from thinbit.compat.compiler import call_uncompiled, called_module, is_forced_eager
-from thinbit.compat.tensors import TreeSpec, is_tracing, tree_flatten, tree_unflatten
+from thinbit.compat.compiler import call_uncompiled
+from thinbit.compat.tensors import TreeSpec, tree_flatten, tree_unflatten
 from thinbit.compilation import attention, recording
 from thinbit.compilation.blocks import CompiledBlock, records_gradients
 from thinbit.compilation.hooks import Hooked, read_hooks
+from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
 from thinbit.compilation.recording import PLAIN, NotCapturedError, Recording
 from thinbit.models.marks import Watch
@@ -149,27 +150,24 @@ def _most_bytes(device: torch.device) -> float:
     return min(MOST_BYTES, MEMORY_SHARE * total)
 
 
-class Replayer:
+class Replayer(ModuleCall):
     """Takes the place of the call of a module that holds blocks. Of several, the outermost that can captures."""
 
     def __init__(self, module: nn.Module, graphs: Graphs, block: CompiledBlock | None = None) -> None:
         """It has a `block` if the module is one itself."""
-        self.module, self.graphs, self.block = module, graphs, block
+        super().__init__(module)
+        self.graphs, self.block = graphs, block
         self._shapes: OrderedDict[Hashable, Shape] = OrderedDict()
         self._read: tuple[Watch, Hooked] | None = None
         self._alarms: list[Any] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_tracing() or is_forced_eager():
-            return call_uncompiled(self.module, args, kwargs)
-        if (called := called_module(self.module)) is not self.module:
-            return call_uncompiled(called, args, kwargs)
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _INSIDE.get() or records_gradients(self.module, (args, kwargs)):
-            return self._run(args, kwargs)
+            return self._run_directly(args, kwargs)
         call = Arguments.of(args, kwargs, training=self.module.training)
         device = next((each.device for each in call.tensors if recording.is_capturable(each.device)), None)
         if device is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return self._run(args, kwargs)
+            return self._run_directly(args, kwargs)
         with self.graphs.lock:
             shape, recurs = self._shape_of(call)
             if shape.recording and (output := self._replay(shape.recording, call)) is not None:
@@ -181,11 +179,7 @@ class Replayer:
         if obstacle:
             self._note(obstacle)
         with attention.measuring() if recurs else contextlib.nullcontext():
-            return self._run(args, kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A module with its own `__getstate__` does not leave this behind, so its copy gets None."""
-        return type(None), ()
+            return self._run_directly(args, kwargs)
 
     def forget_calls(self) -> None:
         if self.block:
@@ -193,8 +187,8 @@ class Replayer:
         self._forget()
         self._shapes.clear()
 
-    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self.block(*args, **kwargs) if self.block else call_uncompiled(self.module, args, kwargs)
+    def _run_directly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self.block.run(args, kwargs) if self.block else call_uncompiled(self.module, args, kwargs)
 
     def _shape_of(self, call: Arguments) -> tuple[Shape, bool]:
         self.graphs.calls += 1
@@ -255,16 +249,16 @@ class Replayer:
                 copies = [clones[id(each)] for each in touched]
         if not copies:
             shape.refusal = self._note("its inputs and buffers are too large")
-            return self._run(args, kwargs)
+            return self._run_directly(args, kwargs)
         inputs = copies[: len(call.tensors)]
 
         def again() -> Any:
-            return self._run(*call.with_tensors(inputs))
+            return self._run_directly(*call.with_tensors(inputs))
 
         training = any(each.training for each in self.module.modules())
         drawn = _random_state(device, training=training)
         with _inside(), attention.measuring():
-            output = self._run(args, kwargs)
+            output = self._run_directly(args, kwargs)
             try:
                 recording.check_output(output, device)
                 if drawn != _random_state(device, training=training):
