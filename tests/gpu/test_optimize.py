@@ -104,7 +104,7 @@ def test_every_measured_attention_agrees_with_float64():
         "bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()).div(8).softmax(-1), v.double()
     )
     times = attention._measure(call)
-    assert {"torch", "flash", "thinbit"} <= set(times)
+    assert {"torch", "FlashAttention", "thinbit"} <= set(times)
     for name in times:
         torch.testing.assert_close(attention._kernel(name)(call).double(), expected, rtol=0.01, atol=0.01)
 

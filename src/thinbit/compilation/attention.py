@@ -4,32 +4,23 @@ import contextlib
 import contextvars
 import functools
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from thinbit.compilation.attention_backends import fastest, preferring, time_backends, torch_backends_for
 from thinbit.kernels.attention import diffusion as own
 from thinbit.kernels.elementwise.diffusion import refusal
-from thinbit.measure.timing import MIN_GAIN, microseconds
 from thinbit.nn.ops import register_operator
 
-BACKENDS = {
-    "cudnn": (SDPBackend.CUDNN_ATTENTION, cuda.cudnn_sdp_enabled, cuda.can_use_cudnn_attention),
-    "flash": (SDPBackend.FLASH_ATTENTION, cuda.flash_sdp_enabled, cuda.can_use_flash_attention),
-    "efficient": (SDPBackend.EFFICIENT_ATTENTION, cuda.mem_efficient_sdp_enabled, cuda.can_use_efficient_attention),
-}
 DEFAULT, OWN = "torch", "thinbit"
 MOST_SHAPES = 1024
 TIMINGS: dict[Hashable, dict[str, float]] = {}
 """Each measured shape's microseconds by kernel, the chosen one first."""
 _MEASURING = contextvars.ContextVar("measuring", default=False)
-_PRIORITY_LOCK = threading.Lock()
 
 
 class Call(NamedTuple):
@@ -97,21 +88,15 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: A
 
 def _measure(call: Call) -> dict[str, float]:
     q, k, v = (each.transpose(1, 2) for each in call[:3])
-    parameters = cuda.SDPAParams(q, k, v, call.mask, 0.0, call.causal, call.grouped)
-    names = [DEFAULT, *(name for name, (_, enabled, able) in BACKENDS.items() if enabled() and able(parameters))]
-    if "flash" in names:  # which is faster wherever both can run
-        names = [name for name in names if name != "efficient"]
-    times = {}
-    for name in [*names, *[OWN] * _suits_own(call)]:
-        run = functools.partial(_kernel(name), call)
-        with contextlib.suppress(RuntimeError):  # cuDNN has no plan for some shapes that torch offers it
-            times[name] = microseconds([run], q.device, seconds_each=0.002, replays=3)
-    best = min(times, key=lambda name: times[name] * (1 - MIN_GAIN * (name == DEFAULT)), default=DEFAULT)
-    return {best: times.get(best, math.nan)} | times
+    in_torch = torch_backends_for(q, k, v, call.mask, causal=call.causal, grouped=call.grouped)
+    names = [DEFAULT, *in_torch, *[OWN] * _suits_own(call)]
+    times = time_backends({name: functools.partial(_kernel(name), call) for name in names}, q.device)
+    best = fastest(times)
+    return {best: times[best]} | times
 
 
 def _kernel(name: str) -> Callable[[Call], Tensor]:
-    return {DEFAULT: _torch, OWN: _own}.get(name) or functools.partial(_preferring, BACKENDS[name][0])
+    return {DEFAULT: _torch, OWN: _own}.get(name) or functools.partial(_preferring, name)
 
 
 def _torch(call: Call) -> Tensor:
@@ -120,13 +105,9 @@ def _torch(call: Call) -> Tensor:
     return out.transpose(1, 2).contiguous()
 
 
-def _preferring(backend: SDPBackend, call: Call) -> Tensor:
-    """Only the order of the backends changes, for the time of the launch, so another thread's call still finds one."""
-    with _PRIORITY_LOCK:
-        allowed = [each for each, enabled, _ in BACKENDS.values() if enabled()]
-        order = sorted(allowed, key=lambda each: each != backend) + [SDPBackend.MATH] * cuda.math_sdp_enabled()
-        with sdpa_kernel(order, set_priority=True):
-            return _torch(call)
+def _preferring(name: str, call: Call) -> Tensor:
+    with preferring(name):
+        return _torch(call)
 
 
 def _suits_own(call: Call) -> bool:

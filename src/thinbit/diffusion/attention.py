@@ -7,26 +7,18 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit.arithmetic import round_up
+from thinbit.compilation.attention_backends import fastest, preferring, time_backends, torch_backends_for
 from thinbit.kernels.attention.diffusion import MAX_HEAD, attend
 from thinbit.kernels.attention.diffusion_fp8 import attend_fp8
-from thinbit.measure.timing import microseconds
 
-TORCH_BACKENDS = {
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "FlashAttention": SDPBackend.FLASH_ATTENTION,
-    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 OWN_CHOICES = ("thinbit", "8bit", "fp8")
 """The values of `attention` that need thinbit's kernels."""
 FP8 = "thinbit, FP8"
 MIN_FP8_TOKENS = 2048
 """With fewer queries or keys, quantizing q, k and v costs more than the FP8 matmuls save."""
-MIN_SPEEDUP = 1.03
-"""A later backend must be this much faster, so that noise does not change an image's rounding between runs."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,8 @@ Backend = Callable[..., Tensor]
 """Takes q, k, v, the count of heads and the mask."""
 Shape = tuple[int, int, int, int, int, bool, torch.dtype, torch.device]
 """Batch, heads, queries, keys, head size, and whether there is a mask."""
-_TIMES: dict[tuple[Shape, str], float] = {}
+_TIMES: dict[Shape, dict[str, float]] = {}
+"""Shared, so that all models of a process make the same choice."""
 
 
 @dataclass(frozen=True)
@@ -99,19 +92,17 @@ class Attention:
     def _fastest(self, shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Backend:
         batch, heads, queries, keys, head = shape[:5]
         backends = self._backends(q, k, v, heads, mask)
-        if not backends:
+        known = _TIMES.setdefault(shape, {})
+        calls = {name: functools.partial(backend, q, k, v, heads, mask) for name, backend in backends.items()}
+        known |= time_backends({name: call for name, call in calls.items() if name not in known}, q.device)
+        times = {name: known[name] for name in backends if name in known}
+        if not times:
             return _in_torch
-        for name, backend in backends.items():
-            if (shape, name) not in _TIMES:
-                _TIMES[shape, name] = microseconds([functools.partial(backend, q, k, v, heads, mask)], q.device)
-        winner, *others = backends
-        for name in others:
-            if _TIMES[shape, name] * MIN_SPEEDUP < _TIMES[shape, winner]:
-                winner = name
+        winner = fastest(times)
         label = f"{batch} x {heads} heads of {head}, {queries} x {keys}" + (", masked" if mask else "")
         self.timings += [
-            {"shape": label, "backend": name, "microseconds": _TIMES[shape, name], "chosen": name == winner}
-            for name in backends
+            {"shape": label, "backend": name, "microseconds": time, "chosen": name == winner}
+            for name, time in times.items()
         ]
         return backends[winner]
 
@@ -120,12 +111,8 @@ class Attention:
             return {forced: _in_fp8 if self.choice == "fp8" else _in_eight_bits}
         found: dict[str, Backend] = {"thinbit": _in_own_kernel} if self.own_kernel else {}
         if q.is_cuda and self.choice != "thinbit":
-            cuda = torch.backends.cuda
-            problem = cuda.SDPAParams(*_by_head(q, k, v, heads, mask), 0.0, False, False)
-            checks = (cuda.can_use_cudnn_attention, cuda.can_use_flash_attention, cuda.can_use_efficient_attention)
-            for (name, backend), able in zip(TORCH_BACKENDS.items(), checks, strict=True):
-                if able(problem):
-                    found[name] = functools.partial(_in_torch_backend, backend)
+            for name in torch_backends_for(*_by_head(q, k, v, heads, mask)):
+                found[name] = functools.partial(_in_torch_backend, name)
         return found
 
 
@@ -160,6 +147,6 @@ def _in_torch(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) ->
     return scaled_dot_product_attention(*_by_head(q, k, v, heads, mask)).transpose(1, 2).flatten(2)
 
 
-def _in_torch_backend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> Tensor:
-    with sdpa_kernel(backend):
+def _in_torch_backend(name: str, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Mask | None) -> Tensor:
+    with preferring(name):
         return _in_torch(q, k, v, heads, mask)
