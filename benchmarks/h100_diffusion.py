@@ -2,8 +2,9 @@
 
 Usage: python benchmarks/h100_diffusion.py RESULTS.json pixart-sigma|flux-dev IMAGES[,IMAGES...] [CASE...]
 
-A case is bf16, torchao, a scheme, or SCHEME/ATTENTION. Each has a process of its own, and they take turns to run. A
-step's time is a whole image's, by the wall clock, over its steps. thinbit's first case starts from an empty cache.
+A case is bf16, bf16/graph, torchao, a scheme, or SCHEME/ATTENTION. Each has a process of its own, and they take turns
+to run. A step's time is a whole image's, by the wall clock, over its steps. thinbit's first case starts from an empty
+cache.
 """
 
 import json
@@ -13,6 +14,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -21,10 +24,12 @@ import torch
 import thinbit.diffusion
 from thinbit.bench.diffusion_models import build, image_steps
 from thinbit.diffusion.attach import attention_timings
+from thinbit.diffusion.target import block_lists
+from thinbit.measure.graphs import run_and_capture, waiting_refused
 from thinbit.measure.timing import seconds
 
-CASES = ("bf16", "torchao", "fp8+fp8", "float", "fp8+fp8:fast", "int8+int8", "fp8+fp8/8bit")
-PEERS = ("bf16", "torchao")
+CASES = ("bf16", "bf16/graph", "torchao", "fp8+fp8", "float", "fp8+fp8:fast", "int8+int8", "fp8+fp8/8bit")
+PEERS = ("bf16", "bf16/graph", "torchao")
 STEPS, ROUNDS = {"pixart-sigma": 20, "flux-dev": 8}, 3
 CUDA = torch.device("cuda", 0)
 
@@ -37,6 +42,37 @@ def compile_blocks(model: torch.nn.Module, case: str) -> None:
             quantize_(stack, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
         for block in stack:
             block.compile(dynamic=False)
+
+
+def as_graph(model: torch.nn.Module, step: dict) -> tuple[Callable[[], None], bool]:
+    """One step as a bare CUDA graph, and whether that is all of it.
+
+    A forward that waits for the GPU cannot be captured. The graph then has only its blocks, which flatters it.
+    """
+    whole = partial(model, **step)
+    whole()
+    try:
+        with waiting_refused():
+            whole()
+    except RuntimeError:
+        calls = []
+        blocks = {block for name in block_lists(model) for block in model.get_submodule(name)}
+        hooks = [
+            block.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for block in blocks
+        ]
+        with torch.compiler.set_stance("force_eager"):
+            whole()
+        for hook in hooks:
+            hook.remove()
+
+        def only_blocks() -> None:
+            for block, args, kwargs in calls:
+                block(*args, **kwargs)
+
+        graph = run_and_capture(only_blocks, CUDA)
+        graph.inputs = calls  # keeps them allocated
+        return graph.replay, False
+    return run_and_capture(whole, CUDA).replay, True
 
 
 def kind_of(kernel: str) -> str:
@@ -59,6 +95,10 @@ def serve(pipe, name: str, case: str, batches: list[int]) -> None:
     def denoise(images: int) -> list[torch.Tensor]:
         return [model(**step)[0] for step in inputs[images]]
 
+    def replay(images: int) -> None:
+        for _ in inputs[images]:
+            graphs[images]()
+
     start = time.perf_counter()
     if case in PEERS:
         compile_blocks(model, case)
@@ -70,6 +110,7 @@ def serve(pipe, name: str, case: str, batches: list[int]) -> None:
     outputs = {batches[0]: denoise(batches[0])[-1].float().cpu().numpy()}
     first = time.perf_counter() - start
     outputs |= {images: model(**inputs[images][-1])[0].float().cpu().numpy() for images in batches[1:]}
+    graphs = {images: as_graph(model, inputs[images][0])[0] for images in batches if case == "bf16/graph"}
     torch.cuda.empty_cache()
     if case not in PEERS:
         pipe.send(None)
@@ -77,7 +118,7 @@ def serve(pipe, name: str, case: str, batches: list[int]) -> None:
     while request := pipe.recv():
         images, profiled = request
         if not profiled:
-            pipe.send(seconds(lambda images=images: denoise(images), CUDA) / STEPS[name] * 1e3)
+            pipe.send(seconds(partial(replay if graphs else denoise, images), CUDA) / STEPS[name] * 1e3)
             continue
         for step in inputs[images][:2]:
             model(**step)

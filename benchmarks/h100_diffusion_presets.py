@@ -1,5 +1,7 @@
 """A denoising step of one preset of `bench diffusion` on an H100, beside bf16 with compiled blocks, in one process.
 
+The baseline is the faster of calling that plainly and replaying it as a CUDA graph.
+
 Usage: python benchmarks/h100_diffusion_presets.py PRESET [CASE...]
 
 A case is a scheme, then optionally /ATTENTION. With /general, PixArt and FLUX.1 run without their fused step. The
@@ -14,7 +16,7 @@ from statistics import median
 from unittest import mock
 
 import torch
-from h100_diffusion import compile_blocks, kernel_milliseconds, kind_of
+from h100_diffusion import as_graph, compile_blocks, kernel_milliseconds, kind_of
 
 import thinbit.diffusion
 from thinbit.bench.diffusion_models import build, image_steps
@@ -53,6 +55,8 @@ class Case:
                 thinbit.diffusion.optimize(self.model, scheme, attention=attention)
         self.output = self.model(**self.steps[0])[0][0].float().cpu()
         self.first_seconds = time.perf_counter() - start
+        for _ in range(2):  # a CUDA graph is captured at the second call
+            self.model(**self.steps[0])
         torch.cuda.empty_cache()
 
     def image(self) -> None:
@@ -65,16 +69,28 @@ class Case:
         return kernel_milliseconds(profile)
 
 
-def compare(name: str, cases: list[Case], rounds: int = 3) -> None:
-    """The first case is the baseline."""
-    for case in [*cases, *cases]:  # a CUDA graph is captured at the second call
-        case.model(**case.steps[0])
+class Replayed:
+    """A bf16 case as a CUDA graph."""
+
+    def __init__(self, case: Case) -> None:
+        self.replay, whole = as_graph(case.model, case.steps[0])
+        self.name = "bf16, graph" if whole else "bf16, graph of blocks"
+        self.steps, self.output, self.first_seconds = case.steps, case.output, case.first_seconds
+
+    def image(self) -> None:
+        for _ in self.steps:
+            self.replay()
+
+
+def compare(name: str, cases: list[Case | Replayed], rounds: int = 3) -> None:
+    """The first case gives the expected output."""
     samples = [[seconds(case.image, CUDA) / len(case.steps) * 1e3 for case in cases] for _ in range(rounds)]
     times = [median(each) for each in zip(*samples, strict=True)]
+    baseline = min(time for case, time in zip(cases, times, strict=True) if case.name.startswith("bf16"))
     for case, milliseconds in zip(cases, times, strict=True):
         error = float((case.output - cases[0].output).norm() / cases[0].output.norm())
         print(
-            f"{name:14}{case.name:22}{milliseconds:8.1f} ms, {times[0] / milliseconds:.2f}x {cases[0].name}, "
+            f"{name:14}{case.name:22}{milliseconds:8.1f} ms, {baseline / milliseconds:.2f}x bf16, "
             f"error {error:.4f}, first result after {case.first_seconds:.0f} s",
             flush=True,
         )
@@ -93,6 +109,6 @@ def explain(case: Case, count: int = 0) -> None:
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     built = [Case(sys.argv[1], case, steps=4) for case in ("bf16", *(sys.argv[2:] or CASES))]
-    compare(sys.argv[1], built)
+    compare(sys.argv[1], [built[0], Replayed(built[0]), *built[1:]])
     for each in built:
         explain(each)

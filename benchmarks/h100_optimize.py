@@ -1,4 +1,6 @@
-"""Encoders after `thinbit.optimize`, over bf16 under torch.compile with and without a CUDA graph. Random weights.
+"""Encoders after `thinbit.optimize`, over the fastest bf16 under torch.compile. Random weights.
+
+That is compiled whole or block by block, and called plainly or as one bare CUDA graph.
 
 python benchmarks/h100_optimize.py [bert vit whisper dinov2 modernbert] [--scheme fp8+fp8] [--profile]
 python benchmarks/h100_optimize.py host    # the host's time for one layer in eager mode
@@ -50,9 +52,9 @@ MODELS = {
 class Case:
     """Building it compiles everything, and measures nothing."""
 
-    def __init__(self, name, batch, plain, scheme, *, whole):
+    def __init__(self, name, batch, plain, scheme):
         self.title, self.x = f"{name} at batch {batch}", MODELS[name][1](batch)
-        self.ours, self.compiled = copy.deepcopy(plain), copy.deepcopy(plain)
+        self.plain, self.ours, self.peers = plain, copy.deepcopy(plain), {}
         start = time.perf_counter()
         thinbit.optimize(self.ours, scheme)
         y = self.ours(self.x)[0].float()
@@ -61,36 +63,40 @@ class Case:
         unoptimized, exact = copy.deepcopy(self.ours)(self.x)[0].float(), plain(self.x)[0].float()
         errors = [float((each - exact).norm() / exact.norm()) for each in (y, unoptimized)]
         print(f"{self.title}: first result in {first:.0f} s; error {errors[0]:.4f}, unoptimized {errors[1]:.4f}")
-        for part in [self.compiled] if whole else find_blocks(self.compiled):
-            part.compile(dynamic=False)
-        self.compiled(self.x)
+        self.ours(self.x)  # captures its graph
 
-    def measure(self, *, profile=False):
-        ours, compiled, known = partial(self.ours, self.x), partial(self.compiled, self.x), set(attention.TIMINGS)
+    def add_peer(self, *, whole):
+        model = copy.deepcopy(self.plain, {id(each): each for each in self.plain.parameters()})
+        for part in [model] if whole else find_blocks(model):
+            part.compile(dynamic=False)
+        name, call = "whole" if whole else "blocks", partial(model, self.x)
+        call()
         with told_of_capture(capturing=False):  # or else transformers would slow the peer down with a mask
-            graph = run_and_capture(compiled, CUDA)
-        ours()
-        calls = {"compiled": compiled, "graph": graph.replay, "thinbit": ours}
-        repeats = max(2, min(20, int(0.04 / seconds(graph.replay, CUDA))))
+            graph = run_and_capture(call, CUDA)
+        self.peers |= {name: call, f"{name} as a graph": graph.replay}
+
+    def measure(self):
+        calls = self.peers | {"thinbit": partial(self.ours, self.x)}
+        repeats = max(2, min(20, int(0.04 / seconds(calls["thinbit"], CUDA))))
 
         def timer(call):
             return seconds(lambda: [call() and None for _ in range(repeats)], CUDA) * 1e3 / repeats
 
         samples = interleave({name: partial(timer, call) for name, call in calls.items()}, rounds=4)
         ms = {name: statistics.median(each) for name, each in samples.items()}
+        ours, graphs = ms.pop("thinbit"), graph_count(self.ours)
         print(
-            f"{self.title}: {min(ms['compiled'], ms['graph']) / ms['thinbit']:.2f}x. thinbit {ms['thinbit']:.2f} ms "
-            f"with {graph_count(self.ours)} graphs, compiled bf16 {ms['compiled']:.2f}, as a graph {ms['graph']:.2f}"
+            f"{self.title}: {min(ms.values()) / ours:.2f}x. thinbit {ours:.2f} ms with {graphs} graphs;",
+            "bf16 " + ", ".join(f"{name} {each:.2f}" for name, each in ms.items()),
+            flush=True,
         )
-        if profile:
-            print(
-                *thinbit.Plan.of(self.ours).notes[2:],
-                [attention.TIMINGS[key] for key in attention.TIMINGS.keys() - known],
-            )
-            print_kernels(ours)
+
+    def explain(self):
+        print(*thinbit.Plan.of(self.ours).notes[2:], *attention.TIMINGS.values(), sep="\n")
+        print_kernels(partial(self.ours, self.x))
 
 
-def print_kernels(call):
+def print_kernels(call, count=14):
     """Those of one block in the middle of the model, in order."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
@@ -99,7 +105,7 @@ def print_kernels(call):
     events.sort(key=lambda each: each.time_range.start)
     print(f"  {len(events)} kernels. Microseconds since the end of the one before:")
     middle = len(events) // 2
-    for before, event in zip(events[middle - 1 :], events[middle : middle + 14], strict=False):
+    for before, event in zip(events[middle - 1 :], events[middle : middle + count], strict=False):
         print(f"  {event.time_range.end - before.time_range.end:8.1f}  {event.name[:90]}")
 
 
@@ -107,7 +113,12 @@ def prepare(name, scheme="fp8+fp8", *, whole=True):
     build, _, batch = MODELS[name]
     with CUDA:
         plain = build().bfloat16().eval()
-    return [Case(name, size, plain, scheme, whole=whole) for size in (batch, 1)]
+    cases = [Case(name, size, plain, scheme) for size in (batch, 1)]
+    for case in cases:
+        case.add_peer(whole=False)
+        if whole:
+            case.add_peer(whole=True)
+    return cases
 
 
 def prepare_host():
@@ -139,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*MODELS, "host"])
     parser.add_argument("--scheme", default="fp8+fp8")
-    parser.add_argument("--blocks", action="store_true", help="compile the peer block by block, which is quicker")
+    parser.add_argument("--blocks", action="store_true", help="compile the peer only by blocks, which is quicker")
     parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()
     with torch.no_grad():
@@ -149,7 +160,9 @@ def main():
                 continue
             torch.compiler.reset()
             for case in prepare(name, options.scheme, whole=not options.blocks):
-                case.measure(profile=options.profile)
+                case.measure()
+                if options.profile:
+                    case.explain()
 
 
 if __name__ == "__main__":
