@@ -36,7 +36,7 @@ def kernels(monkeypatch):
     monkeypatch.setattr(sdpa, "kernel_refusal", lambda *_: None)
     monkeypatch.setattr(attention, "attend", attend)
     monkeypatch.setattr(attention, "attend_fp8", diffusion_fp8_reference.attend_fp8)
-    monkeypatch.setattr(attention, "microseconds", lambda *_: 1.0)
+    monkeypatch.setattr("thinbit.compilation.attention_backends.microseconds", lambda *_, **__: 1.0)
     monkeypatch.setattr(attention, "MIN_FP8_TOKENS", 64)
     return calls
 

@@ -91,7 +91,7 @@ def current_device() -> int:
 
 
 def allocator(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    """`torch.empty`, for a caller whose GPU is the current one. There it skips the dispatcher, as Inductor's code does."""
+    """`torch.empty`. A GPU must be the current one: there it skips the dispatcher, as Inductor's code does."""
     if device.type != "cuda":
         return functools.partial(torch.empty, size, dtype=dtype, device=device)
     strides = tuple(math.prod(size[index + 1 :]) for index in range(len(size)))

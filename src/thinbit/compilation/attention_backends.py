@@ -1,4 +1,4 @@
-"""torch's attention backends, and choosing the fastest of several kernels. Compiled blocks and fused steps share both."""
+"""torch's attention backends, and choosing the fastest of several kernels, for compiled blocks and fused steps."""
 
 import contextlib
 import threading
@@ -50,7 +50,7 @@ def preferring(name: str) -> Iterator[None]:
 
 
 def time_backends(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
-    """Microseconds, in the order given. cuDNN has no plan for some shapes that torch offers it, and is then left out."""
+    """Microseconds, in the order given. cuDNN is left out where it has no plan for a shape that torch offers it."""
     times = {}
     for name, call in calls.items():
         with contextlib.suppress(RuntimeError) if name in TORCH_BACKENDS else contextlib.nullcontext():
