@@ -30,6 +30,13 @@ def test_casts_have_the_same_bits_as_on_the_cpu(name, dtype):
         assert_same_bits_as_on_the_cpu(torch.cat((every, every.view(128, -1).T.flatten())).view(-1, 128), name)
 
 
+@pytest.mark.parametrize("row", [0, 4000, 9000])
+def test_a_large_tensors_amax_is_found_wherever_it_lies(row):
+    x = torch.randn(9001, 1032, device="cuda", dtype=torch.bfloat16)
+    x[row, -1] = -896
+    assert thinbit.encode(x, "fp8:tensor").parts["scales"].view(torch.float32).item() == 896 / 448
+
+
 def test_block_scales_decode_as_on_the_cpu():
     x = torch.randn(300, 384)
     assert torch.equal(thinbit.encode(x.cuda(), "fp8:block").decode().cpu(), thinbit.encode(x, "fp8:block").decode())
