@@ -1,6 +1,8 @@
 """Compiled blocks with thinbit's attention, against the same quantized transformer without either."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -43,6 +45,20 @@ def assert_match(model, plain, steps, **more):
         assert relative(model(**step, **more)[0], plain(**step, **more)[0]) < 0.03
     assert "thinbit, FP8" in [each["backend"] for each in attention_timings(model)]
     assert not [note for note in thinbit.Plan.of(model).notes if "uncompiled" in note or "cannot be compiled" in note]
+
+
+def test_timing_the_backends_leaves_torchs_own_order():
+    code = """
+import sys, torch
+from thinbit.diffusion.attention import Attention
+x = torch.randn(1, 64, 128, device="cuda", dtype=torch.bfloat16)
+if sys.argv[1:]:
+    Attention("auto", own_kernel=False)(x, x, x, 2).attend()
+torch.nn.functional.scaled_dot_product_attention(*[x[None]] * 3)
+print(torch._C._get_sdp_priority_order())
+"""
+    untouched, after = (subprocess.check_output([sys.executable, "-c", code, *each]) for each in ([], ["timed"]))
+    assert after == untouched
 
 
 def test_qwen_image_matches_the_quantized_model_also_with_a_lora():

@@ -1,6 +1,7 @@
 """torch's attention backends, and choosing the fastest of several kernels, for compiled blocks and fused steps."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -34,9 +35,17 @@ def torch_backends_for(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, causal: bool = False, grouped: bool = False
 ) -> list[str]:
     """Those worth timing, for the arguments of `scaled_dot_product_attention`."""
+    _settle_default_order(q.device)
     problem = cuda.SDPAParams(q, k, v, mask, 0.0, causal, grouped)
     names = [name for name, each in TORCH_BACKENDS.items() if each.is_enabled() and each.can_run(problem)]
     return [name for name in names if name != EFFICIENT or FLASH not in names]
+
+
+@functools.cache
+def _settle_default_order(device: torch.device) -> None:
+    """torch puts cuDNN first during a process's first attention. Inside `preferring`, that would be undone for good."""
+    x = torch.zeros(1, 1, 1, 8, device=device)
+    torch.nn.functional.scaled_dot_product_attention(x, x, x)
 
 
 @contextlib.contextmanager
