@@ -77,7 +77,8 @@ class Case:
 
     def measure(self):
         calls = self.peers | {"thinbit": partial(self.ours, self.x)}
-        repeats = max(2, min(20, int(0.04 / seconds(calls["thinbit"], CUDA))))
+        once = min(seconds(calls["thinbit"], CUDA) for _ in range(3))
+        repeats = max(2, min(20, int(0.04 / once)))
 
         def timer(call):
             return seconds(lambda: [call() and None for _ in range(repeats)], CUDA) * 1e3 / repeats
