@@ -37,7 +37,9 @@ class LoadedFunction:
             option = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             _call(driver.cuFuncSetAttribute, self.function, option, _carveout(device))
         self.attributes: list[Any] = []
-        if cards.capability(device) >= cards.HOPPER:
+        if source.cooperative:
+            self._attribute(ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_COOPERATIVE).value.cooperative = 1
+        elif cards.capability(device) >= cards.HOPPER:
             overlap = self._attribute(ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
             overlap.value.programmaticStreamSerializationAllowed = 1
         if source.cluster > 1:

@@ -23,6 +23,8 @@ class Source:
     cluster: int
     beside_gemms: bool
     """Kernels share an SM only if they divide its memory between L1 and shared memory alike, as the GEMMs do."""
+    cooperative: bool
+    """All its blocks are resident at once, and so may wait for each other. It does not start early."""
 
     @classmethod
     def of(
@@ -34,6 +36,7 @@ class Source:
         shared_bytes: int = 0,
         cluster: int = 1,
         beside_gemms: bool = False,
+        cooperative: bool = False,
         generated: str = "",
     ) -> Self:
         """The file sees `constants`, THREADS and SHARED_BYTES as constexpr values, and any `generated` code.
@@ -41,7 +44,7 @@ class Source:
         It defines a kernel with the file's own name, whose one parameter is a struct named Arguments.
         """
         values = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
-        return cls(file, tuple(values.items()), generated, threads, shared_bytes, cluster, beside_gemms)
+        return cls(file, tuple(values.items()), generated, threads, shared_bytes, cluster, beside_gemms, cooperative)
 
     @property
     def name(self) -> str:

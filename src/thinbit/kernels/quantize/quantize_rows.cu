@@ -5,8 +5,6 @@ struct Arguments {
     const Eight* values;
     u64* codes;
     float* scales;
-    const float* partials;  // of amax.cu. If there are any, every row uses the whole tensor's amax
-    u32 partial_count;
 };
 
 constexpr int VECTORS = COLUMNS / 8, DEPTH = ceil_div(VECTORS, THREADS);
@@ -19,7 +17,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Argume
     Eight vectors[DEPTH];
     UNROLLED for (int i = 0; i < DEPTH; ++i) vectors[i] = args.values[start + min(i * THREADS + threadIdx.x, VECTORS - 1)];
     float amax = 0;
-    for (u32 i = threadIdx.x; i < args.partial_count; i += THREADS) amax = larger(amax, args.partials[i]);
     UNROLLED for (int i = 0; i < DEPTH; ++i) amax = larger(amax, amax_of(vectors[i]));
     amax = amax_across<32>(amax);
     if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;

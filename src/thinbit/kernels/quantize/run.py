@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +28,6 @@ MAX_ROW = 1 << 16
 THREADS = 256
 DEPTH = {"quantize": 2, "dequantize": 1, "amax": 8}
 """How many loads a thread has in flight."""
-MOST_AMAX_BLOCKS = 256
-"""Enough to keep the memory busy. Each gives a partial result, which every row of the quantize kernel reads."""
 GPTQ_TILE = 32
 """How many columns one step of GPTQ's inner loop quantizes."""
 
@@ -60,6 +57,9 @@ class Conversion:
             own = {"GROUP": self.spec.group, "COLUMNS": self.columns if feeds_gemm else 0, "FEEDS_GEMM": feeds_gemm}
             own |= {"CEIL": self.spec.rule == "ceil", "DEPTH": DEPTH["quantize"], "INTERLEAVED": interleaved}
             return self._source("quantize_groups", THREADS, own)
+        if self.spec.cover == "tensor":
+            own = {"FEEDS_GEMM": feeds_gemm, "INTERLEAVED": interleaved, "DEPTH": DEPTH["amax"]}
+            return self._source("quantize_tensor", THREADS, own, cooperative=True)
         # A thread holds two vectors of eight values. Past 16 warps it holds up to eight, before more warps are added.
         vectors = self.columns // 8
         threads = 32 * max(min(16, cdiv(vectors, 64)), cdiv(vectors, 256))
@@ -79,11 +79,12 @@ class Conversion:
         }
         return self._source("dequantize", THREADS, own)
 
-    def _source(self, name: str, threads: int, own: dict[str, int]) -> Source:
+    def _source(self, name: str, threads: int, own: dict[str, int], *, cooperative: bool = False) -> Source:
         form = self.spec.format
         constants = element_constants(self.dtype, self.spec) | own
         constants |= {"E8M0_SCALES": form.is_mx, "E4M3_SCALES": form.has_tensor_scale}
-        return Source.of(f"quantize/{name}.cu", constants, threads=threads, beside_gemms=bool(own.get("FEEDS_GEMM")))
+        file, feeds_gemm = f"quantize/{name}.cu", bool(own.get("FEEDS_GEMM"))
+        return Source.of(file, constants, threads=threads, beside_gemms=feeds_gemm, cooperative=cooperative)
 
 
 def element_constants(dtype: torch.dtype, spec: Spec | None = None) -> dict[str, bool | int | float]:
@@ -103,20 +104,17 @@ PADDED_ROWS = 256
 
 
 def quantize(x: Tensor, spec: Spec) -> Encoded:
-    """NaN and inf give a scale that is not finite. A per-tensor scale needs an amax pass first."""
+    """NaN and inf give a scale that is not finite."""
     shape, x = tuple(x.shape), aligned(x.detach())
-    rows, columns = matrix_shape(shape)
+    columns = matrix_shape(shape)[1]
     parts = {name: x.new_empty(size, dtype=dtype) for name, (size, dtype) in part_types(spec, shape).items()}
     conversion = Conversion(spec, columns, x.dtype)
     kernel = _kernel(Conversion.quantize, conversion, x.device)
     if spec.group is None:
-        partials = _partial_amaxes(conversion, x) if spec.cover == "tensor" else None
-        scales = x.new_empty((rows, 1), dtype=torch.int32)
-        kernel(rows, values=x, codes=parts["codes"], scales=scales, **_partial_fields(partials))
-        parts["scales"] = scales if partials is None else scales[:1].clone()
+        _run_ungrouped(kernel, spec, x, parts["codes"], parts["scales"])
         return Encoded(spec, shape, parts)
     if spec.format.has_tensor_scale:
-        parts["tensor_scale"] = tensor_scale(_partial_amaxes(conversion, x).amax(), spec.element).view(torch.int32)
+        parts["tensor_scale"] = tensor_scale(_amax(conversion, x), spec.element).view(torch.int32)
     _run_flat(kernel, "quantize", x, parts)
     return Encoded(spec, shape, parts)
 
@@ -143,16 +141,15 @@ def activation_quantizer(
             scales = x.new_empty((conversion.columns // spec.group, round_up(rows, PADDED_ROWS)), dtype=torch.float32)
             _run_flat(kernel, "quantize", x, {"codes": codes, "scales": scales})
         else:
-            partials = _partial_amaxes(conversion, x) if rows > 1 and spec.cover == "tensor" else None
             scales = x.new_empty(rows, dtype=torch.float32)
-            kernel(rows, values=x, codes=codes, scales=scales, **_partial_fields(partials))
+            _run_ungrouped(kernel, spec, x, codes, scales)
         return codes, scales
 
     return quantize
 
 
 class ActivationLaunches:
-    """What `activation_quantizer` does to one shape of x, as launches that write into one buffer of `nbytes`."""
+    """What `activation_quantizer` does to one shape of x, as a launch that writes into one buffer of `nbytes`."""
 
     def __init__(self, conversion: Conversion, rows: int, device: torch.device, *, interleaved: bool) -> None:
         self._conversion, self._rows = conversion, rows
@@ -161,25 +158,23 @@ class ActivationLaunches:
         self._scales = (conversion.columns // group, round_up(rows, PADDED_ROWS)) if group else (rows,)
         self._scales_start = round_up(rows * conversion.columns, 256)
         self._scales_end = self._scales_start + 4 * math.prod(self._scales)
-        has_amax = rows > 1 and conversion.spec.cover == "tensor"
-        self._amax_blocks = _amax_blocks(rows * conversion.columns) if has_amax else 0
+        by_tensor = conversion.spec.cover == "tensor"
+        self._amax_blocks = _amax_blocks(self._kernel, rows * conversion.columns) if by_tensor else 0
         self.nbytes = round_up(self._scales_end + 4 * self._amax_blocks, 256)
 
-    def bound(self, x: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, list[Callable[[], None]]]:
-        """The codes, their scales, and the launches. x is aligned."""
+    def bound(self, x: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, Callable[[], None]]:
+        """The codes, their scales, and the launch. x is aligned."""
         rows, vectors = self._rows, x.numel() // 8
         codes = buffer[: x.numel()].view(rows, -1)
         scales = buffer[self._scales_start : self._scales_end].view(torch.float32).view(self._scales)
         outputs = {"values": x, "codes": codes, "scales": scales}
         if self._conversion.spec.group:
             blocks = cdiv(vectors, THREADS * DEPTH["quantize"])
-            return codes, scales, [self._kernel.bound(blocks, vectors=vectors, tensor_scale=None, **outputs)]
-        partials, launches = None, []
-        if self._amax_blocks:
-            partials = buffer[self._scales_end :][: 4 * self._amax_blocks].view(torch.float32)
-            kernel = _kernel(Conversion.amax, self._conversion, x.device)
-            launches.append(kernel.bound(len(partials), values=x, partials=partials, vectors=vectors))
-        return codes, scales, [*launches, self._kernel.bound(rows, **outputs, **_partial_fields(partials))]
+            return codes, scales, self._kernel.bound(blocks, vectors=vectors, tensor_scale=None, **outputs)
+        if not self._amax_blocks:
+            return codes, scales, self._kernel.bound(rows, **outputs)
+        fields = {"partials": buffer[self._scales_end :], "vectors": vectors, "scale_count": rows}
+        return codes, scales, self._kernel.bound(self._amax_blocks, **outputs, **fields)
 
 
 @functools.cache
@@ -198,15 +193,22 @@ def _run_flat(kernel: Function, direction: str, values: Tensor, parts: dict[str,
     kernel(cdiv(vectors, THREADS * DEPTH[direction]), values=values, vectors=vectors, **stored)
 
 
-def _amax_blocks(values: int) -> int:
-    return min(MOST_AMAX_BLOCKS, cdiv(values, 8 * THREADS * DEPTH["amax"]))
+def _run_ungrouped(kernel: Function, spec: Spec, x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    if spec.cover != "tensor":
+        kernel(scales.numel(), values=x, codes=codes, scales=scales)
+        return
+    partials = x.new_empty(_amax_blocks(kernel, x.numel()), dtype=torch.float32)
+    sizes = {"vectors": x.numel() // 8, "scale_count": scales.numel()}
+    kernel(len(partials), values=x, codes=codes, scales=scales, partials=partials, **sizes)
 
 
-def _partial_amaxes(conversion: Conversion, x: Tensor) -> Tensor:
-    partials = x.new_empty(_amax_blocks(x.numel()), dtype=torch.float32)
-    _kernel(Conversion.amax, conversion, x.device)(len(partials), values=x, partials=partials, vectors=x.numel() // 8)
-    return partials
+def _amax_blocks(kernel: Function, values: int) -> int:
+    """As many as the GPU holds at once, at most. Each gives a partial result."""
+    return min(kernel.resident_clusters, cdiv(values, 8 * THREADS * DEPTH["amax"]))
 
 
-def _partial_fields(partials: Tensor | None) -> dict[str, Any]:
-    return {"partials": partials, "partial_count": 0 if partials is None else len(partials)}
+def _amax(conversion: Conversion, x: Tensor) -> Tensor:
+    kernel = _kernel(Conversion.amax, conversion, x.device)
+    partials = x.new_empty(_amax_blocks(kernel, x.numel()), dtype=torch.float32)
+    kernel(len(partials), values=x, partials=partials, vectors=x.numel() // 8)
+    return partials.amax()

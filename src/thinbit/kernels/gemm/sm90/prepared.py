@@ -84,8 +84,8 @@ class Prepared:
         workspace = scratch[self._workspace_start :] if gemm.workspace_bytes else None
         if self._quantizer is None:
             return (gemm.bound(Operand(x.view(rows, -1)), weights, y, workspace),)
-        codes, scales, launches = self._quantizer.bound(x, scratch)
-        return (*launches, gemm.bound(Operand(codes, scales), weights, y, workspace))
+        codes, scales, quantize = self._quantizer.bound(x, scratch)
+        return (quantize, gemm.bound(Operand(codes, scales), weights, y, workspace))
 
 
 class PreparingRun:
