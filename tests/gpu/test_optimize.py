@@ -1,11 +1,12 @@
 """`thinbit.optimize` on a GPU: its epilogues against float64, and compiled and replayed models against plain ones."""
 
 import copy
+import re
 import warnings
 
 import pytest
 import torch
-from compiling import Stack, operator_calls, quantized, relative
+from compiling import Stack, check_short_attention, operator_calls, quantized, relative
 from hopper_cases import card, some
 from support import as_multiplied, quantized_linear
 
@@ -22,7 +23,7 @@ ROWS = some([128, 5, 4133, 777], 2)
 
 @pytest.fixture(autouse=True)
 def on_hopper(request, monkeypatch):
-    if card() != (9, 0) and not request.node.originalname.startswith(("test_prepared", "test_bert")):
+    if card() != (9, 0) and not request.node.originalname.startswith(("test_prepared", "test_bert", "test_short")):
         pytest.skip("needs an H100")
     monkeypatch.setattr(recording, "HOST_SHARE", 0)  # another process may keep the GPU busy
     with torch.no_grad():
@@ -104,9 +105,13 @@ def test_every_measured_attention_agrees_with_float64():
         "bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()).div(8).softmax(-1), v.double()
     )
     times = attention._measure(call)
-    assert {"torch", "FlashAttention", "thinbit"} <= set(times)
+    assert {"torch", "FlashAttention", "thinbit", attention.SHORT} <= set(times)
     for name in times:
         torch.testing.assert_close(attention._kernel(name)(call).double(), expected, rtol=0.01, atol=0.01)
+
+
+def test_short_attention_agrees_with_float64():
+    check_short_attention(CUDA)
 
 
 def test_a_query_whose_keys_are_all_masked_gets_zeros():
@@ -128,6 +133,20 @@ def test_wide_rows_compile_with_an_index_that_depends_on_the_row_alone():
         warnings.filterwarnings("error", "thinbit")
         y = torch.compile(normed, backend=inductor.compile_graph)(*inputs)
     torch.testing.assert_close(y, normed(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_each_of_inductors_kernels_waits_for_the_earlier_ones_before_any_access():
+    from torch._inductor.utils import run_and_get_code
+
+    def independent(x, y):
+        return x.sin(), torch.zeros(77, device=CUDA), y.softmax(-1)
+
+    inputs = [torch.randn(5, size, device=CUDA) for size in (100, 70_000)]
+    _, (code,) = run_and_get_code(torch.compile(independent, backend=inductor.compile_graph), *inputs)
+    kernels = code.split("@triton.jit")[1:]
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        assert re.search(r"gdc_wait|tl\.load|tl\.store", kernel)[0] == "gdc_wait", kernel
 
 
 def test_the_users_own_torch_compile_fuses():

@@ -94,3 +94,26 @@ def with_traced_graphs(monkeypatch):
     monkeypatch.setattr(recording, "is_capturable", lambda _: True)
     monkeypatch.setattr(recording, "record", record)
     return graphs
+
+
+def check_short_attention(device):
+    from thinbit.kernels.attention import short
+
+    torch.manual_seed(0)
+    for queries, keys, size, dtype, bias_shape in (
+        (128, 128, 64, torch.bfloat16, None),
+        (21, 197, 72, torch.float16, (2, 1, 21, 197)),
+        (1, 300, 8, torch.bfloat16, (3, 1, 300)),
+        (40, 1, 128, torch.bfloat16, (40, 1)),
+        (17, 50, 32, torch.bfloat16, (17, 1)),
+    ):
+        q = torch.randn(2, 3, queries, size, device=device, dtype=dtype).transpose(1, 2)
+        k, v = torch.randn(2, keys, 2, 3, size, device=device, dtype=dtype).unbind(2)
+        scores, bias = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) * 0.2, None
+        if bias_shape:
+            bias = torch.randn(bias_shape, device=device, dtype=dtype)
+            bias[..., : bias_shape[-1] * 2 // 3] = -torch.inf
+            bias.flatten(0, -2)[0] = -torch.inf
+            scores += bias
+        expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), v.double())
+        torch.testing.assert_close(short.attend(q, k, v, bias, 0.2).double(), expected, rtol=0.01, atol=0.01)

@@ -112,6 +112,14 @@ def training():
     print("checked")
 
 
+def short_attention():
+    from compiling import check_short_attention
+
+    np.seterr(all="ignore")
+    check_short_attention("cpu")
+    print("checked")
+
+
 def prefill():
     import prefill_cases as cases
 

@@ -34,6 +34,11 @@ def test_training_kernels_compile_and_do_not_spill_on_the_h100(capability):
     assert compiled == quantize | hopper | by_row | {"shrink_tiles", "sum_partials", "expand_tiles"}
 
 
+def test_short_attention_matches_float64_in_the_interpreter():
+    code = "from triton_interpreter import short_attention; short_attention()"
+    assert python(code, env=os.environ | {"TRITON_INTERPRET": "1"}).split() == ["checked"]
+
+
 def test_prefill_kernels_match_float64_in_the_interpreter():
     code = "from triton_interpreter import prefill; prefill()"
     assert python(code, env=os.environ | {"TRITON_INTERPRET": "1"}).split() == ["checked"]

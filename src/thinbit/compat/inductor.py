@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
 
 from thinbit.errors import first_line
 
@@ -14,6 +14,9 @@ WIDE_ROWS = range(1025, 16385)
 """A row of so many values stays in registers, as a narrower one does anyway. A norm and the quantization after it
 then read it once."""
 VALUES_IN_THREAD = 64
+SMALL_INPUT = 1 << 21
+"""With more values than this, a launch is a small part of a kernel's time. Starting it early would only cost
+compiling, since such a kernel needs a launcher of its own."""
 SPECIAL_KERNELS = ("override_cooperative_reduction", "mix_order_reduction")
 
 
@@ -30,7 +33,11 @@ def on_graphs_with(operator: Any, rewrite: Callable[[fx.Graph], None]) -> None:
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """What torch.compile's default backend does with one of Dynamo's graphs, but for reductions over wide rows."""
+    """What torch.compile's default backend does with one of Dynamo's graphs, but for reductions over wide rows.
+
+    Small inputs also get programmatic dependent launch: a GEMM then fetches its weights while the kernel before it
+    still runs. That option holds only while this graph is compiled, as `torch.compile`'s own `options` do.
+    """
     from torch._inductor.choices import InductorChoices
     from torch._inductor.codegen.triton import FixedTritonConfig
     from torch._inductor.compile_fx import compile_fx
@@ -44,9 +51,14 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
             return 2 if item == "XBLOCK" else self.config[item]
 
     changed = []
+    sizes = [size_hint(x.numel()) for x in inputs if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)]
+    options = {"triton.enable_pdl": all(size is not None and size <= SMALL_INPUT for size in sizes)}
 
-    class WideRows(InductorChoices):
+    class Choices(InductorChoices):
         def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
+            # Knowing of no kernel before it, each waits before its first access. Otherwise one that only stores might
+            # never wait, and the next would take its end for that of all earlier ones.
+            V.graph.scheduler.previous_node = None
             if len(groups[0]) != 2 or any(map(kernel_kwargs.get, SPECIAL_KERNELS)) or not _reduces_wide_rows(features):
                 return kernel_kwargs
             padded = 1 << (int(features.reduction_numel) - 1).bit_length()
@@ -55,8 +67,8 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
             return kernel_kwargs | {"override_persistent_reduction": True, "fixed_config": OneRow(config)}
 
     try:
-        with V.set_choices_handler(WideRows()):  # for this thread
-            compiled: Any = compile_fx(graph, inputs)
+        with V.set_choices_handler(Choices()):  # for this thread
+            compiled: Any = compile_fx(graph, inputs, config_patches=options)
     except Exception as error:
         if not changed:
             raise

@@ -14,9 +14,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from thinbit.compilation.attention_backends import fastest, preferring, time_backends, torch_backends_for
 from thinbit.kernels.attention import diffusion as own
 from thinbit.kernels.elementwise.diffusion import refusal
+from thinbit.kernels.probes import why_no_triton
+from thinbit.measure import cards
 from thinbit.nn.ops import register_operator
 
-DEFAULT, OWN = "torch", "thinbit"
+DEFAULT, OWN, SHORT = "torch", "thinbit", "thinbit, short"
+MOST_SHORT_SCORES = 1 << 24
+"""With more in all heads, latency no longer counts, and that kernel is not worth compiling."""
 MOST_SHAPES = 1024
 TIMINGS: dict[Hashable, dict[str, float]] = {}
 """Each measured shape's microseconds by kernel, the chosen one first."""
@@ -89,14 +93,14 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: A
 def _measure(call: Call) -> dict[str, float]:
     q, k, v = (each.transpose(1, 2) for each in call[:3])
     in_torch = torch_backends_for(q, k, v, call.mask, causal=call.causal, grouped=call.grouped)
-    names = [DEFAULT, *in_torch, *[OWN] * _suits_own(call)]
+    names = [DEFAULT, *in_torch, *[OWN] * _suits_own(call), *[SHORT] * _suits_short(call)]
     times = time_backends({name: functools.partial(_kernel(name), call) for name in names}, q.device)
     best = fastest(times)
     return {best: times[best]} | times
 
 
 def _kernel(name: str) -> Callable[[Call], Tensor]:
-    return {DEFAULT: _torch, OWN: _own}.get(name) or functools.partial(_preferring, name)
+    return {DEFAULT: _torch, OWN: _own, SHORT: _short}.get(name) or functools.partial(_preferring, name)
 
 
 def _torch(call: Call) -> Tensor:
@@ -124,6 +128,21 @@ def _suits_own(call: Call) -> bool:
 def _own(call: Call) -> Tensor:
     with torch.cuda.device(call.q.device):
         return own.attend(call.q.flatten(2), call.k.flatten(2), call.v.flatten(2), call.q.shape[2]).view(call.q.shape)
+
+
+def _suits_short(call: Call) -> bool:
+    q, k, v = call[:3]
+    if call.causal or k.shape != v.shape or k.shape[2:] != q.shape[2:] or q.shape[3] > own.MAX_HEAD:
+        return False
+    small = q.shape[:3].numel() * k.shape[1] <= MOST_SHORT_SCORES and max(q.shape[0], q.shape[2]) < 1 << 16
+    addressable = all(each is None or each.untyped_storage().nbytes() < 1 << 31 for each in call[:4])
+    return small and addressable and cards.capability(q.device) >= cards.OLDEST and not why_no_triton(q.device)
+
+
+def _short(call: Call) -> Tensor:
+    from thinbit.kernels.attention import short
+
+    return short.attend(call.q, call.k, call.v, call.mask, call.scale)
 
 
 OPERATOR = register_operator(
