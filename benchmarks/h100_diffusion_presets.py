@@ -55,7 +55,7 @@ class Case:
                 thinbit.diffusion.optimize(self.model, scheme, attention=attention)
         self.output = self.model(**self.steps[0])[0][0].float().cpu()
         self.first_seconds = time.perf_counter() - start
-        for _ in range(2):  # a CUDA graph is captured at the second call
+        for _ in range(4):  # a CUDA graph is captured at the second call, and those of single blocks at the fourth
             self.model(**self.steps[0])
         torch.cuda.empty_cache()
 

@@ -15,7 +15,8 @@ from torch import nn
 
 import thinbit
 from thinbit.compat import inductor
-from thinbit.compilation import replay, variants
+from thinbit.compat.compiler import compiled_call
+from thinbit.compilation import recording, replay, variants
 from thinbit.compilation.attach import graph_count
 from thinbit.compilation.blocks import Code, find_blocks
 
@@ -155,6 +156,52 @@ def test_graphs_are_bounded_and_idle_ones_give_way(graphs, monkeypatch):
     assert "too large" in notes(model)
     model.double()
     assert graph_count(model) == 0
+
+
+def refusing_whole_graphs(monkeypatch, error):
+    """Only the graph of a block, which gets no length, is made."""
+    record = recording.record
+
+    def refuse(call, inputs, beside):
+        if len(inputs) > 1:
+            raise error
+        return record(call, inputs, beside)
+
+    monkeypatch.setattr(recording, "record", refuse)
+
+
+class Waiting(Stack):
+    def forward(self, x, length=None):
+        return super().forward(x)
+
+
+def check_waiting(model, calls, tokens=5):
+    plain, inputs = copy.deepcopy(model), torch.randn(calls, 2, tokens, 64)
+    for x, y in zip(inputs, [model(x, torch.tensor(tokens)) for x in inputs], strict=True):
+        assert relative(y, plain(x)) < 1e-5
+
+
+def test_the_blocks_of_a_forward_that_waits_get_graphs_that_share_their_inputs(graphs, monkeypatch):
+    refusing_whole_graphs(monkeypatch, recording.WaitsError("it waits for the GPU"))
+    monkeypatch.setattr(replay, "MOST_GRAPHS", 2)
+    model = optimized(Waiting(depth=3))
+    check_waiting(model, calls=6)
+    assert [graph.replays for graph in graphs] == [2] * 3
+    assert compiled_call(model).graphs.nbytes() == 2 * 5 * 64 * 4
+
+    model.blocks[1].factor = 3.0
+    check_waiting(model, calls=3)
+    with model.blocks[2].up.register_forward_hook(lambda module, args, y: 2 * y), pytest.warns(match="up has a hook"):
+        check_waiting(model, calls=2)
+    for tokens in (5, 6, 7):
+        check_waiting(model, calls=5, tokens=tokens)
+    assert graph_count(model) == 2 * 3 and "2 other shapes" in notes(model)
+
+
+def test_the_blocks_of_a_forward_that_the_gpu_limits_get_no_graph(graphs, monkeypatch):
+    refusing_whole_graphs(monkeypatch, recording.NotCapturedError("the GPU, and not the host, sets its speed"))
+    check_waiting(optimized(Waiting()), calls=6)
+    assert not graphs
 
 
 class Counting(nn.Linear):

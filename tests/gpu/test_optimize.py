@@ -222,6 +222,20 @@ def test_a_model_that_waits_for_the_gpu_still_runs():
     assert graph_count(model) == 1  # of the module inside
 
 
+def test_the_blocks_of_a_forward_that_waits_for_the_gpu_replay_their_own_graphs():
+    class Trimming(Stack):
+        def forward(self, x, length, gate):
+            return super().forward(x[:, : length.item()].contiguous(), gate)
+
+    model = Trimming(1024, depth=3).to(CUDA, BF16).eval()
+    thinbit.optimize(model, "fp8+fp8")
+    plain, length = copy.deepcopy(model), torch.tensor(100, device=CUDA)
+    inputs = [(x, length, x[0, 0].tanh()) for x in torch.randn(7, 2, 128, 1024, device=CUDA, dtype=BF16)]
+    for each, y in zip(inputs, [model(*each) for each in inputs], strict=True):
+        assert relative(y, plain(*each)) < 0.03
+    assert graph_count(model) == 3, thinbit.Plan.of(model).notes
+
+
 def test_auto_measures_the_compiled_model(monkeypatch):
     monkeypatch.setattr("thinbit.autotune.arguments.DEFAULT_SCHEMES", {"cuda": ("fp8+fp8",)})
     model = Stack(1024, depth=1).to(CUDA, BF16).eval()

@@ -10,7 +10,7 @@ from thinbit.compilation import attention as attentions
 from thinbit.compilation.blocks import CompiledBlock, Compiler, find_blocks
 from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
-from thinbit.compilation.replay import MOST_GRAPHS, Graphs, Replayer
+from thinbit.compilation.replay import MOST_GRAPHS, BlockReplayer, Graphs, Replayer
 from thinbit.nn.plan import RUNNING_NOTES
 
 
@@ -34,7 +34,7 @@ def attach(
     compiler, shared = Compiler(notes, dynamic, attention or attentions.measured), Graphs(notes, enabled=graphs)
     compiled = {block: CompiledBlock(block, compiler) for block in blocks}
     for block, call in compiled.items():
-        set_compiled_call(block, call)
+        set_compiled_call(block, BlockReplayer(call, shared, len(blocks)))
     for module in model.modules():
         holds_blocks = module not in compiled and any(inner in compiled for inner in module.modules())
         if module is model or (holds_blocks and type(module).forward is not nn.Module.forward):

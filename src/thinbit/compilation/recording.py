@@ -23,14 +23,21 @@ class NotCapturedError(Exception):
     """The message completes "no CUDA graph, because"."""
 
 
+class WaitsError(NotCapturedError):
+    """The parts of the call between its waits may still be captured."""
+
+
 class Recording:
     def __init__(self, graph: Any, inputs: Sequence[Tensor], output: Any, nbytes: int) -> None:
         self.graph, self.inputs, self.nbytes = graph, inputs, nbytes
         self._leaves, self._structure = tree_flatten(output)
 
-    def start(self, inputs: Sequence[Tensor]) -> None:
+    def fill(self, inputs: Sequence[Tensor]) -> None:
         for own, given in zip(self.inputs, inputs, strict=True):
             own.copy_(given)
+
+    def start(self, inputs: Sequence[Tensor]) -> None:
+        self.fill(inputs)
         self.graph.replay()
 
     def output(self) -> Any:
@@ -98,7 +105,7 @@ def _without_waiting(call: Callable[[], Any]) -> tuple[bool, Any]:
             except RuntimeError as error:
                 if "synchronizing" not in str(error):
                     raise
-    raise NotCapturedError("it waits for the GPU")
+    raise WaitsError("it waits for the GPU")
 
 
 def check_output(output: Any, device: torch.device) -> None:

@@ -20,10 +20,11 @@ from thinbit.compilation.blocks import CompiledBlock, records_gradients
 from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
-from thinbit.compilation.recording import PLAIN, NotCapturedError, Recording
+from thinbit.compilation.recording import PLAIN, NotCapturedError, Recording, WaitsError
 from thinbit.models.marks import Watch
 
 MOST_GRAPHS = 16
+"""Where each block has a graph of its own, those of all blocks count as one."""
 MOST_BYTES = 2 << 30
 """For all of a model's graphs. On a small card it is MEMORY_SHARE of its memory."""
 MEMORY_SHARE = 0.05
@@ -35,6 +36,8 @@ MOST_TRIES = 3
 """A call may change the module once, as when it fills a table. If it does so this often, it keeps state."""
 _INSIDE = contextvars.ContextVar("inside", default=False)
 """A module further out is about to capture this call."""
+_WAITING = contextvars.ContextVar("waiting", default=False)
+"""The module around the blocks has no graph for this call, because it waits for the GPU."""
 
 
 class Arguments(NamedTuple):
@@ -88,10 +91,14 @@ def _first_foreign(value: Any, device: torch.device) -> tuple[Any] | None:
 class Shape:
     """What is known of the calls of one shape."""
 
-    last_call: int
+    outline: Hashable
+    share: float
+    """What its graph counts for, toward `MOST_GRAPHS`."""
+    last_call: float = 0
     tries: int = 0
     recording: Recording | None = None
     refusal: str | None = None
+    waits: bool = False
 
 
 class Graphs:
@@ -99,19 +106,29 @@ class Graphs:
 
     def __init__(self, notes: Notes, *, enabled: bool) -> None:
         self.notes, self.enabled, self.lock = notes, enabled, threading.RLock()
-        self.calls = 0
+        self.calls = 0.0
         self.recorded: list[Shape] = []
         self._stream: Any = None
         self._pool_bytes = 0
 
-    def has_room(self) -> bool:
-        self.recorded = [shape for shape in self.recorded if shape.recording]
-        if len(self.recorded) >= MOST_GRAPHS:
+    def has_room(self, share: float) -> bool:
+        while True:
+            self.recorded = [shape for shape in self.recorded if shape.recording]
+            if round(sum(shape.share for shape in self.recorded) + share, 6) <= MOST_GRAPHS:
+                return True
             oldest = min(self.recorded, key=lambda shape: shape.last_call)
             if self.calls - oldest.last_call < IDLE_CALLS:
                 return False
             oldest.recording, oldest.tries = None, 0
-        return True
+
+    def inputs_for(self, shape: Shape, copies: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Tensors with the values of `copies`. Graphs that are called alike, as blocks are, read the same ones."""
+        alike = (each.recording for each in self.recorded if each.recording and each.outline == shape.outline)
+        if (other := next(alike, None)) is None:
+            return copies
+        self.follow(copies[0].device)
+        other.fill(copies)
+        return other.inputs
 
     def record(self, shape: Shape, call: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
         device, live = inputs[0].device, [each.recording for each in self.recorded if each.recording]
@@ -121,15 +138,15 @@ class Graphs:
         # A pool keeps the memory of a graph that is gone, for the others to use.
         own = sum(each.nbytes for each in inputs)
         self._pool_bytes = (self._pool_bytes if live else 0) + made.nbytes - own
-        if self.nbytes() + own > _most_bytes(device):
+        if self.nbytes(inputs) > _most_bytes(device):
             self.forget()  # which releases the pool
             raise NotCapturedError("its graph would take too much memory")
         shape.recording = made
         self.recorded.append(shape)
 
-    def nbytes(self) -> int:
+    def nbytes(self, more_inputs: Sequence[Tensor] = ()) -> int:
         inputs = [each for shape in self.recorded if shape.recording for each in shape.recording.inputs]
-        return self._pool_bytes + sum(each.nbytes for each in inputs)
+        return self._pool_bytes + sum({id(each): each.nbytes for each in (*inputs, *more_inputs)}.values())
 
     def forget(self) -> None:
         for shape in self.recorded:
@@ -152,6 +169,8 @@ def _most_bytes(device: torch.device) -> float:
 
 class Replayer(ModuleCall):
     """Takes the place of the call of a module that holds blocks. Of several, the outermost that can captures."""
+
+    share = 1.0
 
     def __init__(self, module: nn.Module, graphs: Graphs, block: CompiledBlock | None = None) -> None:
         """It has a `block` if the module is one itself."""
@@ -178,7 +197,7 @@ class Replayer(ModuleCall):
                 return self._run_and_record(shape, call, args, kwargs)
         if obstacle:
             self._note(obstacle)
-        with attention.measuring() if recurs else contextlib.nullcontext():
+        with attention.measuring() if recurs else contextlib.nullcontext(), _setting(_WAITING, value=shape.waits):
             return self._run_directly(args, kwargs)
 
     def forget_calls(self) -> None:
@@ -191,9 +210,9 @@ class Replayer(ModuleCall):
         return self.block.run(args, kwargs) if self.block else call_uncompiled(self.module, args, kwargs)
 
     def _shape_of(self, call: Arguments) -> tuple[Shape, bool]:
-        self.graphs.calls += 1
+        self.graphs.calls += self.share
         known = self._shapes.get(call.shape)
-        shape = self._shapes[call.shape] = known or Shape(0)
+        shape = self._shapes[call.shape] = known or Shape(call.shape, self.share)
         shape.last_call = self.graphs.calls
         self._shapes.move_to_end(call.shape)
         if len(self._shapes) > MOST_SHAPES:
@@ -225,7 +244,7 @@ class Replayer(ModuleCall):
         hooked = self._read[1]
         if hooked.obstacle or hooked.own_recorders or hooked.is_recording():
             return hooked.obstacle or "a module further out records its outputs"
-        return None if self.graphs.has_room() else f"{MOST_GRAPHS} other shapes have one"
+        return None if self.graphs.has_room(self.share) else f"{MOST_GRAPHS} other shapes have one"
 
     def _read_module(self, device: torch.device) -> tuple[Watch, Hooked]:
         module, hooked = self.module, read_hooks(self.module)
@@ -250,14 +269,9 @@ class Replayer(ModuleCall):
         if not copies:
             shape.refusal = self._note("its inputs and buffers are too large")
             return self._run_directly(args, kwargs)
-        inputs = copies[: len(call.tensors)]
-
-        def again() -> Any:
-            return self._run_directly(*call.with_tensors(inputs))
-
         training = any(each.training for each in self.module.modules())
         drawn = _random_state(device, training=training)
-        with _inside(), attention.measuring():
+        with _setting(_INSIDE, value=True), attention.measuring():
             output = self._run_directly(args, kwargs)
             try:
                 recording.check_output(output, device)
@@ -267,12 +281,13 @@ class Replayer(ModuleCall):
                 if after.shape != call.shape or not all(map(_same_bits, touched, copies)):
                     raise NotCapturedError("it changes its arguments or its buffers")
                 if watch.sees_no_change():
-                    self.graphs.record(shape, again, inputs)
+                    inputs = self.graphs.inputs_for(shape, copies[: len(call.tensors)])
+                    self.graphs.record(shape, lambda: self._run_directly(*call.with_tensors(inputs)), inputs)
                     self._note(None)
                 elif shape.tries >= MOST_TRIES:
                     raise NotCapturedError("each call changes its attributes")
             except NotCapturedError as reason:
-                shape.refusal = self._note(str(reason))
+                shape.refusal, shape.waits = self._note(str(reason)), isinstance(reason, WaitsError)
         return output
 
     def _note(self, reason: str | None) -> str | None:
@@ -287,13 +302,25 @@ class Replayer(ModuleCall):
                 shape.recording, shape.tries = None, 0
 
 
+class BlockReplayer(Replayer):
+    """One of `count` blocks. It captures only inside a module that waits for the GPU, which many a forward does to read
+    a prompt's length. Copying its inputs and its result costs less than launching its kernels one by one."""
+
+    def __init__(self, block: CompiledBlock, graphs: Graphs, count: int) -> None:
+        super().__init__(block.module, graphs, block)
+        self.share = 1 / count
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return super().run(args, kwargs) if _WAITING.get() else self._run_directly(args, kwargs)
+
+
 @contextlib.contextmanager
-def _inside() -> Iterator[None]:
-    token = _INSIDE.set(True)
+def _setting(flag: contextvars.ContextVar[bool], *, value: bool) -> Iterator[None]:
+    token = flag.set(value)
     try:
         yield
     finally:
-        _INSIDE.reset(token)
+        flag.reset(token)
 
 
 def _random_state(device: torch.device, *, training: bool) -> list[object]:
