@@ -17,6 +17,7 @@ class Function(Protocol):
 
     From Hopper on it uses programmatic dependent launch: it may start while the kernel before it still runs. So it must
     call `wait_for_earlier_kernels` before it writes anything, or reads what that kernel may have written.
+    A cooperative kernel starts only after that one has ended.
     """
 
     def __call__(self, blocks: int, /, **arguments: Any) -> None:
