@@ -100,11 +100,15 @@ def test_every_dense_scheme_has_a_kernel_with_epilogues_and_one_for_experts(use_
         assert "runs as weight-only" in note if lacks_fp8 else note is None, name
 
 
-@pytest.mark.parametrize("name", ["int4", "int8+int8", "fp8:block+fp8:block", "int8:2of4+int8"])
+@pytest.mark.parametrize(
+    "name", ["int4", "int8+int8", "fp8:block+fp8:block", "fp8:tensor+fp8:tensor", "int8:2of4+int8"]
+)
 def test_a_prepared_call_launches_what_a_plain_one_does(use_card, monkeypatch, name):
     launched = []
 
     class Function:
+        resident_clusters = 132
+
         def __init__(self, source, _):
             self.source = source
 

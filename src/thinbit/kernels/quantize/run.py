@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -152,6 +152,8 @@ class ActivationLaunches:
     """What `activation_quantizer` does to one shape of x, as a launch that writes into one buffer of `nbytes`."""
 
     def __init__(self, conversion: Conversion, rows: int, device: torch.device, *, interleaved: bool) -> None:
+        if rows == 1 and conversion.spec.cover == "tensor":  # the same scale, from a kernel that starts early
+            conversion = replace(conversion, spec=replace(conversion.spec, cover="row"))
         self._conversion, self._rows = conversion, rows
         self._kernel = _gemm_quantizer(conversion, device, interleaved=interleaved)
         group = conversion.spec.group
