@@ -37,7 +37,9 @@ class LoadedFunction:
             option = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             _call(driver.cuFuncSetAttribute, self.function, option, _carveout(device))
         self.attributes: list[Any] = []
-        if cards.capability(device) >= cards.HOPPER:
+        if source.cooperative:
+            self._attribute(ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_COOPERATIVE).value.cooperative = 1
+        elif cards.capability(device) >= cards.HOPPER:
             overlap = self._attribute(ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
             overlap.value.programmaticStreamSerializationAllowed = 1
         if source.cluster > 1:
@@ -53,12 +55,7 @@ class LoadedFunction:
     def bound(self, blocks: int, /, **arguments: Any) -> Callable[[], None]:
         argument = ctypes.c_char_p(self.pack(arguments))
         config, function, index, start = self.config, self.function, self.index, driver.cuLaunchKernelEx
-
-        def launch() -> None:
-            if start(config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)[0]:
-                _call(start, config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)
-
-        return launch
+        return lambda: _call(start, config(blocks, raw_stream(index)), function, ctypes.addressof(argument), 0)
 
     @functools.cached_property
     def resident_clusters(self) -> int:

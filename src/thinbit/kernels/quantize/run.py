@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -57,6 +57,9 @@ class Conversion:
             own = {"GROUP": self.spec.group, "COLUMNS": self.columns if feeds_gemm else 0, "FEEDS_GEMM": feeds_gemm}
             own |= {"CEIL": self.spec.rule == "ceil", "DEPTH": DEPTH["quantize"], "INTERLEAVED": interleaved}
             return self._source("quantize_groups", THREADS, own)
+        if self.spec.cover == "tensor":
+            own = {"FEEDS_GEMM": feeds_gemm, "INTERLEAVED": interleaved, "DEPTH": DEPTH["amax"]}
+            return self._source("quantize_tensor", THREADS, own, cooperative=True)
         # A thread holds two vectors of eight values. Past 16 warps it holds up to eight, before more warps are added.
         vectors = self.columns // 8
         threads = 32 * max(min(16, cdiv(vectors, 64)), cdiv(vectors, 256))
@@ -76,11 +79,12 @@ class Conversion:
         }
         return self._source("dequantize", THREADS, own)
 
-    def _source(self, name: str, threads: int, own: dict[str, int]) -> Source:
+    def _source(self, name: str, threads: int, own: dict[str, int], *, cooperative: bool = False) -> Source:
         form = self.spec.format
         constants = element_constants(self.dtype, self.spec) | own
         constants |= {"E8M0_SCALES": form.is_mx, "E4M3_SCALES": form.has_tensor_scale}
-        return Source.of(f"quantize/{name}.cu", constants, threads=threads, beside_gemms=bool(own.get("FEEDS_GEMM")))
+        file, feeds_gemm = f"quantize/{name}.cu", bool(own.get("FEEDS_GEMM"))
+        return Source.of(file, constants, threads=threads, beside_gemms=feeds_gemm, cooperative=cooperative)
 
 
 def element_constants(dtype: torch.dtype, spec: Spec | None = None) -> dict[str, bool | int | float]:
@@ -100,17 +104,14 @@ PADDED_ROWS = 256
 
 
 def quantize(x: Tensor, spec: Spec) -> Encoded:
-    """NaN and inf give a scale that is not finite. A per-tensor scale needs an amax pass first."""
+    """NaN and inf give a scale that is not finite."""
     shape, x = tuple(x.shape), aligned(x.detach())
-    rows, columns = matrix_shape(shape)
+    columns = matrix_shape(shape)[1]
     parts = {name: x.new_empty(size, dtype=dtype) for name, (size, dtype) in part_types(spec, shape).items()}
     conversion = Conversion(spec, columns, x.dtype)
     kernel = _kernel(Conversion.quantize, conversion, x.device)
     if spec.group is None:
-        amax = _amax(conversion, x) if spec.cover == "tensor" else None
-        scales = x.new_empty((rows, 1), dtype=torch.int32)
-        kernel(rows, values=x, codes=parts["codes"], scales=scales, tensor_amax=amax)
-        parts["scales"] = scales if amax is None else scales[:1].clone()
+        _run_ungrouped(kernel, spec, x, parts["codes"], parts["scales"])
         return Encoded(spec, shape, parts)
     if spec.format.has_tensor_scale:
         parts["tensor_scale"] = tensor_scale(_amax(conversion, x), spec.element).view(torch.int32)
@@ -140,45 +141,42 @@ def activation_quantizer(
             scales = x.new_empty((conversion.columns // spec.group, round_up(rows, PADDED_ROWS)), dtype=torch.float32)
             _run_flat(kernel, "quantize", x, {"codes": codes, "scales": scales})
         else:
-            amax = _amax(conversion, x) if rows > 1 and spec.cover == "tensor" else None
             scales = x.new_empty(rows, dtype=torch.float32)
-            kernel(rows, values=x, codes=codes, scales=scales, tensor_amax=amax)
+            _run_ungrouped(kernel, spec, x, codes, scales)
         return codes, scales
 
     return quantize
 
 
 class ActivationLaunches:
-    """What `activation_quantizer` does to one shape of x, as launches that write into one buffer of `nbytes`."""
+    """What `activation_quantizer` does to one shape of x, as a launch that writes into one buffer of `nbytes`."""
 
     def __init__(self, conversion: Conversion, rows: int, device: torch.device, *, interleaved: bool) -> None:
+        if rows == 1 and conversion.spec.cover == "tensor":  # the same scale, from a kernel that starts early
+            conversion = replace(conversion, spec=replace(conversion.spec, cover="row"))
         self._conversion, self._rows = conversion, rows
         self._kernel = _gemm_quantizer(conversion, device, interleaved=interleaved)
         group = conversion.spec.group
         self._scales = (conversion.columns // group, round_up(rows, PADDED_ROWS)) if group else (rows,)
         self._scales_start = round_up(rows * conversion.columns, 256)
-        self._amax_start = self._scales_start + 4 * math.prod(self._scales)
-        self.nbytes = round_up(self._amax_start + 4, 256)
-        has_amax = rows > 1 and conversion.spec.cover == "tensor"
-        self.amax = slice(self._amax_start, self._amax_start + 4) if has_amax else None
-        """Its bytes in the buffer, which must be zeroed before the launches."""
+        self._scales_end = self._scales_start + 4 * math.prod(self._scales)
+        by_tensor = conversion.spec.cover == "tensor"
+        self._amax_blocks = _amax_blocks(self._kernel, rows * conversion.columns) if by_tensor else 0
+        self.nbytes = round_up(self._scales_end + 4 * self._amax_blocks, 256)
 
-    def bound(self, x: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, list[Callable[[], None]]]:
-        """The codes, their scales, and the launches. x is aligned."""
+    def bound(self, x: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, Callable[[], None]]:
+        """The codes, their scales, and the launch. x is aligned."""
         rows, vectors = self._rows, x.numel() // 8
         codes = buffer[: x.numel()].view(rows, -1)
-        scales = buffer[self._scales_start : self._amax_start].view(torch.float32).view(self._scales)
+        scales = buffer[self._scales_start : self._scales_end].view(torch.float32).view(self._scales)
         outputs = {"values": x, "codes": codes, "scales": scales}
         if self._conversion.spec.group:
             blocks = cdiv(vectors, THREADS * DEPTH["quantize"])
-            return codes, scales, [self._kernel.bound(blocks, vectors=vectors, tensor_scale=None, **outputs)]
-        amax, launches = buffer[self.amax] if self.amax else None, []
-        if self.amax:
-            kernel = _kernel(Conversion.amax, self._conversion, x.device)
-            launches.append(
-                kernel.bound(cdiv(vectors, THREADS * DEPTH["amax"]), values=x, result=amax, vectors=vectors)
-            )
-        return codes, scales, [*launches, self._kernel.bound(rows, tensor_amax=amax, **outputs)]
+            return codes, scales, self._kernel.bound(blocks, vectors=vectors, tensor_scale=None, **outputs)
+        if not self._amax_blocks:
+            return codes, scales, self._kernel.bound(rows, **outputs)
+        fields = {"partials": buffer[self._scales_end :], "vectors": vectors, "scale_count": rows}
+        return codes, scales, self._kernel.bound(self._amax_blocks, **outputs, **fields)
 
 
 @functools.cache
@@ -197,8 +195,22 @@ def _run_flat(kernel: Function, direction: str, values: Tensor, parts: dict[str,
     kernel(cdiv(vectors, THREADS * DEPTH[direction]), values=values, vectors=vectors, **stored)
 
 
+def _run_ungrouped(kernel: Function, spec: Spec, x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    if spec.cover != "tensor":
+        kernel(scales.numel(), values=x, codes=codes, scales=scales)
+        return
+    partials = x.new_empty(_amax_blocks(kernel, x.numel()), dtype=torch.float32)
+    sizes = {"vectors": x.numel() // 8, "scale_count": scales.numel()}
+    kernel(len(partials), values=x, codes=codes, scales=scales, partials=partials, **sizes)
+
+
+def _amax_blocks(kernel: Function, values: int) -> int:
+    """As many as the GPU holds at once, at most. Each gives a partial result."""
+    return min(kernel.resident_clusters, cdiv(values, 8 * THREADS * DEPTH["amax"]))
+
+
 def _amax(conversion: Conversion, x: Tensor) -> Tensor:
-    amax, vectors = x.new_zeros((), dtype=torch.float32), x.numel() // 8
     kernel = _kernel(Conversion.amax, conversion, x.device)
-    kernel(cdiv(vectors, THREADS * DEPTH["amax"]), values=x, result=amax, vectors=vectors)
-    return amax
+    partials = x.new_empty(_amax_blocks(kernel, x.numel()), dtype=torch.float32)
+    kernel(len(partials), values=x, partials=partials, vectors=x.numel() // 8)
+    return partials.amax()
