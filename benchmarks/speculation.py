@@ -31,7 +31,7 @@ import transformers
 
 import thinbit
 from thinbit.bench.decode import random_model
-from thinbit.kernels.sampling.rows import CudaRows
+from thinbit.kernels.sampling.rows import CudaRows, Positions
 from thinbit.llm.batch_sampler import BatchSampler, Query, SamplingState
 from thinbit.llm.pages import PAGE, Piece
 from thinbit.llm.rows import OnStep
@@ -72,9 +72,10 @@ def drafted_step(generator: Any, scheduler: Any, depth: int, batch: int = 1) -> 
     for row in range(batch):
         scheduler.add(generator.request(list(range(row, row + CONTEXT)), 2 * STEPS * (depth + 1), stop_tokens=()))
     times = []
-    for _ in range(STEPS + batch):
-        scheduler.step()
-        times.append(time.perf_counter())
+    with scheduler.context():
+        for _ in range(STEPS + batch + 2):
+            scheduler.step()
+            times.append(time.perf_counter())
     scheduler.close()
     return statistics.median(end - start for start, end in itertools.pairwise(times[-STEPS:]))
 
@@ -84,7 +85,7 @@ class AlwaysGuesses(NgramSource):
 
     def guess(self, sequences: list[Any], prices: Any) -> list[Guess]:
         super().guess(sequences, prices)
-        return [Guess(0, [1] * prices.depth, [0] * prices.depth, [0.5] * prices.depth) for _ in sequences]
+        return [Guess(0, [1] * 2 * prices.depth, [0] * prices.depth, [0.5] * prices.depth) for _ in sequences]
 
 
 def verify(scheme: str = "int4:g128") -> Timing:
@@ -209,11 +210,14 @@ def replay(file: str, scheme: str = "bf16") -> Timing:
 
     def seconds(own: thinbit.Generator, prompt: int, tokens: list[int]) -> float:
         times: list[float] = []
-        ids = torch.tensor(tokens, device=CUDA).split(1)
+        padded, last = [*tokens, 0], []
+        ids = torch.tensor(padded, device=CUDA)
 
-        def draw_recorded(self: Any, logits: Any, settings: Any, positions: list[int]) -> Any:
-            drawn, own = draw(self, logits, settings, positions), slice(positions[0] + 1, positions[-1] + 2)
-            return SimpleNamespace(tokens=ids[positions[0] + 1], read=lambda: drawn.read() and tokens[own])
+        def draw_recorded(self: Any, logits: Any, settings: Any, positions: Positions) -> Any:
+            drawn = draw(self, logits, settings, positions)
+            first = positions.values[0] + 1 + sum(each.on.accepted(last) for each in positions.dependents)
+            last[:] = found = padded[first : first + len(settings)]
+            return SimpleNamespace(tokens=ids[first:], read=lambda: drawn.read() and found)
 
         with mock.patch.object(CudaRows, "draw", draw_recorded):
             clock = OnStep(lambda _: times.append(time.perf_counter()))

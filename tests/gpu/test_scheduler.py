@@ -62,8 +62,18 @@ def test_many_sequences_with_drafts_on_quantized_weights(family, scheme):
     thinbit.quantize(model, scheme)
     plain, limit = run(model, prompts, count=40), 0.3 if "+" in scheme else 0.1
     assert_close(model, plain, limit)
-    oracle = Oracle({tuple(prompt): prompt + tokens_of(each) for prompt, each in zip(prompts, plain, strict=True)})
-    assert_close(model, run(model, prompts[:3], oracle, 40), limit)
+    answers = {tuple(prompt): prompt + tokens_of(each) for prompt, each in zip(prompts, plain, strict=True)}
+    for oracle in (Oracle(answers), Oracle(answers, ahead=True)):
+        assert_close(model, run(model, prompts[:3], oracle, 40), limit)
+        assert 0 < oracle.accepted < oracle.drafted
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3_5"])
+def test_steps_behind_unverified_drafts_get_transformers_logits_over_split_keys(family):
+    model, prompts = build(family).to("cuda", torch.float16), random_prompts(600, 20)
+    plain = run(model, prompts, count=50)
+    answers = {tuple(prompt): prompt + tokens_of(each) for prompt, each in zip(prompts, plain, strict=True)}
+    assert_close(model, run(model, prompts, oracle := Oracle(answers, most=3, ahead=True), 50), 0.02)
     assert 0 < oracle.accepted < oracle.drafted
 
 

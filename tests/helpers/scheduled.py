@@ -50,15 +50,17 @@ class Oracle:
 
     needs_hidden, page_bytes, graphed_counts = False, 0, ()
 
-    def __init__(self, answers, most=6):
+    def __init__(self, answers, most=6, ahead=False):
+        self.guesses_ahead = ahead
         self.answers, self.most, self.random, self.accepted, self.drafted = answers, most, random.Random(0), 0, 0
 
     def wants_to_draft(self, _):
         return self.random.random() < 0.7
 
     def propose(self, decoding):
-        known = [self.answers[tuple(each.request.prompt)][len(each.tokens) :] for each in decoding]
-        drafts = [tokens[: self.random.randint(0, self.most)] for tokens in known]
+        known = [self.answers[tuple(each.request.prompt)][each.known :] for each in decoding]
+        counts = [len(each.unverified) + self.random.randint(0, self.most) for each in decoding]
+        drafts = [tokens[:count] for tokens, count in zip(known, counts, strict=True)]
         return [[token if self.random.random() < 0.8 else 7 for token in own] for own in drafts]
 
     def observe(self, _, drafts, accepted, __):

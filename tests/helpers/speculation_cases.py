@@ -7,6 +7,7 @@ from families import build, own_logits, randomized
 from safetensors.torch import load_file, save_file
 
 import thinbit
+from thinbit.llm.pages import Piece
 
 
 def with_depth(model, draft, depth):
@@ -36,6 +37,13 @@ def record_drafts(monkeypatch):
         return drafts
 
     monkeypatch.setattr(Speculator, "propose", spy)
+    return found
+
+
+def record_moves(monkeypatch):
+    """A list that gets how many drafts were accepted before each piece that was queued behind them."""
+    found, settled = [], Piece.settled
+    monkeypatch.setattr(Piece, "settled", lambda piece, accepted: found.append(accepted) or settled(piece, accepted))
     return found
 
 

@@ -42,7 +42,8 @@ class HashRunner(PassRunner):
     def run(self, pieces, earlier=None):
         chosen = []
         assert sum(len(piece.tokens) for piece in pieces) <= self.max_tokens
-        for piece in pieces:
+        for given in pieces:
+            piece = given.settled(given.lookahead.behind.accepted(earlier)) if given.lookahead else given
             before = (self.cache[piece.pages[at // PAGE], at % PAGE] for at in range(piece.start))
             state = functools.reduce(mixed, before, 0)
             assert not (self.has_states and piece.start) or self.states[piece.slots[0]] == state
@@ -65,7 +66,7 @@ class HashRunner(PassRunner):
         self.states[target] = self.states[source]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 14, 15, 30, 31])
 def test_every_request_gets_its_own_tokens(seed, monkeypatch):
     monkeypatch.setattr("thinbit.llm.residents.Residents._has_room", lambda _, __, free: free >= 0)
     monkeypatch.setattr("thinbit.llm.scheduler.RECOVERY_STEPS", 9)
@@ -80,7 +81,8 @@ def test_every_request_gets_its_own_tokens(seed, monkeypatch):
         )
     answers = {tuple(each.prompt): continued(Request(each.prompt, 90)) for each in requests}
     runner = HashRunner(draw, has_states=bool(seed & 1), runs_ahead=bool(seed & 2))
-    scheduler = Scheduler(runner, 6, contextlib.nullcontext, Oracle(answers) if seed & 4 else None)
+    oracle = Oracle(answers, ahead=bool(seed & 8)) if seed & 4 else None
+    scheduler = Scheduler(runner, 6, contextlib.nullcontext, oracle)
     outputs, waiting, cancelled = {each: [] for each in requests}, list(requests), set()
     for _ in range(20_000):
         if not waiting and not scheduler.busy:

@@ -9,10 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from sampling_cases import assert_follows, transformers_probabilities
-from speculation_cases import ReferenceHead, assert_continues, assert_likeliest, noisy_copy, record_drafts, with_depth
+from speculation_cases import (
+    ReferenceHead,
+    assert_continues,
+    assert_likeliest,
+    noisy_copy,
+    record_drafts,
+    record_moves,
+    with_depth,
+)
 
 import thinbit
 from thinbit.errors import ThinbitError
+from thinbit.llm.cpu_paged import CpuRunner
 from thinbit.llm.request import Request, Sequence
 from thinbit.llm.speculation.costs import Prices, StepCosts
 from thinbit.llm.speculation.model import ModelSource
@@ -123,6 +132,18 @@ def test_steps_that_are_captured_ahead_change_no_token(family, monkeypatch):
     monkeypatch.setattr("thinbit.llm.speculation.draft.NgramSource", lambda graphed: NgramSource(graphed=True))
     model, prompts = build(family), [[4, 5, 6] * 4]
     assert with_depth(model, "ngram", 3).generate(prompts, 9) == thinbit.Generator(model).generate(prompts, 9)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "seed": 3}, {"presence_penalty": 0.01}], ids=str)
+@pytest.mark.parametrize("family", ["llama2", "mistral", "qwen3_5"])
+def test_steps_that_are_queued_behind_unverified_drafts_change_no_token(family, options, monkeypatch):
+    """The CPU's runner takes the place of a GPU's. Few tokens are allowed, so that many drafts are right."""
+    model, prompts, moves = build(family), [[4, 5] * 13, [5, 4, 4], [4]], record_moves(monkeypatch)
+    options = options | {"logit_bias": dict.fromkeys(set(range(320)) - {4, 5}, -torch.inf)}
+    expected = thinbit.Generator(model).generate(prompts, 70, **options)
+    monkeypatch.setattr(CpuRunner, "runs_ahead", True)
+    assert with_depth(model, "ngram", 4).generate(prompts, 70, **options) == expected
+    assert not moves if "presence_penalty" in options else {0, 1, 4} <= set(moves)
 
 
 def test_a_request_with_a_processor_gets_no_drafts_and_a_warning():

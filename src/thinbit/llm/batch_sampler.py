@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from thinbit.errors import ThinbitError, refusing
+from thinbit.kernels.elementwise.upload import Dependent, Unverified
 from thinbit.kernels.sampling.base import Change, Settings
-from thinbit.kernels.sampling.rows import Drawn, TorchRows, empty_logits, rows_for, to_device
+from thinbit.kernels.sampling.rows import Drawn, Positions, TorchRows, empty_logits, rows_for, to_device
 from thinbit.llm.logprobs import Logprobs, QueuedLogprobs, log_softmax
 from thinbit.llm.sampling import NOT_FINITE, NOT_FINITE_MESSAGE, Sampling
 
@@ -29,6 +30,8 @@ class SamplingState:
         self.sampling, self.row = sampling, row
         self.takes_drafts = not sampling.processors
         """A processor may have a state, so it sees only the tokens that stay."""
+        self.needs_drafts = bool(sampling.penalizes or sampling.grammar)
+        """Whether the host must know a step's drafts and their positions when it queues the step."""
         self._prompt, self._new_tokens = prompt, new_tokens
         self._grammar = sampling.grammar and sampling.grammar.copy()
         self._on_host = bool(sampling.processors or sampling.grammar)
@@ -94,6 +97,8 @@ class Query(NamedTuple):
     state: SamplingState
     position: int
     drafts: Sequence[int] = ()
+    behind: Unverified | None = None
+    """Each of those drafts that is accepted adds one to `position`. `Sampled.settle` then gives its own."""
 
 
 class Choice(NamedTuple):
@@ -118,6 +123,10 @@ class Sampled:
         """For each row, on the device. A later step may overwrite them once this object is gone."""
         return self._drawn.tokens
 
+    def settle(self, queries: Sequence[Query]) -> None:
+        """The same queries, once the step before has been read."""
+        self._queries = queries
+
     def read(self) -> list[Choice]:
         """Waits for the device, and gives a choice for each query."""
         if self._choices is None:
@@ -127,10 +136,8 @@ class Sampled:
     def _verify(self, drawn: list[int]) -> list[Choice]:
         choices, row = [], 0
         reports = iter(self._logprobs.read() if self._logprobs else ())
-        for index, (state, position, drafts) in enumerate(self._queries):
-            accepted = 0
-            while accepted < len(drafts) and drafts[accepted] == drawn[row + accepted]:
-                accepted += 1
+        for index, (state, position, drafts, _) in enumerate(self._queries):
+            accepted = Unverified(row, drafts).accepted(drawn) if drafts else 0
             tokens, logprobs = drawn[row : row + accepted + 1], None
             row += 1 + len(drafts)
             if (top := state.sampling.logprobs) is not None:
@@ -153,17 +160,21 @@ class BatchSampler:
     def __init__(self) -> None:
         self._kinds: dict[tuple[torch.device, torch.dtype], TorchRows] = {}
 
-    def __call__(self, logits: Tensor, queries: Sequence[Query]) -> Sampled:
-        """The queries' rows lie end to end at the start of `logits`, which are changed in place."""
+    def __call__(self, logits: Tensor, queries: Sequence[Query], earlier: Tensor | None = None) -> Sampled:
+        """The queries' rows lie end to end at the start of `logits`, which are changed in place.
+
+        `earlier` has the tokens of the step that verifies the drafts which they are `behind`.
+        """
         if (rows := self._kinds.get(kind := (logits.device, logits.dtype))) is None:
             rows = self._kinds[kind] = rows_for(logits)
         settings: list[Any] = []
         positions: list[int] = []
+        dependents: list[Dependent] = []
         changes: list[Change] = []
         reported: list[int] = []
         processed: list[tuple[int, int]] = []
         errors: dict[int, Exception] = {}
-        for index, (state, position, drafts) in enumerate(queries):
+        for index, (state, position, drafts, behind) in enumerate(queries):
             row, count = len(positions), 1 + len(drafts)
             if state._packed_by is not rows:
                 state._bind(rows, logits)
@@ -176,6 +187,8 @@ class BatchSampler:
                     processed.append((index, row))
             if state.sampling.logprobs is not None:
                 reported += range(row, row + count)
+            if behind:
+                dependents.append(Dependent(behind, range(row, row + count)))
             settings += [state._packed] * count
             positions += range(position, position + count)
 
@@ -190,7 +203,7 @@ class BatchSampler:
                 queries[index].state._process(logits[row : row + 1])
             except Exception as error:
                 errors[index] = error
-        drawn = rows.draw(logits, settings, positions)
+        drawn = rows.draw(logits, settings, Positions(positions, earlier, dependents))
         logprobs = None
         if reported:
             top = max(query.state.sampling.logprobs or 0 for query in queries)

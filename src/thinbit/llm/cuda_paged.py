@@ -1,7 +1,7 @@
 """Passes over a paged cache on thinbit's CUDA kernels. Each shape is a CUDA graph."""
 
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -14,7 +14,7 @@ from thinbit.kernels.attention import decoder as kernels
 from thinbit.kernels.attention import delta_rule
 from thinbit.kernels.attention.paged import PagedAttention, extra_parts, splitter
 from thinbit.kernels.attention.paging import MAX_DECODED, Parts
-from thinbit.kernels.elementwise.upload import uploader
+from thinbit.kernels.elementwise.upload import Dependent, uploader
 from thinbit.llm import fused_layers
 from thinbit.llm.backend import finish_logits
 from thinbit.llm.batch import SHORT_PROMPT
@@ -51,8 +51,15 @@ class CudaRunner(PagedRunner):
         self.attention = {heads: PagedAttention(heads, 2 * most, like.device) for heads in kinds}
         self.notes, self._captures = step_notes(decoder, 1)
 
-    def upload(self, values: "array[int]", to: Tensor, tokens: int = 0, earlier: Tensor | None = None) -> None:
-        uploader(to.device)(values, to, tokens, earlier)
+    def upload(
+        self,
+        values: "array[int]",
+        to: Tensor,
+        tokens: int = 0,
+        earlier: Tensor | None = None,
+        dependents: Sequence[Dependent] = (),
+    ) -> None:
+        uploader(to.device)(values, to, tokens, earlier, dependents)
 
     def shape_of(self, rows: int, depth: int, sequences: int, prompts: int) -> Shape:
         if depth > 1:

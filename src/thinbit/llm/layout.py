@@ -11,6 +11,7 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.attention.paging import PAGE, PART_FIELDS, PROMPT_TILE
+from thinbit.kernels.elementwise.upload import Dependent
 from thinbit.llm.pages import Piece
 
 Part = tuple[int, ...]
@@ -19,7 +20,7 @@ Divide = Callable[[list[Part]], list[Part]]
 """From a part for each decoded piece to the parts that a backend's kernel wants."""
 PADDING = Piece((0,), 0, array("i", [0]))
 """A sequence of one token, in the page and slot that no other uses. So every row of a pass holds finite values."""
-ROW, COUNT, START, SPLIT = map(PART_FIELDS.index, ("row", "count", "start", "split"))
+ROW, COUNT, START, ROPE_START, SPLIT = map(PART_FIELDS.index, ("row", "count", "start", "rope_start", "split"))
 TABLE_SLACK = 2
 """The CPU's kernels look this far past a table's end, to prefetch."""
 
@@ -80,7 +81,7 @@ def pack(pieces: Sequence[Piece], decoded: int, shape: Shape, divide: Divide) ->
     tokens, padding = len(ids), shape.rows - len(ids)
     parts: list[Part] = []
     positions, pages, slots, tables = array("i"), array("i"), array("i"), array("i")
-    for own, start, table, own_slots, _, offset in itertools.chain(pieces, [PADDING] * padding):
+    for own, start, table, own_slots, _, offset, _ in itertools.chain(pieces, [PADDING] * padding):
         count = len(own)
         parts.append((len(pages), count, start, len(tables), start + offset, 0, 1, 0))
         tables += table
@@ -107,6 +108,47 @@ def pack(pieces: Sequence[Piece], decoded: int, shape: Shape, divide: Divide) ->
     for place, section in zip(places, values, strict=False):
         packed[place.start : place.start + len(section)] = array("i", section)
     return packed + tables + array("i", [0] * TABLE_SLACK)
+
+
+def dependents(pieces: Sequence[Piece], shape: Shape, packed: "array[int]") -> list[Dependent]:
+    """What in `packed` changes with the drafts that an earlier step accepts. `pieces` are the decoded ones."""
+    if not any(piece.lookahead for piece in pieces):
+        return []
+    ids, positions, pages, slots, _, decoded, *_ = (each.start for each in _slices(shape))
+    found: list[Dependent] = []
+    row, fields = 0, len(PART_FIELDS)
+    for piece, (first, last) in zip(pieces, _parts_of(pieces, shape, packed), strict=True):
+        end = row + len(piece.tokens)
+        if piece.lookahead:
+            behind, guess, earlier_slots = piece.lookahead
+            reach = range(piece.start, piece.start + len(piece.tokens) + len(behind.drafts))
+            last_tokens = range(~behind.row, ~(behind.row + len(behind.drafts) + 1), -1)
+            found.append(Dependent(behind, range(ids + row, ids + row + 1), last_tokens))
+            found.append(Dependent(behind, range(positions + row, positions + end)))
+            found.append(Dependent(behind, range(pages + row, pages + end), [piece.pages[at // PAGE] for at in reach]))
+            for field in (decoded + START, decoded + ROPE_START):
+                found.append(Dependent(behind, range(field + first * fields, field + last * fields + 1, fields)))
+            if len(piece.tokens) > 1:
+                found.append(Dependent(behind, range(ids + row + 1, ids + end), guess))
+            if len(earlier_slots) > 1:
+                found.append(Dependent(behind, range(slots + row, slots + row + 1), earlier_slots))
+        row = end
+    return found
+
+
+def _parts_of(pieces: Sequence[Piece], shape: Shape, packed: "array[int]") -> list[tuple[int, int]]:
+    """The first and the last part of each decoded piece. Those between are its own too."""
+    owners = [index for index, piece in enumerate(pieces) for _ in piece.tokens]
+    parts, fields = packed[_slices(shape)[Sections._fields.index("decoded")]], len(PART_FIELDS)
+    firsts: dict[int, int] = {}
+    lasts: dict[int, int] = {}
+    for index, (row, count) in enumerate(zip(parts[ROW::fields], parts[COUNT::fields], strict=True)):
+        if not count:
+            break
+        if row < len(owners):
+            firsts.setdefault(owners[row], index)
+            lasts[owners[row]] = index
+    return [(firsts[owner], lasts[owner]) for owner in range(len(pieces))]
 
 
 def cut(parts: Iterable[Part], most: int) -> list[Part]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from thinbit.arithmetic import cdiv, round_up
 from thinbit.kernels.attention.paging import MAX_DECODED
+from thinbit.kernels.elementwise.upload import Dependent, resolve
 from thinbit.llm import layout
 from thinbit.llm.forward import Ops, forward
 from thinbit.llm.kv_cache import KVCache
@@ -47,7 +48,7 @@ class PassRunner(ABC):
 
     @abstractmethod
     def run(self, pieces: Sequence[Piece], earlier: Tensor | None = None) -> Tensor:
-        """The logits that the pieces ask for, until the next call. `earlier` has the tokens for negative ids."""
+        """The logits that the pieces ask for, until the next call. `earlier` has the tokens of the last step."""
 
     @abstractmethod
     def logits_of(self, rows: Sequence[int]) -> Tensor:
@@ -102,7 +103,7 @@ class PagedRunner(PassRunner):
         self.graphs: dict[Hashable, Any] = {}
         """CUDA graphs, or the CPU's programs."""
         self._prepared: dict[Hashable, tuple[Shape, Divide, Tensor]] = {}
-        """For the small passes. With drafts, the device waits for all that the host does before a pass."""
+        """For the small passes. With a draft model, the device waits for all that the host does before a pass."""
         self.pieces: Sequence[Piece] = ()
         """Of the pass that is running."""
 
@@ -132,11 +133,17 @@ class PagedRunner(PassRunner):
     def gather(self, table: Tensor, rows: Tensor) -> Tensor:
         return table.index_select(0, rows)
 
-    def upload(self, values: "array[int]", to: Tensor, tokens: int = 0, earlier: Tensor | None = None) -> None:
+    def upload(
+        self,
+        values: "array[int]",
+        to: Tensor,
+        tokens: int = 0,
+        earlier: Tensor | None = None,
+        dependents: Sequence[Dependent] = (),
+    ) -> None:
         """The first `tokens` values are ids, which may stand for `earlier` ones."""
         if earlier is not None:
-            known = earlier.tolist()
-            values[:tokens] = array("i", [known[~token] if token < 0 else token for token in values[:tokens]])
+            resolve(values, tokens, earlier, dependents)
         if len(values) > len(to):
             raise IndexError("the pass is larger than the runner's capacity")
         if to.is_cpu:  # after a step the caches are cold, and torch's operators cost much more
@@ -162,7 +169,8 @@ class PagedRunner(PassRunner):
         shape, divide, logits = prepared = self._prepared.get(key) or self._prepare(*key)
         if tokens <= MAX_DECODED and not has_prompts:
             self._prepared[key] = prepared
-        self.upload(layout.pack(pieces, decoded, shape, divide), self.inputs, shape.rows, earlier)
+        packed = layout.pack(pieces, decoded, shape, divide)
+        self.upload(packed, self.inputs, shape.rows, earlier, layout.dependents(pieces[:decoded], shape, packed))
         self.pieces = pieces
         self.replay(shape, partial(self._pass, shape))
         if not has_prompts:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from thinbit.arithmetic import cdiv
 from thinbit.kernels.attention.paging import PAGE as PAGE
+from thinbit.kernels.elementwise.upload import Unverified
 
 Table = Sequence[int]
 """A sequence's pages, in order."""
@@ -27,6 +28,16 @@ class Capacity(NamedTuple):
     """Of the longest sequence."""
 
 
+class Lookahead(NamedTuple):
+    """For a piece that is queued behind drafts of its sequence. Each of those that is accepted moves it on by one."""
+
+    behind: Unverified
+    guess: Sequence[int]
+    """The piece takes its own drafts from here, after skipping one for each."""
+    slots: Sequence[int]
+    """Those of the earlier piece. One of them has the states to go on from."""
+
+
 class Piece(NamedTuple):
     """Consecutive tokens of one sequence, in a pass."""
 
@@ -40,6 +51,16 @@ class Piece(NamedTuple):
     """How many of its last tokens need logits."""
     rope_offset: int = 0
     """RoPE takes its angles from this many rows further on in the tables."""
+    lookahead: Lookahead | None = None
+    """With one, the other fields hold if no draft is accepted."""
+
+    def settled(self, accepted: int) -> "Piece":
+        """What the device makes of a piece with a lookahead."""
+        assert self.lookahead is not None
+        behind, guess, slots = self.lookahead
+        tokens = [~(behind.row + accepted), *guess[accepted : accepted + len(self.tokens) - 1]]
+        own_slots = [slots[accepted if len(slots) > 1 else 0], *self.slots[1:]]
+        return Piece(tokens, self.start + accepted, self.pages, own_slots, self.logits, self.rope_offset)
 
 
 class PagePool:

@@ -60,6 +60,10 @@ class Sequence:
         self.awaited = 0
         """How many queued steps sample a token that `tokens` does not have yet. The last does so in `row`."""
         self.row = 0
+        self.unverified: list[int] = []
+        """Its drafts in the step that is queued. `cached` and `known` count none of them."""
+        self.unverified_slots: list[int] = []
+        """Those of that step's piece."""
         self.reused = 0
         self.checkpoints: set[int] = set()
         """Positions at which its DeltaNet states are kept for later sequences."""
@@ -88,6 +92,10 @@ class Drafter(Protocol):
     def needs_hidden(self) -> bool: ...
 
     @property
+    def guesses_ahead(self) -> bool:
+        """Whether it can `propose` while the sequences' last tokens are on their way."""
+
+    @property
     def page_bytes(self) -> int:
         """What its own cache takes for each page."""
 
@@ -100,7 +108,11 @@ class Drafter(Protocol):
     def wants_to_draft(self, decoding: list[Sequence], /) -> bool:
         """Their last tokens may still be on their way. If it says no, the host stays ahead of the device."""
 
-    def propose(self, decoding: list[Sequence], /) -> list[list[int]]: ...
+    def propose(self, decoding: list[Sequence], /) -> list[list[int]]:
+        """Each sequence's tokens from its `known` length on.
+
+        The last n, where n is its count of `unverified` drafts, only take the place of those that are skipped.
+        """
 
     def saw(self, sequences: list[Sequence], pieces: list[Piece], hidden: Tensor, /) -> None:
         """If it `needs_hidden`: the head's input for every token of the pass that was just queued."""

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from thinbit.errors import ThinbitError, first_line, is_out_of_memory
 from thinbit.kernels.attention.paging import MAX_DECODED
+from thinbit.kernels.elementwise.upload import Unverified
 from thinbit.llm.batch_sampler import BatchSampler, Choice, Query, Sampled
 from thinbit.llm.logprobs import token_logprobs
 from thinbit.llm.paged_runner import PassRunner
-from thinbit.llm.pages import PAGE, Piece
+from thinbit.llm.pages import PAGE, Lookahead, Piece
 from thinbit.llm.request import Drafter, Finish, Output, Request, Sequence
 from thinbit.llm.residents import Residents
 
@@ -31,16 +32,40 @@ class Step:
     tokens: int = 0
     sampled: Sampled | None = None
 
-    def add(self, sequence: Sequence, tokens: list[int], slots: list[int], logits: int) -> None:
+    def add(
+        self, sequence: Sequence, tokens: list[int], slots: list[int], logits: int, lookahead: Lookahead | None = None
+    ) -> None:
+        piece = Piece(tokens, sequence.cached, sequence.pages, slots, logits, sequence.rope_offset, lookahead)
         self.sequences.append(sequence)
-        self.pieces.append(Piece(tokens, sequence.cached, sequence.pages, slots, logits, sequence.rope_offset))
+        self.pieces.append(piece)
         self.tokens += len(tokens)
+
+    def queries(self) -> list[Query]:
+        return [
+            Query(sequence.state, start + len(tokens) - logits, tokens[1:logits], ahead.behind if ahead else None)
+            for sequence, (tokens, start, _, _, logits, _, ahead) in zip(self.sequences, self.pieces, strict=True)
+            if logits
+        ]
+
+    def settle(self) -> None:
+        """Once the step before it has been read, the host knows its pieces as the device does."""
+        changed = False
+        for index, (sequence, piece) in enumerate(zip(self.sequences[: self.decoded], self.pieces, strict=False)):
+            if piece.lookahead:
+                accepted = 0 if sequence.ended else len(sequence.tokens) - 1 - piece.start
+                self.pieces[index] = piece = piece.settled(accepted)
+                changed = True
+            if piece.logits > 1:
+                sequence.unverified, sequence.unverified_slots = list(piece.tokens[1:]), list(piece.slots)
+        if changed and self.sampled:
+            self.sampled.settle(self.queries())
 
 
 class Scheduler:
     """Requests join and leave between steps. `Generator.scheduler` makes one, and one thread drives it.
 
-    On a GPU, a step is queued before the one before it is read, and takes that one's tokens on the device.
+    On a GPU, a step is queued before the one before it is read, and takes that one's tokens on the device. If that one
+    has drafts, the device also finds how many were accepted, and so where this one starts.
 
     Attributes:
         max_length: The most tokens of one request, new ones included.
@@ -134,30 +159,36 @@ class Scheduler:
         return outputs
 
     def _step(self) -> None:
-        drafts = self._propose()
+        drafts, waited = self._propose()
         step = self._plan(drafts)
         launched = bool(step.pieces) and self._try_launch(step)
         self._read()
-        self._queued = step if launched else None
-        if drafts or not self.runner.runs_ahead:
+        if launched:
+            self._queued = step
+            if self._drafter:
+                step.settle()
+        if (drafts and waited) or not self.runner.runs_ahead:
             self._read()
 
-    def _propose(self) -> dict[Sequence, list[int]]:
+    def _propose(self) -> tuple[dict[Sequence, list[int]], bool]:
+        """Also whether the drafts had to wait for the step that was queued. Then the next will wait for theirs."""
+
         def decoding() -> list[Sequence]:
             return [each for each in self.residents.running if each.is_decoding and each.state.takes_drafts]
 
         if not self._drafter or self._suspects or not (asked := decoding()) or not self._drafter.wants_to_draft(asked):
-            return {}
-        self._read()
-        asked = decoding()
+            return {}, False
+        if waits := not self._drafter.guesses_ahead or any(each.state.needs_drafts for each in asked):
+            self._read()
+            asked = decoding()
         try:
-            return dict(zip(asked, self._drafter.propose(asked), strict=True)) if asked else {}
+            return dict(zip(asked, self._drafter.propose(asked), strict=True)) if asked else {}, waits
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             for sequence in asked:
                 self._drafter.release(sequence)
-            return {}
+            return {}, waits
 
     def _plan(self, drafts: dict[Sequence, list[int]]) -> Step:
         residents, step = self.residents, Step()
@@ -176,18 +207,22 @@ class Scheduler:
                 residents.preempt(sequence)
             elif not sequence.is_decoding:
                 prompts.append(sequence)
-            elif len(decoding) < self._budget and (
-                sequence.cached < len(sequence.pages) * PAGE or residents.make_room(sequence, sequence.cached + 1)
-            ):
-                decoding.append(sequence)
+            elif len(decoding) < self._budget:
+                needed = sequence.cached + 1 + len(sequence.unverified)
+                if needed <= len(sequence.pages) * PAGE or residents.make_room(sequence, needed):
+                    decoding.append(sequence)
 
         spare_rows = min(self._budget, self.runner.max_logits) - len(decoding)
         for sequence in decoding:
             tokens, slots = [~sequence.row if sequence.awaited else sequence.tokens[-1]], [sequence.slot]
-            if drafts and (own := drafts.get(sequence)):
-                tokens += own[: self._reserve_drafts(sequence, min(len(own), spare_rows), slots)]
+            guess, unverified, lookahead = drafts.get(sequence, []), sequence.unverified, None
+            if len(guess) > len(unverified):
+                tokens += guess[: self._reserve_drafts(sequence, min(len(guess) - len(unverified), spare_rows), slots)]
                 spare_rows -= len(tokens) - 1
-            step.add(sequence, tokens, slots, len(tokens))
+            if unverified:
+                usable = guess[: len(unverified) + len(tokens) - 1]
+                lookahead = Lookahead(Unverified(sequence.row, unverified), usable, sequence.unverified_slots)
+            step.add(sequence, tokens, slots, len(tokens), lookahead)
         step.decoded = len(decoding)
 
         admits = not alone and residents.preemptions == preemptions
@@ -205,16 +240,17 @@ class Scheduler:
         return step
 
     def _reserve_drafts(self, sequence: Sequence, count: int, slots: list[int]) -> int:
-        """How many there is room for. Drafts preempt nobody."""
+        """How many there is room for, even if all its unverified ones are accepted. Drafts preempt nobody."""
         residents, switch = self.residents, self.runner.rope_switch
-        count = min(count, MAX_DECODED - 1, sequence.length - sequence.known - 1)
-        count = min(count, (len(sequence.pages) + residents.pages.free) * PAGE - sequence.known)
+        known, end = sequence.known + len(sequence.unverified), sequence.length
         if switch and not sequence.rope_offset:
-            count = min(count, switch - sequence.known)
+            end = min(end, switch)
+        count = min(count, MAX_DECODED - 1, max(end - known - 1, 0))
+        count = min(count, (len(sequence.pages) + residents.pages.free) * PAGE - known)
         if self.runner.has_states:
             count = min(count, residents.slots.free)
             slots += [residents.slots.take() for _ in range(count)]
-        residents.pages.grow(sequence.pages, sequence.known + count)
+        residents.pages.grow(sequence.pages, known + count)
         return count
 
     def _try_launch(self, step: Step) -> bool:
@@ -240,8 +276,8 @@ class Scheduler:
         return False
 
     def _launch(self, step: Step) -> None:
-        earlier = self._queued.sampled if self._queued else None
-        logits = self.runner.run(step.pieces, None if earlier is None else earlier.tokens)
+        earlier = self._queued.sampled.tokens if self._queued and self._queued.sampled else None
+        logits = self.runner.run(step.pieces, earlier)
         pairs = list(zip(step.sequences, step.pieces, strict=True))
         if any(sequence.prompt_logprobs is not None for sequence, _ in pairs[step.decoded :]):
             logits, row = logits.clone(), 0
@@ -250,12 +286,8 @@ class Scheduler:
                 row += len(piece.tokens)
         if self._drafter and self._drafter.needs_hidden:
             self._drafter.saw(step.sequences, step.pieces, self.runner.hidden)
-        queries = [
-            Query(sequence.state, piece.start + len(piece.tokens) - piece.logits, piece.tokens[1 : piece.logits])
-            for sequence, piece in pairs
-            if piece.logits
-        ]
-        step.sampled = self._sampler(logits, queries) if queries else None
+        queries = step.queries()
+        step.sampled = self._sampler(logits, queries, earlier) if queries else None
 
     def _score_prompt(self, sequence: Sequence, piece: Piece, row: int) -> None:
         """`row` is the piece's first in the pass."""
@@ -301,13 +333,20 @@ class Scheduler:
         sampling = [pair for pair in zip(step.sequences, step.pieces, strict=True) if pair[1].logits]
         for (sequence, piece), choice in zip(sampling, choices, strict=True):
             sequence.awaited -= 1
-            if piece.logits > 1 and choice.tokens:
-                sequence.cached += len(choice.tokens) - 1
-            if len(piece.slots) > 1:
-                sequence.slot = piece.slots[max(len(choice.tokens) - 1, 0)]
-                self.residents.slots.release([slot for slot in piece.slots if slot != sequence.slot])
+            if piece.logits > 1:
+                self._accept(sequence, piece, max(len(choice.tokens) - 1, 0))
             if not sequence.ended:
                 self._extend(sequence, choice)
+
+    def _accept(self, sequence: Sequence, piece: Piece, count: int) -> None:
+        """One that ended or was preempted since has given back its pages and its first slot."""
+        sequence.unverified, slots = [], list(piece.slots)
+        if sequence in self.residents.running:
+            sequence.cached += count
+            sequence.slot = slots.pop(count if len(slots) > 1 else 0)
+        else:
+            del slots[0]
+        self.residents.slots.release(slots)
 
     def _extend(self, sequence: Sequence, choice: Choice) -> None:
         if choice.error is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv, next_power_of_2, round_up
+from thinbit.kernels.elementwise.upload import Dependent, resolve, uploader
 from thinbit.kernels.jit import host, launch
 from thinbit.kernels.jit.program import Program
 from thinbit.kernels.jit.source import Source
@@ -47,6 +48,20 @@ class Drawn(Protocol):
         """It waits for the device. -1 marks logits that are not finite."""
 
 
+class Positions(NamedTuple):
+    """Of the token that each row's logits follow. Some may depend on the tokens of an `earlier` step."""
+
+    values: list[int]
+    earlier: Tensor | None = None
+    dependents: Sequence[Dependent] = ()
+
+    def resolved(self) -> list[int]:
+        values = self.values.copy()
+        if self.dependents and self.earlier is not None:
+            resolve(values, 0, self.earlier, self.dependents)
+        return values
+
+
 class _InTensors(NamedTuple):
     tokens: Tensor
     marked: Tensor
@@ -70,15 +85,15 @@ class TorchRows:
         for each in changes:
             reference.change(logits, each)
 
-    def draw(self, logits: Tensor, settings: Sequence[Any], positions: Sequence[int]) -> Drawn:
-        """The tokens that follow `positions`."""
+    def draw(self, logits: Tensor, settings: Sequence[Any], positions: Positions) -> Drawn:
         largest, tokens = logits.max(1)
-        for row, (own, position) in enumerate(zip(settings, positions, strict=True)):
+        rows = list(enumerate(zip(settings, positions.resolved(), strict=True)))
+        for row, (own, position) in rows:
             if own.temperature:
                 tokens[row] = reference.draw(logits[row], own, position + 1)
         marked = tokens.where(largest.isfinite(), -1)
         tokens = marked.clamp(min=0)
-        for row, (own, position) in enumerate(zip(settings, positions, strict=True)):
+        for row, (own, position) in rows:
             if own.sequence is not None:
                 own.sequence[position + 1] = tokens[row]
         return _InTensors(tokens, marked)
@@ -99,8 +114,8 @@ class CpuRows(TorchRows):
     def pack(self, settings: Settings) -> bytes:
         return self._struct.pack(settings._asdict())
 
-    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Sequence[int]) -> Drawn:
-        rows, size = len(positions), round_up(logits.shape[1], ALIGNMENT)
+    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Positions) -> Drawn:
+        rows, size = len(settings), round_up(logits.shape[1], ALIGNMENT)
         if rows > self._room[0] or size != self._room[1]:
             self._room, self._programs = (next_power_of_2(rows), size), {}
             self._weights = logits.new_empty(self._room)
@@ -114,7 +129,7 @@ class CpuRows(TorchRows):
             fields: dict[str, Any] = {"settings": inputs, "positions": inputs[rows * self._struct.size :]}
             fields["sampled"], fields["tokens"] = torch.frombuffer(self._outputs, dtype=torch.int32).chunk(2)
             program.add(self._library["sample"], rows, size=size, logits=logits, weights=self._weights, **fields)
-        packed = _packed(settings, positions)
+        packed = _packed(settings, positions.resolved())
         self._inputs[: len(packed)] = packed
         program.run()
         return _OnHost(self._outputs[:rows].tolist())
@@ -132,11 +147,10 @@ class _OnHost:
 class _Buffers:
     """What one launch of sample.cu needs until it has been read. It writes `marked` straight to the host's memory."""
 
-    def __init__(self, rows: int, inputs: Tensor) -> None:
-        self.tokens = inputs.new_empty(rows, dtype=torch.int64)
+    def __init__(self, rows: int, device: torch.device) -> None:
+        self.tokens = torch.empty(rows, dtype=torch.int64, device=device)
         self.marked = torch.empty(rows, dtype=torch.int32, device="cpu", pin_memory=True)
-        self.inputs = torch.empty(len(inputs), dtype=torch.uint8, device="cpu", pin_memory=True)
-        self.marked_view, self.inputs_view = self.marked.numpy().data, self.inputs.numpy().data
+        self.marked_view = self.marked.numpy().data
         self.done: Any = torch.cuda.Event()
         self.launches: dict[tuple[int, ...], tuple[Callable[[], None], Tensor]] = {}
         """With the part of `tokens` that each fills."""
@@ -177,23 +191,27 @@ class CudaRows(TorchRows):
         sizes = {"vectors": round_up(vocabulary, ALIGNMENT) // 8, "vocabulary": vocabulary, "parts": parts}
         launch.load(self._change, self._device)(len(changes) * parts, logits=logits, changes=packed, **sizes)
 
-    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Sequence[int]) -> Drawn:
-        if (rows := len(positions)) > self._room:
+    def draw(self, logits: Tensor, settings: Sequence[bytes], positions: Positions) -> Drawn:
+        if (rows := len(settings)) > self._room:
             self._allocate(max(FEWEST_ROWS, next_power_of_2(rows)))
-        buffers = self._free.pop() if self._free else _Buffers(self._room, self._inputs)
+        buffers = self._free.pop() if self._free else _Buffers(self._room, self._device)
         if (key := (logits.data_ptr(), *logits.shape)) not in buffers.launches:
             if len(buffers.launches) >= KEPT_LAUNCHES:
                 buffers.launches.clear()
             buffers.launches[key] = self._bind(logits, buffers), buffers.tokens[:rows]
         run, tokens = buffers.launches[key]
-        packed, expected, self._expected = _packed(settings, positions), self._expected, b""
-        if packed != expected:
-            buffers.done.synchronize()  # they may have been dropped unread
-            buffers.inputs_view[: len(packed)] = packed
-            self._inputs.copy_(buffers.inputs, non_blocking=True)
+        packed, expected, self._expected = _packed(settings, positions.values), self._expected, b""
+        if packed != expected or positions.dependents:
+            before = rows * self._settings.size // 4
+            dependents = [
+                Dependent(unverified, range(places.start + before, places.stop + before))
+                for unverified, places, _ in positions.dependents
+            ]
+            uploader(self._device)(array.array("i", packed), self._inputs, 0, positions.earlier, dependents)
         run()
         buffers.done.record()
-        self._expected = _packed(settings, [position + 1 for position in positions])
+        if not positions.dependents:
+            self._expected = _packed(settings, [position + 1 for position in positions.values])
         return _Queued(buffers, tokens, rows, self._free)
 
     def _allocate(self, rows: int) -> None:

@@ -21,7 +21,7 @@ PLAIN_STEPS, DRAFTED_STEPS = 128, 2048
 ROW_COST = 0.02
 """Of a plain step, the least that a row beyond those measured is taken to cost."""
 MARGIN = 0.1
-"""Tokens for each sequence that drafts must gain, since they keep the host from staying ahead of the device."""
+"""Tokens for each sequence that drafts must gain, since they cost the host time too."""
 MEMORY = 32
 """About how many steps the rate is taken over."""
 
@@ -101,7 +101,7 @@ class StepCosts:
         """`seconds` include `drafting_seconds`, which are None if the step did not wait for the drafter."""
         self._steps += 1
         interrupted, self._interrupted = self._interrupted, drafting_seconds is not None
-        if not (interrupted or self._interrupted):  # only then does the device never wait for the host
+        if not (drafts or interrupted or self._interrupted):  # only then does the device never wait for the host
             self._plain.add(seconds)
             self._plain_step = self._steps
         if not (plain := self._plain.value):
@@ -123,7 +123,7 @@ class StepCosts:
         # More rows never cost less, so a time that noise has raised gives way to that of a larger step.
         ratios = [*itertools.accumulate((ratio for _, ratio in reversed(known)), min)][::-1]
         rows, slope = [0, *(rows for rows, _ in known)], min(ROW_COST, 0.5 / batch)
-        if len(known) > 1:  # the first draft also pays for waiting for the host
+        if len(known) > 1:  # the first draft also pays for leaving the GEMV, and for any wait
             slope = max(slope, (ratios[-1] - ratios[0]) / (rows[-1] - rows[1]))
         of_step = batch * max(1.0, self._tokens / self._time)
         return Prices(

@@ -2,6 +2,7 @@
 
 import bisect
 
+from thinbit.kernels.elementwise.upload import Unverified
 from thinbit.llm.request import Sequence
 from thinbit.llm.speculation.acceptance import Acceptance, Guess
 from thinbit.llm.speculation.costs import MAX_DEPTH, Prices
@@ -13,7 +14,9 @@ PRIOR = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
 LEAST_CHANCE = 0.02
 GRAPHED_COUNTS = (1, 3, 5, 7, 11, MAX_DEPTH)
 """The drafts of a step on a GPU, where each count needs a graph that takes as long to capture as dozens of steps."""
-KINDS = [bisect.bisect_right(MATCH_LENGTHS, length) - 1 for length in range(MATCH_LENGTHS[-1] + MAX_DEPTH + 2)]
+LONGEST_GUESS = 2 * MAX_DEPTH + 1
+"""It covers the tokens of a step that is still queued, and the drafts of the next."""
+KINDS = [bisect.bisect_right(MATCH_LENGTHS, length) - 1 for length in range(MATCH_LENGTHS[-1] + LONGEST_GUESS)]
 
 
 def longest_match(text: str, hint: int = 0) -> tuple[int, int]:
@@ -48,10 +51,12 @@ class Context:
         self._text += "".join(map(chr, tokens[len(self._text) :]))
         length, end = longest_match(self._text, len(tokens) - self._distance if self._distance else 0)
         self._distance = len(tokens) - end if length else 0
-        self._guess = guess = Guess(len(tokens), [], [], [])
+        following = tokens[end : end + LONGEST_GUESS] if length else []
+        self._guess = guess = Guess(
+            len(tokens), (following * LONGEST_GUESS)[:LONGEST_GUESS], [], []
+        )  # a near match repeats
         chance = 1.0
-        for index in range(MAX_DEPTH + 1 if length else 0):
-            guess.tokens.append(tokens[end + index % self._distance])  # a near match repeats
+        for index in range(LONGEST_GUESS if length else 0):
             guess.kinds.append(kind := KINDS[length + index])
             guess.chances.append(chance := chance * self._acceptance.rates[kind])
             if chance < LEAST_CHANCE:
@@ -60,6 +65,8 @@ class Context:
 
 
 class NgramSource(Source):
+    guesses_ahead = True
+
     def __init__(self, *, graphed: bool = False) -> None:
         self.graphed_counts = GRAPHED_COUNTS if graphed else ()
         self._shared = Acceptance(PRIOR)
@@ -75,8 +82,10 @@ class NgramSource(Source):
             if sequence not in self._contexts:
                 self._contexts[sequence] = Context(self._shared)
             start, tokens, kinds, chances = self._contexts[sequence].guess(sequence.tokens)
-            ahead = slice(sequence.awaited, sequence.awaited + room_for_drafts(sequence, prices))
-            guesses.append(Guess(start + sequence.awaited, tokens[ahead], kinds[ahead], chances[ahead]))
+            # If the guess is right, the queued step gives one token, and its drafts as far as they agree with it.
+            skipped = sequence.awaited + (Unverified(0, sequence.unverified).accepted(tokens) if tokens else 0)
+            own = slice(skipped, skipped + room_for_drafts(sequence, prices))
+            guesses.append(Guess(start + sequence.awaited, tokens[sequence.awaited :], kinds[own], chances[own]))
         return guesses
 
     def release(self, sequence: Sequence) -> None:

@@ -13,7 +13,7 @@ from thinbit.llm.speculation.costs import Prices
 class Source(ABC):
     """The members that are not abstract are those of `Drafter`."""
 
-    needs_hidden = False
+    needs_hidden = guesses_ahead = False
     page_bytes = 0
     graphed_counts: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
@@ -24,7 +24,8 @@ class Source(ABC):
         """Whether to call `guess`. A sequence's last token may still be on its way."""
 
     @abstractmethod
-    def guess(self, sequences: list[Sequence], prices: Prices) -> list[Guess]: ...
+    def guess(self, sequences: list[Sequence], prices: Prices) -> list[Guess]:
+        """With a chance for each draft. A sequence with `unverified` drafts needs that many more tokens."""
 
     @abstractmethod
     def release(self, sequence: Sequence) -> None: ...
@@ -38,4 +39,4 @@ class Source(ABC):
 
 def room_for_drafts(sequence: Sequence, prices: Prices) -> int:
     """A step gives one token beside its drafts."""
-    return max(0, min(prices.depth, sequence.length - sequence.known - 1))
+    return max(0, min(prices.depth, sequence.length - sequence.known - len(sequence.unverified) - 1))

@@ -27,7 +27,8 @@ class Speculator:
 
     def __init__(self, source: Source, counts: Counts, depth: int | None = None) -> None:
         self.source, self.counts, self.depth = source, counts, depth
-        self.needs_hidden, self.page_bytes = source.needs_hidden, source.page_bytes
+        self.needs_hidden, self.guesses_ahead = source.needs_hidden, source.guesses_ahead
+        self.page_bytes = source.page_bytes
         self.attach, self.saw, self.release = source.attach, source.saw, source.release
         self.graphed_counts = graphed = source.graphed_counts
         skipped = set(range(1, max(graphed, default=0))) - set(graphed)
@@ -47,8 +48,12 @@ class Speculator:
         started = time.perf_counter()
         guesses = self.source.guess(decoding, self._prices)
         depths = self._prices.depths([guess.chances for guess in guesses])
-        self._drafting_seconds = time.perf_counter() - started
-        return [guess.tokens[:depth] for guess, depth in zip(guesses, depths, strict=True)]
+        if not any(each.awaited for each in decoding):  # otherwise the device was busy meanwhile
+            self._drafting_seconds = time.perf_counter() - started
+        return [
+            guess.tokens[: depth + len(each.unverified)] if depth else []
+            for each, guess, depth in zip(decoding, guesses, depths, strict=True)
+        ]
 
     def observe(self, sequences: list[Sequence], drafts: list[list[int]], accepted: list[int], seconds: float) -> None:
         drafted, gained = sum(map(len, drafts)), sum(accepted)
