@@ -132,6 +132,19 @@ def test_longrope_starts_again_at_its_switch(in_torch):
         assert output.logprobs[0].logprob == pytest.approx(expected, abs=2e-4)
 
 
+@needs_compiler
+@pytest.mark.parametrize("length", range(27, 33))
+def test_drafts_that_are_queued_ahead_stop_at_longropes_switch(length, monkeypatch):
+    model = build("phi3", rope_parameters=dict(LONG_ROPE), original_max_position_embeddings=40)
+    (prompt,) = random_prompts(length)
+    (plain,) = drive(scheduler_of(model), requests_of(model, [prompt], 20))
+    monkeypatch.setattr(CpuRunner, "runs_ahead", True)
+    oracle = Oracle({tuple(prompt): prompt + tokens_of(plain)}, ahead=True)
+    (drafted,) = drive(scheduler_of(model, oracle), requests_of(model, [prompt], 20))
+    found, expected = ([each.logprob for output in own for each in output.logprobs] for own in (drafted, plain))
+    assert oracle.accepted and found == pytest.approx(expected, abs=2e-4)
+
+
 def test_lora_and_an_fp8_cache(in_torch):
     model = with_lora(build("llama3"))
     requests = requests_of(model, random_prompts(40, 3))

@@ -105,4 +105,5 @@ def test_every_request_gets_its_own_tokens(seed, monkeypatch):
             assert own[-1].error is None and tokens == expected
             assert [bool(output.finish) for output in own] == [False] * (len(own) - 1) + [True]
     assert scheduler.residents.preemptions and any(own[0].cached_tokens for own in outputs.values() if own)
+    scheduler.close()  # a step that is still queued holds the slots of its drafts
     assert scheduler.free_tokens == scheduler.cache_tokens and scheduler.residents.slots.free == 8
