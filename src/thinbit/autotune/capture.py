@@ -33,6 +33,8 @@ class FusedStep:
     gemms: Sequence[tuple[Sequence[nn.Linear], Epilogue]]
     bind: Callable[[Epilogue, nn.Linear, Tensor], Callable[[], object]]
     """Gives the call that runs one layer so."""
+    width_multiple: int = JOINED_MULTIPLE
+    """Each layer's outputs are padded to a multiple of this."""
 
     def epilogue_of(self, shape: Shape) -> Epilogue | None:
         return next((epilogue for _, epilogue in self.gemms if epilogue.name == shape.implementation), None)
@@ -43,7 +45,7 @@ class FusedStep:
         for layers, epilogue in self.gemms:
             if not all(layer in site_of for layer in layers):
                 continue
-            widths = [round_up(layer.out_features, JOINED_MULTIPLE if self.rows else 1) for layer in layers]
+            widths = [round_up(layer.out_features, self.width_multiple) for layer in layers]
             for layer, width in zip(layers, widths, strict=True):
                 calls = usage[site_of[layer]]
                 for shape in [shape for shape in calls if self.rows in (None, shape.rows) and not shape.implementation]:

@@ -33,7 +33,7 @@ def optimized(model: nn.Module) -> Iterator[None]:
 def compiled_gemms(sites: Sequence[Site]) -> FusedStep:
     """A layer is timed without quantizing its input, which a kernel before it does in passing."""
     layers = [site.owner for site in sites if isinstance(site.owner, nn.Linear) and not site.reason]
-    return FusedStep(None, [([layer], STORE) for layer in layers], _on_codes)
+    return FusedStep(None, [([layer], STORE) for layer in layers], _on_codes, width_multiple=1)
 
 
 def _on_codes(epilogue: Epilogue, layer: nn.Linear, x: Tensor) -> Callable[[], object]:
