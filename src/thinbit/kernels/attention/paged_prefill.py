@@ -8,6 +8,7 @@ from torch import Tensor
 
 from thinbit.kernels.attention import paging
 from thinbit.kernels.attention.decoder import Heads
+from thinbit.kernels.attention.online_softmax import masked, scores_of, start_softmax, update_softmax
 from thinbit.kernels.attention.prefill import SMALL_TILES, TILES
 from thinbit.kernels.gemm.triton.common import launch, store_narrow
 from thinbit.measure.device import has_large_shared_memory
@@ -57,28 +58,17 @@ def _attend_paged(
         own, across, d = first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
         rows, exists = tl.load(part) + own[:, None], (own[:, None] < count) & (d < SIZE)
         queries = tl.load(q + (rows * (HEADS + 2 * KV_HEADS) + head) * SIZE + d, mask=exists, other=0)
-        top = tl.full((BLOCK_M,), -1e30, tl.float32)
-        total = tl.zeros((BLOCK_M,), tl.float32)
-        if sinks is not None:
-            top = total + tl.load(sinks + head).to(tl.float32) * 1.4426950408889634
-            total += 1
-        sums = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        top, total, sums = start_softmax(sinks, head, BLOCK_M, BLOCK_D)
         end = start + tl.minimum(first + BLOCK_M, count)
         for first_key in range(tl.maximum(start + first + 1 - WINDOW, 0), end, BLOCK_N):
             # Keys past the end repeat the last, since what lies there may be NaN.
             at = tl.minimum(first_key + across, end - 1)
             pages = tl.load(table + at // PAGE).to(tl.int64)
             places = (pages * KV_HEADS + head // (HEADS // KV_HEADS)) * PAGE + at % PAGE
-            scores = tl.dot(queries, tl.trans(_cached(keys, key_scales, places, d, queries, SIZE))) * SCALE
-            if SOFT_CAP > 0:
-                scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
-            distances = (start + own - first_key)[:, None] - across[None, :]
-            scores = tl.where((distances >= 0) & (distances < WINDOW), scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-            top, total = new_top, total * rescale + tl.sum(weights, 1)
+            scores = scores_of(queries, _cached(keys, key_scales, places, d, queries, SIZE), SCALE, SOFT_CAP)
+            scores = masked(scores, (start + own - first_key)[:, None] - across[None, :], WINDOW)
             block = _cached(values, value_scales, places, d, queries, SIZE)
-            sums = tl.dot(weights.to(block.dtype), block, sums * rescale[:, None])
+            top, total, sums = update_softmax(top, total, sums, scores, block)
         result = sums / total[:, None]
         if gates is not None:
             gate = tl.load(gates + rows * GATE_STRIDE + head * (2 * SIZE) + d, mask=exists, other=0)

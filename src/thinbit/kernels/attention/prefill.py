@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thinbit.arithmetic import cdiv
+from thinbit.kernels.attention.online_softmax import masked, scores_of, start_softmax, update_softmax
 from thinbit.kernels.gemm.triton.common import launch, store_narrow
 from thinbit.measure.device import has_large_shared_memory
 
@@ -42,12 +43,7 @@ def _attend(
         own, across, d = first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
         exists = (own[:, None] < count) & (d < SIZE)
         queries = tl.load(q + (start + own[:, None]) * Q_STRIDE + head * SIZE + d, mask=exists, other=0)
-        top = tl.full((BLOCK_M,), -1e30, tl.float32)
-        total = tl.zeros((BLOCK_M,), tl.float32)
-        if sinks is not None:
-            top = total + tl.load(sinks + head).to(tl.float32) * 1.4426950408889634
-            total += 1
-        sums = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        top, total, sums = start_softmax(sinks, head, BLOCK_M, BLOCK_D)
         # Only the blocks at a window's start, and those on the diagonal, need a mask.
         end, places = rows + tl.minimum(first + BLOCK_M, count), rows + own[:, None]
         begin = tl.maximum(rows + first + 1 - WINDOW, 0)
@@ -63,17 +59,10 @@ def _attend(
                 keys_at = first_key + across
                 offsets = offset + keys_at[:, None] * KV_STRIDE + d
                 inside = (d < SIZE) if part == 1 else (keys_at[:, None] < end) & (d < SIZE)
-                scores = tl.dot(queries, tl.trans(tl.load(k + offsets, mask=inside, other=0))) * SCALE
-                if SOFT_CAP > 0:
-                    scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
+                scores = scores_of(queries, tl.load(k + offsets, mask=inside, other=0), SCALE, SOFT_CAP)
                 if part != 1:
-                    distances = places - keys_at[None, :]
-                    scores = tl.where((distances >= 0) & (distances < WINDOW), scores, -float("inf"))
-                new_top = tl.maximum(top, tl.max(scores, 1))
-                weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-                top, total = new_top, total * rescale + tl.sum(weights, 1)
-                values = tl.load(v + offsets, mask=inside, other=0)
-                sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None])
+                    scores = masked(scores, places - keys_at[None, :], WINDOW)
+                top, total, sums = update_softmax(top, total, sums, scores, tl.load(v + offsets, mask=inside, other=0))
         store_narrow(out + ((start + own[:, None]) * HEADS + head) * SIZE + d, sums / total[:, None], exists)
 
 
