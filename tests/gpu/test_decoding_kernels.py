@@ -321,6 +321,8 @@ def test_adapters_add_to_their_own_columns(rows, dtype):
     ("scheme", "dtype", "rows", "width", "inner"),
     [
         ("int4:g128", torch.bfloat16, 5, 4096, 14336),
+        ("int4:g128", torch.bfloat16, 9, 4096, 14336),
+        ("int4:row", torch.float16, 16, 4096, 4096),
         ("int4:g64:sym", torch.bfloat16, 9, 4096, 4096),
         ("int4:g32", torch.float16, 16, 4096, 14336),
         ("int4:g32:sym:f32", torch.bfloat16, 8, 2184, 9000),

@@ -228,10 +228,10 @@ class RowsConfig(Config):
         return "gemv_rows"
 
     def x_bytes(self, k_tiles: int) -> int:
-        """Each slice has a few tiles of it, with padded rows. Their count was measured to matter little."""
+        """Each slice has a few tiles of it. Their count was measured to matter little."""
         slices, block_m = self.tiling.slices, self.tiling.block_m
         wanted = 2 + cdiv(48, slices * block_m)
-        return slices * min(wanted, cdiv(k_tiles, slices) + 1) * block_m * (256 + 16)
+        return slices * min(wanted, cdiv(k_tiles, slices) + 1) * block_m * 256
 
 
 @dataclass(frozen=True)
