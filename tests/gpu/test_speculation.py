@@ -91,3 +91,11 @@ def test_accepted_drafts_move_the_random_numbers_of_the_next_step():
     moved = sample(logits, [Query(state, 7, [1, 1], Unverified(1, [4, 5, 8]))], earlier).tokens.tolist()
     unmoved, expected = (sample(logits, [Query(state, position, [1, 1])]).tokens.tolist() for position in (7, 9))
     assert moved == expected != unmoved
+
+
+def test_greedy_steps_between_two_that_sample_leave_their_random_numbers():
+    logits, sample = torch.randn(1, 1008, device="cuda", dtype=torch.bfloat16), BatchSampler()
+    greedy, seeded = (SamplingState(Sampling(temperature=each, seed=1), [1], 99) for each in (0.0, 1.0))
+    steps = [(seeded, 7), (greedy, 8), (greedy, 30), (seeded, 7), (seeded, 8), (seeded, 8)]
+    tokens = [sample(logits, [Query(*step)]).tokens.item() for step in steps]
+    assert tokens[1] == tokens[2] == logits.argmax() and tokens[0] == tokens[3] != tokens[4] == tokens[5]

@@ -34,6 +34,7 @@ class SamplingState:
         """Whether the host must know a step's drafts and their positions when it queues the step."""
         self._prompt, self._new_tokens = prompt, new_tokens
         self._grammar = sampling.grammar and sampling.grammar.copy()
+        self._uses_positions = not sampling.greedy or sampling.penalizes
         self._on_host = bool(sampling.processors or sampling.grammar)
         self._changes = bool(self._on_host or sampling.penalizes or sampling.logit_bias)
         self._tokens = list(prompt) if self._on_host else []
@@ -203,7 +204,8 @@ class BatchSampler:
                 queries[index].state._process(logits[row : row + 1])
             except Exception as error:
                 errors[index] = error
-        drawn = rows.draw(logits, settings, Positions(positions, earlier, dependents))
+        matter = any(query.state._uses_positions for query in queries)
+        drawn = rows.draw(logits, settings, Positions(positions, earlier, dependents, matter))
         logprobs = None
         if reported:
             top = max(query.state.sampling.logprobs or 0 for query in queries)

@@ -54,6 +54,8 @@ class Positions(NamedTuple):
     values: list[int]
     earlier: Tensor | None = None
     dependents: Sequence[Dependent] = ()
+    matter: bool = True
+    """They do only for random numbers, and where a token is written to its sequence."""
 
     def resolved(self) -> list[int]:
         values = self.values.copy()
@@ -175,8 +177,8 @@ class CudaRows(TorchRows):
         self._sample, self._change = sample.source(dtype, history=1), change_source(dtype)
         self._settings, self._changes = self._sample.struct("Settings"), self._change.struct("Change")
         self._device, self._room = device, 0
-        self._expected = b""
-        """What the last launch leaves in `_inputs`: its settings, and the next positions."""
+        self._held: tuple[Sequence[bytes], list[int] | None] = ((), None)
+        """What the last launch leaves in `_inputs`: its settings, and the next positions if they are known."""
 
     def prepare(self, logits: Tensor) -> Tensor:
         return _padded(logits)
@@ -200,19 +202,25 @@ class CudaRows(TorchRows):
                 buffers.launches.clear()
             buffers.launches[key] = self._bind(logits, buffers), buffers.tokens[:rows]
         run, tokens = buffers.launches[key]
-        packed, expected, self._expected = _packed(settings, positions.values), self._expected, b""
-        if packed != expected or positions.dependents:
-            before = rows * self._settings.size // 4
-            dependents = [
-                Dependent(unverified, range(places.start + before, places.stop + before))
-                for unverified, places, _ in positions.dependents
-            ]
-            uploader(self._device)(array.array("i", packed), self._inputs, 0, positions.earlier, dependents)
+        (held_settings, held_positions), self._held = self._held, ((), None)
+        if held_settings != settings or (
+            positions.matter and (positions.dependents or held_positions != positions.values)
+        ):
+            self._upload(settings, positions)
         run()
         buffers.done.record()
-        if not positions.dependents:
-            self._expected = _packed(settings, [position + 1 for position in positions.values])
+        known = positions.matter and not positions.dependents
+        self._held = settings, [position + 1 for position in positions.values] if known else None
         return _Queued(buffers, tokens, rows, self._free)
+
+    def _upload(self, settings: Sequence[bytes], positions: Positions) -> None:
+        before = len(settings) * self._settings.size // 4
+        dependents = [
+            Dependent(unverified, range(places.start + before, places.stop + before))
+            for unverified, places, _ in positions.dependents
+        ]
+        values = array.array("i", _packed(settings, positions.values))
+        uploader(self._device)(values, self._inputs, 0, positions.earlier, dependents)
 
     def _allocate(self, rows: int) -> None:
         if self._room:
@@ -221,7 +229,7 @@ class CudaRows(TorchRows):
         self._largest = self._finished.new_empty((rows, sample.PARTS), dtype=torch.int64)
         self._inputs = self._finished.new_empty(rows * (self._settings.size + 4), dtype=torch.uint8)
         self._free: list[_Buffers] = []
-        self._room, self._expected = rows, b""
+        self._room, self._held = rows, ((), None)
 
     def _bind(self, logits: Tensor, buffers: _Buffers) -> Callable[[], None]:
         return launch.load(self._sample, self._device).bound(

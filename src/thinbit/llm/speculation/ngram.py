@@ -73,6 +73,8 @@ class NgramSource(Source):
         self._contexts: dict[Sequence, Context] = {}
 
     def is_promising(self, sequences: list[Sequence], prices: Prices) -> bool:
+        if self.guesses_ahead and sequences[0].awaited and not any(each.state.needs_drafts for each in sequences):
+            return True  # nothing waits for the guess, so asking costs as much as answering here
         chances = [chance for guess in self.guess(sequences, prices) for chance in guess.chances]
         return sum(chances) > prices.margin and prices.best(chances)[0] > 0
 
