@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(NARROW ? 320 : THREADS, NARROW ? 2 
     const auto token_of = [&](int query) { return TOKENS == 1 ? 0 : (first_query + min(query, own_queries - 1)) / GROUP; };
     const auto head_of = [&](int query) { return kv_head * GROUP + (first_query + min(query, own_queries - 1)) % GROUP; };
     const int oldest = max(part.start + 1 - args.window, 0) / 16 * 16, seen = part.start - oldest;
-    const int splits = max(min(ceil_div(seen, 2 * BLOCK_KEYS), part.splits), 1);
+    const int splits = max(min(ceil_div(seen + (TOKENS > 1) * 16, 2 * BLOCK_KEYS), part.splits), 1);  // new tokens take a warp's turn too
     if (own_queries <= 0 || split >= splits) {
         if (blockIdx.x == 0) wait_for_earlier_kernels();  // the next kernel waits only for this one
         return;

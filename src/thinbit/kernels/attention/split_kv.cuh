@@ -219,6 +219,19 @@ template <int MAX_COUNT, class Parts> DEVICE Merged merge(Parts parts, int count
     return all;
 }
 
+// Calls use(item, merged) for the block's first `items`. A thread has the loads of AT_ONCE of them on their way together.
+template <int MAX_COUNT, int AT_ONCE, class Parts, class Use> DEVICE void merge_items(Parts parts, int count, int items, Use use) {
+    _Pragma("unroll 1") for (int first = threadIdx.x; first < items; first += AT_ONCE * THREADS) {
+        Merged all[AT_ONCE];
+        UNROLLED for (int i = 0; i < AT_ONCE; ++i) {
+            const int item = i ? min(first + i * THREADS, items - 1) : first;
+            all[i] = merge<MAX_COUNT>(parts, count, item / PAIRS, item % PAIRS);
+        }
+        UNROLLED for (int i = 0; i < AT_ONCE; ++i)
+            if (i == 0 || first + i * THREADS < items) use(first + i * THREADS, all[i]);
+    }
+}
+
 // Once each warp has stored its partial result. result_of(query * PAIRS + pair) is that pair's place in the output.
 // `partials` has one for each split, and `finished` is zero between launches.
 template <class Result> DEVICE void merge_splits(const Shared& shared, int own_queries, int split, int splits, Partial* partials, u32* finished, Result result_of) {
@@ -229,18 +242,19 @@ template <class Result> DEVICE void merge_splits(const Shared& shared, int own_q
     };
     const auto of_warp = [&](int i) -> const Partial& { return i < WARPS ? shared.warps[i].partial : shared.of_new_token; };
     const auto of_block = [&](int i) -> const Partial& { return partials[i]; };
-    _Pragma("unroll 1") for (int item = threadIdx.x; item < own_queries * PAIRS; item += THREADS) {
-        const Merged all = merge<WARPS + 1>(of_warp, WARPS + (split == 0), item / PAIRS, item % PAIRS);
+    constexpr int AT_ONCE = PAGE > 0 && QUERIES * PAIRS > THREADS ? 2 : 1, FEW_SPLITS = MAX_SPLITS / 2;
+    const int items = own_queries * PAIRS;
+    merge_items<WARPS + 1, AT_ONCE>(of_warp, WARPS + (split == 0), items, [&](int item, const Merged& all) {
         if (splits == 1) finish(item, all);
         else partials[split][item / PAIRS][item % PAIRS] = all.pair;
         if (splits > 1 && item % PAIRS == 0) partials[split][item / PAIRS][PAIRS] = all.max_and_total;
-    }
+    });
     if (splits == 1) return;
     __syncthreads();
     u32 before = ~0u;
     if (threadIdx.x == 0)
         asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(finished), "r"(splits - 1) : "memory");
     if (!__syncthreads_or(before == splits - 1)) return;
-    _Pragma("unroll 1") for (int item = threadIdx.x; item < own_queries * PAIRS; item += THREADS)
-        finish(item, merge<MAX_SPLITS>(of_block, splits, item / PAIRS, item % PAIRS));
+    if (AT_ONCE > 1 && splits <= FEW_SPLITS) merge_items<FEW_SPLITS, AT_ONCE>(of_block, splits, items, finish);
+    else merge_items<MAX_SPLITS, 1>(of_block, splits, items, finish);
 }
