@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from hopper_cases import NATIVE, card, precision
+from hopper_cases import NATIVE, card, on_hopper, precision
 from prefill_cases import check_attention, check_delta_rule
 from sampling_cases import SETTINGS, assert_follows, transformers_probabilities
 from support import as_multiplied, quantized_linear, relative
@@ -37,7 +37,7 @@ WEIGHT_ONLY = [scheme for scheme in NATIVE if "+" not in scheme]
 @pytest.fixture(params=["small", "pipelined"])
 def either_gemm(request, monkeypatch):
     """These shapes get small_gemm.cu, unless it is taken away."""
-    if request.param == "small" and card() != (9, 0):
+    if request.param == "small" and not on_hopper():
         pytest.skip("other cards have one GEMM")
     if request.param == "pipelined":
         monkeypatch.setattr(decode_tilings, "small_config", lambda *_: None)
@@ -103,7 +103,6 @@ def test_fused_gemms_match_float64_on_ragged_shapes(scheme, one_row, either_gemm
         assert_close(fused_layers.gate_up([joined], GEGLU, result), gelu(gate, approximate="tanh") * up, 3 * rounding)
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("scheme", "width", "dtype", "normed"),
     [
@@ -130,7 +129,7 @@ def test_a_post_norm_is_added_once_by_whichever_gemm_reads_it(scheme, width, dty
         hidden = before.clone()
         pending = fused_layers.add_linear(out, x, Residual(hidden, norms[0] if normed else None, norms[1], 0.7, scale))
         y = read(pending)
-        assert ("finished" in vars(pending)) == ("+" in scheme)
+        assert ("finished" in vars(pending)) == ("+" in scheme or not on_hopper())
         assert torch.equal(y, read(pending))
         assert_close(y, result, allowed * (0.02 if "+" in scheme else rounding))
         assert_close(hidden, total, torch.finfo(dtype).eps)
@@ -316,7 +315,6 @@ def test_adapters_add_to_their_own_columns(rows, dtype):
     assert_close(fused_layers.project(layers, x), torch.cat(expected, 1), 2**-7)
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("scheme", "dtype", "rows", "width", "inner"),
     [
@@ -332,7 +330,7 @@ def test_a_few_rows_of_int4_match_float64(scheme, dtype, rows, width, inner):
     """The rows are long enough for each of gemv_rows.cu's buffers of x to be used several times."""
     down, like = linear(inner, width, scheme, dtype), {"device": "cuda", "dtype": dtype}
     problem = Problem(down.header.scheme, (width, inner), dtype, down.bias.device)
-    assert decode_tilings.decode_config(problem, Fusion(RESIDUAL, rows)).file == "gemv_rows"
+    assert not on_hopper() or decode_tilings.decode_config(problem, Fusion(RESIDUAL, rows)).file == "gemv_rows"
     x, hidden, rounding = torch.randn(rows, inner, **like), torch.randn(rows, width, **like), precision(scheme, dtype)
     expected = hidden + exact(down, x)
     normed = fused_layers.add_linear(down, x, Residual(hidden, RMSNorm(weight=torch.randn(width, **like), epsilon=0.1)))

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from denoising_cases import CUDA, MARKS, in_float64, random
+from denoising_cases import CUDA, NO_WARNINGS, attention_here, in_float64, random
 
 import thinbit
 from thinbit.formats.schemes import for_activations, parse
@@ -10,7 +10,7 @@ from thinbit.kernels.elementwise import diffusion_reference as plain
 from thinbit.kernels.elementwise.diffusion_reference import Change, Norm
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-pytestmark = MARKS
+pytestmark = NO_WARNINGS
 
 
 def row_error(found, expected):
@@ -18,6 +18,7 @@ def row_error(found, expected):
     return float(((found.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)).max())
 
 
+@pytest.mark.hopper
 @DTYPES
 @pytest.mark.parametrize("width", [48, 1152, 3072])
 def test_row_kernels_match_their_twins_and_their_codes_match_encode(width, dtype):
@@ -40,6 +41,7 @@ def test_row_kernels_match_their_twins_and_their_codes_match_encode(width, dtype
         assert torch.equal(scales.flatten().cpu().view(torch.int32), expected["scales"].flatten())
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("left", "width", "name", "dtype"), [(3072, 9216, "silu", torch.bfloat16), (0, 72, "gelu", torch.float16)]
 )
@@ -56,6 +58,7 @@ def test_a_gated_activations_codes_match_float64(left, width, name, dtype):
         assert (codes[0].view(torch.int8) - expected / scales[0, :, None]).abs().max() < 1.1
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("width", "norm", "table", "tables", "batch"),
     [
@@ -78,6 +81,7 @@ def test_norm_and_rope_match_their_twin(width, norm, table, tables, batch):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(("heads", "head"), [(3, 16), (24, 128)])
 def test_rotated_heads_match_their_twin(heads, head):
     from thinbit.kernels.elementwise import diffusion as rows
@@ -95,6 +99,7 @@ def test_rotated_heads_match_their_twin(heads, head):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.hopper
 @DTYPES
 @pytest.mark.parametrize("head", [8, 24, 64, 72, 80, 128])
 def test_attention_matches_float64(head, dtype):
@@ -114,6 +119,7 @@ def test_attention_matches_float64(head, dtype):
         assert row_error(found, in_float64(q, k, v, heads, bias)) < 0.01
 
 
+@pytest.mark.hopper
 def test_attention_keeps_a_nan_in_its_own_image_and_8_bits_ignore_a_large_channel_of_the_keys():
     from thinbit.kernels.attention import diffusion as attention
 
@@ -125,6 +131,7 @@ def test_attention_keeps_a_nan_in_its_own_image_and_8_bits_ignore_a_large_channe
         assert found[0, :, :72].isnan().all() and row_error(found[1], expected[1]) < 0.06
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("scheme", ["fp8+fp8", "fp8+fp8:fast", "fp8+fp8:acc32", "int8+int8"])
 def test_gemms_of_many_rows_match_float64_in_each_tiling(scheme, monkeypatch):
     from thinbit.kernels.gemm.sm90 import tilings
@@ -167,7 +174,7 @@ def outputs(pipeline, **options):
 def test_graphed_pipelines_match_the_untouched_one(name, scheme, attention, dtype, tolerance):
     pipelines = pytest.importorskip("pipelines")
     stock, fast = (getattr(pipelines, name)(dtype).to(CUDA) for _ in range(2))
-    thinbit.diffusion.optimize(fast, scheme, attention=attention)
+    thinbit.diffusion.optimize(fast, scheme, attention=attention_here(attention))
     for options in ({}, {"prompt": "a blue whale"}, {"height": 48, "num_images_per_prompt": 2}, {}):
         for arguments, keywords, (found,) in outputs(fast, **options):
             with torch.no_grad():
@@ -179,7 +186,7 @@ def test_graphed_pipelines_match_the_untouched_one(name, scheme, attention, dtyp
 def test_a_wrong_guess_that_the_image_continues_is_made_good():
     pipelines = pytest.importorskip("pipelines")
     stock, fast = (pipelines.pixart(torch.float16).to(CUDA) for _ in range(2))
-    thinbit.diffusion.optimize(fast, "float", attention="thinbit")
+    thinbit.diffusion.optimize(fast, "float", attention=attention_here("thinbit"))
     arguments, keywords, _ = outputs(stock)[0]
     for step in range(6):
         keywords["timestep"] = keywords["timestep"] - 1
@@ -191,7 +198,7 @@ def test_a_wrong_guess_that_the_image_continues_is_made_good():
 def test_moving_to_the_cpu_frees_the_graphs_and_offloading_works():
     pipelines = pytest.importorskip("pipelines")
     pipeline = pipelines.pixart(torch.bfloat16).to(CUDA)
-    thinbit.diffusion.optimize(pipeline, "fp8+fp8", attention="thinbit")
+    thinbit.diffusion.optimize(pipeline, "fp8+fp8", attention=attention_here("thinbit"))
     expected = pipelines.draw(pipeline)
     pipeline.to("cpu")
     assert not pipeline.transformer._thinbit_speed.runner.shapes

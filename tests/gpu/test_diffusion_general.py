@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from denoising_cases import attention_here
+from hopper_cases import on_hopper
 from support import relative
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -12,9 +14,9 @@ from thinbit.diffusion import optimize, sdpa
 from thinbit.diffusion.attach import attention_timings
 
 pipelines = pytest.importorskip("pipelines")
-pytestmark = pytest.mark.hopper
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(("choice", "tolerance"), [("thinbit", 0.005), ("auto", 0.005), ("fp8", 0.07)])
 def test_masked_and_grouped_attention_matches_float64(choice, tolerance):
     q = torch.randn(2, 2100, 4, 128, device="cuda", dtype=torch.bfloat16).transpose(1, 2)
@@ -33,7 +35,7 @@ def optimized_and_plain(name, **config):
     model = pipelines.preset(name, torch.bfloat16, "cuda", head=128, **config)
     optimize(model, "fp8+fp8", fuse=False, compile=False)
     plain = copy.deepcopy(model)
-    optimize(model, attention="fp8")
+    optimize(model, attention=attention_here("fp8"))
     return model, plain, image_steps(model, 1, size=768, steps=4)
 
 
@@ -41,7 +43,7 @@ def optimized_and_plain(name, **config):
 def assert_match(model, plain, steps, **more):
     for step in steps:
         assert relative(model(**step, **more)[0], plain(**step, **more)[0]) < 0.03
-    assert "thinbit, FP8" in [each["backend"] for each in attention_timings(model)]
+    assert ("thinbit, FP8" in [each["backend"] for each in attention_timings(model)]) == on_hopper()
     assert not [note for note in thinbit.Plan.of(model).notes if "uncompiled" in note or "cannot be compiled" in note]
 
 

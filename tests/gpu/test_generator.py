@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from families import FAMILIES, build, own_logits, random_prompts, vision_language, with_lora, without_reader
-from hopper_cases import card
+from hopper_cases import on_hopper, on_this_card
 from support import relative
 
 import thinbit
@@ -16,7 +16,6 @@ pytest.importorskip("cuda.bindings")
 from thinbit.llm import cuda_backend
 
 STEPS = 10
-ON_HOPPER = torch.cuda.is_available() and card() == (9, 0)
 
 
 def stepped(model, prompts, monkeypatch, *, kv_cache="float", notes=()):
@@ -143,7 +142,6 @@ def test_quantized_activations_cost_no_more_than_in_transformers(scheme, fused, 
     assert relative(logits, expected) < 1.15 * relative(in_transformers(model, sequences), expected) < 0.3
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs an H100")
 def test_a_mixed_plan_says_what_it_could_not_fuse(monkeypatch):
     from thinbit.nn.plan import Layer
 
@@ -161,7 +159,7 @@ def test_a_mixed_plan_says_what_it_could_not_fuse(monkeypatch):
 
 def test_more_than_32_rows_run_and_say_so(monkeypatch):
     model = build("qwen3").to("cuda", torch.float16)
-    assert worst_error(model, [range(1, 36)], monkeypatch, notes=("32 rows",) * ON_HOPPER) < 0.01
+    assert worst_error(model, [range(1, 36)], monkeypatch, notes=("32 rows",) * on_hopper()) < 0.01
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen3"])
@@ -301,7 +299,6 @@ def test_the_generator_still_works_after_each_error():
     assert generator.generate([1, 2], 9) == expected
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs an H100")
 def test_the_autotuner_times_the_gemms_of_a_step_with_their_epilogues():
     from dataclasses import replace
 
@@ -318,10 +315,10 @@ def test_the_autotuner_times_the_gemms_of_a_step_with_their_epilogues():
     assert found == {("norm", 320), ("residual", 192), ("swiglu", 384)} and not stopwatch.failures
     for entry in steps:
         timed = {timing.kernel for timing in entry.timings if timing.microseconds}
-        assert {"torch", "hopper_weight_only"} <= timed and not {"hopper_weight_only_2", "hopper_widen"} & timed
+        assert {"torch", on_this_card("hopper_weight_only")} <= timed
+        assert not {"hopper_weight_only_2", on_this_card("hopper_widen")} & timed
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs an H100")
 @pytest.mark.parametrize(("family", "epilogues"), [("gemma3", {"geglu"}), ("qwen3_5_moe", {"swiglu", "residual"})])
 def test_the_autotuner_takes_other_families_in_the_fused_loop(family, epilogues):
     from dataclasses import replace

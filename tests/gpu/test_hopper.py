@@ -56,6 +56,7 @@ def test_every_shipped_tiling(family, steps):
         assert_is_product(y, layer, x, precision=precision(family, x.dtype))
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(("scheme", "tiling"), hopper_cases.TALL_TILINGS, ids=str)
 def test_tall_tilings_in_less_than_a_wave_and_in_several(scheme, tiling):
     """Under stream-K, a tile then has from one to four parts."""

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from compiling import Stack, operator_calls, quantized, relative
-from hopper_cases import card, some
+from hopper_cases import on_hopper, some
 from support import as_multiplied, quantized_linear
 
 import thinbit
@@ -21,9 +21,7 @@ ROWS = some([128, 5, 4133, 777], 2)
 
 
 @pytest.fixture(autouse=True)
-def on_hopper(request, monkeypatch):
-    if card() != (9, 0) and not request.node.originalname.startswith(("test_prepared", "test_bert")):
-        pytest.skip("needs an H100")
+def replaying_without_gradients(monkeypatch):
     monkeypatch.setattr(recording, "HOST_SHARE", 0)  # another process may keep the GPU busy
     with torch.no_grad():
         yield
@@ -41,7 +39,7 @@ def exact(layer, x):
 def fused(layers, x, epilogue, activation=None, residual=None, gate=None, inverse=None):
     keys, biased = tuple(each.key for each in layers), tuple(each.bias is not None for each in layers)
     described = ops.Layers(keys, biased, str(x.dtype).removeprefix("torch."), activation)
-    assert epilogue is None or ops.kernel_for(described, epilogue, len(x), CUDA)
+    assert epilogue is None or bool(ops.kernel_for(described, epilogue, len(x), CUDA)) == on_hopper()
     tensors = [part for each in layers for part in (*each.stored_parts(), each.bias) if part is not None]
     operand = ops.quantize_rows(x, keys[0]) if ops.code_spec(layers[0].header) else (x, None)
     return ops.fused_linear(*operand, tensors, described.key, residual, gate, inverse)
@@ -104,7 +102,7 @@ def test_every_measured_attention_agrees_with_float64():
         "bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()).div(8).softmax(-1), v.double()
     )
     times = attention._measure(call)
-    assert {"torch", "flash", "thinbit"} <= set(times)
+    assert {"torch", "flash"} <= set(times) and ("thinbit" in times) == on_hopper()
     for name in times:
         torch.testing.assert_close(attention._kernel(name)(call).double(), expected, rtol=0.01, atol=0.01)
 
@@ -136,7 +134,10 @@ def test_the_users_own_torch_compile_fuses():
     compiled = torch.compile(model, fullgraph=True)
     assert relative(compiled(x, gate), model(x, gate)) < 0.015
     calls = operator_calls(lambda: compiled(x, gate))
-    assert calls.count("fused_linear") == 4 and "weight_bound" in calls and "linear" not in calls
+    if on_hopper():
+        assert calls.count("fused_linear") == 4 and "weight_bound" in calls and "linear" not in calls
+    else:  # the portable GEMM takes only decoding's epilogues
+        assert "linear" in calls and "fused_linear" not in calls
 
 
 def test_a_replayed_model_is_never_stale():

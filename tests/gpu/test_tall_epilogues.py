@@ -16,7 +16,6 @@ from thinbit.kernels.gemm.sm90.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU, squares_for
 from thinbit.kernels.gemm.sm90.launch import Gemm, input_quantizer
 from thinbit.kernels.quantize.normed import add_norm_quantize
-from thinbit.measure import cards
 from thinbit.models.decoder import RMSNorm
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
@@ -33,9 +32,7 @@ CASES = pytest.mark.parametrize(
     ],
     ids=str,
 )
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or cards.capability(torch.device("cuda", 0)) != (9, 0), reason="needs an H100"
-)
+pytestmark = pytest.mark.hopper
 
 
 def bound(scheme, tiling, epilogue, sizes):

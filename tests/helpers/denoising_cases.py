@@ -7,12 +7,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from thinbit.kernels.elementwise import diffusion as sources
 
 CUDA = torch.device("cuda", 0)
-MARKS = [
-    pytest.mark.skipif(
-        not torch.cuda.is_available() or sources.refusal(CUDA, torch.bfloat16) is not None, reason="needs an H100"
-    ),
-    pytest.mark.filterwarnings("error:thinbit"),
-]
+NO_WARNINGS = pytest.mark.filterwarnings("error:thinbit")
+MARKS = [pytest.mark.hopper, NO_WARNINGS]
+
+
+def attention_here(choice):
+    """thinbit's attention kernels need an H100. Other cards measure torch's."""
+    return "auto" if choice != "torch" and sources.refusal(CUDA, torch.bfloat16) else choice
 
 
 def random(*shape, dtype=torch.bfloat16):

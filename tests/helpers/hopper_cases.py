@@ -47,6 +47,10 @@ def card():
     return cards.capability(torch.device("cuda", 0))
 
 
+def on_hopper():
+    return card() == cards.HOPPER
+
+
 def skip_without_fp8(needs):
     if "fp8" in needs and card() < (8, 9):
         import pytest
@@ -56,7 +60,7 @@ def skip_without_fp8(needs):
 
 def on_this_card(kernel, scheme="int8"):
     """What takes the place of an H100 kernel."""
-    if card() == (9, 0):
+    if on_hopper():
         return kernel
     if card() < (8, 9) and re.search(r"\+(mx)?fp8", scheme):
         if "2of4" in scheme:
@@ -141,10 +145,11 @@ def run_families():
 def run_small():
     for scheme in ("int4:g128", "mxfp6", "fp8+fp8", "fp8:block+fp8:block", "fp8:2of4+fp8", "int4:g128+fp8"):
         for outputs in (200, 37):
-            _, layer = quantized_linear(1152, outputs, scheme, torch.bfloat16, device="cuda")
+            kernel = on_this_card(KERNEL_OF[scheme], scheme)  # other cards would leave many rows to cuBLAS
+            _, layer = quantized_linear(1152, outputs, scheme, torch.bfloat16, kernel=kernel, device="cuda")
             for rows in (3, 70, 300, 2100):
                 layer(torch.randn(rows, 1152, device="cuda", dtype=torch.bfloat16))
-    if cards.capability(torch.device("cuda", 0)) == cards.HOPPER:
+    if on_hopper():
         run_tall()
     _, layer = quantized_linear(200, 37, "int4:g32", torch.bfloat16, kernel=on_this_card("hopper_widen"), device="cuda")
     layer(torch.randn(3, 200, device="cuda", dtype=torch.bfloat16))
