@@ -6,21 +6,25 @@ from unittest import mock
 
 import pytest
 import torch
+from families import build
 from hopper_cases import KERNEL_OF, assert_compiles, problem_of, some
 from hypothesis import given
 from hypothesis import strategies as st
 
+import thinbit
 from thinbit import ThinbitError
 from thinbit.kernels import probes, training_backend
 from thinbit.kernels.gemm import registry
-from thinbit.kernels.gemm.kernel import Fusion
-from thinbit.kernels.gemm.portable import entries, tilings
+from thinbit.kernels.gemm.kernel import Extent, Fusion, Operand, Weight
+from thinbit.kernels.gemm.portable import entries, launch, tilings
 from thinbit.kernels.gemm.portable.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU
 from thinbit.kernels.jit import targets
 from thinbit.llm import cuda_support
+from thinbit.llm.fused_layers import ReadingOrder
 from thinbit.measure import cards
 from thinbit.models.decoder import UnsupportedError
+from thinbit.models.reading import read_decoder
 
 pytest.importorskip("cuda.bindings")
 
@@ -127,6 +131,50 @@ def test_a_prepared_call_launches_what_a_plain_one_does(use_card, monkeypatch, n
         assert run(x, parts, None).shape == run.prepared(x.shape)(x, parts, None).shape == (rows, 1024)
         assert launched[-1] == launched[-2]
     assert len(launched) == 4 and launched[-1][1]["workspace"]
+
+
+def test_each_gemm_of_a_step_knows_the_next_ones_weights_unless_experts_come_between():
+    def addresses(*layers):
+        return [layer.weight.data_ptr() for layer in layers]
+
+    def after(order, *layers):
+        return [each.address for each in order.after(layers)]
+
+    model = build("qwen3", tie_word_embeddings=False)
+    order, (first, second, *_), last = ReadingOrder(read_decoder(model)), model.model.layers, model.model.layers[-1]
+    attention, mlp, later = first.self_attn, first.mlp, second.self_attn
+    assert after(order, attention.q_proj, attention.k_proj, attention.v_proj) == addresses(attention.o_proj)
+    assert after(order, attention.o_proj) == addresses(mlp.gate_proj, mlp.up_proj)
+    assert after(order, mlp.down_proj) == addresses(later.q_proj, later.k_proj, later.v_proj)
+    assert after(order, last.mlp.down_proj) == addresses(model.lm_head) and not after(order, model.lm_head)
+
+    thinbit.quantize(model := build("qwen3_moe"), "int8")
+    decoder = read_decoder(model)
+    order, block = ReadingOrder(decoder), decoder.blocks[0]
+    assert after(order, block.mixer.out) and not after(order, block.ffn.router)
+
+
+@pytest.mark.parametrize(
+    ("following", "ends", "lines"),
+    [
+        ([(64, 136_192), (16, 136_192), (16, 136_192)], [64, 80, 96], 81),
+        ([(64, 136_192), (1024, 4096)], [64, 64, 64], 122),
+        ([(3, 300)], [3, 3, 3], 2),
+        ([(128_256, 8192)], [128_256] * 3, 0),
+    ],
+)
+def test_a_gemm_prefetches_a_microsecond_of_the_next_weights_and_nothing_past_them(
+    use_card, monkeypatch, following, ends, lines
+):
+    use_card((8, 9))
+    monkeypatch.setattr(cards, "bytes_per_second", lambda _: 1e12)
+    problem, x = problem_of("int4"), torch.zeros(1, 4096, dtype=torch.bfloat16)
+    gemm = launch.Gemm(problem, Config(problem.scheme, problem.dtype, (8, 9), Tiling(1, 1, 1, slices=4), RESIDUAL))
+    operand = Operand(x, next_weights=[Extent(1 << 40, *sizes) for sizes in following])
+    arguments = gemm.arguments(operand, [Weight(4096, [x, x], None)], x, 1)
+    gemm.source.struct("Problem").pack(arguments)
+    assert (arguments["next"]["ends"], arguments["next"]["lines"]) == (ends, lines)
+    assert arguments["next"]["first_block"] == 4096 // 16 - CARDS[8, 9]
 
 
 def test_an_h100_is_offered_none_of_them_unless_it_runs_as_another_card(use_card, monkeypatch):

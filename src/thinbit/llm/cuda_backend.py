@@ -38,7 +38,7 @@ class CudaBackend(ReusedBackend):
         self._reserved = False
         self.steps_ahead = HISTORY - 1 if self.weight_bytes < SMALL_BYTES else 2
         self.notes, self.captures = step_notes(decoder, len(self.tokens))
-        self._widest = widest(decoder)
+        self._widest, self._order = widest(decoder), fused_layers.ReadingOrder(decoder)
         self.graphed_tokens = self.chunk_tokens = chunk_tokens(decoder)
 
     def reserve_for_prefill(self, tokens: int) -> None:
@@ -55,7 +55,7 @@ class CudaBackend(ReusedBackend):
 
     def ops(self, positions: Tensor, slots: Slots | None) -> DecodeOps | PrefillOps:
         common = (self.cache, self.rope, self.like, positions)
-        return DecodeOps(*common, self.decode_attention) if slots is None else PrefillOps(*common, slots)
+        return DecodeOps(*common, self._order, self.decode_attention) if slots is None else PrefillOps(*common, slots)
 
     def compute_logits(self, head: nn.Linear, x: fused_layers.Normed) -> None:
         fused_layers.project((head,), x, self.logits)

@@ -12,7 +12,7 @@ from thinbit.kernels.elementwise.decoder import activate, add_norm
 from thinbit.llm import fused_experts, fused_layers
 from thinbit.llm.batch import Slots
 from thinbit.llm.forward import Residual
-from thinbit.llm.fused_layers import Normed
+from thinbit.llm.fused_layers import Layers, Normed, ReadingOrder
 from thinbit.llm.kv_cache import KVCache
 from thinbit.llm.reused_backend import RopeTables
 from thinbit.models.decoder import QKV, Attention, DeltaNet, DenseFFN, RMSNorm
@@ -72,12 +72,20 @@ class FusedOps(CudaOps):
     last step has ended.
     """
 
-    project = staticmethod(fused_layers.project)
-    add_linear = staticmethod(fused_layers.add_linear)
     add_experts = staticmethod(fused_experts.add_in_step)
 
+    def __init__(self, cache: KVCache, rope: RopeTables, like: Tensor, positions: Tensor, order: ReadingOrder) -> None:
+        super().__init__(cache, rope, like, positions)
+        self.order = order
+
+    def project(self, layers: Layers, x: Normed) -> Tensor:
+        return fused_layers.project(layers, x, then=self.order.after(layers))
+
+    def add_linear(self, layer: nn.Linear, x: Tensor, to: Residual) -> Normed:
+        return fused_layers.add_linear(layer, x, to, then=self.order.after((layer,)))
+
     def gate_up(self, ffn: DenseFFN, x: Normed) -> Tensor:
-        return fused_layers.gate_up(ffn.gate_up, ffn.activation, x)
+        return fused_layers.gate_up(ffn.gate_up, ffn.activation, x, then=self.order.after(ffn.gate_up))
 
 
 class DecodeOps(FusedOps):
@@ -89,9 +97,10 @@ class DecodeOps(FusedOps):
         rope: RopeTables,
         like: Tensor,
         positions: Tensor,
+        order: ReadingOrder,
         attention: Callable[[Heads], DecodeAttention],
     ) -> None:
-        super().__init__(cache, rope, like, positions)
+        super().__init__(cache, rope, like, positions, order)
         self.attention = attention
 
     def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:

@@ -50,6 +50,7 @@ class CudaRunner(PagedRunner):
         most = max(extra_parts(self._heads, like.device, rows) for rows in (1, self.max_tokens)) if self._heads else 0
         self.attention = {heads: PagedAttention(heads, 2 * most, like.device) for heads in kinds}
         self.notes, self._captures = step_notes(decoder, 1)
+        self.order = fused_layers.ReadingOrder(decoder)
 
     def upload(self, values: "array[int]", to: Tensor, tokens: int = 0, earlier: Tensor | None = None) -> None:
         uploader(to.device)(values, to, tokens, earlier)
@@ -120,7 +121,7 @@ class PagedOps(FusedOps):
     """Prompts go first through each mixer, and the decoding kernel then fills the other rows of their result."""
 
     def __init__(self, runner: CudaRunner, shape: Shape, inputs: Sections) -> None:
-        super().__init__(runner.cache, runner.rope, runner.like, inputs.positions)
+        super().__init__(runner.cache, runner.rope, runner.like, inputs.positions, runner.order)
         self.shape, self.inputs, self.kernels = shape, inputs, runner.attention
 
     def attend(self, index: int, attention: Attention, qkv: QKV) -> Tensor:

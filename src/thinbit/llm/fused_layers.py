@@ -12,7 +12,7 @@ from thinbit.formats.schemes import Scheme, for_activations
 from thinbit.kernels.elementwise.activation import Activation
 from thinbit.kernels.elementwise.decoder import AddNorm, activate, add_norm
 from thinbit.kernels.gemm import lora
-from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, Epilogue, Operand
+from thinbit.kernels.gemm.kernel import FRAGMENT_ROWS, Epilogue, Extent, Operand
 from thinbit.kernels.gemm.sm90.bind import gather_rows
 from thinbit.kernels.gemm.sm90.epilogues import GEGLU, NORM, RESIDUAL, SWIGLU, squares_for
 from thinbit.kernels.gemm.sm90.layout import TILED
@@ -22,7 +22,7 @@ from thinbit.llm.forward import Residual
 from thinbit.measure import cards
 from thinbit.models.decoder import Decoder, DeltaNet, DenseAndExperts, DenseFFN, Experts, RMSNorm
 from thinbit.models.lora import Adapted
-from thinbit.nn.fused import FusedGemm
+from thinbit.nn.fused import FusedGemm, extent_of
 from thinbit.nn.layers import QuantEmbedding, Quantized, QuantScaledEmbedding
 
 Layers = Sequence[nn.Linear]
@@ -113,6 +113,27 @@ def _gemms(decoder: Decoder) -> Iterator[tuple[Layers, Epilogue]]:
     yield (decoder.head,), NORM
 
 
+class ReadingOrder:
+    """Which weights a step reads after which. It holds their addresses, and keeps none alive."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        before_experts: list[nn.Linear | None] = []
+        for experts in (part for part in decoder.parts if isinstance(part, Experts)):
+            before_experts += [experts.router, experts.shared_gate, experts.shared.down if experts.shared else None]
+        self._next = {
+            self._key(layers): [extent_of(layer) for layer in _bases(after)]
+            for (layers, _), (after, _) in itertools.pairwise(_gemms(decoder))
+            if layers[0] not in before_experts
+        }
+
+    def after(self, layers: Layers) -> Sequence[Extent]:
+        return self._next.get(self._key(layers), ())
+
+    @staticmethod
+    def _key(layers: Layers) -> int:
+        return extent_of(_bases(layers)[0]).address
+
+
 def notes(decoder: Decoder, rows: int) -> tuple[str, ...]:
     obstacles = Counter(FusedGemm(layers, epilogue, rows).obstacle for layers, epilogue in step_gemms(decoder))
     return tuple(
@@ -141,8 +162,8 @@ def embed(table: nn.Module, ids: Tensor, like: Tensor) -> Tensor:
     return table.scaled(out) if isinstance(table, QuantScaledEmbedding) else out
 
 
-def project(layers: Layers, x: Normed, out: Tensor | None = None) -> Tensor:
-    """The layers' results, side by side. Neighbours that share a scheme are one GEMM."""
+def project(layers: Layers, x: Normed, out: Tensor | None = None, *, then: Sequence[Extent] = ()) -> Tensor:
+    """The layers' results, side by side. Neighbours that share a scheme are one GEMM. `then` are the next weights."""
     columns = [*itertools.accumulate((each.out_features for each in layers), initial=0)]
     adapters = [
         (at, one)
@@ -160,20 +181,21 @@ def project(layers: Layers, x: Normed, out: Tensor | None = None) -> Tensor:
         return y if out is None else out.copy_(y)
     y = like.new_empty((len(like), columns[-1])) if out is None else out
     for gemm, part in zip(gemms, y.split_with_sizes([gemm.outputs for gemm in gemms], 1), strict=True):
-        gemm(operand, part)
+        gemm(operand._replace(next_weights=then) if gemm is gemms[-1] else operand, part)
     if adapters:
         lora.add(adapters, finished(x), y)
     return y
 
 
-def gate_up(layers: Layers, activation: Activation, x: Normed) -> Tensor:
+def gate_up(layers: Layers, activation: Activation, x: Normed, *, then: Sequence[Extent] = ()) -> Tensor:
     if not any(isinstance(layer, Adapted) for layer in layers):
         (gemm,), operand = _bind([layers], GATED[activation.name], x)
         if not gemm.obstacle:
-            return gemm(operand, _like(x).new_empty((len(operand.values), gemm.outputs)))
+            y = _like(x).new_empty((len(operand.values), gemm.outputs))
+            return gemm(operand._replace(next_weights=then), y)
         if len(operand.values) > FRAGMENT_ROWS and FusedGemm(layers, NORM, len(operand.values)).obstacle:
             return gate_up_apart(layers, activation, finished(x))
-    return activate(activation, *project(layers, x).chunk(2, 1))
+    return activate(activation, *project(layers, x, then=then).chunk(2, 1))
 
 
 def add(y: Tensor, to: Residual) -> Tensor:
@@ -184,14 +206,14 @@ def fits_epilogue(to: Residual) -> bool:
     return to.post_norm is None and to.scale is None
 
 
-def add_linear(layer: nn.Linear, x: Tensor, to: Residual) -> Normed:
+def add_linear(layer: nn.Linear, x: Tensor, to: Residual, *, then: Sequence[Extent] = ()) -> Normed:
     gemm = FusedGemm((layer,), RESIDUAL, len(x)) if fits_epilogue(to) and not isinstance(layer, Adapted) else None
     if gemm is None or gemm.obstacle:
-        y = project((layer,), x)
+        y = project((layer,), x, then=then)
         if len(y) > FRAGMENT_ROWS and to.next_norm and (scheme := _scheme_of_codes(layer, y)):
             return Prequantized(y, to, scheme)
         return Deferred(y, to) if to.post_norm and len(y) == 1 else add(y, to)
-    return add_in_epilogue(functools.partial(gemm, Operand(x)), to)
+    return add_in_epilogue(functools.partial(gemm, Operand(x, next_weights=then)), to)
 
 
 def add_in_epilogue(launch: Callable[..., object], to: Residual) -> Normed:

@@ -46,6 +46,12 @@ def processors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def bytes_per_second(device: torch.device) -> float:
+    """The peak bandwidth of its memory, which makes two transfers a cycle."""
+    gpu = torch.cuda.get_device_properties(device)
+    return float(2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8)
+
+
 def sm_shared_bytes(device: torch.device) -> int:
     return shared_kb(capability(device)) * 1024
 

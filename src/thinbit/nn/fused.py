@@ -12,6 +12,7 @@ from thinbit.kernels.gemm.kernel import (
     FRAGMENT_ROWS,
     JOINED_MULTIPLE,
     Epilogue,
+    Extent,
     FusedRun,
     Fusion,
     Operand,
@@ -58,6 +59,11 @@ class FusedGemm:
         if not self._run and fusion.epilogue.by_fragment and fusion.rows > FRAGMENT_ROWS:
             return f"the batch has more than {FRAGMENT_ROWS} rows"
         return None if self._run else "the epilogue has no tiling for these weights at this many rows"
+
+
+def extent_of(layer: nn.Linear) -> Extent:
+    codes = _weight(layer).parts[0]
+    return Extent(codes.data_ptr(), len(codes), codes.nbytes // len(codes))
 
 
 def _scheme(layer: nn.Linear) -> Scheme:

@@ -88,6 +88,15 @@ class Epilogue:
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
 
 
+class Extent(NamedTuple):
+    """Where a weight's codes lie, without keeping them alive. A GEMM reads all rows at once, each from its start."""
+
+    address: int
+    rows: int
+    """In the tiled layout, these are rows of tiles."""
+    row_bytes: int
+
+
 class Operand(NamedTuple):
     """A GEMM's x: floats, or 8-bit codes with their `scales`."""
 
@@ -98,6 +107,8 @@ class Operand(NamedTuple):
     epsilon: float = 0.0
     prologue: AddNorm | None = None
     """For a `Fusion` with a prologue. Its result is x, and `values` gives only the shape."""
+    next_weights: Sequence[Extent] = ()
+    """A hint: those of the GEMM after this one, which a kernel may prefetch into L2."""
 
 
 class Weight(NamedTuple):

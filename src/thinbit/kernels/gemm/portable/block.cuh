@@ -15,6 +15,14 @@ struct Matrix {
     int scale_stride;  // 0 if one scale covers the tensor
 };
 
+// What the next GEMM reads first: `lines` of 128 bytes from the start of each row of its weights' codes.
+struct NextWeights {
+    u64 addresses[3];
+    u32 ends[3];  // of each weight's rows, counted from the first weight's
+    u32 row_bytes, lines;
+    u32 first_block;  // of this GEMM's last wave
+};
+
 struct Problem {
     Matrix weights[WEIGHTS];
     const uint4* x;
@@ -32,6 +40,7 @@ struct Problem {
     int splits;
     int repeats;  // for GROUPED: how many rows of y each row of x has
     float epsilon;
+    NextWeights next;
 };
 
 constexpr int WARPS = THREADS / 32, SLICE_WARPS = WARPS / SLICES, K_RANKS = SLICES * PARTS;

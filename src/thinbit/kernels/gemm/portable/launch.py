@@ -1,6 +1,7 @@
 """From a problem to a function that runs it on the portable GEMM. Each is compiled when it is first needed."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from torch.nn.functional import pad
 
 from thinbit.arithmetic import cdiv, round_up
 from thinbit.formats.schemes import Scheme, for_activations
-from thinbit.kernels.gemm.kernel import Epilogue, Fusion, GroupedRun, Operand, Problem, Run, Weight
+from thinbit.kernels.gemm.kernel import Epilogue, Extent, Fusion, GroupedRun, Operand, Problem, Run, Weight
 from thinbit.kernels.gemm.portable import tilings
 from thinbit.kernels.gemm.portable.config import FRAGMENT_BYTES, Config, Tiling
 from thinbit.kernels.gemm.sm90.grouped.sorting import sorted_rows
@@ -26,6 +27,8 @@ Multiplied = Callable[[Scheme], Scheme]
 """From a layer's scheme to what the tensor cores multiply."""
 LONE_ROWS = 16
 """Up to this many rows of experts each read their own expert, which costs less than sorting them."""
+PREFETCH_SECONDS = 1e-6
+"""About how long memory idles between two kernels. A GEMM fills that time with the next one's weights."""
 
 
 class Gemm:
@@ -80,7 +83,8 @@ class Gemm:
         self, x: Operand, weights: Sequence[Weight], y: Tensor, epilogue: dict[str, Any], down: int, **tensors: Tensor
     ) -> None:
         if x.scales is None:
-            x = Operand(*self.prepare(x.values), x.squares, x.epsilon)
+            values, scales = self.prepare(x.values)
+            x = x._replace(values=values, scales=scales)
         if self.splits > 1:
             tensors["workspace"] = y.new_empty(self.workspace_bytes(len(y)), dtype=torch.uint8)
         blocks = down * self.across * self.splits
@@ -106,6 +110,19 @@ class Gemm:
             "splits": self.splits,
             "repeats": y.shape[0] // x.values.shape[0],
             "epsilon": x.epsilon,
+            "next": self._next(x.next_weights, down * self.across * self.splits) if x.next_weights else None,
+        }
+
+    def _next(self, weights: Sequence[Extent], blocks: int) -> dict[str, Any]:
+        device, row_bytes = self.problem.device, weights[0].row_bytes
+        three = [*(each for each in weights if each.row_bytes == row_bytes), *[Extent(0, 0, 0)] * 2][:3]
+        ends = [*itertools.accumulate(each.rows for each in three)]
+        return {
+            "addresses": [each.address for each in three],
+            "ends": ends,
+            "row_bytes": row_bytes,
+            "lines": min(row_bytes, int(cards.bytes_per_second(device) * PREFETCH_SECONDS) // ends[-1]) // 128,
+            "first_block": max(0, blocks - cards.processors(device) * self.config.tiling.resident),
         }
 
 

@@ -69,6 +69,19 @@ struct Fused {
     __device__ void store(int turn, const float4 (&y)[TERMS]) { args.epilogue.store(operands, fragment(turn * WARPS + warp.index), states[turn], y); }
 };
 
+// Without programmatic dependent launch, memory would idle from the end of the mainloop until the next kernel has started.
+DEVICE void prefetch(const NextWeights& next) {
+    if (blockIdx.x < next.first_block) return;
+    const u32 step = (gridDim.x - next.first_block) * THREADS;
+    _Pragma("unroll 1") for (u32 i = (blockIdx.x - next.first_block) * THREADS + threadIdx.x; i < next.ends[2] * next.lines; i += step) {
+        const u32 row = i / next.lines;
+        u64 address = next.addresses[0] + u64(row) * next.row_bytes;
+        UNROLLED for (int later = 1; later < 3; ++later)
+            if (row >= next.ends[later - 1]) address = next.addresses[later] + u64(row - next.ends[later - 1]) * next.row_bytes;
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(address + i % next.lines * 128));
+    }
+}
+
 template <class Loop> DEVICE void run_gemm(const Arguments& args) {
     const Problem& gemm = args.gemm;
     if constexpr (GROUPED) wait_for_earlier_kernels();
@@ -97,8 +110,8 @@ template <class Loop> DEVICE void run_gemm(const Arguments& args) {
     Factors factors(gemm, block);
     const Counter counter(gemm, block);
     Fused fused(args, block, warp);
-    if constexpr (BY_FRAGMENT && Fused::LOADS_FIRST) fused.load();
     _Pragma("unroll 1") for (int stage = 0; stage < AHEAD; ++stage) fill(stage, first + stage * SLICES, stage >= FIRST_STAGES);
+    if constexpr (BY_FRAGMENT && Fused::LOADS_FIRST) fused.load();  // it stalls the warp, so the pipeline fills first
     if constexpr (DIVIDES_BY_RMS) factors.divide_by_rms(gemm, block);
     if constexpr (SPLIT_K) counter.mark();
 
@@ -117,6 +130,7 @@ template <class Loop> DEVICE void run_gemm(const Arguments& args) {
         else mainloop.multiply(warp, stages + stage * STAGE_BYTES, acc);
         if constexpr (AHEAD == STAGES) __syncwarp(), fill(free, next, true);
     }
+    if constexpr (BY_FRAGMENT && !EARLY) prefetch(gemm.next);
     if constexpr (GEMV) Loop::sum_columns(acc);
     __syncthreads();
     factors.share(block);

@@ -28,8 +28,8 @@ def _few_rows(block_m: int) -> tuple[Tiling, ...]:
 
 TILINGS = {
     1: (
-        Tiling(1, 1, 2, slices=8),
-        Tiling(1, 1, 3, slices=8),
+        Tiling(1, 1, 2, slices=8, stages=3),
+        Tiling(1, 1, 3, slices=8, stages=3),
         Tiling(1, 1, 1, slices=8, resident=2),
         Tiling(1, 2, 1, slices=4),
         Tiling(1, 1, 1, slices=4, resident=4),
