@@ -101,7 +101,7 @@ def test_autoquant_times_every_gpu_kernel_and_holds_its_budget():
     assert plan.result.bytes <= 5_000_000 and 0 < relative(model(batches[6]), plain(batches[6])) <= 0.03
     timings = [timing for entry in cache.entries() for timing in entry.timings]
     assert [timing for timing in timings if timing.retry] == []
-    expected = {"triton_gemv", "triton_few_rows", "triton_dynamic", "scaled_mm"}
+    expected = {"triton_dynamic", "scaled_mm"}
     if card() == (9, 0):
         expected |= {"hopper_weight_only", "hopper_weight_only_3", "hopper_8bit", "hopper_8bit_2"}
     else:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import thinbit
 from thinbit import ThinbitError
+from thinbit.autotune import options
 from thinbit.kernels import probes, training_backend
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Extent, Fusion, Operand, Weight
@@ -23,6 +24,7 @@ from thinbit.kernels.jit import targets
 from thinbit.llm import cuda_support
 from thinbit.llm.fused_layers import ReadingOrder
 from thinbit.measure import cards
+from thinbit.measure.cache import Shape
 from thinbit.models.decoder import UnsupportedError
 from thinbit.models.reading import read_decoder
 
@@ -192,6 +194,24 @@ def test_a_plan_that_names_a_deleted_kernel_gets_the_default(use_card):
     stored = ((1, "triton_gemv"), (64, "triton_few_rows"), (None, "triton_widen"))
     assert registry.choose_route(problem_of("int8"), stored)[0][1] == "portable_weight_only"
     assert registry.choose_route(problem_of("int8", dtype=torch.float32), stored) == (*stored[:2], (None, "decoded"))
+
+
+@pytest.mark.parametrize("card", [(8, 9), (9, 0)], ids=cards.name_of)
+@pytest.mark.parametrize(
+    ("stored", "called", "timed"),
+    [(torch.bfloat16, "bfloat16", False), (torch.float32, "float32", True), (torch.float32, "bfloat16", True)],
+)
+def test_the_weight_only_triton_kernels_are_timed_only_for_float32_layers(use_card, card, stored, called, timed):
+    def time_layers(_, shape, scheme, kernel):
+        return None if kernel.refusal(options.problem_of(shape, scheme, CUDA)) else 1.0
+
+    use_card(card)
+    layers, stopwatch = (
+        [mock.Mock(weight=torch.empty(0, dtype=stored))],
+        mock.Mock(device=CUDA, time_layers=time_layers),
+    )
+    times = options._time_kernels(layers, Shape(256, 256, 1, called, False), problem_of("int8").scheme, stopwatch)
+    assert ("triton_gemv" in times) == ("triton_few_rows" in times) == timed
 
 
 @pytest.mark.parametrize(("own", "wanted"), [((9, 0), "4090"), ((9, 0), "sm_75"), ((8, 9), "sm_80"), ((8, 0), "sm_89")])

@@ -156,10 +156,14 @@ def _time_default_kernel(layers: Sequence[Site], shape: Shape, scheme: Scheme, s
 
 def _time_kernels(layers: Sequence[Site], shape: Shape, scheme: Scheme, stopwatch: Stopwatch) -> dict[str, float]:
     times: dict[str, float] = {}
-    for kernel in registry.meant_for(problem_of(shape, scheme, stopwatch.device)):
+    problem = problem_of(shape, scheme, stopwatch.device)
+    # Under autocast a float32 layer is timed in 16 bits, but it can get only the kernels that take float32.
+    own_dtype = all(layer.weight.dtype == problem.dtype for layer in layers)
+    for kernel in registry.meant_for(problem):
         beaten = shape.rows <= FEW_ROWS and any(
             registry.KERNELS[name].layout == PANELS != kernel.layout for name in times
         )
+        beaten |= own_dtype and any(name in times for name in kernel.beaten_by)
         if beaten or (kernel is REFERENCE and times):
             continue
         if (time := stopwatch.time_layers(layers, shape, scheme, kernel)) is not None:

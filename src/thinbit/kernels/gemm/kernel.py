@@ -164,6 +164,8 @@ class Kernel:
     """Sets `default_above`, where that depends on the card."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
+    beaten_by: tuple[str, ...] = ()
+    """Kernels that are faster at every count of rows. It is timed only for layers that none of them runs."""
     source: Callable[[Problem, int, Epilogue | None], Source | None] | None = None
     """What it would compile at a count of rows, so that autoquant can compile many side by side."""
     bind_grouped: Callable[[Problem], GroupedRun] | None = None

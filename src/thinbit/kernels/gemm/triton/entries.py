@@ -69,8 +69,11 @@ def _both(scheme: Scheme, *elements: Element) -> bool:
 
 _kernel = functools.partial(Kernel, device="cuda", refusal=_refusal)
 
-GEMV = _kernel(name="triton_gemv", serves=_weight_only, bind=_lazy("gemv"), default_rows=1, timed_rows=8)
-FEW_ROWS = _kernel(name="triton_few_rows", serves=_weight_only, bind=_lazy("few_rows"), default_rows=64, timed_rows=256)
+_for_float32 = functools.partial(_kernel, serves=_weight_only, beaten_by=("hopper_weight_only", "portable_weight_only"))
+"""They take 16 bits too, as a float32 layer needs under autocast."""
+
+GEMV = _for_float32(name="triton_gemv", bind=_lazy("gemv"), default_rows=1, timed_rows=8)
+FEW_ROWS = _for_float32(name="triton_few_rows", bind=_lazy("few_rows"), default_rows=64, timed_rows=256)
 DYNAMIC = _kernel(
     name="triton_dynamic",
     serves=lambda scheme: _both(scheme, INT8) or _both(scheme, *FP8_ELEMENTS),
