@@ -22,12 +22,15 @@ from thinbit.bench.decode import measure, random_model
 from thinbit.bench.presets import LINEAR
 from thinbit.measure.device import name_of
 from thinbit.measure.timing import copies_for_cold_cache, in_turns, microseconds
+from thinbit.nn.plan import Layer
 from thinbit.recipes.workload import Workload
 
 CUDA = torch.device("cuda", 0)
 SHAPES = list(LINEAR["llama-3.1-8b"].cases)
 ROWS = (1, 16, 64, 8192)
-OTHERS = ("mxfp4", "nvfp4", "int8+int8", "fp8+fp8", "fp8:block+fp8:block")
+WIDENED = ("int8+int8 widened", "fp8:block+fp8:block widened")
+"""On `portable_8bit_widen`. The others are on their default kernels."""
+OTHERS = ("mxfp4", "nvfp4", "int8+int8", "fp8+fp8", "fp8:block+fp8:block", *WIDENED)
 MARLIN = {"int4": ("uint4", "uint4b8"), "fp8": ("float8_e4m3fn",)}
 
 
@@ -64,7 +67,9 @@ def layers_of(shape, schemes):
     w = random(*shape[::-1]) * 0.02
     count, layers = copies_for_cold_cache(w.numel() // 2, CUDA), {}
     for scheme in ("float", *schemes):
-        thinbit.quantize(layer := float_layer(w), scheme)
+        kernels = ((None, "portable_8bit_widen"),) if scheme in WIDENED else ()
+        plan = thinbit.Plan((Layer(name="", scheme=scheme.split()[0], kernels=kernels),))
+        thinbit.quantize(layer := float_layer(w), plan)
         layers[scheme] = [copy.deepcopy(layer) for _ in range(count)]
         for name in MARLIN.get(scheme, ()) if marlin_types() else ():
             layers[name] = [marlin(name, w) for _ in range(count)]
@@ -83,7 +88,7 @@ def gemms(schemes):
                 sums[name, rows] += time
     for scheme in schemes:
         for rows in ROWS:
-            own, line = sums[scheme, rows], f"{scheme:22}{rows:5} rows"
+            own, line = sums[scheme, rows], f"{scheme:28}{rows:5} rows"
             line += f"{own:9.1f} us, {sums['float', rows] / own:.2f}x cuBLAS bf16 ({sums['float', rows]:.1f})"
             if peer := min(sums[name, rows] for name in MARLIN.get(scheme, [None])):
                 line += f", {peer / own:.2f}x Marlin ({peer:.1f})"
@@ -99,7 +104,7 @@ def reading_speed():
 def decode(scheme, limit):
     result = measure(random_model("llama-3.1-8b", scheme, torch.bfloat16, CUDA), Workload())
     speed = f"{result.tokens_per_second:.0f} tok/s, {result.gigabytes_per_second:.0f} of {limit:.0f} GB/s"
-    print(f"{scheme:22}{speed} ({result.gigabytes_per_second / limit:.0%}), {result.loop}", *result.notes, flush=True)
+    print(f"{scheme:28}{speed} ({result.gigabytes_per_second / limit:.0%}), {result.loop}", *result.notes, flush=True)
 
 
 if __name__ == "__main__":

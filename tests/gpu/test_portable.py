@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hopper_cases import card, precision, problem_of
+from hopper_cases import card, precision, problem_of, skip_without_fp8
 from support import as_multiplied, assert_is_product, quantized_linear
 from torch.nn.functional import silu
 
 from thinbit.kernels.gemm.kernel import CANONICAL, Operand, Weight
 from thinbit.kernels.gemm.portable.config import Config, Tiling
-from thinbit.kernels.gemm.portable.launch import Gemm
+from thinbit.kernels.gemm.portable.launch import Gemm, bind_widened
 from thinbit.kernels.gemm.sm90.epilogues import SWIGLU
 from thinbit.kernels.gemm.sm90.layout import TILED
 
@@ -49,3 +49,16 @@ def test_tiling_matches_float64_with_and_without_split_k(scheme, tiling):
     Gemm(problem, replace(config, epilogue=SWIGLU, splits=2))(Operand(x), [weight], y)
     gate, up = (as_multiplied(layer, x).double() @ layer.encoded().decode().double().T + layer.bias).chunk(2, 1)
     torch.testing.assert_close(y.double(), silu(gate) * up, atol=0.04, rtol=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("scheme", ["int8+int8", "fp8:tensor+fp8:tensor", "fp8:block+fp8:block"])
+def test_dequantizing_both_sides_matches_float64(scheme, dtype):
+    skip_without_fp8(scheme)
+    _, layer = quantized_linear(1152, 328, scheme, dtype, device="cuda")
+    run, parts = bind_widened(problem_of(scheme, (328, 1152), dtype)), CANONICAL.pack(layer.encoded())
+    for rows in (1, 300):
+        x = torch.randn(rows, 1152, device="cuda", dtype=dtype)
+        y = run(x, parts, layer.bias)
+        assert_is_product(y, layer, x, precision=precision(scheme, dtype))
+        assert torch.equal(y, run(x, parts, layer.bias))

@@ -263,6 +263,22 @@ def test_a_layer_that_the_vendors_gemm_does_not_take_says_so(use_card):
     assert "scaled_mm above 256 rows: needs bfloat16" in registry.why_slow(refused, registry.choose_route(refused))
 
 
+@pytest.mark.parametrize(
+    ("card", "name", "last"),
+    [
+        ((10, 0), "fp8:block+fp8:block", "portable_8bit_widen"),
+        ((10, 0), "fp8+fp8", "scaled_mm"),
+        ((10, 0), "int8+int8", "portable_8bit"),
+        ((8, 9), "fp8:block+fp8:block", "portable_8bit"),
+    ],
+)
+def test_many_rows_of_fp8_are_dequantized_by_default_only_where_nothing_else_is_fast(use_card, card, name, last):
+    use_card(card)
+    route, asked = registry.choose_route(problem_of(name)), ((64, "portable_8bit"), (None, "portable_8bit_widen"))
+    assert (route[0][1], route[-1][1]) == ("portable_8bit", last)
+    assert registry.choose_route(problem_of(name), asked) == asked
+
+
 @pytest.mark.parametrize("probe", ["_try_triton", "_try_scaled_mm"])
 def test_training_is_emulated_on_a_card_that_its_tools_refuse(use_card, monkeypatch, probe):
     why_emulated = training_backend.why_emulated.__wrapped__

@@ -33,6 +33,7 @@ KERNELS = {
         cuda.FEW_ROWS,
         cuda.SCALED_MM,
         cuda.DYNAMIC,
+        portable.WIDEN_8BIT,
         DEQUANTIZED,
         REFERENCE,
     )

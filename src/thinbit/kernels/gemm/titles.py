@@ -26,6 +26,7 @@ TITLES = {
     "portable_8bit": "portable 8-bit GEMM",
     "portable_rounded": "portable 16-bit GEMM on rounded inputs",
     "portable_widen": "dequantizing, then cuBLAS",
+    "portable_8bit_widen": "dequantizing both sides, then cuBLAS",
     "triton_gemv": "Triton GEMV",
     "triton_few_rows": "Triton weight-only GEMM",
     "triton_dynamic": "Triton 8-bit GEMM",

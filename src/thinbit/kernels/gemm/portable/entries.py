@@ -38,6 +38,11 @@ def _lacks_fp8(problem: Problem) -> bool:
     return cards.capability(problem.device) < cards.FIRST_WITH_FP8
 
 
+def _widened_above(problem: Problem) -> int:
+    """A B200 runs an FP8 `mma.sync` as conversions and float16 MMAs, which is far slower than cuBLAS in 16 bits."""
+    return 256 if cards.capability(problem.device)[0] == 10 and _fp8_activations(problem.scheme) else 0
+
+
 def _without_activations(scheme: Scheme) -> Scheme:
     return Scheme(scheme.weights)
 
@@ -95,6 +100,15 @@ KERNELS = (
     _kernel("portable_8bit", lambda scheme: scheme, serves=is_eight_bit, layout=CANONICAL),
     _kernel("portable_rounded", _without_activations, serves=_rounded),
     *map(_with_float_activations, (_WEIGHT_ONLY, _WIDEN)),
+)
+WIDEN_8BIT = Kernel(
+    name="portable_8bit_widen",
+    device="cuda",
+    serves=lambda scheme: is_eight_bit(scheme) and not scheme.weights.sparse,
+    suits=_suits,
+    refusal=_refusal,
+    bind=launch.bind_widened,
+    default_above_of=_widened_above,
 )
 FLOAT = _kernel("portable_float", lambda scheme: scheme, serves=lambda scheme: scheme.is_float, layout=CANONICAL)
 """Only for decoding's epilogues. Otherwise a float layer is left to cuBLAS."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from thinbit.arithmetic import cdiv, round_up
 from thinbit.formats.schemes import Scheme, for_activations
-from thinbit.kernels.gemm.kernel import Epilogue, Extent, Fusion, GroupedRun, Operand, Problem, Run, Weight
+from thinbit.kernels.gemm.kernel import CANONICAL, Epilogue, Extent, Fusion, GroupedRun, Operand, Problem, Run, Weight
 from thinbit.kernels.gemm.portable import tilings
 from thinbit.kernels.gemm.portable.config import FRAGMENT_BYTES, Config, Tiling
 from thinbit.kernels.gemm.sm90.grouped.sorting import sorted_rows
@@ -185,6 +185,18 @@ def bind_fused(multiplied: Multiplied, problem: Problem, fusion: Fusion) -> Gemm
     if fusion.rows > tilings.MOST_FUSED_ROWS or (problem.scheme.is_float and problem.shape[1] % 8):
         return None
     return _gemm(problem, _choose(multiplied(problem.scheme), problem, fusion.rows, fusion))
+
+
+def bind_widened(problem: Problem) -> Run:
+    """For 8 bits on both sides: x is quantized, and both are dequantized for cuBLAS."""
+    weights, activations = problem.scheme.weights, for_activations(problem.scheme.activations)
+
+    def run(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        operands = quantizers.quantize(x, activations), CANONICAL.unpack(parts, weights, problem.shape)
+        rounded, weight = (quantizers.dequantize(each, x.dtype) for each in operands)
+        return linear(rounded, weight, bias)
+
+    return run
 
 
 def grouped_config(problem: Problem, rows: int) -> Config:
