@@ -152,7 +152,8 @@ DEVICE bool reduce_across_blocks(const Problem& gemm, const Block& block, const 
     if (threadIdx.x == 0) finish().is_last = counter.arrives_last(gemm.splits);
     __syncthreads();
     if (!finish().is_last) return false;
-    constexpr int AT_ONCE = TURNS * TERMS > 16 ? 1 : TURNS * TERMS > 4 ? 2 : 4;
+    constexpr int MOST_IN_PAIRS = __CUDA_ARCH__ >= 1000 ? 8 : 16;  // with more, loading two splits at once spills
+    constexpr int AT_ONCE = TURNS * TERMS > MOST_IN_PAIRS ? 1 : TURNS * TERMS > 4 ? 2 : 4;
     _Pragma("unroll 1") for (int first = 0; first < gemm.splits; first += AT_ONCE) {
         float4 loaded[AT_ONCE][TURNS * TERMS];
         UNROLLED for (int j = 0; j < AT_ONCE * TURNS * TERMS; ++j) {

@@ -8,6 +8,7 @@ from thinbit.arithmetic import cdiv
 from thinbit.formats.elements import INT8
 from thinbit.kernels.gemm.kernel import Shape
 from thinbit.kernels.gemm.portable.config import Config, Tiling
+from thinbit.kernels.gemm.sm90.epilogues import RESIDUAL
 
 MOST_FUSED_ROWS = 64
 MOST_SPLITS = 16
@@ -76,6 +77,8 @@ def _is_valid(config: Config) -> bool:
     tiling = config.tiling
     if config.epilogue and config.epilogue.paired and tiling.block_n % 32:
         return False
+    if config.epilogue == RESIDUAL and config.card[0] == 10 and tiling.fragments >= 16 * tiling.threads // 32:
+        return False  # a warp holds the hidden state of each of its fragments, and with 16 it spills
     return (config.tiled or tiling.parts == 1) and tiling.strips * tiling.block_m // tiling.warps_m <= _most_held(
         config
     )
