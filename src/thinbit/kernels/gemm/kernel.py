@@ -88,6 +88,15 @@ class Epilogue:
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
 
 
+class Extent(NamedTuple):
+    """Where a weight's codes lie, without keeping them alive. A GEMM reads all rows at once, each from its start."""
+
+    address: int
+    rows: int
+    """In the tiled layout, these are rows of tiles."""
+    row_bytes: int
+
+
 class Operand(NamedTuple):
     """A GEMM's x: floats, or 8-bit codes with their `scales`."""
 
@@ -98,6 +107,8 @@ class Operand(NamedTuple):
     epsilon: float = 0.0
     prologue: AddNorm | None = None
     """For a `Fusion` with a prologue. Its result is x, and `values` gives only the shape."""
+    next_weights: Sequence[Extent] = ()
+    """A hint: those of the GEMM after this one, which a kernel may prefetch into L2."""
 
 
 class Weight(NamedTuple):
@@ -153,6 +164,8 @@ class Kernel:
     """Sets `default_above`, where that depends on the card."""
     timed_rows: int | None = None
     """Past this many rows it is not worth timing, though it still works."""
+    beaten_by: tuple[str, ...] = ()
+    """Kernels that are faster at every count of rows. It is timed only for layers that none of them runs."""
     source: Callable[[Problem, int, Epilogue | None], Source | None] | None = None
     """What it would compile at a count of rows, so that autoquant can compile many side by side."""
     bind_grouped: Callable[[Problem], GroupedRun] | None = None
