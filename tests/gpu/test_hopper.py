@@ -14,7 +14,7 @@ from torch import nn
 
 import thinbit
 from thinbit.kernels.gemm.kernel import Operand, Weight
-from thinbit.kernels.gemm.sm90.config import Config
+from thinbit.kernels.gemm.sm90.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.launch import Gemm
 from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings
 
@@ -68,6 +68,17 @@ def test_tall_tilings_in_less_than_a_wave_and_in_several(scheme, tiling):
                 gemm(Operand(x), [Weight(outputs, layer.stored_parts(), layer.bias)], y)
             assert_is_product(y, layer, x, precision=precision(scheme, x.dtype))
             assert (results == y).all()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("inputs", [40, 1080, 1096])
+def test_stages_of_half_a_tile_with_rows_that_end_in_either_half(inputs):
+    _, layer = quantized_linear(inputs, 9000, "fp8", torch.float16, device="cuda")
+    config = Config(problem_of("fp8", (9000, inputs), torch.float16), Tiling(256, 2, 1, multicast=2))
+    assert config.halves == 2
+    x, y = torch.randn(700, inputs, device="cuda").half(), torch.full((700, 9000), torch.nan, device="cuda").half()
+    Gemm(config)(Operand(x), [Weight(9000, layer.stored_parts(), layer.bias)], y)
+    assert_is_product(y, layer, x, precision=precision("fp8", x.dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

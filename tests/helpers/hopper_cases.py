@@ -32,6 +32,8 @@ TALL_TILINGS = [
     ("fp8:block+fp8:block", Tiling(256, 2, 1, multicast=2, stream_k=True)),
     ("fp8:block+fp8:block", Tiling(192, 3, 1, multicast=2)),
     ("fp8+fp8", Tiling(128, 2, 2, stream_k=True)),
+    ("fp8", Tiling(256, 2, 1, multicast=2, stream_k=True)),
+    ("int8", Tiling(248, 2, 1, split_k=2)),
     ("fp8+fp8:acc32", Tiling(192, 3, 1, multicast=2)),
     ("int8+int8", Tiling(256, 2, 1, multicast=2, stream_k=True)),
     ("mxfp6", Tiling(88, 3, 1, split_k=3)),
@@ -194,7 +196,7 @@ def run_tall():
     from thinbit.models.decoder import RMSNorm
 
     like = {"device": "cuda", "dtype": torch.bfloat16}
-    for scheme, tiling in TALL_TILINGS[:4]:
+    for scheme, tiling in TALL_TILINGS[:5]:
         _, layer = quantized_linear(512, 4424, scheme, torch.bfloat16, device="cuda")
         gemm, weight = Gemm(Config(problem_of(scheme, (4424, 512)), tiling)), Weight(4424, layer.stored_parts(), None)
         gemm(Operand(torch.randn(850, 512, **like)), [weight], torch.empty(850, 4424, **like))

@@ -107,6 +107,17 @@ class Config:
         return mainloop_for(self.problem.scheme, self.problem.dtype)
 
     @property
+    def halves(self) -> int:
+        """2 if a stage holds half a tile's columns, since three whole ones do not fit. Group scales cannot be cut."""
+        mainloop, tiling = self.mainloop, self.tiling
+        constants = mainloop.constants
+        only_bytes = mainloop.name == "weight_only" and constants["BITS"] == 8 and not constants["GROUP"]
+        if not only_bytes or tiling.block_m <= 128:
+            return 1
+        stage_bytes = tiling.block_m * 256 + tiling.block_n // 64 * mainloop.tile_bytes
+        return 2 if 3 * stage_bytes > SM_SHARED_BYTES - 4096 else 1
+
+    @property
     def reduces(self) -> bool:
         """As REDUCES in pipeline.cuh. Otherwise the blocks are persistent."""
         tiling = self.tiling
@@ -144,8 +155,9 @@ class Config:
             "X_LEFT": self.x_left,
             "GEMV": self.gemv,
             "PROLOGUE_COLUMNS": self.problem.shape[1] if self.prologue else 0,
-            "STAGE_K": mainloop.stage_k,
-            "TILE_BYTES": mainloop.tile_bytes,
+            "STAGE_K": mainloop.stage_k // self.halves,
+            "TILE_BYTES": mainloop.tile_bytes // self.halves,
+            "HALVES": self.halves,
             "X_ITEM_BYTES": mainloop.x_item_bytes,
             "X_ROW_SCALES": mainloop.x_scales == "row",
             "X_GROUP_SCALES": mainloop.x_scales == "group",
@@ -169,14 +181,14 @@ class Config:
         """The sizes in pipeline.cuh's `Shared`: four stages if they fit, then boxes of y, then more stages."""
         mainloop, tiling, epilogue = self.mainloop, self.tiling, self.epilogue
         inputs, block_m, slices = self.problem.shape[1], tiling.block_m, tiling.slices
-        w_bytes = tiling.block_n // 64 * mainloop.tile_bytes
+        w_bytes = tiling.block_n // 64 * mainloop.tile_bytes // self.halves
         k_tiles = cdiv(inputs, 128 * tiling.split_k)
         row_bytes = self.x_bytes(k_tiles) if self.gemv else 0
         if self.gemv:
             stage_bytes, enough = slices * w_bytes, cdiv(k_tiles, slices)
             stage_counts = range(min(2, enough), min(enough, MAX_DECODE_STAGES) + 1)
         else:
-            stage_bytes = block_m * mainloop.stage_k * mainloop.x_item_bytes + w_bytes
+            stage_bytes = block_m * mainloop.stage_k // self.halves * mainloop.x_item_bytes + w_bytes
             stage_counts = range(2 * slices, (MAX_DECODE_STAGES if epilogue.by_fragment else MAX_STAGES) + 1, slices)
 
         terms, partial_bytes = 1 + epilogue.paired, 0

@@ -21,7 +21,7 @@ DEVICE int stage_bytes(const Operands& gemm) {
 // `copy_weights` for the tiled layout.
 DEVICE void copy_packed(const Operands& gemm, u8* to, const WeightTile& tile, int k, Barrier& landed, u64 policy, int count = 1) {
     const int down = tile.row(0) / 64;  // a tile past the end repeats the last, and is never stored
-    bulk_copy(to, tile.weight.data + (u64(down) * ceil_div(gemm.inputs, 128) + k) * TILE_BYTES, count * TILE_BYTES, landed, policy);
+    bulk_copy(to, tile.weight.data + (u64(down) * ceil_div(gemm.inputs, 128) * HALVES + k) * TILE_BYTES, count * TILE_BYTES, landed, policy);
 }
 
 // The blocks of a multicast group take turns to fetch a box for all.
@@ -47,19 +47,19 @@ template <class Mainloop> DEVICE void produce(const Operands& gemm, const TileSc
         // Beside three warpgroups, the producer's 32 registers cannot hold every tile's address.
         _Pragma("unroll (WARPGROUPS == 3 ? 1 : 4)") for (int tile = 0; tile < WARPGROUPS * TILES; ++tile)
             Mainloop::copy_weights(gemm, shared().w(stage, tile), weight_tile(gemm, work.n + tile * 64), k, extras().full[stage], policy);
-        if (BY_FRAGMENT && gemm.early_launch == 2 && k + 1 == work.end) let_next_kernel_start();
+        if (BY_FRAGMENT && gemm.early_launch == 2 && k + 1 == work.end * HALVES) let_next_kernel_start();
     };
     // Weights do not depend on the kernel before this one, so the pipeline fills with them while that still runs.
     Work work = tiles.first();
-    int early = min(STAGES, work.end - work.begin);
-    _Pragma("unroll 1") for (int stage = 0; stage < early; ++stage) copy_weights(work, work.begin + stage, stage);
+    int early = min(STAGES, (work.end - work.begin) * HALVES);
+    _Pragma("unroll 1") for (int stage = 0; stage < early; ++stage) copy_weights(work, work.begin * HALVES + stage, stage);
     prefetch(gemm.x_map);
     wait_for_earlier_kernels();
     if (gemm.early_launch == 0) let_next_kernel_start();
 
     PipelineState<1> pipeline;
     _Pragma("unroll 1") for (int turn = 0; tiles.find(turn, work); ++turn) {
-        _Pragma("unroll 1") for (int k = work.begin; k < work.end; ++k, pipeline.advance()) {
+        _Pragma("unroll 1") for (int k = work.begin * HALVES; k < work.end * HALVES; ++k, pipeline.advance()) {
             if (early > 0) --early;
             else pipeline.wait_until_empty(), copy_weights(work, k, pipeline.stage);
             copy_inputs(gemm, work, k, pipeline.stage);

@@ -6,6 +6,8 @@
 // one warpgroup dequantizes too slowly for memory, a block has SLICES sets of them, which take its stages in turn
 // (sliced-K).
 //
+// K is shared out in steps of HALVES stages. That is 2 where a stage holds half the columns of a tile of the tiled layout.
+//
 // In a GEMV, x stays in shared memory, and a stage holds a tile for every slice: small copies cost too much time.
 #pragma once
 #include "gemm/sm90/operands.cuh"
@@ -38,7 +40,7 @@ DEVICE void consumers_sync() { asm volatile("bar.sync %0, %1;" ::"n"(CONSUMERS_B
 DEVICE int multicast_rank() { return blockIdx.x % MULTICAST; }
 DEVICE int split_k_rank() { return blockIdx.x / MULTICAST % SPLIT_K; }
 
-// One block's tile of y: where it starts in x and in w, and its range of K in stages.
+// One block's tile of y: where it starts in x and in w, and its range of K in steps.
 struct Work {
     int m, n, begin, end;
     int helpers;  // with STREAM_K, how many of the clusters before this one have the rest of K

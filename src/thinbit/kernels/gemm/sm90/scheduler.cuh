@@ -16,7 +16,7 @@ struct TileScheduler {
 
     __device__ explicit TileScheduler(const Operands& gemm)
         : down(BY_FRAGMENT && BLOCK_M <= 32 ? 1 : ceil_div(gemm.rows, BLOCK_M)), across(ceil_div(gemm.outputs, BLOCK_N * MULTICAST)),
-          stages(ceil_div(gemm.inputs, STAGE_K)), last_m(max(gemm.rows - BLOCK_M, 0)), batch_rows(gemm.batch_rows) {
+          stages(ceil_div(gemm.inputs, STAGE_K * HALVES)), last_m(max(gemm.rows - BLOCK_M, 0)), batch_rows(gemm.batch_rows) {
         if constexpr (BATCHED) down = gemm.rows / batch_rows * ceil_div(batch_rows, BLOCK_M);
         if constexpr (X_GROUP_SCALES) last_m = ceil_div(last_m, 4) * 4;  // their copy must start on 16 bytes
     }

@@ -1,7 +1,8 @@
 // y = x @ dequantize(w).T for bfloat16 or float16 x. Bound by reading w up to 64 rows, and by the tensor cores past 256.
 //
 // Codes are dequantized in registers, which the tensor core takes as its left operand. While it multiplies one batch
-// of four fragments, the warp dequantizes the next.
+// of four fragments, the warp dequantizes the next. Half a tile's bytes are the codes of half its columns, so a stage
+// with one is read as the start of a whole tile.
 #include "gemm/sm90/dequantize.cuh"
 #include "gemm/sm90/gemm.cuh"
 
@@ -23,11 +24,15 @@ struct WeightOnly {
         }
         UNROLLED for (int tile = 0; tile < TILES; ++tile) pin(acc[tile]);
         _Pragma("unroll 1") for (int k = work.begin; k < work.end; k += SLICES, pipeline.advance()) {
-            pipeline.wait_until_full();
             PackedTile packed_tiles[TILES];
-            UNROLLED for (int tile = 0; tile < TILES; ++tile) packed_tiles[tile].load(shared().w(pipeline.stage, thread.group * TILES + tile));
-            const Descriptor x(shared().x[pipeline.stage]);
-            UNROLLED for (int first = 0; first < 8; first += STEPS) {
+            UNROLLED for (int done = 0; done < 8; done += STEPS) {
+                const int first = done % (8 / HALVES);  // of the stage's steps
+                if (first == 0) {
+                    if (done > 0) pipeline.advance();
+                    pipeline.wait_until_full();
+                    UNROLLED for (int tile = 0; tile < TILES; ++tile) packed_tiles[tile].load(shared().w(pipeline.stage, thread.group * TILES + tile));
+                }
+                const Descriptor x(shared().x[pipeline.stage]);
                 u32 values[4][4];
                 UNROLLED for (int i = 0; i < 4; ++i) {
                     dequantize(packed_tiles[i % TILES], first + i / TILES, row_scales[i % TILES], values[i]);
@@ -40,7 +45,7 @@ struct WeightOnly {
                 }
                 mma_commit();
                 mma_wait<1>();
-                if (first == 0) Pipeline::release(pipeline.previous(), thread.lane, k > work.begin);
+                if (first == 0) Pipeline::release(pipeline.previous(), thread.lane, done > 0 || k > work.begin);
             }
         }
         mma_wait<0>();
