@@ -44,6 +44,29 @@ def test_default_kernel_matches_float64_on_ragged_shapes(scheme, dtype):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "inputs"),
+    [
+        ("int4:g128", torch.bfloat16, 2184),
+        ("int4:g32", torch.float16, 2184),
+        ("int4:g128", torch.bfloat16, 2181),
+        ("fp8", torch.bfloat16, 2184),
+        ("int8", torch.float16, 2184),
+        ("nvfp4", torch.bfloat16, 2192),
+    ],
+    ids=str,
+)
+def test_large_layer_matches_float64_at_few_rows(scheme, dtype, inputs):
+    """These take the GEMV and the fitted tilings. The GEMV cannot read rows of 2,181."""
+    _, layer = quantized_linear(inputs, 1993, scheme, dtype, device="cuda")
+    for rows in (1, 5, 13):
+        x = torch.randn(rows, inputs, device="cuda", dtype=dtype)
+        y = poisoned(layer, x, 1993)
+        assert_is_product(y, layer, x, precision=precision(scheme, dtype))
+        assert torch.equal(y, layer(x))
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("steps", [range(3), range(3, len(ROWS))], ids=["few", "many"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_shipped_tiling(family, steps):

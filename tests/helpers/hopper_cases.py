@@ -148,6 +148,9 @@ def run_small():
                 layer(torch.randn(rows, 1152, device="cuda", dtype=torch.bfloat16))
     if cards.capability(torch.device("cuda", 0)) == cards.HOPPER:
         run_tall()
+        _, layer = quantized_linear(2184, 1993, "int4:g128", torch.bfloat16, device="cuda")
+        for rows in (1, 5, 13):
+            layer(torch.randn(rows, 2184, device="cuda", dtype=torch.bfloat16))
     _, layer = quantized_linear(200, 37, "int4:g32", torch.bfloat16, kernel=on_this_card("hopper_widen"), device="cuda")
     layer(torch.randn(3, 200, device="cuda", dtype=torch.bfloat16))
     for name in ("mxfp6", "mxfp4", "nvfp4", "int8"):

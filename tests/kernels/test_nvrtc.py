@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 from thinbit.formats.schemes import for_activations, parse
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.kernel import Fusion, Problem
+from thinbit.kernels.gemm.sm90 import few_tilings
 from thinbit.kernels.gemm.sm90.bind import config_for
-from thinbit.kernels.gemm.sm90.config import MOST_SHARES, Config
+from thinbit.kernels.gemm.sm90.config import MOST_SHARES, Config, Tiling
 from thinbit.kernels.gemm.sm90.decode_tilings import decode_config
 from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, STORE, SWIGLU
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.mainloops import dequantizer, mainloop_for
-from thinbit.kernels.gemm.sm90.tilings import ROWS, measured_tilings, ranked, tiling_for
+from thinbit.kernels.gemm.sm90.tilings import ROWS, family_of, measured_tilings, ranked, tiling_for
 from thinbit.kernels.quantize.run import DTYPES, Conversion
 
 pytest.importorskip("cuda.bindings")
@@ -73,6 +74,53 @@ def test_any_count_of_rows_gets_a_tiling_that_can_run(name, epilogue, rows, tile
         assert epilogue is STORE or tiling.block_m > 32
         if config.mainloop.x_scales == "group" and (tiling.stream_k or epilogue is RESIDUAL):
             assert 256 % tiling.block_m == 0  # or else the last block's scales could lie past their padding
+
+
+@given(
+    name=st.sampled_from(NATIVE),
+    rows=st.integers(1, 16),
+    rank=st.integers(0, 2),
+    outputs=st.integers(1, 9000) | st.integers(1, 300_000),
+    inputs=st.integers(1, 9000) | st.integers(1, 8192).map(lambda eights: 8 * eights),
+)
+def test_few_rows_get_a_kernel_that_can_run(name, rows, rank, outputs, inputs):
+    with mock.patch("thinbit.measure.cards.processors", return_value=132):
+        config = config_for(problem_of(name, (outputs, inputs)), rows, rank)
+    tiling = config.tiling
+    assert config.source() and (tiling.split_k * tiling.slices - 1) * config.mainloop.stage_k < inputs
+    if config.gemv:
+        assert inputs % 8 == 0 and rows <= (1 if config.file == "gemv" else tiling.block_m)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "files"),
+    [
+        ("fp8", 1, ["gemv", "weight_only"]),
+        ("fp8", 2, ["weight_only", "weight_only"]),
+        ("int4", 8, ["gemv_rows", "weight_only"]),
+        ("int4", 9, ["weight_only", "weight_only"]),
+        ("fp8+fp8", 1, ["eight_bit", "eight_bit"]),
+    ],
+)
+def test_a_large_layer_takes_the_gemv_with_wgmma_as_its_runner_up(name, rows, files, h100):
+    assert [config_for(problem_of(name, (5120, 17408)), rows, rank).file for rank in (0, 1)] == files
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "split_k", "resident"),
+    [("int4", (9216, 3072), 4, 3), ("int4", (22016, 2048), 2, 3), ("fp8", (7168, 5120), 4, 2)],
+)
+def test_few_rows_get_the_tiling_that_was_measured_to_be_fastest(name, shape, split_k, resident, h100):
+    """The nearest shape in the table has one that is a fifth slower."""
+    assert tiling_for(problem_of(name, shape), 16) == Tiling(16, 2, 1, split_k, resident=resident)
+
+
+def test_fitted_tilings_for_few_rows_compile_without_spills():
+    names = [name for name in NATIVE if (family_of(parse(name)), 8) in few_tilings.RATES]
+    cases = itertools.product(names, DTYPES[1:], few_tilings.candidates(16, (2048, 4096), 132))
+    for name, dtype, tiling in some(cases, 47):
+        if not mainloop_for(parse(name), dtype).crowded:
+            assert_compiles(Config(problem_of(name, dtype=dtype), tiling).source())
 
 
 @pytest.mark.parametrize("name", NATIVE)

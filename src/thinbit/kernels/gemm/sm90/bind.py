@@ -11,8 +11,9 @@ from thinbit.formats.schemes import Scheme, for_activations
 from thinbit.kernels.gemm.kernel import Epilogue, Fusion, Operand, Problem, Run, Weight
 from thinbit.kernels.gemm.sm90 import layout
 from thinbit.kernels.gemm.sm90.config import Config
-from thinbit.kernels.gemm.sm90.decode_tilings import decode_config
-from thinbit.kernels.gemm.sm90.epilogues import STORE
+from thinbit.kernels.gemm.sm90.decode_tilings import decode_config, has_gemv, has_gemv_rows, pipelined_config
+from thinbit.kernels.gemm.sm90.epilogues import NORM, STORE
+from thinbit.kernels.gemm.sm90.few_tilings import FEWEST_WEIGHTS
 from thinbit.kernels.gemm.sm90.launch import Gemm
 from thinbit.kernels.gemm.sm90.mainloops import dequantizer
 from thinbit.kernels.gemm.sm90.prepared import PreparingRun
@@ -25,7 +26,18 @@ _gemm = functools.cache(Gemm)
 
 
 def config_for(problem: Problem, rows: int, rank: int = 0) -> Config:
-    return Config(problem, tiling_for(problem, rows, rank))
+    if not _takes_gemv(problem, rows):
+        return Config(problem, tiling_for(problem, rows, rank))
+    if rank == 0:
+        return pipelined_config(problem, Fusion(NORM, rows))  # without sums of squares, that epilogue only stores
+    return Config(problem, tiling_for(problem, rows, rank - 1))
+
+
+def _takes_gemv(problem: Problem, rows: int) -> bool:
+    """Where decoding's kernels were measured to beat wgmma. They read x in whole 16 bytes."""
+    (outputs, inputs), scheme = problem.shape, problem.scheme
+    few = has_gemv(scheme) if rows == 1 else rows <= 8 and has_gemv_rows(scheme, rows)
+    return few and inputs % 8 == 0 and outputs * inputs >= FEWEST_WEIGHTS
 
 
 def bind(problem: Problem, *, rank: int = 0) -> Run:

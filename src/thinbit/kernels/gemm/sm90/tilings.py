@@ -11,7 +11,7 @@ from pathlib import Path
 from thinbit.arithmetic import cdiv
 from thinbit.formats.schemes import Scheme
 from thinbit.kernels.gemm.kernel import Epilogue, Problem
-from thinbit.kernels.gemm.sm90 import cost_model, small_tilings
+from thinbit.kernels.gemm.sm90 import cost_model, few_tilings, small_tilings
 from thinbit.kernels.gemm.sm90.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.epilogues import STORE
 from thinbit.kernels.gemm.sm90.mainloops import mainloop_for, promote_steps
@@ -49,12 +49,23 @@ def tiling_for(problem: Problem, rows: int, rank: int = 0, *, batch: int = 1, ep
         processors = cards.processors(problem.device)
         if small := small_tilings.small_tiling(rows, problem.shape, processors, batch, batched=epilogue.batched):
             return small
+    if few := _few_rows(problem, rows):
+        return list(dict.fromkeys([few, *ranked(problem, bisect.bisect_left(ROWS, rows))]))[: rank + 1][-1]
     if _is_modelled(problem, rows, epilogue) and (best := modelled(problem, rows // batch, batch, epilogue)):
         return best[: rank + 1][-1]
     if rank == 0 and rows > WAVE_ROWS and mainloop.is_dense_by_row and min(problem.shape) >= 1024:
         processors = cards.processors(problem.device)
         return fewest_waves(rows, problem.shape[0], processors, promotes=mainloop.promotes, batch=batch)
     return ranked(problem, bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1))[: rank + 1][-1]
+
+
+def _few_rows(problem: Problem, rows: int) -> Tiling | None:
+    family = family_of(problem.scheme)
+    if not few_tilings.covers(family, rows, problem.shape) or problem.shape[::-1] in measured_tilings()[family]:
+        return None
+    if mainloop_for(problem.scheme, problem.dtype).crowded:  # it would spill
+        return None
+    return few_tilings.fastest(family, rows, problem.shape, cards.processors(problem.device))
 
 
 def _is_modelled(problem: Problem, rows: int, epilogue: Epilogue) -> bool:
