@@ -1,11 +1,12 @@
 """thinbit's H100 GEMMs, each beside the fastest other kernel of its kind, under sustained load.
 
-Usage: python benchmarks/h100_gemm.py [--seconds 0.5] [SECTION...]
+Usage: python benchmarks/h100_gemm.py [--seconds 0.3] [--turns 4] [--warm 1] [SECTION...]
 
 The sections are fp8, block (needs DeepGEMM, or vLLM's wheel, and nvcc), acc32, weight-only and few-rows (needs
 humming-kernels). Times are microseconds, summed over a set of shapes. A short burst runs at whatever clock the work
-before it left, so each side runs for `seconds`, of which the first 40% are not timed, once before the other and once
-after. "alone" leaves out the quantization of the activations.
+before it left, so each side runs for `seconds`, of which the first 40% are not timed. The sides take `turns` turns, in
+changing order. Before them the card runs for `warm` seconds, since its clock overshoots and then undershoots after a
+pause. "alone" leaves out the quantization of the activations.
 """
 
 import argparse
@@ -32,7 +33,7 @@ from thinbit.kernels.gemm.kernel import Operand, Problem, Weight
 from thinbit.kernels.gemm.sm90.bind import config_for
 from thinbit.kernels.gemm.sm90.launch import Gemm, input_quantizer
 from thinbit.measure.graphs import run_and_capture
-from thinbit.measure.timing import copies_for_cold_cache, seconds
+from thinbit.measure.timing import copies_for_cold_cache, interleave, seconds
 
 CUDA, BF16, E4M3 = torch.device("cuda", 0), torch.bfloat16, torch.float8_e4m3fn
 Case = tuple[int, int, int]
@@ -84,11 +85,11 @@ class Comparison(NamedTuple):
     ways: Sequence[Timed]
     """Of running the peer. The fastest counts."""
 
-    def report(self, duration: float) -> None:
-        sides = [*self.ours.values(), *self.ways]
-        times = {side: [side.microseconds(duration)] for side in sides}
-        for side in reversed(sides):
-            times[side].append(side.microseconds(duration))
+    def report(self, duration: float, turns: int, warm: float) -> None:
+        if warm:
+            self.ways[0].microseconds(warm)
+        timers = {side: partial(side.microseconds, duration) for side in (*self.ours.values(), *self.ways)}
+        times = interleave(timers, rounds=turns)
         theirs = min(mean(times[way]) for way in self.ways)
         for name, side in self.ours.items():
             own = mean(times[side])
@@ -217,11 +218,13 @@ SECTIONS = {"fp8": row_wise, "block": block, "acc32": acc32, "weight-only": weig
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION")
-    parser.add_argument("--seconds", type=float, default=0.5)
+    parser.add_argument("--seconds", type=float, default=0.3)
+    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--warm", type=float, default=1.0)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"{', '.join(sorted(unknown))}: the sections are {', '.join(SECTIONS)}.")
     with torch.no_grad():
         for section in arguments.sections or SECTIONS:
             for comparison in SECTIONS[section]():
-                comparison.report(arguments.seconds)
+                comparison.report(arguments.seconds, arguments.turns, arguments.warm)
