@@ -232,7 +232,7 @@ def measure(case: str, listed: dict[str, list[list[float]]]) -> dict[str, str]:
     search(timer, choices, chosen, gemv=streams)
     print(f"{case}: from {before:.1f} to {timer():.1f} us a block", flush=True)
     decode_tilings.pipelined_config = shipped
-    return {gemm.key(family): ",".join(map(str, tiling)) for gemm, tiling in chosen.items()}
+    return {gemm.key(family): ",".join(map(json.dumps, tiling)) for gemm, tiling in chosen.items()}
 
 
 if __name__ == "__main__":

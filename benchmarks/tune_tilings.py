@@ -142,7 +142,7 @@ def solve(family: str, times: dict[tuple[str, int], dict[Tiling, float]]) -> dic
         common = max(remaining, key=remaining.count)
         chosen |= {case: common for case, tilings in close.items() if case not in chosen and common in tilings}
     names = [f"{k}x{n}" for k, n in SHAPES]
-    return {name: " ".join(",".join(map(str, chosen[name, rows])) for rows in ROWS) for name in names}
+    return {name: " ".join(",".join(map(json.dumps, chosen[name, rows])) for rows in ROWS) for name in names}
 
 
 if __name__ == "__main__":
