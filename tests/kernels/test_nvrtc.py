@@ -33,6 +33,13 @@ def h100(monkeypatch):
     monkeypatch.setattr("thinbit.measure.cards.processors", lambda _: 132)
 
 
+@pytest.mark.parametrize(("name", "stream_k"), [("fp8", True), ("int8", False)])
+def test_stages_of_half_a_tile_compile_without_spills(name, stream_k):
+    config = Config(problem_of(name), Tiling(256, 2, 1, multicast=2, stream_k=stream_k))
+    assert config.halves == 2 and config.stages >= 4
+    assert_compiles(config.source())
+
+
 @pytest.mark.parametrize("family", measured_tilings())
 def test_every_shipped_tiling_compiles_without_spills(family):
     for tiling in some(sorted({tiling for each in measured_tilings()[family].values() for tiling in each}), 10):
