@@ -11,6 +11,7 @@ from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm.kernel import Operand, Problem, Weight
 from thinbit.kernels.gemm.sm90.config import Config, Tiling
 from thinbit.kernels.gemm.sm90.launch import Gemm
+from thinbit.kernels.gemm.sm90.tilings import PING_PONG
 from thinbit.measure import cards
 
 KERNEL_OF = {
@@ -33,6 +34,8 @@ TALL_TILINGS = [
     ("fp8:block+fp8:block", Tiling(192, 3, 1, multicast=2)),
     ("fp8+fp8", Tiling(128, 2, 2, stream_k=True)),
     ("fp8", Tiling(256, 2, 1, multicast=2, stream_k=True)),
+    ("fp8+fp8:fast", PING_PONG),
+    ("int8+int8", PING_PONG),
     ("int8", Tiling(248, 2, 1, split_k=2)),
     ("fp8+fp8:acc32", Tiling(192, 3, 1, multicast=2)),
     ("int8+int8", Tiling(256, 2, 1, multicast=2, stream_k=True)),
@@ -192,14 +195,14 @@ def run_portable():
 
 
 def run_tall():
-    """Stream-K and a borrowed stage over several tiles a block, and a layer's epilogues above 32 rows."""
+    """Stream-K, ping-pong and a borrowed stage over several tiles a block, and a layer's epilogues above 32 rows."""
     from thinbit.kernels.elementwise.activation import Activation
     from thinbit.llm import fused_layers
     from thinbit.llm.forward import Residual
     from thinbit.models.decoder import RMSNorm
 
     like = {"device": "cuda", "dtype": torch.bfloat16}
-    for scheme, tiling in TALL_TILINGS[:5]:
+    for scheme, tiling in TALL_TILINGS[:6]:
         _, layer = quantized_linear(512, 4424, scheme, torch.bfloat16, device="cuda")
         gemm, weight = Gemm(Config(problem_of(scheme, (4424, 512)), tiling)), Weight(4424, layer.stored_parts(), None)
         gemm(Operand(torch.randn(850, 512, **like)), [weight], torch.empty(850, 4424, **like))

@@ -21,7 +21,7 @@ from thinbit.kernels.gemm.sm90.entries import MAX_EXPERTS
 from thinbit.kernels.gemm.sm90.epilogues import NORM, RESIDUAL, STORE, SWIGLU
 from thinbit.kernels.gemm.sm90.grouped import run as grouped
 from thinbit.kernels.gemm.sm90.mainloops import dequantizer, mainloop_for
-from thinbit.kernels.gemm.sm90.tilings import ROWS, family_of, measured_tilings, ranked, tiling_for
+from thinbit.kernels.gemm.sm90.tilings import PING_PONG, ROWS, family_of, measured_tilings, ranked, tiling_for
 from thinbit.kernels.quantize.run import DTYPES, Conversion
 
 pytest.importorskip("cuda.bindings")
@@ -52,6 +52,24 @@ def test_modelled_tilings_compile_without_spills(name, h100):
     tilings = {tiling_for(problem_of(name, shape), rows) for shape in shapes for rows in counts}
     for tiling in some(sorted(tilings), 5):
         assert_compiles(Config(problem_of(name), tiling).source())
+
+
+@pytest.mark.parametrize(("name", "weights"), [("fp8+fp8:fast", 3), ("int8+int8", 1), ("int8+int8", 3)])
+def test_ping_pong_compiles_without_spills(name, weights):
+    assert_compiles(Config(problem_of(name, dtype=torch.float16), PING_PONG, STORE, weights).source())
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs", "epilogue", "taken"),
+    [
+        ("int8+int8", 6144, STORE, True),
+        ("fp8+fp8", 6144, STORE, False),
+        ("int8+int8", 6143, STORE, False),
+        ("int8+int8", 6144, NORM, False),
+    ],
+)
+def test_ping_pong_is_only_for_plain_stores_by_tma_without_promotion(name, outputs, epilogue, taken, h100):
+    assert tiling_for(problem_of(name, (outputs, 4096)), 8192, epilogue=epilogue).ping_pong == taken
 
 
 @pytest.mark.parametrize("name", ["int4", "fp8+fp8", "fp8:block+fp8:block"])

@@ -37,6 +37,13 @@ class Tiling(NamedTuple):
     """For a GEMV: how much of the weight a block has on its way."""
     stream_k: bool = False
     """The tiles of the last wave are shared out along K, so that every SM has work to the end."""
+    ping_pong: bool = False
+    """Two warpgroups take the block's tiles in turn. Only for a dense 8-bit GEMM without promotion that just stores."""
+
+    @property
+    def consumers(self) -> int:
+        """All of a block's consumer warpgroups."""
+        return self.warpgroups * self.slices * (2 if self.ping_pong else 1)
 
     @property
     def block_n(self) -> int:
@@ -144,6 +151,7 @@ class Config:
         most_rows = {2: 128, 3: 64}.get(tiling.warpgroups, math.inf)
         moves_registers = resident == 1 and tiling.tiles * tiling.block_m > most_rows
         moves_registers |= self.file == "promoting" and tiling.warpgroups > 1
+        moves_registers |= tiling.ping_pong
         constants = {
             **mainloop.constants,
             **{name.upper(): getattr(tiling, name) for name in Tiling._fields[:6]},
@@ -151,6 +159,7 @@ class Config:
             **memory,
             "RESIDENT": resident,
             "STREAM_K": tiling.stream_k,
+            "PING_PONG": tiling.ping_pong,
             "MOST_SHARES": MOST_SHARES,
             "X_LEFT": self.x_left,
             "GEMV": self.gemv,
@@ -167,7 +176,7 @@ class Config:
         return Source.of(
             f"gemm/sm90/{self.file}.cu",
             constants,
-            threads=128 * tiling.warpgroups * tiling.slices + (128 if moves_registers else 32),
+            threads=128 * tiling.consumers + (128 if moves_registers else 32),
             shared_bytes=shared_bytes,
             cluster=tiling.split_k * tiling.multicast,
             generated=f"{mainloop.instruction.function(mma_rows)}\n{include(self.epilogue)}",
@@ -199,18 +208,18 @@ class Config:
         box_rows = self.box_rows or block_m
         box_counts = range(1, cdiv(tiling.tiles, terms) * cdiv(block_m, box_rows) + 1) if self.box_rows else [0]
         lent_boxes = 0
-        if self.box_rows:
+        if self.box_rows and not tiling.ping_pong:
             x_bytes, box_bytes = stage_bytes - w_bytes, box_rows * 128
             in_w = w_bytes // box_bytes if mainloop.tile_bytes % 1024 == 0 else 0  # a swizzled box starts on 1024 bytes
             lent_boxes = (x_bytes // box_bytes + in_w) // tiling.warpgroups
 
         def sizes(stages: int, boxes: int) -> dict[str, int]:
-            scale_copies = {None: 0, "row": tiling.warpgroups * slices, "group": stages}[mainloop.x_scales]
+            scale_copies = {None: 0, "row": tiling.consumers, "group": stages}[mainloop.x_scales]
             extra_bytes = (scale_copies + epilogue.divides_by_rms) * block_m * 4 + 16 * stages + 64
             extra_bytes += (0 if reuses_stages else partial_bytes) + self.prologue * 32 * tiling.warpgroups * slices
             extra_bytes += 48 * tiling.stream_k
             borrowed = min(boxes, lent_boxes)
-            y_bytes = tiling.warpgroups * (boxes - borrowed) * box_rows * 128
+            y_bytes = tiling.consumers * (boxes - borrowed) * box_rows * 128
             return {
                 "STAGES": stages,
                 "BOXES": boxes,
@@ -226,7 +235,8 @@ class Config:
         usable = [stages for stages in stage_counts if not reuses_stages or partial_bytes <= stages * stage_bytes]
         options = [sizes(stages, boxes) for stages in usable for boxes in box_counts]
         fitting = [each for each in options if each["SHARED_BYTES"] <= SM_SHARED_BYTES // tiling.resident - 1024]
-        return max(fitting, key=lambda each: (min(each["STAGES"], 4), each["BOXES"], each["STAGES"]), default=None)
+        wanted = MAX_STAGES if tiling.ping_pong else 4  # in ping-pong, nothing waits for the stores
+        return max(fitting, key=lambda each: (min(each["STAGES"], wanted), each["BOXES"], each["STAGES"]), default=None)
 
 
 @dataclass(frozen=True)

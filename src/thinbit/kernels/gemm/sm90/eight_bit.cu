@@ -7,6 +7,8 @@
 // while the other multiplies.
 #include "gemm/sm90/gemm.cuh"
 
+static_assert(!PING_PONG || (PROMOTE_STEPS == 0 && WARPGROUPS == 1 && BOXES > 0 && !STREAM_K && !BY_FRAGMENT));
+
 struct EightBit {
     using Partial = Choice<INTEGER, int, float>::Type;
     using Accumulator = Choice<PROMOTE_STEPS == 0, Partial, float>::Type;
@@ -51,9 +53,16 @@ struct EightBit {
             mma_begin();
             UNROLLED for (int i = 0; i < 4 * TILES; ++i) tiles[i % TILES].multiply(acc[i % TILES], i / TILES, 0, true);
             mma_commit();
-            mma_wait<0>();
-            Pipeline::release(pipeline.stage, thread.lane);
+            if constexpr (PING_PONG) {  // a lone warpgroup must have its next instructions waiting
+                if (k + 1 == work.end && work.followed) pass_turn(thread);
+                mma_wait<1>();
+                Pipeline::release(pipeline.previous(), thread.lane, k > work.begin);
+            } else {
+                mma_wait<0>();
+                Pipeline::release(pipeline.stage, thread.lane);
+            }
         }
+        if constexpr (PING_PONG) mma_wait<0>(), Pipeline::release(pipeline.previous(), thread.lane);
         UNROLLED for (int i = 0; i < TILES; ++i) pin(acc[i]);
     }
 

@@ -143,8 +143,9 @@ template <class Mainloop> DEVICE void consume(const Arguments& args, const TileS
     const Operands& gemm = args.gemm;
     Pipeline pipeline{thread.slice / DEPTH};
     Work work;
-    _Pragma("unroll 1") for (int turn = 0; tiles.find(turn, work); ++turn) {
+    _Pragma("unroll 1") for (int turn = PING_PONG ? thread.warpgroup : 0; tiles.find(turn, work); turn += TILES_AT_ONCE) {
         work.begin += thread.slice;
+        work.followed = PING_PONG && tiles.has_turn(turn + 1);
         Scaling scaling(Mainloop{}, gemm, work, thread);
         auto&& epilogue = for_tile(args.epilogue, gemm, work, thread);
         if constexpr (GEMV) {
@@ -157,6 +158,7 @@ template <class Mainloop> DEVICE void consume(const Arguments& args, const TileS
         scaling.load(gemm, work, thread);
         epilogue.load(gemm, work, thread, scaling);
         typename Mainloop::Accumulator acc[TILES][ACCUMULATORS] = {};
+        if (PING_PONG && turn > 0) pipeline.skip(tiles.stages), wait_for_turn(thread);
         Mainloop::multiply(gemm, work, thread, pipeline, acc);
         if constexpr (X_ROW_SCALES) cp_async_wait(), warpgroup_sync(thread.warpgroup);
         if constexpr (BORROWED_BOXES > 0) work.y_stage = pipeline.borrow();
@@ -184,8 +186,8 @@ template <class Mainloop> DEVICE void run_gemm(const Arguments& args) {
     if (SPLIT_K > 1 && threadIdx.x == 0) extras().partials_arrived.arrive_expecting(own_fragments() * sizeof(partials()[0]));
     if constexpr (CLUSTER > 1) cluster_arrive_relaxed(), cluster_wait();
 
-    if (thread.warpgroup == WARPGROUPS * SLICES) {
-        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
+    if (thread.warpgroup == CONSUMER_WARPS / 4) {
+        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS * TILES_AT_ONCE == 2 ? 40 : 32));
         if (thread.warp == CONSUMER_WARPS && elected()) {
             const TileScheduler tiles(gemm);
             if constexpr (GEMV) Mainloop::stream_weights(gemm, tiles.first());
@@ -194,7 +196,7 @@ template <class Mainloop> DEVICE void run_gemm(const Arguments& args) {
         __syncwarp();
         if constexpr (PARTIALS_REUSE_STAGES && CLUSTER > 1) cluster_arrive(), cluster_wait();
     } else {
-        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 232 : 160));
+        if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPGROUPS * TILES_AT_ONCE == 2 ? 232 : 160));
         consume<Mainloop>(args, TileScheduler(gemm), thread);
     }
 }

@@ -6,6 +6,9 @@
 // one warpgroup dequantizes too slowly for memory, a block has SLICES sets of them, which take its stages in turn
 // (sliced-K).
 //
+// With PING_PONG, a block has two consumer warpgroups that take its tiles of y in turn, so that one multiplies while
+// the other stores. WARPGROUPS is then 1.
+//
 // K is shared out in steps of HALVES stages. That is 2 where a stage holds half the columns of a tile of the tiled layout.
 //
 // In a GEMV, x stays in shared memory, and a stage holds a tile for every slice: small copies cost too much time.
@@ -14,7 +17,8 @@
 
 constexpr int BLOCK_N = WARPGROUPS * TILES * 64;
 constexpr int WARPS = WARPGROUPS * 4;  // of one slice
-constexpr int CONSUMER_WARPS = WARPS * SLICES;
+constexpr int TILES_AT_ONCE = PING_PONG ? 2 : 1;  // of y
+constexpr int CONSUMER_WARPS = WARPS * SLICES * TILES_AT_ONCE;
 constexpr int CLUSTER = SPLIT_K * MULTICAST;
 constexpr int ACCUMULATORS = BLOCK_M / 2;  // of one thread for one tile
 constexpr int DEPTH = GEMV ? SLICES : 1;   // how often a stage holds STAGE_K columns
@@ -28,7 +32,7 @@ struct Thread {
 
     __device__ Thread()
         : warp(__shfl_sync(~0u, threadIdx.x / 32, 0)), warpgroup(__shfl_sync(~0u, threadIdx.x / 128, 0)),
-          slice(SLICES > 1 ? u32(warpgroup) / WARPGROUPS : 0), group(warpgroup - slice * WARPGROUPS),
+          slice(SLICES > 1 ? u32(warpgroup) / WARPGROUPS : 0), group(PING_PONG ? 0 : warpgroup - slice * WARPGROUPS),
           lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4), column(lane % 4 * 2) {}
 
     // The tile's output feature that `row` (0) or `row + 8` (1) computes.
@@ -37,6 +41,12 @@ struct Thread {
 
 constexpr int CONSUMERS_BARRIER = 15;
 DEVICE void consumers_sync() { asm volatile("bar.sync %0, %1;" ::"n"(CONSUMERS_BARRIER), "n"(CONSUMER_WARPS * 32) : "memory"); }
+
+// With PING_PONG, a warpgroup starts on a tile once the other has issued the last instructions of the one before.
+constexpr int TURN_BARRIERS = 8;
+DEVICE void wait_for_turn(const Thread& thread) { asm volatile("bar.sync %0, 256;" ::"r"(TURN_BARRIERS + thread.warpgroup) : "memory"); }
+DEVICE void pass_turn(const Thread& thread) { asm volatile("bar.arrive %0, 256;" ::"r"(TURN_BARRIERS + 1 - thread.warpgroup) : "memory"); }
+
 DEVICE int multicast_rank() { return blockIdx.x % MULTICAST; }
 DEVICE int split_k_rank() { return blockIdx.x / MULTICAST % SPLIT_K; }
 
@@ -45,6 +55,7 @@ struct Work {
     int m, n, begin, end;
     int helpers;  // with STREAM_K, how many of the clusters before this one have the rest of K
     int y_stage;  // with BORROWED_BOXES, the stage that holds them
+    bool followed;  // with PING_PONG, whether the other warpgroup has a tile after it
 };
 
 DEVICE WeightTile own_tile(const Operands& gemm, const Work& work, const Thread& thread, int tile) {
@@ -61,10 +72,11 @@ using Partials = float4[ceil_div(FRAGMENTS, SPLIT_K)][TERMS][SPLIT_K * SLICES][3
 // A warpgroup stages y in BOXES boxes for TMA. Those that have no room of their own borrow a stage, which the producer
 // hands over empty after each tile. With room for the whole tile, no warp waits for L2 to accept a box.
 constexpr int OWN_BOXES = BOXES - BORROWED_BOXES, BOX_BYTES = BOX_ROWS * 128;
+constexpr int OWN_BYTES = WARPGROUPS * TILES_AT_ONCE * OWN_BOXES * BOX_BYTES;
 
 struct Shared {
     u8 x[GEMV ? 1 : STAGES][GEMV ? ROW_BYTES : X_BOXES * X_BOX_BYTES];
-    u8 boxes[WARPGROUPS * OWN_BOXES * BOX_BYTES + STAGES * WARPGROUPS * TILES * DEPTH * TILE_BYTES];  // of y, then of w
+    u8 boxes[OWN_BYTES + STAGES * WARPGROUPS * TILES * DEPTH * TILE_BYTES];  // of y, then of w
     u8 extras[EXTRA_BYTES];
 
     __device__ u8* y_box(int group, int index, int stage) {
@@ -73,7 +85,7 @@ struct Shared {
         if (index < OWN_BOXES) return boxes + (group * OWN_BOXES + index) * BOX_BYTES;
         return slot < IN_X ? x[stage] + slot * BOX_BYTES : w(stage, 0) + (slot - IN_X) * BOX_BYTES;
     }
-    __device__ u8* w(int stage, int tile) { return boxes + WARPGROUPS * OWN_BOXES * BOX_BYTES + (stage * WARPGROUPS * TILES + tile) * DEPTH * TILE_BYTES; }
+    __device__ u8* w(int stage, int tile) { return boxes + OWN_BYTES + (stage * WARPGROUPS * TILES + tile) * DEPTH * TILE_BYTES; }
 };
 
 // A cluster's work under stream-K: a part of one tile, its tiles of the whole waves, and the end of another tile.
@@ -123,6 +135,7 @@ template <int STEP> struct PipelineState {
         if (BORROWED_BOXES > 0 && borrowing) give_back();
         if ((stage += STEP) >= STAGES) stage -= STAGES, parity ^= 1;
     }
+    __device__ void skip(int stages) { stage += stages, parity ^= u32(stage) / STAGES & 1, stage = u32(stage) % STAGES; }
     __device__ int previous() const { return stage - STEP + (stage < STEP ? STAGES : 0); }
     __device__ void wait_until_full() const { extras().full[stage].wait(parity); }
     __device__ void wait_until_empty() const { extras().empty[stage].wait(parity ^ 1); }

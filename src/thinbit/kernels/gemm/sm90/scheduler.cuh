@@ -45,11 +45,14 @@ struct TileScheduler {
             work = whole(piece.tile);
             work.begin = piece.begin, work.end = piece.end, work.helpers = piece.helpers;
         } else {
-            if (cluster + turn * clusters >= down * across) return false;
+            if (!has_turn(turn)) return false;
             work = whole(cluster + turn * clusters);
         }
         return true;
     }
+
+    // Without STREAM_K.
+    __device__ bool has_turn(int turn) const { return int(blockIdx.x / CLUSTER) + turn * int(gridDim.x / CLUSTER) < down * across; }
 
     __device__ Work first() const {
         Work work = whole(blockIdx.x / CLUSTER);

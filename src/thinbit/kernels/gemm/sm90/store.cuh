@@ -133,13 +133,13 @@ template <class Fill, class Send> DEVICE void store_boxes(const Work& work, cons
     const bool leader = threadIdx.x % 128 == 0;
     UNROLLED for (int box = 0; box < BOXES_IN_TILE; ++box) {
         const int tile = box % BOXES_ACROSS, top = box_top(box);
-        u8* buffer = shared().y_box(thread.group, box % HELD, work.y_stage);
+        u8* buffer = shared().y_box(thread.warpgroup, box % HELD, work.y_stage);
         if (leader && box == 0) wait_until_boxes_are_read<0>();
         if (leader && box >= HELD) wait_until_boxes_are_read<HELD - 1>();
-        if (box == 0 || box >= HELD) warpgroup_sync(thread.group);
+        if (box == 0 || box >= HELD) warpgroup_sync(thread.warpgroup);
         fill(buffer, tile, top);
         fence_async_proxy();
-        warpgroup_sync(thread.group);
+        warpgroup_sync(thread.warpgroup);
         if (leader) send(work.n + (thread.group * TILES + tile) * 64, top, buffer);
     }
 }

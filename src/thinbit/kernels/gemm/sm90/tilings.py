@@ -29,6 +29,8 @@ WAVE_COSTS = {
     Tiling(128, 3, 1, multicast=2, early_launch=1): (1.11, 1.11),
 }
 """An 8-bit GEMM's relative time for each result on an H100, without and with promotion of its accumulators."""
+PING_PONG, PING_PONG_COST = Tiling(192, 1, 2, multicast=2, early_launch=1, ping_pong=True), 0.98
+"""One more, without promotion. It was measured on an H200."""
 
 
 def family_of(scheme: Scheme) -> str:
@@ -55,7 +57,8 @@ def tiling_for(problem: Problem, rows: int, rank: int = 0, *, batch: int = 1, ep
         return best[: rank + 1][-1]
     if rank == 0 and rows > WAVE_ROWS and mainloop.is_dense_by_row and min(problem.shape) >= 1024:
         processors = cards.processors(problem.device)
-        return fewest_waves(rows, problem.shape[0], processors, promotes=mainloop.promotes, batch=batch)
+        promotes, only_stores = mainloop.promotes, epilogue == STORE
+        return fewest_waves(rows, problem.shape[0], processors, promotes=promotes, batch=batch, only_stores=only_stores)
     return ranked(problem, bisect.bisect_left(ROWS, rows, hi=len(ROWS) - 1))[: rank + 1][-1]
 
 
@@ -113,14 +116,19 @@ def modelled(problem: Problem, rows: int, batch: int, epilogue: Epilogue) -> lis
     return [*itertools.islice(filter(suits, sorted(cost_model.candidates(mainloop, rows, stages, step), key=time)), 3)]
 
 
-def fewest_waves(rows: int, outputs: int, processors: int, *, promotes: bool, batch: int = 1) -> Tiling:
+def fewest_waves(
+    rows: int, outputs: int, processors: int, *, promotes: bool, batch: int = 1, only_stores: bool = False
+) -> Tiling:
     """For a dense 8-bit GEMM of more than WAVE_ROWS rows, where wave quantization costs the most."""
+    costs = {tiling: both[promotes] for tiling, both in WAVE_COSTS.items()}
+    if only_stores and not promotes and PING_PONG.stores_by_tma(outputs):
+        costs[PING_PONG] = PING_PONG_COST
 
     def cost(tiling: Tiling) -> float:
         waves = cdiv(batch * tiling.work_tiles(rows // batch, outputs), processors // tiling.multicast)
-        return waves * tiling.block_m * tiling.block_n * WAVE_COSTS[tiling][promotes]
+        return waves * tiling.block_m * tiling.block_n * costs[tiling]
 
-    return min(WAVE_COSTS, key=cost)
+    return min(costs, key=cost)
 
 
 def most_alike(shapes: Iterable[tuple[int, int]], outputs: int, inputs: int) -> list[tuple[int, int]]:
