@@ -37,6 +37,13 @@ class Tiling(NamedTuple):
     """For a GEMV: how much of the weight a block has on its way."""
     stream_k: bool = False
     """The tiles of the last wave are shared out along K, so that every SM has work to the end."""
+    ping_pong: bool = False
+    """Two warpgroups take the block's tiles in turn. Only for a dense 8-bit GEMM without promotion that just stores."""
+
+    @property
+    def consumers(self) -> int:
+        """All of a block's consumer warpgroups."""
+        return self.warpgroups * self.slices * (2 if self.ping_pong else 1)
 
     @property
     def block_n(self) -> int:
@@ -107,6 +114,17 @@ class Config:
         return mainloop_for(self.problem.scheme, self.problem.dtype)
 
     @property
+    def halves(self) -> int:
+        """2 if a stage holds half a tile's columns, since three whole ones do not fit. Group scales cannot be cut."""
+        mainloop, tiling = self.mainloop, self.tiling
+        constants = mainloop.constants
+        only_bytes = mainloop.name == "weight_only" and constants["BITS"] == 8 and not constants["GROUP"]
+        if not only_bytes or tiling.block_m <= 128:
+            return 1
+        stage_bytes = tiling.block_m * 256 + tiling.block_n // 64 * mainloop.tile_bytes
+        return 2 if 3 * stage_bytes > SM_SHARED_BYTES - 4096 else 1
+
+    @property
     def reduces(self) -> bool:
         """As REDUCES in pipeline.cuh. Otherwise the blocks are persistent."""
         tiling = self.tiling
@@ -133,6 +151,7 @@ class Config:
         most_rows = {2: 128, 3: 64}.get(tiling.warpgroups, math.inf)
         moves_registers = resident == 1 and tiling.tiles * tiling.block_m > most_rows
         moves_registers |= self.file == "promoting" and tiling.warpgroups > 1
+        moves_registers |= tiling.ping_pong
         constants = {
             **mainloop.constants,
             **{name.upper(): getattr(tiling, name) for name in Tiling._fields[:6]},
@@ -140,12 +159,14 @@ class Config:
             **memory,
             "RESIDENT": resident,
             "STREAM_K": tiling.stream_k,
+            "PING_PONG": tiling.ping_pong,
             "MOST_SHARES": MOST_SHARES,
             "X_LEFT": self.x_left,
             "GEMV": self.gemv,
             "PROLOGUE_COLUMNS": self.problem.shape[1] if self.prologue else 0,
-            "STAGE_K": mainloop.stage_k,
-            "TILE_BYTES": mainloop.tile_bytes,
+            "STAGE_K": mainloop.stage_k // self.halves,
+            "TILE_BYTES": mainloop.tile_bytes // self.halves,
+            "HALVES": self.halves,
             "X_ITEM_BYTES": mainloop.x_item_bytes,
             "X_ROW_SCALES": mainloop.x_scales == "row",
             "X_GROUP_SCALES": mainloop.x_scales == "group",
@@ -155,7 +176,7 @@ class Config:
         return Source.of(
             f"gemm/sm90/{self.file}.cu",
             constants,
-            threads=128 * tiling.warpgroups * tiling.slices + (128 if moves_registers else 32),
+            threads=128 * tiling.consumers + (128 if moves_registers else 32),
             shared_bytes=shared_bytes,
             cluster=tiling.split_k * tiling.multicast,
             generated=f"{mainloop.instruction.function(mma_rows)}\n{include(self.epilogue)}",
@@ -169,14 +190,14 @@ class Config:
         """The sizes in pipeline.cuh's `Shared`: four stages if they fit, then boxes of y, then more stages."""
         mainloop, tiling, epilogue = self.mainloop, self.tiling, self.epilogue
         inputs, block_m, slices = self.problem.shape[1], tiling.block_m, tiling.slices
-        w_bytes = tiling.block_n // 64 * mainloop.tile_bytes
+        w_bytes = tiling.block_n // 64 * mainloop.tile_bytes // self.halves
         k_tiles = cdiv(inputs, 128 * tiling.split_k)
         row_bytes = self.x_bytes(k_tiles) if self.gemv else 0
         if self.gemv:
             stage_bytes, enough = slices * w_bytes, cdiv(k_tiles, slices)
             stage_counts = range(min(2, enough), min(enough, MAX_DECODE_STAGES) + 1)
         else:
-            stage_bytes = block_m * mainloop.stage_k * mainloop.x_item_bytes + w_bytes
+            stage_bytes = block_m * mainloop.stage_k // self.halves * mainloop.x_item_bytes + w_bytes
             stage_counts = range(2 * slices, (MAX_DECODE_STAGES if epilogue.by_fragment else MAX_STAGES) + 1, slices)
 
         terms, partial_bytes = 1 + epilogue.paired, 0
@@ -187,18 +208,18 @@ class Config:
         box_rows = self.box_rows or block_m
         box_counts = range(1, cdiv(tiling.tiles, terms) * cdiv(block_m, box_rows) + 1) if self.box_rows else [0]
         lent_boxes = 0
-        if self.box_rows:
+        if self.box_rows and not tiling.ping_pong:
             x_bytes, box_bytes = stage_bytes - w_bytes, box_rows * 128
             in_w = w_bytes // box_bytes if mainloop.tile_bytes % 1024 == 0 else 0  # a swizzled box starts on 1024 bytes
             lent_boxes = (x_bytes // box_bytes + in_w) // tiling.warpgroups
 
         def sizes(stages: int, boxes: int) -> dict[str, int]:
-            scale_copies = {None: 0, "row": tiling.warpgroups * slices, "group": stages}[mainloop.x_scales]
+            scale_copies = {None: 0, "row": tiling.consumers, "group": stages}[mainloop.x_scales]
             extra_bytes = (scale_copies + epilogue.divides_by_rms) * block_m * 4 + 16 * stages + 64
             extra_bytes += (0 if reuses_stages else partial_bytes) + self.prologue * 32 * tiling.warpgroups * slices
             extra_bytes += 48 * tiling.stream_k
             borrowed = min(boxes, lent_boxes)
-            y_bytes = tiling.warpgroups * (boxes - borrowed) * box_rows * 128
+            y_bytes = tiling.consumers * (boxes - borrowed) * box_rows * 128
             return {
                 "STAGES": stages,
                 "BOXES": boxes,
@@ -214,7 +235,8 @@ class Config:
         usable = [stages for stages in stage_counts if not reuses_stages or partial_bytes <= stages * stage_bytes]
         options = [sizes(stages, boxes) for stages in usable for boxes in box_counts]
         fitting = [each for each in options if each["SHARED_BYTES"] <= SM_SHARED_BYTES // tiling.resident - 1024]
-        return max(fitting, key=lambda each: (min(each["STAGES"], 4), each["BOXES"], each["STAGES"]), default=None)
+        wanted = MAX_STAGES if tiling.ping_pong else 4  # in ping-pong, nothing waits for the stores
+        return max(fitting, key=lambda each: (min(each["STAGES"], wanted), each["BOXES"], each["STAGES"]), default=None)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ struct TileScheduler {
 
     __device__ explicit TileScheduler(const Operands& gemm)
         : down(BY_FRAGMENT && BLOCK_M <= 32 ? 1 : ceil_div(gemm.rows, BLOCK_M)), across(ceil_div(gemm.outputs, BLOCK_N * MULTICAST)),
-          stages(ceil_div(gemm.inputs, STAGE_K)), last_m(max(gemm.rows - BLOCK_M, 0)), batch_rows(gemm.batch_rows) {
+          stages(ceil_div(gemm.inputs, STAGE_K * HALVES)), last_m(max(gemm.rows - BLOCK_M, 0)), batch_rows(gemm.batch_rows) {
         if constexpr (BATCHED) down = gemm.rows / batch_rows * ceil_div(batch_rows, BLOCK_M);
         if constexpr (X_GROUP_SCALES) last_m = ceil_div(last_m, 4) * 4;  // their copy must start on 16 bytes
     }
@@ -45,11 +45,14 @@ struct TileScheduler {
             work = whole(piece.tile);
             work.begin = piece.begin, work.end = piece.end, work.helpers = piece.helpers;
         } else {
-            if (cluster + turn * clusters >= down * across) return false;
+            if (!has_turn(turn)) return false;
             work = whole(cluster + turn * clusters);
         }
         return true;
     }
+
+    // Without STREAM_K.
+    __device__ bool has_turn(int turn) const { return int(blockIdx.x / CLUSTER) + turn * int(gridDim.x / CLUSTER) < down * across; }
 
     __device__ Work first() const {
         Work work = whole(blockIdx.x / CLUSTER);
