@@ -49,6 +49,8 @@ def test_a_field_that_the_reader_does_not_know_is_refused_once_it_is_set():
         ("gemma4_unified", {"use_bidirectional_attention": "all"}, "not causal"),
         ("gemma2", {"hidden_activation": "relu"}, "its activation is ReLU|is a .*ReLU"),
         ("granite_moe", {"hidden_act": "gelu"}, "its activation is GELUActivation"),
+        ("llama3", {"sliding_window": 8}, "sliding_window to 8"),
+        ("mistral", {"sliding_window": None, "attention_chunk_size": 8}, "attention_chunk_size to 8"),
         ("qwen3_5", {"hidden_act": "gelu_pytorch_tanh"}, "not those"),
         ("qwen3", {"layer_types": ["chunked_attention", "full_attention"]}, "chunked_attention"),
         (
@@ -63,6 +65,10 @@ def test_settings_that_a_description_cannot_hold_are_refused(family, settings, r
         read_decoder(build(family, **settings))
 
 
+def test_a_stray_window_that_covers_the_context_is_no_obstacle():
+    assert read_decoder(build("llama3", sliding_window=4096)).attentions[0].window is None
+
+
 def test_longrope_is_refused_only_across_its_switch():
     model = build("phi3")
     assert read_decoder(model, range(1, 2049)) and read_decoder(model, range(2049, 4000))
@@ -74,7 +80,6 @@ def test_windows_come_from_where_each_family_keeps_them():
     for family, windows in (("mistral", [7, 7]), ("qwen2", [None, 9]), ("llama2", [None, None])):
         layers = build(family).model.layers
         assert [read_block(layer, backward=False).mixer.window for layer in layers] == windows
-    assert read_decoder(build("llama2", sliding_window=5)).attentions[0].window is None
 
 
 def test_fused_siblings_are_one_layer():

@@ -29,6 +29,8 @@ STATIC_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
 LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 PER_LAYER_FIELDS = {"head_dim", "num_key_value_heads"}
 """What a config may set for single layers. Readers take these from the modules."""
+CACHE_WINDOWS = ("sliding_window", "attention_chunk_size")
+"""transformers' cache drops older tokens by these, even for a family whose config class lacks them."""
 KNOWN_MODULES = (
     *(nn.Linear, nn.Embedding, nn.Conv1d, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.SiLU, nn.Dropout),
     *(nn.Identity, QuantLinear, FrozenLinear, QuantEmbedding, QuantScaledEmbedding, QuantStack, Slice),
@@ -164,6 +166,10 @@ def _check_config(config: Any, family: Family, *, training: bool) -> None:
     for name, default in _unknown_fields(config.__class__, family):
         if (value := getattr(config, name)) != default:
             raise UnsupportedError(f"its config sets {name} to {value!r}, which thinbit's reader does not know")
+    for name in CACHE_WINDOWS:
+        window = None if name in family.fields.split() else getattr(config, name, None)
+        if window and window < config.max_position_embeddings and not getattr(config, "layer_types", None):
+            raise UnsupportedError(f"its config sets {name} to {window}, which only transformers' cache applies")
     if others := set(config.per_layer_attributes or ()) - PER_LAYER_FIELDS:
         raise UnsupportedError(f"its config sets {min(others)} for single layers")
     if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
