@@ -80,3 +80,9 @@ def test_the_signature_follows_weights_adapters_and_hooks():
     model.lm_head.register_forward_hook(lambda *_: None)
     with pytest.raises(UnsupportedError, match="has a hook"):
         CapturedStep(model, request)
+
+
+def test_an_adapter_that_pefts_wrapper_turns_on_is_refused():
+    model = with_lora(without_reader("cohere2"), alora_invocation_tokens=[4], task_type="CAUSAL_LM")
+    with pytest.raises(UnsupportedError, match="token by token"):
+        signature(model, request_for([[1, 4, 2]]))

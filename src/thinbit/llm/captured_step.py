@@ -39,6 +39,9 @@ def signature(model: Any, request: Request) -> list[object]:
         raise UnsupportedError("the prompt has more than text")
     if inner.training or not type(inner).__module__.startswith("transformers."):
         raise UnsupportedError("it is in training mode, or its class is not transformers' own")
+    for config in getattr(model, "peft_config", {}).values():
+        if getattr(config, "alora_invocation_tokens", None) or config.peft_type == "XLORA":
+            raise UnsupportedError("peft's wrapper chooses its adapters token by token")
     check_rope(inner.config.get_text_config(), request.lengths)
     return [len(request.prompts), _cache_length(request), len({*map(len, request.prompts)}) > 1, *marks_of(model)]
 
