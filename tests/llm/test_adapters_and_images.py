@@ -1,8 +1,9 @@
 """LoRA and vision-language models in thinbit's own loop, against transformers' `generate`."""
 
+import peft
 import pytest
 import torch
-from families import build, vision_language, with_lora
+from families import build, random_prompts, vision_language, with_lora
 
 import thinbit
 from thinbit import Generator, ThinbitError
@@ -36,6 +37,24 @@ def test_other_adapters_go_through_transformers(settings):
     model, ids = with_lora(build("llama2"), **settings), torch.randint(320, (1, 9))
     with pytest.warns(UserWarning, match="through transformers"):
         assert_same_tokens(Generator(model), model, {"input_ids": ids}, "transformers")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_padding_does_not_come_between_virtual_tokens_and_the_prompt():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model, prompts = peft.get_peft_model(build("qwen3"), config).eval(), random_prompts(2, 30)
+    expected = [model.generate(input_ids=torch.tensor([each]), max_new_tokens=9)[0].tolist() for each in prompts]
+    assert Generator(model).generate(prompts, 9) == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_images_rope_offset_does_not_reach_the_next_text_prompt_outside_the_loop():
+    model, inputs = vision_language("qwen3_5")
+    model.lm_head.register_forward_hook(lambda *_: None)
+    generator, text = Generator(model), inputs["input_ids"][:, 8:]
+    expected = model.generate(input_ids=text, max_new_tokens=12)
+    generator.generate(**inputs, max_new_tokens=2)
+    assert torch.equal(generator.generate(text, 12, logprobs=0).output, expected)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "ministral3", "gemma4_small"])

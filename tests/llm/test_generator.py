@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import transformers as hf
-from families import FAMILIES, build, random_prompts
+from families import FAMILIES, SIZES, build, random_prompts, randomized
 from support import mlp, save_with_tokenizer, snapshot, tiny
 
 import thinbit
@@ -147,6 +147,24 @@ def test_a_model_that_cannot_skip_padding_runs_its_rows_alone():
     assert Generator(model).generate(prompts, 6, stop_tokens=()) == expected
     stopped = Generator(model).generate(prompts, 6, stop_tokens=expected[0][2])
     assert stopped[0] == expected[0][:3] and len(stopped[1]) > 9
+
+
+def test_dynamic_rope_keeps_nothing_of_a_longer_sequence():
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
+    model, prompts = build("llama3", max_position_embeddings=32, rope_parameters=rope), random_prompts(150, 40, 20)
+    expected = [copy.deepcopy(model).generate(torch.tensor([each]), max_new_tokens=12)[0].tolist() for each in prompts]
+    generator = Generator(model)
+    assert generator.generate(prompts[:2], 12) == expected[:2]
+    assert generator.generate(prompts[2], 12) == expected[2] and generator.loop == "fused"
+
+
+def test_neither_padding_nor_an_earlier_call_enters_a_state_that_a_module_keeps():
+    config = hf.RecurrentGemmaConfig(**SIZES | {"num_hidden_layers": 3}, lru_width=128, tie_word_embeddings=False)
+    model, prompts = randomized(hf.RecurrentGemmaForCausalLM(config)), random_prompts(9, 2, 1)
+    expected = [likeliest(model, prompt, 6) for prompt in prompts]
+    generator = Generator(model)
+    assert [generator.generate(prompt, 6) for prompt in prompts] == expected
+    assert generator.generate(prompts, 6) == expected
 
 
 def test_the_models_settings_stay_in_place_during_a_call():

@@ -138,6 +138,7 @@ class Loops:
         """`inputs` are those of the one call that it is for."""
         if decoder is None:
             model = without_peft(self._model) if inputs else self._model
+            own_prefill.forget_images(model)
             scheduler = scheduling.own_scheduler(
                 model, inputs or {}, captures=inputs is None and model.device.type == "cuda"
             )

@@ -33,6 +33,13 @@ class Prefilled(NamedTuple):
             state.copy_(layer.recurrent_states[0])
 
 
+def forget_images(model: Any) -> None:
+    """Qwen's vision-language models keep the last prompt's RoPE offset, and add it to the steps of a text prompt."""
+    for module in model.modules():
+        if vars(module).get("rope_deltas") is not None:
+            module.rope_deltas = None
+
+
 def prefill(model: Any, request: Request) -> tuple[Prefilled, Request]:
     """Also the request with the offset of its later tokens' RoPE, since an image's tokens may share positions."""
     ids = torch.tensor(request.prompts, device=model.device)

@@ -12,7 +12,7 @@ from torch import Tensor
 from thinbit.compat.transformers import own_settings
 from thinbit.llm.sampling import NOT_FINITE, Request, sampler
 from thinbit.models.decoder import UnsupportedError
-from thinbit.models.reading import check_rope
+from thinbit.models.reading import check_rope, rope_limit
 
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""
@@ -20,12 +20,14 @@ ROW_STEP = 0x9E3779B9
 """Between the seeds of rows that run apart."""
 MOST_ROWS, GROUP_ROWS, GROUP_TOKENS = 256, 64, 1 << 14
 """A larger batch runs in groups, whose memory is bounded."""
+UNMASKED_STATE = ("recurrent_gemma",)
+"""Model types whose convolution ignores the attention mask, and keeps its state in the module."""
 
 
 def run(model: Any, request: Request) -> None:
     """transformers' own `generate`, with thinbit's choice of each token."""
     inner = next((module for module in model.modules() if "generation_config" in vars(module)), model)
-    together = len({*map(len, request.prompts)}) == 1 or _takes_padding(inner, request)
+    together = len({*map(len, request.prompts)}) == 1 or (_takes_padding(inner, request) and not _prepends(model))
     if together and len(request.prompts) <= MOST_ROWS:
         _run_padded(model, request)
         return
@@ -50,7 +52,24 @@ def _takes_padding(model: Any, request: Request) -> bool:
         check_rope(model.config.get_text_config(), request.lengths)
     except UnsupportedError:
         return False
-    return "position_ids" in inspect.signature(model.forward).parameters
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    return takes_positions and model.config.model_type not in UNMASKED_STATE
+
+
+def _prepends(model: Any) -> bool:
+    """peft's virtual tokens come first, so padding would lie between them and the prompt."""
+    return any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+
+
+@torch.no_grad()
+def forget_last_sequence(model: Any, length: int) -> None:
+    """Before a prompt of this length. A pass over one token, without a cache, resets what the modules have kept.
+
+    Dynamic RoPE keeps the angles of the longest sequence so far, and a convolution takes a lone token for a step.
+    """
+    limit = rope_limit(model.config.get_text_config())
+    if (limit and length >= limit) or (length == 1 and model.config.model_type in UNMASKED_STATE):
+        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=False)
 
 
 def _run_group(model: Any, request: Request, group: list[int]) -> dict[int, list[int]]:
@@ -78,6 +97,7 @@ def left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor,
 
 def _run_padded(model: Any, request: Request) -> None:
     ids, mask = left_padded(request.prompts, model.device)
+    forget_last_sequence(model, ids.shape[1])
     sample, sampled = sampler(request.sampling, model.device), []
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:

@@ -216,6 +216,9 @@ class Rope:
         ids = torch.arange(positions.start, positions.stop, device=device)[None]
         if hasattr(self.module, "mrope_section"):  # it takes a time, a row and a column, which for text are equal
             ids = ids.expand(3, 1, -1)
+        if not self.static:  # dynamic scaling keeps the angles of a longer sequence until it sees a short one
+            for kind in self.sizes:
+                self.module(like, torch.zeros_like(ids[..., :1]), *([kind] if kind else []))
         tables = {kind: self.module(like, ids, *([kind] if kind else [])) for kind in self.sizes}
         return {kind: torch.cat(tables[kind])[:, :, : size // 2] for kind, size in self.sizes.items()}
 
