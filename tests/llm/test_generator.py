@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import transformers as hf
-from families import FAMILIES, SIZES, build, random_prompts, randomized
+from families import FAMILIES, SIZES, build, random_prompts, randomized, with_lora
 from support import mlp, save_with_tokenizer, snapshot, tiny
 
 import thinbit
@@ -150,8 +150,7 @@ def test_a_model_that_cannot_skip_padding_runs_its_rows_alone():
 
 
 def test_dynamic_rope_keeps_nothing_of_a_longer_sequence():
-    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
-    model, prompts = build("llama3", max_position_embeddings=32, rope_parameters=rope), random_prompts(150, 40, 20)
+    model, prompts = dynamic_rope(), random_prompts(150, 40, 20)
     expected = [copy.deepcopy(model).generate(torch.tensor([each]), max_new_tokens=12)[0].tolist() for each in prompts]
     generator = Generator(model)
     assert generator.generate(prompts[:2], 12) == expected[:2]
@@ -324,3 +323,33 @@ def test_a_special_tokens_text_is_a_stop_string_too(tmp_path):
     options = {"stop_tokens": (), "logit_bias": {0: 100}}
     assert generator.generate([5], 3, **options) == [5, 0, 0, 0]
     assert generator.generate([5], 3, stop="<end>", **options) == [5, 0]
+
+
+def bamba():
+    mixers = {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+    return randomized(hf.BambaForCausalLM(hf.BambaConfig(**SIZES, **mixers)))
+
+
+def dynamic_rope():
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
+    return build("llama3", max_position_embeddings=32, rope_parameters=rope)
+
+
+def dora_with_longrope():
+    return with_lora(build("phi3", original_max_position_embeddings=16), use_dora=True)
+
+
+def alora():
+    return with_lora(build("qwen3"), "all-linear", alora_invocation_tokens=[4], task_type="CAUSAL_LM")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "lengths"), [(bamba, [12]), (dynamic_rope, [150, 40]), (dora_with_longrope, [12]), (alora, [5])]
+)
+def test_steps_through_the_models_own_forward_give_the_tokens_of_its_generate(make, lengths):
+    torch.manual_seed(0)
+    model, prompts = make(), [[*each[:2], 4, *each[3:]] for each in random_prompts(*lengths)]
+    own = [copy.deepcopy(model).generate(input_ids=torch.tensor([each]), max_new_tokens=20) for each in prompts]
+    found = Generator(model).generate(prompts, 20, stop_tokens=(), logprobs=0)
+    assert found.output == [each[0].tolist() for each in own]

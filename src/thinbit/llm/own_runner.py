@@ -12,10 +12,13 @@ from thinbit.llm.captured_step import CapturedStep, signature
 from thinbit.llm.paged_runner import PassRunner
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.llm.sampling import Request, Sampling
-from thinbit.models.reading import rope_limit, without_peft
+from thinbit.llm.transformers_loop import forget_last_sequence
+from thinbit.models.reading import rope_limit, rope_switch, without_peft
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")
 """What transformers' models call theirs."""
+NEED_POSITIONS = ("bamba",)
+"""Model types that do not count on from their cache."""
 CAPTURED_TOKENS = 4096
 """The length of the captured step's cache. Each length is compiled anew, so there is only one."""
 
@@ -62,14 +65,28 @@ class OwnRunner(PassRunner):
         self.notes += self._step.notes
 
     def _forward(self, piece: Piece) -> Tensor:
-        # Many state-space layers take several tokens only from the start.
-        cache = self._cache if piece.start and len(piece.tokens) == 1 else {}
+        cache = self._cache if self._continues(piece) else {}
         self._cache = {}
-        keep = {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
-        output = self._call(piece.tokens if cache else self._tokens, use_cache=True, **(cache or self._inputs), **keep)
+        arguments = {**(cache or self._inputs), **({"logits_to_keep": 1} if "logits_to_keep" in self._takes else {})}
+        if not cache:
+            forget_last_sequence(self._model, len(self._tokens))
+        elif self._inner.config.model_type in NEED_POSITIONS:
+            arguments["position_ids"] = torch.tensor([[piece.start]], device=self._model.device)
+        output = self._call(piece.tokens if cache else self._tokens, use_cache=True, **arguments)
         self._cache = {name: output[name] for name in CACHES if name in self._takes and output.get(name) is not None}
         logits: Tensor = output["logits"][0, -1:]
         return logits
+
+    def _continues(self, piece: Piece) -> bool:
+        """Whether the cache serves this piece.
+
+        Many state-space layers take several tokens only from the start. Longrope's angles change at its switch, and
+        aLoRA looks for its invocation among the ids that it is given.
+        """
+        adapters = getattr(self._model, "peft_config", {}).values()
+        if any(getattr(each, "alora_invocation_tokens", None) for each in adapters):
+            return False
+        return len(piece.tokens) == 1 and piece.start not in (0, rope_switch(self._inner.config.get_text_config()))
 
     def logits_of(self, rows: Sequence[int]) -> Tensor:
         if self._all is None:
