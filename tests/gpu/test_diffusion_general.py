@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-from support import relative
-from torch.nn.functional import scaled_dot_product_attention
+from support import as_multiplied, relative
+from torch.nn.functional import conv2d, scaled_dot_product_attention
 
 import thinbit
 from thinbit.diffusion import optimize, sdpa
@@ -59,6 +59,23 @@ print(torch._C._get_sdp_priority_order())
 """
     untouched, after = (subprocess.check_output([sys.executable, "-c", code, *each]) for each in ([], ["timed"]))
     assert after == untouched
+
+
+@torch.no_grad()
+def test_sanas_pointwise_convolutions_match_float64_and_compile():
+    model, step = pipelines.sana(torch.bfloat16, "cuda", head=64, side=48)
+    optimize(model, "fp8+fp8", fuse=False, compile=False)
+    plain = copy.deepcopy(model)
+    layer = plain.transformer_blocks[0].ff.conv_inverted
+    rows = torch.randn(2, 48, 48, 256, device="cuda", dtype=torch.bfloat16)
+    x = as_multiplied(layer, rows.flatten(0, 2)).view(rows.shape).permute(0, 3, 1, 2)
+    expected = conv2d(x.double(), layer.weight.double(), layer.bias.double())
+    assert relative(layer(rows.permute(0, 3, 1, 2)), expected) < 0.006
+
+    optimize(model)
+    for _ in range(3):
+        assert relative(model(**step)[0], plain(**step)[0]) < 0.03
+    assert not [note for note in thinbit.Plan.of(model).notes if "uncompiled" in note or "cannot be compiled" in note]
 
 
 def test_qwen_image_matches_the_quantized_model_also_with_a_lora():

@@ -97,6 +97,29 @@ def wan():
     return _finish(pipeline, torch.float32)
 
 
+def sana(dtype=torch.float32, device="cpu", head=16, side=8):
+    """A transformer whose feed-forward is convolutions, and the arguments of one call."""
+    with _seeded():
+        model = diffusers.SanaTransformer2DModel(
+            in_channels=4,
+            out_channels=4,
+            num_layers=2,
+            num_attention_heads=4,
+            attention_head_dim=head,
+            num_cross_attention_heads=4,
+            cross_attention_head_dim=head,
+            cross_attention_dim=4 * head,
+            caption_channels=32,
+        )
+        step = {
+            "hidden_states": torch.randn(2, 4, side, side),
+            "encoder_hidden_states": torch.randn(2, 7, 32),
+            "timestep": torch.tensor([500.0, 200.0]),
+        }
+    model = torch.nn.Module.to(model, device, dtype).eval()
+    return model, {name: each.to(device, dtype) for name, each in step.items()}
+
+
 def preset(name, dtype=torch.float32, device="cpu", head=16, **config):
     """The transformer of a preset of `bench diffusion`, with two narrow blocks of each kind."""
     from thinbit.bench.diffusion_models import build

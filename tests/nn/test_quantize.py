@@ -65,7 +65,8 @@ def test_no_weight_is_passed_over_in_silence():
     model = nn.ModuleDict(
         {
             "attention": nn.MultiheadAttention(16, 2),
-            "conv": nn.Conv2d(2, 2, 1),
+            "conv": nn.Conv2d(2, 2, 3),
+            "pointwise": nn.Conv2d(2, 2, 1),
             "table": nn.Embedding(4, 4),
             "own": Doubling(4, 4),
             "harmless": Harmless(4, 4),
@@ -80,6 +81,7 @@ def test_no_weight_is_passed_over_in_silence():
         "attention": "not a linear",
         "attention.out_proj": "never calls",
         "conv": "Conv2d",
+        "pointwise": "pointwise convolution",
         "table": "lookup",
         "own": "behaviour of its own",
         "normed": "computed on each call",

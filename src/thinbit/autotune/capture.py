@@ -75,7 +75,9 @@ def capture(run: Callable[[], object], sites: Sequence[Site]) -> dict[Site, Usag
 
     with ExitStack() as hooks:
         for site in sites:
-            for module in site.modules if site.stacks or site.is_table else filter(is_linear, site.modules):
+            for module in (
+                site.modules if site.stacks or site.is_table or site.window else filter(is_linear, site.modules)
+            ):
                 hooks.enter_context(module.register_forward_hook(partial(count, site), with_kwargs=True))
         run()
     return {site: _coarsen(calls[site]) for site in sites if site in calls}

@@ -24,6 +24,7 @@ from thinbit.measure.divergence import Probe
 from thinbit.measure.gradients import Taps, differentiating
 from thinbit.nn import ops
 from thinbit.nn.convert import trial
+from thinbit.nn.pointwise import features_last
 from thinbit.nn.sites import Site, is_linear
 from thinbit.progress import bar
 from thinbit.quantization.blocks import first_input
@@ -67,6 +68,7 @@ def _by_gradient(
 
     def accumulate(site: Site, module: nn.Module, x: Tensor, y: Tensor, grad: Tensor) -> None:
         reached.add(site)
+        x, y, grad = (features_last(module, each) for each in (x, y, grad))
         folds = subject.calibration.folds
         columns, rows = folds.columns(site), folds.rows(site)
         bias = getattr(module, "bias", None)
@@ -75,7 +77,7 @@ def _by_gradient(
         bias = bias if rows is None or bias is None else bias / rows
         for option in options[site]:
             parts, key = packed.get(site, option)
-            if is_linear(module):
+            if is_linear(module) or site.window:
                 changed = ops.linear(x.to(y.dtype), parts, bias, key)
             else:
                 changed = ops.dequantize(parts, x, key, y.dtype)

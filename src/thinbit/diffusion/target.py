@@ -13,7 +13,7 @@ from thinbit.formats.schemes import Scheme
 from thinbit.io.hub.classes import import_diffusers
 from thinbit.kernels.gemm.registry import KERNELS
 from thinbit.nn.patch import Owner, owner_of
-from thinbit.nn.sites import Site, find_sites, inside_wrappers, is_linear, unwrap
+from thinbit.nn.sites import Reason, Site, find_sites, inside_wrappers, is_linear, unwrap
 
 OUTSIDE = "outside the blocks: small and sensitive"
 JOINED = (
@@ -126,9 +126,18 @@ def block_sites(transformer: nn.Module, skip: Iterable[str] | str) -> list[Site]
     """Every site, with a `reason` on the float ones that gain too little for their error."""
     sites, lists = find_sites(transformer, skip), block_lists(transformer)
     for site in sites:
-        if site.reason is None and site.name.partition(".")[0] not in lists:
+        inside = site.name.partition(".")[0] in lists
+        if site.reason is None and not inside:
             site.reason = OUTSIDE
+        elif site.reason == Reason.POINTWISE and inside and _is_in_transformer_block(transformer, site):
+            site.reason = None
     return sites
+
+
+def _is_in_transformer_block(transformer: nn.Module, site: Site) -> bool:
+    """A convolutional ControlNet has lists of blocks too, but attention is never their own child."""
+    block = transformer.get_submodule(".".join(site.name.split(".")[:2]))
+    return any("Attention" in type(child).__name__ for child in block.children())
 
 
 def joined_sites(sites: Sequence[Site]) -> list[list[Site]]:

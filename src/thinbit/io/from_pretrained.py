@@ -92,7 +92,7 @@ class Quantizing(Loading):
     def _take(self, name: str, tensor: Tensor) -> None:
         site, weight = self.waiting[name]
         scheme, route = self.choices[site]
-        matrix = tensor.mT if weight.transposed and tensor.dim() > 1 else tensor
+        matrix = weight.as_matrix(tensor) if tensor.dim() > 1 else tensor
         if matrix.shape != weight.shape:
             raise ThinbitError(f"{name}: has shape {tuple(tensor.shape)}, which is not the config's. Check both.")
         check_values(site.label, matrix)

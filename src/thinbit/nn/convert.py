@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from thinbit.compat.modules import PARAMETERS, TABLES, forward_pre_hooks, own_parameters
 from thinbit.nn.experts import convert_experts
-from thinbit.nn.layers import QuantEmbedding, QuantLinear, QuantScaledEmbedding, Stored
+from thinbit.nn.layers import QuantEmbedding, Quantized, QuantLinear, QuantScaledEmbedding, Stored
 from thinbit.nn.patch import remember, set_class
+from thinbit.nn.pointwise import QUANTIZED_CONVOLUTIONS, QuantPointwise
 from thinbit.nn.sites import Site, is_linear, is_scaled_embedding
 from thinbit.nn.spill import SpillFile, to_host
 
@@ -24,12 +25,14 @@ KEEP_BYTES = 16 << 20
 def convert(module: nn.Module, stored: Stored, dtype: torch.dtype, *, owner: bool = True) -> None:
     embedding = QuantScaledEmbedding if is_scaled_embedding(module) else QuantEmbedding
     remember(module)
-    set_class(module, QuantLinear if is_linear(module) else embedding)
+    set_class(module, QuantLinear if is_linear(module) else QUANTIZED_CONVOLUTIONS.get(type(module), embedding))
     del own_parameters(module)["weight"]
-    assert isinstance(module, QuantLinear | QuantEmbedding)
+    assert isinstance(module, Quantized)
     module.hold(stored, dtype, owner=owner)
     if isinstance(module, QuantLinear):
         module.out_features, module.in_features = module.header.shape
+    elif isinstance(module, QuantPointwise):
+        module.out_channels, module.in_channels = module.header.shape
 
 
 def keep_calls(site: Site) -> None:

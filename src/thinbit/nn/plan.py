@@ -14,7 +14,7 @@ from thinbit.formats.schemes import parse
 from thinbit.kernels.gemm import registry
 from thinbit.kernels.gemm.registry import Route
 from thinbit.kernels.gemm.titles import in_words
-from thinbit.nn.sites import Site, find_sites, unwrap
+from thinbit.nn.sites import Reason, Site, find_sites, unwrap
 
 VERSION = 1
 KEYS: dict[str, tuple[type, str]] = {
@@ -177,7 +177,9 @@ def describe(sites: Sequence[Site], earlier: Plan | None) -> Plan:
     for site in sites:
         layer, old = describe_site(site), known.get(site.name)
         if old is not None and (old.scheme, old.kernels, old.bytes) == (layer.scheme, layer.kernels, layer.bytes):
-            layer = replace(old, reason=layer.reason or old.reason, shape=layer.shape, tied=layer.tied)
+            # diffusion.optimize may have considered a convolution, and had its own reason to leave it.
+            reason = old.reason if old.reason and layer.reason == Reason.POINTWISE else layer.reason or old.reason
+            layer = replace(old, reason=reason, shape=layer.shape, tied=layer.tied)
         layers.append(layer)
     if earlier is None:
         return Plan(tuple(layers))
@@ -188,7 +190,8 @@ def describe(sites: Sequence[Site], earlier: Plan | None) -> Plan:
 
 
 def describe_site(site: Site) -> Layer:
-    layer = Layer(name=site.name, scheme="float", shape=site.shape, bytes=site.nbytes, tied=tuple(site.names[1:]))
+    shape = site.shape + site.window
+    layer = Layer(name=site.name, scheme="float", shape=shape, bytes=site.nbytes, tied=tuple(site.names[1:]))
     if site.quantized is None:
         return replace(layer, reason=site.reason)
     header, weight = site.quantized.header, site.weight

@@ -15,7 +15,7 @@ from thinbit.kernels.gemm.registry import Route, describe
 from thinbit.nn.convert import Transaction
 from thinbit.nn.layers import Stored
 from thinbit.nn.plan import Layer, Plan, describe_site
-from thinbit.nn.sites import Reason, Site
+from thinbit.nn.sites import ON_REQUEST, Site
 from thinbit.progress import bar
 
 Choice = tuple[Scheme, Route]
@@ -31,7 +31,7 @@ def plain(site: Site, spec: Spec, *, search: bool = True) -> Encoded:
 
 
 def match(scheme: str | Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
-    """What a scheme or a plan asks of each site. A plan that gives an embedding table a scheme opens its site."""
+    """What a scheme or a plan asks of each site. A plan that gives a scheme to a site `ON_REQUEST` opens it."""
     if isinstance(scheme, Plan):
         return _match_plan(scheme, sites)
     name = str(parse(scheme))
@@ -112,14 +112,14 @@ def _match_plan(plan: Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
         if site is None:
             hint = " Call thinbit.fuse first." if layer.name.endswith("_fused") else suggestion(layer.name, by_name)
             raise ThinbitError(f"{layer.name}: is in the plan but not in the model.{hint} Use this model's own plan.")
-        if layer.shape and layer.shape != site.shape:
+        if layer.shape and layer.shape != (shape := site.shape + site.window):
             raise ThinbitError(
-                f"{site.label}: has shape {site.shape}, but the plan is for {layer.shape}. Use this model's own plan."
+                f"{site.label}: has shape {shape}, but the plan is for {layer.shape}. Use this model's own plan."
             )
         if parse(wanted.setdefault(site, layer).scheme) != parse(layer.scheme):
             raise ThinbitError(
                 f"{layer.name}: the plan gives this weight both {wanted[site].scheme} and {layer.scheme}. Keep one."
             )
-        if site.reason == Reason.LONE_TABLE and not parse(layer.scheme).weights.is_float:
+        if site.reason in ON_REQUEST and not parse(layer.scheme).weights.is_float:
             site.reason = None
     return wanted

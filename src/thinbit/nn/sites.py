@@ -21,6 +21,7 @@ from thinbit.kernels.gemm.kernel import Problem
 from thinbit.nn.experts import QuantStack, is_experts, layout_of, stacks_of
 from thinbit.nn.layers import Quantized
 from thinbit.nn.patch import has_instance_forward, is_converted, stock_class
+from thinbit.nn.pointwise import is_pointwise, window_of
 from thinbit.nn.slices import Slice
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
@@ -30,8 +31,13 @@ class Reason(enum.StrEnum):
     """The reasons for staying in float that other code acts on. The rest are only shown."""
 
     LONE_TABLE = "a lookup table that no linear layer shares"
+    POINTWISE = "a pointwise convolution, which only diffusion.optimize or a plan quantizes"
     ADAPTER = "part of a LoRA adapter"
     IN_TRAINING = "converted for training, which thinbit.train.convert(model, 'bf16') undoes"
+
+
+ON_REQUEST = (Reason.LONE_TABLE, Reason.POINTWISE)
+"""Such a weight is quantized where a plan or a checkpoint has it so."""
 
 
 @dataclass(eq=False)
@@ -42,7 +48,7 @@ class Site:
     """The first is the owner's: a linear layer's, if there is one."""
     modules: list[nn.Module]
     shape: tuple[int, ...]
-    """(out_features, in_features) for a linear layer."""
+    """(out_features, in_features) for a linear layer or a pointwise convolution."""
     reason: str | None = None
     """Why it stays as it is."""
     in_encoder_layer: bool = False
@@ -53,9 +59,12 @@ class Site:
     adapters: list[nn.Module] = field(default_factory=list)
     """peft's wrappers around its layers."""
     transposed: bool = field(init=False)
+    window: tuple[int, ...] = field(init=False)
+    """A pointwise convolution's kernel size, which follows `shape` in its float weight and in a plan."""
 
     def __post_init__(self) -> None:
         self.transposed = layout_of(self.owner).transposed if is_experts(self.owner) else _is_conv1d(self.owner)
+        self.window = window_of(self.owner)
 
     @property
     def name(self) -> str:
@@ -91,9 +100,21 @@ class Site:
     def weight(self) -> Tensor:
         """[out_features, in_features], whichever way the layer stores it."""
         if self.quantized:
-            return self.quantized.weight.detach()
-        weight: Tensor = getattr(self.owner, self.attribute).detach()
-        return weight.mT if self.transposed else weight
+            weight = self.quantized.weight.detach()
+            return weight.flatten(1) if self.window else weight
+        return self.as_matrix(getattr(self.owner, self.attribute).detach())
+
+    def as_matrix(self, stored: Tensor) -> Tensor:
+        """From the float layer's shape to that of `weight`."""
+        if self.window:
+            return stored.flatten(1)
+        return stored.mT if self.transposed else stored
+
+    def as_stored(self, matrix: Tensor) -> Tensor:
+        """The inverse of `as_matrix`."""
+        if self.window:
+            return matrix.reshape(*self.shape, *self.window)
+        return matrix.mT if self.transposed else matrix
 
     @property
     def nbytes(self) -> int:
@@ -163,6 +184,7 @@ def find_sites(model: nn.Module, skip: Iterable[str] | str = (), *, embeddings: 
 def _matrix_site(names: list[str], modules: list[nn.Module]) -> Site:
     owner = modules[0]
     shape = owner.header.shape if isinstance(owner, Quantized) else tuple(next((w.shape for w in _weights(owner)), ()))
+    shape = shape[:2] if is_pointwise(owner) else shape
     return Site(names, modules, shape[::-1] if _is_conv1d(owner) else shape)
 
 
@@ -261,6 +283,8 @@ def _obstacle(
             return "its weight is empty"
     if any(map(is_converted, site.modules)):
         return Reason.IN_TRAINING
+    if site.window:
+        return Reason.POINTWISE
     return Reason.LONE_TABLE if site.is_table else None
 
 
@@ -280,7 +304,7 @@ def _experts_obstacle(site: Site) -> str | None:
 
 def _layer_obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module]) -> str | None:
     owner = site.owner
-    if not is_linear(owner) and not isinstance(owner, nn.Embedding):
+    if not (is_linear(owner) or site.window or isinstance(owner, nn.Embedding)):
         return f"{type(owner).__name__} is not a linear layer"
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "MultiheadAttention reads this weight and never calls the layer"
@@ -301,7 +325,7 @@ def _unconvertible(module: nn.Module, *, transposed: bool) -> str | None:
         return "its weight is computed on each call"
     if nn.parameter.is_lazy(weight):
         return "its weight has not been initialized"
-    if _name_in_transformers(module) in ("Conv1D", "FalconLinear"):
+    if _name_in_transformers(module) in ("Conv1D", "FalconLinear") or is_pointwise(module):
         return None
     base = nn.Linear if isinstance(module, nn.Linear) else nn.Embedding
     if not isinstance(module, base):

@@ -5,7 +5,7 @@ outputs without computing, and the run stops at the next unfinished one. Only a 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -19,6 +19,7 @@ from thinbit.compat import modules
 from thinbit.compat.tensors import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from thinbit.measure.batches import Batch, blaming, fresh, same_random_numbers
 from thinbit.nn.experts import is_experts
+from thinbit.nn.pointwise import features_last, is_pointwise
 from thinbit.nn.sites import Site, is_linear
 from thinbit.quantization.experts import ExpertInputs
 from thinbit.quantization.hessian import Hessian
@@ -96,10 +97,11 @@ class BlockRunner:
         self._site_calls: Counter[Site] = Counter()
         self._caching = _Caching.LATEST
         site_of = {module: site for site in sites for module in filter(is_layer, site.modules)}
-        self._list_of = _find_blocks(model)
+        layers = [each for each in model.modules() if each in site_of or (is_layer(each) and not is_pointwise(each))]
+        self._list_of = _find_blocks(model, set(layers))
         self._sites_of = {
             block: list(dict.fromkeys(site_of[module] for module in block.modules() if module in site_of))
-            for block in (*self._list_of, *filter(is_layer, model.modules()))
+            for block in (*self._list_of, *layers)
         }
         self._site_of = site_of
         self._cache: dict[Batch, list[_Output]] = {batch: [] for batch in batches}
@@ -247,8 +249,9 @@ class BlockRunner:
                 return
         if site not in visit.hessians:
             visit.hessians[site] = Hessian(site.shape[1], self.device or site.weight.device)
-        real = self._batch.real_tokens(x.shape[:-1]) if x.dim() > 2 else None
-        rows, kept = x.reshape(-1, site.shape[1]), slice(None) if real is None else real.flatten().to(x.device)
+        tokens = features_last(site.owner, x)
+        real = self._batch.real_tokens(tokens.shape[:-1]) if x.dim() > 2 else None
+        rows, kept = tokens.reshape(-1, site.shape[1]), slice(None) if real is None else real.flatten().to(x.device)
         if importance is None or len(importance) != len(rows):
             visit.hessians[site].add(rows[kept])
         else:
@@ -257,8 +260,8 @@ class BlockRunner:
 
 
 def is_layer(module: nn.Module) -> bool:
-    """A linear layer, or a layer of experts."""
-    return is_linear(module) or is_experts(module)
+    """A linear layer, a pointwise convolution, or a layer of experts."""
+    return is_linear(module) or is_pointwise(module) or is_experts(module)
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -271,12 +274,15 @@ def version(x: Tensor) -> object:
     return object() if x.is_inference() else modules.version(x)
 
 
-def _find_blocks(model: nn.Module) -> dict[nn.Module, nn.Module]:
+def _find_blocks(model: nn.Module, layers: Container[nn.Module]) -> dict[nn.Module, nn.Module]:
     """Each member of the outermost lists of layers, and its list. A model without any is one block."""
     blocks: dict[nn.Module, nn.Module] = {}
 
+    def holds_layers(module: nn.Module) -> bool:
+        return any(each in layers for each in module.modules())
+
     def search(module: nn.Module) -> None:
-        members = [each for each in module.children() if not is_layer(each) and any(map(is_layer, each.modules()))]
+        members = [each for each in module.children() if each not in layers and holds_layers(each)]
         listed = isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and len(members) > 1)
         for member in members:
             if listed and not isinstance(member, nn.ModuleList | nn.ModuleDict):

@@ -160,9 +160,7 @@ def calibrate(
 def changeable_modules(model: nn.Module, sites: Sequence[Site], skipped: Iterable[nn.Module]) -> Changeable:
     """The float linear layers and norms that share no parameter, each with its site if it has one."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    float_sites = {
-        site.owner: site for site in sites if not (site.reason or site.quantized or site.stacks or site.is_table)
-    }
+    float_sites = {site.owner: site for site in sites if is_linear(site.owner) and not (site.reason or site.quantized)}
     left_alone, changeable = set(skipped), {}
     for module in model.modules():
         if module in left_alone or (is_linear(module) and module not in float_sites):
@@ -219,7 +217,7 @@ def _calibrate_block(
             weight, columns = result.folds.weight(site).to(visit.device), result.folds.columns(site)
             stages = plan_stages(gradients.take_outputs(site), site.weight, result.folds.rows(site))
             for spec in _specs(wanted[site]):
-                factor = cholesky(hessian, sparse=spec.sparse, tied=not all(map(is_linear, site.modules)))
+                factor = cholesky(hessian, sparse=spec.sparse, tied=not all(map(is_layer, site.modules)))
                 factor = factor if columns is None else factor.scaled(columns)
                 result.store.put(site, quantize_weight(weight, spec, factor, site.weight.dtype, stages), homes[site])
         for site, inputs in visit.experts.items():

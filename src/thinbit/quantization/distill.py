@@ -60,7 +60,7 @@ class _Weight:
             group = spec.group or columns
             groups = pad_to(values.flatten(0, -2), group).view(*values.shape[:-1], -1, group)
             values = (groups * factors[..., None]).to(values.dtype).flatten(-2)[..., :columns].contiguous()
-        return values.mT if self.site.transposed else values
+        return self.site.as_stored(values)
 
     def settle(self) -> None:
         """Stores the trained scales."""

@@ -21,6 +21,7 @@ from thinbit.errors import ThinbitError, explained, first_line
 from thinbit.measure.batches import Batch, same_random_numbers
 from thinbit.measure.divergence import Metric, Probe
 from thinbit.measure.gradients import Taps, differentiating
+from thinbit.nn.pointwise import features_last
 from thinbit.nn.sites import Site
 from thinbit.progress import bar
 from thinbit.quantization.blocks import first_input, is_layer
@@ -77,6 +78,7 @@ class Fisher:
         return blocks if all(block.is_finite and not block.is_zero for block in blocks) else []
 
     def add(self, site: Site, x: _Input, grad: Tensor) -> None:
+        grad = features_last(site.owner, grad)
         grad = grad.reshape(-1, grad.shape[-1]).float()
         squares = grad.square().sum(1)
         importance = (squares / median_of_nonzero(squares)).nan_to_num_(1.0, 1.0).clamp_(min=MIN_IMPORTANCE)

@@ -117,7 +117,7 @@ class CompressedWriter:
         for site in self.servable.sites:
             if (scheme := self.schemes.get(site)) is not None:
                 targets[scheme] += self._targets(site)
-            elif len(site.shape) == 2 or site.stacks:  # a server may build a router as a linear layer
+            elif len(site.shape + site.window) == 2 or site.stacks:  # a server may build a router as a linear layer
                 ignored += [*self._targets(site), *site.names]
         if self.in_openai_layout:
             return {"quant_method": "mxfp4", "modules_to_not_convert": list(dict.fromkeys(ignored))}
@@ -155,7 +155,7 @@ class CompressedWriter:
         for each, weight in zip(site.weights, weights, strict=True):
             if site not in self.schemes:
                 values, key = weight.decode(each.weight.dtype), f"{tables[0]}.weight" if tables else key_of(each)
-                self.add_floats(out, {key: values.mT if each.transposed else values})
+                self.add_floats(out, {key: each.as_stored(values)})
             elif self.in_openai_layout:
                 self._write_openai(out, each, weight)
             else:

@@ -18,7 +18,7 @@ from thinbit.nn.fuse import fusing
 from thinbit.nn.layers import Stored
 from thinbit.nn.record import Record, is_record, read_record
 from thinbit.nn.reordered import ORDER, check_order, reorder
-from thinbit.nn.sites import Reason, Site, find_sites
+from thinbit.nn.sites import ON_REQUEST, Reason, Site, find_sites
 from thinbit.nn.slices import is_marker
 
 ADVICE = "Build the architecture that it was saved from, and use thinbit.load(path, model)."
@@ -113,13 +113,14 @@ def _match(
                 raise ThinbitError(f"{names}: the checkpoint must have each, in one scheme. Save the model again.")
             weights[site] = found
     for site, found in weights.items():
+        takes_order = not (site.is_table or site.window)
         for name in site.names:
             for each in site.weights:
                 expected.pop(_prefix(name) + each.attribute, None)
         for each, (_, weight) in zip(site.weights, found, strict=True):
             for key in (_prefix(name) + part for name in each.names for part in ("weight", *weight.parts)):
                 tensors.pop(key, None)
-            if (key := _prefix(each.name) + ORDER) in tensors and len(site.modules) == 1 and not site.is_table:
+            if (key := _prefix(each.name) + ORDER) in tensors and len(site.modules) == 1 and takes_order:
                 check_order(key, tensors[key], each.shape)
                 expected[key] = tensors[key]
     _share_tied(expected, tensors)
@@ -144,7 +145,7 @@ def _read_site(site: Site, reason: str | None, tensors: Mapping[str, Tensor]) ->
         return None
     if site.quantized and site.weight.is_meta:
         raise ThinbitError(f"{site.label}: is quantized, but on the meta device. Load it into a float model.")
-    obstacle = None if reason in (Reason.LONE_TABLE, Reason.ADAPTER) else reason
+    obstacle = None if reason in (*ON_REQUEST, Reason.ADAPTER) else reason
     if obstacle or record.shape != site.shape:
         fault = obstacle or f"its shape is {site.shape}"
         raise MismatchError(site.label, f"the checkpoint has {record.scheme} {record.shape}, but {fault}")
