@@ -15,6 +15,7 @@ from torch.nn import functional
 from thinbit.compilation import attention, gated, ops, rewrite
 from thinbit.formats.encoding import encode_activations
 from thinbit.kernels.gemm.kernel import CANONICAL
+from thinbit.nn.pointwise import is_pointwise
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def as_on_an_h100(monkeypatch):
 def rewritten(model, scheme, *inputs, tolerance=1e-5):
     """The calls of thinbit's operators after Inductor's own pattern matcher has run, by name."""
     for layer in model.modules():
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear) or is_pointwise(layer):
             quantize_with(layer, scheme, "reference")
     state = dict(model.named_parameters())
 
@@ -80,6 +81,14 @@ def test_a_block_becomes_four_gemms(scheme):
     assert "linear" not in calls and "erf" not in calls
     # After each norm, and after the copy of attention's result, in plain operators. After the epilogue, by a kernel.
     assert (len(calls.get("amax", ())), len(calls.get("quantize_rows", ()))) == ((3, 1) if "+" in scheme else (0, 0))
+
+
+def test_the_activation_between_a_pointwise_and_a_depthwise_convolution_is_an_epilogue():
+    depthwise = nn.Conv2d(128, 128, 3, padding=1, groups=128)
+    model = nn.Sequential(nn.Conv2d(64, 128, 1), nn.SiLU(), depthwise, nn.SiLU(), nn.Conv2d(128, 64, 1))
+    calls = rewritten(model, "fp8+fp8", torch.randn(2, 5, 3, 64).permute(0, 3, 1, 2), tolerance=1e-3)
+    assert gemms(calls) == [(1, "silu", False, False, False), (1, None, False, False, False)]
+    assert "clone" not in calls
 
 
 class Around(nn.Module):

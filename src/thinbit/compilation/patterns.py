@@ -94,6 +94,13 @@ def activation_after(start: Node) -> Activated | None:
     return None
 
 
+def past_rearrangements(node: Node) -> Node:
+    """The last of the reshapes and permutations that are its only use, as after a pointwise convolution's GEMM."""
+    while (step := _only_user(node)) and kind(step) in (aten.reshape, aten.permute):
+        node = step
+    return node
+
+
 class Added(NamedTuple):
     residual: Node
     gate: Node | None

@@ -27,6 +27,7 @@ from thinbit.compilation.patterns import (
     identity,
     is_in_memory,
     kind,
+    past_rearrangements,
     value,
 )
 from thinbit.formats.elements import E4M3
@@ -160,6 +161,8 @@ class Rewriter(Builder):
                 start = end
 
     def fuse(self, linear: Linear) -> None:
+        if self._activates_rearranged(linear):
+            return
         activated, added = activation_after(linear.node), addition_after(linear.node)
         readers = [self._linears.get(user) for user in activated.end.users] if activated else []
         # Inductor fuses an activation for free into any code of its own that follows.
@@ -175,6 +178,17 @@ class Rewriter(Builder):
         elif x.scales is not None:
             with self.graph.inserting_before(linear.node):
                 self.substitute(linear.node, self._gemm([linear], x))
+
+    def _activates_rearranged(self, linear: Linear) -> bool:
+        """An activation that a convolution reads goes before the views between it and the GEMM, into the epilogue."""
+        view = past_rearrangements(linear.node)
+        activated = None if view is linear.node else activation_after(view)
+        if not activated or {*map(kind, activated.end.users)} != {aten.convolution} or not can_run([linear], ACTIVATE):
+            return False
+        with self.graph.inserting_before(linear.node):
+            self.substitute(linear.node, self._gemm([linear], self._operand(linear), activation=activated.name))
+        self.substitute(activated.end, view)
+        return True
 
     def _adds(self, linear: Linear, added: Added) -> bool:
         gates = inductor.size_hint(value(added.gate).numel() // linear.header.shape[0]) if added.gate else 1
