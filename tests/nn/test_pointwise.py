@@ -119,6 +119,22 @@ def test_a_plan_or_a_checkpoint_with_float_convolutions_keeps_them(tmp_path):
 
 
 @torch.no_grad()
+def test_a_checkpoint_with_float_convolutions_loads_over_quantized_ones(tmp_path):
+    earlier, step = pipelines.sana()
+    thinbit.save(earlier, tmp_path / "float")
+    optimize(earlier, "int8", skip=["*.conv_inverted", "*.conv_point"])
+    thinbit.save(earlier, tmp_path / "earlier")
+    model = pipelines.sana()[0]
+    optimize(model, "int8")
+    before = model(**step)[0]
+    with pytest.raises(ThinbitError, match="is already int8"):
+        thinbit.load(tmp_path / "float", model)
+    assert quantized_convolutions(Plan.of(model)) == POINTWISE and torch.equal(model(**step)[0], before)
+    thinbit.load(tmp_path / "earlier", model)
+    assert not quantized_convolutions(Plan.of(model)) and torch.equal(model(**step)[0], earlier(**step)[0])
+
+
+@torch.no_grad()
 def test_a_lora_runs_on_it_and_merges():
     model, step = pipelines.sana()
     optimize(model, "int8")

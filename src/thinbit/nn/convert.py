@@ -90,6 +90,10 @@ class Transaction:
                 self._undo.append(partial(setattr, module, "fan_in_fan_out", True))
                 vars(module)["fan_in_fan_out"] = False
 
+    def remember(self, site: Site) -> None:
+        """Before some other change to its modules, which is then undone like the rest."""
+        self._undo.append(partial(_restore, [_Snapshot(module, ()) for module in site.modules], {}))
+
     def assign(self, changes: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
         """Gives float parameters new values."""
         for parameter, values in changes:

@@ -1,7 +1,7 @@
 """Putting a checkpoint's tensors into a model, after checking that every one of them fits."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from thinbit.io.hub.ties import kept_apart
 from thinbit.kernels.gemm.registry import Route
 from thinbit.nn import experts
 from thinbit.nn.convert import Transaction
+from thinbit.nn.dequantize import revert
 from thinbit.nn.fuse import fusing
 from thinbit.nn.layers import Stored
 from thinbit.nn.record import Record, is_record, read_record
@@ -62,7 +63,7 @@ def check_fit(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 def restore(model: nn.Module, tensors: dict[str, Tensor], *, keep_dtypes: bool = False) -> None:
     """Takes ownership of `tensors`. Parameters on the meta device become them, and take their dtype unless told."""
-    with _fused_like(model, tensors):
+    with _fused_like(model, tensors), _convolutions_like(model, tensors):
         weights, expected = _match(model, tensors)
         on_meta = any(tensor.is_meta for tensor in expected.values())
         made_for_inference = any(tensor.is_inference() for tensor in expected.values())
@@ -93,6 +94,18 @@ def restore(model: nn.Module, tensors: dict[str, Tensor], *, keep_dtypes: bool =
 
 def _fused_like(model: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[object]:
     return fusing(model, lambda site: is_marker(tensors.get(_prefix(site.name) + "weight")))
+
+
+@contextmanager
+def _convolutions_like(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Checkpoints from before `diffusion.optimize` quantized pointwise convolutions have them in float."""
+    with Transaction(spill=False) as transaction:
+        for site in find_sites(model):
+            weight = tensors.get(_prefix(site.name) + "weight")
+            if site.window and site.quantized and weight is not None and not is_record(weight):
+                transaction.remember(site)
+                revert(site, trainable=False)
+        yield
 
 
 def _match(
