@@ -1,7 +1,7 @@
 """Putting a checkpoint's tensors into a model, after checking that every one of them fits."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,12 @@ from thinbit.io.hub.ties import kept_apart
 from thinbit.kernels.gemm.registry import Route
 from thinbit.nn import experts
 from thinbit.nn.convert import Transaction
+from thinbit.nn.dequantize import revert
 from thinbit.nn.fuse import fusing
 from thinbit.nn.layers import Stored
 from thinbit.nn.record import Record, is_record, read_record
 from thinbit.nn.reordered import ORDER, check_order, reorder
-from thinbit.nn.sites import Reason, Site, find_sites
+from thinbit.nn.sites import ON_REQUEST, Reason, Site, find_sites
 from thinbit.nn.slices import is_marker
 
 ADVICE = "Build the architecture that it was saved from, and use thinbit.load(path, model)."
@@ -62,7 +63,7 @@ def check_fit(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 def restore(model: nn.Module, tensors: dict[str, Tensor], *, keep_dtypes: bool = False) -> None:
     """Takes ownership of `tensors`. Parameters on the meta device become them, and take their dtype unless told."""
-    with _fused_like(model, tensors):
+    with _fused_like(model, tensors), _convolutions_like(model, tensors):
         weights, expected = _match(model, tensors)
         on_meta = any(tensor.is_meta for tensor in expected.values())
         made_for_inference = any(tensor.is_inference() for tensor in expected.values())
@@ -95,6 +96,18 @@ def _fused_like(model: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractCont
     return fusing(model, lambda site: is_marker(tensors.get(_prefix(site.name) + "weight")))
 
 
+@contextmanager
+def _convolutions_like(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Checkpoints from before `diffusion.optimize` quantized pointwise convolutions have them in float."""
+    with Transaction(spill=False) as transaction:
+        for site in find_sites(model):
+            weight = tensors.get(_prefix(site.name) + "weight")
+            if site.window and site.quantized and weight is not None and not is_record(weight):
+                transaction.remember(site)
+                revert(site, trainable=False)
+        yield
+
+
 def _match(
     model: nn.Module, tensors: dict[str, Tensor]
 ) -> tuple[dict[Site, list[tuple[Record, Encoded]]], dict[str, Tensor]]:
@@ -113,13 +126,14 @@ def _match(
                 raise ThinbitError(f"{names}: the checkpoint must have each, in one scheme. Save the model again.")
             weights[site] = found
     for site, found in weights.items():
+        takes_order = not (site.is_table or site.window)
         for name in site.names:
             for each in site.weights:
                 expected.pop(_prefix(name) + each.attribute, None)
         for each, (_, weight) in zip(site.weights, found, strict=True):
             for key in (_prefix(name) + part for name in each.names for part in ("weight", *weight.parts)):
                 tensors.pop(key, None)
-            if (key := _prefix(each.name) + ORDER) in tensors and len(site.modules) == 1 and not site.is_table:
+            if (key := _prefix(each.name) + ORDER) in tensors and len(site.modules) == 1 and takes_order:
                 check_order(key, tensors[key], each.shape)
                 expected[key] = tensors[key]
     _share_tied(expected, tensors)
@@ -144,7 +158,7 @@ def _read_site(site: Site, reason: str | None, tensors: Mapping[str, Tensor]) ->
         return None
     if site.quantized and site.weight.is_meta:
         raise ThinbitError(f"{site.label}: is quantized, but on the meta device. Load it into a float model.")
-    obstacle = None if reason in (Reason.LONE_TABLE, Reason.ADAPTER) else reason
+    obstacle = None if reason in (*ON_REQUEST, Reason.ADAPTER) else reason
     if obstacle or record.shape != site.shape:
         fault = obstacle or f"its shape is {site.shape}"
         raise MismatchError(site.label, f"the checkpoint has {record.scheme} {record.shape}, but {fault}")
