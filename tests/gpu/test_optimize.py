@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from compiling import Stack, check_short_attention, operator_calls, quantized, relative
+from compiling import Rotating, Stack, check_short_attention, operator_calls, quantized, relative
 from hopper_cases import card, some
 from support import as_multiplied, quantized_linear
 
@@ -234,6 +234,26 @@ def test_the_blocks_of_a_forward_that_waits_for_the_gpu_replay_their_own_graphs(
     for each, y in zip(inputs, [model(*each) for each in inputs], strict=True):
         assert relative(y, plain(*each)) < 0.03
     assert graph_count(model) == 3, thinbit.Plan.of(model).notes
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_cpu_tensors_are_constants_of_a_graph_and_never_stale(waits, monkeypatch):
+    class Model(Rotating):
+        def forward(self, x, angles):
+            return super().forward(x * x.max().sign().item() if waits else x, angles)
+
+    monkeypatch.setattr("thinbit.compilation.recording.HOST_SHARE", 0)
+    model = Model().to(CUDA).eval()
+    plain = copy.deepcopy(model)
+    thinbit.optimize(model)
+    for angles in (None, torch.randn(64, dtype=torch.float64)):
+        for _ in range(2):
+            for x in torch.randn(6, 2, 16, 64, device=CUDA):
+                assert relative(model(x, angles), plain(x, angles)) < 0.01
+            assert graph_count(model) == (3 if waits else 1), thinbit.Plan.of(model).notes
+            for table in (*model.tables, *plain.tables) if angles is None else (angles,):
+                table.numpy()[:] *= -1
+        thinbit.optimize(model)
 
 
 def test_auto_measures_the_compiled_model(monkeypatch):

@@ -44,6 +44,30 @@ class Stack(nn.Module):
         return self.norm(x)
 
 
+class RotatingBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = nn.Linear(width, width)
+
+    def forward(self, x, table):
+        return self.layer(x) * table[None].to(x)
+
+
+class Rotating(nn.Module):
+    """Like CogView4, it computes a table on the CPU, and each block copies that to its own device."""
+
+    def __init__(self, width=64):
+        super().__init__()
+        self.blocks = nn.ModuleList(RotatingBlock(width) for _ in range(3))
+        self.tables = (torch.randn(width, dtype=torch.float64),)
+
+    def forward(self, x, angles=None):
+        table = (self.tables[0] if angles is None else angles).sin() + 2
+        for block in self.blocks:
+            x = block(x, table)
+        return x
+
+
 def quantized(model, scheme):
     thinbit.quantize(model.eval(), scheme, search=False)
     return model

@@ -20,6 +20,7 @@ from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
 from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
 from thinbit.compilation.rotary import fuse_norms_and_rope
+from thinbit.compilation.uploads import reuse_uploads
 from thinbit.compilation.variants import MISSED, Variants
 from thinbit.errors import is_out_of_memory
 from thinbit.models.marks import Watch
@@ -144,6 +145,7 @@ class Code:
         for node in graph.graph.nodes:
             if node.target is scaled_dot_product_attention:
                 node.target = self.compiler.attention
+        reuse_uploads(graph.graph)
         fuse_norms_and_rope(graph.graph)
         as_real_arithmetic(graph.graph)
         graph.recompile()

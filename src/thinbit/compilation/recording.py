@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thinbit.compat.capturing import told_of_capture
 from thinbit.compat.tensors import tree_flatten, tree_unflatten
+from thinbit.compilation.uploads import Snapshot
 from thinbit.errors import first_line, is_out_of_memory
 from thinbit.measure.device import synchronize
 from thinbit.measure.graphs import capture_graph, on_capture_stream, release_idle_memory, waiting_refused
@@ -31,6 +32,15 @@ class Recording:
     def __init__(self, graph: Any, inputs: Sequence[Tensor], output: Any, nbytes: int) -> None:
         self.graph, self.inputs, self.nbytes = graph, inputs, nbytes
         self._leaves, self._structure = tree_flatten(output)
+        self.uploaded: Sequence[Tensor] = ()
+        """The GPU's copies of CPU tensors, which it reads."""
+        self.arguments: Sequence[Snapshot] = ()
+        self.attributes: Sequence[tuple[Snapshot, Tensor]] = ()
+
+    def holds_for(self, on_host: Sequence[Tensor]) -> bool:
+        """The CPU tensors among the call's arguments and the module's attributes are constants of the graph."""
+        pairs = (*zip(self.arguments, on_host, strict=True), *self.attributes)
+        return all(snapshot.matches(tensor) for snapshot, tensor in pairs)
 
     def fill(self, inputs: Sequence[Tensor]) -> None:
         for own, given in zip(self.inputs, inputs, strict=True):
@@ -49,6 +59,10 @@ class Recording:
 
 def is_capturable(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def is_on_host(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_cpu and is_dense(leaf, leaf.device) and not is_capturable(leaf.device)
 
 
 def record(call: Callable[[], Any], inputs: Sequence[Tensor], beside: Recording | None) -> Recording:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from thinbit.compat.compiler import call_uncompiled
 from thinbit.compat.tensors import TreeSpec, tree_flatten, tree_unflatten
-from thinbit.compilation import attention, recording
+from thinbit.compilation import attention, recording, uploads
 from thinbit.compilation.blocks import CompiledBlock, records_gradients
 from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.module_call import ModuleCall
@@ -44,13 +44,19 @@ class Arguments(NamedTuple):
     leaves: list[Any]
     structure: TreeSpec
     tensors: list[Tensor]
+    on_host: list[Tensor]
+    """Plain CPU tensors, which are not among `tensors`."""
     shape: Hashable
     """Equal for calls that differ only in their tensors' values."""
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any], *, training: bool) -> "Arguments":
         leaves, structure = tree_flatten((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        tensors: list[Tensor] = []
+        on_host: list[Tensor] = []
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                (on_host if recording.is_on_host(leaf) else tensors).append(leaf)
         first: dict[int, int] = {}
         aliases = tuple(first.setdefault(id(each), index) for index, each in enumerate(tensors))
         modes = (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda"))
@@ -58,14 +64,13 @@ class Arguments(NamedTuple):
             leaves,
             structure,
             tensors,
+            on_host,
             (_outline((args, kwargs)), aliases, training, *modes, torch.get_float32_matmul_precision()),
         )
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Any:
-        rest = iter(tensors)
-        return tree_unflatten(
-            [next(rest) if isinstance(each, Tensor) else each for each in self.leaves], self.structure
-        )
+        rest, own = iter(tensors), {*map(id, self.tensors)}
+        return tree_unflatten([next(rest) if id(each) in own else each for each in self.leaves], self.structure)
 
 
 def _outline(value: Any) -> Any:
@@ -84,6 +89,8 @@ def _first_foreign(value: Any, device: torch.device) -> tuple[Any] | None:
     if isinstance(value, tuple | list | dict):
         parts = (_first_foreign(each, device) for each in (value.values() if isinstance(value, dict) else value))
         return next(filter(None, parts), None)
+    if recording.is_on_host(value):  # a graph could copy from a pinned one's address, after it is freed
+        return (value,) if value.is_pinned() else None
     return None if isinstance(value, PLAIN) or recording.is_dense(value, device) else (value,)
 
 
@@ -130,7 +137,7 @@ class Graphs:
         other.fill(copies)
         return other.inputs
 
-    def record(self, shape: Shape, call: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
+    def record(self, shape: Shape, call: Callable[[], Any], inputs: Sequence[Tensor]) -> Recording:
         device, live = inputs[0].device, [each.recording for each in self.recorded if each.recording]
         beside = next((each for each in live if each.inputs[0].device == device), None)
         self.follow(device)
@@ -138,14 +145,17 @@ class Graphs:
         # A pool keeps the memory of a graph that is gone, for the others to use.
         own = sum(each.nbytes for each in inputs)
         self._pool_bytes = (self._pool_bytes if live else 0) + made.nbytes - own
-        if self.nbytes(inputs) > _most_bytes(device):
+        made.uploaded = uploads.uploaded()
+        if self.nbytes([*inputs, *made.uploaded]) > _most_bytes(device):
             self.forget()  # which releases the pool
             raise NotCapturedError("its graph would take too much memory")
         shape.recording = made
         self.recorded.append(shape)
+        return made
 
     def nbytes(self, more_inputs: Sequence[Tensor] = ()) -> int:
-        inputs = [each for shape in self.recorded if shape.recording for each in shape.recording.inputs]
+        live = [shape.recording for shape in self.recorded if shape.recording]
+        inputs = [tensor for each in live for tensor in (*each.inputs, *each.uploaded)]
         return self._pool_bytes + sum({id(each): each.nbytes for each in (*inputs, *more_inputs)}.values())
 
     def forget(self) -> None:
@@ -189,12 +199,13 @@ class Replayer(ModuleCall):
             return self._run_directly(args, kwargs)
         with self.graphs.lock:
             shape, recurs = self._shape_of(call)
-            if shape.recording and (output := self._replay(shape.recording, call)) is not None:
+            if shape.recording and (output := self._replay(shape, call)) is not None:
                 return output[0]
             tries = recurs and not shape.refusal and not shape.recording
             obstacle = tries and self._obstacle((args, kwargs), device)
             if tries and not obstacle:
-                return self._run_and_record(shape, call, args, kwargs)
+                with uploads.reusing():
+                    return self._run_and_record(shape, call, args, kwargs)
         if obstacle:
             self._note(obstacle)
         with attention.measuring() if recurs else contextlib.nullcontext(), _setting(_WAITING, value=shape.waits):
@@ -207,7 +218,8 @@ class Replayer(ModuleCall):
         self._shapes.clear()
 
     def _run_directly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self.block.run(args, kwargs) if self.block else call_uncompiled(self.module, args, kwargs)
+        with uploads.reusing():
+            return self.block.run(args, kwargs) if self.block else call_uncompiled(self.module, args, kwargs)
 
     def _shape_of(self, call: Arguments) -> tuple[Shape, bool]:
         self.graphs.calls += self.share
@@ -219,17 +231,23 @@ class Replayer(ModuleCall):
             self._shapes.popitem(last=False)[1].recording = None
         return shape, known is not None
 
-    def _replay(self, graph: Recording, call: Arguments) -> tuple[Any] | None:
+    def _replay(self, shape: Shape, call: Arguments) -> tuple[Any] | None:
         """The graph writes only to its own memory. So it may start before the rest of the check, and hide that."""
-        read = self._read
-        if read and read[0].has_same_addresses():
+        read, graph = self._read, shape.recording
+        if graph and read and read[0].has_same_addresses():
             if read[1].is_recording():
                 return None
             self.graphs.follow(call.tensors[0].device)
             graph.start(call.tensors)
             output = graph.output()
             if read[0].has_same_rest():
-                return (output,)
+                if graph.holds_for(call.on_host):
+                    return (output,)
+                shape.recording = None
+                self.graphs.recorded = [each for each in self.graphs.recorded if each is not shape]
+                if shape.tries >= MOST_TRIES:
+                    shape.refusal = self._note("the values of its CPU tensors keep changing")
+                return None
         self._forget()
         return None
 
@@ -266,23 +284,29 @@ class Replayer(ModuleCall):
             with contextlib.suppress(torch.OutOfMemoryError):
                 clones = {id(each): each.detach().clone() for each in touched}
                 copies = [clones[id(each)] for each in touched]
-        if not copies:
+        constants = [*filter(None, map(uploads.kept_snapshot, call.on_host))]
+        if not copies or len(constants) < len(call.on_host):
             shape.refusal = self._note("its inputs and buffers are too large")
             return self._run_directly(args, kwargs)
         training = any(each.training for each in self.module.modules())
-        drawn = _random_state(device, training=training)
+        drawn, drawn_on_host = _random_state(device, training=training), torch.get_rng_state()
         with _setting(_INSIDE, value=True), attention.measuring():
             output = self._run_directly(args, kwargs)
             try:
                 recording.check_output(output, device)
                 if drawn != _random_state(device, training=training):
                     raise NotCapturedError("it draws random numbers" + " in training mode. Call eval()" * training)
+                if uploads.uploaded() and not torch.equal(drawn_on_host, torch.get_rng_state()):
+                    raise NotCapturedError("it draws random numbers on the CPU")
                 after = Arguments.of(args, kwargs, training=self.module.training)
-                if after.shape != call.shape or not all(map(_same_bits, touched, copies)):
+                same = all(map(uploads.Snapshot.matches, constants, call.on_host))
+                if after.shape != call.shape or not same or not all(map(_same_bits, touched, copies)):
                     raise NotCapturedError("it changes its arguments or its buffers")
                 if watch.sees_no_change():
                     inputs = self.graphs.inputs_for(shape, copies[: len(call.tensors)])
-                    self.graphs.record(shape, lambda: self._run_directly(*call.with_tensors(inputs)), inputs)
+                    attributes = _host_attributes(watch)
+                    made = self.graphs.record(shape, lambda: self._run_directly(*call.with_tensors(inputs)), inputs)
+                    made.arguments, made.attributes = constants, attributes
                     self._note(None)
                 elif shape.tries >= MOST_TRIES:
                     raise NotCapturedError("each call changes its attributes")
@@ -321,6 +345,18 @@ def _setting(flag: contextvars.ContextVar[bool], *, value: bool) -> Iterator[Non
         yield
     finally:
         flag.reset(token)
+
+
+def _host_attributes(watch: Watch) -> list[tuple[uploads.Snapshot, Tensor]]:
+    """The module's CPU tensors that may reach the GPU without a wait: as a kernel's scalar, or by a reused upload."""
+    any_size, found = bool(uploads.uploaded()), []
+    for tensor in filter(recording.is_on_host, watch.tensors()):
+        if any_size or tensor.dim() == 0:
+            snapshot = uploads.kept_snapshot(tensor) if tensor.dim() else uploads.Snapshot(tensor)
+            if snapshot is None:
+                raise NotCapturedError("it holds too much in CPU tensors")
+            found.append((snapshot, tensor))
+    return found
 
 
 def _random_state(device: torch.device, *, training: bool) -> list[object]:

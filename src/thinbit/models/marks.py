@@ -109,6 +109,16 @@ class Watch:
             module, None, None, [each for each in tensors if each.layout == torch.strided and not each.is_nested]
         )
 
+    def tensors(self) -> list[Tensor]:
+        """Those in all that it watches."""
+        found, rest = {}, [*self._held, *self._values]
+        while rest:
+            if isinstance(value := rest.pop(), tuple):
+                rest += value
+            elif isinstance(value, Tensor):
+                found[id(value)] = value
+        return [*found.values()]
+
     def sees_no_change(self) -> bool:
         return self.has_same_addresses() and self.has_same_rest()
 
