@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from thinbit import ThinbitError
 from thinbit.bench.diffusion_models import image_steps
-from thinbit.compilation import rotary
+from thinbit.compilation import masks, rotary
 from thinbit.diffusion import attention, optimize, sdpa
 from thinbit.diffusion.attach import attention_timings
 from thinbit.kernels.attention import diffusion_fp8_reference
@@ -123,6 +123,42 @@ def test_compiled_blocks_take_a_lora_controlnet_a_mask_and_real_rope(kernels, gr
         assert relative(model.eval()(**step)[0], plain.eval()(**step)[0]) < 1e-5
     assert kernels == [[104, 21]] * 2
     assert len(graphs) == 1 and "lora" in graphs[0].code and "view_as_complex" not in graphs[0].code
+
+
+@pytest.mark.parametrize("name", ["chroma", "hunyuan-video-1.5"])
+def test_a_padding_mask_for_every_pair_of_tokens_reaches_the_kernel(kernels, graphs, name):
+    model, step = pipelines.with_pairwise_mask(name)
+    with torch.no_grad():
+        expected = model(**step)[0]
+        optimize(model, "float", compile=True, attention="thinbit")
+        assert relative(model(**step)[0], expected) < 1e-5
+    assert kernels[-1] == [16 + 3, 16 + 5]
+
+
+@pytest.mark.parametrize("change", ["nothing", "union", "in place", "factor in place", "triangle", "float"])
+def test_only_a_product_of_two_padding_masks_is_split(change):
+    def block(x, visible):
+        of_keys = visible[:, None, None].repeat(1, 1, 5, 1)
+        if change == "factor in place":
+            of_keys[:, :, 1] = True
+        other = of_keys.tril() if change == "triangle" else of_keys.transpose(2, 3)
+        mask = of_keys | other if change == "union" else of_keys & other
+        if change == "in place":
+            mask |= torch.eye(5, dtype=torch.bool)
+        return scaled_dot_product_attention(x, x, x, attn_mask=mask.float() if change == "float" else mask)
+
+    def attend(*qkv, attn_mask):
+        shapes.append(attn_mask.shape)
+        return scaled_dot_product_attention(*qkv, attn_mask)
+
+    def backend(graph, _):
+        masks.split_padding_masks(graph.graph, attend)
+        graph.recompile()
+        return graph.forward
+
+    shapes, inputs = [], (torch.randn(3, 2, 5, 8), HOLES[:, 0, 0, :5])
+    torch.testing.assert_close(torch.compile(block, backend=backend, dynamic=False)(*inputs), block(*inputs))
+    assert shapes == ([(3, 1, 1, 5)] if change == "nothing" else [])
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from support import relative
 from torch.nn.functional import scaled_dot_product_attention
 
 import thinbit
+from thinbit.compilation.attach import attach
 from thinbit.diffusion import optimize, sdpa
 from thinbit.diffusion.attach import attention_timings
 
@@ -45,6 +46,20 @@ def assert_match(model, plain, steps, **more):
         assert relative(model(**step, **more)[0], plain(**step, **more)[0]) < 0.03
     assert "thinbit, FP8" in [each["backend"] for each in attention_timings(model)]
     assert not [note for note in thinbit.Plan.of(model).notes if "uncompiled" in note or "cannot be compiled" in note]
+
+
+@torch.no_grad()
+def test_a_mask_for_every_pair_of_tokens_runs_as_a_mask_of_keys():
+    class Padded(torch.nn.Module):
+        def forward(self, q, k, v, visible):
+            return scaled_dot_product_attention(q, k, v, attn_mask=visible[:, None, None] & visible[:, None, :, None])
+
+    model, visible = Padded(), torch.rand(2, 333, device="cuda") < 0.7
+    qkv = torch.randn(3, 2, 4, 333, 128, device="cuda", dtype=torch.bfloat16)
+    expected = model(*qkv.double(), visible)
+    attach(model, graphs=False, attention=sdpa.replacement("thinbit", scaled_dot_product_attention))
+    sdpa.attention_of("thinbit").forget()
+    assert relative(model(*qkv, visible), expected) < 0.005 and sdpa.attention_of("thinbit").timings
 
 
 def test_timing_the_backends_leaves_torchs_own_order():

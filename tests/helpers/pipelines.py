@@ -203,3 +203,23 @@ def _vae():
         shift_factor=0.1,
         mid_block_add_attention=False,
     )
+
+
+def with_pairwise_mask(name, head=16):
+    """A transformer that builds a mask of tokens x tokens in each block, and a call with 16 image tokens."""
+    torch.manual_seed(0)
+    visible = torch.arange(6) < torch.tensor([[3], [5]])
+    sizes = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": head, "in_channels": 4}
+    axes = (head // 4, head // 4, head // 2)
+    step = {"encoder_hidden_states": torch.randn(2, 6, 32), "timestep": torch.rand(2)}
+    if name == "chroma":
+        model = diffusers.ChromaTransformer2DModel(
+            **sizes, num_single_layers=2, joint_attention_dim=32, axes_dims_rope=axes, approximator_hidden_dim=32
+        )
+        step |= {"hidden_states": torch.randn(2, 16, 4), "img_ids": torch.rand(16, 3), "txt_ids": torch.zeros(6, 3)}
+        return model.eval(), step | {"attention_mask": torch.cat([visible, visible.new_ones(2, 16)], 1)}
+    widths = dict.fromkeys(("text_embed_dim", "text_embed_2_dim", "image_embed_dim"), 32)
+    model = diffusers.HunyuanVideo15Transformer3DModel(**sizes, **widths, num_refiner_layers=1, rope_axes_dim=axes)
+    step |= {"hidden_states": torch.randn(2, 4, 1, 4, 4), "encoder_attention_mask": visible}
+    step |= {"encoder_hidden_states_2": torch.randn(2, 2, 32), "encoder_attention_mask_2": visible.new_zeros(2, 2)}
+    return model.eval(), step | {"image_embeds": torch.zeros(2, 2, 32)}

@@ -17,6 +17,7 @@ from thinbit.compat.tensors import tree_leaves
 from thinbit.compilation.complex_rope import as_real_arithmetic
 from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
+from thinbit.compilation.masks import split_padding_masks
 from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
 from thinbit.compilation.rotary import fuse_norms_and_rope
@@ -142,6 +143,7 @@ class Code:
         return block.forward(*args, **kwargs)
 
     def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        split_padding_masks(graph.graph, self.compiler.attention)
         for node in graph.graph.nodes:
             if node.target is scaled_dot_product_attention:
                 node.target = self.compiler.attention

@@ -12,6 +12,7 @@ from thinbit.compilation.patterns import same_shape
 
 CASTS = ("float", "to", "type_as", "contiguous")
 RESHAPES = ("reshape", "view", "unflatten", "flatten")
+IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow", "iand", "ior", "ixor")
 EVEN, ODD = slice(0, None, 2), slice(1, None, 2)
 
 
@@ -154,7 +155,7 @@ def _paired(pairs: object) -> Any:
 
 def writes_in_place(node: Node) -> bool:
     name = name_of(node)
-    operator = name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow") or name.endswith("_")
+    operator = name in IN_PLACE or (name.endswith("_") and name not in ("and_", "or_"))
     registered = getattr(node.target, "namespace", "thinbit") != "thinbit" or node.op == "call_module"
     flagged = node.kwargs.get("out") is not None or node.kwargs.get("inplace") is True
     return operator or registered or flagged or (node.target is torch.nn.functional.silu and True in node.args[1:])
