@@ -16,6 +16,7 @@ from thinbit.bench.diffusion_models import image_steps
 from thinbit.compilation import masks, rotary
 from thinbit.diffusion import attention, optimize, sdpa
 from thinbit.diffusion.attach import attention_timings
+from thinbit.diffusion.target import block_sites, joined_sites
 from thinbit.kernels.attention import diffusion_fp8_reference
 from thinbit.kernels.elementwise import diffusion_reference
 
@@ -225,6 +226,15 @@ def test_compiled_blocks_load_a_state_dict_with_fused_layers(graphs):
     model.load_state_dict(source.state_dict())
     step = image_steps(model, 1, size=32, steps=1)[0]
     assert relative(model(**step)[0], source(**step)[0]) < 1e-5
+
+
+def test_lists_of_blocks_in_a_dict_are_quantized():
+    model = pipelines.preset("wan")
+    model.by_mode = torch.nn.ModuleDict({"image": copy.deepcopy(model.blocks), "embedder": torch.nn.Linear(32, 32)})
+    schemes = {layer.name: layer.scheme for layer in optimize(model, "int8", fuse=False)}
+    assert schemes["by_mode.image.1.attn1.to_q"] == "int8" and schemes["by_mode.embedder"] == "float"
+    groups = [[site.name for site in group] for group in joined_sites(block_sites(model, ()))]
+    assert [f"by_mode.image.1.attn1.to_{each}" for each in "qkv"] in groups
 
 
 def test_blocks_stay_compiled_under_a_cache(graphs):

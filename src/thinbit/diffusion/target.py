@@ -1,5 +1,6 @@
 """What `optimize` was given: a pipeline's transformer and text encoders, and which layers are worth quantizing."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,10 +114,13 @@ def _check_modules(name: str, model: nn.Module) -> None:
 
 
 def block_lists(transformer: nn.Module) -> list[str]:
-    """The names of the lists that hold the repeated blocks."""
+    """The names of the lists that hold the repeated blocks. FLUX.3 has a dict of such lists, by modality."""
+    children = [*transformer.named_children()]
+    dicts = [(name, child) for name, child in children if isinstance(child, nn.ModuleDict)]
+    children += [(f"{name}.{key}", inner) for name, child in dicts for key, inner in child.items()]
     return [
         name
-        for name, child in transformer.named_children()
+        for name, child in children
         if isinstance(child, nn.ModuleList)
         and any(not is_linear(block) and any(map(is_linear, block.modules())) for block in child)
     ]
@@ -124,20 +128,21 @@ def block_lists(transformer: nn.Module) -> list[str]:
 
 def block_sites(transformer: nn.Module, skip: Iterable[str] | str) -> list[Site]:
     """Every site, with a `reason` on the float ones that gain too little for their error."""
-    sites, lists = find_sites(transformer, skip), block_lists(transformer)
+    sites, lists = find_sites(transformer, skip), tuple(f"{name}." for name in block_lists(transformer))
     for site in sites:
-        if site.reason is None and site.name.partition(".")[0] not in lists:
+        if site.reason is None and not site.name.startswith(lists):
             site.reason = OUTSIDE
     return sites
 
 
 def joined_sites(sites: Sequence[Site]) -> list[list[Site]]:
-    groups: dict[tuple[str, str, int], list[Site]] = {}
+    groups: dict[tuple[str, int], list[Site]] = {}
     for site in sites:
-        blocks, index, inner = (*site.name.split(".", 2), "", "")[:3]
+        parts = re.fullmatch(r"(.+?\.\d+)\.(.+)", site.name)
+        block, inner = parts.groups() if parts else ("", "")
         for kind, names in enumerate(JOINED):
             if inner in names:
-                groups.setdefault((blocks, index, kind), []).append(site)
+                groups.setdefault((block, kind), []).append(site)
     return list(groups.values())
 
 
