@@ -17,9 +17,11 @@ from thinbit.compat.tensors import tree_leaves
 from thinbit.compilation.complex_rope import as_real_arithmetic
 from thinbit.compilation.hooks import Hooked, read_hooks
 from thinbit.compilation.kv_cache import Deferred, index_of, is_cache
+from thinbit.compilation.masks import split_padding_masks
 from thinbit.compilation.module_call import ModuleCall
 from thinbit.compilation.notes import Notes
 from thinbit.compilation.rotary import fuse_norms_and_rope
+from thinbit.compilation.uploads import reuse_uploads
 from thinbit.compilation.variants import MISSED, Variants
 from thinbit.errors import is_out_of_memory
 from thinbit.models.marks import Watch
@@ -141,9 +143,11 @@ class Code:
         return block.forward(*args, **kwargs)
 
     def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        split_padding_masks(graph.graph, self.compiler.attention)
         for node in graph.graph.nodes:
             if node.target is scaled_dot_product_attention:
                 node.target = self.compiler.attention
+        reuse_uploads(graph.graph)
         fuse_norms_and_rope(graph.graph)
         as_real_arithmetic(graph.graph)
         graph.recompile()

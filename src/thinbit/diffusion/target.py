@@ -1,5 +1,6 @@
 """What `optimize` was given: a pipeline's transformer and text encoders, and which layers are worth quantizing."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,10 +114,13 @@ def _check_modules(name: str, model: nn.Module) -> None:
 
 
 def block_lists(transformer: nn.Module) -> list[str]:
-    """The names of the lists that hold the repeated blocks."""
+    """The names of the lists that hold the repeated blocks. FLUX.3 has a dict of such lists, by modality."""
+    children = [*transformer.named_children()]
+    dicts = [(name, child) for name, child in children if isinstance(child, nn.ModuleDict)]
+    children += [(f"{name}.{key}", inner) for name, child in dicts for key, inner in child.items()]
     return [
         name
-        for name, child in transformer.named_children()
+        for name, child in children
         if isinstance(child, nn.ModuleList)
         and any(not is_linear(block) and any(map(is_linear, block.modules())) for block in child)
     ]
@@ -124,9 +128,9 @@ def block_lists(transformer: nn.Module) -> list[str]:
 
 def block_sites(transformer: nn.Module, skip: Iterable[str] | str) -> list[Site]:
     """Every site, with a `reason` on the float ones that gain too little for their error."""
-    sites, lists = find_sites(transformer, skip), block_lists(transformer)
+    sites, lists = find_sites(transformer, skip), tuple(f"{name}." for name in block_lists(transformer))
     for site in sites:
-        inside = site.name.partition(".")[0] in lists
+        inside = site.name.startswith(lists)
         if site.reason is None and not inside:
             site.reason = OUTSIDE
         elif site.reason == Reason.POINTWISE and inside and _is_in_transformer_block(transformer, site):
@@ -136,17 +140,24 @@ def block_sites(transformer: nn.Module, skip: Iterable[str] | str) -> list[Site]
 
 def _is_in_transformer_block(transformer: nn.Module, site: Site) -> bool:
     """A convolutional ControlNet has lists of blocks too, but attention is never their own child."""
-    block = transformer.get_submodule(".".join(site.name.split(".")[:2]))
-    return any("Attention" in type(child).__name__ for child in block.children())
+    block, _ = _block_and_rest(site)
+    children = transformer.get_submodule(block).children() if block else ()
+    return any("Attention" in type(child).__name__ for child in children)
+
+
+def _block_and_rest(site: Site) -> tuple[str, str]:
+    """Its name, cut after the first index. Both are empty for a site that is in no block."""
+    parts = re.fullmatch(r"(.+?\.\d+)\.(.+)", site.name)
+    return (parts[1], parts[2]) if parts else ("", "")
 
 
 def joined_sites(sites: Sequence[Site]) -> list[list[Site]]:
-    groups: dict[tuple[str, str, int], list[Site]] = {}
+    groups: dict[tuple[str, int], list[Site]] = {}
     for site in sites:
-        blocks, index, inner = (*site.name.split(".", 2), "", "")[:3]
+        block, inner = _block_and_rest(site)
         for kind, names in enumerate(JOINED):
             if inner in names:
-                groups.setdefault((blocks, index, kind), []).append(site)
+                groups.setdefault((block, kind), []).append(site)
     return list(groups.values())
 
 
