@@ -23,10 +23,11 @@ GROUP = 64
 OURS = ("plain", "search", "calibrated", "best")
 AUTO_ROUND = {
     "autoround": {"iters": 200},
+    "autoround-ext": {"iters": 200, "enable_alg_ext": True},
     "autoround-best": {"iters": 1000},
     "autoround-best-ext": {"iters": 1000, "enable_alg_ext": True},
 }
-"""Its default recipe, `auto-round-best`, and that with the variants of SignRoundV2."""
+"""Its default recipe and `auto-round-best`, each also with the variants of SignRoundV2."""
 
 
 def torchao_mx(rule: str, weight: Tensor, scheme: str) -> Tensor:
