@@ -76,7 +76,7 @@ def capture(run: Callable[[], object], sites: Sequence[Site]) -> dict[Site, Usag
     with ExitStack() as hooks:
         for site in sites:
             for module in (
-                site.modules if site.stacks or site.is_table or site.window else filter(is_linear, site.modules)
+                site.modules if site.stacks or site.is_table or site.kernel_size else filter(is_linear, site.modules)
             ):
                 hooks.enter_context(module.register_forward_hook(partial(count, site), with_kwargs=True))
         run()

@@ -77,7 +77,7 @@ def _by_gradient(
         bias = bias if rows is None or bias is None else bias / rows
         for option in options[site]:
             parts, key = packed.get(site, option)
-            if is_linear(module) or site.window:
+            if is_linear(module) or site.kernel_size:
                 changed = ops.linear(x.to(y.dtype), parts, bias, key)
             else:
                 changed = ops.dequantize(parts, x, key, y.dtype)

@@ -55,7 +55,7 @@ def revert(site: Site, *, trainable: bool) -> None:
     weights = {}
     with torch.inference_mode(False), torch.no_grad():
         for each in site.weights:
-            values = (each.as_stored(each.weight) if each.window else each.weight).clone()
+            values = (each.as_stored(each.weight) if each.kernel_size else each.weight).clone()
             weights[each.attribute] = nn.Parameter((values.mT if transposed else values).contiguous(), trainable)
     for module, original in zip(site.modules, originals, strict=True):
         _release(module, layout_of(module).children if site.stacks else ())

@@ -190,7 +190,7 @@ def describe(sites: Sequence[Site], earlier: Plan | None) -> Plan:
 
 
 def describe_site(site: Site) -> Layer:
-    shape = site.shape + site.window
+    shape = site.shape + site.kernel_size
     layer = Layer(name=site.name, scheme="float", shape=shape, bytes=site.nbytes, tied=tuple(site.names[1:]))
     if site.quantized is None:
         return replace(layer, reason=site.reason)

@@ -78,11 +78,11 @@ def is_pointwise(module: nn.Module) -> bool:
     return unpadded and {*module.kernel_size, *module.stride, module.groups} == {1}
 
 
-def window_of(module: nn.Module) -> tuple[int, ...]:
+def kernel_size_of(module: nn.Module) -> tuple[int, ...]:
     """The sizes of 1 that follow the matrix's in a pointwise convolution's weight. Any other layer has none."""
     return tuple(vars(module)["kernel_size"]) if is_pointwise(module) else ()
 
 
 def features_last(module: nn.Module, x: Tensor) -> Tensor:
     """A layer's input or output, as a linear layer would have it."""
-    return x.movedim(-1 - len(window), -1) if (window := window_of(module)) else x
+    return x.movedim(-1 - len(kernel_size), -1) if (kernel_size := kernel_size_of(module)) else x

@@ -112,7 +112,7 @@ def _match_plan(plan: Plan, sites: Sequence[Site]) -> dict[Site, Layer]:
         if site is None:
             hint = " Call thinbit.fuse first." if layer.name.endswith("_fused") else suggestion(layer.name, by_name)
             raise ThinbitError(f"{layer.name}: is in the plan but not in the model.{hint} Use this model's own plan.")
-        if layer.shape and layer.shape != (shape := site.shape + site.window):
+        if layer.shape and layer.shape != (shape := site.shape + site.kernel_size):
             raise ThinbitError(
                 f"{site.label}: has shape {shape}, but the plan is for {layer.shape}. Use this model's own plan."
             )

@@ -21,7 +21,7 @@ from thinbit.kernels.gemm.kernel import Problem
 from thinbit.nn.experts import QuantStack, is_experts, layout_of, stacks_of
 from thinbit.nn.layers import Quantized
 from thinbit.nn.patch import has_instance_forward, is_converted, stock_class
-from thinbit.nn.pointwise import is_pointwise, window_of
+from thinbit.nn.pointwise import is_pointwise, kernel_size_of
 from thinbit.nn.slices import Slice
 
 OVERRIDABLE = {"reset_parameters", "extra_repr"}
@@ -59,12 +59,12 @@ class Site:
     adapters: list[nn.Module] = field(default_factory=list)
     """peft's wrappers around its layers."""
     transposed: bool = field(init=False)
-    window: tuple[int, ...] = field(init=False)
-    """A pointwise convolution's kernel size, which follows `shape` in its float weight and in a plan."""
+    kernel_size: tuple[int, ...] = field(init=False)
+    """Empty unless it is a pointwise convolution. It follows `shape` in its float weight and in a plan."""
 
     def __post_init__(self) -> None:
         self.transposed = layout_of(self.owner).transposed if is_experts(self.owner) else _is_conv1d(self.owner)
-        self.window = window_of(self.owner)
+        self.kernel_size = kernel_size_of(self.owner)
 
     @property
     def name(self) -> str:
@@ -101,19 +101,19 @@ class Site:
         """[out_features, in_features], whichever way the layer stores it."""
         if self.quantized:
             weight = self.quantized.weight.detach()
-            return weight.flatten(1) if self.window else weight
+            return weight.flatten(1) if self.kernel_size else weight
         return self.as_matrix(getattr(self.owner, self.attribute).detach())
 
     def as_matrix(self, stored: Tensor) -> Tensor:
         """From the float layer's shape to that of `weight`."""
-        if self.window:
+        if self.kernel_size:
             return stored.flatten(1)
         return stored.mT if self.transposed else stored
 
     def as_stored(self, matrix: Tensor) -> Tensor:
         """The inverse of `as_matrix`."""
-        if self.window:
-            return matrix.reshape(*self.shape, *self.window)
+        if self.kernel_size:
+            return matrix.reshape(*self.shape, *self.kernel_size)
         return matrix.mT if self.transposed else matrix
 
     @property
@@ -283,7 +283,7 @@ def _obstacle(
             return "its weight is empty"
     if any(map(is_converted, site.modules)):
         return Reason.IN_TRAINING
-    if site.window:
+    if site.kernel_size:
         return Reason.POINTWISE
     return Reason.LONE_TABLE if site.is_table else None
 
@@ -304,7 +304,7 @@ def _experts_obstacle(site: Site) -> str | None:
 
 def _layer_obstacle(site: Site, named: dict[str, nn.Module], parents: list[nn.Module]) -> str | None:
     owner = site.owner
-    if not (is_linear(owner) or site.window or isinstance(owner, nn.Embedding)):
+    if not (is_linear(owner) or site.kernel_size or isinstance(owner, nn.Embedding)):
         return f"{type(owner).__name__} is not a linear layer"
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "MultiheadAttention reads this weight and never calls the layer"

@@ -117,7 +117,9 @@ class CompressedWriter:
         for site in self.servable.sites:
             if (scheme := self.schemes.get(site)) is not None:
                 targets[scheme] += self._targets(site)
-            elif len(site.shape + site.window) == 2 or site.stacks:  # a server may build a router as a linear layer
+            elif (
+                len(site.shape + site.kernel_size) == 2 or site.stacks
+            ):  # a server may build a router as a linear layer
                 ignored += [*self._targets(site), *site.names]
         if self.in_openai_layout:
             return {"quant_method": "mxfp4", "modules_to_not_convert": list(dict.fromkeys(ignored))}

@@ -102,7 +102,7 @@ def _convolutions_like(model: nn.Module, tensors: Mapping[str, Tensor]) -> Itera
     with Transaction(spill=False) as transaction:
         for site in find_sites(model):
             weight = tensors.get(_prefix(site.name) + "weight")
-            if site.window and site.quantized and weight is not None and not is_record(weight):
+            if site.kernel_size and site.quantized and weight is not None and not is_record(weight):
                 transaction.remember(site)
                 revert(site, trainable=False)
         yield
@@ -126,7 +126,7 @@ def _match(
                 raise ThinbitError(f"{names}: the checkpoint must have each, in one scheme. Save the model again.")
             weights[site] = found
     for site, found in weights.items():
-        takes_order = not (site.is_table or site.window)
+        takes_order = not (site.is_table or site.kernel_size)
         for name in site.names:
             for each in site.weights:
                 expected.pop(_prefix(name) + each.attribute, None)

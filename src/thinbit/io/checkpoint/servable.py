@@ -56,7 +56,7 @@ class Servable:
             return TIED if len(site.modules) > 1 else IN_FLOAT
         if site.owner is self._float_head or _is_called(site, (*vllm.GATES, *self.architecture.floats)):
             return IN_FLOAT
-        if site.window:
+        if site.kernel_size:
             return f"{compressed.METHOD} has no layout for a convolution"
         if site.owner not in self._language:
             return "outside the language model, where vLLM keeps many layers in float"

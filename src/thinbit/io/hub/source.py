@@ -65,7 +65,7 @@ class Source:
     def matrices(self, site: Site) -> Iterator[Tensor]:
         """A float weight, or each expert's in turn, as [out, in]. It becomes float32 later, a few rows at a time."""
         dtype = site.weight.dtype
-        for matrix in [self.floats(key_of(site), as_stored=True)] if site.window else self._matrices(key_of(site)):
+        for matrix in [self.floats(key_of(site), as_stored=True)] if site.kernel_size else self._matrices(key_of(site)):
             exact = torch.promote_types(matrix.dtype, dtype) == dtype
             yield site.as_matrix(matrix).to(matrix.dtype if exact else dtype)
 
