@@ -19,7 +19,7 @@ from thinbit.llm.transformers_loop import left_padded
 from thinbit.measure.graphs import run_and_capture, waiting_refused
 from thinbit.models.decoder import UnsupportedError
 from thinbit.models.marks import marks_of
-from thinbit.models.reading import check_rope, without_peft
+from thinbit.models.reading import check_rope, has_alora, peft_configs, without_peft
 from thinbit.nn.patch import alteration
 
 SHORTEST_CACHE = 256
@@ -39,9 +39,8 @@ def signature(model: Any, request: Request) -> list[object]:
         raise UnsupportedError("the prompt has more than text")
     if inner.training or not type(inner).__module__.startswith("transformers."):
         raise UnsupportedError("it is in training mode, or its class is not transformers' own")
-    for config in getattr(model, "peft_config", {}).values():
-        if getattr(config, "alora_invocation_tokens", None) or config.peft_type == "XLORA":
-            raise UnsupportedError("peft's wrapper chooses its adapters token by token")
+    if has_alora(model) or any(config.peft_type == "XLORA" for config in peft_configs(model)):
+        raise UnsupportedError("peft's wrapper chooses its adapters token by token")
     check_rope(inner.config.get_text_config(), request.lengths)
     return [len(request.prompts), _cache_length(request), len({*map(len, request.prompts)}) > 1, *marks_of(model)]
 

@@ -13,7 +13,7 @@ from thinbit.llm.paged_runner import PassRunner
 from thinbit.llm.pages import PAGE, Capacity, Piece
 from thinbit.llm.sampling import Request, Sampling
 from thinbit.llm.transformers_loop import forget_last_sequence
-from thinbit.models.reading import rope_limit, rope_switch, without_peft
+from thinbit.models.reading import has_alora, rope_limit, rope_switch, without_peft
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")
 """What transformers' models call theirs."""
@@ -83,8 +83,7 @@ class OwnRunner(PassRunner):
         Many state-space layers take several tokens only from the start. Longrope's angles change at its switch, and
         aLoRA looks for its invocation among the ids that it is given.
         """
-        adapters = getattr(self._model, "peft_config", {}).values()
-        if any(getattr(each, "alora_invocation_tokens", None) for each in adapters):
+        if has_alora(self._model):
             return False
         return len(piece.tokens) == 1 and piece.start not in (0, rope_switch(self._inner.config.get_text_config()))
 

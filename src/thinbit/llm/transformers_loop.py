@@ -12,7 +12,7 @@ from torch import Tensor
 from thinbit.compat.transformers import own_settings
 from thinbit.llm.sampling import NOT_FINITE, Request, sampler
 from thinbit.models.decoder import UnsupportedError
-from thinbit.models.reading import check_rope, rope_limit
+from thinbit.models.reading import check_rope, peft_configs, rope_limit
 
 PLAIN = {"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "use_cache": True}
 """The settings that transformers does not take None for."""
@@ -58,7 +58,7 @@ def _takes_padding(model: Any, request: Request) -> bool:
 
 def _prepends(model: Any) -> bool:
     """peft's virtual tokens come first, so padding would lie between them and the prompt."""
-    return any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+    return any(config.is_prompt_learning for config in peft_configs(model))
 
 
 @torch.no_grad()

@@ -90,6 +90,15 @@ def without_peft(model: Any) -> Any:
     return model if alteration(model, backward=False) else model.get_base_model()
 
 
+def peft_configs(model: Any) -> list[Any]:
+    return [*getattr(model, "peft_config", {}).values()]
+
+
+def has_alora(model: Any) -> bool:
+    """Such an adapter acts only after its invocation tokens, which peft's wrapper looks for in each call's ids."""
+    return any(getattr(config, "alora_invocation_tokens", None) for config in peft_configs(model))
+
+
 def check_rope(config: Any, lengths: range) -> None:
     """Refuses angles that change while a sequence grows through `lengths`."""
     for rope in _rope_parameters(config):
